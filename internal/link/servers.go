@@ -1,0 +1,58 @@
+package link
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/redis/go-redis/v9"
+)
+
+func (l *Link) eachMaster(ctx context.Context, fn func(context.Context, redis.UniversalClient) error) error {
+	if l.cluster == nil {
+		return fn(ctx, l.client)
+	}
+	err := l.cluster.ForEachMaster(ctx, func(ctx context.Context, c *redis.Client) error { return fn(ctx, c) })
+	if err != nil {
+		l.cluster.ReloadState(ctx)
+	}
+	return err
+}
+
+// ping goes through a pipeline, so that it warms the connections that requests use.
+func (l *Link) ping(ctx context.Context) error {
+	return l.eachMaster(ctx, func(ctx context.Context, c redis.UniversalClient) error {
+		pipe := c.Pipeline()
+		_ = pipe.Process(ctx, once{redis.NewCmd(ctx, "ping")}) // only queues
+		_, err := pipe.Exec(ctx)
+		return err
+	})
+}
+
+// Identity names the server processes behind the client. It changes with a
+// restart or a failover, and is empty if the server refuses INFO.
+func (l *Link) Identity() (string, error) {
+	var mu sync.Mutex // guards ids
+	var ids []string
+	err := l.Call(max(slowLimit, l.Budget), func(ctx context.Context) error {
+		return l.eachMaster(ctx, func(ctx context.Context, c redis.UniversalClient) error {
+			info := redis.NewStringCmd(ctx, "info", "server")
+			if err := c.Process(ctx, once{info}); unhealthy(err) {
+				return err
+			}
+			_, rest, _ := strings.Cut(info.Val(), "run_id:")
+			id, _, _ := strings.Cut(rest, "\r")
+			mu.Lock()
+			defer mu.Unlock()
+			ids = append(ids, id)
+			return nil
+		})
+	})
+	if err != nil {
+		l.Trip(err)
+		return "", err
+	}
+	slices.Sort(ids)
+	return strings.Join(ids, ""), nil
+}

@@ -1,0 +1,138 @@
+package ratelimit
+
+import (
+	"cmp"
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// Limit describes a token bucket. It holds Burst tokens and regains Rate of
+// them every Period, so over a time t it admits Burst plus the refill of t.
+//
+// As text it reads "100/s", "20/15m" or "100/m burst 20", in a flag
+// (flag.TextVar) or a configuration file.
+type Limit struct {
+	Rate   int
+	Period time.Duration
+	Burst  int // default: Rate
+}
+
+const (
+	day = 24 * time.Hour
+	// maxRefill keeps the arithmetic on a bucket's time inside an int64.
+	maxRefill = 10 * 365 * day
+)
+
+// PerSecond returns a limit of n a second, with a burst of n.
+func PerSecond(n int) Limit { return Limit{Rate: n, Period: time.Second, Burst: n} }
+
+// PerMinute returns a limit of n a minute, with a burst of n.
+func PerMinute(n int) Limit { return Limit{Rate: n, Period: time.Minute, Burst: n} }
+
+// PerHour returns a limit of n an hour, with a burst of n.
+func PerHour(n int) Limit { return Limit{Rate: n, Period: time.Hour, Burst: n} }
+
+// PerDay returns a limit of n in 24 hours, with a burst of n.
+func PerDay(n int) Limit { return Limit{Rate: n, Period: day, Burst: n} }
+
+var (
+	limitSyntax = regexp.MustCompile(`^(\d+)\s*/\s*(.+?)(?:[\s,]+burst[\s=]+(\d+))?$`)
+	countOfUnit = regexp.MustCompile(`^(\d{0,5})\s*([a-z]+)$`)
+	units       = map[string]time.Duration{
+		"s": time.Second, "sec": time.Second, "secs": time.Second, "second": time.Second, "seconds": time.Second,
+		"m": time.Minute, "min": time.Minute, "mins": time.Minute, "minute": time.Minute, "minutes": time.Minute,
+		"h": time.Hour, "hr": time.Hour, "hrs": time.Hour, "hour": time.Hour, "hours": time.Hour,
+		"d": day, "day": day, "days": day,
+	}
+)
+
+// ParseLimit reads a limit such as "100/s", "100 / minute", "20/15m" or
+// "100/m burst 20". Case does not matter.
+func ParseLimit(text string) (Limit, error) {
+	parts := limitSyntax.FindStringSubmatch(strings.ToLower(strings.TrimSpace(text)))
+	if parts == nil {
+		return Limit{}, fmt.Errorf("ratelimit: limit %q: want a form such as 100/s or 20/15m", text)
+	}
+	rate, rateErr := strconv.Atoi(parts[1])
+	burst, burstErr := strconv.Atoi(cmp.Or(parts[3], parts[1]))
+	if rateErr != nil || burstErr != nil {
+		return Limit{}, fmt.Errorf("ratelimit: limit %q: the number is too large", text)
+	}
+	period, ok := parsePeriod(parts[2])
+	if !ok {
+		return Limit{}, fmt.Errorf("ratelimit: limit %q: unknown period %q, want s, m, h, d or a duration such as 15m", text, parts[2])
+	}
+	if rate > 0 && burst == 0 {
+		return Limit{}, fmt.Errorf("ratelimit: limit %q: burst 0 admits nothing", text)
+	}
+	limit := Limit{Rate: rate, Period: period, Burst: burst}
+	if fault := limit.fault(); fault != "" {
+		return Limit{}, fmt.Errorf("ratelimit: limit %q: %s", text, fault)
+	}
+	return limit, nil
+}
+
+func parsePeriod(text string) (time.Duration, bool) {
+	if parts := countOfUnit.FindStringSubmatch(text); parts != nil && units[parts[2]] != 0 {
+		count, err := strconv.Atoi(cmp.Or(parts[1], "1"))
+		return time.Duration(count) * units[parts[2]], err == nil
+	}
+	period, err := time.ParseDuration(text)
+	return period, err == nil
+}
+
+// Validate returns an error that names what is wrong with the limit, if anything.
+func (l Limit) Validate() error {
+	if fault := l.fault(); fault != "" {
+		return fmt.Errorf("ratelimit: limit %v: %s", l, fault)
+	}
+	return nil
+}
+
+func (l Limit) fault() string {
+	switch {
+	case l.Rate <= 0:
+		return fmt.Sprintf("rate %d must be positive", l.Rate)
+	case l.Period <= 0:
+		return fmt.Sprintf("period %v must be positive", l.Period)
+	case l.Burst < 0:
+		return fmt.Sprintf("burst %d must not be negative", l.Burst)
+	case l.Period > maxRefill || (float64(l.Period)/float64(l.Rate)+1)*float64(l.burst()) > float64(maxRefill):
+		return "an empty bucket would take over ten years to refill"
+	}
+	return ""
+}
+
+func (l Limit) burst() int { return cmp.Or(l.Burst, l.Rate) }
+
+// String returns the form that ParseLimit reads.
+func (l Limit) String() string {
+	period := l.Period.String()
+	for _, unit := range []string{"s", "m", "h", "d"} {
+		if l.Period == units[unit] {
+			period = unit
+		} else if n := l.Period / units[unit]; n > 1 && n < 100_000 && l.Period%units[unit] == 0 {
+			period = strconv.Itoa(int(n)) + unit
+		}
+	}
+	text := strconv.Itoa(l.Rate) + "/" + period
+	if l.burst() != l.Rate {
+		text += " burst " + strconv.Itoa(l.Burst)
+	}
+	return text
+}
+
+// MarshalText implements encoding.TextMarshaler.
+func (l Limit) MarshalText() ([]byte, error) { return []byte(l.String()), nil }
+
+// UnmarshalText implements encoding.TextUnmarshaler through ParseLimit.
+func (l *Limit) UnmarshalText(text []byte) error {
+	parsed, err := ParseLimit(string(text))
+	if err == nil {
+		*l = parsed
+	}
+	return err
+}

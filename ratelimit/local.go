@@ -1,0 +1,64 @@
+package ratelimit
+
+import (
+	"time"
+
+	"github.com/ginshield/ginshield/internal/table"
+)
+
+// localState is one bucket in process. Its debt is the time until it is full.
+type localState struct {
+	fullAt  int64
+	window  float32 // the debt of an empty bucket
+	refused bool    // at the last request
+}
+
+// Worth is the share of the bucket that is spent, and more for a client that
+// is being refused: forgetting that one would hand it a new burst.
+func (s localState) Worth(now int64) float64 {
+	spent := float64(s.fullAt-now) / float64(s.window)
+	if s.refused && spent > 0 {
+		return spent + 1
+	}
+	return spent
+}
+
+type localBuckets struct {
+	states *table.Table[uint64, localState]
+}
+
+func newLocalBuckets(maxKeys int) *localBuckets {
+	return &localBuckets{states: table.New[uint64, localState](maxKeys)}
+}
+
+func (l *localBuckets) take(b bucket, cost int, now int64) Decision {
+	// Rounded up, so that rounding never admits more than the rate.
+	interval := (int64(b.limit.Period)-1)/int64(b.limit.Rate) + 1
+	window := interval * int64(b.limit.Burst)
+
+	shard := l.states.Lock(b.id)
+	state, found := shard.Get(b.id)
+	debt := max(state.fullAt-now, 0)
+	excess := debt + interval*int64(cost) - window
+	if excess <= 0 {
+		debt += interval * int64(cost)
+	}
+	if excess <= 0 || !state.refused {
+		shard.Put(b.id, localState{fullAt: now + debt, window: float32(window), refused: excess > 0}, found, now)
+	}
+	shard.Unlock()
+
+	return Decision{
+		Allowed:    excess <= 0,
+		Limit:      b.limit,
+		Remaining:  int(max(window-debt, 0) / interval),
+		RetryAfter: time.Duration(max(excess, 0)),
+		ResetAfter: time.Duration(debt),
+	}
+}
+
+func (l *localBuckets) reset(b bucket) {
+	shard := l.states.Lock(b.id)
+	defer shard.Unlock()
+	shard.Delete(b.id)
+}

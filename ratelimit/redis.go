@@ -1,0 +1,45 @@
+package ratelimit
+
+import (
+	"context"
+	"strconv"
+	"strings"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/ginshield/ginshield/internal/keytext"
+	"github.com/ginshield/ginshield/internal/link"
+)
+
+// scripter is the client that redis_rate sees. It sends through the link, and
+// drops redis_rate's own key prefix so that every key starts with the user's.
+type scripter struct {
+	redis.Cmdable // nil: redis_rate calls only the methods below
+	link          *link.Link
+}
+
+func (s scripter) EvalSha(_ context.Context, hash string, keys []string, args ...any) *redis.Cmd {
+	return s.eval("evalsha", hash, keys, args)
+}
+
+func (s scripter) Eval(_ context.Context, source string, keys []string, args ...any) *redis.Cmd {
+	return s.eval("eval", source, keys, args)
+}
+
+func (s scripter) eval(verb, script string, keys []string, args []any) *redis.Cmd {
+	cmd := link.EvalCmd(verb, script, []string{strings.TrimPrefix(keys[0], "rate:")}, args)
+	if err := s.link.Do(cmd); err != nil {
+		return redis.NewCmdResult(nil, err)
+	}
+	return cmd
+}
+
+// redisKey includes the limit, because a bucket's state is a time: under a
+// changed limit it would mean another number of tokens.
+func (b bucket) redisKey(prefix string) string {
+	key := append(make([]byte, 0, 128), prefix...)
+	key = strconv.AppendInt(append(key, ":rate:"...), int64(b.limit.Rate), 10)
+	key = strconv.AppendInt(append(key, '/'), int64(b.limit.Period), 36)
+	key = strconv.AppendInt(append(key, '/'), int64(b.limit.Burst), 10)
+	return string(append(append(key, ':'), keytext.Digest(b.key)...))
+}
