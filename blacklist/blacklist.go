@@ -1,0 +1,259 @@
+// Package blacklist bans addresses, networks and users: by hand, from imported
+// lists, and automatically after repeated strikes. It knows nothing of HTTP.
+package blacklist
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/gaissmai/bart"
+	"github.com/redis/go-redis/v9"
+
+	"github.com/ginshield/ginshield/internal/link"
+	"github.com/ginshield/ginshield/internal/meter"
+)
+
+// ErrNotStored says that a change holds on this instance but has not reached
+// Redis. It is sent when Redis is back, if the instance is still running.
+var ErrNotStored = errors.New("blacklist: in force on this instance only, until Redis is back")
+
+// Permanent is the duration of a ban that does not end.
+const Permanent time.Duration = 0
+
+const (
+	maxReason  = 1024
+	sweepEvery = 10 * time.Second
+)
+
+// Ban is one ban in force.
+type Ban struct {
+	Subject   Subject   `json:"subject"`
+	Reason    string    `json:"reason"`
+	Until     time.Time `json:"until,omitzero"` // zero if permanent
+	Automatic bool      `json:"automatic"`
+	Source    string    `json:"source,omitempty"` // the imported list that holds it, if any
+}
+
+// Blacklist holds bans. A ban holds on its own instance when Ban returns, and
+// on every instance connected to the same Redis within a second. Checks read a
+// local mirror and make no network call. A Blacklist is safe for concurrent use.
+type Blacklist struct {
+	mirror       mirror
+	allowedNets  bart.Lite
+	allowedUsers map[Subject]bool
+	strikes      *strikes // nil if automatic bans are off
+	replica      *replica // nil in process
+	onBan        func(Ban)
+	log          *slog.Logger
+	counts       counts
+	importing    sync.Mutex // one change of the lists at a time; checks never take it
+
+	stop        context.CancelFunc
+	running     sync.WaitGroup
+	stopMetrics func() error
+}
+
+// New returns a Blacklist on rdb, or in process if rdb is nil. It loads the
+// stored bans before it returns. It succeeds while Redis is down, and picks it
+// up later.
+func New(rdb redis.UniversalClient, opts Options) (*Blacklist, error) {
+	b, err := build(rdb, opts)
+	if err != nil {
+		return nil, fmt.Errorf("blacklist: %w", err)
+	}
+	return b, nil
+}
+
+func build(rdb redis.UniversalClient, opts Options) (*Blacklist, error) {
+	cfg, cfgErr := link.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
+	auto, autoErr := opts.AutoBan.resolve()
+	b := &Blacklist{mirror: mirror{records: map[Subject]record{}}, onBan: opts.OnBan, log: cfg.Logger}
+	err := errors.Join(cfgErr, autoErr, b.allow(opts.Allowlist))
+	if err != nil {
+		return nil, err
+	}
+	if auto.Strikes > 0 {
+		b.strikes = newStrikes(b, auto)
+	}
+	if !link.IsNil(rdb) {
+		conn, err := link.New(rdb, cfg, "blacklist")
+		if err != nil {
+			return nil, err
+		}
+		b.replica = newReplica(b, conn)
+	}
+	b.start()
+	if b.stopMetrics, err = meter.Register(opts.MeterProvider, b.metrics()...); err != nil {
+		b.halt()
+		return nil, err
+	}
+	return b, nil
+}
+
+func (b *Blacklist) allow(entries []string) error {
+	b.allowedUsers = map[Subject]bool{}
+	for _, entry := range entries {
+		s, err := ParseSubject(entry)
+		if err != nil {
+			return fmt.Errorf("option Allowlist: %q is not an address, a CIDR or user:<id>", entry)
+		}
+		if s.network.IsValid() {
+			b.allowedNets.Insert(s.network)
+		} else {
+			b.allowedUsers[s] = true
+		}
+	}
+	return nil
+}
+
+func (b *Blacklist) start() {
+	ctx, stop := context.WithCancel(context.Background())
+	b.stop = stop
+	b.every(ctx, sweepEvery, b.mirror.sweep)
+	if b.replica != nil {
+		b.replica.start(ctx)
+		if b.strikes != nil {
+			b.every(ctx, sendStrikesEvery, b.strikes.sendListed)
+		}
+	}
+}
+
+func (b *Blacklist) every(ctx context.Context, period time.Duration, work func()) {
+	b.running.Go(func() {
+		tick := time.NewTicker(period)
+		defer tick.Stop()
+		for {
+			select {
+			case <-tick.C:
+				work()
+			case <-ctx.Done():
+				return
+			}
+		}
+	})
+}
+
+// Check returns the ban that covers s, if there is one and s is not allowlisted.
+func (b *Blacklist) Check(s Subject) (Ban, bool) {
+	ban, banned := b.mirror.check(s)
+	if !banned || b.allowed(s) {
+		return Ban{}, false
+	}
+	return ban, true
+}
+
+func (b *Blacklist) allowed(s Subject) bool {
+	if s.network.IsValid() {
+		return b.allowedNets.LookupPrefix(s.network)
+	}
+	return b.allowedUsers[s]
+}
+
+// Ban bans s for a duration, or for good with Permanent, replacing any ban of
+// the same subject. With ErrNotStored the returned ban is in force here.
+func (b *Blacklist) Ban(ctx context.Context, s Subject, duration time.Duration, reason string) (Ban, error) {
+	if duration < 0 {
+		return Ban{}, fmt.Errorf("blacklist: duration %v is negative", duration)
+	}
+	if len(reason) > maxReason {
+		return Ban{}, fmt.Errorf("blacklist: the reason has %d bytes, more than %d", len(reason), maxReason)
+	}
+	r := record{kind: manual, text: reason}
+	if duration != Permanent {
+		r.until = time.Now().Add(duration).UnixMilli()
+	}
+	err := b.put(ctx, s, r)
+	if err != nil && !errors.Is(err, ErrNotStored) {
+		return Ban{}, err
+	}
+	b.announce(r.ban(s))
+	return r.ban(s), err
+}
+
+// Unban lifts the ban of exactly this subject and forgets its strikes. It also
+// takes the subject off imported lists, until they are imported again. A wider
+// ban that covers the subject stays.
+func (b *Blacklist) Unban(ctx context.Context, s Subject) error {
+	err := b.put(ctx, s, record{kind: lifted, until: time.Now().Add(liftMemory).UnixMilli()})
+	if err != nil && !errors.Is(err, ErrNotStored) {
+		return err
+	}
+	b.log.Info("ginshield: ban lifted", "subject", s.String())
+	return cmp.Or(err, b.delist(s))
+}
+
+func (b *Blacklist) put(ctx context.Context, s Subject, r record) error {
+	if s == (Subject{}) {
+		return errors.New("blacklist: the subject is empty")
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	r, _ = b.mirror.update(s, func(old record) (record, bool) { return r.after(old), true })
+	b.strikes.restart(s, r)
+	if b.replica == nil {
+		return nil
+	}
+	r, err := b.replica.save(s.String(), r)
+	b.mirror.merge(s, r)
+	return err
+}
+
+func (b *Blacklist) announce(ban Ban) {
+	level := slog.LevelInfo
+	if ban.Automatic {
+		level = slog.LevelDebug // a botnet could otherwise write the log
+		b.counts.automatic.Add(1)
+	} else {
+		b.counts.manual.Add(1)
+	}
+	b.log.Log(context.Background(), level, "ginshield: banned", "subject", ban.Subject.String(), "until", ban.Until, "reason", ban.Reason)
+	if b.onBan != nil {
+		b.onBan(ban)
+	}
+}
+
+// All yields the bans in force in a stable order: single bans by subject, then
+// each imported list.
+func (b *Blacklist) All() iter.Seq[Ban] {
+	return func(yield func(Ban) bool) {
+		records, lists := b.mirror.snapshot()
+		subjects := slices.SortedFunc(maps.Keys(records), func(x, y Subject) int {
+			return cmp.Or(cmp.Compare(x.user, y.user), x.network.Compare(y.network))
+		})
+		for _, s := range subjects {
+			if r := records[s]; r.bans() && !yield(r.ban(s)) {
+				return
+			}
+		}
+		for _, l := range lists {
+			for network := range l.set.All() {
+				if !yield(l.ban(Subject{network: network})) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// Close stops the Blacklist's goroutines and leaves the Redis client open.
+func (b *Blacklist) Close() error {
+	b.halt()
+	return b.stopMetrics()
+}
+
+func (b *Blacklist) halt() {
+	b.stop()
+	if b.replica != nil {
+		b.replica.link.Close()
+	}
+	b.running.Wait()
+}

@@ -1,0 +1,97 @@
+package blacklist
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"regexp"
+	"slices"
+	"time"
+
+	"github.com/ginshield/ginshield/internal/keytext"
+	"github.com/ginshield/ginshield/internal/netlist"
+)
+
+// ErrTooLarge is returned by Import for more than 2,000,000 entries or 128 MiB.
+var ErrTooLarge = netlist.ErrTooLarge
+
+// Every source adds a table to each check.
+const maxSources = 32
+
+var validSource = regexp.MustCompile(`^[\w.-]{1,64}$`)
+
+// Import bans every address and CIDR in a list, one to a line, and returns how
+// many different ones it holds. Text after # or ; and further columns are
+// ignored. One bad line refuses the whole list, with an error that names it.
+//
+// The list replaces the last one imported under the same source and touches no
+// other ban. An empty list removes the source.
+func (b *Blacklist) Import(ctx context.Context, source string, r io.Reader) (int, error) {
+	if !validSource.MatchString(source) {
+		return 0, fmt.Errorf("blacklist: source %.80q: use 1 to 64 letters, digits and _.-", source)
+	}
+	b.importing.Lock()
+	defer b.importing.Unlock()
+	networks, err := netlist.Parse(r)
+	if err = errors.Join(err, ctx.Err()); err != nil {
+		return 0, fmt.Errorf("blacklist: nothing imported: %w", err)
+	}
+	others := slices.DeleteFunc(slices.Clone(b.mirror.allLists()), func(l list) bool { return l.source == source || l.set.Len() == 0 })
+	if len(networks) > 0 && len(others) >= maxSources {
+		return 0, fmt.Errorf("blacklist: source %q would be one more than %d", source, maxSources)
+	}
+	set := netlist.NewSet(networks)
+	err = b.replaceList(source, set)
+	b.log.Info("ginshield: list imported", "source", source, "entries", set.Len())
+	return set.Len(), err
+}
+
+func (b *Blacklist) replaceList(source string, set *netlist.Set) error {
+	previous := b.mirror.list(source).record
+	l := list{source: source, set: set}
+	l.record = record{kind: imported, text: fmt.Sprint(keytext.Random(), " ", len(set.Chunks()))}.after(previous)
+	if set.Len() == 0 {
+		l.record.until = time.Now().Add(liftMemory).UnixMilli()
+	}
+	if b.replica == nil {
+		b.mirror.mergeList(l)
+		return nil
+	}
+	return b.replica.saveList(l)
+}
+
+func (b *Blacklist) delist(s Subject) (err error) {
+	holds := func(l list) bool {
+		entry, ok := l.set.Covering(s.network)
+		return ok && entry == s.network
+	}
+	if !s.network.IsValid() || !slices.ContainsFunc(b.mirror.allLists(), holds) {
+		return nil
+	}
+	b.importing.Lock()
+	defer b.importing.Unlock()
+	for _, l := range b.mirror.allLists() {
+		if holds(l) {
+			rest := slices.DeleteFunc(slices.Collect(l.set.All()), func(p netip.Prefix) bool { return p == s.network })
+			err = errors.Join(err, b.replaceList(l.source, netlist.NewSet(rest)))
+		}
+	}
+	return err
+}
+
+// Export writes the banned addresses and CIDRs of one source as a list that
+// Import reads. The empty source stands for all bans. Users are left out.
+func (b *Blacklist) Export(source string, w io.Writer) error {
+	out := bufio.NewWriter(w)
+	for ban := range b.All() {
+		if ban.Subject.network.IsValid() && (source == "" || source == ban.Source) {
+			if _, err := out.WriteString(ban.Subject.String() + "\n"); err != nil {
+				return fmt.Errorf("blacklist: export: %w", err)
+			}
+		}
+	}
+	return out.Flush()
+}

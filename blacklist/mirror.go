@@ -1,0 +1,151 @@
+package blacklist
+
+import (
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/gaissmai/bart"
+
+	"github.com/ginshield/ginshield/internal/netlist"
+)
+
+// mirror is an instance's copy of every ban. In process it is the only copy.
+type mirror struct {
+	mu        sync.RWMutex // guards the fields below
+	records   map[Subject]record
+	networks  bart.Table[record] // the bans among records that fall on addresses
+	automatic int                // automatic bans among records
+	lists     []list             // sorted by source; replaced, never changed
+}
+
+// list is one imported source.
+type list struct {
+	source string
+	record record
+	set    *netlist.Set
+}
+
+func (l list) ban(s Subject) Ban { return Ban{Subject: s, Source: l.source} }
+
+func (m *mirror) check(s Subject) (Ban, bool) {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	if !s.network.IsValid() {
+		if r := m.records[s]; r.bans() {
+			return r.ban(s), true
+		}
+		return Ban{}, false
+	}
+	for i := range m.lists {
+		if network, ok := m.lists[i].set.Covering(s.network); ok {
+			return m.lists[i].ban(Subject{network: network}), true
+		}
+	}
+	// The narrowest ban may have expired inside a wider one that has not.
+	for network := s.network; network.IsValid(); {
+		match, r, ok := m.networks.LookupPrefixLPM(network)
+		if !ok {
+			break
+		}
+		if r.bans() {
+			return r.ban(Subject{network: match}), true
+		}
+		network, _ = match.Addr().Prefix(match.Bits() - 1) // invalid past /0
+	}
+	return Ban{}, false
+}
+
+func (m *mirror) record(s Subject) record {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return m.records[s]
+}
+
+// update replaces the subject's record with what change makes of it, if
+// change agrees. change runs under the lock.
+func (m *mirror) update(s Subject, change func(old record) (record, bool)) (record, bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	r, ok := change(m.records[s])
+	if !ok {
+		return r, false
+	}
+	m.remove(s)
+	m.records[s] = r
+	if r.kind == automatic {
+		m.automatic++
+	}
+	if r.bans() && s.network.IsValid() {
+		m.networks.Insert(s.network, r)
+	}
+	return r, true
+}
+
+// merge takes a record from Redis unless the mirror has a newer one.
+func (m *mirror) merge(s Subject, r record) bool {
+	_, changed := m.update(s, func(old record) (record, bool) {
+		return r, r != old && (r.version >= old.version || old.expired())
+	})
+	return changed
+}
+
+func (m *mirror) remove(s Subject) {
+	if m.records[s].kind == automatic {
+		m.automatic--
+	}
+	delete(m.records, s)
+	m.networks.Delete(s.network)
+}
+
+func (m *mirror) snapshot() (map[Subject]record, []list) {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return maps.Clone(m.records), m.lists
+}
+
+// sweep drops expired records, holding the lock for one at a time.
+func (m *mirror) sweep() {
+	records, _ := m.snapshot()
+	for s, r := range records {
+		if r.expired() {
+			m.mu.Lock()
+			if m.records[s] == r {
+				m.remove(s)
+			}
+			m.mu.Unlock()
+		}
+	}
+}
+
+func (m *mirror) allLists() []list {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return m.lists
+}
+
+func findList(lists []list, source string) (int, bool) {
+	return slices.BinarySearchFunc(lists, source, func(l list, source string) int { return strings.Compare(l.source, source) })
+}
+
+func (m *mirror) list(source string) list {
+	lists := m.allLists()
+	if i, ok := findList(lists, source); ok {
+		return lists[i]
+	}
+	return list{}
+}
+
+// mergeList takes l unless the mirror has a newer list of that source.
+func (m *mirror) mergeList(l list) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	lists := slices.DeleteFunc(slices.Clone(m.lists), func(l list) bool { return l.record.expired() })
+	if i, ok := findList(lists, l.source); !ok {
+		m.lists = slices.Insert(lists, i, l)
+	} else if l.record.version >= lists[i].record.version {
+		lists[i] = l
+		m.lists = lists
+	}
+}

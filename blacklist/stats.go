@@ -1,0 +1,69 @@
+package blacklist
+
+import (
+	"sync/atomic"
+
+	"github.com/ginshield/ginshield/internal/meter"
+)
+
+// Stats describes the bans in force, and what this instance has done since it started.
+type Stats struct {
+	Manual    int `json:"manual"`    // bans in force, made with Ban
+	Automatic int `json:"automatic"` // bans in force, earned by strikes
+	Imported  int `json:"imported"`  // entries of imported lists
+
+	Strikes       int64 `json:"strikes"`
+	ManualMade    int64 `json:"manual_made"`
+	AutomaticMade int64 `json:"automatic_made"`
+	Capped        int64 `json:"capped"` // automatic bans not made because of AutoBan.MaxBans
+
+	Degraded bool `json:"degraded"` // Redis is unavailable now
+}
+
+type counts struct {
+	strikes, manual, automatic, capped atomic.Int64
+}
+
+// Stats returns the current figures.
+func (b *Blacklist) Stats() Stats {
+	s := Stats{
+		Strikes:       b.counts.strikes.Load(),
+		ManualMade:    b.counts.manual.Load(),
+		AutomaticMade: b.counts.automatic.Load(),
+		Capped:        b.counts.capped.Load(),
+		Degraded:      b.degraded(),
+	}
+	records, lists := b.mirror.snapshot()
+	for _, r := range records {
+		if r.kind == manual && r.bans() {
+			s.Manual++
+		} else if r.bans() {
+			s.Automatic++
+		}
+	}
+	for _, l := range lists {
+		s.Imported += l.set.Len()
+	}
+	return s
+}
+
+func (b *Blacklist) degraded() bool { return b.replica != nil && !b.replica.link.Up() }
+
+func (b *Blacklist) metrics() []meter.Metric {
+	return []meter.Metric{
+		meter.Health("blacklist", b.degraded),
+		{Name: "bans.active", Help: "Bans in force.", Gauge: true, Read: func(report meter.Report) {
+			s := b.Stats()
+			report(int64(s.Manual), "kind", "manual")
+			report(int64(s.Automatic), "kind", "automatic")
+			report(int64(s.Imported), "kind", "imported")
+		}},
+		{Name: "bans.made", Help: "Bans made on this instance.", Read: func(report meter.Report) {
+			report(b.counts.manual.Load(), "kind", "manual")
+			report(b.counts.automatic.Load(), "kind", "automatic")
+		}},
+		{Name: "strikes", Help: "Strikes counted on this instance.", Read: func(report meter.Report) {
+			report(b.counts.strikes.Load())
+		}},
+	}
+}
