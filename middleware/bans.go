@@ -1,0 +1,86 @@
+package middleware
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/gin-gonic/gin"
+
+	"github.com/ginshield/ginshield/blacklist"
+)
+
+// Blacklist refuses banned addresses with 403. Placed after authentication it
+// refuses banned users too.
+func (g *Guard) Blacklist() gin.HandlerFunc {
+	return func(c *gin.Context) {
+		if !g.refuseBanned(c, blacklist.IP(g.ClientIP(c))) {
+			g.refuseBanned(c, g.userOf(c))
+		}
+	}
+}
+
+func (g *Guard) refuseBanned(c *gin.Context, s blacklist.Subject) bool {
+	if s == (blacklist.Subject{}) {
+		return false
+	}
+	ban, banned := g.bans.Check(s)
+	if banned {
+		g.banned.Add(1)
+		refusal := Refusal{Status: http.StatusForbidden, Detail: "You are banned.", Ban: ban}
+		if !ban.Until.IsZero() {
+			refusal.RetryAfter = max(time.Until(ban.Until), 1)
+		}
+		g.refuse(c, refusal)
+	}
+	return banned
+}
+
+// Strike counts one offence against the caller: the signed-in user, or else
+// the address. It needs Options.AutoBan, and never falls on a trusted proxy.
+func (g *Guard) Strike(c *gin.Context, reason string) {
+	s := g.userOf(c)
+	if s == (blacklist.Subject{}) {
+		s = g.clients.offender(g.ClientIP(c))
+	}
+	g.bans.Strike(s, reason)
+}
+
+// StrikeOn counts a strike whenever the handlers after it answer with one of
+// the statuses, such as 401 on a login route. The Guard's own refusals are
+// not counted again.
+func (g *Guard) StrikeOn(statuses ...int) gin.HandlerFunc {
+	if !g.autoBan {
+		panic("middleware: StrikeOn needs Options.AutoBan.Strikes")
+	}
+	if len(statuses) == 0 || slices.Min(statuses) < 100 || slices.Max(statuses) > 599 {
+		panic(fmt.Sprintf("middleware: StrikeOn%v: want one or more HTTP statuses", statuses))
+	}
+	return func(c *gin.Context) {
+		c.Next()
+		if status := c.Writer.Status(); slices.Contains(statuses, status) && !wasRefused(c) {
+			g.Strike(c, fmt.Sprintf("repeated %d responses", status))
+		}
+	}
+}
+
+// Pardon lets a caller back in: it lifts the subject's ban, forgets its
+// strikes and refills its buckets under every rule without a Key. For an IPv6
+// address it does so for the client's whole network too.
+func (g *Guard) Pardon(ctx context.Context, s blacklist.Subject) error {
+	err := g.bans.Unban(ctx, s)
+	if addr := s.Network().Addr(); addr.Is6() && s.Network().IsSingleIP() {
+		err = errors.Join(err, g.bans.Unban(ctx, blacklist.Network(g.clients.network(addr))))
+	}
+	if err != nil && !errors.Is(err, blacklist.ErrNotStored) {
+		return err
+	}
+	for _, state := range g.ruleStates() {
+		// Without Redis the buckets here are refilled, which is all that decides then.
+		_ = g.reset(ctx, state, g.callerKey(state, s, ""))
+	}
+	return err
+}

@@ -1,0 +1,78 @@
+// Package middleware puts limits and bans in front of Gin handlers. It works
+// out who is calling, sets the headers, writes refusals and serves admin routes.
+package middleware
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gin-gonic/gin"
+	"github.com/redis/go-redis/v9"
+
+	"github.com/ginshield/ginshield/blacklist"
+	"github.com/ginshield/ginshield/internal/meter"
+	"github.com/ginshield/ginshield/ratelimit"
+)
+
+// Guard makes middlewares that share one limiter and one blacklist. Like Gin's
+// own route set-up, its methods panic at start-up on a bad rule. A Guard is
+// safe for concurrent use.
+type Guard struct {
+	limiter     *ratelimit.Limiter
+	bans        *blacklist.Blacklist
+	clients     *clients
+	user        func(*gin.Context) string
+	headers     Headers
+	onRefusal   func(*gin.Context, Refusal)
+	autoBan     bool
+	denyAll     bool // refusals in an outage say nothing about the caller
+	log         *slog.Logger
+	banned      atomic.Int64
+	stopMetrics func() error
+
+	mu    sync.Mutex // guards rules
+	rules map[string]*ruleState
+}
+
+// New returns a Guard on rdb, or in process if rdb is nil. It succeeds while
+// Redis is down, and picks it up later.
+func New(rdb redis.UniversalClient, opts Options) (*Guard, error) {
+	g := &Guard{
+		user:      opts.User,
+		headers:   opts.Headers,
+		onRefusal: opts.OnRefusal,
+		autoBan:   opts.AutoBan.Strikes > 0,
+		denyAll:   opts.OnOutage == ratelimit.DenyAll,
+		log:       cmp.Or(opts.Logger, slog.Default()),
+		rules:     map[string]*ruleState{},
+	}
+	if opts.Headers < XRateLimit || opts.Headers > NoHeaders {
+		return nil, fmt.Errorf("middleware: option Headers %d: want XRateLimit, IETFDraft10 or NoHeaders", opts.Headers)
+	}
+	var err error
+	if g.clients, err = newClients(opts, g.log); err != nil {
+		return nil, fmt.Errorf("middleware: %w", err)
+	}
+	if g.limiter, err = ratelimit.New(rdb, opts.limiter()); err != nil {
+		return nil, err
+	}
+	if g.bans, err = blacklist.New(rdb, opts.blacklist()); err != nil {
+		return nil, errors.Join(err, g.limiter.Close())
+	}
+	if g.stopMetrics, err = meter.Register(opts.MeterProvider, g.metrics()...); err != nil {
+		return nil, errors.Join(fmt.Errorf("middleware: %w", err), g.limiter.Close(), g.bans.Close())
+	}
+	return g, nil
+}
+
+// Bans returns the Guard's blacklist, for banning and importing from code.
+func (g *Guard) Bans() *blacklist.Blacklist { return g.bans }
+
+// Close stops the Guard's goroutines and leaves the Redis client open.
+func (g *Guard) Close() error {
+	return errors.Join(g.stopMetrics(), g.limiter.Close(), g.bans.Close())
+}

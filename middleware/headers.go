@@ -1,0 +1,107 @@
+package middleware
+
+import (
+	"cmp"
+	"fmt"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/gin-gonic/gin"
+
+	"github.com/ginshield/ginshield/ratelimit"
+)
+
+// Headers is a way to describe the tightest limit to the client. Retry-After
+// is set on a refusal under all of them.
+type Headers int
+
+const (
+	// XRateLimit sets X-RateLimit-Limit (the burst), X-RateLimit-Remaining and
+	// X-RateLimit-Reset (seconds until the bucket is full).
+	XRateLimit Headers = iota
+	// IETFDraft10 sets RateLimit-Policy and RateLimit as revision 10 of
+	// draft-ietf-httpapi-ratelimit-headers has them.
+	IETFDraft10
+	// NoHeaders sets none.
+	NoHeaders
+)
+
+type outcomeKey struct{}
+
+// outcome is what the Guard has done to one request. It also holds the header
+// values, which saves an allocation for each.
+type outcome struct {
+	decision ratelimit.Decision
+	decided  bool
+	refused  bool
+	values   [5]string
+}
+
+func findOutcome(c *gin.Context) *outcome {
+	stored, _ := c.Get(outcomeKey{})
+	o, _ := stored.(*outcome)
+	return o
+}
+
+func outcomeOf(c *gin.Context) *outcome {
+	o := findOutcome(c)
+	if o == nil {
+		o = &outcome{}
+		c.Set(outcomeKey{}, o)
+	}
+	return o
+}
+
+func wasRefused(c *gin.Context) bool {
+	o := findOutcome(c)
+	return o != nil && o.refused
+}
+
+// DecisionOf returns the tightest decision made on the request so far, which
+// is the one that the headers describe. It reports false if no limit applied.
+func DecisionOf(c *gin.Context) (ratelimit.Decision, bool) {
+	if o := findOutcome(c); o != nil {
+		return o.decision, o.decided
+	}
+	return ratelimit.Decision{}, false
+}
+
+// tighter reports whether a leaves the client less room than b.
+func tighter(a, b ratelimit.Decision) bool {
+	if a.Allowed != b.Allowed {
+		return b.Allowed
+	}
+	return cmp.Or(cmp.Compare(a.Remaining, b.Remaining), cmp.Compare(b.ResetAfter, a.ResetAfter)) < 0
+}
+
+// describe records a decision and sets the headers, unless an earlier rule was tighter.
+func (g *Guard) describe(c *gin.Context, rule string, d ratelimit.Decision) {
+	o := outcomeOf(c)
+	if o.decided && !tighter(d, o.decision) {
+		return
+	}
+	o.decision, o.decided = d, true
+	h := c.Writer.Header()
+	switch g.headers {
+	case XRateLimit:
+		o.set(h, 0, "X-Ratelimit-Limit", strconv.Itoa(d.Limit.Burst))
+		o.set(h, 1, "X-Ratelimit-Remaining", strconv.Itoa(d.Remaining))
+		o.set(h, 2, "X-Ratelimit-Reset", strconv.Itoa(seconds(d.ResetAfter)))
+	case IETFDraft10:
+		// The quota is the burst, and the window the time in which all of it returns.
+		window := time.Duration(float64(d.Limit.Period) * float64(d.Limit.Burst) / float64(d.Limit.Rate))
+		o.set(h, 0, "Ratelimit-Policy", fmt.Sprintf("%q;q=%d;w=%d", rule, d.Limit.Burst, seconds(window)))
+		o.set(h, 1, "Ratelimit", fmt.Sprintf("%q;r=%d;t=%d", rule, d.Remaining, seconds(cmp.Or(d.RetryAfter, d.ResetAfter))))
+	case NoHeaders:
+	}
+}
+
+// set needs the name in net/http's canonical spelling.
+func (o *outcome) set(h http.Header, slot int, name, value string) {
+	o.values[slot] = value
+	h[name] = o.values[slot : slot+1 : slot+1]
+}
+
+// seconds rounds up, so that a client who waits that long is admitted.
+func seconds(d time.Duration) int { return int((d + time.Second - 1) / time.Second) }

@@ -1,0 +1,84 @@
+package middleware
+
+import (
+	"log/slog"
+	"time"
+
+	"github.com/gin-gonic/gin"
+	"go.opentelemetry.io/otel/metric"
+
+	"github.com/ginshield/ginshield/blacklist"
+	"github.com/ginshield/ginshield/ratelimit"
+)
+
+// Options configures a Guard. The zero value is ready to use.
+type Options struct {
+	// TrustedProxies holds the addresses and CIDRs whose ProxyHeader is
+	// believed, and "unix" for a peer on a Unix socket. Gin's own setting is
+	// not used. Default: none, so the client is always the peer.
+	TrustedProxies []string
+
+	// ProxyHeader is "X-Forwarded-For", "Forwarded", or a header that your
+	// proxy sets to one address, such as "CF-Connecting-IP". Default: "X-Forwarded-For".
+	ProxyHeader string
+
+	// IPv6Prefix is the length of the IPv6 network that counts as one client. Default: 64.
+	IPv6Prefix int
+
+	// User returns the signed-in user's id, or "" for an anonymous request.
+	// See UserFromContext. Default: none; PerUser needs it.
+	User func(*gin.Context) string
+
+	// Headers chooses the response headers that describe the limit. Default: XRateLimit.
+	Headers Headers
+
+	// OnRefusal writes the status and body of a refused request. The headers
+	// are set before it runs, and the chain is aborted after.
+	// Default: an application/problem+json body.
+	OnRefusal func(*gin.Context, Refusal)
+
+	// Allowlist holds addresses, CIDRs and "user:<id>" that no ban touches.
+	// Limits still apply to them. Default: none.
+	Allowlist []string
+
+	// AutoBan turns strikes, such as refusals, into bans. Default: off.
+	AutoBan blacklist.AutoBan
+
+	// OnBan is called once for each ban, on the instance that made it. Default: none.
+	OnBan func(blacklist.Ban)
+
+	// MaxKeys bounds the buckets kept in process. Default: 1,000,000.
+	MaxKeys int
+
+	// Lease trades exactness for fewer Redis calls; see ratelimit.Options. Default: 0, exact.
+	Lease time.Duration
+
+	// OnOutage says how limits decide while Redis is unavailable. Default: ratelimit.LimitLocally.
+	OnOutage ratelimit.Outage
+
+	// Prefix starts every Redis key. Default: "ginshield".
+	Prefix string
+
+	// Budget is the longest wait for a Redis that has stopped answering. Default: 100 ms.
+	Budget time.Duration
+
+	// Logger receives changes of state. Default: slog.Default().
+	Logger *slog.Logger
+
+	// MeterProvider receives metrics. Default: none.
+	MeterProvider metric.MeterProvider
+}
+
+func (o Options) limiter() ratelimit.Options {
+	return ratelimit.Options{
+		MaxKeys: o.MaxKeys, Lease: o.Lease, OnOutage: o.OnOutage,
+		Prefix: o.Prefix, Budget: o.Budget, Logger: o.Logger, MeterProvider: o.MeterProvider,
+	}
+}
+
+func (o Options) blacklist() blacklist.Options {
+	return blacklist.Options{
+		Allowlist: o.Allowlist, AutoBan: o.AutoBan, OnBan: o.OnBan,
+		Prefix: o.Prefix, Budget: o.Budget, Logger: o.Logger, MeterProvider: o.MeterProvider,
+	}
+}

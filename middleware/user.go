@@ -1,0 +1,90 @@
+package middleware
+
+import (
+	"errors"
+	"fmt"
+	"reflect"
+	"strconv"
+	"strings"
+
+	"github.com/gin-gonic/gin"
+
+	"github.com/ginshield/ginshield/blacklist"
+)
+
+// UserFromContext returns an Options.User that reads what authentication
+// stored with c.Set(key, ...): an integer, a string, a UUID or another
+// fmt.Stringer, or a pointer to one. For an id inside claims, path names the
+// struct fields or map keys that lead to it:
+//
+//	UserFromContext("claims", "Subject")
+//
+// An absent or zero id is anonymous. So is a value that holds no id, which is
+// also reported through c.Error.
+func UserFromContext(key string, path ...string) func(*gin.Context) string {
+	return func(c *gin.Context) string {
+		stored, _ := c.Get(key)
+		id, err := userID(reflect.ValueOf(stored), path)
+		if err != nil {
+			_ = c.Error(fmt.Errorf("middleware: user id under %q: %w", strings.Join(append([]string{key}, path...), "."), err))
+		}
+		return id
+	}
+}
+
+func userID(v reflect.Value, path []string) (string, error) {
+	for v.Kind() == reflect.Pointer || v.Kind() == reflect.Interface {
+		v = v.Elem()
+	}
+	switch {
+	case !v.IsValid() || v.IsZero():
+		return "", nil
+	case len(path) > 0:
+		next, err := descend(v, path[0])
+		if err != nil {
+			return "", err
+		}
+		return userID(next, path[1:])
+	case v.Kind() == reflect.String:
+		return v.String(), nil
+	case v.CanInt():
+		return strconv.FormatInt(v.Int(), 10), nil
+	case v.CanUint():
+		return strconv.FormatUint(v.Uint(), 10), nil
+	case v.CanFloat(): // a number among JSON claims
+		return strconv.FormatFloat(v.Float(), 'f', -1, 64), nil
+	}
+	if v.CanAddr() {
+		v = v.Addr()
+	}
+	if v.CanInterface() {
+		if id, ok := reflect.TypeAssert[fmt.Stringer](v); ok {
+			return id.String(), nil
+		}
+	}
+	if v = reflect.Indirect(v); v.Kind() == reflect.Array && v.Type().Elem().Kind() == reflect.Uint8 {
+		return fmt.Sprintf("%x", v), nil
+	}
+	return "", errors.New(v.Type().String() + " is not an id: name the field that holds it")
+}
+
+func descend(v reflect.Value, name string) (reflect.Value, error) {
+	if v.Kind() == reflect.Map && v.Type().Key().Kind() == reflect.String {
+		return v.MapIndex(reflect.ValueOf(name).Convert(v.Type().Key())), nil
+	}
+	if v.Kind() == reflect.Struct {
+		if field, ok := v.Type().FieldByName(name); ok {
+			inner, _ := v.FieldByIndexErr(field.Index) // behind a nil pointer it is absent
+			return inner, nil
+		}
+	}
+	return reflect.Value{}, fmt.Errorf("%v has no field %q", v.Type(), name)
+}
+
+// userOf returns the signed-in user, or the zero Subject.
+func (g *Guard) userOf(c *gin.Context) blacklist.Subject {
+	if g.user == nil {
+		return blacklist.Subject{}
+	}
+	return blacklist.User(g.user(c))
+}
