@@ -123,6 +123,9 @@ func (f *Feed) read(ctx context.Context, after ID, wait bool) ([]redis.XMessage,
 	cmd := f.link.Build().XRead(ctx, args)
 	if err := f.link.Aside(heartbeat, cmd); errors.Is(err, redis.Nil) {
 		return nil, nil
+	} else if redis.HasErrorPrefix(err, "WRONGTYPE") || redis.HasErrorPrefix(err, "Invalid stream ID") {
+		// Something overwrote a key. Without its head the feed starts afresh.
+		return nil, errors.Join(ErrGap, f.link.Do(link.Cmd(1, "del", f.head)))
 	} else if err != nil {
 		return nil, err
 	}

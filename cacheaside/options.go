@@ -1,0 +1,71 @@
+package cacheaside
+
+import (
+	"cmp"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/bradfitz/gomemcache/memcache"
+	"go.opentelemetry.io/otel/metric"
+)
+
+// Options configures a Cache. The zero value is ready to use.
+type Options struct {
+	// MaxLoads bounds the loads that this instance runs at once, over all
+	// lookups. 1 makes it a single writer. Default: 16.
+	MaxLoads int
+
+	// LoadWait is how long a miss waits for its turn before it fails with
+	// ErrOverloaded. Default: 5 s.
+	LoadWait time.Duration
+
+	// LoadTimeout ends a load's context. Default: 30 s.
+	LoadTimeout time.Duration
+
+	// LockLease is how long a dead instance's lock holds up a key. A live
+	// instance renews its locks. Default: 3 s.
+	LockLease time.Duration
+
+	// MaxValueBytes is the largest encoded value that is cached. A larger one is
+	// served all the same. Default: 512 KiB.
+	MaxValueBytes int
+
+	// MaxBytes bounds the store in process, used without Redis and memcached. Default: 128 MiB.
+	MaxBytes int64
+
+	// Memcached holds entries and locks in place of Redis. Filters and near
+	// caches need Redis as well. Default: none.
+	Memcached *memcache.Client
+
+	// Prefix starts every key. Apps with different databases need different
+	// prefixes. Default: "ginshield".
+	Prefix string
+
+	// Budget is the longest wait for a server that has stopped answering. Default: 100 ms.
+	Budget time.Duration
+
+	// Logger receives changes of state. Default: slog.Default().
+	Logger *slog.Logger
+
+	// MeterProvider receives metrics. Default: none.
+	MeterProvider metric.MeterProvider
+}
+
+func (o Options) resolve() (Options, error) {
+	o.MaxLoads = cmp.Or(o.MaxLoads, 16)
+	o.LoadWait = cmp.Or(o.LoadWait, 5*time.Second)
+	o.LoadTimeout = cmp.Or(o.LoadTimeout, 30*time.Second)
+	o.LockLease = cmp.Or(o.LockLease, 3*time.Second)
+	o.MaxValueBytes = cmp.Or(o.MaxValueBytes, 512<<10)
+	o.MaxBytes = cmp.Or(o.MaxBytes, 128<<20)
+	switch {
+	case o.MaxLoads < 0 || o.MaxValueBytes < 0 || o.MaxBytes < 0:
+		return o, fmt.Errorf("options MaxLoads %d, MaxValueBytes %d and MaxBytes %d: must not be negative", o.MaxLoads, o.MaxValueBytes, o.MaxBytes)
+	case o.LoadWait < 0 || o.LoadTimeout < 0:
+		return o, fmt.Errorf("options LoadWait %v and LoadTimeout %v: must not be negative", o.LoadWait, o.LoadTimeout)
+	case o.LockLease < 30*time.Millisecond:
+		return o, fmt.Errorf("option LockLease %v: must be at least 30ms", o.LockLease)
+	}
+	return o, nil
+}

@@ -1,0 +1,166 @@
+package cacheaside
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+)
+
+// Policy configures one lookup. The zero value is ready to use. Nothing in it
+// ever serves an invalidated value: "stale" means only past its TTL.
+type Policy struct {
+	// TTL is how long an entry is fresh, at most. Default: 5 minutes.
+	TTL time.Duration
+
+	// NullTTL is how long "no such row" is remembered. Default: 30 s, or TTL if that is shorter.
+	NullTTL time.Duration
+
+	// Jitter is the largest share by which an entry's TTLs are cut at random,
+	// so that entries filled together do not expire together. NoJitter turns
+	// it off. Default: 0.2.
+	Jitter float64
+
+	// Refresh says what happens past the TTL. Default: OnMiss.
+	Refresh Refresh
+
+	// HardTTL is how long ByOneCaller and InBackground may serve an entry. Default: twice the TTL.
+	HardTTL time.Duration
+
+	// StaleOnError keeps serving an entry up to its HardTTL while loads fail.
+	// Default: false, the first failure drops it.
+	StaleOnError bool
+
+	// Bloom rejects keys that do not exist before they reach the database. Default: off.
+	Bloom Bloom
+
+	// HotKeys is how many of the most requested keys to track. They show in
+	// LookupStats and are reloaded before they expire. Default: 0, or 100 with NearHot.
+	HotKeys int
+
+	// Near keeps entries in process too. An instance then sees its own writes
+	// at once and other instances' within a second. Default: NearOff.
+	Near Near
+
+	// NearBytes bounds the near cache. Default: 32 MiB.
+	NearBytes int64
+
+	// Partition returns the tenant that a caller belongs to. Each tenant has
+	// its own entries. A load's context holds the values that Partition read
+	// from the caller's, and no others. Default: none.
+	Partition func(context.Context) string
+
+	// DependsOn lists, as models or table names, the other tables that a load
+	// reads. Any write to one of them invalidates the whole lookup. The
+	// value's own model, and many-to-many tables between listed models, are
+	// included already. Default: none.
+	DependsOn []any
+}
+
+// NoJitter is the Policy.Jitter that gives every entry its full TTL.
+const NoJitter = -1
+
+// Refresh is a way to replace an entry that is past its TTL.
+type Refresh int
+
+const (
+	// OnMiss lets the entry expire. The next callers wait for one load.
+	OnMiss Refresh = iota
+	// ByOneCaller has one caller reload while the others get the current value.
+	ByOneCaller
+	// InBackground gives every caller the current value while one load renews it.
+	InBackground
+	// NeverExpire is InBackground with no HardTTL, whether loads fail or not.
+	// An entry is dropped only when nobody has read it for 29 days.
+	NeverExpire
+)
+
+// Near says which entries are kept in process.
+type Near int
+
+const (
+	// NearOff keeps none.
+	NearOff Near = iota
+	// NearHot keeps the hot keys.
+	NearHot
+	// NearAll keeps every key that fits.
+	NearAll
+)
+
+// Bloom configures a lookup's filter, which each instance holds in memory.
+type Bloom struct {
+	// Keys is the number of keys expected. The filter grows past it by a
+	// rebuild. Default: 0, no filter.
+	Keys int
+
+	// FalsePositiveRate is the share of unknown keys that get through. Default: 0.001.
+	FalsePositiveRate float64
+
+	// RebuildEvery is the time between scans, which drop deleted keys and find
+	// those that other programs inserted. Default: 1 hour.
+	RebuildEvery time.Duration
+
+	// Column is for Query, and required there: the column, of the first model
+	// that the query depends on, that holds every key with a result. Any other
+	// key gives gorm.ErrRecordNotFound, so the loader must say the same of it.
+	Column string
+}
+
+// forever stays under the 30 days that memcached takes as a duration.
+const forever = 29 * 24 * time.Hour
+
+func (p Policy) resolve() (Policy, error) {
+	keepsStale := p.Refresh == ByOneCaller || p.Refresh == InBackground
+	if !keepsStale && (p.HardTTL != 0 || p.StaleOnError) {
+		return p, errors.New("policy: HardTTL and StaleOnError need Refresh to be ByOneCaller or InBackground")
+	}
+	p.TTL = cmp.Or(p.TTL, 5*time.Minute)
+	p.NullTTL = cmp.Or(p.NullTTL, min(30*time.Second, p.TTL))
+	p.Jitter = cmp.Or(p.Jitter, 0.2)
+	p.NearBytes = cmp.Or(p.NearBytes, 32<<20)
+	if p.HardTTL = cmp.Or(p.HardTTL, 2*p.TTL); !keepsStale {
+		p.HardTTL = p.TTL
+	}
+	if p.Jitter == NoJitter {
+		p.Jitter = 0
+	}
+	if p.Near == NearHot {
+		p.HotKeys = cmp.Or(p.HotKeys, 100)
+	}
+	var err error
+	switch {
+	case p.TTL < time.Millisecond || p.NullTTL < time.Millisecond:
+		err = fmt.Errorf("policy: TTL %v and NullTTL %v must be at least 1ms", p.TTL, p.NullTTL)
+	case keepsStale && p.HardTTL <= p.TTL:
+		err = fmt.Errorf("policy: HardTTL %v must be longer than TTL %v", p.HardTTL, p.TTL)
+	case !(p.Jitter >= 0 && p.Jitter < 1):
+		err = fmt.Errorf("policy: Jitter %v must be below 1 and not negative, or NoJitter", p.Jitter)
+	case p.Refresh < OnMiss || p.Refresh > NeverExpire:
+		err = fmt.Errorf("policy: Refresh %d is not a strategy", p.Refresh)
+	case p.Near < NearOff || p.Near > NearAll || p.NearBytes < 0:
+		err = fmt.Errorf("policy: Near %d with NearBytes %d: want NearOff, NearHot or NearAll, and a positive size", p.Near, p.NearBytes)
+	case p.HotKeys < 0 || p.HotKeys > 10_000:
+		err = fmt.Errorf("policy: HotKeys %d must be between 0 and 10,000", p.HotKeys)
+	default:
+		p.Bloom, err = p.Bloom.resolve()
+	}
+	return p, err
+}
+
+func (b Bloom) resolve() (Bloom, error) {
+	if b == (Bloom{}) {
+		return b, nil
+	}
+	b.FalsePositiveRate = cmp.Or(b.FalsePositiveRate, 0.001)
+	b.RebuildEvery = cmp.Or(b.RebuildEvery, time.Hour)
+	switch {
+	case b.Keys <= 0 || int64(b.Keys) > 10_000_000_000:
+		return b, fmt.Errorf("policy: Bloom.Keys %d must be between 1 and 10,000,000,000", b.Keys)
+	case !(b.FalsePositiveRate >= 1e-9 && b.FalsePositiveRate < 1):
+		return b, fmt.Errorf("policy: Bloom.FalsePositiveRate %v must be below 1, and 1e-9 at least", b.FalsePositiveRate)
+	case b.RebuildEvery < time.Second:
+		return b, fmt.Errorf("policy: Bloom.RebuildEvery %v must be at least 1s", b.RebuildEvery)
+	}
+	return b, nil
+}

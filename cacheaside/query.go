@@ -1,0 +1,66 @@
+package cacheaside
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/sqlscan"
+)
+
+var validName = regexp.MustCompile(`^[\w.-]{1,40}$`)
+
+// Query returns a lookup of whatever load returns: a list, a count, a row with
+// preloads. The key may be a struct. Any write to a table that the query
+// depends on invalidates all its entries.
+//
+// Those tables are V's own, if V is a model or a slice of one, and
+// Policy.DependsOn. A load that reads another fails with an error that names
+// it. Load must query through tx, and pass tx.Statement.Context to any lookup
+// that it calls. Its gorm.ErrRecordNotFound is cached; other errors are not.
+//
+// The name identifies the entries across instances. Change it when a deploy
+// changes what load returns without changing V.
+func Query[V any, K comparable](cache *Cache, name string, load func(tx *gorm.DB, key K) (V, error), policy Policy) (*Lookup[V, K], error) {
+	l, err := query(cache, name, load, policy)
+	if err != nil {
+		return nil, fmt.Errorf("cacheaside: Query %q: %w", name, err)
+	}
+	return l, nil
+}
+
+func query[V any, K comparable](cache *Cache, name string, load func(*gorm.DB, K) (V, error), policy Policy) (*Lookup[V, K], error) {
+	if !validName.MatchString(name) || load == nil {
+		return nil, errors.New("it needs a loader, and a name of 1 to 40 letters, digits and _.-")
+	}
+	own := modelOf[V](cache)
+	models, tables, err := cache.dependencies(own, policy.DependsOn)
+	if err != nil {
+		return nil, err
+	}
+	if own != nil {
+		tables = append(tables, sqlscan.TableName(own.Table))
+	}
+	if tables = sortedSet(tables...); len(tables) == 0 {
+		return nil, errors.New("policy: DependsOn must list the models that the loader reads")
+	}
+	src := source[V, K]{
+		name: name, identity: "query " + name, scope: "=" + name, tables: tables, queried: tables, maxBatch: 1,
+		load: func(tx *gorm.DB, keys []K) []loaded[V] {
+			value, err := load(tx, keys[0])
+			return []loaded[V]{{value: value, err: err}}
+		},
+	}
+	if policy.Bloom != (Bloom{}) {
+		if policy.Bloom.Column == "" || len(models) == 0 {
+			return nil, errors.New("policy: a query's filter needs Bloom.Column, a column of its model that holds the keys")
+		}
+		if src.column, err = newColumn[K](models[0], policy.Bloom.Column); err != nil {
+			return nil, fmt.Errorf("policy: Bloom.Column: %w", err)
+		}
+		src.identity += " filtered"
+	}
+	return newLookup(cache, src, policy)
+}

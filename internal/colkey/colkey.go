@@ -1,0 +1,112 @@
+// Package colkey turns a column's value into the key under which readers,
+// writers and filters agree on it.
+//
+// A database may find the row "abc" when asked for "ABC ", and a writer that
+// has no lookup cannot know the reader's rules. So keys are folded, the same
+// way everywhere, more than any common collation folds. Values that share a key
+// only share invalidations and filter bits; each has its own cached entry.
+package colkey
+
+import (
+	"database/sql/driver"
+	"encoding/hex"
+	"reflect"
+	"strconv"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"golang.org/x/text/unicode/norm"
+
+	"github.com/ginshield/ginshield/internal/keytext"
+)
+
+// Kind is what a value is to the database.
+type Kind int
+
+// The kinds.
+const (
+	Other Kind = iota // floats, times and the like, which have no dependable text
+	Null
+	Integer
+	Text
+)
+
+// Exact returns a value's text as the driver would send it.
+func Exact(value any) (string, Kind) {
+	switch v := value.(type) {
+	case nil:
+		return "", Null
+	case int64:
+		return strconv.FormatInt(v, 10), Integer
+	case string:
+		return v, Text
+	case []byte:
+		if v == nil {
+			return "", Null
+		}
+		return string(v), Text
+	case driver.Valuer:
+	default:
+		if rv := reflect.Indirect(reflect.ValueOf(v)); rv.CanUint() { // the converter refuses the high bit
+			return strconv.FormatUint(rv.Uint(), 10), Integer
+		}
+	}
+	converted, err := driver.DefaultParameterConverter.ConvertValue(value)
+	switch converted.(type) {
+	case nil, int64, string, []byte:
+		if err == nil {
+			return Exact(converted)
+		}
+	}
+	return "", Other
+}
+
+// Of returns the key for a value's exact text. It is short, and has no spaces.
+func Of(exact string) string { return keytext.Safe(fold(exact)) }
+
+var (
+	// Letters that collations equate with others, and that Unicode does not decompose.
+	letters  = strings.NewReplacer("ß", "s", "æ", "ae", "œ", "oe", "ø", "o", "đ", "d", "ð", "d", "ł", "l", "ħ", "h")
+	uuidDash = strings.NewReplacer("-", "", "{", "", "}", "")
+)
+
+func fold(s string) string {
+	if strings.Trim(s, "0123456789") == "" {
+		return strings.TrimLeft(s, "0") // a numeric column reads 007 as 7
+	}
+	if !utf8.ValidString(s) {
+		if len(s) != 16 {
+			return s
+		}
+		return fold(hex.EncodeToString([]byte(s))) // a UUID sent as bytes comes back as text
+	}
+	if strings.ContainsFunc(s, func(r rune) bool { return r < ' ' || r > '~' }) {
+		s = letters.Replace(strings.Map(foldRune, norm.NFKD.String(s)))
+	}
+	s = strings.ToLower(strings.TrimRight(s, " "))
+	if len(s) > 32 && len(s) <= 41 {
+		if bare := uuidDash.Replace(s); len(bare) == 32 {
+			s = bare
+		}
+	}
+	for strings.Contains(s, "ss") { // ß is "s" to some collations and "ss" to others
+		s = strings.ReplaceAll(s, "ss", "s")
+	}
+	if strings.Trim(s, "0123456789") == "" {
+		return fold(s)
+	}
+	return s
+}
+
+func foldRune(r rune) rune {
+	switch {
+	case unicode.In(r, unicode.Mn, unicode.Cf, unicode.Cc):
+		return -1
+	case r > 0xFFFF: // MySQL's older collations hold all of these equal
+		return utf8.RuneError
+	case 'ァ' <= r && r <= 'ヶ':
+		return r - 'ァ' + 'ぁ'
+	}
+	return unicode.ToLower(unicode.ToUpper(r))
+}

@@ -1,0 +1,215 @@
+package sqlscan
+
+import (
+	"database/sql"
+	"slices"
+	"strconv"
+)
+
+// Verb is the kind of a plain statement.
+type Verb int
+
+// The verbs. An INSERT that ignores conflicts is an Insert.
+const (
+	Insert Verb = iota
+	Upsert
+	Update
+	Delete
+)
+
+// Plain is a statement on one table, with no alias, join, order or limit.
+// Column names are in lower case.
+type Plain struct {
+	Verb     Verb
+	Table    string
+	TableSQL string // as written, with its schema and quotes
+
+	Set   map[string]Value // an Update's or Upsert's assignments
+	Where Condition
+
+	Columns []string // of an Insert or Upsert
+	Rows    [][]Value
+	Target  []string // an Upsert's conflict columns; none if any unique index counts
+
+	Returns bool // there is a RETURNING clause
+	Returning []string // the columns of a RETURNING clause that lists only columns
+}
+
+// Origin says where a value comes from.
+type Origin int
+
+// The origins.
+const (
+	Default  Origin = iota // the column's default
+	Computed               // an expression
+	Given                  // an argument, a literal or NULL
+	Incoming               // in an Upsert, the same column of the row being inserted
+)
+
+// Value is one value in a statement.
+type Value struct {
+	Origin Origin
+	Arg    any // if Given
+}
+
+type source struct {
+	sql     string
+	args    []any
+	dialect Dialect
+}
+
+func (s source) value(ts tokens) Value {
+	if len(ts) != 1 {
+		return Value{Origin: Computed}
+	}
+	switch t := ts[0]; {
+	case t.kind == param:
+		return Value{Given, s.args[t.arg]}
+	case t.kind == text:
+		return Value{Given, t.text}
+	case t.is("default"):
+		return Value{Origin: Default}
+	case t.is("null"):
+		return Value{Origin: Given}
+	case t.kind == number:
+		if n, err := strconv.ParseInt(t.text, 10, 64); err == nil {
+			return Value{Given, n}
+		}
+	}
+	return Value{Origin: Computed}
+}
+
+func (s source) values(list tokens) (values []Value) {
+	for _, part := range list.split(",") {
+		values = append(values, s.value(part))
+	}
+	return values
+}
+
+func parsePlain(s source, ts tokens) *Plain {
+	if slices.ContainsFunc(s.args, func(arg any) bool { _, named := arg.(sql.NamedArg); return named }) {
+		return nil
+	}
+	p := &Plain{}
+	if at := ts.find("returning"); at < len(ts) {
+		p.Returning, _ = ts[at+1:].nameList()
+		ts, p.Returns = ts[:at], true
+	}
+	parsed := false
+	if rest, ok := ts.cut("update"); ok {
+		p.Verb, parsed = Update, p.parseUpdate(s, p.cutTable(s, rest))
+	} else if rest, ok := ts.cut("delete", "from"); ok {
+		p.Verb, parsed = Delete, p.parseWhere(s, p.cutTable(s, rest))
+	} else if rest, ok := ts.cut("insert", "into"); ok {
+		parsed = p.parseInsert(s, p.cutTable(s, rest))
+	}
+	if !parsed || p.Table == "" {
+		return nil
+	}
+	return p
+}
+
+func (p *Plain) cutTable(s source, ts tokens) tokens {
+	name, rest, ok := ts.path()
+	if ok {
+		p.Table, p.TableSQL = name, s.sql[ts[0].start:ts[len(ts)-len(rest)-1].end]
+	}
+	return rest
+}
+
+func (p *Plain) parseUpdate(s source, ts tokens) bool {
+	ts, ok := ts.cut("set")
+	end := ts.find("where", "from", "order", "limit")
+	return ok && p.parseSet(s, ts[:end]) && p.parseWhere(s, ts[end:])
+}
+
+func (p *Plain) parseWhere(s source, ts tokens) bool {
+	if len(ts) == 0 {
+		return true
+	}
+	ts, ok := ts.cut("where")
+	p.Where = Condition{s, ts}
+	return ok && len(ts) > 0 && !ts.has("order", "limit", "current")
+}
+
+func (p *Plain) parseSet(s source, ts tokens) bool {
+	p.Set = map[string]Value{}
+	for _, part := range ts.split(",") {
+		column, rest, named := part.path()
+		expr, assigned := rest.cut("=")
+		if _, twice := p.Set[column]; !named || !assigned || twice || column == "rowid" {
+			return false
+		}
+		switch name, after, isName := expr.path(); {
+		case isName && name == column && len(after) == 0 && expr[0].name() == "excluded",
+			len(expr) == 4 && expr[0].is("values") && expr[2].name() == column:
+			p.Set[column] = Value{Origin: Incoming}
+		case isName && name == column && len(expr) == 1: // "id = id" changes nothing
+		default:
+			p.Set[column] = s.value(expr)
+		}
+	}
+	return true
+}
+
+func (p *Plain) parseInsert(s source, ts tokens) bool {
+	if rest, ok := ts.cut("default", "values"); ok {
+		p.Rows = [][]Value{nil}
+		return p.parseConflict(s, rest)
+	}
+	columns, ts, listed := ts.group()
+	ts, valued := ts.cut("values")
+	var named bool
+	if p.Columns, named = columns.nameList(); !listed || !valued || !named || slices.Contains(p.Columns, "rowid") {
+		return false
+	}
+	for more := true; more; ts, more = ts.cut(",") {
+		row, rest, ok := ts.group()
+		values := s.values(row)
+		if !ok || len(values) != len(p.Columns) {
+			return false
+		}
+		p.Rows, ts = append(p.Rows, values), rest
+	}
+	return p.parseConflict(s, ts)
+}
+
+func (p *Plain) parseConflict(s source, ts tokens) bool {
+	if len(ts) == 0 {
+		return true
+	}
+	assignments, ok := ts.cut("on", "duplicate", "key", "update")
+	if !ok {
+		if ts, ok = ts.cut("on", "conflict"); !ok || ts.has("conflict") {
+			return false
+		}
+		if target, _, listed := ts.group(); listed {
+			p.Target, _ = target.nameList()
+		}
+		action := ts[ts.find("do"):]
+		if _, ignores := action.cut("do", "nothing"); ignores {
+			return true
+		}
+		if assignments, ok = action.cut("do", "update", "set"); !ok {
+			return false
+		}
+	}
+	if !p.parseSet(s, assignments[:assignments.find("where")]) {
+		return false
+	}
+	if len(p.Set) > 0 {
+		p.Verb = Upsert
+	}
+	return true
+}
+
+// Column returns what each inserted row gives the column.
+func (p *Plain) Column(name string) []Value {
+	values := make([]Value, len(p.Rows))
+	if at := slices.Index(p.Columns, name); at >= 0 {
+		for i, row := range p.Rows {
+			values[i] = row[at]
+		}
+	}
+	return values
+}

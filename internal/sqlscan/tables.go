@@ -1,0 +1,133 @@
+package sqlscan
+
+import (
+	"slices"
+	"strings"
+)
+
+// Write is what a piece of SQL may change. The zero Write changes nothing.
+type Write struct {
+	// Tables holds every table that may change, among other names.
+	Tables []string
+	// Anything is true if no list of tables can be trusted, as for a procedure.
+	Anything bool
+	// Plain is set for one INSERT, UPDATE or DELETE of a recognised shape.
+	Plain *Plain
+}
+
+// TableName returns a table's name as this package reports it: in lower case
+// and without its schema.
+func TableName(name string) string {
+	return strings.ToLower(strings.Trim(name[strings.LastIndexByte(name, '.')+1:], "`\"[]"))
+}
+
+// Writes examines SQL that is about to run with args.
+func Writes(sql string, args []any, dialect Dialect) (w Write) {
+	l := &lexer{sql: sql, dialect: dialect}
+	statements := l.all().split(";")
+	known := dialect == SQLite || dialect == Postgres || dialect == MySQL
+	if len(statements) == 1 && known && !l.named && l.args == len(args) {
+		if p := parsePlain(source{sql, args, dialect}, statements[0]); p != nil {
+			return Write{Tables: []string{p.Table}, Plain: p}
+		}
+	}
+	for _, ts := range statements {
+		w.add(ts, len(statements) == 1)
+	}
+	return w
+}
+
+func (w *Write) add(ts tokens, alone bool) {
+	switch first := ts[0]; {
+	case first.is("select"):
+	case first.is("call", "do", "exec", "execute"),
+		first.is("commit", "end") && alone, // ends a transaction that began out of sight
+		first.is("drop") && ts.at(1).is("schema", "database"):
+		w.Anything = true
+	case first.is("alter", "drop", "truncate", "rename", "copy", "load", "refresh"),
+		first.is("create") && ts[:min(len(ts), 4)].has("table", "view"):
+		w.Tables = append(w.Tables, ts.names()...)
+	case first.is("create"):
+	default:
+		for i := range ts {
+			w.Tables = append(w.Tables, ts.targets(i)...)
+		}
+	}
+}
+
+// targets returns the names that the write verb at i is aimed at, if it is one.
+func (ts tokens) targets(i int) []string {
+	if !ts[i].is("insert", "replace", "merge", "update", "delete") || ts.at(i-1).is("for", "key", "do", "on", "then", "or", ".") {
+		return nil
+	}
+	rest := ts[i+1:]
+	if end := slices.IndexFunc(rest, func(t token) bool { return t.depth < ts[i].depth }); end >= 0 {
+		rest = rest[:end]
+	}
+	switch {
+	case ts[i].is("insert", "replace", "merge"):
+		return rest[:rest.find("(", "values", "select", "set", "using")].names()
+	case ts[i].is("update"):
+		// SQL Server names the target by an alias, which its FROM clause defines.
+		return append(rest[:rest.find("set")].names(), rest[rest.find("from"):].aliased(rest.at(0))...)
+	case ts[i].is("delete"):
+		return rest[:rest.find("where", "returning")].names()
+	}
+	return nil
+}
+
+func (ts tokens) aliased(alias token) []string {
+	if slices.Contains(ts[:ts.find("where")].names(), alias.name()) {
+		return ts[:ts.find("where")].names()
+	}
+	return nil
+}
+
+// Reads returns the tables that a query selects from or joins.
+func Reads(sql string, dialect Dialect) (tables []string) {
+	ts := (&lexer{sql: sql, dialect: dialect}).all()
+	local := []string{"dual"}
+	for i, t := range ts {
+		// "name AS (" and "name (columns) AS (" define a common table expression.
+		if t.isName() && ts.at(i-1).is("with", "recursive", ",") {
+			if _, rest, _ := ts[i+1:].group(); rest.at(0).is("as") && rest.at(1).is("(", "materialized", "not") {
+				local = append(local, t.name())
+			}
+		}
+		if t.is("select") {
+			tables = append(tables, ts[i:].selectedTables()...)
+		}
+	}
+	return slices.DeleteFunc(tables, func(name string) bool { return slices.Contains(local, name) })
+}
+
+// selectedTables reads the FROM clause of the SELECT that ts starts with.
+func (ts tokens) selectedTables() []string {
+	if end := slices.IndexFunc(ts, func(t token) bool { return t.depth < ts[0].depth }); end >= 0 {
+		ts = ts[:end]
+	}
+	ts = ts[:ts.find("where", "group", "having", "order", "limit", "union", "intersect", "except", "window", ";")]
+	for i, t := range ts {
+		if t.depth == ts[0].depth && t.is("from") && !ts.at(i-1).is("distinct") {
+			return ts[i+1:].joinedTables()
+		}
+	}
+	return nil
+}
+
+func (ts tokens) joinedTables() (tables []string) {
+	for len(ts) > 0 {
+		end := ts.find(",", "join", "straight_join")
+		item := ts[:end]
+		if item.at(0).is("only", "lateral") {
+			item = item[1:]
+		}
+		if inside, _, ok := item.group(); ok && !inside.at(0).is("select", "with", "values") {
+			tables = append(tables, inside.joinedTables()...)
+		} else if name, rest, ok := item.path(); ok && !rest.at(0).is("(") { // not a function
+			tables = append(tables, name)
+		}
+		ts = ts[min(end+1, len(ts)):]
+	}
+	return tables
+}
