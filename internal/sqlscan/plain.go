@@ -31,7 +31,7 @@ type Plain struct {
 	Rows    [][]Value
 	Target  []string // an Upsert's conflict columns; none if any unique index counts
 
-	Returns bool // there is a RETURNING clause
+	Returns   bool     // there is a RETURNING clause
 	Returning []string // the columns of a RETURNING clause that lists only columns
 }
 

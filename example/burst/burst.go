@@ -1,0 +1,118 @@
+// Package burst is the four bounded bursts of traffic that the drill and the
+// live page send to a shop in their own process. It is not part of the shop.
+package burst
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+)
+
+const (
+	// Length is the time over which a burst's requests are spread.
+	Length = 3 * time.Second
+	// Cached is the number of products, from id 1, that the mass expiry reads.
+	Cached = 1000
+
+	waves        = 30
+	requestsEach = 100 // in one wave, all at once
+	// Requests is the size of every burst.
+	Requests = waves * requestsEach
+)
+
+// Burst is one traffic pattern.
+type Burst struct {
+	Name, Title string
+	// Warm is how many products, from id 1, should be cached before it starts.
+	Warm int
+	// flood is true if one client sends it all. Otherwise each request has its own.
+	flood   bool
+	product func() int64
+}
+
+// All returns the bursts.
+func All() []Burst {
+	return []Burst{
+		{Name: "flood", Title: "request flood", flood: true, product: func() int64 { return 1 + rand.Int64N(20) }},
+		{Name: "missing", Title: "ids that don't exist", product: func() int64 { return 1<<40 + rand.Int64N(1<<40) }},
+		{Name: "hot", Title: "hot key expires", Warm: 1, product: func() int64 { return 1 }},
+		{Name: "mass", Title: "mass expiry", Warm: Cached, product: func() int64 { return 1 + rand.Int64N(Cached) }},
+	}
+}
+
+// WarmIDs returns the ids that Warm counts.
+func (b Burst) WarmIDs() []int64 {
+	ids := make([]int64, b.Warm)
+	for i := range ids {
+		ids[i] = int64(i + 1)
+	}
+	return ids
+}
+
+// Send makes one GET on behalf of a client, and returns its status.
+type Send func(ctx context.Context, client netip.Addr, path string) (int, error)
+
+// Result is what the clients saw.
+type Result struct {
+	Requests int           `json:"requests"`
+	Refused  int           `json:"refused"` // 403, 429 or 503
+	Failed   int           `json:"failed"`  // no answer, or another server error
+	P99      time.Duration `json:"p99_ns"`
+}
+
+// Run sends the burst in waves, and calls progress after each with the share
+// that is done. It stops when ctx ends, and at five times its Length regardless.
+func (b Burst) Run(ctx context.Context, send Send, progress func(done float64)) (result Result) {
+	ctx, cancel := context.WithTimeout(ctx, 5*Length)
+	defer cancel()
+	tick := time.NewTicker(Length / waves)
+	defer tick.Stop()
+	flooder := randomClient()
+	var mu sync.Mutex // guards result and latencies
+	var latencies []time.Duration
+	for wave := 1; wave <= waves && ctx.Err() == nil; wave++ {
+		var requests sync.WaitGroup
+		for range requestsEach {
+			requests.Go(func() {
+				client, began := flooder, time.Now()
+				if !b.flood {
+					client = randomClient()
+				}
+				status, err := send(ctx, client, fmt.Sprint("/products/", b.product()))
+				took := time.Since(began)
+				mu.Lock()
+				defer mu.Unlock()
+				latencies = append(latencies, took)
+				result.count(status, err)
+			})
+		}
+		requests.Wait()
+		progress(float64(wave) / waves)
+		<-tick.C
+	}
+	if slices.Sort(latencies); len(latencies) > 0 {
+		result.P99 = latencies[len(latencies)*99/100]
+	}
+	return result
+}
+
+func (r *Result) count(status int, err error) {
+	r.Requests++
+	switch {
+	case status == http.StatusForbidden || status == http.StatusTooManyRequests || status == http.StatusServiceUnavailable:
+		r.Refused++
+	case err != nil || status >= http.StatusInternalServerError:
+		r.Failed++
+	}
+}
+
+// randomClient is a name for a pretended client, from the range that RFC 2544
+// keeps for benchmarks. Nothing is ever sent to it.
+func randomClient() netip.Addr {
+	return netip.AddrFrom4([4]byte{198, 18 + rand.N[byte](2), rand.N[byte](255), rand.N[byte](255)})
+}

@@ -1,0 +1,120 @@
+package main
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"io"
+	"log/slog"
+	"net/http"
+	"net/http/httptest"
+	"net/netip"
+	"time"
+
+	"github.com/gin-gonic/gin"
+	"github.com/redis/go-redis/v9"
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/example/burst"
+	"github.com/ginshield/ginshield/example/shop"
+	"github.com/ginshield/ginshield/ratelimit"
+)
+
+const (
+	products  = 10_000
+	queryTime = 20 * time.Millisecond
+	banAfter  = 1000
+	// ttl ends inside a burst, so the entries that it reads really expire.
+	ttl = burst.Length / 2
+)
+
+var ipLimit = ratelimit.PerSecond(100)
+
+// row is one burst against one fresh shop.
+type row struct {
+	burst    burst.Burst
+	shielded bool
+	burst.Result
+	queries, peak int64
+}
+
+func (r *row) label() string {
+	if r.shielded {
+		return "with"
+	}
+	return "without"
+}
+
+func (r *row) measure(ctx context.Context, file string, rdb *redis.Client, progress func(float64)) error {
+	if !r.shielded {
+		db, err := shop.OpenDatabase(file, queryTime)
+		if err != nil {
+			return err
+		}
+		if err = db.Seed(ctx, products); err == nil {
+			r.send(ctx, bare(db), db, progress)
+		}
+		return errors.Join(err, ctx.Err(), db.Close())
+	}
+	s, err := shop.New(ctx, shop.Config{
+		DBFile: file, DBDelay: queryTime, Products: products, Redis: rdb, TTL: ttl,
+		IPLimit: ipLimit, UserLimit: ipLimit, BanAfter: banAfter, AdminToken: rand.Text(),
+		TrustedProxies: []string{"127.0.0.1", "::1"}, // the drill speaks for its clients
+		Logger:         slog.New(slog.DiscardHandler),
+	})
+	if err != nil {
+		return err
+	}
+	if err = s.Cache.Ready(ctx); err == nil {
+		_, err = s.ByID.Warm(ctx, cacheaside.WarmUp[int64]{Keys: r.burst.WarmIDs()})
+	}
+	if err == nil {
+		r.send(ctx, s.Router, s.DB, progress)
+	}
+	return errors.Join(err, ctx.Err(), s.Close())
+}
+
+// bare is the shop's product route as it would be without ginshield.
+func bare(db *shop.Database) http.Handler {
+	gin.SetMode(gin.ReleaseMode)
+	router := gin.New()
+	router.GET("/products/:id", func(c *gin.Context) {
+		var product shop.Product
+		switch err := db.Take(&product, "id = ?", c.Param("id")).Error; {
+		case err == nil:
+			c.JSON(http.StatusOK, product)
+		case errors.Is(err, gorm.ErrRecordNotFound):
+			c.Status(http.StatusNotFound)
+		default:
+			c.Status(http.StatusInternalServerError)
+		}
+	})
+	return router
+}
+
+func (r *row) send(ctx context.Context, handler http.Handler, db *shop.Database, progress func(float64)) {
+	server := httptest.NewServer(handler) // on loopback
+	defer server.Close()
+	client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 200}}
+	defer client.CloseIdleConnections()
+
+	db.ResetPeak()
+	before, _ := db.Queries()
+	r.Result = r.burst.Run(ctx, func(ctx context.Context, from netip.Addr, path string) (int, error) {
+		request, err := http.NewRequestWithContext(ctx, http.MethodGet, server.URL+path, nil)
+		if err != nil {
+			return 0, err
+		}
+		request.Header.Set("X-Forwarded-For", from.String())
+		response, err := client.Do(request)
+		if err != nil {
+			return 0, err
+		}
+		defer response.Body.Close()
+		_, err = io.Copy(io.Discard, response.Body)
+		return response.StatusCode, err
+	}, progress)
+	r.queries, r.peak = db.Queries()
+	r.queries -= before
+}

@@ -1,0 +1,151 @@
+package shop
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net/url"
+	"strings"
+	"sync"
+	"time"
+
+	"gorm.io/driver/sqlite"
+	"gorm.io/gorm"
+	"gorm.io/gorm/logger"
+)
+
+// Product is the shop's one model.
+type Product struct {
+	ID       int64  `json:"id"`
+	SKU      string `json:"sku" gorm:"uniqueIndex;not null"`
+	Name     string `json:"name"`
+	Category string `json:"category" gorm:"index"`
+	Price    int64  `json:"price"`
+	Stock    int64  `json:"stock"`
+}
+
+// installation has one row, which tells this database from any other.
+type installation struct {
+	ID string
+}
+
+// Database is the shop's SQLite file. It counts the product queries that GORM
+// runs, whoever asks for them.
+type Database struct {
+	*gorm.DB
+	id string
+
+	mu                     sync.Mutex // guards the counts below
+	queries, running, peak int64
+}
+
+// OpenDatabase opens or creates the file. Delay is added to each product query.
+func OpenDatabase(file string, delay time.Duration) (*Database, error) {
+	// Several processes may share the file: writers queue, and never block readers.
+	dsn := "file:" + (&url.URL{Path: file}).EscapedPath() + "?_journal_mode=WAL&_busy_timeout=30000&_txlock=immediate"
+	config := func() *gorm.Config { return &gorm.Config{Logger: logger.Discard, TranslateError: true} }
+	db, err := gorm.Open(sqlite.Open(dsn), config())
+	// SQLite does not queue the switch to WAL, so processes that start together take turns here.
+	for try := 0; err != nil && strings.Contains(err.Error(), "locked") && try < 100; try++ {
+		time.Sleep(20 * time.Millisecond)
+		db, err = gorm.Open(sqlite.Open(dsn), config())
+	}
+	if err != nil {
+		return nil, err
+	}
+	d := &Database{DB: db}
+	if err := errors.Join(d.limitConnections(), d.migrate(), d.countQueries(delay)); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
+	return d, nil
+}
+
+func (d *Database) limitConnections() error {
+	pool, err := d.DB.DB()
+	if err == nil {
+		pool.SetMaxOpenConns(32)
+		pool.SetMaxIdleConns(32)
+	}
+	return err
+}
+
+func (d *Database) migrate() error {
+	return d.Transaction(func(tx *gorm.DB) error {
+		var this installation
+		if err := tx.AutoMigrate(&Product{}, &this); err != nil {
+			return err
+		}
+		err := tx.Attrs(installation{ID: rand.Text()[:12]}).FirstOrCreate(&this).Error
+		d.id = this.ID
+		return err
+	})
+}
+
+// Seed puts n products in the database if it has none.
+func (d *Database) Seed(ctx context.Context, n int) error {
+	categories := []string{"books", "games", "garden", "kitchen", "music", "shoes", "tools", "toys"}
+	return d.WithContext(ctx).Transaction(func(tx *gorm.DB) error {
+		var some []int64
+		if err := tx.Model(&Product{}).Limit(1).Pluck("id", &some).Error; err != nil || len(some) > 0 || n == 0 {
+			return err
+		}
+		products := make([]Product, n)
+		for i := range products {
+			id := int64(i + 1)
+			products[i] = Product{
+				ID: id, SKU: fmt.Sprintf("SKU-%06d", id), Name: fmt.Sprint("Product ", id),
+				Category: categories[i%len(categories)], Price: 100 + id*37%9900, Stock: 100,
+			}
+		}
+		return tx.CreateInBatches(products, 500).Error
+	})
+}
+
+func (d *Database) countQueries(delay time.Duration) error {
+	count := func(tx *gorm.DB, change int64) bool {
+		if tx.Statement.Table != "products" {
+			return false
+		}
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.queries, d.running = d.queries+max(change, 0), d.running+change
+		d.peak = max(d.peak, d.running)
+		return true
+	}
+	before := func(tx *gorm.DB) {
+		if count(tx, 1) {
+			time.Sleep(delay)
+		}
+	}
+	after := func(tx *gorm.DB) { count(tx, -1) }
+	return errors.Join(
+		d.Callback().Query().Before("gorm:query").Register("shop:begin", before),
+		d.Callback().Query().After("gorm:query").Register("shop:end", after),
+		d.Callback().Row().Before("gorm:row").Register("shop:begin", before),
+		d.Callback().Row().After("gorm:row").Register("shop:end", after),
+	)
+}
+
+// Queries returns the product queries so far, and the most that ran at once.
+func (d *Database) Queries() (total, peak int64) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.queries, d.peak
+}
+
+// ResetPeak starts the peak afresh.
+func (d *Database) ResetPeak() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.peak = d.running
+}
+
+// Close closes the file.
+func (d *Database) Close() error {
+	pool, err := d.DB.DB()
+	if err != nil {
+		return err
+	}
+	return pool.Close()
+}

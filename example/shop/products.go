@@ -1,0 +1,122 @@
+package shop
+
+import (
+	"errors"
+	"net/http"
+	"strconv"
+
+	"github.com/gin-gonic/gin"
+	"gorm.io/gorm"
+	"gorm.io/gorm/clause"
+)
+
+const maxBody = 64 << 10
+
+var errSoldOut = errors.New("sold out")
+
+func (s *Shop) getProduct(c *gin.Context) {
+	if id, ok := productID(c); ok {
+		product, err := s.ByID.Get(c.Request.Context(), id)
+		respond(c, http.StatusOK, product, err)
+	}
+}
+
+func (s *Shop) getProductBySKU(c *gin.Context) {
+	product, err := s.bySKU.Get(c.Request.Context(), c.Param("sku"))
+	respond(c, http.StatusOK, product, err)
+}
+
+func (s *Shop) listProducts(c *gin.Context) {
+	shelf, err := s.shelves.Get(c.Request.Context(), c.Query("category"))
+	respond(c, http.StatusOK, shelf, err)
+}
+
+func (s *Shop) buyProduct(c *gin.Context) {
+	id, ok := productID(c)
+	if !ok {
+		return
+	}
+	// The cache turns away ids that do not exist. Stock is for the database to decide.
+	product, err := s.ByID.Get(c.Request.Context(), id)
+	if err == nil {
+		err = s.DB.WithContext(c.Request.Context()).Transaction(func(tx *gorm.DB) error {
+			sale := tx.Model(&product).Clauses(clause.Returning{}).Where("stock > 0").Update("stock", gorm.Expr("stock - 1"))
+			if sale.Error == nil && sale.RowsAffected == 0 {
+				return errSoldOut
+			}
+			return sale.Error
+		})
+	}
+	respond(c, http.StatusOK, product, err)
+}
+
+func (s *Shop) createProduct(c *gin.Context) {
+	var body struct {
+		ID       int64  `json:"id" binding:"min=0"`
+		SKU      string `json:"sku" binding:"required,max=200"`
+		Name     string `json:"name"`
+		Category string `json:"category"`
+		Price    int64  `json:"price" binding:"min=0"`
+		Stock    int64  `json:"stock" binding:"min=0"`
+	}
+	if bind(c, &body) {
+		product := Product(body)
+		err := s.DB.WithContext(c.Request.Context()).Create(&product).Error
+		respond(c, http.StatusCreated, product, err)
+	}
+}
+
+func (s *Shop) updateProduct(c *gin.Context) {
+	// GORM leaves out the fields that are nil, and writes the others even if zero.
+	var patch struct {
+		SKU      *string `json:"sku" binding:"omitnil,min=1,max=200"`
+		Name     *string `json:"name"`
+		Category *string `json:"category"`
+		Price    *int64  `json:"price" binding:"omitnil,min=0"`
+		Stock    *int64  `json:"stock" binding:"omitnil,min=0"`
+	}
+	id, ok := productID(c)
+	if !ok || !bind(c, &patch) {
+		return
+	}
+	var product Product
+	err := s.DB.WithContext(c.Request.Context()).Model(&Product{}).Where("id = ?", id).Updates(patch).Error
+	if err == nil {
+		product, err = s.ByID.Get(c.Request.Context(), id)
+	}
+	respond(c, http.StatusOK, product, err)
+}
+
+func (s *Shop) deleteProduct(c *gin.Context) {
+	id, ok := productID(c)
+	if !ok {
+		return
+	}
+	switch result := s.DB.WithContext(c.Request.Context()).Where("id = ?", id).Delete(&Product{}); {
+	case result.Error != nil:
+		failWith(c, result.Error)
+	case result.RowsAffected == 0:
+		failWith(c, gorm.ErrRecordNotFound)
+	default:
+		c.Status(http.StatusNoContent)
+	}
+}
+
+func productID(c *gin.Context) (int64, bool) {
+	id, err := strconv.ParseInt(c.Param("id"), 10, 64)
+	if err != nil {
+		fail(c, http.StatusBadRequest, "the id must be an integer")
+	}
+	return id, err == nil
+}
+
+func bind[T any](c *gin.Context, into *T) bool {
+	c.Request.Body = http.MaxBytesReader(c.Writer, c.Request.Body, maxBody)
+	err := c.ShouldBindJSON(into)
+	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+		fail(c, http.StatusRequestEntityTooLarge, "the body is over 64 KiB")
+	} else if err != nil {
+		fail(c, http.StatusBadRequest, "body: "+err.Error())
+	}
+	return err == nil
+}

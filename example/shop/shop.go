@@ -1,0 +1,176 @@
+// Package shop is a small shop on Gin, GORM and SQLite, written to be copied.
+// This file holds all its use of ginshield's set-up. The handlers have no
+// invalidation code: writes through GORM invalidate by themselves.
+package shop
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"sync/atomic"
+	"time"
+
+	"github.com/gin-gonic/gin"
+	"github.com/redis/go-redis/v9"
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/blacklist"
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/middleware"
+	"github.com/ginshield/ginshield/ratelimit"
+)
+
+// Config is the shop's flags.
+type Config struct {
+	DBFile             string
+	DBDelay            time.Duration
+	Products           int
+	Redis              *redis.Client // nil: in process
+	IPLimit, UserLimit ratelimit.Limit
+	BanAfter           int
+	TrustedProxies     []string
+	AdminToken         string
+	TTL                time.Duration
+	Logger             *slog.Logger // nil: slog.Default()
+}
+
+// Shop is the running application.
+type Shop struct {
+	Router *gin.Engine
+	Admin  *gin.RouterGroup // /admin, behind the admin token
+	DB     *Database
+	Guard  *middleware.Guard
+	Cache  *cacheaside.Cache
+	ByID   *cacheaside.Lookup[Product, int64]
+
+	bySKU    *cacheaside.Lookup[Product, string]
+	shelves  *cacheaside.Lookup[[]Product, string]
+	metrics  *metrics
+	requests atomic.Int64
+	ready    atomic.Bool
+	closers  []func() error
+}
+
+// New opens the database, fills it if it is empty, and sets up the routes.
+func New(ctx context.Context, cfg Config) (*Shop, error) {
+	if cfg.Products < 0 || cfg.BanAfter < 0 || cfg.DBDelay < 0 {
+		return nil, fmt.Errorf("products %d, ban-after %d and db-delay %v must not be negative", cfg.Products, cfg.BanAfter, cfg.DBDelay)
+	}
+	s := &Shop{}
+	if err := s.open(ctx, cfg); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	s.route(cfg)
+	go func() { s.ready.Store(s.Cache.Ready(ctx) == nil) }()
+	return s, nil
+}
+
+func (s *Shop) open(ctx context.Context, cfg Config) (err error) {
+	if s.metrics, err = newMetrics(); err != nil {
+		return err
+	}
+	s.closers = append(s.closers, s.metrics.close)
+
+	s.Guard, err = middleware.New(cfg.Redis, middleware.Options{
+		TrustedProxies: cfg.TrustedProxies,
+		User:           middleware.UserFromContext(userKey),
+		AutoBan:        blacklist.AutoBan{Strikes: cfg.BanAfter},
+		Logger:         cfg.Logger,
+		MeterProvider:  s.metrics.provider,
+	})
+	if err != nil {
+		return err
+	}
+	s.closers = append(s.closers, s.Guard.Close)
+
+	if s.DB, err = OpenDatabase(cfg.DBFile, cfg.DBDelay); err != nil {
+		return fmt.Errorf("database %s: %w", cfg.DBFile, err)
+	}
+	s.closers = append(s.closers, s.DB.Close)
+
+	s.Cache, err = cacheaside.Open(s.DB.DB, cfg.Redis, cacheaside.Options{
+		Prefix:        "ginshield:" + s.DB.id, // shops on different files may share a Redis
+		Logger:        cfg.Logger,
+		MeterProvider: s.metrics.provider,
+	})
+	if err != nil {
+		return err
+	}
+	s.closers = append(s.closers, s.Cache.Close)
+
+	if err := s.DB.Seed(ctx, cfg.Products); err != nil {
+		return fmt.Errorf("seeding %s: %w", cfg.DBFile, err)
+	}
+	return s.declareLookups(cfg)
+}
+
+func (s *Shop) declareLookups(cfg Config) (err error) {
+	policy := cacheaside.Policy{
+		TTL:     cfg.TTL,
+		Refresh: cacheaside.InBackground,
+		Bloom:   cacheaside.Bloom{Keys: max(2*cfg.Products, 100_000)},
+		HotKeys: 10,
+	}
+	if s.ByID, err = cacheaside.ByID[Product, int64](s.Cache, policy); err != nil {
+		return err
+	}
+	if s.bySKU, err = cacheaside.ByColumn[Product, string](s.Cache, "sku", policy); err != nil {
+		return err
+	}
+	s.shelves, err = cacheaside.Query(s.Cache, "shelf", func(tx *gorm.DB, category string) ([]Product, error) {
+		shelf := []Product{}
+		if category != "" {
+			tx = tx.Where("category = ?", category)
+		}
+		err := tx.Order("id DESC").Limit(100).Find(&shelf).Error
+		return shelf, err
+	}, cacheaside.Policy{TTL: time.Minute})
+	return err
+}
+
+func (s *Shop) route(cfg Config) {
+	gin.SetMode(gin.ReleaseMode)
+	s.Router = gin.New()
+	s.Router.Use(gin.Recovery())
+	s.Router.GET("/healthz", s.health)
+	s.Router.GET("/metrics", gin.WrapH(s.metrics.handler))
+
+	public := s.Router.Group("",
+		func(*gin.Context) { s.requests.Add(1) },
+		s.Guard.Blacklist(),
+		s.Guard.PerIP("ip", cfg.IPLimit),
+		identify,
+		s.Guard.Limit(middleware.Rule{Name: "user", By: middleware.ByUser, Limits: []ratelimit.Limit{cfg.UserLimit}, Skip: anonymous}),
+	)
+	admin := requireToken(cfg.AdminToken)
+	public.GET("/products", s.listProducts)
+	public.GET("/products/:id", s.getProduct)
+	public.GET("/products/sku/:sku", s.getProductBySKU)
+	public.POST("/products/:id/buy", requireUser, s.buyProduct)
+	public.GET("/me", requireUser, me)
+	public.POST("/products", admin, s.createProduct)
+	public.PATCH("/products/:id", admin, s.updateProduct)
+	public.DELETE("/products/:id", admin, s.deleteProduct)
+
+	s.Admin = s.Router.Group("/admin", admin)
+	s.Admin.GET("/stats", s.stats)
+	s.Guard.MountAdmin(s.Admin)
+}
+
+func (s *Shop) health(c *gin.Context) {
+	if !s.ready.Load() {
+		fail(c, http.StatusServiceUnavailable, "the filters are being built")
+		return
+	}
+	c.String(http.StatusOK, "ok\n")
+}
+
+// Close releases what New opened, last first.
+func (s *Shop) Close() (err error) {
+	for i := len(s.closers) - 1; i >= 0; i-- {
+		err = errors.Join(err, s.closers[i]())
+	}
+	return err
+}
