@@ -35,9 +35,10 @@ type replica struct {
 
 	behind atomic.Bool // a reconcile is due
 
-	mu     sync.Mutex        // guards epoch and wanted
-	epoch  string            // marks the record that the last reconcile saw; lost with it
-	wanted map[string]record // lists heard of and not yet fetched, by source
+	mu      sync.Mutex // guards the fields below
+	epoch   string     // marks the record that the last reconcile saw; lost with it
+	outages uint64
+	wanted  map[string]record // lists heard of and not yet fetched, by source
 }
 
 func newReplica(owner *Blacklist, l *link.Link) *replica {
@@ -114,7 +115,8 @@ func (r *replica) check() {
 	}
 	epoch, _ := cmd.Text()
 	r.mu.Lock()
-	lost := epoch != r.epoch
+	lost := epoch != r.epoch || r.link.Outages() != r.outages // a failover may drop a ban that no follower has seen
+	r.outages = r.link.Outages()
 	r.mu.Unlock()
 	if lost || r.behind.Load() {
 		_ = r.reconcile() // a failure leaves it due

@@ -2,9 +2,11 @@ package cacheaside
 
 import (
 	"context"
+	"database/sql"
 	"database/sql/driver"
 	"fmt"
 	"reflect"
+	"regexp"
 	"strconv"
 
 	"gorm.io/gorm/clause"
@@ -20,6 +22,8 @@ import (
 )
 
 const scanPage = 10_000
+
+var keptAsWritten = regexp.MustCompile(`(?i)^$|^(tiny|small|medium|big)?(u?int(eger|\d+)?|serial\d*)\b|char|text|string|uuid|uniqueidentifier|binary|blob|bytea`)
 
 // column is a model's column that holds a lookup's keys.
 type column struct {
@@ -37,6 +41,8 @@ func newColumn[K comparable](model *schema.Schema, name string) (*column, error)
 	switch {
 	case !holdsKeys(field):
 		return nil, fmt.Errorf("%s.%s has type %v: keys must be integers, strings or UUIDs, so use Query", model.Name, field.Name, field.FieldType)
+	case !keptAsWritten.MatchString(field.TagSettings["TYPE"]):
+		return nil, fmt.Errorf("%s.%s has the SQL type %s, whose values the database may rewrite: use Query without a filter", model.Name, field.Name, field.TagSettings["TYPE"])
 	case !field.Creatable && !field.PrimaryKey:
 		return nil, fmt.Errorf("%s.%s is computed by the database, so writes do not show its values: use Query", model.Name, field.Name)
 	case valuer && key == field.IndirectFieldType,
@@ -109,10 +115,15 @@ func (c *column) scan(ctx context.Context, cache *Cache, page func([]string)) er
 	}
 }
 
+// raw queries the table on the primary, past every scope.
+func (c *column) raw(ctx context.Context, cache *Cache, query string, args ...any) (*sql.Rows, error) {
+	return new(writes.Load).Session(ctx, cache.db).Table(c.model.Table).Raw(query, args...).Rows()
+}
+
 func (c *column) scanPage(ctx context.Context, cache *Cache, query string, args ...any) (keys []string, last any, err error) {
-	ctx, cancel := context.WithTimeout((&writes.Load{}).Into(ctx), cache.opts.LoadTimeout)
+	ctx, cancel := context.WithTimeout(ctx, cache.opts.LoadTimeout)
 	defer cancel()
-	rows, err := cache.db.WithContext(ctx).Table(c.model.Table).Raw(query, args...).Rows()
+	rows, err := c.raw(ctx, cache, query, args...)
 	if err != nil {
 		return nil, nil, err
 	}

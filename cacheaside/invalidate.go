@@ -10,7 +10,6 @@ import (
 	"github.com/ginshield/ginshield/internal/catalog"
 	"github.com/ginshield/ginshield/internal/change"
 	"github.com/ginshield/ginshield/internal/colkey"
-	"github.com/ginshield/ginshield/internal/writes"
 )
 
 // Invalidate tells every instance that another program has changed, added or
@@ -73,10 +72,9 @@ func (l *Lookup[V, K]) valuesOf(ctx context.Context, name string, keys []K) (fol
 		return nil, err
 	}
 	// Not ctx: database/sql would watch it from a goroutine, and it may be a *gin.Context.
-	detached, cancel := context.WithTimeout((&writes.Load{}).Into(l.keeper.Life), l.cache.opts.LoadTimeout)
+	detached, cancel := context.WithTimeout(l.keeper.Life, l.cache.opts.LoadTimeout)
 	defer cancel()
-	rows, err := l.cache.db.WithContext(detached).Table(own.model.Table).
-		Raw("SELECT ? FROM ? WHERE ?", clause.Column{Name: name}, clause.Table{Name: own.model.Table}, in).Rows()
+	rows, err := own.raw(detached, l.cache, "SELECT ? FROM ? WHERE ?", clause.Column{Name: name}, clause.Table{Name: own.model.Table}, in)
 	if err != nil {
 		return nil, err
 	}

@@ -14,11 +14,14 @@ import (
 	"github.com/ginshield/ginshield/internal/writes"
 )
 
+// handOver is how long a refused fill is kept for the instances that wait for it.
+const handOver = 250 * time.Millisecond
+
 // load asks the database, sets each flight's entry or error, and reports which
 // entries may be cached. It calls timedOut if the loader outlasts its context.
 func (l *Lookup[V, K]) load(who caller, flights []*flight[K], timedOut func()) (cacheable []bool) {
 	mark := &writes.Load{Owner: l.keeper, Tables: l.source.tables}
-	ctx, cancel := context.WithTimeout(mark.Into(who.into(l.keeper.Life)), l.cache.opts.LoadTimeout)
+	ctx, cancel := context.WithTimeout(who.into(l.keeper.Life), l.cache.opts.LoadTimeout)
 	defer cancel()
 	defer context.AfterFunc(ctx, timedOut)()
 
@@ -27,7 +30,7 @@ func (l *Lookup[V, K]) load(who caller, flights []*flight[K], timedOut func()) (
 		keys[i] = f.key
 	}
 	l.counts.loads.Add(1)
-	results := l.callLoader(ctx, keys)
+	results := l.callLoader(mark.Session(ctx, l.cache.db), keys)
 	cacheable = make([]bool, len(flights))
 	now, failed := time.Now().UnixMilli(), false
 	for i, f := range flights {
@@ -51,7 +54,7 @@ func (l *Lookup[V, K]) load(who caller, flights []*flight[K], timedOut func()) (
 	return cacheable
 }
 
-func (l *Lookup[V, K]) callLoader(ctx context.Context, keys []K) (results []loaded[V]) {
+func (l *Lookup[V, K]) callLoader(tx *gorm.DB, keys []K) (results []loaded[V]) {
 	defer func() {
 		if cause := recover(); cause != nil {
 			if l.counts.panics.Add(1) == 1 {
@@ -60,7 +63,7 @@ func (l *Lookup[V, K]) callLoader(ctx context.Context, keys []K) (results []load
 			results = slices.Repeat([]loaded[V]{{err: fmt.Errorf("the loader panicked: %v", cause)}}, len(keys))
 		}
 	}()
-	return l.source.load(l.cache.db.WithContext(ctx), keys)
+	return l.source.load(tx, keys)
 }
 
 func (l *Lookup[V, K]) encode(result *loaded[V]) (entry, error) {
@@ -75,7 +78,9 @@ func (l *Lookup[V, K]) encode(result *loaded[V]) (entry, error) {
 }
 
 // fills returns the ops that store the loaded entries. One whose tokens have
-// changed is refused. It could not be served, but it would displace a newer one.
+// changed is refused: it could not be served, and would displace a newer one.
+// It takes its lock's place for a moment instead, for the instances that wait
+// under the same stamp. On a key that is written often they would starve.
 func (l *Lookup[V, K]) fills(flights []*flight[K], cacheable []bool) (ops []store.Op) {
 	now := time.Now().UnixMilli()
 	life := func(f *flight[K]) time.Duration {
@@ -98,10 +103,12 @@ func (l *Lookup[V, K]) fills(flights []*flight[K], cacheable []bool) (ops []stor
 		return ops
 	}
 	for i, s := range l.stampsIn(checks) {
-		if f := filled[i]; s == f.stamp {
-			f.stored = true
-			ops = append(ops, store.Op{Verb: store.Set, Key: f.entryKey, Value: f.entry.seal(f.entryKey, s), TTL: life(f)})
+		f := filled[i]
+		fill := store.Op{Verb: store.Set, Key: f.entryKey, Value: f.entry.seal(f.entryKey, f.stamp), TTL: life(f)}
+		if f.stored = s == f.stamp; !f.stored {
+			fill.Key, fill.TTL = f.lock, handOver
 		}
+		ops = append(ops, fill)
 	}
 	return ops
 }

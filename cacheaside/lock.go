@@ -205,7 +205,11 @@ func (l *Lookup[V, K]) await(flights []*flight[K], deadline time.Time) ([]*fligh
 		var waiting []*flight[K]
 		free := false
 		for i, f := range flights {
-			if f.entry, f.stored = l.usable(f, values[2*i+1]); f.stored {
+			var handedOver bool
+			if f.entry, f.stored = l.usable(f, values[2*i+1]); !f.stored {
+				f.entry, handedOver = l.usable(f, values[2*i])
+			}
+			if f.stored || handedOver {
 				l.land(f)
 			} else {
 				waiting, free = append(waiting, f), free || values[2*i] == ""

@@ -101,9 +101,9 @@ type Bloom struct {
 	// those that other programs inserted. Default: 1 hour.
 	RebuildEvery time.Duration
 
-	// Column is for Query, and required there: the column, of the first model
-	// that the query depends on, that holds every key with a result. Any other
-	// key gives gorm.ErrRecordNotFound, so the loader must say the same of it.
+	// Column is for Query, and required there: the column, or "table.column",
+	// that holds every key with a result. Any other key gives
+	// gorm.ErrRecordNotFound, so the loader must say the same of it. Index it.
 	Column string
 }
 

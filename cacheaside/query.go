@@ -4,8 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
+	"strings"
 
 	"gorm.io/gorm"
+	"gorm.io/gorm/schema"
 
 	"github.com/ginshield/ginshield/internal/sqlscan"
 )
@@ -54,13 +57,26 @@ func query[V any, K comparable](cache *Cache, name string, load func(*gorm.DB, K
 		},
 	}
 	if policy.Bloom != (Bloom{}) {
-		if policy.Bloom.Column == "" || len(models) == 0 {
-			return nil, errors.New("policy: a query's filter needs Bloom.Column, a column of its model that holds the keys")
-		}
-		if src.column, err = newColumn[K](models[0], policy.Bloom.Column); err != nil {
+		if src.column, err = filterColumn[K](models, policy.Bloom.Column); err != nil {
 			return nil, fmt.Errorf("policy: Bloom.Column: %w", err)
 		}
 		src.identity += " filtered"
 	}
 	return newLookup(cache, src, policy)
+}
+
+// filterColumn refuses to guess between models: the wrong column would hide rows.
+func filterColumn[K comparable](models []*schema.Schema, name string) (*column, error) {
+	dot := strings.LastIndexByte(name, '.')
+	table, field := name[:max(dot, 0)], name[dot+1:]
+	models = slices.DeleteFunc(slices.Clone(models), func(m *schema.Schema) bool {
+		return m.LookUpField(field) == nil || table != "" && m.Table != table
+	})
+	if len(models) == 0 {
+		return nil, fmt.Errorf("a query's filter needs a column that holds its keys, and %q is none of its models'", name)
+	}
+	if slices.ContainsFunc(models, func(m *schema.Schema) bool { return m.Table != models[0].Table }) {
+		return nil, fmt.Errorf(`several models have %q: write it as "table.column"`, name)
+	}
+	return newColumn[K](models[0], field)
 }

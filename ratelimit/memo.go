@@ -15,6 +15,7 @@ type memo struct {
 	// refused without asking, until trustedUntil.
 	fullAt       int64
 	trustedUntil int64
+	roundTrip    time.Duration // by which fullAt may be early
 
 	leased     int32 // tokens paid for and not yet spent
 	lastLease  int32 // the size of that lease
@@ -38,7 +39,9 @@ func (m *memo) answer(s shape, cost int, now int64) (Decision, bool) {
 		return s.admission(debt, s.tokens(debt)+int(m.leased)), true
 	}
 	if now < m.trustedUntil && s.wait(debt, cost) > 0 {
-		return s.refusal(debt, cost), true
+		d := s.refusal(debt, cost)
+		d.RetryAfter += m.roundTrip
+		return d, true
 	}
 	return Decision{}, false
 }

@@ -97,7 +97,7 @@ func (sb *sharedBuckets) lead(b bucket, s shape, r *round, ahead int) {
 	m, found := shard.Get(b.id)
 	if r.err == nil {
 		// Redis measured the debt after sent, so this never overstates it.
-		m.fullAt, m.trustedUntil = sent+debt, 0
+		m.fullAt, m.trustedUntil, m.roundTrip = sent+debt, 0, time.Duration(monotonic()-sent)
 		if s.tokens(debt) == 0 || !r.decisions[len(r.costs)-1].Allowed {
 			m.trustedUntil = sent + denialMemory
 		}

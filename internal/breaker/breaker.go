@@ -18,9 +18,10 @@ import (
 var ErrDown = errors.New("server unavailable")
 
 const (
-	probeEvery = 100 * time.Millisecond
-	maxProbes  = 8 // probes that may hang at once, each on its own connection
-	closeWait  = 500 * time.Millisecond
+	probeEvery  = 100 * time.Millisecond
+	maxProbes   = 8 // probes that may hang at once, each on its own connection
+	shortPeriod = time.Second
+	closeWait   = 500 * time.Millisecond
 )
 
 // Config describes the server behind a Breaker.
@@ -48,8 +49,9 @@ type Breaker struct {
 }
 
 type period struct {
-	ctx context.Context
-	end context.CancelFunc
+	ctx   context.Context
+	end   context.CancelFunc
+	began time.Time
 }
 
 // New returns a Breaker that is down until Start.
@@ -61,7 +63,7 @@ func New(cfg Config) *Breaker {
 
 // Start begins the first healthy period.
 func (b *Breaker) Start() {
-	p := &period{}
+	p := &period{began: time.Now()}
 	p.ctx, p.end = context.WithCancel(b.life)
 	if b.cfg.OnUp != nil {
 		b.cfg.OnUp(p.ctx)
@@ -88,12 +90,18 @@ func (b *Breaker) Trip(cause error) {
 	p.end()
 	b.Go(func() {
 		b.cfg.Logger.Warn("ginshield: server unavailable, working without it", "server", b.cfg.Server, "cause", cause)
-		b.recover()
+		b.recover(time.Since(p.began))
 	})
 }
 
-func (b *Breaker) recover() {
+func (b *Breaker) recover(wasUpFor time.Duration) {
 	began := time.Now()
+	if wasUpFor < shortPeriod { // the probe passes and requests do not
+		select {
+		case <-time.After(3 * probeEvery):
+		case <-b.life.Done():
+		}
+	}
 	healthy := make(chan struct{}, maxProbes)
 	var hanging atomic.Int32
 	tick := time.NewTicker(probeEvery)

@@ -110,6 +110,14 @@ func (s *Set) AddedUnknown(t *catalog.Table, c catalog.Column) {
 	}
 }
 
+// Deleted records that any of the table's rows may be gone.
+func (s *Set) Deleted(t *catalog.Table) {
+	s.Touch(t)
+	for _, c := range t.Columns {
+		s.ChangedUnknown(t, c)
+	}
+}
+
 // Anything records that the table may have changed in any way.
 func (s *Set) Anything(t *catalog.Table) {
 	s.Touch(t)

@@ -3,6 +3,7 @@ package codec
 import (
 	"database/sql"
 	"fmt"
+	"net/netip"
 	"reflect"
 	"strings"
 	"unsafe"
@@ -39,7 +40,9 @@ func (c *compiler) compile(t reflect.Type, path string, scanned bool) (p *plan, 
 	switch kind := t.Kind(); {
 	case kind == reflect.Struct && t.ConvertibleTo(timeType):
 		*p = timePlan
-	case kind == reflect.Struct:
+	case kind == reflect.Struct && t.ConvertibleTo(reflect.TypeFor[netip.Addr]()):
+		*p = addrPlan
+	case kind == reflect.Struct && t.PkgPath() != "unique": // a copy of a handle is another handle
 		*p, err = c.structPlan(t, path, scanned)
 	case kind == reflect.Array || kind == reflect.Slice || kind == reflect.Pointer || kind == reflect.Map:
 		c.flat = c.flat && kind == reflect.Array
@@ -93,6 +96,18 @@ func (c *compiler) structPlan(t reflect.Type, path string, scanned bool) (plan, 
 var emptyPlan = plan{
 	func(w *writer, _ unsafe.Pointer) { w.uint(0) },
 	func(r *reader, _ unsafe.Pointer) { r.uint() },
+}
+
+var addrPlan = plan{
+	func(w *writer, at unsafe.Pointer) {
+		b, _ := (*netip.Addr)(at).MarshalBinary() // never fails
+		w.string(string(b))
+	},
+	func(r *reader, at unsafe.Pointer) {
+		if (*netip.Addr)(at).UnmarshalBinary([]byte(r.string())) != nil {
+			r.fail()
+		}
+	},
 }
 
 func signed[T int | int8 | int16 | int32 | int64]() plan {

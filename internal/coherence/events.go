@@ -48,15 +48,17 @@ func events(set *change.Set) (events []string) {
 	return events
 }
 
-// broadcast applies events here, and then sends them to the others.
-func (k *Keeper) broadcast(events ...string) error {
+// broadcast sends events to the others, and applies them here without waiting
+// for the follower. In that order: a snapshot that is loading replays the feed
+// only as far as it then goes.
+func (k *Keeper) broadcast(events ...string) (err error) {
+	if k.feed != nil && len(events) > 0 {
+		err = k.feed.Publish(events...)
+	}
 	for _, event := range events {
 		k.apply(event)
 	}
-	if k.feed == nil || len(events) == 0 {
-		return nil
-	}
-	return k.feed.Publish(events...)
+	return err
 }
 
 func eachLine(event string, visit func(kind, scope string, words []string)) {

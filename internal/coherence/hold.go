@@ -31,7 +31,7 @@ func (k *Keeper) Hold(set *change.Set, unseen bool) (release func(late *change.S
 	}
 	k.holds.Add(1)
 	name := keytext.Random()
-	markErr := k.Store.Apply(k.marks(store.Mark, set, name))
+	err := k.Store.Apply(k.marks(store.Mark, set, name))
 	stopRenewal := store.Renew(k.Store, k.marks(store.Mark, set, name), markLife)
 	forget := context.AfterFunc(k.Life, stopRenewal)
 	if unseen {
@@ -39,10 +39,10 @@ func (k *Keeper) Hold(set *change.Set, unseen bool) (release func(late *change.S
 	}
 	// Near caches do not see marks, and the writer may not live to tell them.
 	if unseen || set.Near {
-		markErr = errors.Join(markErr, k.broadcast(events(set)...))
+		err = errors.Join(err, k.broadcast(events(set)...))
 	}
 	if unseen {
-		k.owe(markErr)
+		_ = k.owe(err) // in other cases the release comes before the write returns
 	}
 	return func(late *change.Set) (err error) {
 		defer k.holds.Add(-1)
@@ -54,7 +54,8 @@ func (k *Keeper) Hold(set *change.Set, unseen bool) (release func(late *change.S
 		if !late.Empty() {
 			err = k.Invalidate(late)
 		}
-		if markErr != nil { // or a near cache could refill between the two steps below
+		// If the marks failed or were evicted, a near cache could refill between the two steps below.
+		if set.Near {
 			_ = k.Store.Apply(k.marks(store.Mark, set, name))
 		}
 		// The marks stay if the announcement fails: they keep filters from hiding the rows.

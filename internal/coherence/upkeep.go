@@ -42,7 +42,7 @@ func (k *Keeper) start() {
 		k.Go(func(<-chan struct{}) { k.follower.Run(k.Life) })
 	}
 	if _, err := k.round(); err != nil {
-		k.missed.Add(1) // without the catalog, writes cannot be followed
+		k.missed.Add(1) // so that Close, too, knows that something may be owed
 	}
 	if len(k.servers) == 0 {
 		return
@@ -152,11 +152,13 @@ func (k *Keeper) beat(declarations []*Declaration, declared []catalog.Item, outa
 	resumed := outages != u.outages
 	view, err := k.member.Beat(declared, u.view, resumed)
 	if err != nil {
+		k.redis.Trip(err) // without beats, nobody would notice a writer that is gone
 		return false, err
 	}
 	k.adopt(slices.Collect(maps.Keys(view.Items)))
 	k.members.Store(int64(view.Members))
-	if view.Flush != "" {
+	// Until a late starter has the catalog, it cannot tell which writes matter.
+	if view.Flush != "" || resumed && u.view.Now == 0 {
 		k.missed.Add(1)
 		if err := k.repair(); err != nil {
 			return false, err
@@ -180,7 +182,7 @@ func (k *Keeper) beat(declarations []*Declaration, declared []catalog.Item, outa
 	}
 	if settled {
 		u.nudgedAt = time.Time{}
-	} else if view.Members > 1 && time.Since(u.nudgedAt) > fleet.BeatEvery/10 {
+	} else if view.Members > 1 && time.Since(u.nudgedAt) > fleet.BeatEvery/2 {
 		u.nudgedAt = time.Now()
 		err = k.feed.Publish(eventBeat)
 	}

@@ -3,7 +3,8 @@
 //
 // A database may find the row "abc" when asked for "ABC ", and a writer that
 // has no lookup cannot know the reader's rules. So keys are folded, the same
-// way everywhere, more than any common collation folds. Values that share a key
+// way everywhere, by case, accents, width, script variants and trailing
+// spaces. Values that share a key
 // only share invalidations and filter bits; each has its own cached entry.
 package colkey
 
@@ -67,7 +68,9 @@ func Of(exact string) string { return keytext.Safe(fold(exact)) }
 
 var (
 	// Letters that collations equate with others, and that Unicode does not decompose.
-	letters  = strings.NewReplacer("ß", "s", "æ", "ae", "œ", "oe", "ø", "o", "đ", "d", "ð", "d", "ł", "l", "ħ", "h")
+	letters = strings.NewReplacer("ß", "s", "æ", "ae", "œ", "oe", "ø", "o", "đ", "d", "ð", "d", "ł", "l", "ħ", "h",
+		"ґ", "г", "ך", "כ", "ם", "מ", "ן", "נ", "ף", "פ", "ץ", "צ",
+		"ぁ", "あ", "ぃ", "い", "ぅ", "う", "ぇ", "え", "ぉ", "お", "っ", "つ", "ゃ", "や", "ゅ", "ゆ", "ょ", "よ", "ゎ", "わ", "ゕ", "か", "ゖ", "け")
 	uuidDash = strings.NewReplacer("-", "", "{", "", "}", "")
 )
 
@@ -75,11 +78,11 @@ func fold(s string) string {
 	if strings.Trim(s, "0123456789") == "" {
 		return strings.TrimLeft(s, "0") // a numeric column reads 007 as 7
 	}
-	if !utf8.ValidString(s) {
-		if len(s) != 16 {
-			return s
-		}
+	if len(s) == 16 && (!utf8.ValidString(s) || strings.ContainsFunc(s, unicode.IsControl)) {
 		return fold(hex.EncodeToString([]byte(s))) // a UUID sent as bytes comes back as text
+	}
+	if !utf8.ValidString(s) {
+		return s
 	}
 	if strings.ContainsFunc(s, func(r rune) bool { return r < ' ' || r > '~' }) {
 		s = letters.Replace(strings.Map(foldRune, norm.NFKD.String(s)))
@@ -105,6 +108,12 @@ func foldRune(r rune) rune {
 		return -1
 	case r > 0xFFFF: // MySQL's older collations hold all of these equal
 		return utf8.RuneError
+	case unicode.IsDigit(r): // every script's digits run from its zero
+		zero := r
+		for unicode.IsDigit(zero - 1) {
+			zero--
+		}
+		return '0' + (r-zero)%10
 	case 'ァ' <= r && r <= 'ヶ':
 		return r - 'ァ' + 'ぁ'
 	}

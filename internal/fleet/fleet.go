@@ -27,7 +27,7 @@ const (
 	itemLife = 10 * time.Minute
 )
 
-// The hash has the fields "server", "flush", "m:<member>" and "i:<item>".
+// The hash has the fields "server", "flush", "beat", "m:<member>" and "i:<item>".
 // Members and items hold "<deadline> <time>" in Redis's microseconds: for a
 // member the time of the last view that it applied, for an item the time it
 // was added, or 0 once it has been retired.
@@ -46,8 +46,9 @@ end
 if type(redis.pcall('HDEL', roll, '')) ~= 'number' then redis.call('DEL', roll) end
 if redis.call('HGET', roll, 'flush') == flushed then redis.call('HDEL', roll, 'flush') end
 
--- Another server, or lost data: put back what this member knew.
+-- Another server, lost data, or this member was taken for gone: put back what it knew.
 local flush = redis.call('HGET', roll, 'server') ~= server or resumed and server == ''
+  or applied ~= '0' and redis.call('HEXISTS', roll, me) == 0
 if flush then
   redis.call('HSET', roll, 'server', server)
   for i = 9 + declared, #ARGV do
@@ -63,12 +64,15 @@ for i = 9, 8 + declared do
   redis.call('HSET', roll, ARGV[i], pair(now + life, added ~= 0 and added or now))
 end
 
+-- If nobody has beaten lately, Redis was away and the others could not either.
+local hushed = resumed and now - (split(redis.call('HGET', roll, 'beat')) or 0) > timeout / 4
+redis.call('HSET', roll, 'beat', pair(now, 0))
+
 local fields = redis.call('HGETALL', roll)
 for i = 1, #fields, 2 do
   local field, deadline, time = fields[i], split(fields[i + 1])
   local member = string.sub(field, 1, 2) == 'm:'
-  if member and resumed and deadline then
-    -- The outage may have silenced the others too.
+  if member and hushed and deadline then
     redis.call('HSET', roll, field, pair(math.max(deadline, now + timeout / 2), time))
   elseif member and (deadline or 0) < now then
     redis.call('HDEL', roll, field)

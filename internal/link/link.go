@@ -41,11 +41,11 @@ func New(client redis.UniversalClient, cfg Config, component string) (*Link, err
 		Server: "redis",
 		Budget: cfg.Budget,
 		Logger: cfg.Logger.With("component", component),
-		Probe:  l.ping,
+		Probe:  l.probe,
 		OnUp:   func(period context.Context) { l.queue.Store(newQueue(period, l)) },
 	})
 	l.Start()
-	if err := l.Call(max(slowLimit, cfg.Budget), l.ping); err != nil {
+	if err := l.Call(max(slowLimit, cfg.Budget), l.probe); err != nil {
 		if redis.IsAuthError(err) || redis.IsPermissionError(err) {
 			l.Close()
 			return nil, fmt.Errorf("redis refused the client: %w", err)
@@ -115,7 +115,7 @@ func unhealthy(err error) bool {
 	if _, answered := errors.AsType[redis.Error](err); !answered {
 		return true
 	}
-	for _, prefix := range []string{"LOADING", "READONLY", "CLUSTERDOWN", "MASTERDOWN", "BUSY ", "UNBLOCKED", "NOAUTH", "WRONGPASS"} {
+	for _, prefix := range []string{"LOADING", "NOREPLICAS", "MISCONF", "READONLY", "CLUSTERDOWN", "MASTERDOWN", "BUSY ", "UNBLOCKED", "NOAUTH", "WRONGPASS"} {
 		if redis.HasErrorPrefix(err, prefix) {
 			return true
 		}

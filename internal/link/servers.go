@@ -3,6 +3,7 @@ package link
 import (
 	"context"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 
@@ -20,14 +21,25 @@ func (l *Link) eachMaster(ctx context.Context, fn func(context.Context, redis.Un
 	return err
 }
 
-// ping goes through a pipeline, so that it warms the connections that requests use.
-func (l *Link) ping(ctx context.Context) error {
-	return l.eachMaster(ctx, func(ctx context.Context, c redis.UniversalClient) error {
-		pipe := c.Pipeline()
-		_ = pipe.Process(ctx, once{redis.NewCmd(ctx, "ping")}) // only queues
-		_, err := pipe.Exec(ctx)
-		return err
-	})
+// probe proves that Redis takes writes, which a demoted or paused master does
+// not. It goes through a pipeline, and so warms the connections that requests use.
+func (l *Link) probe(ctx context.Context) error {
+	keys := 1
+	if l.cluster != nil {
+		keys = 64 // enough to land on every master of a usual cluster
+		err := l.eachMaster(ctx, func(ctx context.Context, c redis.UniversalClient) error {
+			return c.Process(ctx, once{redis.NewCmd(ctx, "ping")})
+		})
+		if err != nil {
+			return err
+		}
+	}
+	pipe := l.client.Pipeline()
+	for i := range keys {
+		_ = pipe.Process(ctx, once{Cmd(1, "del", l.Prefix+":probe:"+strconv.Itoa(i))}) // only queues
+	}
+	_, err := pipe.Exec(ctx)
+	return err
 }
 
 // Identity names the server processes behind the client. It changes with a

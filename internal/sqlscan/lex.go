@@ -139,9 +139,9 @@ func (l *lexer) punctuation(t *token, c byte) {
 	t.kind, t.text = other, l.sql[l.at:l.at+1]
 	l.at++
 	switch {
-	case c == '(':
+	case c == '(' || c == '[':
 		l.depth++
-	case c == ')':
+	case c == ')' || c == ']':
 		l.depth--
 		t.depth--
 	case c == '?' && l.dialect != Postgres:

@@ -100,8 +100,11 @@ func parsePlain(s source, ts tokens) *Plain {
 		p.Verb, parsed = Update, p.parseUpdate(s, p.cutTable(s, rest))
 	} else if rest, ok := ts.cut("delete", "from"); ok {
 		p.Verb, parsed = Delete, p.parseWhere(s, p.cutTable(s, rest))
-	} else if rest, ok := ts.cut("insert", "into"); ok {
-		parsed = p.parseInsert(s, p.cutTable(s, rest))
+	} else if rest, ok := ts.cut("insert"); ok {
+		rest, _ = rest.cut("or", "ignore")
+		rest, _ = rest.cut("ignore")
+		rest, ok = rest.cut("into")
+		parsed = ok && p.parseInsert(s, p.cutTable(s, rest))
 	}
 	if !parsed || p.Table == "" {
 		return nil

@@ -11,6 +11,10 @@ type Write struct {
 	Tables []string
 	// Anything is true if no list of tables can be trusted, as for a procedure.
 	Anything bool
+	// OnlyDeletes is true if no row gains a value.
+	OnlyDeletes bool
+	// Begins is true for BEGIN, and Commits for what MySQL commits implicitly.
+	Begins, Commits bool
 	// Plain is set for one INSERT, UPDATE or DELETE of a recognised shape.
 	Plain *Plain
 }
@@ -34,14 +38,18 @@ func Writes(sql string, args []any, dialect Dialect) (w Write) {
 	for _, ts := range statements {
 		w.add(ts, len(statements) == 1)
 	}
+	w.OnlyDeletes = len(statements) == 1 && statements[0][0].is("delete")
 	return w
 }
 
 func (w *Write) add(ts tokens, alone bool) {
-	switch first := ts[0]; {
+	first := ts[0]
+	w.Begins = w.Begins || first.is("begin", "start")
+	w.Commits = w.Commits || first.is("begin", "start", "commit", "lock", "alter", "drop", "truncate", "rename", "create", "analyze", "optimize")
+	switch {
 	case first.is("select"):
 	case first.is("call", "do", "exec", "execute"),
-		first.is("commit", "end") && alone, // ends a transaction that began out of sight
+		first.is("commit"), first.is("end") && alone, // ends a transaction that began out of sight
 		first.is("drop") && ts.at(1).is("schema", "database"):
 		w.Anything = true
 	case first.is("alter", "drop", "truncate", "rename", "copy", "load", "refresh"),
@@ -90,7 +98,7 @@ func Reads(sql string, dialect Dialect) (tables []string) {
 	for i, t := range ts {
 		// "name AS (" and "name (columns) AS (" define a common table expression.
 		if t.isName() && ts.at(i-1).is("with", "recursive", ",") {
-			if _, rest, _ := ts[i+1:].group(); rest.at(0).is("as") && rest.at(1).is("(", "materialized", "not") {
+			if _, rest, _ := ts[i+1:].group(); rest.at(0).is("as") && rest.at(1).is("(", "materialized", "not") && !rest.shadows(t.name()) {
 				local = append(local, t.name())
 			}
 		}
@@ -99,6 +107,12 @@ func Reads(sql string, dialect Dialect) (tables []string) {
 		}
 	}
 	return slices.DeleteFunc(tables, func(name string) bool { return slices.Contains(local, name) })
+}
+
+// shadows reports whether the definition after a leading AS reads a real table of its own name.
+func (ts tokens) shadows(name string) bool {
+	body, _, _ := ts[ts.find("("):].group()
+	return !body.has("union") && slices.Contains(body.names(), name) // with UNION it is recursion
 }
 
 // selectedTables reads the FROM clause of the SELECT that ts starts with.

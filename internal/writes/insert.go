@@ -32,31 +32,6 @@ func (t *tracker) inserted(c catalog.Column) (in insertion) {
 	return in
 }
 
-// conflicts returns a column and values among which every row that an upsert
-// updates is found, before it and after.
-func (t *tracker) conflicts() (column string, values []any, ok bool) {
-	for _, name := range t.plain.Target {
-		if assignment, assigned := t.plain.Set[name]; assigned && assignment.Origin != sqlscan.Incoming {
-			continue
-		}
-		if i := slices.IndexFunc(t.table.Columns, func(c catalog.Column) bool { return c.Lower() == name }); i >= 0 {
-			c := t.table.Columns[i]
-			if in := t.inserted(c); in.open == 0 || c.Primary && c.Integer && t.generatesOpenValues(name) {
-				return c.Name, in.values, true // a new id meets no row
-			}
-			continue
-		}
-		given := t.plain.Column(name)
-		if !slices.ContainsFunc(given, func(v sqlscan.Value) bool { return v.Origin != sqlscan.Given }) {
-			for _, v := range given {
-				values = append(values, v.Arg)
-			}
-			return name, values, true
-		}
-	}
-	return "", nil, false
-}
-
 func (t *tracker) generatesOpenValues(column string) bool {
 	return !slices.ContainsFunc(t.plain.Column(column), func(v sqlscan.Value) bool {
 		_, kind := colkey.Exact(v.Arg)
@@ -64,25 +39,13 @@ func (t *tracker) generatesOpenValues(column string) bool {
 	})
 }
 
-// overwrites reports whether an upsert may replace a row's value in a keyed column.
-func (t *tracker) overwrites(c catalog.Column) bool {
-	assignment, assigned := t.plain.Set[c.Lower()]
-	return c.Keyed && assigned && (assignment.Origin != sqlscan.Incoming || !slices.Contains(t.plain.Target, c.Lower()))
-}
-
 func (t *tracker) beforeInsert(stmt *gorm.Statement) {
 	t.inModel = map[string][]any{}
 	for _, c := range t.table.Columns {
 		t.inModel[c.Name] = modelValues(stmt, c.Name)
 	}
-	column, values, ok := t.conflicts()
-	if !ok || t.plain.Verb != sqlscan.Upsert || !slices.ContainsFunc(t.table.Columns, t.overwrites) || len(values) > change.MaxKeys {
-		return
-	}
-	if t.locked = len(values) == 0; !t.locked {
-		t.old, t.locked = t.rows.lock(t.plain.Verb, t.rows.in(column, len(values)), values)
-		// Where no row was there to lock, another transaction may insert one first.
-		t.locked = t.locked && (t.dialect == sqlscan.SQLite || len(t.plain.Target) == 1 && len(t.old) == len(values))
+	if t.plain.Verb == sqlscan.Upsert {
+		t.beforeUpsert()
 	}
 }
 
@@ -108,33 +71,6 @@ func (t *tracker) afterInsert(o outcome) {
 	}
 }
 
-// afterUpsert covers the rows that were updated rather than inserted.
-func (t *tracker) afterUpsert(known []insertion) {
-	var rows rowSet
-	column, values, found := t.conflicts()
-	if found = found && t.rows != nil; found {
-		rows, found = t.rows.having(column, values)
-	}
-	for i, c := range t.table.Columns {
-		assignment, assigned := t.plain.Set[c.Lower()]
-		keys, given := givenKeys(c, assignment)
-		if found || assigned && !given && (assignment.Origin != sqlscan.Incoming || known[i].open > 0) {
-			t.addRead([]int{i}, rows, found)
-		} else {
-			t.set.Added(t.table, c, keys...)
-			t.set.ChangedUnknown(t.table, c)
-		}
-		if !t.overwrites(c) {
-			continue
-		}
-		if keys, ok := rowKeys(t.old.values(i)); ok && t.locked {
-			t.set.Changed(t.table, c, keys...)
-		} else {
-			t.set.ChangedUnknown(t.table, c)
-		}
-	}
-}
-
 // returned adds the values that the database handed back. GORM may put them on
 // the wrong elements or drop some, so they count only as a set, and only if it
 // has a new value for every open row.
@@ -142,10 +78,8 @@ func (t *tracker) returned(o outcome, c catalog.Column, in insertion) insertion 
 	if in.open == 0 || !o.known {
 		return in
 	}
-	if t.dialect == sqlscan.MySQL && o.result != nil && c.Primary && c.Integer && len(t.plain.Rows) == 1 && o.affected == 1 {
-		if id, err := o.result.LastInsertId(); err == nil && id > 0 {
-			return insertion{values: []any{id}}
-		}
+	if ids, ok := t.generatedIDs(o, c, in); ok {
+		return insertion{values: ids}
 	}
 	if !slices.Contains(t.plain.Returning, c.Lower()) || t.plain.Verb == sqlscan.Upsert && len(in.values) > 0 && !slices.Equal(t.plain.Target, []string{c.Lower()}) {
 		return in
@@ -169,6 +103,25 @@ func (t *tracker) returned(o outcome, c catalog.Column, in insertion) insertion 
 	return insertion{values: append(in.values, fresh...)}
 }
 
+// generatedIDs works out MySQL's ids, which are evenly spaced within one
+// statement if every row got one.
+func (t *tracker) generatedIDs(o outcome, c catalog.Column, in insertion) (ids []any, ok bool) {
+	n := int64(len(t.plain.Rows))
+	if t.dialect != sqlscan.MySQL || o.result == nil || !c.Primary || !c.Integer || !t.generatesOpenValues(c.Lower()) ||
+		int64(in.open) != n || o.affected != n || n > 1 && t.plain.Verb == sqlscan.Upsert {
+		return nil, false
+	}
+	first, err := o.result.LastInsertId()
+	step := int64(1)
+	if n > 1 && err == nil {
+		step, err = t.rows.idStep()
+	}
+	for i := range n {
+		ids = append(ids, first+i*step)
+	}
+	return ids, err == nil && first > 0
+}
+
 // readInserted finds the new rows by a column whose values are known, or by
 // the ids that the database has just handed out.
 func (t *tracker) readInserted(o outcome, known []insertion) (rowSet, bool) {
@@ -180,8 +133,8 @@ func (t *tracker) readInserted(o outcome, known []insertion) (rowSet, bool) {
 			return t.rows.having(c.Name, known[i].values)
 		}
 	}
-	if column, values, ok := t.conflicts(); ok && len(values) == len(t.plain.Rows) && !slices.Contains(values, nil) {
-		return t.rows.having(column, values)
+	if m, ok := t.matchOn(t.plain.Target, known); ok && len(m.values) == len(t.plain.Rows) && !slices.Contains(m.values, nil) {
+		return t.rows.having(m.column, m.values)
 	}
 	primary := slices.IndexFunc(t.table.Columns, func(c catalog.Column) bool { return c.Primary && c.Integer })
 	if primary < 0 || o.result == nil || known[primary].open != len(t.plain.Rows) || !t.generatesOpenValues(t.table.Columns[primary].Lower()) {

@@ -3,6 +3,7 @@ package writes
 import (
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"sync/atomic"
 
@@ -22,8 +23,29 @@ type Load struct {
 
 type loadKey struct{}
 
-// Into returns a context that carries the load.
-func (l *Load) Into(ctx context.Context) context.Context { return context.WithValue(ctx, loadKey{}, l) }
+const loadPlugin = pluginName + ":load"
+
+// Name implements gorm.Plugin, for Session.
+func (*Load) Name() string { return loadPlugin }
+
+// Initialize implements gorm.Plugin, for Session.
+func (*Load) Initialize(*gorm.DB) error { return nil }
+
+// Session returns a handle for the load's queries. The load rides in the
+// handle's list of plugins too, which outlives a change of context or session.
+func (l *Load) Session(ctx context.Context, db *gorm.DB) *gorm.DB {
+	tx := db.WithContext(context.WithValue(ctx, loadKey{}, l))
+	tx.Plugins = maps.Clone(tx.Plugins)
+	tx.Plugins[loadPlugin] = l
+	return tx
+}
+
+func loadOn(db *gorm.DB) *Load {
+	if l, ok := db.Plugins[loadPlugin].(*Load); ok {
+		return l
+	}
+	return LoadOf(db.Statement.Context)
+}
 
 // LoadOf returns the load that ctx belongs to, if any.
 func LoadOf(ctx context.Context) *Load {

@@ -32,6 +32,9 @@ type Sink interface {
 type Plugin struct {
 	sink    atomic.Pointer[Sink]
 	dialect sqlscan.Dialect
+	// handWritten is true once the program has sent its own BEGIN. Any
+	// connection may then be in a transaction, so the plugin starts none.
+	handWritten atomic.Bool
 	// gapLocks caches whether MySQL's default isolation level locks gaps.
 	gapLocks atomic.Pointer[bool]
 }
@@ -98,7 +101,7 @@ func (p *Plugin) aroundWrite(next func(*gorm.DB)) func(*gorm.DB) {
 func (p *Plugin) aroundRead(leavesRowsOpen bool) func(func(*gorm.DB)) func(*gorm.DB) {
 	return func(next func(*gorm.DB)) func(*gorm.DB) {
 		return func(db *gorm.DB) {
-			if load := LoadOf(db.Statement.Context); load != nil {
+			if load := loadOn(db); load != nil {
 				preferPrimary(db)
 				defer load.check(db, p.dialect)
 			}

@@ -92,6 +92,11 @@ type transaction struct {
 	gorm.Tx
 	isolation sql.IsolationLevel
 
+	// turn lets one write at a time use the connection, which takes no statement
+	// while the plugin has rows open on it. It guards ended.
+	turn  sync.Mutex
+	ended bool // MySQL has committed implicitly, and commits each statement from here on
+
 	mu      sync.Mutex // guards journal
 	journal *journal   // nil until the first write
 }

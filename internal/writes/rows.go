@@ -2,7 +2,6 @@ package writes
 
 import (
 	"context"
-	"database/sql"
 	"errors"
 	"slices"
 	"strconv"
@@ -12,7 +11,6 @@ import (
 
 	"github.com/ginshield/ginshield/internal/catalog"
 	"github.com/ginshield/ginshield/internal/change"
-	"github.com/ginshield/ginshield/internal/colkey"
 	"github.com/ginshield/ginshield/internal/sqlscan"
 )
 
@@ -97,7 +95,7 @@ func (r *rowReader) read(where string, args []any, most int, suffix string) (row
 	query := "SELECT " + strings.Join(names, ",") + " FROM " + r.tableSQL + " WHERE " + where + " LIMIT " + strconv.Itoa(most+1) + suffix
 	var rows rowSet
 	err := r.contain(func() (err error) {
-		rows, err = r.query(query, args, len(names))
+		rows, err = r.query(query, args...)
 		return err
 	})
 	return rows, err == nil && len(rows) <= most
@@ -137,14 +135,18 @@ func aboutTheQuery(err error) bool {
 	})
 }
 
-func (r *rowReader) query(query string, args []any, width int) (all rowSet, err error) {
+func (r *rowReader) query(query string, args ...any) (all rowSet, err error) {
 	rows, err := r.tx.QueryContext(r.ctx, query, args...)
 	if err != nil {
 		return nil, err
 	}
 	defer rows.Close()
+	names, err := rows.Columns()
+	if err != nil {
+		return nil, err
+	}
 	for rows.Next() {
-		row, into := make([]any, width), make([]any, width)
+		row, into := make([]any, len(names)), make([]any, len(names))
 		for i := range row {
 			into[i] = &row[i]
 		}
@@ -154,26 +156,4 @@ func (r *rowReader) query(query string, args []any, width int) (all rowSet, err 
 		all = append(all, row)
 	}
 	return all, rows.Err()
-}
-
-// locksGaps reports whether MySQL keeps new rows out of a range that was read FOR UPDATE.
-func (r *rowReader) locksGaps() bool {
-	ours, ok := r.tx.(*transaction)
-	if !ok {
-		return false
-	}
-	if ours.isolation != sql.LevelDefault {
-		return ours.isolation >= sql.LevelRepeatableRead
-	}
-	if known := r.plugin.gapLocks.Load(); known != nil {
-		return *known
-	}
-	rows, err := r.query("SHOW VARIABLES WHERE Variable_name IN ('tx_isolation', 'transaction_isolation')", nil, 2)
-	if err != nil || len(rows) == 0 {
-		return false
-	}
-	level, _ := colkey.Exact(rows[0][1])
-	locks := !strings.HasPrefix(level, "READ")
-	r.plugin.gapLocks.Store(&locks)
-	return locks
 }

@@ -3,6 +3,8 @@ package writes
 import (
 	"context"
 	"database/sql"
+	"errors"
+	"sync"
 
 	"gorm.io/gorm"
 
@@ -25,6 +27,7 @@ type statement struct {
 	tracker *tracker      // nil unless the statement is followed row by row
 	settle  func()        // set if the change is held from before the statement
 	result  sql.Result
+	turn    *sync.Mutex // held, if set
 }
 
 func (p *Plugin) watch(db *gorm.DB, next func(*gorm.DB), leavesRowsOpen bool) {
@@ -38,6 +41,9 @@ func (p *Plugin) watch(db *gorm.DB, next func(*gorm.DB), leavesRowsOpen bool) {
 	panicked := true
 	defer func() {
 		db.Statement.ConnPool = s.ConnPool
+		if s.turn != nil {
+			defer s.turn.Unlock()
+		}
 		if s.journal != nil {
 			s.finish(panicked)
 		}
@@ -72,11 +78,18 @@ func (s *statement) QueryRowContext(ctx context.Context, query string, args ...a
 // start returns the connection that the statement is to run on.
 func (s *statement) start(ctx context.Context, query string, args []any) (gorm.ConnPool, error) {
 	w := sqlscan.Writes(query, args, s.plugin.dialect)
-	if len(w.Tables) == 0 && !w.Anything {
+	s.tx = unprepared(s.ConnPool)
+	if w.Begins && s.tx == nil {
+		s.plugin.handWritten.Store(true)
+	}
+	commits := w.Commits && s.plugin.dialect == sqlscan.MySQL
+	if len(w.Tables) == 0 && !w.Anything && !commits {
 		return s.ConnPool, nil
 	}
-	s.tx = unprepared(s.ConnPool)
 	if ours, ok := s.tx.(*transaction); ok {
+		s.turn = &ours.turn
+		s.turn.Lock()
+		ours.ended = ours.ended || commits
 		s.journal = ours.journalFor(s.sink)
 	} else {
 		s.journal = newJournal(s.sink)
@@ -88,7 +101,11 @@ func (s *statement) start(ctx context.Context, query string, args []any) (gorm.C
 	var set change.Set
 	if w.Plain == nil {
 		for _, t := range cached {
-			set.Anything(t)
+			if w.OnlyDeletes {
+				set.Deleted(t)
+			} else {
+				set.Anything(t)
+			}
 		}
 	} else {
 		t := &tracker{plain: w.Plain, table: cached[0], dialect: s.plugin.dialect, set: &set}
@@ -112,8 +129,7 @@ func (s *statement) follow(ctx context.Context, t *tracker) (gorm.ConnPool, erro
 		return nil, nil
 	}
 	if s.tx == nil {
-		// A bare connection may be in a transaction that began with Exec("BEGIN").
-		if _, bare := conn.(*sql.Conn); bare || !t.mayNeedRows() {
+		if s.plugin.handWritten.Load() || !t.mayNeedRows() {
 			return nil, nil
 		}
 		tx, err := s.plugin.begin(ctx, conn, nil)
@@ -138,9 +154,10 @@ func (s *statement) follow(ctx context.Context, t *tracker) (gorm.ConnPool, erro
 func (s *statement) finish(panicked bool) {
 	db := s.db
 	// A statement that fails changes nothing, but scanning its rows can fail after it has run.
-	ran := db.Error == nil || db.RowsAffected > 0
+	failed := db.Error != nil && !errors.Is(db.Error, gorm.ErrRecordNotFound) // First says that of a write
+	ran := !failed || db.RowsAffected > 0
 	if t := s.tracker; t != nil && ran {
-		if panicked || db.Error != nil {
+		if panicked || failed {
 			t.set.Anything(t.table)
 		} else {
 			t.after(outcome{known: true, affected: db.RowsAffected, result: s.result, stmt: db.Statement})
@@ -156,7 +173,7 @@ func (s *statement) finish(panicked bool) {
 // end settles the journal, unless a commit that the plugin will see does that.
 func (s *statement) end(succeeded bool) {
 	j := s.journal
-	_, ours := s.tx.(*transaction)
+	tx, ours := s.tx.(*transaction)
 	switch committer, _ := s.tx.(gorm.TxCommitter); {
 	case s.ownTx && !succeeded:
 		_ = committer.Rollback() // the statement's error is the one to report
@@ -164,7 +181,11 @@ func (s *statement) end(succeeded bool) {
 		_ = s.db.AddError(committer.Commit())
 	case s.ownTx:
 		settle := j.hold(false)
-		j.settleAfter(settle, s.db.AddError(committer.Commit()))
+		err := committer.Commit()
+		j.settleAfter(settle, err)
+		_ = s.db.AddError(err)
+	case ours && tx.ended:
+		j.hold(false)()
 	case ours:
 	case s.tx != nil && !j.set.Empty():
 		j.settleWhen(j.hold(true), transactionEnded(s.tx), unseenCommit)
