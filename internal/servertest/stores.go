@@ -10,6 +10,7 @@ import (
 
 	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
+	"go.uber.org/goleak"
 )
 
 // Patient is a budget that a loaded test machine does not exceed by accident.
@@ -43,6 +44,12 @@ func Client(t testing.TB, addr string) *redis.Client {
 	client := redis.NewClient(&redis.Options{Addr: addr})
 	t.Cleanup(func() { client.Close() })
 	return client
+}
+
+// ClientGoroutines names go-redis's own goroutine that redials a dead server. It
+// ends up to a second after its client is closed.
+func ClientGoroutines() []goleak.Option {
+	return []goleak.Option{goleak.IgnoreAnyFunction("github.com/redis/go-redis/v9/internal/pool.(*ConnPool).tryDial")}
 }
 
 // Keys lists the keys that match a pattern.

@@ -1,0 +1,315 @@
+package blacklist
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"go.uber.org/goleak"
+
+	"github.com/ginshield/ginshield/internal/servertest"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m, servertest.ClientGoroutines()...) }
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+func open(t *testing.T, rdb *redis.Client, opts Options) *Blacklist {
+	if opts.Logger = servertest.Quiet; opts.Budget == 0 {
+		opts.Budget = servertest.Patient
+	}
+	b := must(New(rdb, opts))
+	t.Cleanup(func() { b.Close() })
+	return b
+}
+
+func onEither(t *testing.T, test func(t *testing.T, rdb *redis.Client)) {
+	t.Run("in process", func(t *testing.T) { test(t, nil) })
+	t.Run("redis", func(t *testing.T) { test(t, servertest.Client(t, servertest.Redis(t).Addr)) })
+}
+
+func subject(text string) Subject { return must(ParseSubject(text)) }
+
+// banned returns those of the subjects that are banned, joined by spaces.
+func banned(b *Blacklist, subjects string) string {
+	return strings.Join(slices.DeleteFunc(strings.Fields(subjects), func(s string) bool {
+		_, is := b.Check(subject(s))
+		return !is
+	}), " ")
+}
+
+func wantBanned(t *testing.T, b *Blacklist, among, want string) {
+	t.Helper()
+	if got := banned(b, among); got != want {
+		t.Errorf("banned: %q, want %q", got, want)
+	}
+}
+
+func awaitBanned(t *testing.T, b *Blacklist, among, want string) {
+	t.Helper()
+	servertest.Eventually(t, "the banned are "+want, func() bool { return banned(b, among) == want })
+}
+
+func strike(b *Blacklist, s string, times int) {
+	for range times {
+		b.Strike(subject(s), "abuse")
+	}
+}
+
+func TestSubjects(t *testing.T) {
+	for text, want := range map[string]string{
+		"::ffff:203.0.113.9": "203.0.113.9", "2001:DB8:0:0::1": "2001:db8::1", "fe80::1%eth0": "fe80::1", "198.51.100.77/24": "198.51.100.0/24",
+		"203.0.113.7/32": "203.0.113.7", "::ffff:10.0.0.0/104": "10.0.0.0/8", "user:a:{b} c": "user:a:{b} c",
+	} {
+		if got := subject(text).String(); got != want {
+			t.Errorf("%q: got %q", text, got)
+		}
+	}
+	seen := map[Subject]bool{subject("203.0.113.9"): true}
+	for _, id := range []string{"203.0.113.9", "a\nb", "a\nc", "\xff", strings.Repeat("x", 1<<20), strings.Repeat("x", 1<<20+1), User("a\nb").String()} {
+		s := User(id)
+		if seen[s] || len(s.String()) > 140 || strings.Contains(s.String(), "\n") || subject(s.String()) != s {
+			t.Errorf("user %.20q is %q", id, s)
+		}
+		seen[s] = true
+	}
+	for _, text := range []string{"", "user:", "bob", "10.0.0.0/33", "10.0.0.256"} {
+		if _, err := ParseSubject(text); err == nil || !strings.Contains(err.Error(), `"`+text+`"`) {
+			t.Errorf("%q: got %v", text, err)
+		}
+	}
+}
+
+func TestBansEndAndAreCleanedUp(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := open(t, nil, Options{Allowlist: []string{"10.1.1.1"}})
+		must(b.Ban(t.Context(), subject("10.0.0.0/8"), time.Hour, "range"))
+		must(b.Ban(t.Context(), subject("10.0.0.1"), time.Second, "inside it"))
+		must(b.Ban(t.Context(), subject("user:7"), Permanent, "fraud"))
+		const all = "10.0.0.1 10.1.1.1 11.0.0.1 user:7 user:8"
+		time.Sleep(2 * time.Second)
+		wantBanned(t, b, all, "10.0.0.1 user:7")
+		if listed := slices.Collect(b.All()); len(listed) != 2 || listed[0].Reason != "range" || !listed[1].Until.IsZero() {
+			t.Errorf("%+v", listed)
+		}
+		time.Sleep(2 * time.Hour)
+		wantBanned(t, b, all, "user:7")
+		if records, _ := b.mirror.snapshot(); len(records) != 1 {
+			t.Errorf("left in memory: %v", records)
+		}
+	})
+}
+
+func TestExpiredRecordsLeaveRedis(t *testing.T) {
+	rdb := servertest.Client(t, servertest.AnyRedis(t))
+	r := open(t, rdb, Options{}).replica
+	must(r.save("user:old", record{version: 1, kind: automatic, until: time.Now().Add(-time.Hour).UnixMilli()}))
+	must(r.save("user:live", record{version: 1, kind: manual}))
+	r.sweep()
+	fields := slices.Sorted(slices.Values(must(rdb.HKeys(t.Context(), r.recordsKey()).Result())))
+	if !slices.Equal(fields, []string{epochField, "user:live"}) || len(servertest.Keys(t, rdb, "*:automatic")) > 0 {
+		t.Errorf("left: %q", fields)
+	}
+}
+
+func TestEscalationAndForgetting(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var lengths []time.Duration
+		b := open(t, nil, Options{
+			AutoBan: AutoBan{Strikes: 3, Duration: time.Minute, MaxDuration: 5 * time.Minute, ForgetAfter: time.Hour},
+			OnBan:   func(ban Ban) { lengths = append(lengths, time.Until(ban.Until)) },
+		})
+		for range 3 { // never three within one window
+			strike(b, "user:1", 2)
+			time.Sleep(time.Minute)
+		}
+		for _, quiet := range []time.Duration{10, 10, 10, 10, 70, 10} {
+			strike(b, "user:1", 50)
+			time.Sleep(quiet * time.Minute)
+		}
+		if got := fmt.Sprint(lengths); got != "[1m0s 2m0s 4m0s 5m0s 5m0s 1m0s]" {
+			t.Error(got)
+		}
+	})
+}
+
+func TestStrikesAddUpAcrossInstancesAndEscalate(t *testing.T) {
+	rdb := servertest.Client(t, servertest.Redis(t).Addr)
+	made := make(chan Ban, 10)
+	opts := Options{AutoBan: AutoBan{Strikes: 6, Duration: time.Hour, MaxDuration: 3 * time.Hour}, OnBan: func(ban Ban) { made <- ban }}
+	a, b := open(t, rdb, opts), open(t, rdb, opts)
+	offend := func(want time.Duration) {
+		t.Helper()
+		strike(a, "user:1", 3)
+		strike(b, "user:1", 3)
+		if got := time.Until((<-made).Until).Round(time.Hour); got != want {
+			t.Errorf("banned for %v, want %v", got, want)
+		}
+		awaitBanned(t, a, "user:1", "user:1")
+		awaitBanned(t, b, "user:1", "user:1")
+		// End the ban as time would, leaving the offender's level.
+		must(a.replica.save("user:1", record{kind: automatic, until: 1}.after(record{})))
+		awaitBanned(t, a, "user:1", "")
+		awaitBanned(t, b, "user:1", "")
+	}
+	offend(time.Hour)
+	offend(2 * time.Hour)
+	offend(3 * time.Hour)
+	key := a.replica.keys("user:1")[5]
+	if ttl := rdb.TTL(t.Context(), key).Val().Round(time.Hour); ttl != 27*time.Hour || len(made) > 0 {
+		t.Errorf("remembered for %v; %d more hook calls", ttl, len(made))
+	}
+}
+
+func TestAutomaticBansYieldToOperators(t *testing.T) {
+	onEither(t, func(t *testing.T, rdb *redis.Client) {
+		b := open(t, rdb, Options{AutoBan: AutoBan{Strikes: 3, MaxBans: 2}, Allowlist: []string{"2001:db8::1"}})
+		must(b.Ban(t.Context(), subject("user:manual"), Permanent, ""))
+		for _, s := range []string{"user:manual", "2001:db8::/64", "user:1", "user:2", "user:3"} {
+			strike(b, s, 3)
+		}
+		awaitBanned(t, b, "user:manual 2001:db8::2 user:1 user:2 user:3", "user:manual user:1 user:2")
+		if ban, _ := b.Check(subject("user:manual")); !ban.Until.IsZero() {
+			t.Errorf("no longer permanent: %+v", ban)
+		}
+		servertest.Eventually(t, "the cap is counted", func() bool { return b.Stats().Capped == 1 })
+
+		must(0, b.Unban(t.Context(), subject("user:1")))
+		strike(b, "user:1", 2)
+		must(0, b.Unban(t.Context(), subject("user:1")))
+		strike(b, "user:1", 2)
+		if rdb != nil {
+			b.strikes.sendListed()
+		}
+		wantBanned(t, b, "user:1", "")
+	})
+}
+
+func TestBansOutliveRedisData(t *testing.T) {
+	losses := map[string]func(*servertest.Server, *redis.Client){
+		"restart": func(s *servertest.Server, _ *redis.Client) { s.Restart() },
+		"flush":   func(_ *servertest.Server, rdb *redis.Client) { rdb.FlushAll(t.Context()) },
+		"evicted records": func(_ *servertest.Server, rdb *redis.Client) {
+			rdb.Del(t.Context(), "ginshield:{bans}:records")
+		},
+		"evicted list": func(_ *servertest.Server, rdb *redis.Client) {
+			rdb.Del(t.Context(), servertest.Keys(t, rdb, "*:list:*")...)
+		},
+	}
+	const all = "user:1 10.0.0.1"
+	for name, lose := range losses {
+		t.Run(name, func(t *testing.T) {
+			server := servertest.Redis(t)
+			rdb := servertest.Client(t, server.Addr)
+			a := open(t, rdb, Options{})
+			must(a.Ban(t.Context(), subject("user:1"), Permanent, ""))
+			must(a.Import(t.Context(), "list", strings.NewReader("10.0.0.0/8")))
+			lose(server, rdb)
+			awaitBanned(t, open(t, rdb, Options{}), all, all)
+			wantBanned(t, a, all, all)
+		})
+	}
+}
+
+func TestOlderSnapshotResurrectsNoBan(t *testing.T) {
+	server := servertest.Redis(t)
+	rdb := servertest.Client(t, server.Addr)
+	a := open(t, rdb, Options{})
+	must(a.Ban(t.Context(), subject("user:lifted"), Permanent, ""))
+	must(rdb.Save(t.Context()).Result())
+	must(0, a.Unban(t.Context(), subject("user:lifted")))
+	must(a.Ban(t.Context(), subject("user:later"), Permanent, ""))
+	server.Restart()
+	awaitBanned(t, open(t, rdb, Options{}), "user:lifted user:later", "user:later")
+	wantBanned(t, a, "user:lifted user:later", "user:later")
+}
+
+func TestChangesDuringAnOutageHoldLocallyAndSpreadLater(t *testing.T) {
+	server := servertest.Redis(t)
+	opts := Options{Budget: 300 * time.Millisecond, AutoBan: AutoBan{Strikes: 2}}
+	a, b := open(t, servertest.Client(t, server.Addr), opts), open(t, servertest.Client(t, server.Addr), opts)
+	server.Freeze()
+	_, banErr := a.Ban(t.Context(), subject("user:1"), Permanent, "")
+	_, importErr := a.Import(t.Context(), "list", strings.NewReader("10.0.0.1"))
+	if !errors.Is(banErr, ErrNotStored) || !errors.Is(importErr, ErrNotStored) {
+		t.Errorf("got %v and %v", banErr, importErr)
+	}
+	strike(b, "user:1", 2) // b has not heard of the permanent ban
+	strike(a, "user:2", 2)
+	const all = "user:1 user:2 10.0.0.1"
+	wantBanned(t, a, all, all)
+	server.Thaw()
+	awaitBanned(t, b, all, all)
+	servertest.Eventually(t, "the permanent ban wins", func() bool { ban, _ := b.Check(subject("user:1")); return !ban.Automatic })
+}
+
+func TestImportReplacesOnlyItsOwnSource(t *testing.T) {
+	onEither(t, func(t *testing.T, rdb *redis.Client) {
+		a := open(t, rdb, Options{})
+		b := a
+		if rdb != nil {
+			b = open(t, rdb, Options{})
+		}
+		load := func(source, list string) { must(a.Import(t.Context(), source, strings.NewReader(list))) }
+		const all = "10.0.0.1 10.0.0.2 10.0.0.3 10.0.0.4"
+		must(a.Ban(t.Context(), subject("10.0.0.1"), Permanent, ""))
+		load("one", "10.0.0.1\n10.0.0.2\n10.0.0.3")
+		load("two", "10.0.0.2")
+		load("one", "10.0.0.4\n2001:db8::/32")
+		awaitBanned(t, b, all, "10.0.0.1 10.0.0.2 10.0.0.4")
+
+		if _, err := a.Import(t.Context(), "one", strings.NewReader("10.0.0.3\n\n10.0.0.300")); err == nil || !strings.Contains(err.Error(), `line 3: "10.0.0.300"`) {
+			t.Errorf("got %v", err)
+		}
+		var exported strings.Builder
+		if must(0, b.Export("one", &exported)); exported.String() != "10.0.0.4\n2001:db8::/32\n" {
+			t.Errorf("exported %q", exported.String())
+		}
+
+		must(0, a.Unban(t.Context(), subject("10.0.0.4")))
+		load("two", "")
+		awaitBanned(t, b, all+" 2001:db8::1", "10.0.0.1 2001:db8::1")
+	})
+}
+
+func TestLargeListIsSharedAndCheckedWithoutAllocation(t *testing.T) {
+	rdb := servertest.Client(t, servertest.AnyRedis(t))
+	var list strings.Builder
+	for i := range 50_000 {
+		fmt.Fprintf(&list, "10.%d.%d.1\n", i>>8, i&255)
+	}
+	var hooks atomic.Int64
+	a := open(t, rdb, Options{OnBan: func(Ban) { hooks.Add(1) }})
+	must(a.Import(t.Context(), "large", strings.NewReader(list.String()+"172.16.0.0/12")))
+	b := open(t, rdb, Options{})
+	wantBanned(t, b, "10.195.79.1 10.195.79.2 10.195.80.1 172.31.255.255 172.32.0.0", "10.195.79.1 172.31.255.255")
+	a.Close()
+	b.Close() // the count below is of the whole process
+	for _, addr := range []netip.Addr{netip.MustParseAddr("10.1.1.1"), netip.MustParseAddr("11.1.1.1")} {
+		if n := testing.AllocsPerRun(100, func() { b.Check(IP(addr)) }); n != 0 || hooks.Load() != 0 {
+			t.Errorf("%v allocations, %d hook calls", n, hooks.Load())
+		}
+	}
+}
+
+// The stored form is a promise to later releases.
+func TestStoredFormatOneOpens(t *testing.T) {
+	rdb := servertest.Client(t, servertest.AnyRedis(t))
+	must(rdb.HSet(t.Context(), "ginshield:{bans}:records",
+		"user:7", "1 1798000000000 manual 0 card fraud", "10.0.0.0/8", "1 1 auto 99999999999999 abuse", "user:8", "1 1798000000000 lifted 99999999999999 ",
+		"list:drop", "1 1798000000000 list 0 ID 1", "user:9", "2 from a later release").Result())
+	must(rdb.HSet(t.Context(), "ginshield:bans:list:ID", "0", "\x04\xc6\x33\x64\x00\x18").Result())
+	wantBanned(t, open(t, rdb, Options{}), "user:7 user:8 user:9 10.1.1.1 198.51.100.9", "user:7 10.1.1.1 198.51.100.9")
+}

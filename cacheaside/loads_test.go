@@ -1,0 +1,256 @@
+package cacheaside_test
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/bradfitz/gomemcache/memcache"
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/cachetest"
+	"github.com/ginshield/ginshield/internal/servertest"
+)
+
+func misses(nodes ...node) (n int64) {
+	for _, node := range nodes {
+		n += node.Stats().Misses
+	}
+	return n
+}
+
+func TestColdKeyCostsOneQueryOnEightInstances(t *testing.T) {
+	stores := map[string]func(t *testing.T) (*world, cacheaside.Options){
+		"redis": func(t *testing.T) (*world, cacheaside.Options) { return onRedis(t, 3), defaults },
+		"memcached": func(t *testing.T) (*world, cacheaside.Options) {
+			return inProcess(t, 3), cacheaside.Options{Memcached: memcache.New(servertest.Memcached(t).Addr)}
+		},
+	}
+	for name, start := range stores {
+		t.Run(name, func(t *testing.T) {
+			w, opts := start(t)
+			var nodes []node
+			for range 8 {
+				nodes = append(nodes, w.node(opts, plain))
+			}
+			_, release := w.holdNextQuery()
+			together(1001, func(i int) {
+				if i == 1000 {
+					defer release()
+					servertest.Eventually(t, "all callers wait", func() bool { return misses(nodes...) == 1000 || w.queries.Load() > 1 })
+					return
+				}
+				want(t, "stock", nodes[i%8].stock(2), 2)
+			})
+			want(t, "queries", w.queries.Load(), 1)
+			nodes[0].setStock(2, 50)
+			want(t, "after a write elsewhere", nodes[7].stock(2), 50)
+		})
+	}
+}
+
+func TestLoadThatOutlastsItsLeaseIsStillOneLoad(t *testing.T) {
+	w, opts := onRedis(t, 3), cacheaside.Options{LockLease: 450 * time.Millisecond}
+	a, b := w.node(opts, plain), w.node(opts, plain)
+	held, release := w.holdNextQuery()
+	first := later(func() int64 { return a.stock(1) })
+	<-held
+	ctx, cancel := context.WithTimeout(t.Context(), 5*opts.LockLease)
+	defer cancel()
+	if _, err := b.Get(ctx, 1); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("a waiter that gives up got %v", err)
+	}
+	release()
+	want(t, "stock", <-first+b.stock(1), 2)
+	want(t, "queries", w.queries.Load(), 1)
+}
+
+func TestAnotherInstanceTakesOverADeadHoldersLock(t *testing.T) {
+	w, opts := onRedis(t, 3), cacheaside.Options{LockLease: 200 * time.Millisecond}
+	survivor := w.node(opts, plain)
+	w.redis = servertest.Client(t, w.redis.Options().Addr)
+	doomed := w.node(opts, plain)
+	held, release := w.holdNextQuery()
+	defer release()
+	later(func() error { _, err := doomed.Get(context.Background(), 1); return err })
+	<-held
+	w.redis.Close()
+	want(t, "stock", survivor.stock(1), 1)
+}
+
+func TestWaiterGetsTheResultOfALoadThatWasInvalidated(t *testing.T) {
+	w := onRedis(t, 3)
+	a, b := w.node(defaults, plain), w.node(defaults, plain)
+	held, release := w.holdNextQuery()
+	first := later(func() int64 { return a.stock(1) })
+	<-held
+	check(t, w.redis.ConfigResetStat(t.Context()).Err())
+	second := later(func() int64 { return b.stock(1) })
+	servertest.Eventually(t, "the waiter polls", func() bool {
+		return strings.Contains(must(w.redis.Info(t.Context(), "commandstats").Result()), "cmdstat_mget:calls=3")
+	})
+	a.setStock(1, 50)
+	release()
+	want(t, "both began before the write", [2]int64{<-first, <-second}, [2]int64{1, 1})
+	want(t, "a later reader", b.stock(1), 50)
+}
+
+func TestFailedLoadReachesItsWaitersAndCachesNothing(t *testing.T) {
+	broken := errors.New("broken")
+	for name, fail := range map[string]func() error{"error": func() error { return broken }, "panic": func() error { panic(broken) }} {
+		t.Run(name, func(t *testing.T) {
+			onEither(t, 1, func(t *testing.T, w *world) {
+				_, cache := w.open(cacheaside.Options{LockLease: time.Hour}) // so a lock that is not freed hangs the test
+				var calls atomic.Int64
+				var lookup *cacheaside.Lookup[int, int]
+				started := make(chan struct{})
+				lookup = must(cacheaside.Query(cache, "q", func(*gorm.DB, int) (int, error) {
+					if calls.Add(1) > 1 {
+						return 7, nil
+					}
+					close(started)
+					servertest.Eventually(t, "all callers wait", func() bool { return lookup.Stats().Misses == 20 })
+					return 0, fail()
+				}, onItems))
+				together(20, func(i int) {
+					if i > 0 {
+						<-started
+					}
+					if _, err := lookup.Get(t.Context(), 1); err == nil || !strings.Contains(err.Error(), "broken") {
+						t.Errorf("got %v", err)
+					}
+				})
+				want(t, "the next load", must(lookup.Get(t.Context(), 1)), 7)
+			})
+		})
+	}
+}
+
+func TestCancelledCallerDoesNotCancelASharedLoad(t *testing.T) {
+	w := inProcess(t, 3)
+	n := w.node(defaults, plain)
+	held, release := w.holdNextQuery()
+	ctx, cancel := context.WithCancel(t.Context())
+	first := later(func() error { _, err := n.Get(ctx, 1); return err })
+	<-held
+	cancel()
+	want(t, "the caller's error", <-first, context.Canceled)
+	release()
+	want(t, "stock", n.stock(1), 1)
+	want(t, "queries", w.queries.Load(), 1)
+}
+
+// bubble runs a test in process, on a clock that moves only when all goroutines wait.
+func bubble(t *testing.T, rows int, test func(t *testing.T, w *world)) {
+	synctest.Test(t, func(t *testing.T) { test(t, inProcess(t, rows)) })
+}
+
+func TestLoadsAreBoundedAndTheRestAreShed(t *testing.T) {
+	bubble(t, 1, func(t *testing.T, w *world) {
+		_, cache := w.open(cacheaside.Options{MaxLoads: 4, LoadWait: 1050 * time.Millisecond})
+		var running, over, shed atomic.Int64
+		lookup := must(cacheaside.Query(cache, "slow", func(_ *gorm.DB, key int) (int, error) {
+			defer running.Add(-1)
+			if running.Add(1) > 4 {
+				over.Add(1)
+			}
+			time.Sleep(100 * time.Millisecond)
+			return key, nil
+		}, onItems))
+		together(1000, func(i int) {
+			if got, err := lookup.Get(t.Context(), i); errors.Is(err, cacheaside.ErrOverloaded) {
+				shed.Add(1)
+			} else {
+				want(t, "value", must(got, err), i)
+			}
+		})
+		want(t, "loads over the bound", over.Load(), 0)
+		want(t, "shed", shed.Load(), 1000-4*11)
+		want(t, "stats", [2]int64{lookup.Stats().Shed, cache.Stats().PeakLoads}, [2]int64{shed.Load(), 4})
+	})
+}
+
+func TestWaitingMissesGoOutAsOneQuery(t *testing.T) {
+	onEither(t, 500, func(t *testing.T, w *world) {
+		n := w.node(cacheaside.Options{MaxLoads: 1, LoadWait: time.Minute}, plain)
+		held, release := w.holdNextQuery()
+		first := later(func() int64 { return n.stock(500) })
+		<-held
+		together(500, func(i int) {
+			if i == 0 {
+				servertest.Eventually(t, "all callers wait", func() bool { return misses(n) == 500 })
+				release()
+				return
+			}
+			want(t, "stock", n.stock(int64(i)), int64(i))
+		})
+		<-first
+		want(t, "queries", w.queries.Load(), 2)
+	})
+}
+
+func TestGetManyTakesOneQueryAndOneRoundTrip(t *testing.T) {
+	w := onRedis(t, 100)
+	n := w.node(defaults, plain)
+	n.stock(5)
+	want(t, "rows", len(must(n.GetMany(t.Context(), append(ids(1, 120), 5, 6)))), 100)
+	want(t, "queries", w.queries.Load(), 2)
+	check(t, w.redis.ConfigResetStat(t.Context()).Err())
+	want(t, "stock", must(n.GetMany(t.Context(), ids(1, 120)))[77].Stock, 77)
+	want(t, "queries", w.queries.Load(), 2)
+	stats := must(w.redis.Info(t.Context(), "commandstats").Result())
+	// The follower's heartbeat is an MGET too, at most every 200 ms.
+	if !strings.Contains(stats, "mget:calls=1,") && !strings.Contains(stats, "mget:calls=2,") {
+		t.Error(stats)
+	}
+}
+
+func TestLoaderMayCallAnotherLookupWithOneSlot(t *testing.T) {
+	onEither(t, 30, func(t *testing.T, w *world) {
+		n := w.node(cacheaside.Options{MaxLoads: 1, LoadWait: time.Minute}, plain)
+		load := func(tx *gorm.DB, id int64) (int64, error) {
+			row, err := n.Get(tx.Statement.Context, id)
+			return 2 * row.Stock, err
+		}
+		double := must(cacheaside.Query(n.cache, "double", load, onItems))
+		together(60, func(i int) {
+			if id := int64(1 + i/2); i%2 == 0 {
+				want(t, "double", must(double.Get(t.Context(), id)), 2*id)
+			} else {
+				want(t, "stock", n.stock(id), id)
+			}
+		})
+		stray := must(cacheaside.Query(n.cache, "stray", load, cacheaside.Policy{DependsOn: []any{&cachetest.Tag{}}}))
+		if _, err := stray.Get(t.Context(), 1); err == nil || !strings.Contains(err.Error(), `"items"`) {
+			t.Errorf("a lookup of an undeclared table: %v", err)
+		}
+	})
+}
+
+func TestLoaderMayReadOnlyDeclaredTables(t *testing.T) {
+	_, cache := inProcess(t, 3).open(defaults)
+	loaders := map[string]func(tx *gorm.DB, rows *[]item) error{
+		"preload": func(tx *gorm.DB, rows *[]item) error { return tx.Preload("Tags").Find(rows).Error },
+		"join": func(tx *gorm.DB, rows *[]item) error {
+			return tx.Joins("JOIN item_tags ON item_id = id").Find(rows).Error
+		},
+		"subquery": func(tx *gorm.DB, rows *[]item) error {
+			return tx.Where("id IN (SELECT item_id FROM item_tags)").Find(rows).Error
+		},
+		"swallowed": func(tx *gorm.DB, rows *[]item) error {
+			tx.Raw("SELECT items.* FROM items, item_tags").Scan(rows)
+			return nil
+		},
+	}
+	for name, load := range loaders {
+		lookup := must(cacheaside.Query(cache, name, func(tx *gorm.DB, _ int) (rows []item, err error) { return rows, load(tx, &rows) }, plain))
+		if _, err := lookup.Get(t.Context(), 0); err == nil || !strings.Contains(err.Error(), `"item_tags"`) {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+}

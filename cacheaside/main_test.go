@@ -1,0 +1,155 @@
+package cacheaside_test
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/redis/go-redis/v9"
+	"go.uber.org/goleak"
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/cachetest"
+	"github.com/ginshield/ginshield/internal/servertest"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func TestSuiteOnSQLite(t *testing.T) { cachetest.Run(t, cachetest.SQLite) }
+
+type item = cachetest.Item
+
+var check = cachetest.Check
+
+func must[T any](v T, err error) T { return cachetest.Must(v, err) }
+
+// world is a database and a store, on which a test starts instances.
+type world struct {
+	t       *testing.T
+	connect func() gorm.Dialector
+	outside *gorm.DB      // another program's handle
+	redis   *redis.Client // nil in process
+	queries atomic.Int64  // through GORM's Query chain, on any instance
+	// afterQuery runs between a query and the caching of its result.
+	afterQuery atomic.Pointer[func()]
+}
+
+func inProcess(t *testing.T, rows int) *world {
+	w := &world{t: t, connect: cachetest.SQLite(t)}
+	w.outside = cachetest.Connect(t, w.connect(), gorm.Config{})
+	cachetest.Seed(t, w.outside, rows)
+	return w
+}
+
+func onRedis(t *testing.T, rows int) *world {
+	w := inProcess(t, rows)
+	w.redis = servertest.Client(t, servertest.Redis(t).Addr)
+	return w
+}
+
+func onEither(t *testing.T, rows int, test func(t *testing.T, w *world)) {
+	t.Run("in process", func(t *testing.T) { test(t, inProcess(t, rows)) })
+	t.Run("redis", func(t *testing.T) {
+		w := inProcess(t, rows)
+		w.redis = servertest.Client(t, servertest.AnyRedis(t))
+		test(t, w)
+	})
+}
+
+func (w *world) handle() *gorm.DB {
+	db := cachetest.Connect(w.t, w.connect(), gorm.Config{})
+	check(w.t, db.Callback().Query().After("gorm:query").Register("test:count", func(*gorm.DB) {
+		w.queries.Add(1)
+		if hook := w.afterQuery.Load(); hook != nil {
+			(*hook)()
+		}
+	}))
+	return db
+}
+
+func (w *world) open(opts cacheaside.Options) (*gorm.DB, *cacheaside.Cache) {
+	db := w.handle()
+	return db, cachetest.Open(w.t, db, w.redis, opts)
+}
+
+// node is an instance with one ByID lookup.
+type node struct {
+	*cacheaside.Lookup[item, int64]
+	db    *gorm.DB
+	cache *cacheaside.Cache
+}
+
+func (w *world) node(opts cacheaside.Options, policy cacheaside.Policy) node {
+	db, cache := w.open(opts)
+	n := node{must(cacheaside.ByID[item, int64](cache, policy)), db, cache}
+	cachetest.Ready(w.t, cache)
+	return n
+}
+
+func (n node) setStock(id, stock int64) {
+	must(0, n.db.Model(&item{ID: id}).Update("stock", stock).Error)
+}
+
+// missing is the stock of a row that is not found.
+const missing = -404
+
+func (n node) stock(id int64) int64 {
+	row, err := n.Get(context.Background(), id)
+	if errors.Is(err, gorm.ErrRecordNotFound) {
+		return missing
+	}
+	return must(row, err).Stock
+}
+
+func want[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Errorf("%s: got %v, want %v", what, got, want)
+	}
+}
+
+// holdNextQuery stops the next query after it has read. Held closes then, and release lets it go on.
+func (w *world) holdNextQuery() (held <-chan struct{}, release func()) {
+	reached, resume := make(chan struct{}), make(chan struct{})
+	var taken atomic.Bool
+	w.afterQuery.Store(new(func() {
+		if !taken.Swap(true) {
+			close(reached)
+			<-resume
+		}
+	}))
+	release = sync.OnceFunc(func() { close(resume) })
+	w.t.Cleanup(release)
+	return reached, release
+}
+
+func together(n int, work func(i int)) {
+	var all sync.WaitGroup
+	for i := range n {
+		all.Go(func() { work(i) })
+	}
+	all.Wait()
+}
+
+func later[T any](work func() T) <-chan T {
+	result := make(chan T, 1)
+	go func() { result <- work() }()
+	return result
+}
+
+func ids(from, to int64) (ids []int64) {
+	for id := from; id <= to; id++ {
+		ids = append(ids, id)
+	}
+	return ids
+}
+
+var (
+	defaults = cacheaside.Options{}
+	plain    = cacheaside.Policy{}
+	filtered = cacheaside.Policy{Bloom: cacheaside.Bloom{Keys: 10_000}}
+	onItems  = cacheaside.Policy{DependsOn: []any{&item{}}}
+)

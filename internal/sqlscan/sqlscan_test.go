@@ -1,0 +1,112 @@
+package sqlscan
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+)
+
+var statements = []struct {
+	dialect Dialect
+	sql     string
+	writes  bool // to the table "t"
+}{
+	{SQLite, "select * from t for update", false},
+	{SQLite, "UPDATE other SET note = 'update t set' -- delete from t", false},
+	{SQLite, "INSERT INTO other SELECT * FROM t", false},
+	{SQLite, "CREATE INDEX i ON t (a)", false},
+	{SQLite, "select 1; Replace Into [T] values (1)", true},
+	{SQLite, "UPDATE OR IGNORE main.t SET a = 1", true},
+	{SQLite, "ALTER TABLE t__temp RENAME TO `t`", true},
+	{Postgres, `WITH gone AS (DELETE FROM public."t" RETURNING *) SELECT count(*) FROM gone`, true},
+	{Postgres, `UPDATE other SET a = $x$ '; delete from t $x$`, false},
+	{Postgres, `UPDATE other SET a = '\'; DELETE FROM t`, true},
+	{Postgres, `UPDATE other SET a = E'\'; DELETE FROM t'`, false},
+	{Postgres, "MERGE INTO t USING other ON true WHEN MATCHED THEN DELETE", true},
+	{Postgres, "TRUNCATE other, t", true},
+	{Postgres, "CALL restock()", true},
+	{MySQL, "UPDATE other JOIN t USING (id) SET t.a = 1", true},
+	{MySQL, "DELETE x FROM t AS x WHERE a = 1", true},
+	{MySQL, "/*!50000 DELETE FROM t */", true},
+	{"sqlserver", "UPDATE x SET a = 1 FROM t x", true},
+}
+
+func TestWrites(t *testing.T) {
+	for _, c := range statements {
+		if w := Writes(c.sql, nil, c.dialect); (w.Anything || slices.Contains(w.Tables, "t")) != c.writes {
+			t.Errorf("%s: %+v", c.sql, w)
+		}
+	}
+}
+
+func TestBound(t *testing.T) {
+	for where, want := range map[string]string{
+		"id = 7":                              "[7]",
+		`(a = 1 OR b = 2) AND ("t"."ID" = 7)`: "[7]",
+		"a < 3 AND id IN (7, '8')":            "[7 8]",
+		"id = 7 + 1":                          "[computed]",
+		"id IN (SELECT 7)":                    "[computed]",
+		"id = 7\nOR\na = 1":                   "[]",
+		"id = 7 AND a || b":                   "[]",
+		"NOT id = 7":                          "[]",
+		"a BETWEEN 1 AND id = 7":              "[]",
+		"(id = 7) IS FALSE":                   "[]",
+		"id IN (7) IS FALSE":                  "[]",
+		"id >= 7":                             "[]",
+	} {
+		values, _ := Writes("DELETE FROM t WHERE "+where, nil, SQLite).Plain.Where.Bound("id")
+		var got []any
+		for _, v := range values {
+			if got = append(got, v.Arg); v.Origin != Given {
+				got[len(got)-1] = "computed"
+			}
+		}
+		if fmt.Sprint(got) != want {
+			t.Errorf("%s: got %v, want %s", where, got, want)
+		}
+	}
+}
+
+func TestConditionStandsAlone(t *testing.T) {
+	sql, args := Writes("UPDATE t SET a = $1 WHERE b = $3 AND c <> '$2' AND d = $2 RETURNING id", []any{1, 2, 3}, Postgres).Plain.Where.SQL()
+	if got := fmt.Sprint(sql, args); got != "b = $1 AND c <> '$2' AND d = $2[3 2]" {
+		t.Error(got)
+	}
+}
+
+func TestReads(t *testing.T) {
+	for sql, want := range map[string]string{
+		`SELECT * FROM "a" x LEFT JOIN s.b ON x.i = b.i, c WHERE i IN (SELECT i FROM d) UNION SELECT * FROM e`: "a b c d e",
+		"SELECT extract(year FROM at), i IS DISTINCT FROM j FROM (a JOIN b ON true), unnest(k) ORDER BY l, m":  "a b",
+		"WITH x (i) AS (SELECT 1 FROM a), y AS (SELECT 1 FROM x) SELECT * FROM (SELECT * FROM y) z":            "a",
+		"WITH a AS (SELECT * FROM a) SELECT * FROM a":                                                          "a",
+		"SELECT * FROM a JOIN b ON tags && ARRAY[a.name, b.sku]":                                               "a b",
+	} {
+		if got := strings.Join(slices.Compact(slices.Sorted(slices.Values(Reads(sql, Postgres)))), " "); got != want {
+			t.Errorf("%s: got %q", sql, got)
+		}
+	}
+}
+
+func FuzzWrites(f *testing.F) {
+	for _, c := range statements {
+		f.Add(c.sql)
+	}
+	f.Add("INSERT INTO t (id, a) VALUES (?, 1) ON CONFLICT (id) DO UPDATE SET a = excluded.a RETURNING id")
+	f.Add("UPDATE t SET a = $1 WHERE id IN (1, 2)")
+	f.Fuzz(func(t *testing.T, sql string) {
+		for _, dialect := range []Dialect{SQLite, Postgres, MySQL} {
+			Reads(sql, dialect)
+			if w := Writes(sql, []any{1}, dialect); w.Plain != nil {
+				w.Plain.Column("id")
+				if w.Plain.Where.Bound("id"); w.Plain.Where.Repeatable() {
+					w.Plain.Where.SQL()
+				}
+				if !slices.Contains(w.Tables, w.Plain.Table) {
+					t.Errorf("%+v", w)
+				}
+			}
+		}
+	})
+}

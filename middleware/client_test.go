@@ -1,0 +1,109 @@
+package middleware
+
+import (
+	"bytes"
+	"log/slog"
+	"net/http"
+	"net/netip"
+	"reflect"
+	"strings"
+	"testing"
+
+	"github.com/google/uuid"
+
+	"github.com/ginshield/ginshield/internal/servertest"
+)
+
+func addressOf(opts Options, peer string, lines ...string) netip.Addr {
+	cl := must(newClients(opts, servertest.Quiet))
+	return cl.address(&http.Request{RemoteAddr: peer, Header: http.Header{cl.header: lines}})
+}
+
+func TestWhoIsCalling(t *testing.T) {
+	proxied := Options{TrustedProxies: []string{"10.0.0.0/8"}}
+	header := func(name string) Options { return Options{TrustedProxies: proxied.TrustedProxies, ProxyHeader: name} }
+	const proxy = "10.0.0.2:1"
+	for _, c := range []struct {
+		opts       Options
+		peer, sent string // several header lines are joined by newlines
+		want       string
+	}{
+		{Options{}, "198.51.100.4:1", "203.0.113.9", "198.51.100.4"},
+		{proxied, "198.51.100.4:1", "203.0.113.9", "198.51.100.4"},
+		{proxied, "[::ffff:10.0.0.2]:1", "203.0.113.9", "203.0.113.9"},
+		{proxied, proxy, "192.0.2.1, 203.0.113.9, 10.0.0.7", "203.0.113.9"},
+		{proxied, proxy, "192.0.2.1\n203.0.113.9,\n10.0.0.7", "203.0.113.9"},
+		{proxied, proxy, "203.0.113.9:4711", "203.0.113.9"},
+		{proxied, proxy, "[2001:db8::1]:443", "2001:db8::1"},
+		{proxied, proxy, "2001:DB8:0:0::1", "2001:db8::1"},
+		{proxied, proxy, "fe80::1%eth0", "fe80::1"},
+		{proxied, proxy, "::ffff:203.0.113.9", "203.0.113.9"},
+		{proxied, proxy, strings.Repeat("junk", 1<<18) + ", 203.0.113.9", "203.0.113.9"},
+		{proxied, proxy, "192.0.2.1, unknown, 10.0.0.7", "10.0.0.7"},
+		{proxied, proxy, "", "10.0.0.2"},
+		{header("Forwarded"), proxy, `for=192.0.2.1, proto=https;For="[2001:db8::1]:443", for=10.0.0.7`, "2001:db8::1"},
+		{header("Forwarded"), proxy, `for="192.0.2.1, host="x;for=192.0.2.1";for=203.0.113.9`, "203.0.113.9"},
+		{header("Forwarded"), proxy, `for=203.0.113.9;host="x,for=192.0.2.1;y"`, "10.0.0.2"},
+		{header("cf-connecting-ip"), proxy, "203.0.113.9", "203.0.113.9"},
+		{Options{TrustedProxies: []string{"unix"}}, "@", "192.0.2.1, 203.0.113.9", "203.0.113.9"},
+		{proxied, "@", "203.0.113.9", "invalid IP"},
+	} {
+		if got := addressOf(c.opts, c.peer, strings.Split(c.sent, "\n")...); got.String() != c.want {
+			t.Errorf("peer %s sends %.80q: got %v, want %s", c.peer, c.sent, got, c.want)
+		}
+	}
+}
+
+func FuzzClientCannotChooseItsAddress(f *testing.F) {
+	f.Add(`192.0.2.1, 10.0.0.9`)
+	f.Add(`for="192.0.2.1`)
+	f.Fuzz(func(t *testing.T, forged string) {
+		for header, entry := range map[string]string{"X-Forwarded-For": "203.0.113.9", "Forwarded": "for=203.0.113.9"} {
+			opts := Options{TrustedProxies: []string{"10.0.0.0/8"}, ProxyHeader: header}
+			if got := addressOf(opts, "10.0.0.2:1", forged, forged+", "+entry); got.String() != "203.0.113.9" {
+				t.Errorf("%s: got %v", header, got)
+			}
+			if got := addressOf(opts, forged, forged); got.Zone() != "" || got.Is4In6() {
+				t.Errorf("%v is not plain", got)
+			}
+		}
+	})
+}
+
+func TestUnconfiguredProxyIsLoggedOnce(t *testing.T) {
+	var log bytes.Buffer
+	cl := must(newClients(Options{}, slog.New(slog.NewTextHandler(&log, nil))))
+	for _, peer := range []string{"198.51.100.4:1", "10.0.0.2:1", "10.0.0.3:1"} {
+		cl.address(&http.Request{RemoteAddr: peer, Header: http.Header{"X-Forwarded-For": {"203.0.113.9"}}})
+	}
+	if strings.Count(log.String(), "TrustedProxies") != 1 || !strings.Contains(log.String(), "10.0.0.2") {
+		t.Error(log.String())
+	}
+}
+
+func TestUserIDs(t *testing.T) {
+	type Registered struct{ Subject string }
+	type claims struct {
+		*Registered
+		UID uuid.UUID
+	}
+	id := uuid.New()
+	for _, c := range []struct {
+		stored     any
+		path, want string
+	}{
+		{7, "", "7"}, {uint8(7), "", "7"}, {"ann", "", "ann"}, {new(int64(7)), "", "7"}, {id, "", id.String()},
+		{&claims{Registered: &Registered{"ann"}}, "Subject", "ann"}, {claims{UID: id}, "UID", id.String()},
+		{map[string]any{"user": map[string]any{"id": 12345678.0}}, "user id", "12345678"},
+		{nil, "", ""}, {0, "", ""}, {"", "", ""}, {uuid.Nil, "", ""}, {(*claims)(nil), "UID", ""}, {claims{UID: id}, "Subject", ""}, {map[string]any{}, "sub", ""},
+	} {
+		if got, err := userID(reflect.ValueOf(c.stored), strings.Fields(c.path)); got != c.want || err != nil {
+			t.Errorf("%#v: got %q, %v", c.stored, got, err)
+		}
+	}
+	for _, path := range [][]string{nil, {"Nope"}} {
+		if _, err := userID(reflect.ValueOf(claims{UID: id}), path); err == nil {
+			t.Errorf("path %q found an id", path)
+		}
+	}
+}

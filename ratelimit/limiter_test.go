@@ -1,0 +1,258 @@
+package ratelimit
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"go.uber.org/goleak"
+
+	"github.com/ginshield/ginshield/internal/servertest"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m, servertest.ClientGoroutines()...) }
+
+func open(t *testing.T, rdb *redis.Client, opts Options) *Limiter {
+	if opts.Logger = servertest.Quiet; opts.Budget == 0 {
+		opts.Budget = servertest.Patient
+	}
+	l, err := New(rdb, opts)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { l.Close() })
+	return l
+}
+
+// onEither passes a typed nil client for the run in process.
+func onEither(t *testing.T, test func(t *testing.T, rdb *redis.Client)) {
+	t.Run("in process", func(t *testing.T) { test(t, nil) })
+	t.Run("redis", func(t *testing.T) { test(t, servertest.Client(t, servertest.Redis(t).Addr)) })
+}
+
+func take(t *testing.T, l *Limiter, key string, limit Limit, cost int) Decision {
+	d, err := l.AllowN(context.Background(), key, limit, cost)
+	if err != nil {
+		t.Error(err)
+	}
+	return d
+}
+
+func TestBucketStepByStep(t *testing.T) {
+	const ms = time.Millisecond
+	buckets, b := newLocalBuckets(10), bucket{limit: Limit{Rate: 10, Period: time.Second, Burst: 3}}
+	for i, step := range []struct {
+		at           time.Duration
+		cost         int
+		remaining    int
+		retry, reset time.Duration
+	}{
+		{0, 1, 2, 0, 100 * ms},
+		{0, 2, 0, 0, 300 * ms},
+		{0, 1, 0, 100 * ms, 300 * ms},
+		{99 * ms, 1, 0, 1 * ms, 201 * ms},
+		{100 * ms, 1, 0, 0, 300 * ms},
+		{250 * ms, 2, 1, 50 * ms, 150 * ms},
+		{time.Hour, 3, 0, 0, 300 * ms},
+	} {
+		want := Decision{Allowed: step.retry == 0, Limit: b.limit, Remaining: step.remaining, RetryAfter: step.retry, ResetAfter: step.reset}
+		if got := buckets.take(b, step.cost, int64(step.at)); got != want {
+			t.Errorf("step %d: got %+v, want %+v", i, got, want)
+		}
+	}
+}
+
+func TestFirstRequestReportsExactValues(t *testing.T) {
+	onEither(t, func(t *testing.T, rdb *redis.Client) {
+		l := open(t, rdb, Options{})
+		for n := 1; n <= 300; n++ {
+			for _, limit := range []Limit{PerSecond(n), PerMinute(n), PerDay(n), PerSecond(n * 3000)} {
+				d := take(t, l, "k", limit, 1)
+				if off := d.ResetAfter - limit.Period/time.Duration(limit.Rate); !d.Allowed || d.Remaining != limit.Burst-1 || d.RetryAfter != 0 || off.Abs() > time.Microsecond {
+					t.Fatalf("%v: got %+v", limit, d)
+				}
+			}
+		}
+	})
+}
+
+func TestConcurrentCallersGetExactlyTheBurst(t *testing.T) {
+	onEither(t, func(t *testing.T, rdb *redis.Client) {
+		limiters := []*Limiter{open(t, rdb, Options{})}
+		for rdb != nil && len(limiters) < 4 {
+			limiters = append(limiters, open(t, rdb, Options{}))
+		}
+		for round := range 30 {
+			var spent atomic.Int64
+			var remaining sync.Map
+			var callers sync.WaitGroup
+			for i := range 200 {
+				callers.Go(func() {
+					cost := 1 + i%(1+round%3)
+					d := take(t, limiters[i%len(limiters)], strconv.Itoa(round), PerHour(50), cost)
+					if !d.Allowed {
+						return
+					}
+					spent.Add(int64(cost))
+					if _, twice := remaining.LoadOrStore(d.Remaining, true); twice {
+						t.Errorf("two callers were left %d tokens", d.Remaining)
+					}
+				})
+			}
+			if callers.Wait(); spent.Load() != 50 {
+				t.Fatalf("round %d: %d tokens were spent", round, spent.Load())
+			}
+		}
+	})
+}
+
+func TestClientThatWaitsRetryAfterIsAdmitted(t *testing.T) {
+	onEither(t, func(t *testing.T, rdb *redis.Client) {
+		l, limit := open(t, rdb, Options{}), Limit{Rate: 70, Period: time.Second, Burst: 2}
+		for range 10 {
+			d := take(t, l, "k", limit, 2)
+			for d.Allowed {
+				d = take(t, l, "k", limit, 2)
+			}
+			time.Sleep(d.RetryAfter) // Redis's clock cannot be replaced
+			if d = take(t, l, "k", limit, 2); !d.Allowed {
+				t.Fatalf("refused again: %+v", d)
+			}
+		}
+	})
+}
+
+func TestBadRequestsNameTheValue(t *testing.T) {
+	l := open(t, nil, Options{})
+	for cause, c := range map[string]struct {
+		limit Limit
+		cost  int
+	}{
+		"rate 0": {PerSecond(0), 1}, "period 0s": {Limit{Rate: 1}, 1}, "burst -1": {Limit{1, time.Second, -1}, 1},
+		"cost: 6": {PerSecond(5), 6}, "cost: -1": {PerSecond(5), -1},
+	} {
+		_, err := l.AllowN(t.Context(), "k", c.limit, c.cost)
+		if err == nil || !strings.Contains(err.Error(), cause) || errors.Is(err, ErrCost) != (c.cost != 1) {
+			t.Errorf("want %q, got %v", cause, err)
+		}
+	}
+	for cause, c := range map[string]struct {
+		rdb  redis.UniversalClient
+		opts Options
+	}{
+		"Lease -1ns": {nil, Options{Lease: -1}}, "Budget 1ns": {nil, Options{Budget: 1}},
+		"Ring is not supported": {&redis.Ring{}, Options{}},
+	} {
+		if _, err := New(c.rdb, c.opts); err == nil || !strings.Contains(err.Error(), cause) {
+			t.Errorf("want %q, got %v", cause, err)
+		}
+	}
+}
+
+func TestWrongPasswordFailsAtStartUp(t *testing.T) {
+	rdb := servertest.Client(t, servertest.Redis(t, "--requirepass", "right").Addr)
+	if _, err := New(rdb, Options{}); err == nil || !strings.Contains(err.Error(), "NOAUTH") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestFloodCostsRedisNothingAndResetIsNoticed(t *testing.T) {
+	rdb := servertest.Client(t, servertest.AnyRedis(t))
+	a, b := open(t, rdb, Options{}), open(t, rdb, Options{})
+	began := time.Now()
+	for range 10_000 {
+		take(t, a, "sk-secret", PerHour(5), 1)
+	}
+	if s := a.Stats(); s.Allowed != 5 || s.RedisCalls > 5+int64(time.Since(began)/time.Second) {
+		t.Errorf("%+v", s)
+	}
+	if keys := servertest.Keys(t, rdb, "*"); len(keys) != 1 || !strings.HasPrefix(keys[0], "ginshield:") || strings.Contains(keys[0], "secret") {
+		t.Errorf("keys: %q", keys)
+	}
+	if err := b.Reset(t.Context(), "sk-secret", PerHour(5)); err != nil {
+		t.Fatal(err)
+	}
+	servertest.Eventually(t, "the reset is noticed", func() bool { return take(t, a, "sk-secret", PerHour(5), 1).Allowed })
+}
+
+func TestLeasesSaveCallsAndKeepTheirBound(t *testing.T) {
+	rdb := servertest.Client(t, servertest.Redis(t).Addr)
+	limiters := []*Limiter{open(t, rdb, Options{Lease: time.Second}), open(t, rdb, Options{Lease: time.Second})}
+	limit, began, admitted := Limit{Rate: 100, Period: time.Second, Burst: 2000}, time.Now(), 0
+	for i := range 4000 {
+		if take(t, limiters[i%2], "k", limit, 1).Allowed {
+			admitted++
+		}
+		if i == 500 && limiters[0].Stats().RedisCalls > 50 {
+			t.Errorf("%+v", limiters[0].Stats())
+		}
+	}
+	if most := limit.Burst + int(time.Since(began).Seconds()*100) + 1; admitted > most || admitted < limit.Burst-200 {
+		t.Errorf("admitted %d, with a bound of %d", admitted, most)
+	}
+}
+
+func TestOutagePolicies(t *testing.T) {
+	for outage, want := range map[Outage]int{LimitLocally: 5, AllowAll: 20, DenyAll: 0} {
+		server := servertest.Redis(t)
+		rdb := servertest.Client(t, server.Addr)
+		server.Kill()
+		l, admitted := open(t, rdb, Options{OnOutage: outage}), 0
+		for range 20 {
+			if d := take(t, l, "k", PerHour(5), 1); d.Allowed && d.Degraded {
+				admitted++
+			}
+		}
+		if admitted != want || !l.Stats().Degraded {
+			t.Errorf("policy %d admitted %d: %+v", outage, admitted, l.Stats())
+		}
+		server.Restart()
+		servertest.Eventually(t, "Redis is picked up", func() bool { return !take(t, l, "k", PerHour(5), 1).Degraded })
+	}
+}
+
+func TestFrozenRedisChargesARequestOnce(t *testing.T) {
+	server := servertest.Redis(t)
+	rdb := redis.NewClient(&redis.Options{Addr: server.Addr, ReadTimeout: 50 * time.Millisecond, MaxRetries: 5, MinIdleConns: 5})
+	defer rdb.Close()
+	l := open(t, rdb, Options{Budget: 2 * time.Second})
+	take(t, l, "k", PerDay(100), 1)
+	server.Freeze()
+	for range 10 {
+		take(t, l, "k", PerDay(100), 1)
+	}
+	calls := l.Stats().RedisCalls
+	server.Thaw()
+	servertest.Eventually(t, "Redis is back", func() bool { return !l.Stats().Degraded })
+	if d := take(t, l, "k", PerDay(100), 1); calls != 2 || d.Remaining < 97 {
+		t.Errorf("%d calls, %+v", calls, d)
+	}
+}
+
+func TestManyAddressesStayUnderTheCapAndAFlooderIsKept(t *testing.T) {
+	buckets, flooder := newLocalBuckets(1024), bucket{id: 1, limit: PerHour(1)}
+	random, admitted := rand.New(rand.NewPCG(1, 1)), 0
+	for i := range 300_000 {
+		for i%5000 == 0 && buckets.take(flooder, 1, int64(i)).Allowed {
+			admitted++
+		}
+		buckets.take(bucket{id: random.Uint64(), limit: PerDay(1)}, 1, int64(i))
+	}
+	if admitted != 1 || buckets.states.Len() > 1024 {
+		t.Errorf("the flooder was admitted %d times, and %d buckets are kept", admitted, buckets.states.Len())
+	}
+}
+
+func TestAllowInProcessAllocatesNothing(t *testing.T) {
+	l := open(t, nil, Options{})
+	if n := testing.AllocsPerRun(100, func() { take(t, l, "k", PerSecond(50), 1) }); n != 0 {
+		t.Errorf("%v allocations", n)
+	}
+}
