@@ -22,7 +22,7 @@ var universe = func() (keys Keys) {
 		keys.IDs = append(keys.IDs, i, 500+i, 1000+i)
 		keys.SKUs = append(keys.SKUs, SKU(i), SKU(i)+"x")
 	}
-	keys.Categories = []string{"", "c0", "c1", "c2", "c3", "raw"}
+	keys.Categories = []string{"", "c0", "c1", "c2", "c3", "raw", "none"}
 	return keys
 }()
 

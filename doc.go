@@ -1,0 +1,17 @@
+// Package ginshield keeps traffic from taking down the database of a Gin and
+// GORM application. It runs in one process with nothing to install, and across
+// a fleet on Redis. This package is only the overview; import these:
+//
+//   - [github.com/ginshield/ginshield/middleware] limits each address and each
+//     user, and refuses the banned.
+//   - [github.com/ginshield/ginshield/cacheaside] caches typed lookups, and
+//     invalidates them from GORM's own writes. It stops keys that do not exist,
+//     a hot key that expires, and many keys that expire together.
+//   - [github.com/ginshield/ginshield/ratelimit] and
+//     [github.com/ginshield/ginshield/blacklist] are the token buckets and the
+//     bans on their own, for use outside HTTP.
+//
+// Every constructor takes a Redis client, or nil to work in process. When Redis
+// is dead or frozen, a request waits for it at most a short budget, and then
+// not at all until it is back.
+package ginshield

@@ -1,0 +1,129 @@
+package main
+
+import (
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+
+	"github.com/ginshield/ginshield/example/shop"
+	"github.com/ginshield/ginshield/internal/servertest"
+)
+
+const admin = servertest.AdminToken
+
+type step struct {
+	route, token, body string
+	status             int
+	contains           string
+}
+
+// play sends the steps to the shops in turn, so that each reads what another wrote.
+func play(t *testing.T, shops []servertest.Shop, steps ...step) {
+	t.Helper()
+	for i, s := range steps {
+		if status, body := shops[i%len(shops)].Do(s.route, s.token, s.body); status != s.status || !strings.Contains(body, s.contains) {
+			t.Errorf("%s: got %d %.300s, want %d with %s", s.route, status, body, s.status, s.contains)
+		}
+	}
+}
+
+var contract = []step{
+	{"GET /products/1", "", "", 200, `{"id":1,"sku":"SKU-000001","name":"Product 1","category":"books","price":137,"stock":100}`},
+	{"GET /products/1%20OR%201", "", "", 400, ""},
+	{"GET /products/201", "", "", 404, ""},
+	{"GET /products?category=new", "", "", 200, "[]"},
+	{"POST /products", "user-1", `{"sku": "lamp"}`, 401, ""},
+	{"POST /products", admin, `{"sku": "lamp", "category": "new", "price": 5, "stock": 1}`, 201, `"id":201`},
+	{"GET /products/201", "", "", 200, `"sku":"lamp"`},
+	{"GET /products?category=new", "", "", 200, `[{"id":201`},
+	{"GET /products/sku/lamp", "", "", 200, `"id":201`},
+	{"POST /products", admin, `{"sku": "lamp"}`, 409, ""},
+	{"POST /products", admin, `{"sku": "x", "price": 1.5}`, 400, "price"},
+	{"POST /products", admin, `{"name": "` + strings.Repeat("x", 70_000) + `"}`, 413, ""},
+	{"PATCH /products/201", admin, `{"sku": "light", "price": 0}`, 200, `"sku":"light","name":"","category":"new","price":0,"stock":1`},
+	{"GET /products/sku/light", "", "", 200, `"price":0`},
+	{"GET /products/sku/lamp", "", "", 404, ""},
+	{"PATCH /products/201", admin, `{}`, 200, `"light"`},
+	{"PATCH /products/999", admin, `{"price": 1}`, 404, ""},
+	{"POST /products/201/buy", "", "", 401, ""},
+	{"POST /products/201/buy", "user-1", "", 200, `"stock":0`},
+	{"GET /products/201", "", "", 200, `"stock":0`},
+	{"POST /products/201/buy", "user-1", "", 409, ""},
+	{"DELETE /products/201", admin, "", 204, ""},
+	{"GET /products/201", "", "", 404, ""},
+	{"GET /products?category=books", "", "", 200, `[{"id":193,`},
+	{"GET /me", "user-7", "", 200, `{"id":7}`},
+	{"GET /admin/stats", "user-7", "", 401, ""},
+	{"GET /metrics", "", "", 200, `ginshield_cache_reads_total{lookup="products.id",result="hit"}`},
+	{"GET /", "", "", 200, "<canvas"},
+}
+
+func TestShop(t *testing.T) {
+	start := servertest.BuildShop(t)
+	fleet := func(flags ...string) []servertest.Shop {
+		flags = append(flags, "-products", "200", "-db", filepath.Join(t.TempDir(), "db"), "-redis", "redis://"+servertest.AnyRedis(t))
+		return []servertest.Shop{start(flags...), start(flags...)}
+	}
+
+	t.Run("alone", func(t *testing.T) {
+		s := start("-products", "200", "-db", "")
+		play(t, []servertest.Shop{s}, contract...)
+		if !s.Stop(syscall.SIGTERM) || !strings.Contains(s.Output(), "curl -i http://"+s.Addr) {
+			t.Errorf("no clean exit, or no welcome:\n%s", s.Output())
+		}
+	})
+	t.Run("two instances", func(t *testing.T) { play(t, fleet(), contract...) })
+
+	t.Run("the last item is sold once", func(t *testing.T) {
+		shops := fleet("-ip-limit", "1000/s")
+		statuses := make([]int, 150)
+		var buyers sync.WaitGroup
+		for i := range statuses {
+			buyers.Go(func() { statuses[i], _ = shops[i%2].Do("POST /products/3/buy", "user-1", "") })
+		}
+		buyers.Wait()
+		counts := map[int]int{}
+		for _, status := range statuses {
+			counts[status]++
+		}
+		if counts[200] != 100 || counts[409] != 50 {
+			t.Error(counts)
+		}
+	})
+
+	t.Run("a hammering client is banned everywhere", func(t *testing.T) {
+		shops := fleet("-ip-limit", "5/h", "-ban-after", "10")
+		for _, s := range shops {
+			servertest.Eventually(t, "403", func() bool { status, _ := s.Do("GET /products/1", "", ""); return status == 403 })
+		}
+		play(t, shops, step{"GET /admin/bans", admin, "", 200, `"127.0.0.1"`}, step{"DELETE /admin/bans?subject=127.0.0.1", admin, "", 204, ""})
+		play(t, shops[1:], step{"GET /products/1", "", "", 200, ""})
+		servertest.Eventually(t, "200", func() bool { status, _ := shops[0].Do("GET /products/1", "", ""); return status == 200 })
+	})
+
+	t.Run("a hit is no query", func(t *testing.T) {
+		s := start("-products", "200")
+		queries := func() int64 {
+			var stats shop.Stats
+			if _, body := s.Do("GET /admin/stats", admin, ""); json.Unmarshal([]byte(body), &stats) != nil {
+				t.Fatal(body)
+			}
+			return stats.DBQueries
+		}
+		before := queries()
+		play(t, []servertest.Shop{s}, contract[0], contract[0], contract[2])
+		if got := queries() - before; got != 1 {
+			t.Errorf("%d queries", got)
+		}
+	})
+}
+
+func TestBadFlagsFailAtStartUp(t *testing.T) {
+	if _, err := shop.New(t.Context(), shop.Config{DBFile: os.DevNull + "/db"}); err == nil || !strings.Contains(err.Error(), os.DevNull) {
+		t.Errorf("got %v", err)
+	}
+}

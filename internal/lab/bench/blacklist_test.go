@@ -1,0 +1,50 @@
+package bench
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/ginshield/ginshield/blacklist"
+	"github.com/ginshield/ginshield/internal/servertest"
+)
+
+func randomAddress(r *rand.Rand) netip.Addr {
+	n := r.Uint32()
+	return netip.AddrFrom4([4]byte{byte(n >> 24), byte(n >> 16), byte(n >> 8), byte(n)})
+}
+
+func BenchmarkBlocklist(b *testing.B) {
+	rdb := servertest.Client(b, servertest.Redis(b).Addr)
+	var checks [2]worker
+	var hits [2]worker
+	for i, entries := range []int{1_000_000, 100} {
+		random, listed := rand.New(rand.NewPCG(1, 1)), make([]netip.Addr, entries)
+		var text strings.Builder
+		for i := range listed {
+			listed[i] = randomAddress(random)
+			text.WriteString(listed[i].String() + "\n")
+		}
+		bans := must(blacklist.New(rdb, blacklist.Options{Prefix: fmt.Sprint(entries), Logger: servertest.Quiet}))
+		defer bans.Close()
+		before, began := heapMiB(), time.Now()
+		worst := worstWhile(func() { must(bans.Import(b.Context(), "list", strings.NewReader(text.String()))) }, func() {
+			bans.Check(blacklist.IP(listed[0]))
+			must(rdb.Ping(b.Context()).Result())
+		})
+		fmt.Printf("import of %d: %v, %.0f MiB; longest check and Redis ping meanwhile %v\n", entries, time.Since(began).Round(time.Millisecond), heapMiB()-before, worst)
+		if text.Len() == 0 { // keeps the text out of the difference above
+			b.Fatal("no list")
+		}
+		checks[i] = func(r *rand.Rand) func() { return func() { bans.Check(blacklist.IP(randomAddress(r))) } }
+		hits[i] = func(*rand.Rand) func() {
+			n := 0
+			return func() { bans.Check(blacklist.IP(listed[n%entries])); n++ }
+		}
+	}
+	compare("1,000,000, random addresses", "100 entries", rdb, 1, checks[0], checks[1])
+	compare("1,000,000, each listed one", "100 entries", rdb, 1, hits[0], hits[1])
+}

@@ -1,0 +1,169 @@
+package bench
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	peercache "github.com/go-redis/cache/v9"
+	"github.com/redis/go-redis/v9"
+	"github.com/redis/rueidis"
+	"github.com/redis/rueidis/rueidisaside"
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/cachetest"
+	"github.com/ginshield/ginshield/internal/lab/servers"
+	"github.com/ginshield/ginshield/internal/servertest"
+)
+
+type row struct {
+	ID                  int64
+	SKU, Name, Category string
+	Price, Stock        int64
+	Active              bool
+	UpdatedAt           time.Time
+}
+
+var onRows = cacheaside.Policy{DependsOn: []any{&row{}}}
+
+func openCache(b *testing.B, rdb *redis.Client) (*gorm.DB, *cacheaside.Cache) {
+	db := cachetest.Connect(b, cachetest.SQLite(b)(), gorm.Config{})
+	must(0, db.AutoMigrate(&row{}))
+	return db, cachetest.Open(b, db, rdb, cacheaside.Options{})
+}
+
+func BenchmarkCacheHit(b *testing.B) {
+	const keys = 10_000
+	ctx, rdb := context.Background(), servertest.Client(b, servertest.Redis(b).Addr)
+	db, cache := openCache(b, rdb)
+	rows, ids, names := make([]row, keys), make([]int64, keys), make([]string, keys)
+	for i := range rows {
+		ids[i], names[i] = int64(i+1), "row:"+strconv.Itoa(i)
+		rows[i] = row{ids[i], fmt.Sprint("SKU-", i), fmt.Sprint("A product called ", i), "garden", 1999, 42, true, time.Now().UTC()}
+	}
+	must(0, db.CreateInBatches(rows, 500).Error)
+	for _, near := range []cacheaside.Near{cacheaside.NearOff, cacheaside.NearAll} {
+		name, opts := "Redis hit", peercache.Options{Redis: rdb}
+		if near == cacheaside.NearAll {
+			name, opts.LocalCache = "near-cache hit", peercache.NewTinyLFU(10*keys, time.Hour)
+		}
+		b.Run(name, func(b *testing.B) {
+			lookup, peer := must(cacheaside.ByID[row, int64](cache, cacheaside.Policy{TTL: time.Hour, Near: near})), peercache.New(&opts)
+			must(lookup.Warm(ctx, cacheaside.WarmUp[int64]{Keys: ids}))
+			for i := range rows {
+				must(0, peer.Set(&peercache.Item{Key: names[i], Value: &rows[i], TTL: time.Hour}))
+			}
+			compare(name, "go-redis/cache", rdb, 64,
+				func(r *rand.Rand) func() { return func() { must(lookup.Get(ctx, ids[r.IntN(keys)])) } },
+				func(r *rand.Rand) func() { return func() { must(0, peer.Get(ctx, names[r.IntN(keys)], new(row))) } })
+			fmt.Printf("%s: %.0f allocations, %d misses\n", name, testing.AllocsPerRun(1000, func() { must(lookup.Get(ctx, 1)) }), lookup.Stats().Misses)
+		})
+	}
+}
+
+func BenchmarkColdKey(b *testing.B) {
+	ctx, addr := context.Background(), servertest.Redis(b).Addr
+	var loads [2]atomic.Int64
+	var gets [2][8]func(key string)
+	load := func(side int) (string, error) {
+		loads[side].Add(1)
+		time.Sleep(20 * time.Millisecond)
+		return "value", nil
+	}
+	for i := range 8 {
+		_, cache := openCache(b, servertest.Client(b, addr))
+		lookup := must(cacheaside.Query(cache, "cold", func(*gorm.DB, string) (string, error) { return load(0) }, onRows))
+		peer := must(rueidisaside.NewClient(rueidisaside.ClientOption{ClientOption: rueidis.ClientOption{InitAddress: []string{addr}}}))
+		defer peer.Close()
+		gets[0][i] = func(key string) { must(lookup.Get(ctx, key)) }
+		gets[1][i] = func(key string) {
+			must(peer.Get(ctx, time.Minute, key, func(context.Context, string) (string, error) { return load(1) }))
+		}
+	}
+	const keys = 21
+	var times [2][]time.Duration
+	for key := range keys {
+		for side := range 2 {
+			var callers sync.WaitGroup
+			began := time.Now()
+			for i := range 1000 {
+				callers.Go(func() { gets[side][i%8](strconv.Itoa(key)) })
+			}
+			callers.Wait()
+			times[side] = append(times[side], time.Since(began).Round(100*time.Microsecond))
+		}
+	}
+	fmt.Printf("cold key: %v and %d loads for %d keys; rueidisaside %v and %d loads\n", median(times[0]), loads[0].Load(), keys, median(times[1]), loads[1].Load())
+}
+
+func BenchmarkHotKeyAcrossTenExpiries(b *testing.B) {
+	const loadTime = 200 * time.Millisecond
+	rdb := servertest.Client(b, servertest.Redis(b).Addr)
+	for name, refresh := range map[string]cacheaside.Refresh{"OnMiss": cacheaside.OnMiss, "ByOneCaller": cacheaside.ByOneCaller, "InBackground": cacheaside.InBackground} {
+		var loads, reads, waited atomic.Int64
+		var longest [8]time.Duration
+		var readers sync.WaitGroup
+		policy := cacheaside.Policy{TTL: 500 * time.Millisecond, Refresh: refresh, DependsOn: onRows.DependsOn}
+		for instance := range 2 {
+			_, cache := openCache(b, rdb)
+			lookup := must(cacheaside.Query(cache, name, func(*gorm.DB, int) (int64, error) {
+				time.Sleep(loadTime)
+				return loads.Add(1), nil
+			}, policy))
+			must(lookup.Get(b.Context(), 1))
+			for i := 4 * instance; i < 4*instance+4; i++ {
+				readers.Go(func() {
+					for ; loads.Load() <= 10; time.Sleep(time.Millisecond) {
+						began := time.Now()
+						must(lookup.Get(b.Context(), 1))
+						reads.Add(1)
+						if longest[i] = max(longest[i], time.Since(began)); time.Since(began) > loadTime/2 {
+							waited.Add(1)
+						}
+					}
+				})
+			}
+		}
+		readers.Wait()
+		for _, d := range longest {
+			longest[0] = max(longest[0], d)
+		}
+		fmt.Printf("%-13s %d reads, %d waited for a load, longest %v\n", name, reads.Load(), waited.Load(), longest[0].Round(100*time.Microsecond))
+	}
+}
+
+func BenchmarkWrite(b *testing.B) {
+	rdb := servertest.Client(b, servertest.Redis(b).Addr)
+	mariaDB, _ := servers.MariaDB(b)
+	for name, database := range map[string]cachetest.Database{"SQLite": cachetest.SQLite, "PostgreSQL": servers.Postgres(b), "MariaDB": mariaDB} {
+		connect := database(b)
+		var handles [4]*gorm.DB
+		for i := range handles {
+			if handles[i] = cachetest.Connect(b, connect(), gorm.Config{}); i == 0 {
+				cachetest.Seed(b, handles[0], 1000)
+				continue
+			}
+			cache := cachetest.Open(b, handles[i], rdb, cacheaside.Options{Prefix: fmt.Sprint(name, i)})
+			if i == 2 {
+				must(cacheaside.ByID[cachetest.Item, int64](cache, cacheaside.Policy{}))
+			} else if i == 3 {
+				must(cacheaside.ByColumn[cachetest.Item, string](cache, "sku", cacheaside.Policy{}))
+			}
+		}
+		var times [len(handles)][]time.Duration
+		for n := range 2000 {
+			for i, db := range handles {
+				began := time.Now()
+				must(0, db.Model(&cachetest.Item{}).Where("id = ?", 1+n%1000).Update("stock", gorm.Expr("stock - 1")).Error)
+				times[i] = append(times[i], time.Since(began).Round(time.Microsecond))
+			}
+		}
+		fmt.Printf("%-10s one UPDATE: plain GORM %v, table not cached %v, ByID %v, ByID and ByColumn %v\n", name, median(times[0]), median(times[1]), median(times[2]), median(times[3]))
+	}
+}

@@ -1,0 +1,57 @@
+package bench
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/ginshield/ginshield/internal/coherence"
+	"github.com/ginshield/ginshield/internal/filter"
+	"github.com/ginshield/ginshield/internal/link"
+	"github.com/ginshield/ginshield/internal/servertest"
+)
+
+var filterKeys = flag.Int("filter-keys", 1_000_000, "generated keys in the filter benchmark")
+
+// BenchmarkFilter has one instance build a filter from generated keys, and another load it.
+func BenchmarkFilter(b *testing.B) {
+	rdb, keys := servertest.Client(b, servertest.Redis(b).Addr), *filterKeys
+	scan := func(_ context.Context, page func([]string)) error {
+		for from := 0; from < keys; from += 10_000 {
+			var part []string
+			for i := from; i < min(from+10_000, keys); i++ {
+				part = append(part, strconv.Itoa(i))
+			}
+			page(part)
+		}
+		return nil
+	}
+	for _, role := range []string{"first instance", "second instance"} {
+		keeper := must(coherence.New(must(link.Config{Logger: servertest.Quiet}.Resolve()), rdb, nil, 0))
+		defer keeper.Close()
+		before, began := heapMiB(), time.Now()
+		f := keeper.Filter("t:id", keeper.Declare(nil), filter.Config{Key: "filter", Keys: keys, Rate: 0.001, Every: time.Hour, Scan: scan, Logger: servertest.Quiet})
+		worst := worstWhile(func() {
+			for !f.Stats().Built || rdb.Exists(b.Context(), "filter").Val() == 0 {
+				time.Sleep(10 * time.Millisecond)
+			}
+		}, func() { must(rdb.Ping(b.Context()).Result()) })
+		took, size := time.Since(began).Round(10*time.Millisecond), heapMiB()-before
+
+		const probes = 2_000_000
+		passed, hidden := 0, 0
+		for i := range probes {
+			if !f.Absent(strconv.Itoa(keys + i)) {
+				passed++
+			}
+			if f.Absent(strconv.Itoa(int(int64(i) * int64(keys) / probes))) {
+				hidden++
+			}
+		}
+		fmt.Printf("%s: %d keys in %v with %d scans, %.1f MiB, %.4f%% false positives, %d hidden; longest Redis ping %v\n",
+			role, keys, took, f.Stats().Scans, size, 100*float64(passed)/probes, hidden, worst)
+	}
+}

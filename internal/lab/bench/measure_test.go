@@ -1,0 +1,105 @@
+// Package bench runs ginshield beside its peers. Each benchmark takes its own
+// measurements and prints them, so run it once: -benchtime 1x.
+package bench
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/ginshield/ginshield/internal/cachetest"
+)
+
+const (
+	rounds    = 5
+	roundTime = time.Second
+)
+
+func must[T any](v T, err error) T { return cachetest.Must(v, err) }
+
+// worker makes the operation that one goroutine repeats.
+type worker func(random *rand.Rand) (op func())
+
+func median[T float64 | time.Duration](samples []T) T {
+	return slices.Sorted(slices.Values(samples))[len(samples)/2]
+}
+
+func redisCPU(rdb *redis.Client) (seconds float64) {
+	for line := range strings.Lines(must(rdb.Info(context.Background(), "cpu").Result())) {
+		if name, value, _ := strings.Cut(strings.TrimSpace(line), ":"); name == "used_cpu_sys" || name == "used_cpu_user" {
+			seconds += must(strconv.ParseFloat(value, 64))
+		}
+	}
+	return seconds
+}
+
+func throughput(goroutines int, length time.Duration, w worker) (ops, seconds float64) {
+	var total atomic.Int64
+	var stop atomic.Bool
+	var workers sync.WaitGroup
+	runtime.GC()
+	began := time.Now()
+	time.AfterFunc(length, func() { stop.Store(true) })
+	for i := range goroutines {
+		workers.Go(func() {
+			op, n := w(rand.New(rand.NewPCG(uint64(i), uint64(began.UnixNano())))), int64(0)
+			for ; !stop.Load() && (n%4096 != 0 || time.Since(began) < length); n++ {
+				op()
+			}
+			total.Add(n)
+		})
+	}
+	workers.Wait()
+	return float64(total.Load()), time.Since(began).Seconds()
+}
+
+// compare runs both in turn, and prints the medians of the rounds.
+func compare(name, peerName string, rdb *redis.Client, goroutines int, ours, peer worker) {
+	var rates, cpu [2][]float64
+	var ratios []float64
+	for round := -1; round < rounds; round++ { // the first warms up
+		for side, w := range []worker{ours, peer} {
+			before := redisCPU(rdb)
+			if ops, seconds := throughput(goroutines, roundTime, w); round >= 0 {
+				rates[side], cpu[side] = append(rates[side], ops/seconds), append(cpu[side], (redisCPU(rdb)-before)/ops*1e6)
+			}
+		}
+		if round >= 0 {
+			ratios = append(ratios, rates[0][round]/rates[1][round])
+		}
+	}
+	fmt.Printf("%-28s %9.0f/s  %-22s %8.0f/s  ratio %6.2f (%.2f to %.2f)  Redis CPU %5.2f and %5.2f µs each\n", name, median(rates[0]),
+		peerName, median(rates[1]), median(ratios), slices.Min(ratios), slices.Max(ratios), median(cpu[0]), median(cpu[1]))
+}
+
+func heapMiB() float64 {
+	var m runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&m)
+	return float64(m.HeapAlloc) / (1 << 20)
+}
+
+// worstWhile repeats op every millisecond during work, and returns its longest time.
+func worstWhile(work, op func()) (worst time.Duration) {
+	done := make(chan struct{})
+	go func() { defer close(done); work() }()
+	for {
+		began := time.Now()
+		op()
+		worst = max(worst, time.Since(began))
+		select {
+		case <-done:
+			return worst.Round(10 * time.Microsecond)
+		case <-time.After(time.Millisecond):
+		}
+	}
+}
