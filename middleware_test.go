@@ -106,7 +106,7 @@ func TestBurstOf200AdmitsExactly50(t *testing.T) {
 	})
 }
 
-func TestHammeringEarnsABanAndAPardonEndsIt(t *testing.T) {
+func TestHammeringEarnsABanAndAnUnbanEndsIt(t *testing.T) {
 	aloneAndInAFleet(t, 20, func(t *testing.T, a, b instance) {
 		for subject, path := range map[string]string{"198.51.100.4": "/ip/1", "user:7": "/user/1?user=7"} {
 			gets := func(in instance, want int) func() bool {
@@ -118,11 +118,14 @@ func TestHammeringEarnsABanAndAPardonEndsIt(t *testing.T) {
 			if status, _ := a.get("/ip/1", "198.51.100.5", 0); status != http.StatusOK || !gets(b, http.StatusForbidden)() {
 				t.Errorf("%s: a bystander got %d, or the offender got in", subject, status)
 			}
-			cachetest.Check(t, b.guard.Pardon(t.Context(), banned))
+			cachetest.Check(t, b.guard.Bans().Unban(t.Context(), banned))
 			if !gets(b, http.StatusOK)() {
-				t.Errorf("%s: still refused after the pardon", subject)
+				t.Errorf("%s: still refused after the unban", subject)
 			}
 			servertest.Eventually(t, "the first instance lets it in", func() bool { _, ok := a.guard.Bans().Check(banned); return !ok })
+			if !gets(a, http.StatusOK)() {
+				t.Errorf("%s: the first instance still remembers its refusal", subject)
+			}
 		}
 	})
 }

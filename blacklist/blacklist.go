@@ -52,6 +52,7 @@ type Blacklist struct {
 	strikes      *strikes // nil if automatic bans are off
 	replica      *replica // nil in process
 	onBan        func(Ban)
+	onUnban      func(Subject)
 	log          *slog.Logger
 	counts       counts
 	importing    sync.Mutex // one change of the lists at a time; checks never take it
@@ -75,7 +76,7 @@ func New(rdb redis.UniversalClient, opts Options) (*Blacklist, error) {
 func build(rdb redis.UniversalClient, opts Options) (*Blacklist, error) {
 	cfg, cfgErr := link.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
 	auto, autoErr := opts.AutoBan.resolve()
-	b := &Blacklist{mirror: mirror{records: map[Subject]record{}}, onBan: opts.OnBan, log: cfg.Logger}
+	b := &Blacklist{mirror: mirror{records: map[Subject]record{}}, onBan: opts.OnBan, onUnban: opts.OnUnban, log: cfg.Logger}
 	err := errors.Join(cfgErr, autoErr, b.allow(opts.Allowlist))
 	if err != nil {
 		return nil, err
@@ -197,6 +198,7 @@ func (b *Blacklist) put(ctx context.Context, s Subject, r record) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
+	b.prepareLift(s, r)
 	r, _ = b.mirror.update(s, func(old record) (record, bool) { return r.after(old), true })
 	b.strikes.restart(s, r)
 	if b.replica == nil {
@@ -205,6 +207,13 @@ func (b *Blacklist) put(ctx context.Context, s Subject, r record) error {
 	r, err := b.replica.save(s.String(), r)
 	b.mirror.merge(s, r)
 	return err
+}
+
+// prepareLift calls the hook for a lift that is news, rather than history being loaded.
+func (b *Blacklist) prepareLift(s Subject, r record) {
+	if b.onUnban != nil && r.kind == lifted && time.Until(time.UnixMilli(r.until)) > liftMemory-time.Minute {
+		b.onUnban(s)
+	}
 }
 
 func (b *Blacklist) announce(ban Ban) {

@@ -21,6 +21,10 @@ type Options struct {
 	// that made it. It may run inside a request, so keep it quick. Default: none.
 	OnBan func(Ban)
 
+	// OnUnban is called on every connected instance, just before a lift takes
+	// effect there. Default: none.
+	OnUnban func(Subject)
+
 	// Prefix starts every Redis key. Default: "ginshield".
 	Prefix string
 

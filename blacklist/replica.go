@@ -76,7 +76,16 @@ func (r *replica) receive(field, stored string) {
 	}
 	if source, isList := strings.CutPrefix(field, listField); isList {
 		r.want(source, rec)
-	} else if s, err := ParseSubject(field); err == nil && r.owner.mirror.merge(s, rec) {
+		return
+	}
+	s, err := ParseSubject(field)
+	if err != nil {
+		return
+	}
+	if rec.version > r.owner.mirror.record(s).version && r.follower.Position() != "" {
+		r.owner.prepareLift(s, rec)
+	}
+	if r.owner.mirror.merge(s, rec) {
 		r.owner.strikes.restart(s, rec)
 	}
 }

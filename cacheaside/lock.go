@@ -130,6 +130,9 @@ func (l *Lookup[V, K]) takeLocks(flights []*flight[K], owner string) (entries []
 		}
 	}
 	failed := l.keeper.Store.Apply(ops) != nil || !l.keeper.Trusted()
+	if failed {
+		l.unlockLater(flights, owner)
+	}
 	entries = make([]string, len(flights))
 	for i, f := range flights {
 		if failed {
@@ -174,11 +177,36 @@ func (l *Lookup[V, K]) unlock(flights []*flight[K], owner string, fills []store.
 			ops = append(ops, store.Op{Verb: store.Remove, Key: f.lock, Value: owner})
 		}
 	}
-	if l.keeper.Store.Apply(ops) != nil { // the locks expire, and the next caller loads again
+	if l.keeper.Store.Apply(ops) != nil {
 		for _, f := range flights {
 			f.stored = false
 		}
+		l.unlockLater(flights, owner)
 	}
+}
+
+// unlockLater frees locks that may have been left in the store, so that a
+// short outage does not hold their keys up for a whole lease.
+func (l *Lookup[V, K]) unlockLater(flights []*flight[K], owner string) {
+	var ops []store.Op
+	for _, f := range flights {
+		if f.stamp != (stamp{}) {
+			ops = append(ops, store.Op{Verb: store.Remove, Key: f.lock, Value: owner})
+		}
+	}
+	if len(ops) == 0 {
+		return
+	}
+	expiry := time.Now().Add(l.cache.opts.LockLease)
+	l.keeper.Go(func(stop <-chan struct{}) {
+		for l.keeper.Store.Apply(ops) != nil && time.Now().Before(expiry) {
+			select {
+			case <-stop:
+				return
+			case <-time.After(25 * time.Millisecond):
+			}
+		}
+	})
 }
 
 // await polls for other instances' loads, until all have landed or a lock is

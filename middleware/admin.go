@@ -25,7 +25,7 @@ const (
 //
 //	GET    /bans?limit=&cursor=   {"bans": [...], "next": cursor}
 //	POST   /bans                  {"subject", "duration", "reason"}
-//	DELETE /bans?subject=         see Pardon
+//	DELETE /bans?subject=         lifts a ban, and an IPv6 client's whole network
 //	POST   /bans/import?source=   a blocklist as the body
 //	GET    /bans/export?source=
 //	POST   /limits/reset          {"rule", "subject", "key"}
@@ -92,7 +92,15 @@ func (g *Guard) addBan(c *gin.Context) {
 
 func (g *Guard) liftBan(c *gin.Context) {
 	subject, err := blacklist.ParseSubject(c.Query("subject"))
-	if g.failed(c, err) || g.failed(c, g.Pardon(c.Request.Context(), subject)) {
+	if g.failed(c, err) {
+		return
+	}
+	err = g.bans.Unban(c.Request.Context(), subject)
+	// An automatic ban of an IPv6 client falls on its network.
+	if network := subject.Network(); network.Addr().Is6() && network.IsSingleIP() {
+		err = cmp.Or(g.bans.Unban(c.Request.Context(), blacklist.Network(g.clients.network(network.Addr()))), err)
+	}
+	if g.failed(c, err) {
 		return
 	}
 	if wider, banned := g.bans.Check(subject); banned {

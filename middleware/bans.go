@@ -2,7 +2,6 @@ package middleware
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
 	"slices"
@@ -67,20 +66,11 @@ func (g *Guard) StrikeOn(statuses ...int) gin.HandlerFunc {
 	}
 }
 
-// Pardon lets a caller back in: it lifts the subject's ban, forgets its
-// strikes and refills its buckets under every rule without a Key. For an IPv6
-// address it does so for the client's whole network too.
-func (g *Guard) Pardon(ctx context.Context, s blacklist.Subject) error {
-	err := g.bans.Unban(ctx, s)
-	if addr := s.Network().Addr(); addr.Is6() && s.Network().IsSingleIP() {
-		err = errors.Join(err, g.bans.Unban(ctx, blacklist.Network(g.clients.network(addr))))
-	}
-	if err != nil && !errors.Is(err, blacklist.ErrNotStored) {
-		return err
-	}
-	for _, state := range g.ruleStates() {
+// refill runs on every instance when a ban is lifted. With its buckets still
+// empty the caller would be refused again, and soon banned again.
+func (g *Guard) refill(s blacklist.Subject) {
+	for _, rule := range g.ruleStates() {
 		// Without Redis the buckets here are refilled, which is all that decides then.
-		_ = g.reset(ctx, state, g.callerKey(state, s, ""))
+		_ = g.reset(context.Background(), rule, g.callerKey(rule, s, ""))
 	}
-	return err
 }

@@ -60,7 +60,7 @@ func New(rdb redis.UniversalClient, opts Options) (*Guard, error) {
 	if g.limiter, err = ratelimit.New(rdb, opts.limiter()); err != nil {
 		return nil, err
 	}
-	if g.bans, err = blacklist.New(rdb, opts.blacklist()); err != nil {
+	if g.bans, err = blacklist.New(rdb, opts.blacklist(g.refill)); err != nil {
 		return nil, errors.Join(err, g.limiter.Close())
 	}
 	if g.stopMetrics, err = meter.Register(opts.MeterProvider, g.metrics()...); err != nil {
@@ -70,6 +70,7 @@ func New(rdb redis.UniversalClient, opts Options) (*Guard, error) {
 }
 
 // Bans returns the Guard's blacklist, for banning and importing from code.
+// Lifting a ban also refills the subject's buckets under every rule without a Key.
 func (g *Guard) Bans() *blacklist.Blacklist { return g.bans }
 
 // Close stops the Guard's goroutines and leaves the Redis client open.

@@ -76,9 +76,9 @@ func (o Options) limiter() ratelimit.Options {
 	}
 }
 
-func (o Options) blacklist() blacklist.Options {
+func (o Options) blacklist(onUnban func(blacklist.Subject)) blacklist.Options {
 	return blacklist.Options{
-		Allowlist: o.Allowlist, AutoBan: o.AutoBan, OnBan: o.OnBan,
+		Allowlist: o.Allowlist, AutoBan: o.AutoBan, OnBan: o.OnBan, OnUnban: onUnban,
 		Prefix: o.Prefix, Budget: o.Budget, Logger: o.Logger, MeterProvider: o.MeterProvider,
 	}
 }

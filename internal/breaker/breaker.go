@@ -42,6 +42,7 @@ type Breaker struct {
 	period  atomic.Pointer[period] // nil while down
 	outages atomic.Uint64
 	longest atomic.Int64
+	flaps   atomic.Int64 // short healthy periods in a row
 
 	mu      sync.Mutex // orders Go against Close, and guards closed
 	closed  bool
@@ -96,7 +97,9 @@ func (b *Breaker) Trip(cause error) {
 
 func (b *Breaker) recover(wasUpFor time.Duration) {
 	began := time.Now()
-	if wasUpFor < shortPeriod { // the probe passes and requests do not
+	if wasUpFor >= shortPeriod {
+		b.flaps.Store(0)
+	} else if b.flaps.Add(1) > 3 { // the probe passes and requests do not
 		select {
 		case <-time.After(3 * probeEvery):
 		case <-b.life.Done():

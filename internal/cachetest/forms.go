@@ -109,7 +109,10 @@ var Forms = []Form{
 		return db.Table("items AS i").Where("i.id = ?", a.ID).Update("sku", a.NewSKU).Error
 	}},
 	{"update returning", false, func(db *gorm.DB, a Args) error {
-		return db.Model(&Item{ID: a.ID}).Clauses(clause.Returning{}).Update("stock", a.N).Error
+		if db.Name() != "mysql" { // it has no UPDATE ... RETURNING
+			db = db.Clauses(clause.Returning{})
+		}
+		return db.Model(&Item{ID: a.ID}).Update("stock", a.N).Error
 	}},
 	{"rename", false, func(db *gorm.DB, a Args) error { return db.Model(&Item{ID: a.ID}).Update("sku", a.NewSKU).Error }},
 	{"rename by expression", false, func(db *gorm.DB, a Args) error {

@@ -164,11 +164,14 @@ func (k *Keeper) beat(declarations []*Declaration, declared []catalog.Item, outa
 			return false, err
 		}
 	}
+	lateStart := u.view.Now == 0
 	u.view = view
 	if resumed {
 		// The others may have written during the outage. Wait until each has
 		// beaten since, and so has repaired, or has been found gone.
-		u.outages, u.resumeAt = outages, view.Now
+		if u.outages, u.resumeAt = outages, view.Now; lateStart {
+			u.resumeAt += startWait.Microseconds() // those that started beside it are not on the roll yet
+		}
 	} else if view.Applied >= u.resumeAt {
 		u.resumeAt = 0
 	}

@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -135,7 +136,7 @@ func TestCluster(t *testing.T) {
 
 func TestSentinelFailover(t *testing.T) {
 	master, client := servers.Sentinel(t)
-	survive(t, client, false, func() { master.Kill(); time.Sleep(phase) })
+	survive(t, client, true, func() { master.Kill(); time.Sleep(phase) })
 }
 
 func TestStartWhileRedisIsDown(t *testing.T) {
@@ -144,10 +145,12 @@ func TestStartWhileRedisIsDown(t *testing.T) {
 	f := newFleet(t, clientsOf(s.Addr))
 	f.history.Run(f.caches, 1, func() bool { return f.history.Ops.Load() < 300 })
 	s.Restart()
-	go f.history.Run(f.caches, 1, f.more)
+	var load sync.WaitGroup
+	load.Go(func() { f.history.Run(f.caches, 1, f.more) })
 	f.awaitRecovery()
 	f.ban("203.0.113.1")
 	f.stop.Store(true)
+	load.Wait()
 	f.history.Verify(t)
 	for i, guard := range f.guards {
 		cachetest.Check(t, errors.Join(guard.Close(), f.caches[i].Cache.Close(), f.clients[i].Close()))

@@ -31,13 +31,16 @@ func TestLivePage(t *testing.T) {
 	ctx, cancel = chromedp.NewContext(ctx)
 	defer cancel()
 
-	do := func(actions ...chromedp.Action) { t.Helper(); cachetest.Check(t, chromedp.Run(ctx, actions...)) }
-	holds := func(script string) (ok bool) { do(chromedp.Evaluate(script, &ok)); return ok }
+	do := func(steps ...chromedp.Action[chromedp.Void]) {
+		t.Helper()
+		cachetest.Check(t, chromedp.Do(ctx, steps...))
+	}
+	holds := func(script string) bool { return cachetest.Must(chromedp.Run(ctx, chromedp.Evaluate[bool](script))) }
 	shows := func(id, pattern string) {
 		t.Helper()
 		servertest.Eventually(t, id+" shows "+pattern, func() bool {
-			var text string
-			do(chromedp.Evaluate(`document.getElementById("`+id+`").innerText`, &text), chromedp.Sleep(50*time.Millisecond))
+			do(chromedp.Sleep(50 * time.Millisecond))
+			text := cachetest.Must(chromedp.Run(ctx, chromedp.Evaluate[string](`document.getElementById("`+id+`").innerText`)))
 			return regexp.MustCompile(pattern).MatchString(text)
 		})
 	}
@@ -75,8 +78,7 @@ func TestLivePage(t *testing.T) {
 		t.Errorf("after the unban the user got %d", status)
 	}
 	if *screenshot != "" {
-		var png []byte
-		do(chromedp.FullScreenshot(&png, 100))
+		png := cachetest.Must(chromedp.Run(ctx, chromedp.FullScreenshot(100)))
 		cachetest.Check(t, os.WriteFile(*screenshot, png, 0o600))
 	}
 	ban("nobody", "", "")
