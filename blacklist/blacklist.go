@@ -10,8 +10,10 @@ import (
 	"iter"
 	"log/slog"
 	"maps"
+	"math"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gaissmai/bart"
@@ -26,7 +28,7 @@ import (
 var ErrNotStored = errors.New("blacklist: in force on this instance only, until Redis is back")
 
 // Permanent is the duration of a ban that does not end.
-const Permanent time.Duration = 0
+const Permanent time.Duration = math.MaxInt64
 
 const (
 	maxReason  = 1024
@@ -55,7 +57,8 @@ type Blacklist struct {
 	onUnban      func(Subject)
 	log          *slog.Logger
 	counts       counts
-	importing    sync.Mutex // one change of the lists at a time; checks never take it
+	loggedAt     atomic.Int64 // Unix seconds of the last line about an automatic ban
+	importing    sync.Mutex   // one change of the lists at a time; checks never take it
 
 	stop        context.CancelFunc
 	running     sync.WaitGroup
@@ -161,8 +164,8 @@ func (b *Blacklist) allowed(s Subject) bool {
 // Ban bans s for a duration, or for good with Permanent, replacing any ban of
 // the same subject. With ErrNotStored the returned ban is in force here.
 func (b *Blacklist) Ban(ctx context.Context, s Subject, duration time.Duration, reason string) (Ban, error) {
-	if duration < 0 {
-		return Ban{}, fmt.Errorf("blacklist: duration %v is negative", duration)
+	if duration <= 0 {
+		return Ban{}, fmt.Errorf("blacklist: duration %v must be positive, or Permanent", duration)
 	}
 	if len(reason) > maxReason {
 		return Ban{}, fmt.Errorf("blacklist: the reason has %d bytes, more than %d", len(reason), maxReason)
@@ -183,11 +186,12 @@ func (b *Blacklist) Ban(ctx context.Context, s Subject, duration time.Duration, 
 // takes the subject off imported lists, until they are imported again. A wider
 // ban that covers the subject stays.
 func (b *Blacklist) Unban(ctx context.Context, s Subject) error {
+	_, wasBanned := b.mirror.check(s)
 	err := b.put(ctx, s, record{kind: lifted, until: time.Now().Add(liftMemory).UnixMilli()})
 	if err != nil && !errors.Is(err, ErrNotStored) {
 		return err
 	}
-	b.log.Info("ginshield: ban lifted", "subject", s.String())
+	b.log.Info("ginshield: ban lifted", "subject", s.String(), "was_banned", wasBanned)
 	return cmp.Or(err, b.delist(s))
 }
 
@@ -217,14 +221,17 @@ func (b *Blacklist) prepareLift(s Subject, r record) {
 }
 
 func (b *Blacklist) announce(ban Ban) {
-	level := slog.LevelInfo
-	if ban.Automatic {
-		level = slog.LevelDebug // a botnet could otherwise write the log
-		b.counts.automatic.Add(1)
-	} else {
-		b.counts.manual.Add(1)
+	until := "permanent"
+	if !ban.Until.IsZero() {
+		until = ban.Until.Format(time.RFC3339)
 	}
-	b.log.Log(context.Background(), level, "ginshield: banned", "subject", ban.Subject.String(), "until", ban.Until, "reason", ban.Reason)
+	if !ban.Automatic {
+		b.counts.manual.Add(1)
+		b.log.Info("ginshield: banned", "subject", ban.Subject.String(), "until", until, "reason", ban.Reason)
+	} else if total, now := b.counts.automatic.Add(1), time.Now().Unix(); b.loggedAt.Swap(now) != now {
+		// One line a second at most, or a botnet would write the log.
+		b.log.Info("ginshield: banned automatically", "subject", ban.Subject.String(), "until", until, "reason", ban.Reason, "so_far", total)
+	}
 	if b.onBan != nil {
 		b.onBan(ban)
 	}

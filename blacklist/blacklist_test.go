@@ -288,7 +288,7 @@ func TestLargeListIsSharedAndCheckedWithoutAllocation(t *testing.T) {
 	rdb := servertest.Client(t, servertest.AnyRedis(t))
 	var list strings.Builder
 	for i := range 50_000 {
-		fmt.Fprintf(&list, "10.%d.%d.1\n", i>>8, i&255)
+		fmt.Fprintf(&list, "10.%d.%d.1/%d\n", i>>8, i&255, 31+i%2)
 	}
 	var hooks atomic.Int64
 	a := open(t, rdb, Options{OnBan: func(Ban) { hooks.Add(1) }})

@@ -16,7 +16,7 @@ import (
 )
 
 // ErrTooLarge is returned by Import for more than 2,000,000 entries or 128 MiB.
-var ErrTooLarge = netlist.ErrTooLarge
+var ErrTooLarge = errors.New("blacklist: nothing imported: the list is over 2,000,000 entries or 128 MiB")
 
 // Every source adds a table to each check.
 const maxSources = 32
@@ -36,6 +36,9 @@ func (b *Blacklist) Import(ctx context.Context, source string, r io.Reader) (int
 	b.importing.Lock()
 	defer b.importing.Unlock()
 	networks, err := netlist.Parse(r)
+	if errors.Is(err, netlist.ErrTooLarge) {
+		return 0, ErrTooLarge
+	}
 	if err = errors.Join(err, ctx.Err()); err != nil {
 		return 0, fmt.Errorf("blacklist: nothing imported: %w", err)
 	}

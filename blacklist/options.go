@@ -2,6 +2,7 @@ package blacklist
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"log/slog"
 	"time"
@@ -22,7 +23,8 @@ type Options struct {
 	OnBan func(Ban)
 
 	// OnUnban is called on every connected instance, just before a lift takes
-	// effect there. Default: none.
+	// effect there: the moment to forget what it holds against the subject.
+	// Default: none.
 	OnUnban func(Subject)
 
 	// Prefix starts every Redis key. Default: "ginshield".
@@ -63,6 +65,9 @@ type AutoBan struct {
 }
 
 func (a AutoBan) resolve() (AutoBan, error) {
+	if a.Strikes == 0 && a != (AutoBan{}) {
+		return a, errors.New("option AutoBan: Strikes is 0, so its other fields would do nothing")
+	}
 	a.Window = cmp.Or(a.Window, time.Minute)
 	a.Duration = cmp.Or(a.Duration, min(10*time.Minute, cmp.Or(a.MaxDuration, time.Hour)))
 	a.MaxDuration = cmp.Or(a.MaxDuration, max(24*time.Hour, a.Duration))

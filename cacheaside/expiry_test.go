@@ -154,7 +154,7 @@ func TestEntriesFilledTogetherExpireSpreadOut(t *testing.T) {
 	const rows, ttl = 10_000, 1000 * time.Minute
 	w := onRedis(t, rows)
 	n := w.node(defaults, cacheaside.Policy{TTL: ttl})
-	want(t, "warmed", must(n.Warm(t.Context(), cacheaside.WarmUp[int64]{Keys: ids(1, rows)})), rows)
+	want(t, "warmed", must(n.Warm(t.Context(), cacheaside.WarmUp[int64]{Keys: upTo(rows)})), rows)
 	var tenths [10]int
 	left := must(w.redis.Eval(t.Context(), `local ttls = {} for i, key in ipairs(redis.call('keys', '*:e:*')) do ttls[i] = redis.call('ttl', key) end return ttls`, nil).Int64Slice())
 	for _, seconds := range left {
@@ -195,7 +195,7 @@ func TestWarm(t *testing.T) {
 		want(t, "the row written meanwhile", n.stock(1500), 7)
 
 		ctx, cancel := context.WithCancel(t.Context())
-		found, err := n.Warm(ctx, cacheaside.WarmUp[int64]{Keys: ids(1, 800), Progress: func(int, int) { cancel() }})
+		found, err := n.Warm(ctx, cacheaside.WarmUp[int64]{Keys: upTo(800), Progress: func(int, int) { cancel() }})
 		want(t, "cancelled after one batch", found == 500 && errors.Is(err, context.Canceled), true)
 	})
 }

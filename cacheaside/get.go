@@ -158,7 +158,7 @@ func (l *Lookup[V, K]) prepare(r *read[V, K], filterAlone bool) bool {
 func (l *Lookup[V, K]) readStore(reads []*read[V, K]) {
 	n := len(l.shared) + 2*len(reads) + 1
 	buffer := make([]string, 2*n)
-	keys, values := append(buffer[:0:n], l.shared...), buffer[n:]
+	keys, values := buffer[:copy(buffer, l.shared):n], buffer[n:]
 	suspects := false
 	for _, r := range reads {
 		keys, suspects = append(keys, r.tokenKey, r.entryKey), suspects || r.suspect

@@ -55,12 +55,12 @@ func TestColdKeyCostsOneQueryOnEightInstances(t *testing.T) {
 }
 
 func TestLoadThatOutlastsItsLeaseIsStillOneLoad(t *testing.T) {
-	w, opts := onRedis(t, 3), cacheaside.Options{LockLease: 450 * time.Millisecond}
+	w, opts := onRedis(t, 3), cacheaside.Options{LockTTL: 450 * time.Millisecond}
 	a, b := w.node(opts, plain), w.node(opts, plain)
 	held, release := w.holdNextQuery()
 	first := later(func() int64 { return a.stock(1) })
 	<-held
-	ctx, cancel := context.WithTimeout(t.Context(), 5*opts.LockLease)
+	ctx, cancel := context.WithTimeout(t.Context(), 5*opts.LockTTL)
 	defer cancel()
 	if _, err := b.Get(ctx, 1); !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("a waiter that gives up got %v", err)
@@ -71,7 +71,7 @@ func TestLoadThatOutlastsItsLeaseIsStillOneLoad(t *testing.T) {
 }
 
 func TestAnotherInstanceTakesOverADeadHoldersLock(t *testing.T) {
-	w, opts := onRedis(t, 3), cacheaside.Options{LockLease: 200 * time.Millisecond}
+	w, opts := onRedis(t, 3), cacheaside.Options{LockTTL: 200 * time.Millisecond}
 	survivor := w.node(opts, plain)
 	w.redis = servertest.Client(t, w.redis.Options().Addr)
 	doomed := w.node(opts, plain)
@@ -105,7 +105,7 @@ func TestFailedLoadReachesItsWaitersAndCachesNothing(t *testing.T) {
 	for name, fail := range map[string]func() error{"error": func() error { return broken }, "panic": func() error { panic(broken) }} {
 		t.Run(name, func(t *testing.T) {
 			onEither(t, 1, func(t *testing.T, w *world) {
-				_, cache := w.open(cacheaside.Options{LockLease: time.Hour}) // so a lock that is not freed hangs the test
+				_, cache := w.open(cacheaside.Options{LockTTL: time.Hour}) // so a lock that is not freed hangs the test
 				var calls atomic.Int64
 				var lookup *cacheaside.Lookup[int, int]
 				started := make(chan struct{})
@@ -198,10 +198,10 @@ func TestGetManyTakesOneQueryAndOneRoundTrip(t *testing.T) {
 	w := onRedis(t, 100)
 	n := w.node(defaults, plain)
 	n.stock(5)
-	want(t, "rows", len(must(n.GetMany(t.Context(), append(ids(1, 120), 5, 6)))), 100)
+	want(t, "rows", len(must(n.GetMany(t.Context(), append(upTo(120), 5, 6)))), 100)
 	want(t, "queries", w.queries.Load(), 2)
 	check(t, w.redis.ConfigResetStat(t.Context()).Err())
-	want(t, "stock", must(n.GetMany(t.Context(), ids(1, 120)))[77].Stock, 77)
+	want(t, "stock", must(n.GetMany(t.Context(), upTo(120)))[77].Stock, 77)
 	want(t, "queries", w.queries.Load(), 2)
 	stats := must(w.redis.Info(t.Context(), "commandstats").Result())
 	// The follower's heartbeat is an MGET too, at most every 200 ms.

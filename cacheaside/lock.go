@@ -13,7 +13,7 @@ import (
 // and whoever waits for a lock has given its slot back.
 func (l *Lookup[V, K]) run(b *batch[K]) {
 	opts := l.cache.opts
-	deadline := time.Now().Add(opts.LoadWait + opts.LoadTimeout + opts.LockLease)
+	deadline := time.Now().Add(opts.LoadWait + opts.LoadTimeout + opts.LockTTL)
 	var waiting []*flight[K]
 	for first := true; first || len(waiting) > 0; first = false {
 		release, err := func() {}, error(nil)
@@ -70,7 +70,7 @@ func (l *Lookup[V, K]) attempt(who caller, flights []*flight[K], release func())
 	l.unlock(answered, owner, nil)
 	l.land(answered...)
 	if len(mine) > 0 {
-		stopRenewal := store.Renew(l.keeper.Store, l.renewals(mine, owner), l.cache.opts.LockLease)
+		stopRenewal := store.Renew(l.keeper.Store, l.renewals(mine, owner), l.cache.opts.LockTTL)
 		cacheable := l.load(who, mine, stopRenewal)
 		release()
 		fills := l.fills(mine, cacheable)
@@ -90,7 +90,7 @@ func (l *Lookup[V, K]) readStamps(flights []*flight[K]) {
 	}
 	for _, f := range flights {
 		f.stamp, f.holding = stamp{}, false
-		ops = append(ops, store.Op{Verb: store.Add, Key: f.tokenKey, Value: keytext.Random(), TTL: l.cache.opts.LockLease})
+		ops = append(ops, store.Op{Verb: store.Add, Key: f.tokenKey, Value: keytext.Random(), TTL: l.cache.opts.LockTTL})
 	}
 	if !l.caching() || l.keeper.Store.Apply(ops) != nil {
 		return
@@ -118,7 +118,7 @@ func (l *Lookup[V, K]) stampsIn(ops []store.Op) []stamp {
 // takeLocks tries each flight's lock and then reads its entry. The lock's name
 // holds the stamp, so after an invalidation nobody waits for the older load.
 func (l *Lookup[V, K]) takeLocks(flights []*flight[K], owner string) (entries []string) {
-	lease := l.cache.opts.LockLease
+	lease := l.cache.opts.LockTTL
 	var ops []store.Op
 	for _, f := range flights {
 		if f.stamp != (stamp{}) {
@@ -162,8 +162,8 @@ func (l *Lookup[V, K]) renewals(flights []*flight[K], owner string) (ops []store
 	for _, f := range flights {
 		if f.holding {
 			ops = append(ops,
-				store.Op{Verb: store.Extend, Key: f.lock, Value: owner, TTL: l.cache.opts.LockLease},
-				store.Op{Verb: store.Extend, Key: f.tokenKey, Value: f.stamp.key, TTL: l.cache.opts.LockLease})
+				store.Op{Verb: store.Extend, Key: f.lock, Value: owner, TTL: l.cache.opts.LockTTL},
+				store.Op{Verb: store.Extend, Key: f.tokenKey, Value: f.stamp.key, TTL: l.cache.opts.LockTTL})
 		}
 	}
 	return ops
@@ -197,7 +197,7 @@ func (l *Lookup[V, K]) unlockLater(flights []*flight[K], owner string) {
 	if len(ops) == 0 {
 		return
 	}
-	expiry := time.Now().Add(l.cache.opts.LockLease)
+	expiry := time.Now().Add(l.cache.opts.LockTTL)
 	l.keeper.Go(func(stop <-chan struct{}) {
 		for l.keeper.Store.Apply(ops) != nil && time.Now().Before(expiry) {
 			select {

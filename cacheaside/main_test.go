@@ -140,8 +140,8 @@ func later[T any](work func() T) <-chan T {
 	return result
 }
 
-func ids(from, to int64) (ids []int64) {
-	for id := from; id <= to; id++ {
+func upTo(to int64) (ids []int64) {
+	for id := int64(1); id <= to; id++ {
 		ids = append(ids, id)
 	}
 	return ids

@@ -23,9 +23,9 @@ type Options struct {
 	// LoadTimeout ends a load's context. Default: 30 s.
 	LoadTimeout time.Duration
 
-	// LockLease is how long a dead instance's lock holds up a key. A live
+	// LockTTL is how long a dead instance's lock holds up a key. A live
 	// instance renews its locks. Default: 3 s.
-	LockLease time.Duration
+	LockTTL time.Duration
 
 	// MaxValueBytes is the largest encoded value that is cached. A larger one is
 	// served all the same. Default: 512 KiB.
@@ -56,7 +56,7 @@ func (o Options) resolve() (Options, error) {
 	o.MaxLoads = cmp.Or(o.MaxLoads, 16)
 	o.LoadWait = cmp.Or(o.LoadWait, 5*time.Second)
 	o.LoadTimeout = cmp.Or(o.LoadTimeout, 30*time.Second)
-	o.LockLease = cmp.Or(o.LockLease, 3*time.Second)
+	o.LockTTL = cmp.Or(o.LockTTL, 3*time.Second)
 	o.MaxValueBytes = cmp.Or(o.MaxValueBytes, 512<<10)
 	o.MaxBytes = cmp.Or(o.MaxBytes, 128<<20)
 	switch {
@@ -64,8 +64,8 @@ func (o Options) resolve() (Options, error) {
 		return o, fmt.Errorf("options MaxLoads %d, MaxValueBytes %d and MaxBytes %d: must not be negative", o.MaxLoads, o.MaxValueBytes, o.MaxBytes)
 	case o.LoadWait < 0 || o.LoadTimeout < 0:
 		return o, fmt.Errorf("options LoadWait %v and LoadTimeout %v: must not be negative", o.LoadWait, o.LoadTimeout)
-	case o.LockLease < 30*time.Millisecond:
-		return o, fmt.Errorf("option LockLease %v: must be at least 30ms", o.LockLease)
+	case o.LockTTL < 30*time.Millisecond:
+		return o, fmt.Errorf("option LockTTL %v: must be at least 30ms", o.LockTTL)
 	}
 	return o, nil
 }

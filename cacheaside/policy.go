@@ -129,6 +129,11 @@ func (p Policy) resolve() (Policy, error) {
 		p.HotKeys = cmp.Or(p.HotKeys, 100)
 	}
 	var err error
+	p.Bloom, err = p.Bloom.resolve()
+	return p, cmp.Or(p.validate(keepsStale), err)
+}
+
+func (p Policy) validate(keepsStale bool) (err error) {
 	switch {
 	case p.TTL < time.Millisecond || p.NullTTL < time.Millisecond:
 		err = fmt.Errorf("policy: TTL %v and NullTTL %v must be at least 1ms", p.TTL, p.NullTTL)
@@ -142,10 +147,8 @@ func (p Policy) resolve() (Policy, error) {
 		err = fmt.Errorf("policy: Near %d with NearBytes %d: want NearOff, NearHot or NearAll, and a positive size", p.Near, p.NearBytes)
 	case p.HotKeys < 0 || p.HotKeys > 10_000:
 		err = fmt.Errorf("policy: HotKeys %d must be between 0 and 10,000", p.HotKeys)
-	default:
-		p.Bloom, err = p.Bloom.resolve()
 	}
-	return p, err
+	return err
 }
 
 func (b Bloom) resolve() (Bloom, error) {

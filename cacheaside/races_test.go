@@ -185,7 +185,7 @@ func TestUncachedTablesCostNothing(t *testing.T) {
 func TestHitRateUnderSingleRowWrites(t *testing.T) {
 	const rows = 10_000
 	n := inProcess(t, rows).node(defaults, filtered)
-	must(n.Warm(t.Context(), cacheaside.WarmUp[int64]{Keys: ids(1, rows)}))
+	must(n.Warm(t.Context(), cacheaside.WarmUp[int64]{Keys: upTo(rows)}))
 	random := rand.New(rand.NewPCG(1, 2))
 	for range 5 * rows {
 		if id := 1 + random.Int64N(rows); random.IntN(100) < 5 {
@@ -203,7 +203,7 @@ func TestHitRateUnderSingleRowWrites(t *testing.T) {
 
 func TestInvalidateCoversOutsideWrites(t *testing.T) {
 	f := cachetest.NewFleet(t, cachetest.SQLite, 5, gorm.Config{}, gorm.Config{})
-	keys := cachetest.Keys{IDs: ids(1, 20), SKUs: []string{"p1", "new", "renamed"}}
+	keys := cachetest.Keys{IDs: upTo(20), SKUs: []string{"p1", "new", "renamed"}}
 	check(t, f.Compare(keys))
 	check(t, errors.Join(f.Truth.Model(&item{ID: 1}).Update("sku", "renamed").Error, f.Truth.Create(&item{ID: 9, SKU: "new", Category: "fresh"}).Error))
 	if f.Compare(keys) == nil {
@@ -228,7 +228,7 @@ func TestInvalidateCoversOutsideWrites(t *testing.T) {
 func TestCorruptEntriesAreRepairedAndCounted(t *testing.T) {
 	w := onRedis(t, 5)
 	n, ctx := w.node(defaults, plain), t.Context()
-	must(n.GetMany(ctx, ids(1, 5)))
+	must(n.GetMany(ctx, upTo(5)))
 	key := func(id string) string { return servertest.Keys(t, w.redis, "*:e:*:"+id+"}")[0] }
 	check(t, errors.Join(
 		w.redis.SetRange(ctx, key("1"), 80, "damage").Err(),

@@ -14,6 +14,7 @@ const warmBatch = 500
 
 // WarmUp says which keys Warm loads: those in Keys, and those of the rows that Scope selects.
 type WarmUp[K comparable] struct {
+	// Keys are loaded in order. Default: none.
 	Keys []K
 
 	// Scope narrows, orders and limits the model's table. It is for ByID and

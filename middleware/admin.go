@@ -1,18 +1,20 @@
 package middleware
 
 import (
+	"bufio"
 	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"strconv"
-	"time"
 
 	"github.com/gin-gonic/gin"
 
 	"github.com/ginshield/ginshield/blacklist"
 	"github.com/ginshield/ginshield/internal/netlist"
+	"github.com/ginshield/ginshield/internal/span"
 )
 
 const (
@@ -21,12 +23,14 @@ const (
 )
 
 // MountAdmin adds the operator's routes. They have no authentication of their
-// own: mount them on a group that has yours.
+// own: mount them on a group that has yours. Do it before router.Use adds
+// Blacklist, or a ban of your own address locks you out.
 //
 //	GET    /bans?limit=&cursor=   {"bans": [...], "next": cursor}
 //	POST   /bans                  {"subject", "duration", "reason"}
 //	DELETE /bans?subject=         lifts a ban, and an IPv6 client's whole network
 //	POST   /bans/import?source=   a blocklist as the body
+//	DELETE /bans/import?source=   removes an imported list
 //	GET    /bans/export?source=
 //	POST   /limits/reset          {"rule", "subject", "key"}
 //	GET    /limits/stats          see Stats
@@ -35,6 +39,7 @@ func (g *Guard) MountAdmin(group gin.IRoutes) {
 	group.POST("/bans", g.addBan)
 	group.DELETE("/bans", g.liftBan)
 	group.POST("/bans/import", g.importBans)
+	group.DELETE("/bans/import", func(c *gin.Context) { g.replaceList(c, http.NoBody) })
 	group.GET("/bans/export", g.exportBans)
 	group.POST("/limits/reset", g.resetBucket)
 	group.GET("/limits/stats", func(c *gin.Context) { c.JSON(http.StatusOK, g.Stats()) })
@@ -79,9 +84,9 @@ func (g *Guard) addBan(c *gin.Context) {
 	}
 	duration := blacklist.Permanent
 	if body.Duration != "" {
-		var err error
-		if duration, err = time.ParseDuration(body.Duration); err != nil || duration <= 0 {
-			problem(c, http.StatusBadRequest, fmt.Sprintf("duration %.40q: want one such as 90s, 15m or 48h, or none for a permanent ban", body.Duration))
+		var valid bool
+		if duration, valid = span.Parse(body.Duration); !valid || duration <= 0 {
+			problem(c, http.StatusBadRequest, fmt.Sprintf("duration %.40q: want one such as 90s, 15m or 7d, or none for a permanent ban", body.Duration))
 			return
 		}
 	}
@@ -111,11 +116,18 @@ func (g *Guard) liftBan(c *gin.Context) {
 }
 
 func (g *Guard) importBans(c *gin.Context) {
+	body := bufio.NewReader(c.Request.Body)
 	if c.Request.ContentLength > netlist.MaxBytes {
 		g.failed(c, blacklist.ErrTooLarge)
-		return
+	} else if _, err := body.Peek(1); err != nil { // as from a download that failed
+		problem(c, http.StatusBadRequest, "the body is empty; to remove a list, use DELETE")
+	} else {
+		g.replaceList(c, body)
 	}
-	if count, err := g.bans.Import(c.Request.Context(), cmp.Or(c.Query("source"), "default"), c.Request.Body); !g.failed(c, err) {
+}
+
+func (g *Guard) replaceList(c *gin.Context, list io.Reader) {
+	if count, err := g.bans.Import(c.Request.Context(), cmp.Or(c.Query("source"), "default"), list); !g.failed(c, err) {
 		c.JSON(http.StatusOK, map[string]int{"imported": count})
 	}
 }
@@ -176,10 +188,6 @@ func (g *Guard) failed(c *gin.Context, err error) bool {
 }
 
 func problem(c *gin.Context, status int, detail string) {
-	c.Header("Content-Type", problemType)
-	c.AbortWithStatusJSON(status, struct {
-		Title  string `json:"title"`
-		Status int    `json:"status"`
-		Detail string `json:"detail"`
-	}{http.StatusText(status), status, detail})
+	c.Abort()
+	c.Data(status, problemType, problemBody(status, detail))
 }

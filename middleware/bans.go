@@ -29,7 +29,7 @@ func (g *Guard) refuseBanned(c *gin.Context, s blacklist.Subject) bool {
 	ban, banned := g.bans.Check(s)
 	if banned {
 		g.banned.Add(1)
-		refusal := Refusal{Status: http.StatusForbidden, Detail: "You are banned.", Ban: ban}
+		refusal := Refusal{Status: http.StatusForbidden, Detail: detailBanned, Ban: ban}
 		if !ban.Until.IsZero() {
 			refusal.RetryAfter = max(time.Until(ban.Until), 1)
 		}

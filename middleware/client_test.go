@@ -101,6 +101,9 @@ func TestUserIDs(t *testing.T) {
 			t.Errorf("%#v: got %q, %v", c.stored, got, err)
 		}
 	}
+	if _, err := userID(reflect.ValueOf(map[string]any{"sub": "ann"}), []string{"Subject"}); err == nil {
+		t.Error("a wrong map key went unnoticed")
+	}
 	for _, path := range [][]string{nil, {"Nope"}} {
 		if _, err := userID(reflect.ValueOf(claims{UID: id}), path); err == nil {
 			t.Errorf("path %q found an id", path)

@@ -229,20 +229,19 @@ func TestStrikes(t *testing.T) {
 	})
 }
 
-func (a app) admin(method, path, body string, status int, contains string) string {
+func (a app) admin(method, path, body string, status int, contains string) {
 	a.t.Helper()
 	r := a.do(method, "/admin"+path, body)
 	if r.Code != status || !strings.Contains(r.Body.String(), contains) {
 		a.t.Errorf("%s %s: got %d %s, want %d with %s", method, path, r.Code, r.Body, status, contains)
 	}
-	return r.Body.String()
 }
 
 func TestAdminRoutes(t *testing.T) {
 	inBubble(t, Options{Allowlist: []string{"9.9.9.9"}}, func(a app) {
 		a.route(a.Blacklist(), a.PerUser("api", ratelimit.PerHour(2)))
 		a.admin("GET", "/bans", "", 200, `{"bans":[]}`)
-		a.admin("POST", "/bans", `{"subject": "user:7", "duration": "1h", "reason": "spam"}`, 201, `"until":"2000-01-01T`)
+		a.admin("POST", "/bans", `{"subject": "user:7", "duration": "7d", "reason": "spam"}`, 201, `"until":"2000-01-0`)
 		a.admin("POST", "/bans", `{"subject": "9.0.0.0/8"}`, 201, `"9.0.0.0/8"`)
 		a.admin("POST", "/bans/import?source=drop", "9.1.1.1\n8.8.8.0/24\n", 200, `"imported":2`)
 		a.expect("user=7 ip=9.1.2.3 ip=9.9.9.9 ip=8.8.8.1 user=8 user=8 user=8", "403 403 200 403 200 200 429")
@@ -253,7 +252,7 @@ func TestAdminRoutes(t *testing.T) {
 		a.admin("DELETE", "/bans?subject=user:7", "", 204, "")
 		a.admin("POST", "/limits/reset", `{"rule": "api", "subject": "user:8"}`, 204, "")
 		a.expect("user=7 user=8", "200 200")
-		a.admin("GET", "/limits/stats", "", 200, `"banned":3`)
+		a.admin("GET", "/limits/stats", "", 200, `"refused_by_ban":3`)
 
 		a.admin("POST", "/bans", `{"subject": "nobody"}`, 400, "nobody")
 		a.admin("POST", "/bans", `{}`, 400, "subject")
@@ -262,7 +261,10 @@ func TestAdminRoutes(t *testing.T) {
 		a.admin("POST", "/bans/import", "1.1.1.1\nnope", 400, "line 2")
 		a.admin("GET", "/bans?limit=0", "", 400, "limit")
 		a.admin("POST", "/limits/reset", `{"rule": "nope", "key": "k"}`, 404, "nope")
-		a.expect("ip=1.1.1.1", "200")
+		a.admin("POST", "/bans/import?source=drop", "", 400, "empty")
+		a.expect("ip=1.1.1.1 ip=8.8.8.1", "200 403")
+		a.admin("DELETE", "/bans/import?source=drop", "", 200, "")
+		a.expect("ip=8.8.8.1", "200")
 	})
 }
 

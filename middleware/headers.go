@@ -85,9 +85,9 @@ func (g *Guard) describe(c *gin.Context, rule string, d ratelimit.Decision) {
 	h := c.Writer.Header()
 	switch g.headers {
 	case XRateLimit:
-		o.set(h, 0, "X-Ratelimit-Limit", strconv.Itoa(d.Limit.Burst))
-		o.set(h, 1, "X-Ratelimit-Remaining", strconv.Itoa(d.Remaining))
-		o.set(h, 2, "X-Ratelimit-Reset", strconv.Itoa(seconds(d.ResetAfter)))
+		o.set(h, 0, "X-Ratelimit-Limit", itoa(d.Limit.Burst))
+		o.set(h, 1, "X-Ratelimit-Remaining", itoa(d.Remaining))
+		o.set(h, 2, "X-Ratelimit-Reset", itoa(seconds(d.ResetAfter)))
 	case IETFDraft10:
 		// The quota is the burst, and the window the time in which all of it returns.
 		window := time.Duration(float64(d.Limit.Period) * float64(d.Limit.Burst) / float64(d.Limit.Rate))
@@ -101,6 +101,21 @@ func (g *Guard) describe(c *gin.Context, rule string, d ratelimit.Decision) {
 func (o *outcome) set(h http.Header, slot int, name, value string) {
 	o.values[slot] = value
 	h[name] = o.values[slot : slot+1 : slot+1]
+}
+
+// smallNumbers spares the usual header values their allocation.
+var smallNumbers = func() (text [10_001]string) {
+	for i := range text {
+		text[i] = strconv.Itoa(i)
+	}
+	return text
+}()
+
+func itoa(n int) string {
+	if n >= 0 && n < len(smallNumbers) {
+		return smallNumbers[n]
+	}
+	return strconv.Itoa(n)
 }
 
 // seconds rounds up, so that a client who waits that long is admitted.

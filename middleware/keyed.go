@@ -9,7 +9,8 @@ import (
 )
 
 // Keyed is a limit that a handler applies itself, for a key that it finds in
-// the request's body, such as the account of a login. Keys reach Redis only as
+// the request's body, such as the account of a login; for a key in the
+// headers, use a Rule with ByKey. Keys reach Redis only as
 // digests. A Keyed is safe for concurrent use.
 type Keyed struct {
 	guard  *Guard

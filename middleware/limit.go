@@ -61,7 +61,8 @@ func (g *Guard) Limit(rule Rule) gin.HandlerFunc {
 }
 
 // A bucket's key is the rule's name, the owner and any custom key, joined by
-// newlines. Names and owners hold none, so no two buckets share a key.
+// newlines. Names and users hold none, and an address has a fixed length, so no
+// two buckets share a key.
 func (g *Guard) bucketKey(c *gin.Context, rule *Rule, user blacklist.Subject, addr netip.Addr) string {
 	custom := ""
 	if rule.Key != nil {
@@ -79,8 +80,11 @@ func (g *Guard) bucketKey(c *gin.Context, rule *Rule, user blacklist.Subject, ad
 func joinKey(rule, owner, custom string) string { return rule + "\n" + owner + "\n" + custom }
 
 func (g *Guard) addressKey(rule string, addr netip.Addr, custom string) string {
-	var text [48]byte
-	return rule + "\n" + string(g.clients.network(addr).Addr().AppendTo(text[:0])) + "\n" + custom
+	if addr.Is6() {
+		addr = g.clients.network(addr).Addr()
+	}
+	raw := addr.As16() // formatting it would cost a flood a tenth of its time
+	return rule + "\n@" + string(raw[:]) + "\n" + custom
 }
 
 func (g *Guard) callerKey(rule *ruleState, s blacklist.Subject, custom string) string {
@@ -130,8 +134,8 @@ func (g *Guard) enforce(c *gin.Context, ask request) verdict {
 		ask.rule.allowed.Add(1)
 		return admitted
 	}
-	v := g.deny(c, ask, Refusal{Status: http.StatusTooManyRequests, Detail: "Too many requests.", RetryAfter: tightest.RetryAfter, Decision: tightest})
-	if v == turnedAway && !(tightest.Degraded && g.denyAll) {
+	v := g.deny(c, ask, Refusal{Status: http.StatusTooManyRequests, Detail: detailLimited, RetryAfter: tightest.RetryAfter, Decision: tightest})
+	if v == turnedAway && (!tightest.Degraded || !g.denyAll) {
 		return overLimit
 	}
 	return v

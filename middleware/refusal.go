@@ -1,8 +1,8 @@
 package middleware
 
 import (
+	"encoding/json"
 	"net/http"
-	"strconv"
 	"time"
 
 	"github.com/gin-gonic/gin"
@@ -34,7 +34,7 @@ func (g *Guard) refuse(c *gin.Context, r Refusal) {
 	o, h := outcomeOf(c), c.Writer.Header()
 	o.refused = true
 	if r.RetryAfter > 0 {
-		o.set(h, 3, "Retry-After", strconv.Itoa(seconds(r.RetryAfter)))
+		o.set(h, 3, "Retry-After", itoa(seconds(r.RetryAfter)))
 	}
 	c.Status(r.Status)
 	if g.onRefusal != nil {
@@ -42,8 +42,29 @@ func (g *Guard) refuse(c *gin.Context, r Refusal) {
 		return
 	}
 	o.set(h, 4, "Content-Type", problemType)
-	// Written by hand because this is the path that a flood takes. No part of it needs escaping.
-	_, _ = c.Writer.WriteString(`{"title":"` + http.StatusText(r.Status) + `","status":` + statusCodes[r.Status] + `,"detail":"` + r.Detail + `"}`)
+	body, common := commonProblems[r.Detail]
+	if !common {
+		body = problemBody(r.Status, r.Detail)
+	}
+	_, _ = c.Writer.Write(body) // the client may have gone
 }
 
-var statusCodes = [...]string{http.StatusForbidden: "403", http.StatusTooManyRequests: "429", http.StatusInternalServerError: "500"}
+const (
+	detailLimited = "Too many requests."
+	detailBanned  = "You are banned."
+)
+
+// commonProblems are encoded once, because a flood takes this path.
+var commonProblems = map[string][]byte{
+	detailLimited: problemBody(http.StatusTooManyRequests, detailLimited),
+	detailBanned:  problemBody(http.StatusForbidden, detailBanned),
+}
+
+func problemBody(status int, detail string) []byte {
+	body, _ := json.Marshal(struct { // strings and a number always encode
+		Title  string `json:"title"`
+		Status int    `json:"status"`
+		Detail string `json:"detail"`
+	}{http.StatusText(status), status, detail})
+	return body
+}

@@ -8,28 +8,28 @@ import (
 
 // Stats describes one instance since it started.
 type Stats struct {
-	Rules     map[string]RuleStats `json:"rules"`
-	Banned    int64                `json:"banned"` // requests refused by a ban
-	Limiter   ratelimit.Stats      `json:"limiter"`
-	Blacklist blacklist.Stats      `json:"blacklist"`
+	Rules        map[string]RuleStats `json:"rules"`
+	RefusedByBan int64                `json:"refused_by_ban"`
+	Limiter      ratelimit.Stats      `json:"limiter"`
+	Blacklist    blacklist.Stats      `json:"blacklist"`
 }
 
 // RuleStats counts the requests that one rule has decided.
 type RuleStats struct {
 	Allowed  int64 `json:"allowed"`
-	Denied   int64 `json:"denied"`
+	Refused  int64 `json:"refused"`
 	Shadowed int64 `json:"shadowed"` // let through only because the rule is a shadow
 }
 
 // Stats returns the current figures.
 func (g *Guard) Stats() Stats {
-	return Stats{Rules: g.ruleStats(), Banned: g.banned.Load(), Limiter: g.limiter.Stats(), Blacklist: g.bans.Stats()}
+	return Stats{Rules: g.ruleStats(), RefusedByBan: g.banned.Load(), Limiter: g.limiter.Stats(), Blacklist: g.bans.Stats()}
 }
 
 func (g *Guard) ruleStats() map[string]RuleStats {
 	stats := map[string]RuleStats{}
 	for name, s := range g.ruleStates() {
-		stats[name] = RuleStats{Allowed: s.allowed.Load(), Denied: s.refused.Load(), Shadowed: s.shadowed.Load()}
+		stats[name] = RuleStats{Allowed: s.allowed.Load(), Refused: s.refused.Load(), Shadowed: s.shadowed.Load()}
 	}
 	return stats
 }
@@ -39,7 +39,7 @@ func (g *Guard) metrics() []meter.Metric {
 		{Name: "requests", Help: "Requests decided, by rule.", Read: func(report meter.Report) {
 			for name, s := range g.ruleStats() {
 				report(s.Allowed, "rule", name, "result", "allowed")
-				report(s.Denied, "rule", name, "result", "denied")
+				report(s.Refused, "rule", name, "result", "refused")
 				report(s.Shadowed, "rule", name, "result", "shadowed")
 			}
 		}},

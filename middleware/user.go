@@ -3,9 +3,10 @@ package middleware
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"reflect"
 	"strconv"
-	"strings"
+	"sync"
 
 	"github.com/gin-gonic/gin"
 
@@ -17,16 +18,20 @@ import (
 // fmt.Stringer, or a pointer to one. For an id inside claims, path names the
 // struct fields or map keys that lead to it:
 //
-//	UserFromContext("claims", "Subject")
+//	UserFromContext("claims", "Subject") // a struct
+//	UserFromContext("claims", "sub")     // a map, such as jwt.MapClaims
 //
 // An absent or zero id is anonymous. So is a value that holds no id, which is
-// also reported through c.Error.
+// logged once through slog's default logger.
 func UserFromContext(key string, path ...string) func(*gin.Context) string {
+	var warn sync.Once
 	return func(c *gin.Context) string {
 		stored, _ := c.Get(key)
 		id, err := userID(reflect.ValueOf(stored), path)
 		if err != nil {
-			_ = c.Error(fmt.Errorf("middleware: user id under %q: %w", strings.Join(append([]string{key}, path...), "."), err))
+			warn.Do(func() {
+				slog.Warn("ginshield: no user id found, so such requests count as anonymous", "key", key, "error", err)
+			})
 		}
 		return id
 	}
@@ -70,7 +75,9 @@ func userID(v reflect.Value, path []string) (string, error) {
 
 func descend(v reflect.Value, name string) (reflect.Value, error) {
 	if v.Kind() == reflect.Map && v.Type().Key().Kind() == reflect.String {
-		return v.MapIndex(reflect.ValueOf(name).Convert(v.Type().Key())), nil
+		if inner := v.MapIndex(reflect.ValueOf(name).Convert(v.Type().Key())); inner.IsValid() || v.Len() == 0 {
+			return inner, nil
+		}
 	}
 	if v.Kind() == reflect.Struct {
 		if field, ok := v.Type().FieldByName(name); ok {
@@ -78,7 +85,7 @@ func descend(v reflect.Value, name string) (reflect.Value, error) {
 			return inner, nil
 		}
 	}
-	return reflect.Value{}, fmt.Errorf("%v has no field %q", v.Type(), name)
+	return reflect.Value{}, fmt.Errorf("%v has no field or key %q", v.Type(), name)
 }
 
 // userOf returns the signed-in user, or the zero Subject.

@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/ginshield/ginshield/internal/span"
 )
 
 // Limit describes a token bucket. It holds Burst tokens and regains Rate of
@@ -38,16 +40,7 @@ func PerHour(n int) Limit { return Limit{Rate: n, Period: time.Hour, Burst: n} }
 // PerDay returns a limit of n in 24 hours, with a burst of n.
 func PerDay(n int) Limit { return Limit{Rate: n, Period: day, Burst: n} }
 
-var (
-	limitSyntax = regexp.MustCompile(`^(\d+)\s*/\s*(.+?)(?:[\s,]+burst[\s=]+(\d+))?$`)
-	countOfUnit = regexp.MustCompile(`^(\d{0,5})\s*([a-z]+)$`)
-	units       = map[string]time.Duration{
-		"s": time.Second, "sec": time.Second, "secs": time.Second, "second": time.Second, "seconds": time.Second,
-		"m": time.Minute, "min": time.Minute, "mins": time.Minute, "minute": time.Minute, "minutes": time.Minute,
-		"h": time.Hour, "hr": time.Hour, "hrs": time.Hour, "hour": time.Hour, "hours": time.Hour,
-		"d": day, "day": day, "days": day,
-	}
-)
+var limitSyntax = regexp.MustCompile(`^(\d+)\s*/\s*(.+?)(?:[\s,]+burst[\s=]+(\d+))?$`)
 
 // ParseLimit reads a limit such as "100/s", "100 / minute", "20/15m" or
 // "100/m burst 20". Case does not matter.
@@ -61,7 +54,7 @@ func ParseLimit(text string) (Limit, error) {
 	if rateErr != nil || burstErr != nil {
 		return Limit{}, fmt.Errorf("ratelimit: limit %q: the number is too large", text)
 	}
-	period, ok := parsePeriod(parts[2])
+	period, ok := span.Parse(parts[2])
 	if !ok {
 		return Limit{}, fmt.Errorf("ratelimit: limit %q: unknown period %q, want s, m, h, d or a duration such as 15m", text, parts[2])
 	}
@@ -73,15 +66,6 @@ func ParseLimit(text string) (Limit, error) {
 		return Limit{}, fmt.Errorf("ratelimit: limit %q: %s", text, fault)
 	}
 	return limit, nil
-}
-
-func parsePeriod(text string) (time.Duration, bool) {
-	if parts := countOfUnit.FindStringSubmatch(text); parts != nil && units[parts[2]] != 0 {
-		count, err := strconv.Atoi(cmp.Or(parts[1], "1"))
-		return time.Duration(count) * units[parts[2]], err == nil
-	}
-	period, err := time.ParseDuration(text)
-	return period, err == nil
 }
 
 // Validate returns an error that names what is wrong with the limit, if anything.
@@ -110,15 +94,7 @@ func (l Limit) burst() int { return cmp.Or(l.Burst, l.Rate) }
 
 // String returns the form that ParseLimit reads.
 func (l Limit) String() string {
-	period := l.Period.String()
-	for _, unit := range []string{"s", "m", "h", "d"} {
-		if l.Period == units[unit] {
-			period = unit
-		} else if n := l.Period / units[unit]; n > 1 && n < 100_000 && l.Period%units[unit] == 0 {
-			period = strconv.Itoa(int(n)) + unit
-		}
-	}
-	text := strconv.Itoa(l.Rate) + "/" + period
+	text := strconv.Itoa(l.Rate) + "/" + span.Format(l.Period)
 	if l.burst() != l.Rate {
 		text += " burst " + strconv.Itoa(l.Burst)
 	}

@@ -9,17 +9,17 @@ import (
 // Stats describes one instance since it started.
 type Stats struct {
 	Allowed    int64 `json:"allowed"`
-	Denied     int64 `json:"denied"`
-	Fallbacks  int64 `json:"fallbacks"`   // decisions made without Redis
-	RedisCalls int64 `json:"redis_calls"` // calls of redis_rate
-	Keys       int   `json:"keys"`        // buckets and remembered answers in process
-	Degraded   bool  `json:"degraded"`    // Redis is unavailable now
+	Refused    int64 `json:"refused"`
+	Fallbacks  int64 `json:"fallbacks"` // decisions made without Redis
+	RedisCalls int64 `json:"redis_calls"`
+	Keys       int   `json:"keys"`     // buckets and remembered answers in process
+	Degraded   bool  `json:"degraded"` // Redis is unavailable now
 }
 
 // counts is striped so that cores do not fight over one cache line.
 type counts [16]struct {
-	allowed, denied, fallbacks atomic.Int64
-	_                          [40]byte
+	allowed, refused, fallbacks atomic.Int64
+	_                           [40]byte
 }
 
 func (c *counts) add(id uint64, d Decision) {
@@ -27,7 +27,7 @@ func (c *counts) add(id uint64, d Decision) {
 	if d.Allowed {
 		stripe.allowed.Add(1)
 	} else {
-		stripe.denied.Add(1)
+		stripe.refused.Add(1)
 	}
 	if d.Degraded {
 		stripe.fallbacks.Add(1)
@@ -39,7 +39,7 @@ func (l *Limiter) Stats() Stats {
 	s := Stats{Keys: l.local.states.Len()}
 	for i := range l.counts {
 		s.Allowed += l.counts[i].allowed.Load()
-		s.Denied += l.counts[i].denied.Load()
+		s.Refused += l.counts[i].refused.Load()
 		s.Fallbacks += l.counts[i].fallbacks.Load()
 	}
 	if l.shared != nil {
@@ -55,7 +55,7 @@ func (l *Limiter) metrics() []meter.Metric {
 		{Name: "limiter.decisions", Help: "Token bucket decisions.", Read: func(report meter.Report) {
 			s := l.Stats()
 			report(s.Allowed, "result", "allowed")
-			report(s.Denied, "result", "denied")
+			report(s.Refused, "result", "refused")
 		}},
 		{Name: "limiter.fallbacks", Help: "Decisions made without Redis.", Read: func(report meter.Report) {
 			report(l.Stats().Fallbacks)

@@ -88,8 +88,8 @@ function showRates(stats) {
 
 function showLayers({ guard, cache: { lookups } }) {
   const layers = [
-    ["Ban", guard.banned],
-    ["Limit", sum(guard.rules, "denied")],
+    ["Ban", guard.refused_by_ban],
+    ["Limit", sum(guard.rules, "refused")],
     ["Filter", sum(lookups, "filtered")],
     ["Null marker", sum(lookups, "null_hits")],
     ["Near cache", sum(lookups, "near_hits")],

@@ -125,7 +125,7 @@ var Forms = []Form{
 		return items(db).Where("sku = ?", a.SKU).Update("id", gorm.Expr("id + 1000")).Error
 	}},
 	{"soft delete by ids", false, func(db *gorm.DB, a Args) error { return db.Delete(&Item{}, []int64{a.ID, a.Other}).Error }},
-	{"soft delete by condition", false, func(db *gorm.DB, a Args) error { return db.Where("stock < ?", 3).Delete(&Item{}).Error }},
+	{"soft delete by condition", false, func(db *gorm.DB, _ Args) error { return db.Where("stock < ?", 3).Delete(&Item{}).Error }},
 	{"undelete", false, func(db *gorm.DB, _ Args) error {
 		return items(db.Unscoped()).Where("deleted_at IS NOT NULL").Update("deleted_at", nil).Error
 	}},

@@ -45,20 +45,8 @@ func (b *batch) finish(values []any, err error) {
 // send runs the batch. Its error is about the server, not about one command.
 func (l *Link) send(ctx context.Context, b *batch) ([]any, error) {
 	reads := l.readCmds(b.keys)
-	pipe := l.client.Pipeline()
-	all := append(b.cmds, reads...) //nolint:gocritic // b.cmds is not used again
-	for _, cmd := range all {
-		_ = pipe.Process(ctx, once{cmd}) // only queues
-	}
-	if _, err := pipe.Exec(ctx); err != nil {
-		if unhealthy(err) {
-			return nil, err
-		}
-		for _, cmd := range all {
-			if unhealthy(cmd.Err()) {
-				return nil, cmd.Err()
-			}
-		}
+	if err := l.exec(ctx, append(b.cmds, reads...)); err != nil {
+		return nil, err
 	}
 	if len(reads) == 0 {
 		return nil, nil
@@ -75,6 +63,27 @@ func (l *Link) send(ctx context.Context, b *batch) ([]any, error) {
 		values[i] = cmd.Val()
 	}
 	return values, nil
+}
+
+func (l *Link) exec(ctx context.Context, cmds []*redis.Cmd) (err error) {
+	if len(cmds) == 1 {
+		err = l.client.Process(ctx, once{cmds[0]})
+	} else {
+		pipe := l.client.Pipeline()
+		for _, cmd := range cmds {
+			_ = pipe.Process(ctx, once{cmd}) // only queues
+		}
+		_, err = pipe.Exec(ctx)
+	}
+	if err == nil || unhealthy(err) {
+		return err
+	}
+	for _, cmd := range cmds {
+		if unhealthy(cmd.Err()) {
+			return cmd.Err()
+		}
+	}
+	return nil
 }
 
 func (l *Link) readCmds(keys []string) []*redis.Cmd {

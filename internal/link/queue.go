@@ -26,9 +26,10 @@ type queue struct {
 	wake   chan struct{}
 	flying [lanes]atomic.Pointer[batch]
 
-	mu      sync.Mutex // guards waiting, the batches in it, and ended
-	waiting []*batch
-	ended   bool
+	mu       sync.Mutex // guards the fields below, and the batches that wait
+	waiting  []*batch
+	ended    bool
+	lastKeys int // in the last batch, as a guess at the next one's size
 }
 
 func newQueue(period context.Context, l *Link) *queue {
@@ -79,7 +80,7 @@ func (q *queue) get(keys, values []string) error {
 	positions := make([]int, 0, 8)
 	b, err := q.join(func(b *batch) {
 		if b.index == nil {
-			b.index = make(map[string]int)
+			b.index, b.keys = make(map[string]int, q.lastKeys), make([]string, 0, max(q.lastKeys, len(keys)))
 		}
 		for _, key := range keys {
 			positions = append(positions, b.position(key))
@@ -100,6 +101,7 @@ func (q *queue) next(lane int) *batch {
 	var b *batch
 	if len(q.waiting) > 0 {
 		b = q.waiting[0]
+		q.lastKeys = len(b.keys)
 		q.waiting = append(q.waiting[:0], q.waiting[1:]...)
 	}
 	q.flying[lane].Store(b)

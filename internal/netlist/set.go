@@ -13,15 +13,19 @@ import (
 const (
 	chunkEntries = 8192
 	// A table of more entries than this outgrows the processor's caches.
-	largeSet = 20_000
+	largeTable = 20_000
 )
 
 // Set is an immutable set of networks. It is safe for concurrent use.
 type Set struct {
 	chunks []string // sorted entries: a length byte, the address, the prefix length
-	table  bart.Lite
-	// touched has a bit for each IPv4 /24 that a large set overlaps. It answers
-	// for most addresses with one memory access, where the table takes several.
+	size   int
+
+	// In a large table a lookup takes several trips to main memory. So single
+	// IPv4 addresses, the bulk of large lists, are kept where it takes one.
+	singles addressSet
+	table   bart.Lite // the other entries
+	// touched has a bit for each IPv4 /24 that a large table overlaps.
 	touched *[1 << 18]uint64
 }
 
@@ -64,18 +68,27 @@ func cutEntry(chunk string) (network netip.Prefix, rest string) {
 	return network, chunk[end:]
 }
 
+func isSingle(network netip.Prefix) bool {
+	return network.Bits() == 32 && network.Addr().Is4() && !network.Addr().IsUnspecified()
+}
+
 func (s *Set) index() {
+	var singles []uint32
 	for network := range s.All() {
-		s.table.Insert(network)
+		if s.size++; isSingle(network) {
+			singles = append(singles, number(network.Addr()))
+		} else {
+			s.table.Insert(network)
+		}
 	}
-	if s.Len() < largeSet {
+	if s.singles = newAddressSet(singles); s.table.Size4() < largeTable {
 		return
 	}
 	s.touched = new([1 << 18]uint64)
 	var next uint32 // entries are sorted, so blocks before this one are done
 	for network := range s.All() {
-		if network.Addr().Is4() {
-			first := blockOf(network.Addr())
+		if network.Addr().Is4() && !isSingle(network) {
+			first := number(network.Addr()) >> 8
 			end := first + 1<<max(24-network.Bits(), 0)
 			for next = max(next, first); next < end; next++ {
 				s.touched[next/64] |= 1 << (next % 64)
@@ -84,16 +97,16 @@ func (s *Set) index() {
 	}
 }
 
-func blockOf(addr netip.Addr) uint32 {
+func number(addr netip.Addr) uint32 {
 	four := addr.As4()
-	return binary.BigEndian.Uint32(four[:]) >> 8
+	return binary.BigEndian.Uint32(four[:])
 }
 
 // Chunks returns the set's stored form, in pieces of at most 144 KiB.
 func (s *Set) Chunks() []string { return s.chunks }
 
 // Len counts the networks.
-func (s *Set) Len() int { return s.table.Size() }
+func (s *Set) Len() int { return s.size }
 
 // All yields the networks in order.
 func (s *Set) All() iter.Seq[netip.Prefix] {
@@ -111,9 +124,11 @@ func (s *Set) All() iter.Seq[netip.Prefix] {
 
 // Covering returns the narrowest entry that contains network.
 func (s *Set) Covering(network netip.Prefix) (netip.Prefix, bool) {
-	addr := network.Addr()
-	if s.touched != nil && addr.Is4() {
-		if block := blockOf(addr); s.touched[block/64]&(1<<(block%64)) == 0 {
+	if isSingle(network) && s.singles.has(number(network.Addr())) {
+		return network, true
+	}
+	if s.touched != nil && network.Addr().Is4() {
+		if block := number(network.Addr()) >> 8; s.touched[block/64]&(1<<(block%64)) == 0 {
 			return netip.Prefix{}, false
 		}
 	}

@@ -60,7 +60,7 @@ func LoadOf(ctx context.Context) *Load {
 func (l *Load) Reads(tables []string) error {
 	for _, table := range tables {
 		if l.Tables != nil && !slices.Contains(l.Tables, table) {
-			err := fmt.Errorf("the loader reads table %q, whose writes would not invalidate it: add it to Policy.DependsOn", table)
+			err := fmt.Errorf("the loader reads table %q, whose writes would not invalidate it: add it, or the models that it joins, to Policy.DependsOn", table)
 			l.strayed.CompareAndSwap(nil, &err)
 			return err
 		}

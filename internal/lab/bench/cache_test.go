@@ -53,7 +53,7 @@ func BenchmarkCacheHit(b *testing.B) {
 		if near == cacheaside.NearAll {
 			name, opts.LocalCache = "near-cache hit", peercache.NewTinyLFU(10*keys, time.Hour)
 		}
-		b.Run(name, func(b *testing.B) {
+		b.Run(name, func(*testing.B) {
 			lookup, peer := must(cacheaside.ByID[row, int64](cache, cacheaside.Policy{TTL: time.Hour, Near: near})), peercache.New(&opts)
 			must(lookup.Warm(ctx, cacheaside.WarmUp[int64]{Keys: ids}))
 			for i := range rows {
@@ -71,19 +71,19 @@ func BenchmarkColdKey(b *testing.B) {
 	ctx, addr := context.Background(), servertest.Redis(b).Addr
 	var loads [2]atomic.Int64
 	var gets [2][8]func(key string)
-	load := func(side int) (string, error) {
+	load := func(side int) string {
 		loads[side].Add(1)
 		time.Sleep(20 * time.Millisecond)
-		return "value", nil
+		return "value"
 	}
 	for i := range 8 {
 		_, cache := openCache(b, servertest.Client(b, addr))
-		lookup := must(cacheaside.Query(cache, "cold", func(*gorm.DB, string) (string, error) { return load(0) }, onRows))
+		lookup := must(cacheaside.Query(cache, "cold", func(*gorm.DB, string) (string, error) { return load(0), nil }, onRows))
 		peer := must(rueidisaside.NewClient(rueidisaside.ClientOption{ClientOption: rueidis.ClientOption{InitAddress: []string{addr}}}))
 		defer peer.Close()
 		gets[0][i] = func(key string) { must(lookup.Get(ctx, key)) }
 		gets[1][i] = func(key string) {
-			must(peer.Get(ctx, time.Minute, key, func(context.Context, string) (string, error) { return load(1) }))
+			must(peer.Get(ctx, time.Minute, key, func(context.Context, string) (string, error) { return load(1), nil }))
 		}
 	}
 	const keys = 21
@@ -150,9 +150,10 @@ func BenchmarkWrite(b *testing.B) {
 				continue
 			}
 			cache := cachetest.Open(b, handles[i], rdb, cacheaside.Options{Prefix: fmt.Sprint(name, i)})
-			if i == 2 {
+			switch i {
+			case 2:
 				must(cacheaside.ByID[cachetest.Item, int64](cache, cacheaside.Policy{}))
-			} else if i == 3 {
+			case 3:
 				must(cacheaside.ByColumn[cachetest.Item, string](cache, "sku", cacheaside.Policy{}))
 			}
 		}
