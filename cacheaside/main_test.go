@@ -16,7 +16,7 @@ import (
 	"github.com/ginshield/ginshield/internal/servertest"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m, servertest.ClientGoroutines()...) }
 
 func TestSuiteOnSQLite(t *testing.T) { cachetest.Run(t, cachetest.SQLite) }
 

@@ -111,10 +111,14 @@ func TestLookupDeclaredDuringATransaction(t *testing.T) {
 	want(t, "after the commit", [2]int64{reader.stock(1), reader.stock(9)}, [2]int64{50, 9})
 }
 
-func TestRunningWorkerHearsOfANewLookupBeforeItCaches(t *testing.T) {
+func TestNewLookupCachesNothingUntilEveryWorkerHasHeardOfIt(t *testing.T) {
 	w := onRedis(t, 3)
-	worker, _ := w.open(defaults)
 	_, cache := w.open(defaults)
+	w.redis = servertest.Client(t, w.redis.Options().Addr)
+	gate := servertest.NewGate("info") // each beat starts with it
+	w.redis.AddHook(gate)
+	worker, _ := w.open(defaults)
+	defer gate.Shut()()
 	reader := node{Lookup: must(cacheaside.ByID[item, int64](cache, plain))}
 	reader.stock(1)
 	node{db: worker}.setStock(1, 50)
