@@ -187,12 +187,19 @@ func (b *Blacklist) Ban(ctx context.Context, s Subject, duration time.Duration, 
 // ban that covers the subject stays.
 func (b *Blacklist) Unban(ctx context.Context, s Subject) error {
 	_, wasBanned := b.mirror.check(s)
-	err := b.put(ctx, s, record{kind: lifted, until: time.Now().Add(liftMemory).UnixMilli()})
+	lift := record{kind: lifted, until: time.Now().Add(liftMemory).UnixMilli()}
+	for _, l := range b.mirror.allLists() {
+		if entry, ok := l.set.Covering(s.network); ok && entry == s.network {
+			// It masks the entry for as long as that import stands.
+			lift.until, lift.version = 0, max(lift.version, l.record.version+1)
+		}
+	}
+	err := b.put(ctx, s, lift)
 	if err != nil && !errors.Is(err, ErrNotStored) {
 		return err
 	}
 	b.log.Info("ginshield: ban lifted", "subject", s.String(), "was_banned", wasBanned)
-	return cmp.Or(err, b.delist(s))
+	return err
 }
 
 func (b *Blacklist) put(ctx context.Context, s Subject, r record) error {
@@ -202,7 +209,7 @@ func (b *Blacklist) put(ctx context.Context, s Subject, r record) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	b.prepareLift(s, r)
+	b.prepareLift(s, r.after(record{}))
 	r, _ = b.mirror.update(s, func(old record) (record, bool) { return r.after(old), true })
 	b.strikes.restart(s, r)
 	if b.replica == nil {
@@ -215,7 +222,7 @@ func (b *Blacklist) put(ctx context.Context, s Subject, r record) error {
 
 // prepareLift calls the hook for a lift that is news, rather than history being loaded.
 func (b *Blacklist) prepareLift(s Subject, r record) {
-	if b.onUnban != nil && r.kind == lifted && time.Until(time.UnixMilli(r.until)) > liftMemory-time.Minute {
+	if b.onUnban != nil && r.kind == lifted && time.Since(time.UnixMilli(r.version)) < time.Minute {
 		b.onUnban(s)
 	}
 }
@@ -252,7 +259,7 @@ func (b *Blacklist) All() iter.Seq[Ban] {
 		}
 		for _, l := range lists {
 			for network := range l.set.All() {
-				if !yield(l.ban(Subject{network: network})) {
+				if s := (Subject{network: network}); !records[s].masks(l) && !yield(l.ban(s)) {
 					return
 				}
 			}

@@ -99,6 +99,9 @@ func TestBansEndAndAreCleanedUp(t *testing.T) {
 		must(b.Ban(t.Context(), subject("10.0.0.1"), time.Second, "inside it"))
 		must(b.Ban(t.Context(), subject("user:7"), Permanent, "fraud"))
 		const all = "10.0.0.1 10.1.1.1 11.0.0.1 user:7 user:8"
+		if ban, _ := b.Check(subject("10.0.0.1")); ban.Reason != "range" {
+			t.Errorf("not the ban that lasts longest: %+v", ban)
+		}
 		time.Sleep(2 * time.Second)
 		wantBanned(t, b, all, "10.0.0.1 user:7")
 		if listed := slices.Collect(b.All()); len(listed) != 2 || listed[0].Reason != "range" || !listed[1].Until.IsZero() {
@@ -279,8 +282,14 @@ func TestImportReplacesOnlyItsOwnSource(t *testing.T) {
 		}
 
 		must(0, a.Unban(t.Context(), subject("10.0.0.4")))
-		load("two", "")
+		must(0, a.RemoveSource(t.Context(), "two"))
 		awaitBanned(t, b, all+" 2001:db8::1", "10.0.0.1 2001:db8::1")
+
+		load("one", "10.0.0.2\n10.0.0.3\n10.0.0.4")
+		awaitBanned(t, b, all, all)
+		must(0, errors.Join(a.Unban(t.Context(), subject("10.0.0.2")), b.Unban(t.Context(), subject("10.0.0.3"))))
+		awaitBanned(t, a, all, "10.0.0.1 10.0.0.4")
+		awaitBanned(t, b, all, "10.0.0.1 10.0.0.4")
 	})
 }
 

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/netip"
 	"regexp"
 	"slices"
 	"time"
@@ -28,7 +27,8 @@ var validSource = regexp.MustCompile(`^[\w.-]{1,64}$`)
 // ignored. One bad line refuses the whole list, with an error that names it.
 //
 // The list replaces the last one imported under the same source and touches no
-// other ban. An empty list removes the source.
+// other ban. A list without entries is refused, since it is more often a failed
+// download than an intention: see RemoveSource.
 func (b *Blacklist) Import(ctx context.Context, source string, r io.Reader) (int, error) {
 	if !validSource.MatchString(source) {
 		return 0, fmt.Errorf("blacklist: source %.80q: use 1 to 64 letters, digits and _.-", source)
@@ -42,8 +42,11 @@ func (b *Blacklist) Import(ctx context.Context, source string, r io.Reader) (int
 	if err = errors.Join(err, ctx.Err()); err != nil {
 		return 0, fmt.Errorf("blacklist: nothing imported: %w", err)
 	}
+	if len(networks) == 0 {
+		return 0, errors.New("blacklist: nothing imported: the list has no entries, only blank lines or comments")
+	}
 	others := slices.DeleteFunc(slices.Clone(b.mirror.allLists()), func(l list) bool { return l.source == source || l.set.Len() == 0 })
-	if len(networks) > 0 && len(others) >= maxSources {
+	if len(others) >= maxSources {
 		return 0, fmt.Errorf("blacklist: source %q would be one more than %d", source, maxSources)
 	}
 	set := netlist.NewSet(networks)
@@ -66,23 +69,18 @@ func (b *Blacklist) replaceList(source string, set *netlist.Set) error {
 	return b.replica.saveList(l)
 }
 
-func (b *Blacklist) delist(s Subject) (err error) {
-	holds := func(l list) bool {
-		entry, ok := l.set.Covering(s.network)
-		return ok && entry == s.network
-	}
-	if !s.network.IsValid() || !slices.ContainsFunc(b.mirror.allLists(), holds) {
-		return nil
-	}
+// RemoveSource lifts the bans of one imported list.
+func (b *Blacklist) RemoveSource(ctx context.Context, source string) error {
 	b.importing.Lock()
 	defer b.importing.Unlock()
-	for _, l := range b.mirror.allLists() {
-		if holds(l) {
-			rest := slices.DeleteFunc(slices.Collect(l.set.All()), func(p netip.Prefix) bool { return p == s.network })
-			err = errors.Join(err, b.replaceList(l.source, netlist.NewSet(rest)))
-		}
+	if b.mirror.list(source).set == nil {
+		return fmt.Errorf("blacklist: no list was imported as %.80q", source)
 	}
-	return err
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	b.log.Info("ginshield: list removed", "source", source)
+	return b.replaceList(source, netlist.NewSet(nil))
 }
 
 // Export writes the banned addresses and CIDRs of one source as a list that

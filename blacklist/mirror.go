@@ -2,6 +2,7 @@ package blacklist
 
 import (
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync"
@@ -39,22 +40,36 @@ func (m *mirror) check(s Subject) (Ban, bool) {
 		return Ban{}, false
 	}
 	for i := range m.lists {
-		if network, ok := m.lists[i].set.Covering(s.network); ok {
-			return m.lists[i].ban(Subject{network: network}), true
+		for network := s.network; network.IsValid(); network = wider(network) {
+			var ok bool
+			if network, ok = m.lists[i].set.Covering(network); !ok {
+				break
+			}
+			if entry := (Subject{network: network}); !m.records[entry].masks(m.lists[i]) {
+				return m.lists[i].ban(entry), true
+			}
 		}
 	}
-	// The narrowest ban may have expired inside a wider one that has not.
-	for network := s.network; network.IsValid(); {
-		match, r, ok := m.networks.LookupPrefixLPM(network)
-		if !ok {
+	// Of several bans, the one that lasts longest says when to come back.
+	var longest record
+	var on Subject
+	for network := s.network; network.IsValid(); network = wider(network) {
+		var r record
+		var ok bool
+		if network, r, ok = m.networks.LookupPrefixLPM(network); !ok {
 			break
 		}
-		if r.bans() {
-			return r.ban(Subject{network: match}), true
+		if r.bans() && (!longest.bans() || longest.until != 0 && (r.until == 0 || r.until > longest.until)) {
+			longest, on = r, Subject{network: network}
 		}
-		network, _ = match.Addr().Prefix(match.Bits() - 1) // invalid past /0
 	}
-	return Ban{}, false
+	return longest.ban(on), longest.kind != ""
+}
+
+// wider returns the network one bit shorter, which is not valid past /0.
+func wider(network netip.Prefix) netip.Prefix {
+	network, _ = network.Addr().Prefix(network.Bits() - 1)
+	return network
 }
 
 func (m *mirror) record(s Subject) record {

@@ -57,9 +57,12 @@ func (r record) expired() bool { return r.until != 0 && r.until <= time.Now().Un
 
 func (r record) bans() bool { return (r.kind == manual || r.kind == automatic) && !r.expired() }
 
+// masks reports whether r lifts its subject's entry in a list imported before it.
+func (r record) masks(l list) bool { return r.kind == lifted && r.version > l.record.version }
+
 // after gives r a version that is the present time and beats previous.
 func (r record) after(previous record) record {
-	r.version = max(time.Now().UnixMilli(), previous.version+1)
+	r.version = max(r.version, time.Now().UnixMilli(), previous.version+1)
 	return r
 }
 

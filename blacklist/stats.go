@@ -10,7 +10,7 @@ import (
 type Stats struct {
 	Manual    int `json:"manual"`    // bans in force, made with Ban
 	Automatic int `json:"automatic"` // bans in force, earned by strikes
-	Imported  int `json:"imported"`  // entries of imported lists
+	Imported  int `json:"imported"`  // entries of imported lists, as imported
 
 	Strikes       int64 `json:"strikes"`
 	ManualMade    int64 `json:"manual_made"`

@@ -62,6 +62,9 @@ func run() (err error) {
 	}
 	if *redisURL != "" {
 		opts, err := redis.ParseURL(*redisURL)
+		if malformed, ok := errors.AsType[*url.Error](err); ok {
+			err = malformed.Err // without the URL, which may hold a password
+		}
 		if err != nil {
 			return fmt.Errorf("-redis: %w", err)
 		}

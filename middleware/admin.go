@@ -1,12 +1,10 @@
 package middleware
 
 import (
-	"bufio"
 	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"strconv"
 
@@ -28,7 +26,7 @@ const (
 //
 //	GET    /bans?limit=&cursor=   {"bans": [...], "next": cursor}
 //	POST   /bans                  {"subject", "duration", "reason"}
-//	DELETE /bans?subject=         lifts a ban, and an IPv6 client's whole network
+//	DELETE /bans?subject=         lifts a ban
 //	POST   /bans/import?source=   a blocklist as the body
 //	DELETE /bans/import?source=   removes an imported list
 //	GET    /bans/export?source=
@@ -39,7 +37,7 @@ func (g *Guard) MountAdmin(group gin.IRoutes) {
 	group.POST("/bans", g.addBan)
 	group.DELETE("/bans", g.liftBan)
 	group.POST("/bans/import", g.importBans)
-	group.DELETE("/bans/import", func(c *gin.Context) { g.replaceList(c, http.NoBody) })
+	group.DELETE("/bans/import", g.removeList)
 	group.GET("/bans/export", g.exportBans)
 	group.POST("/limits/reset", g.resetBucket)
 	group.GET("/limits/stats", func(c *gin.Context) { c.JSON(http.StatusOK, g.Stats()) })
@@ -102,8 +100,8 @@ func (g *Guard) liftBan(c *gin.Context) {
 	}
 	err = g.bans.Unban(c.Request.Context(), subject)
 	// An automatic ban of an IPv6 client falls on its network.
-	if network := subject.Network(); network.Addr().Is6() && network.IsSingleIP() {
-		err = cmp.Or(g.bans.Unban(c.Request.Context(), blacklist.Network(g.clients.network(network.Addr()))), err)
+	if ban, _ := g.bans.Check(subject); ban.Automatic && subject.Network().IsSingleIP() {
+		err = cmp.Or(g.bans.Unban(c.Request.Context(), ban.Subject), err)
 	}
 	if g.failed(c, err) {
 		return
@@ -115,20 +113,19 @@ func (g *Guard) liftBan(c *gin.Context) {
 	c.Status(http.StatusNoContent)
 }
 
+func source(c *gin.Context) string { return cmp.Or(c.Query("source"), "default") }
+
 func (g *Guard) importBans(c *gin.Context) {
-	body := bufio.NewReader(c.Request.Body)
 	if c.Request.ContentLength > netlist.MaxBytes {
 		g.failed(c, blacklist.ErrTooLarge)
-	} else if _, err := body.Peek(1); err != nil { // as from a download that failed
-		problem(c, http.StatusBadRequest, "the body is empty; to remove a list, use DELETE")
-	} else {
-		g.replaceList(c, body)
+	} else if count, err := g.bans.Import(c.Request.Context(), source(c), c.Request.Body); !g.failed(c, err) {
+		c.JSON(http.StatusOK, map[string]int{"imported": count})
 	}
 }
 
-func (g *Guard) replaceList(c *gin.Context, list io.Reader) {
-	if count, err := g.bans.Import(c.Request.Context(), cmp.Or(c.Query("source"), "default"), list); !g.failed(c, err) {
-		c.JSON(http.StatusOK, map[string]int{"imported": count})
+func (g *Guard) removeList(c *gin.Context) {
+	if !g.failed(c, g.bans.RemoveSource(c.Request.Context(), source(c))) {
+		c.Status(http.StatusNoContent)
 	}
 }
 

@@ -18,11 +18,10 @@ import (
 	"github.com/ginshield/ginshield/internal/netlist"
 )
 
-// The walk through a forwarding header is bounded, whatever the header's length.
-const (
-	maxHops  = 32
-	maxEntry = 512
-)
+const maxHops = 32
+
+// nat64 is where translators put IPv4 clients, who would otherwise share one /64.
+var nat64 = netip.MustParsePrefix("64:ff9b::/96")
 
 var validHeader = regexp.MustCompile(`^[A-Za-z0-9_-]+$`)
 
@@ -99,13 +98,11 @@ func (cl *clients) forwarded(addr netip.Addr, lines []string) netip.Addr {
 	hops := 0
 	for _, line := range slices.Backward(lines) {
 		for line != "" {
-			tail := line[max(len(line)-maxEntry, 0):]
-			comma := strings.LastIndexByte(tail, ',')
-			if hops++; hops > maxHops || comma < 0 && len(tail) < len(line) {
+			if hops++; hops > maxHops {
 				return addr
 			}
-			entry := strings.TrimSpace(tail[comma+1:])
-			line = line[:max(len(line)-len(tail)+comma, 0)]
+			var entry string
+			line, entry = cutLast(line, ',')
 			if entry == "" {
 				continue
 			}
@@ -124,21 +121,27 @@ func (cl *clients) forwarded(addr netip.Addr, lines []string) netip.Addr {
 	return addr
 }
 
-// forwardedFor returns the "for" parameter of one RFC 7239 element. A quoted
-// value, such as a host that the client chose, may itself hold ";for=".
-func forwardedFor(element string) string {
-	if strings.Count(element, `"`)%2 != 0 || strings.Contains(element, `\`) {
-		return ""
-	}
-	start, quoted := 0, false
-	for i := 0; i <= len(element); i++ {
-		if i < len(element) && element[i] == '"' {
+// cutLast cuts at the last separator outside quotes. A quoted value, such as a
+// host that the client chose, may hold separators and a "for" of its own.
+func cutLast(text string, separator byte) (rest, last string) {
+	quoted := false
+	for i := len(text) - 1; i >= 0; i-- {
+		if text[i] == '"' && (i-len(strings.TrimRight(text[:i], `\`)))%2 == 0 {
 			quoted = !quoted
-		} else if i == len(element) || element[i] == ';' && !quoted {
-			if name, value, _ := strings.Cut(element[start:i], "="); strings.EqualFold(strings.TrimSpace(name), "for") {
-				return strings.Trim(value, `" `)
-			}
-			start = i + 1
+		} else if text[i] == separator && !quoted {
+			return text[:i], strings.TrimSpace(text[i+1:])
+		}
+	}
+	return "", strings.TrimSpace(text)
+}
+
+// forwardedFor returns the "for" parameter of one RFC 7239 element.
+func forwardedFor(element string) string {
+	for element != "" {
+		var pair string
+		element, pair = cutLast(element, ';')
+		if name, value, _ := strings.Cut(pair, "="); strings.EqualFold(name, "for") {
+			return strings.Trim(value, `"`)
 		}
 	}
 	return ""
@@ -153,7 +156,10 @@ func parseHop(text string) netip.Addr {
 	}
 	addr, _ := netip.ParseAddr(text) // the zero Addr says that it is none
 	if addr.Is6() {
-		addr = addr.Unmap().WithZone("")
+		if addr = addr.Unmap().WithZone(""); nat64.Contains(addr) {
+			raw := addr.As16()
+			addr = netip.AddrFrom4([4]byte(raw[12:]))
+		}
 	}
 	return addr
 }

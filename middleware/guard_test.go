@@ -261,9 +261,9 @@ func TestAdminRoutes(t *testing.T) {
 		a.admin("POST", "/bans/import", "1.1.1.1\nnope", 400, "line 2")
 		a.admin("GET", "/bans?limit=0", "", 400, "limit")
 		a.admin("POST", "/limits/reset", `{"rule": "nope", "key": "k"}`, 404, "nope")
-		a.admin("POST", "/bans/import?source=drop", "", 400, "empty")
+		a.admin("POST", "/bans/import?source=drop", "# a download that failed", 400, "no entries")
 		a.expect("ip=1.1.1.1 ip=8.8.8.1", "200 403")
-		a.admin("DELETE", "/bans/import?source=drop", "", 200, "")
+		a.admin("DELETE", "/bans/import?source=drop", "", 204, "")
 		a.expect("ip=8.8.8.1", "200")
 	})
 }

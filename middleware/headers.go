@@ -119,4 +119,4 @@ func itoa(n int) string {
 }
 
 // seconds rounds up, so that a client who waits that long is admitted.
-func seconds(d time.Duration) int { return int((d + time.Second - 1) / time.Second) }
+func seconds(d time.Duration) int { return int(d/time.Second + min(d%time.Second, 1)) }

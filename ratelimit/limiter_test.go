@@ -3,7 +3,9 @@ package ratelimit
 import (
 	"context"
 	"errors"
+	"io"
 	"math/rand/v2"
+	"net"
 	"strconv"
 	"strings"
 	"sync"
@@ -218,21 +220,34 @@ func TestOutagePolicies(t *testing.T) {
 	}
 }
 
-func TestFrozenRedisChargesARequestOnce(t *testing.T) {
-	server := servertest.Redis(t)
-	rdb := redis.NewClient(&redis.Options{Addr: server.Addr, ReadTimeout: 50 * time.Millisecond, MaxRetries: 5, MinIdleConns: 5})
-	defer rdb.Close()
-	l := open(t, rdb, Options{Budget: 2 * time.Second})
-	take(t, l, "k", PerDay(100), 1)
-	server.Freeze()
-	for range 10 {
-		take(t, l, "k", PerDay(100), 1)
+// breakingConn loses one answer, after Redis has run the command.
+type breakingConn struct {
+	net.Conn
+	armed *atomic.Bool
+}
+
+func (c breakingConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	if strings.HasPrefix(string(p[:n]), "*4") && c.armed.Swap(false) {
+		return 0, io.EOF
 	}
-	calls := l.Stats().RedisCalls
-	server.Thaw()
+	return n, err
+}
+
+func TestLostAnswerChargesARequestOnce(t *testing.T) {
+	var armed atomic.Bool
+	rdb := redis.NewClient(&redis.Options{Addr: servertest.Redis(t).Addr, Dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
+		conn, err := new(net.Dialer).DialContext(ctx, network, addr)
+		return breakingConn{conn, &armed}, err
+	}})
+	defer rdb.Close()
+	l := open(t, rdb, Options{})
+	take(t, l, "k", PerDay(100), 1)
+	armed.Store(true)
+	lost := take(t, l, "k", PerDay(100), 1)
 	servertest.Eventually(t, "Redis is back", func() bool { return !l.Stats().Degraded })
-	if d := take(t, l, "k", PerDay(100), 1); calls != 2 || d.Remaining < 97 {
-		t.Errorf("%d calls, %+v", calls, d)
+	if d := take(t, l, "k", PerDay(100), 1); !lost.Degraded || d.Remaining != 97 {
+		t.Errorf("%+v, then %+v", lost, d)
 	}
 }
 

@@ -58,6 +58,9 @@ func New(ctx context.Context, cfg Config) (*Shop, error) {
 	if cfg.Products < 0 || cfg.BanAfter < 0 || cfg.DBDelay < 0 {
 		return nil, fmt.Errorf("products %d, ban-after %d and db-delay %v must not be negative", cfg.Products, cfg.BanAfter, cfg.DBDelay)
 	}
+	if cfg.Products > 10_000_000 || cfg.DBFile == ":memory:" {
+		return nil, fmt.Errorf("products %d in %s: want at most 10,000,000, in a file", cfg.Products, cfg.DBFile)
+	}
 	s := &Shop{}
 	if err := s.open(ctx, cfg); err != nil {
 		return nil, errors.Join(err, s.Close())
@@ -133,6 +136,7 @@ func (s *Shop) declareLookups(cfg Config) (err error) {
 func (s *Shop) route(cfg Config) {
 	gin.SetMode(gin.ReleaseMode)
 	s.Router = gin.New()
+	s.Router.UseRawPath = true // a sku may hold an escaped slash
 	s.Router.Use(gin.Recovery())
 	s.Router.GET("/healthz", s.health)
 	s.Router.GET("/metrics", gin.WrapH(s.metrics.handler))
