@@ -59,8 +59,9 @@ func (g *Guard) StrikeOn(statuses ...int) gin.HandlerFunc {
 		panic(fmt.Sprintf("middleware: StrikeOn%v: want one or more HTTP statuses", statuses))
 	}
 	return func(c *gin.Context) {
+		o := outcomeOf(c, true)
 		c.Next()
-		if status := c.Writer.Status(); slices.Contains(statuses, status) && !wasRefused(c) {
+		if status := c.Writer.Status(); slices.Contains(statuses, status) && !o.refused {
 			g.Strike(c, fmt.Sprintf("repeated %d responses", status))
 		}
 	}

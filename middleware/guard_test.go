@@ -224,7 +224,7 @@ func TestStrikes(t *testing.T) {
 		a.expect("ip=2.2.2.2&s=200&spam=1 ip=2.2.2.2&s=200&spam=1 ip=2.2.2.2&s=200", "200 200 403")
 	})
 	inBubble(t, opts, func(a app) {
-		a.route(a.Blacklist(), a.Limit(Rule{Name: "global", By: ByKey, Key: func(*gin.Context) string { return "all" }, Limits: one}))
+		a.route(a.Blacklist(), a.StrikeOn(429), a.Limit(Rule{Name: "global", By: ByKey, Key: func(*gin.Context) string { return "all" }, Limits: one}))
 		a.expect("- - - -", "200 429 429 429")
 	})
 }

@@ -44,25 +44,24 @@ func findOutcome(c *gin.Context) *outcome {
 	return o
 }
 
-func outcomeOf(c *gin.Context) *outcome {
+// outcomeOf keeps a new outcome in the request only if handlers are still to
+// run. The map behind c.Set is a third of what a refusal would cost.
+func outcomeOf(c *gin.Context, keep bool) *outcome {
 	o := findOutcome(c)
 	if o == nil {
-		o = &outcome{}
-		c.Set(outcomeKey{}, o)
+		if o = new(outcome); keep {
+			c.Set(outcomeKey{}, o)
+		}
 	}
 	return o
 }
 
-func wasRefused(c *gin.Context) bool {
-	o := findOutcome(c)
-	return o != nil && o.refused
-}
-
-// DecisionOf returns the tightest decision made on the request so far, which
-// is the one that the headers describe. It reports false if no limit applied.
+// DecisionOf gives a handler the tightest decision that admitted its request,
+// which is the one that the headers describe. It reports false if no limit
+// applied. A decision to refuse goes to Options.OnRefusal instead.
 func DecisionOf(c *gin.Context) (ratelimit.Decision, bool) {
-	if o := findOutcome(c); o != nil {
-		return o.decision, o.decided
+	if o := findOutcome(c); o != nil && o.decision.Allowed {
+		return o.decision, true
 	}
 	return ratelimit.Decision{}, false
 }
@@ -76,8 +75,7 @@ func tighter(a, b ratelimit.Decision) bool {
 }
 
 // describe records a decision and sets the headers, unless an earlier rule was tighter.
-func (g *Guard) describe(c *gin.Context, rule string, d ratelimit.Decision) {
-	o := outcomeOf(c)
+func (g *Guard) describe(c *gin.Context, o *outcome, rule string, d ratelimit.Decision) {
 	if o.decided && !tighter(d, o.decision) {
 		return
 	}

@@ -127,10 +127,10 @@ func (g *Guard) enforce(c *gin.Context, ask request) verdict {
 			break
 		}
 	}
-	if !ask.shadow {
-		g.describe(c, ask.rule.name, tightest)
-	}
 	if tightest.Allowed {
+		if !ask.shadow {
+			g.describe(c, outcomeOf(c, true), ask.rule.name, tightest)
+		}
 		ask.rule.allowed.Add(1)
 		return admitted
 	}

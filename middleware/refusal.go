@@ -31,8 +31,11 @@ const problemType = "application/problem+json"
 
 func (g *Guard) refuse(c *gin.Context, r Refusal) {
 	c.Abort()
-	o, h := outcomeOf(c), c.Writer.Header()
+	o, h := outcomeOf(c, false), c.Writer.Header()
 	o.refused = true
+	if r.Decision.Limit.Rate > 0 {
+		g.describe(c, o, r.Rule, r.Decision)
+	}
 	if r.RetryAfter > 0 {
 		o.set(h, 3, "Retry-After", itoa(seconds(r.RetryAfter)))
 	}
