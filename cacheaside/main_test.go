@@ -16,7 +16,13 @@ import (
 	"github.com/ginshield/ginshield/internal/servertest"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m, servertest.ClientGoroutines()...) }
+func TestMain(m *testing.M) {
+	goleak.VerifyTestMain(m, append(servertest.ClientGoroutines(),
+		// GORM never stops its statement cache, nor dbresolver its pools.
+		goleak.IgnoreTopFunction("gorm.io/gorm/internal/lru.NewLRU[...].func1"),
+		goleak.IgnoreTopFunction("database/sql.(*DB).connectionOpener"),
+	)...)
+}
 
 func TestSuiteOnSQLite(t *testing.T) { cachetest.Run(t, cachetest.SQLite) }
 
