@@ -18,8 +18,8 @@ import (
 
 	"github.com/ginshield/ginshield/blacklist"
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/cachetest"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 	"github.com/ginshield/ginshield/middleware"
 	"github.com/ginshield/ginshield/ratelimit"
 )
@@ -36,7 +36,7 @@ func newInstance(t *testing.T, db *gorm.DB, rdb *redis.Client, strikes int) inst
 	in := instance{Instance: cachetest.NewInstance(t, db, rdb, cacheaside.Options{}), router: gin.New()}
 	in.guard = cachetest.Must(middleware.New(rdb, middleware.Options{
 		User: middleware.UserFromContext("userID"), AutoBan: blacklist.AutoBan{Strikes: strikes},
-		Budget: servertest.Patient, Logger: servertest.Quiet,
+		Budget: testutil.Patient, Logger: testutil.Quiet,
 	}))
 	t.Cleanup(func() { cachetest.Check(t, in.guard.Close()) })
 	auth := func(c *gin.Context) { c.Set("userID", c.Query("user")) }
@@ -74,9 +74,9 @@ func aloneAndInAFleet(t *testing.T, strikes int, test func(t *testing.T, a, b in
 				test(t, only, only)
 				return
 			}
-			addr := servertest.AnyRedis(t)
-			test(t, newInstance(t, db, servertest.Client(t, addr), strikes),
-				newInstance(t, cachetest.Connect(t, connect(), gorm.Config{}), servertest.Client(t, addr), strikes))
+			addr := testutil.AnyRedis(t)
+			test(t, newInstance(t, db, testutil.Client(t, addr), strikes),
+				newInstance(t, cachetest.Connect(t, connect(), gorm.Config{}), testutil.Client(t, addr), strikes))
 		})
 	}
 }
@@ -112,9 +112,9 @@ func TestHammeringEarnsABanAndAnUnbanEndsIt(t *testing.T) {
 			gets := func(in instance, want int) func() bool {
 				return func() bool { status, _ := in.get(path, "198.51.100.4", 0); return status == want }
 			}
-			servertest.Eventually(t, "the hammering is banned", gets(a, http.StatusForbidden))
+			testutil.Eventually(t, "the hammering is banned", gets(a, http.StatusForbidden))
 			banned := cachetest.Must(blacklist.ParseSubject(subject))
-			servertest.Eventually(t, "the other instance has the ban", func() bool { _, ok := b.guard.Bans().Check(banned); return ok })
+			testutil.Eventually(t, "the other instance has the ban", func() bool { _, ok := b.guard.Bans().Check(banned); return ok })
 			if status, _ := a.get("/ip/1", "198.51.100.5", 0); status != http.StatusOK || !gets(b, http.StatusForbidden)() {
 				t.Errorf("%s: a bystander got %d, or the offender got in", subject, status)
 			}
@@ -122,7 +122,7 @@ func TestHammeringEarnsABanAndAnUnbanEndsIt(t *testing.T) {
 			if !gets(b, http.StatusOK)() {
 				t.Errorf("%s: still refused after the unban", subject)
 			}
-			servertest.Eventually(t, "the first instance lets it in", func() bool { _, ok := a.guard.Bans().Check(banned); return !ok })
+			testutil.Eventually(t, "the first instance lets it in", func() bool { _, ok := a.guard.Bans().Check(banned); return !ok })
 			if !gets(a, http.StatusOK)() {
 				t.Errorf("%s: the first instance still remembers its refusal", subject)
 			}

@@ -19,8 +19,8 @@ import (
 	"github.com/gaissmai/bart"
 	"github.com/redis/go-redis/v9"
 
-	"github.com/ginshield/ginshield/internal/link"
-	"github.com/ginshield/ginshield/internal/meter"
+	"github.com/ginshield/ginshield/internal/metrics"
+	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
 // ErrNotStored says that a change holds on this instance but has not reached
@@ -48,11 +48,11 @@ type Ban struct {
 // on every instance connected to the same Redis within a second. Checks read a
 // local mirror and make no network call. A Blacklist is safe for concurrent use.
 type Blacklist struct {
-	mirror       mirror
+	mirror       *mirror
 	allowedNets  bart.Lite
 	allowedUsers map[Subject]bool
 	strikes      *strikes // nil if automatic bans are off
-	replica      *replica // nil in process
+	syncer       *syncer  // nil in process
 	onBan        func(Ban)
 	onUnban      func(Subject)
 	log          *slog.Logger
@@ -77,9 +77,9 @@ func New(rdb redis.UniversalClient, opts Options) (*Blacklist, error) {
 }
 
 func build(rdb redis.UniversalClient, opts Options) (*Blacklist, error) {
-	cfg, cfgErr := link.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
+	cfg, cfgErr := redisconn.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
 	auto, autoErr := opts.AutoBan.resolve()
-	b := &Blacklist{mirror: mirror{records: map[Subject]record{}}, onBan: opts.OnBan, onUnban: opts.OnUnban, log: cfg.Logger}
+	b := &Blacklist{mirror: newMirror(), onBan: opts.OnBan, onUnban: opts.OnUnban, log: cfg.Logger}
 	err := errors.Join(cfgErr, autoErr, b.allow(opts.Allowlist))
 	if err != nil {
 		return nil, err
@@ -87,15 +87,15 @@ func build(rdb redis.UniversalClient, opts Options) (*Blacklist, error) {
 	if auto.Strikes > 0 {
 		b.strikes = newStrikes(b, auto)
 	}
-	if !link.IsNil(rdb) {
-		conn, err := link.New(rdb, cfg, "blacklist")
+	if !redisconn.IsNil(rdb) {
+		conn, err := redisconn.New(rdb, cfg, "blacklist")
 		if err != nil {
 			return nil, err
 		}
-		b.replica = newReplica(b, conn)
+		b.syncer = newSyncer(b, conn)
 	}
 	b.start()
-	if b.stopMetrics, err = meter.Register(opts.MeterProvider, b.metrics()...); err != nil {
+	if b.stopMetrics, err = metrics.Register(opts.MeterProvider, b.metrics()...); err != nil {
 		b.halt()
 		return nil, err
 	}
@@ -122,8 +122,8 @@ func (b *Blacklist) start() {
 	ctx, stop := context.WithCancel(context.Background())
 	b.stop = stop
 	b.every(ctx, sweepEvery, b.mirror.sweep)
-	if b.replica != nil {
-		b.replica.start(ctx)
+	if b.syncer != nil {
+		b.syncer.start(ctx)
 		if b.strikes != nil {
 			b.every(ctx, sendStrikesEvery, b.strikes.sendListed)
 		}
@@ -187,14 +187,14 @@ func (b *Blacklist) Ban(ctx context.Context, s Subject, duration time.Duration, 
 // ban that covers the subject stays.
 func (b *Blacklist) Unban(ctx context.Context, s Subject) error {
 	_, wasBanned := b.mirror.check(s)
-	lift := record{kind: lifted, until: time.Now().Add(liftMemory).UnixMilli()}
+	r := record{kind: tombstone, until: time.Now().Add(tombstoneTTL).UnixMilli()}
 	for _, l := range b.mirror.allLists() {
 		if entry, ok := l.set.Covering(s.network); ok && entry == s.network {
 			// It masks the entry for as long as that import stands.
-			lift.until, lift.version = 0, max(lift.version, l.record.version+1)
+			r.until, r.version = 0, max(r.version, l.record.version+1)
 		}
 	}
-	err := b.put(ctx, s, lift)
+	err := b.put(ctx, s, r)
 	if err != nil && !errors.Is(err, ErrNotStored) {
 		return err
 	}
@@ -209,20 +209,26 @@ func (b *Blacklist) put(ctx context.Context, s Subject, r record) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	b.prepareLift(s, r.after(record{}))
+	b.notifyUnban(s, r.after(record{}))
 	r, _ = b.mirror.update(s, func(old record) (record, bool) { return r.after(old), true })
+	b.mirror.exempt(s, r)
 	b.strikes.restart(s, r)
-	if b.replica == nil {
+	if b.syncer == nil {
 		return nil
 	}
-	r, err := b.replica.save(s.String(), r)
+	if r.exempts() {
+		if _, err := b.syncer.save(exemptField+s.String(), r); err != nil {
+			return err
+		}
+	}
+	r, err := b.syncer.save(s.String(), r)
 	b.mirror.merge(s, r)
 	return err
 }
 
-// prepareLift calls the hook for a lift that is news, rather than history being loaded.
-func (b *Blacklist) prepareLift(s Subject, r record) {
-	if b.onUnban != nil && r.kind == lifted && time.Since(time.UnixMilli(r.version)) < time.Minute {
+// notifyUnban calls the hook for a tombstone that is news, rather than history being loaded.
+func (b *Blacklist) notifyUnban(s Subject, r record) {
+	if b.onUnban != nil && r.kind == tombstone && time.Since(time.UnixMilli(r.version)) < time.Minute {
 		b.onUnban(s)
 	}
 }
@@ -259,7 +265,7 @@ func (b *Blacklist) All() iter.Seq[Ban] {
 		}
 		for _, l := range lists {
 			for network := range l.set.All() {
-				if s := (Subject{network: network}); !records[s].masks(l) && !yield(l.ban(s)) {
+				if s := (Subject{network: network}); b.mirror.listed(s, l) && !yield(l.ban(s)) {
 					return
 				}
 			}
@@ -275,8 +281,8 @@ func (b *Blacklist) Close() error {
 
 func (b *Blacklist) halt() {
 	b.stop()
-	if b.replica != nil {
-		b.replica.link.Close()
+	if b.syncer != nil {
+		b.syncer.conn.Close()
 	}
 	b.running.Wait()
 }

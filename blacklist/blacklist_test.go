@@ -14,10 +14,10 @@ import (
 	"github.com/redis/go-redis/v9"
 	"go.uber.org/goleak"
 
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m, servertest.ClientGoroutines()...) }
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m, testutil.ClientGoroutines()...) }
 
 func must[T any](v T, err error) T {
 	if err != nil {
@@ -27,8 +27,8 @@ func must[T any](v T, err error) T {
 }
 
 func open(t *testing.T, rdb *redis.Client, opts Options) *Blacklist {
-	if opts.Logger = servertest.Quiet; opts.Budget == 0 {
-		opts.Budget = servertest.Patient
+	if opts.Logger = testutil.Quiet; opts.Budget == 0 {
+		opts.Budget = testutil.Patient
 	}
 	b := must(New(rdb, opts))
 	t.Cleanup(func() { b.Close() })
@@ -37,7 +37,7 @@ func open(t *testing.T, rdb *redis.Client, opts Options) *Blacklist {
 
 func onEither(t *testing.T, test func(t *testing.T, rdb *redis.Client)) {
 	t.Run("in process", func(t *testing.T) { test(t, nil) })
-	t.Run("redis", func(t *testing.T) { test(t, servertest.Client(t, servertest.Redis(t).Addr)) })
+	t.Run("redis", func(t *testing.T) { test(t, testutil.Client(t, testutil.Redis(t).Addr)) })
 }
 
 func subject(text string) Subject { return must(ParseSubject(text)) }
@@ -59,7 +59,7 @@ func wantBanned(t *testing.T, b *Blacklist, among, want string) {
 
 func awaitBanned(t *testing.T, b *Blacklist, among, want string) {
 	t.Helper()
-	servertest.Eventually(t, "the banned are "+want, func() bool { return banned(b, among) == want })
+	testutil.Eventually(t, "the banned are "+want, func() bool { return banned(b, among) == want })
 }
 
 func strike(b *Blacklist, s string, times int) {
@@ -116,13 +116,13 @@ func TestBansEndAndAreCleanedUp(t *testing.T) {
 }
 
 func TestExpiredRecordsLeaveRedis(t *testing.T) {
-	rdb := servertest.Client(t, servertest.AnyRedis(t))
-	r := open(t, rdb, Options{}).replica
+	rdb := testutil.Client(t, testutil.AnyRedis(t))
+	r := open(t, rdb, Options{}).syncer
 	must(r.save("user:old", record{version: 1, kind: automatic, until: time.Now().Add(-time.Hour).UnixMilli()}))
 	must(r.save("user:live", record{version: 1, kind: manual}))
 	r.sweep()
 	fields := slices.Sorted(slices.Values(must(rdb.HKeys(t.Context(), r.recordsKey()).Result())))
-	if !slices.Equal(fields, []string{epochField, "user:live"}) || len(servertest.Keys(t, rdb, "*:automatic")) > 0 {
+	if !slices.Equal(fields, []string{epochField, "user:live"}) || len(testutil.Keys(t, rdb, "*:automatic")) > 0 {
 		t.Errorf("left: %q", fields)
 	}
 }
@@ -149,7 +149,7 @@ func TestEscalationAndForgetting(t *testing.T) {
 }
 
 func TestStrikesAddUpAcrossInstancesAndEscalate(t *testing.T) {
-	rdb := servertest.Client(t, servertest.Redis(t).Addr)
+	rdb := testutil.Client(t, testutil.Redis(t).Addr)
 	made := make(chan Ban, 10)
 	opts := Options{AutoBan: AutoBan{Strikes: 6, Duration: time.Hour, MaxDuration: 3 * time.Hour}, OnBan: func(ban Ban) { made <- ban }}
 	a, b := open(t, rdb, opts), open(t, rdb, opts)
@@ -162,15 +162,15 @@ func TestStrikesAddUpAcrossInstancesAndEscalate(t *testing.T) {
 		}
 		awaitBanned(t, a, "user:1", "user:1")
 		awaitBanned(t, b, "user:1", "user:1")
-		// End the ban as time would, leaving the offender's level.
-		must(a.replica.save("user:1", record{kind: automatic, until: 1}.after(record{})))
+		// Cut the ban short, leaving the offender's level.
+		must(a.syncer.save("user:1", record{kind: manual, until: time.Now().UnixMilli() + 200}.after(record{})))
 		awaitBanned(t, a, "user:1", "")
 		awaitBanned(t, b, "user:1", "")
 	}
 	offend(time.Hour)
 	offend(2 * time.Hour)
 	offend(3 * time.Hour)
-	key := a.replica.keys("user:1")[5]
+	key := a.syncer.keys("user:1")[5]
 	if ttl := rdb.TTL(t.Context(), key).Val().Round(time.Hour); ttl != 27*time.Hour || len(made) > 0 {
 		t.Errorf("remembered for %v; %d more hook calls", ttl, len(made))
 	}
@@ -187,7 +187,7 @@ func TestAutomaticBansYieldToOperators(t *testing.T) {
 		if ban, _ := b.Check(subject("user:manual")); !ban.Until.IsZero() {
 			t.Errorf("no longer permanent: %+v", ban)
 		}
-		servertest.Eventually(t, "the cap is counted", func() bool { return b.Stats().Capped == 1 })
+		testutil.Eventually(t, "the cap is counted", func() bool { return b.Stats().Capped == 1 })
 
 		must(0, b.Unban(t.Context(), subject("user:1")))
 		strike(b, "user:1", 2)
@@ -201,21 +201,21 @@ func TestAutomaticBansYieldToOperators(t *testing.T) {
 }
 
 func TestBansOutliveRedisData(t *testing.T) {
-	losses := map[string]func(*servertest.Server, *redis.Client){
-		"restart": func(s *servertest.Server, _ *redis.Client) { s.Restart() },
-		"flush":   func(_ *servertest.Server, rdb *redis.Client) { rdb.FlushAll(t.Context()) },
-		"evicted records": func(_ *servertest.Server, rdb *redis.Client) {
+	losses := map[string]func(*testutil.Server, *redis.Client){
+		"restart": func(s *testutil.Server, _ *redis.Client) { s.Restart() },
+		"flush":   func(_ *testutil.Server, rdb *redis.Client) { rdb.FlushAll(t.Context()) },
+		"evicted records": func(_ *testutil.Server, rdb *redis.Client) {
 			rdb.Del(t.Context(), "ginshield:{bans}:records")
 		},
-		"evicted list": func(_ *servertest.Server, rdb *redis.Client) {
-			rdb.Del(t.Context(), servertest.Keys(t, rdb, "*:list:*")...)
+		"evicted list": func(_ *testutil.Server, rdb *redis.Client) {
+			rdb.Del(t.Context(), testutil.Keys(t, rdb, "*:list:*")...)
 		},
 	}
 	const all = "user:1 10.0.0.1"
 	for name, lose := range losses {
 		t.Run(name, func(t *testing.T) {
-			server := servertest.Redis(t)
-			rdb := servertest.Client(t, server.Addr)
+			server := testutil.Redis(t)
+			rdb := testutil.Client(t, server.Addr)
 			a := open(t, rdb, Options{})
 			must(a.Ban(t.Context(), subject("user:1"), Permanent, ""))
 			must(a.Import(t.Context(), "list", strings.NewReader("10.0.0.0/8")))
@@ -227,8 +227,8 @@ func TestBansOutliveRedisData(t *testing.T) {
 }
 
 func TestOlderSnapshotResurrectsNoBan(t *testing.T) {
-	server := servertest.Redis(t)
-	rdb := servertest.Client(t, server.Addr)
+	server := testutil.Redis(t)
+	rdb := testutil.Client(t, server.Addr)
 	a := open(t, rdb, Options{})
 	must(a.Ban(t.Context(), subject("user:lifted"), Permanent, ""))
 	must(rdb.Save(t.Context()).Result())
@@ -240,9 +240,9 @@ func TestOlderSnapshotResurrectsNoBan(t *testing.T) {
 }
 
 func TestChangesDuringAnOutageHoldLocallyAndSpreadLater(t *testing.T) {
-	server := servertest.Redis(t)
+	server := testutil.Redis(t)
 	opts := Options{Budget: 300 * time.Millisecond, AutoBan: AutoBan{Strikes: 2}}
-	a, b := open(t, servertest.Client(t, server.Addr), opts), open(t, servertest.Client(t, server.Addr), opts)
+	a, b := open(t, testutil.Client(t, server.Addr), opts), open(t, testutil.Client(t, server.Addr), opts)
 	server.Freeze()
 	_, banErr := a.Ban(t.Context(), subject("user:1"), Permanent, "")
 	_, importErr := a.Import(t.Context(), "list", strings.NewReader("10.0.0.1"))
@@ -255,7 +255,7 @@ func TestChangesDuringAnOutageHoldLocallyAndSpreadLater(t *testing.T) {
 	wantBanned(t, a, all, all)
 	server.Thaw()
 	awaitBanned(t, b, all, all)
-	servertest.Eventually(t, "the permanent ban wins", func() bool { ban, _ := b.Check(subject("user:1")); return !ban.Automatic })
+	testutil.Eventually(t, "the permanent ban wins", func() bool { ban, _ := b.Check(subject("user:1")); return !ban.Automatic })
 }
 
 func TestImportReplacesOnlyItsOwnSource(t *testing.T) {
@@ -294,7 +294,7 @@ func TestImportReplacesOnlyItsOwnSource(t *testing.T) {
 }
 
 func TestLargeListIsSharedAndCheckedWithoutAllocation(t *testing.T) {
-	rdb := servertest.Client(t, servertest.AnyRedis(t))
+	rdb := testutil.Client(t, testutil.AnyRedis(t))
 	var list strings.Builder
 	for i := range 50_000 {
 		fmt.Fprintf(&list, "10.%d.%d.1/%d\n", i>>8, i&255, 31+i%2)
@@ -315,7 +315,7 @@ func TestLargeListIsSharedAndCheckedWithoutAllocation(t *testing.T) {
 
 // The stored form is a promise to later releases.
 func TestStoredFormatOneOpens(t *testing.T) {
-	rdb := servertest.Client(t, servertest.AnyRedis(t))
+	rdb := testutil.Client(t, testutil.AnyRedis(t))
 	must(rdb.HSet(t.Context(), "ginshield:{bans}:records",
 		"user:7", "1 1798000000000 manual 0 card fraud", "10.0.0.0/8", "1 1 auto 99999999999999 abuse", "user:8", "1 1798000000000 lifted 99999999999999 ",
 		"list:drop", "1 1798000000000 list 0 ID 1", "user:9", "2 from a later release").Result())

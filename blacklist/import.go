@@ -10,8 +10,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ginshield/ginshield/internal/ipset"
 	"github.com/ginshield/ginshield/internal/keytext"
-	"github.com/ginshield/ginshield/internal/netlist"
 )
 
 // ErrTooLarge is returned by Import for more than 2,000,000 entries or 128 MiB.
@@ -35,8 +35,8 @@ func (b *Blacklist) Import(ctx context.Context, source string, r io.Reader) (int
 	}
 	b.importing.Lock()
 	defer b.importing.Unlock()
-	networks, err := netlist.Parse(r)
-	if errors.Is(err, netlist.ErrTooLarge) {
+	networks, err := ipset.Parse(r)
+	if errors.Is(err, ipset.ErrTooLarge) {
 		return 0, ErrTooLarge
 	}
 	if err = errors.Join(err, ctx.Err()); err != nil {
@@ -49,24 +49,24 @@ func (b *Blacklist) Import(ctx context.Context, source string, r io.Reader) (int
 	if len(others) >= maxSources {
 		return 0, fmt.Errorf("blacklist: source %q would be one more than %d", source, maxSources)
 	}
-	set := netlist.NewSet(networks)
+	set := ipset.NewSet(networks)
 	err = b.replaceList(source, set)
 	b.log.Info("ginshield: list imported", "source", source, "entries", set.Len())
 	return set.Len(), err
 }
 
-func (b *Blacklist) replaceList(source string, set *netlist.Set) error {
+func (b *Blacklist) replaceList(source string, set *ipset.Set) error {
 	previous := b.mirror.list(source).record
 	l := list{source: source, set: set}
 	l.record = record{kind: imported, text: fmt.Sprint(keytext.Random(), " ", len(set.Chunks()))}.after(previous)
 	if set.Len() == 0 {
-		l.record.until = time.Now().Add(liftMemory).UnixMilli()
+		l.record.until = time.Now().Add(tombstoneTTL).UnixMilli()
 	}
-	if b.replica == nil {
+	if b.syncer == nil {
 		b.mirror.mergeList(l)
 		return nil
 	}
-	return b.replica.saveList(l)
+	return b.syncer.saveList(l)
 }
 
 // RemoveSource lifts the bans of one imported list.
@@ -80,7 +80,7 @@ func (b *Blacklist) RemoveSource(ctx context.Context, source string) error {
 		return err
 	}
 	b.log.Info("ginshield: list removed", "source", source)
-	return b.replaceList(source, netlist.NewSet(nil))
+	return b.replaceList(source, ipset.NewSet(nil))
 }
 
 // Export writes the banned addresses and CIDRs of one source as a list that

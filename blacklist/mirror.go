@@ -9,26 +9,32 @@ import (
 
 	"github.com/gaissmai/bart"
 
-	"github.com/ginshield/ginshield/internal/netlist"
+	"github.com/ginshield/ginshield/internal/ipset"
 )
 
-// mirror is an instance's copy of every ban. In process it is the only copy.
+// mirror is an instance's copy of every ban, so that a check makes no network
+// call and bans hold while Redis is away. In process it is the only copy.
 type mirror struct {
-	mu        sync.RWMutex // guards the fields below
-	records   map[Subject]record
-	networks  bart.Table[record] // the bans among records that fall on addresses
-	automatic int                // automatic bans among records
-	lists     []list             // sorted by source; replaced, never changed
+	mu         sync.RWMutex // guards the fields below
+	records    map[Subject]record
+	exemptions map[Subject]record // see record.exempts
+	networks   bart.Table[record] // the bans among records that fall on addresses
+	automatic  int                // automatic bans among records
+	lists      []list             // sorted by source; replaced, never changed
 }
 
 // list is one imported source.
 type list struct {
 	source string
 	record record
-	set    *netlist.Set
+	set    *ipset.Set
 }
 
 func (l list) ban(s Subject) Ban { return Ban{Subject: s, Source: l.source} }
+
+func newMirror() *mirror {
+	return &mirror{records: map[Subject]record{}, exemptions: map[Subject]record{}}
+}
 
 func (m *mirror) check(s Subject) (Ban, bool) {
 	m.mu.RLock()
@@ -45,7 +51,7 @@ func (m *mirror) check(s Subject) (Ban, bool) {
 			if network, ok = m.lists[i].set.Covering(network); !ok {
 				break
 			}
-			if entry := (Subject{network: network}); !m.records[entry].masks(m.lists[i]) {
+			if entry := (Subject{network: network}); !m.masked(entry, m.lists[i]) {
 				return m.lists[i].ban(entry), true
 			}
 		}
@@ -59,11 +65,40 @@ func (m *mirror) check(s Subject) (Ban, bool) {
 		if network, r, ok = m.networks.LookupPrefixLPM(network); !ok {
 			break
 		}
-		if r.bans() && (!longest.bans() || longest.until != 0 && (r.until == 0 || r.until > longest.until)) {
+		if r.bans() && (!longest.bans() || r.outlasts(longest)) {
 			longest, on = r, Subject{network: network}
 		}
 	}
 	return longest.ban(on), longest.kind != ""
+}
+
+// masked reports whether an entry was taken off a list. The caller holds mu.
+func (m *mirror) masked(entry Subject, l list) bool {
+	return m.records[entry].masks(l) || m.exemptions[entry].masks(l)
+}
+
+// listed reports whether an entry of a list is still in force.
+func (m *mirror) listed(entry Subject, l list) bool {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return !m.masked(entry, l)
+}
+
+// exempt takes an exemption, and reports whether it is newer than the one known.
+func (m *mirror) exempt(s Subject, r record) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	newer := r.exempts() && r.replaces(m.exemptions[s])
+	if newer {
+		m.exemptions[s] = r
+	}
+	return newer
+}
+
+func (m *mirror) allExemptions() map[Subject]record {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return maps.Clone(m.exemptions)
 }
 
 // wider returns the network one bit shorter, which is not valid past /0.
@@ -100,9 +135,7 @@ func (m *mirror) update(s Subject, change func(old record) (record, bool)) (reco
 
 // merge takes a record from Redis unless the mirror has a newer one.
 func (m *mirror) merge(s Subject, r record) bool {
-	_, changed := m.update(s, func(old record) (record, bool) {
-		return r, r != old && (r.version >= old.version || old.expired())
-	})
+	_, changed := m.update(s, func(old record) (record, bool) { return r, r.replaces(old) })
 	return changed
 }
 

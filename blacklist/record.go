@@ -7,9 +7,10 @@ import (
 	"time"
 )
 
-// A record is the latest word on one subject or one imported list. Of two
-// records the higher version wins, wherever they meet. That makes it safe for
-// any instance to write back what it knows after Redis has lost data.
+// A record is the latest decision about one subject or one imported list: a
+// ban, or a tombstone that says the ban was lifted. Wherever two records of a
+// subject meet, in a mirror or in Redis, replaces picks the same one. That makes
+// it safe for any instance to write back what it knows after Redis has lost data.
 //
 // Stored, it reads "<format> <version> <kind> <until> <text>".
 type record struct {
@@ -27,16 +28,17 @@ type kind string
 const (
 	manual    kind = "manual"
 	automatic kind = "auto"
-	lifted    kind = "lifted"
+	tombstone kind = "lifted"
 	imported  kind = "list"
 
 	recordFormat = "1"
-	listField    = "list:" // followed by the source's name
+	listField    = "list:"   // followed by the source's name
+	exemptField  = "exempt:" // followed by the subject; see record.exempts
 	epochField   = "epoch"
 
-	// liftMemory is how long a lift outranks the ban in the mirror of an
+	// tombstoneTTL is how long a tombstone outranks the ban in the mirror of an
 	// instance that was cut off, or in an older Redis snapshot.
-	liftMemory = 7 * 24 * time.Hour
+	tombstoneTTL = 7 * 24 * time.Hour
 )
 
 func (r record) String() string {
@@ -57,8 +59,46 @@ func (r record) expired() bool { return r.until != 0 && r.until <= time.Now().Un
 
 func (r record) bans() bool { return (r.kind == manual || r.kind == automatic) && !r.expired() }
 
+// replaces reports whether r takes the place of current. saveScript has the
+// same rule in Lua.
+//
+// The higher version wins, but for two cases that keep a ban from being lost.
+// An expired record gives way to any other. And it never replaces an automatic
+// ban in force, whose version says little:
+//
+//  1. A ban of version 5 expires. The mirror drops it, and Redis still has it.
+//  2. Redis goes down, and the subject earns a new ban, of version 1.
+//  3. Redis is back, and offers version 5.
+//
+// Of two records with one version, the one that lasts longer wins, and then the ban.
+func (r record) replaces(current record) bool {
+	switch {
+	case r == current:
+		return false
+	case current.kind == "" || current.expired():
+		return true
+	case r.expired() && current.kind == automatic:
+		return false
+	case r.version != current.version:
+		return r.version > current.version
+	case r.until != current.until:
+		return r.outlasts(current)
+	}
+	return current.kind == tombstone && r.kind != tombstone
+}
+
+func (r record) outlasts(other record) bool {
+	return other.until != 0 && (r.until == 0 || r.until > other.until)
+}
+
+// exempts reports whether r takes its subject off the imported lists for as
+// long as those imports stand. A later ban replaces the subject's record, and
+// must not put it back on the lists when it ends. So such a tombstone is kept a
+// second time, as an exemption, under a field of its own.
+func (r record) exempts() bool { return r.kind == tombstone && r.until == 0 }
+
 // masks reports whether r lifts its subject's entry in a list imported before it.
-func (r record) masks(l list) bool { return r.kind == lifted && r.version > l.record.version }
+func (r record) masks(l list) bool { return r.kind == tombstone && r.version > l.record.version }
 
 // after gives r a version that is the present time and beats previous.
 func (r record) after(previous record) record {

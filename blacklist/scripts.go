@@ -1,13 +1,13 @@
 package blacklist
 
 import (
-	"github.com/ginshield/ginshield/internal/feed"
-	"github.com/ginshield/ginshield/internal/link"
+	"github.com/ginshield/ginshield/internal/redisconn"
+	"github.com/ginshield/ginshield/internal/redisconn/stream"
 )
 
 // The scripts' keys are: the feed's two, the hash of records, the expiry times
 // of all timed records, those of automatic bans, and the subject's strikes.
-const luaRecords = feed.Lua + `
+const luaRecords = stream.Lua + `
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
@@ -29,19 +29,30 @@ local function store(field, stored)
 end
 `
 
-// saveScript stores ARGV[2] under ARGV[1] unless a newer record is there, and
-// returns the record that stands. One of an unknown format is left alone.
-var saveScript = link.NewScript(luaRecords + `
+// saveScript stores ARGV[2] under ARGV[1] if it replaces the record there, and
+// returns the record that stands. One of an unknown format is left alone. The
+// rule is record.replaces.
+var saveScript = redisconn.NewScript(luaRecords + `
+local function replaces(new, old)
+  local version, kind, live, ends = parse(new)
+  local oldVersion, oldKind, oldLive, oldEnds = parse(old)
+  if new == old or not oldKind then return false end
+  if not oldLive then return true end
+  if not live and oldKind == 'auto' then return false end
+  if version ~= oldVersion then return version > oldVersion end
+  if ends ~= oldEnds then return oldEnds ~= 0 and (ends == 0 or ends > oldEnds) end
+  return oldKind == 'lifted' and kind ~= 'lifted'
+end
+
 local old = redis.call('HGET', KEYS[3], ARGV[1])
-local version, kind, live = parse(old)
-if old and (not kind or live and version >= parse(ARGV[2])) then return old end
+if old and not replaces(ARGV[2], old) then return old end
 store(ARGV[1], ARGV[2])
 return ARGV[2]
 `)
 
 // strikeScript adds strikes and makes the ban that they earn. It returns the
 // strikes in the window, the bans so far, and the new record, "full" or "".
-var strikeScript = link.NewScript(luaRecords + `
+var strikeScript = redisconn.NewScript(luaRecords + `
 local field, reason = ARGV[1], ARGV[2]
 local function arg(i) return tonumber(ARGV[i]) end
 local strikes, known, needed, window, first, longest, forget, most = arg(3), arg(4), arg(5), arg(6), arg(7), arg(8), arg(9), arg(10)
@@ -71,7 +82,7 @@ return {count, level, made}
 
 // sweepScript drops records a minute after they expire. Until then a successor
 // takes its version from them, so mirrors whose clocks lag accept it.
-var sweepScript = link.NewScript(luaRecords + `
+var sweepScript = redisconn.NewScript(luaRecords + `
 local due = redis.call('ZRANGEBYSCORE', KEYS[4], '-inf', string.format('%.0f', now - 60000), 'LIMIT', 0, 500)
 for _, field in ipairs(due) do
   redis.call('HDEL', KEYS[3], field)
@@ -82,8 +93,8 @@ return #due
 `)
 
 // epochScript returns the field ARGV[1] of the record, setting it to ARGV[2] if
-// it is missing. The HDEL lets it write when memory is full, like feed.Lua.
-var epochScript = link.NewScript(`
+// it is missing. The HDEL lets it write when memory is full, like stream.Lua.
+var epochScript = redisconn.NewScript(`
 redis.call('HDEL', KEYS[1], '')
 redis.call('HSETNX', KEYS[1], ARGV[1], ARGV[2])
 return redis.call('HGET', KEYS[1], ARGV[1])

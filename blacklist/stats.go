@@ -3,7 +3,7 @@ package blacklist
 import (
 	"sync/atomic"
 
-	"github.com/ginshield/ginshield/internal/meter"
+	"github.com/ginshield/ginshield/internal/metrics"
 )
 
 // Stats describes the bans in force, and what this instance has done since it started.
@@ -47,22 +47,22 @@ func (b *Blacklist) Stats() Stats {
 	return s
 }
 
-func (b *Blacklist) degraded() bool { return b.replica != nil && !b.replica.link.Up() }
+func (b *Blacklist) degraded() bool { return b.syncer != nil && !b.syncer.conn.Up() }
 
-func (b *Blacklist) metrics() []meter.Metric {
-	return []meter.Metric{
-		meter.Health("blacklist", b.degraded),
-		{Name: "bans.active", Help: "Bans in force.", Gauge: true, Read: func(report meter.Report) {
+func (b *Blacklist) metrics() []metrics.Metric {
+	return []metrics.Metric{
+		metrics.Health("blacklist", b.degraded),
+		{Name: "bans.active", Help: "Bans in force.", Gauge: true, Read: func(report metrics.Report) {
 			s := b.Stats()
 			report(int64(s.Manual), "kind", "manual")
 			report(int64(s.Automatic), "kind", "automatic")
 			report(int64(s.Imported), "kind", "imported")
 		}},
-		{Name: "bans.made", Help: "Bans made on this instance.", Read: func(report meter.Report) {
+		{Name: "bans.made", Help: "Bans made on this instance.", Read: func(report metrics.Report) {
 			report(b.counts.manual.Load(), "kind", "manual")
 			report(b.counts.automatic.Load(), "kind", "automatic")
 		}},
-		{Name: "strikes", Help: "Strikes counted on this instance.", Read: func(report meter.Report) {
+		{Name: "strikes", Help: "Strikes counted on this instance.", Read: func(report metrics.Report) {
 			report(b.counts.strikes.Load())
 		}},
 	}

@@ -8,7 +8,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/ginshield/ginshield/internal/table"
+	"github.com/ginshield/ginshield/internal/boundedmap"
 )
 
 const (
@@ -62,18 +62,22 @@ type report struct {
 	earned  bool // this instance alone has seen enough for a ban
 }
 
+// strikes turns offences into bans. Each instance counts a subject's strikes in
+// process and sends them to Redis in batches, where strikeScript sums them over
+// the fleet and makes the ban, so that two instances cannot both make it. While
+// Redis is away, an instance bans by its own count.
 type strikes struct {
 	owner   *Blacklist
 	policy  AutoBan
 	seed    maphash.Seed
-	tallies *table.Table[Subject, tally]
+	tallies *boundedmap.Map[Subject, tally]
 
 	mu     sync.Mutex // guards listed
 	listed []report
 }
 
 func newStrikes(owner *Blacklist, policy AutoBan) *strikes {
-	return &strikes{owner: owner, policy: policy, seed: maphash.MakeSeed(), tallies: table.New[Subject, tally](maxTallies)}
+	return &strikes{owner: owner, policy: policy, seed: maphash.MakeSeed(), tallies: boundedmap.New[Subject, tally](maxTallies)}
 }
 
 func (st *strikes) change(s Subject, change func(t *tally, now int64)) {
@@ -105,11 +109,11 @@ func (st *strikes) add(s Subject, reason string) {
 		if t.count >= st.policy.Strikes {
 			r.strikes, r.earned = t.unsent, true
 			t.count, t.unsent = 0, 0
-		} else if !t.listed && st.owner.replica != nil {
+		} else if !t.listed && st.owner.syncer != nil {
 			t.listed = st.list(r)
 		}
 	})
-	if r.earned && (st.owner.replica == nil || !st.send([]report{r})) {
+	if r.earned && (st.owner.syncer == nil || !st.send([]report{r})) {
 		st.banLocally(r)
 	}
 }
@@ -141,14 +145,14 @@ func (st *strikes) sendListed() {
 
 // send has Redis add up the strikes and decide on bans. It reports whether Redis answered.
 func (st *strikes) send(reports []report) bool {
-	replica, p := st.owner.replica, st.policy
+	syncer, p := st.owner.syncer, st.policy
 	cmds := make([]*redis.Cmd, len(reports))
 	for i, r := range reports {
 		field := r.subject.String()
-		cmds[i] = strikeScript.Cmd(replica.keys(field), field, r.reason, r.strikes, st.owner.mirror.record(r.subject).version,
+		cmds[i] = strikeScript.Cmd(syncer.keys(field), field, r.reason, r.strikes, st.owner.mirror.record(r.subject).version,
 			p.Strikes, p.Window.Milliseconds(), p.Duration.Milliseconds(), p.MaxDuration.Milliseconds(), p.ForgetAfter.Milliseconds(), p.MaxBans)
 	}
-	if replica.link.Run(strikeScript, cmds...) != nil {
+	if syncer.conn.Run(strikeScript, cmds...) != nil {
 		return false
 	}
 	for i, r := range reports {
@@ -175,7 +179,7 @@ func (st *strikes) banLocally(r report) {
 			duration += min(duration, st.policy.MaxDuration-duration)
 		}
 	})
-	m, full := &st.owner.mirror, false
+	m, full := st.owner.mirror, false
 	rec, made := m.update(r.subject, func(old record) (record, bool) {
 		full = old.kind != automatic && m.automatic >= st.policy.MaxBans
 		rec := record{version: old.version + 1, kind: automatic, until: time.Now().Add(duration).UnixMilli(), text: r.reason}
@@ -190,8 +194,8 @@ func (st *strikes) banLocally(r report) {
 	st.change(r.subject, func(t *tally, _ int64) {
 		*t = tally{level: t.level + 1, forgetAt: rec.until + st.policy.ForgetAfter.Milliseconds()}
 	})
-	if st.owner.replica != nil {
-		st.owner.replica.behind.Store(true)
+	if st.owner.syncer != nil {
+		st.owner.syncer.behind.Store(true)
 	}
 	st.owner.announce(rec.ban(r.subject))
 }
@@ -209,7 +213,7 @@ func (st *strikes) restart(s Subject, rec record) {
 	}
 	st.change(s, func(t *tally, _ int64) {
 		t.count, t.unsent, t.windowEnd = 0, 0, 0
-		if rec.kind == lifted {
+		if rec.kind == tombstone {
 			t.level = 0
 		}
 	})

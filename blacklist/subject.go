@@ -8,8 +8,8 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"github.com/ginshield/ginshield/internal/ipset"
 	"github.com/ginshield/ginshield/internal/keytext"
-	"github.com/ginshield/ginshield/internal/netlist"
 )
 
 // Subject is whom a ban falls on: an address, a network or a user. Subjects
@@ -24,10 +24,10 @@ const maxUserID = 128
 var digestedUser = regexp.MustCompile(`^user#[\w-]{22}$`)
 
 // IP returns the subject for one address.
-func IP(addr netip.Addr) Subject { return Subject{network: netlist.Single(addr)} }
+func IP(addr netip.Addr) Subject { return Subject{network: ipset.Single(addr)} }
 
 // Network returns the subject for every address in prefix.
-func Network(prefix netip.Prefix) Subject { return Subject{network: netlist.Canonical(prefix)} }
+func Network(prefix netip.Prefix) Subject { return Subject{network: ipset.Canonical(prefix)} }
 
 // User returns the subject for a user. An id that is longer than 128 bytes or
 // is not printable is kept as a digest, and shows as "user#<digest>".
@@ -49,7 +49,7 @@ func ParseSubject(text string) (Subject, error) {
 	if digestedUser.MatchString(text) {
 		return Subject{user: text}, nil
 	}
-	network, err := netlist.ParseNetwork(strings.TrimSpace(text))
+	network, err := ipset.ParseNetwork(strings.TrimSpace(text))
 	if err != nil {
 		return Subject{}, fmt.Errorf("blacklist: subject %.80q is not an address, a CIDR or user:<id>", text)
 	}
@@ -64,7 +64,7 @@ func (s Subject) String() string {
 	if !s.network.IsValid() {
 		return s.user
 	}
-	return netlist.Format(s.network)
+	return ipset.Format(s.network)
 }
 
 // MarshalText implements encoding.TextMarshaler.

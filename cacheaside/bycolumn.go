@@ -10,7 +10,7 @@ import (
 	"gorm.io/gorm/clause"
 	"gorm.io/gorm/schema"
 
-	"github.com/ginshield/ginshield/internal/colkey"
+	"github.com/ginshield/ginshield/internal/cache/colkey"
 )
 
 // maxIn is the most keys in one IN query.

@@ -19,9 +19,9 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/coherence"
-	"github.com/ginshield/ginshield/internal/link"
-	"github.com/ginshield/ginshield/internal/meter"
-	"github.com/ginshield/ginshield/internal/writes"
+	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/metrics"
+	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
 var (
@@ -38,7 +38,7 @@ type Cache struct {
 	db          *gorm.DB
 	opts        Options
 	keeper      *coherence.Keeper
-	plugin      *writes.Plugin
+	plugin      *gormwatch.Plugin
 	slots       *slots
 	stopMetrics func() error
 	closing     sync.Once
@@ -71,7 +71,7 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	if db == nil {
 		return nil, errors.New("the *gorm.DB is nil")
 	}
-	cfg, cfgErr := link.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
+	cfg, cfgErr := redisconn.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
 	opts, err := opts.resolve()
 	if err = errors.Join(err, cfgErr, db.Error); err != nil {
 		return nil, err
@@ -80,12 +80,12 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	if c.keeper, err = coherence.New(cfg, rdb, opts.Memcached, opts.MaxBytes); err != nil {
 		return nil, err
 	}
-	if c.plugin, err = writes.Attach(db, c.keeper); err != nil {
+	if c.plugin, err = gormwatch.Attach(db, c.keeper); err != nil {
 		c.keeper.Close()
 		return nil, err
 	}
 	c.db = db.Session(&gorm.Session{NewDB: true, Context: context.Background()})
-	if c.stopMetrics, err = meter.Register(opts.MeterProvider, c.metrics()...); err != nil {
+	if c.stopMetrics, err = metrics.Register(opts.MeterProvider, c.metrics()...); err != nil {
 		c.plugin.Detach()
 		c.keeper.Close()
 		return nil, err

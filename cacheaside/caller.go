@@ -6,7 +6,7 @@ import (
 
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/ginshield/ginshield/internal/writes"
+	"github.com/ginshield/ginshield/internal/gormwatch"
 )
 
 // ginContextKey is the key under which a *gin.Context returns itself.
@@ -19,7 +19,7 @@ type caller struct {
 	tenant string
 	values []contextValue // those that Policy.Partition read
 	span   trace.Span
-	parent *writes.Load // set if the Get comes from inside a load
+	parent *gormwatch.Load // set if the Get comes from inside a load
 }
 
 type contextValue struct{ key, value any }
@@ -40,7 +40,7 @@ func (l *Lookup[V, K]) callerOf(ctx context.Context) (c caller, err error) {
 	if err := ctx.Err(); err != nil {
 		return c, err
 	}
-	if c.parent = writes.LoadOf(ctx); c.parent != nil {
+	if c.parent = gormwatch.LoadOf(ctx); c.parent != nil {
 		if err := c.parent.Reads(l.source.tables); err != nil {
 			return c, err
 		}

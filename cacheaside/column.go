@@ -12,13 +12,13 @@ import (
 	"gorm.io/gorm/clause"
 	"gorm.io/gorm/schema"
 
+	"github.com/ginshield/ginshield/internal/cache/bloom"
+	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/catalog"
 	"github.com/ginshield/ginshield/internal/coherence"
-	"github.com/ginshield/ginshield/internal/colkey"
-	"github.com/ginshield/ginshield/internal/filter"
+	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 	"github.com/ginshield/ginshield/internal/keytext"
-	"github.com/ginshield/ginshield/internal/sqlscan"
-	"github.com/ginshield/ginshield/internal/writes"
 )
 
 const scanPage = 10_000
@@ -86,9 +86,9 @@ func (c *column) items(keyed, filtered bool) []catalog.Item {
 	return items
 }
 
-func (c *column) filter(cache *Cache, d *coherence.Declaration, b Bloom) *filter.Filter {
+func (c *column) filter(cache *Cache, d *coherence.Declaration, b Bloom) *bloom.Filter {
 	shape := keytext.Digest(fmt.Sprint(c.model.Table, b.Keys, b.FalsePositiveRate))[:8]
-	return cache.keeper.Filter(c.scope(), d, filter.Config{
+	return cache.keeper.Filter(c.scope(), d, bloom.Config{
 		Key:    cache.keeper.Key("filter:" + c.scope() + ":" + shape),
 		Keys:   b.Keys,
 		Rate:   b.FalsePositiveRate,
@@ -117,7 +117,7 @@ func (c *column) scan(ctx context.Context, cache *Cache, page func([]string)) er
 
 // raw queries the table on the primary, past every scope.
 func (c *column) raw(ctx context.Context, cache *Cache, query string, args ...any) (*sql.Rows, error) {
-	return new(writes.Load).Session(ctx, cache.db).Table(c.model.Table).Raw(query, args...).Rows()
+	return new(gormwatch.Load).Session(ctx, cache.db).Table(c.model.Table).Raw(query, args...).Rows()
 }
 
 func (c *column) scanPage(ctx context.Context, cache *Cache, query string, args ...any) (keys []string, last any, err error) {

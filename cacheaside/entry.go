@@ -7,8 +7,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/ginshield/ginshield/internal/sealed"
-	"github.com/ginshield/ginshield/internal/store"
+	"github.com/ginshield/ginshield/internal/cache/sealed"
+	"github.com/ginshield/ginshield/internal/cache/store"
 )
 
 // entry is a value or a null marker. Stored, it is sealed and reads: a byte of

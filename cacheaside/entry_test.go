@@ -3,7 +3,7 @@ package cacheaside
 import (
 	"testing"
 
-	"github.com/ginshield/ginshield/internal/sealed"
+	"github.com/ginshield/ginshield/internal/cache/sealed"
 )
 
 func FuzzOpenEntry(f *testing.F) {

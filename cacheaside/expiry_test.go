@@ -11,7 +11,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 const loadTime = 200 * time.Millisecond
@@ -214,16 +214,16 @@ func TestNearCache(t *testing.T) {
 	for stock := range int64(20) {
 		a.setStock(1, stock)
 		want(t, "an instance's own write", a.stock(1), stock)
-		servertest.Eventually(t, "the other has it in process", nearHit(b, 1, stock))
-		servertest.Eventually(t, "the writer has it in process", nearHit(a, 1, stock))
+		testutil.Eventually(t, "the other has it in process", nearHit(b, 1, stock))
+		testutil.Eventually(t, "the writer has it in process", nearHit(a, 1, stock))
 	}
 	check(t, worker.Create(&item{ID: 9, Stock: 9}).Error)
-	servertest.Eventually(t, "a worker's insert shows", nearHit(b, 9, 9))
+	testutil.Eventually(t, "a worker's insert shows", nearHit(b, 9, 9))
 
 	// Redis now holds every call back. The near cache and the filter need none.
 	check(t, w.redis.Do(t.Context(), "client", "pause", 2000).Err())
 	want(t, "answered in process", nearHit(b, 1, 19)() && b.stock(12345) == missing && b.Stats().Filtered > 0, true)
-	servertest.Eventually(t, "the near cache turns off without the feed", func() bool { return !nearHit(b, 1, 19)() })
+	testutil.Eventually(t, "the near cache turns off without the feed", func() bool { return !nearHit(b, 1, 19)() })
 }
 
 func TestNearCacheForHotKeysOnly(t *testing.T) {

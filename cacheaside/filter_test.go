@@ -10,8 +10,8 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/cachetest"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 func TestUnknownIDsBarelyReachTheDatabaseOrRedis(t *testing.T) {
@@ -28,7 +28,7 @@ func TestUnknownIDsBarelyReachTheDatabaseOrRedis(t *testing.T) {
 	if t.Logf("%d queries for 100,000 ids", w.queries.Load()); passed > 200 || w.queries.Load() > passed {
 		t.Errorf("%d ids passed the filter", passed)
 	}
-	want(t, "entries and tokens in Redis", len(servertest.Keys(t, w.redis, "*:[ek]:*")), 2*int(passed))
+	want(t, "entries and tokens in Redis", len(testutil.Keys(t, w.redis, "*:[ek]:*")), 2*int(passed))
 }
 
 func TestRowIsFoundOnAnotherInstanceAtOnce(t *testing.T) {
@@ -43,8 +43,8 @@ func TestRowIsFoundOnAnotherInstanceAtOnce(t *testing.T) {
 func TestFilterSaysMaybeWhileItsFollowerLags(t *testing.T) {
 	w := onRedis(t, 1)
 	writer := w.node(defaults, filtered)
-	w.redis = servertest.Client(t, w.redis.Options().Addr)
-	gate := servertest.NewGate("xread")
+	w.redis = testutil.Client(t, w.redis.Options().Addr)
+	gate := testutil.NewGate("xread")
 	w.redis.AddHook(gate)
 	reader := w.node(cacheaside.Options{Budget: time.Minute}, filtered)
 	defer gate.Shut()()
@@ -96,12 +96,12 @@ func TestOtherInstancesLoadTheFilterWithoutAScan(t *testing.T) {
 	}
 	joins("snapshot and feed")
 
-	for _, chunk := range servertest.Keys(t, w.redis, "*:filter:*:1") {
+	for _, chunk := range testutil.Keys(t, w.redis, "*:filter:*:1") {
 		check(t, w.redis.SetRange(t.Context(), chunk, 100, "\x00\x00\x00damage").Err())
 	}
 	joins("a corrupt chunk")
 
-	check(t, w.redis.Del(t.Context(), servertest.Keys(t, w.redis, "*:filter:*")...).Err())
+	check(t, w.redis.Del(t.Context(), testutil.Keys(t, w.redis, "*:filter:*")...).Err())
 	joins("an evicted snapshot")
 }
 

@@ -9,7 +9,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/sealed"
+	"github.com/ginshield/ginshield/internal/cache/sealed"
 )
 
 // maxRead is the most keys that GetMany handles at a time.

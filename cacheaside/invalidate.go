@@ -7,9 +7,9 @@ import (
 
 	"gorm.io/gorm/clause"
 
+	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/catalog"
 	"github.com/ginshield/ginshield/internal/change"
-	"github.com/ginshield/ginshield/internal/colkey"
 )
 
 // Invalidate tells every instance that another program has changed, added or

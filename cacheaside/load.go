@@ -10,8 +10,8 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/store"
-	"github.com/ginshield/ginshield/internal/writes"
+	"github.com/ginshield/ginshield/internal/cache/store"
+	"github.com/ginshield/ginshield/internal/gormwatch"
 )
 
 // handOver is how long a refused fill is kept for the instances that wait for it.
@@ -20,7 +20,7 @@ const handOver = 250 * time.Millisecond
 // load asks the database, sets each flight's entry or error, and reports which
 // entries may be cached. It calls timedOut if the loader outlasts its context.
 func (l *Lookup[V, K]) load(who caller, flights []*flight[K], timedOut func()) (cacheable []bool) {
-	mark := &writes.Load{Owner: l.keeper, Tables: l.source.tables}
+	mark := &gormwatch.Load{Owner: l.keeper, Tables: l.source.tables}
 	ctx, cancel := context.WithTimeout(who.into(l.keeper.Life), l.cache.opts.LoadTimeout)
 	defer cancel()
 	defer context.AfterFunc(ctx, timedOut)()

@@ -13,8 +13,8 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/cachetest"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 func misses(nodes ...node) (n int64) {
@@ -28,7 +28,7 @@ func TestColdKeyCostsOneQueryOnEightInstances(t *testing.T) {
 	stores := map[string]func(t *testing.T) (*world, cacheaside.Options){
 		"redis": func(t *testing.T) (*world, cacheaside.Options) { return onRedis(t, 3), defaults },
 		"memcached": func(t *testing.T) (*world, cacheaside.Options) {
-			return inProcess(t, 3), cacheaside.Options{Memcached: memcache.New(servertest.Memcached(t).Addr)}
+			return inProcess(t, 3), cacheaside.Options{Memcached: memcache.New(testutil.Memcached(t).Addr)}
 		},
 	}
 	for name, start := range stores {
@@ -42,7 +42,7 @@ func TestColdKeyCostsOneQueryOnEightInstances(t *testing.T) {
 			together(1001, func(i int) {
 				if i == 1000 {
 					defer release()
-					servertest.Eventually(t, "all callers wait", func() bool { return misses(nodes...) == 1000 || w.queries.Load() > 1 })
+					testutil.Eventually(t, "all callers wait", func() bool { return misses(nodes...) == 1000 || w.queries.Load() > 1 })
 					return
 				}
 				want(t, "stock", nodes[i%8].stock(2), 2)
@@ -73,7 +73,7 @@ func TestLoadThatOutlastsItsLeaseIsStillOneLoad(t *testing.T) {
 func TestAnotherInstanceTakesOverADeadHoldersLock(t *testing.T) {
 	w, opts := onRedis(t, 3), cacheaside.Options{LockTTL: 200 * time.Millisecond}
 	survivor := w.node(opts, plain)
-	w.redis = servertest.Client(t, w.redis.Options().Addr)
+	w.redis = testutil.Client(t, w.redis.Options().Addr)
 	doomed := w.node(opts, plain)
 	held, release := w.holdNextQuery()
 	defer release()
@@ -91,7 +91,7 @@ func TestWaiterGetsTheResultOfALoadThatWasInvalidated(t *testing.T) {
 	<-held
 	check(t, w.redis.ConfigResetStat(t.Context()).Err())
 	second := later(func() int64 { return b.stock(1) })
-	servertest.Eventually(t, "the waiter polls", func() bool {
+	testutil.Eventually(t, "the waiter polls", func() bool {
 		return strings.Contains(must(w.redis.Info(t.Context(), "commandstats").Result()), "cmdstat_mget:calls=3")
 	})
 	a.setStock(1, 50)
@@ -114,7 +114,7 @@ func TestFailedLoadReachesItsWaitersAndCachesNothing(t *testing.T) {
 						return 7, nil
 					}
 					close(started)
-					servertest.Eventually(t, "all callers wait", func() bool { return lookup.Stats().Misses == 20 })
+					testutil.Eventually(t, "all callers wait", func() bool { return lookup.Stats().Misses == 20 })
 					return 0, fail()
 				}, onItems))
 				together(20, func(i int) {
@@ -183,7 +183,7 @@ func TestWaitingMissesGoOutAsOneQuery(t *testing.T) {
 		<-held
 		together(500, func(i int) {
 			if i == 0 {
-				servertest.Eventually(t, "all callers wait", func() bool { return misses(n) == 500 })
+				testutil.Eventually(t, "all callers wait", func() bool { return misses(n) == 500 })
 				release()
 				return
 			}

@@ -4,8 +4,8 @@ import (
 	"errors"
 	"time"
 
+	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/keytext"
-	"github.com/ginshield/ginshield/internal/store"
 )
 
 // run takes a batch through: slot, stamp, lock, second check, load, fill. A

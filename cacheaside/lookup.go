@@ -8,13 +8,13 @@ import (
 
 	"gorm.io/gorm"
 
+	"github.com/ginshield/ginshield/internal/cache/bloom"
+	"github.com/ginshield/ginshield/internal/cache/codec"
+	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/cache/hotkeys"
 	"github.com/ginshield/ginshield/internal/catalog"
 	"github.com/ginshield/ginshield/internal/change"
-	"github.com/ginshield/ginshield/internal/codec"
 	"github.com/ginshield/ginshield/internal/coherence"
-	"github.com/ginshield/ginshield/internal/colkey"
-	"github.com/ginshield/ginshield/internal/filter"
-	"github.com/ginshield/ginshield/internal/hotkeys"
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
@@ -35,7 +35,7 @@ type Lookup[V any, K comparable] struct {
 	shared      []string // the tokens that every entry depends on, as keys in the store
 	declaration *coherence.Declaration
 
-	filter  *filter.Filter // nil if off, like the next two
+	filter  *bloom.Filter // nil if off, like the next two
 	hot     *hotkeys.Tracker[owned[K]]
 	near    *nearCache[V, K]
 	pinned  atomic.Pointer[map[K]bool]

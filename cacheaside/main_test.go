@@ -12,12 +12,12 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/cachetest"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 func TestMain(m *testing.M) {
-	goleak.VerifyTestMain(m, append(servertest.ClientGoroutines(),
+	goleak.VerifyTestMain(m, append(testutil.ClientGoroutines(),
 		// GORM never stops its statement cache, nor dbresolver its pools.
 		goleak.IgnoreTopFunction("gorm.io/gorm/internal/lru.NewLRU[...].func1"),
 		goleak.IgnoreTopFunction("database/sql.(*DB).connectionOpener"),
@@ -52,7 +52,7 @@ func inProcess(t *testing.T, rows int) *world {
 
 func onRedis(t *testing.T, rows int) *world {
 	w := inProcess(t, rows)
-	w.redis = servertest.Client(t, servertest.Redis(t).Addr)
+	w.redis = testutil.Client(t, testutil.Redis(t).Addr)
 	return w
 }
 
@@ -60,7 +60,7 @@ func onEither(t *testing.T, rows int, test func(t *testing.T, w *world)) {
 	t.Run("in process", func(t *testing.T) { test(t, inProcess(t, rows)) })
 	t.Run("redis", func(t *testing.T) {
 		w := inProcess(t, rows)
-		w.redis = servertest.Client(t, servertest.AnyRedis(t))
+		w.redis = testutil.Client(t, testutil.AnyRedis(t))
 		test(t, w)
 	})
 }

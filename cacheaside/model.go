@@ -9,7 +9,7 @@ import (
 	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
 
-	"github.com/ginshield/ginshield/internal/sqlscan"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 func (c *Cache) parse(model any) (*schema.Schema, error) {

@@ -5,15 +5,15 @@ import (
 	"time"
 
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 func TestWithoutRedisCallersShareOnlyLoadsThatHaveNotStarted(t *testing.T) {
-	w, server := inProcess(t, 3), servertest.Redis(t)
-	w.redis = servertest.Client(t, server.Addr)
+	w, server := inProcess(t, 3), testutil.Redis(t)
+	w.redis = testutil.Client(t, server.Addr)
 	n := w.node(defaults, plain)
 	server.Kill()
-	servertest.Eventually(t, "the outage is noticed", func() bool { return n.cache.Stats().Degraded })
+	testutil.Eventually(t, "the outage is noticed", func() bool { return n.cache.Stats().Degraded })
 
 	held, release := w.holdNextQuery()
 	slow := later(func() int64 { return n.stock(1) })
@@ -21,7 +21,7 @@ func TestWithoutRedisCallersShareOnlyLoadsThatHaveNotStarted(t *testing.T) {
 	n.setStock(1, 50)
 	together(101, func(i int) {
 		if i == 100 {
-			servertest.Eventually(t, "all callers wait", func() bool { return misses(n) == 101 })
+			testutil.Eventually(t, "all callers wait", func() bool { return misses(n) == 101 })
 			release()
 			return
 		}
@@ -32,8 +32,8 @@ func TestWithoutRedisCallersShareOnlyLoadsThatHaveNotStarted(t *testing.T) {
 }
 
 func TestWritesDuringAnOutageAreMadeGood(t *testing.T) {
-	w, server := inProcess(t, 3), servertest.Redis(t)
-	w.redis = servertest.Client(t, server.Addr)
+	w, server := inProcess(t, 3), testutil.Redis(t)
+	w.redis = testutil.Client(t, server.Addr)
 	opts := cacheaside.Options{Budget: 300 * time.Millisecond}
 	writer, reader := w.node(opts, filtered), w.node(opts, filtered)
 	read := func() [3]int64 { return [3]int64{reader.stock(1), reader.stock(2), reader.stock(9)} }
@@ -47,7 +47,7 @@ func TestWritesDuringAnOutageAreMadeGood(t *testing.T) {
 	server.Thaw()
 
 	hits := reader.Stats().Hits
-	servertest.Eventually(t, "the cache is in use again", func() bool {
+	testutil.Eventually(t, "the cache is in use again", func() bool {
 		want(t, "after", read(), [3]int64{50, 60, 9})
 		return t.Failed() || reader.Stats().Hits > hits
 	})

@@ -10,7 +10,7 @@ import (
 	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
 
-	"github.com/ginshield/ginshield/internal/sqlscan"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 var validName = regexp.MustCompile(`^[\w.-]{1,40}$`)

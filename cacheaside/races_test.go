@@ -14,8 +14,8 @@ import (
 	"gorm.io/plugin/dbresolver"
 
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/cachetest"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 func TestSlowReaderCannotStoreAnOldRow(t *testing.T) {
@@ -53,7 +53,7 @@ func TestSlowBackgroundRefreshCannotStoreAnOldRow(t *testing.T) {
 		n := w.node(defaults, cacheaside.Policy{TTL: time.Millisecond, HardTTL: time.Hour, Refresh: cacheaside.InBackground})
 		n.stock(1)
 		held, release := w.holdNextQuery()
-		servertest.Eventually(t, "a refresh starts", func() bool { n.stock(1); return w.queries.Load() > 1 })
+		testutil.Eventually(t, "a refresh starts", func() bool { n.stock(1); return w.queries.Load() > 1 })
 		<-held
 		n.setStock(1, 50)
 		release()
@@ -88,7 +88,7 @@ func TestWriterThatDiesAfterItsCommitLeavesNoStaleRow(t *testing.T) {
 	want(t, "before", [2]int64{reader.stock(1), reader.stock(9)}, [2]int64{1, missing})
 
 	// The writer's connection to Redis ends at the instant of its commit.
-	client := servertest.Client(t, w.redis.Options().Addr)
+	client := testutil.Client(t, w.redis.Options().Addr)
 	pool := &cachetest.HookedPool{DB: must(w.handle().DB()), AfterCommit: func() { client.Close() }}
 	db := cachetest.Connect(t, sqlite.Dialector{Conn: pool}, gorm.Config{})
 	cachetest.Open(t, db, client, defaults)
@@ -114,8 +114,8 @@ func TestLookupDeclaredDuringATransaction(t *testing.T) {
 func TestNewLookupCachesNothingUntilEveryWorkerHasHeardOfIt(t *testing.T) {
 	w := onRedis(t, 3)
 	_, cache := w.open(defaults)
-	w.redis = servertest.Client(t, w.redis.Options().Addr)
-	gate := servertest.NewGate("info") // each beat starts with it
+	w.redis = testutil.Client(t, w.redis.Options().Addr)
+	gate := testutil.NewGate("info") // each beat starts with it
 	w.redis.AddHook(gate)
 	worker, _ := w.open(defaults)
 	defer gate.Shut()()
@@ -233,7 +233,7 @@ func TestCorruptEntriesAreRepairedAndCounted(t *testing.T) {
 	w := onRedis(t, 5)
 	n, ctx := w.node(defaults, plain), t.Context()
 	must(n.GetMany(ctx, upTo(5)))
-	key := func(id string) string { return servertest.Keys(t, w.redis, "*:e:*:"+id+"}")[0] }
+	key := func(id string) string { return testutil.Keys(t, w.redis, "*:e:*:"+id+"}")[0] }
 	check(t, errors.Join(
 		w.redis.SetRange(ctx, key("1"), 80, "damage").Err(),
 		w.redis.Copy(ctx, key("5"), key("2"), 0, true).Err(),

@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/ginshield/ginshield/internal/meter"
+	"github.com/ginshield/ginshield/internal/metrics"
 )
 
 // Stats describes one instance since it started.
@@ -82,9 +82,9 @@ func (l *Lookup[V, K]) Stats() LookupStats {
 	return s
 }
 
-func (c *Cache) metrics() []meter.Metric {
-	byLookup := func(label string, read func(LookupStats) map[string]int64) func(meter.Report) {
-		return func(report meter.Report) {
+func (c *Cache) metrics() []metrics.Metric {
+	byLookup := func(label string, read func(LookupStats) map[string]int64) func(metrics.Report) {
+		return func(report metrics.Report) {
 			for name, s := range c.Stats().Lookups {
 				for value, count := range read(s) {
 					report(count, "lookup", name, label, value)
@@ -92,8 +92,8 @@ func (c *Cache) metrics() []meter.Metric {
 			}
 		}
 	}
-	return []meter.Metric{
-		meter.Health("cacheaside", c.degraded),
+	return []metrics.Metric{
+		metrics.Health("cacheaside", c.degraded),
 		{Name: "cache.reads", Help: "Keys read, by the layer that answered.", Read: byLookup("result", func(s LookupStats) map[string]int64 {
 			return map[string]int64{"hit": s.Hits, "stale": s.StaleHits, "near": s.NearHits, "null": s.NullHits, "filtered": s.Filtered, "miss": s.Misses}
 		})},

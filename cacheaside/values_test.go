@@ -18,7 +18,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/cachetest"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 // secret keeps its state private, and masks it in JSON.

@@ -10,10 +10,10 @@ import (
 	"testing"
 
 	"github.com/ginshield/ginshield/example/shop"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
-const admin = servertest.AdminToken
+const admin = testutil.AdminToken
 
 type step struct {
 	route, token, body string
@@ -22,7 +22,7 @@ type step struct {
 }
 
 // play sends the steps to the shops in turn, so that each reads what another wrote.
-func play(t *testing.T, shops []servertest.Shop, steps ...step) {
+func play(t *testing.T, shops []testutil.Shop, steps ...step) {
 	t.Helper()
 	for i, s := range steps {
 		if status, body := shops[i%len(shops)].Do(s.route, s.token, s.body); status != s.status || !strings.Contains(body, s.contains) {
@@ -63,15 +63,15 @@ var contract = []step{
 }
 
 func TestShop(t *testing.T) {
-	start := servertest.BuildShop(t)
-	fleet := func(flags ...string) []servertest.Shop {
-		flags = append(flags, "-products", "200", "-db", filepath.Join(t.TempDir(), "db"), "-redis", "redis://"+servertest.AnyRedis(t))
-		return []servertest.Shop{start(flags...), start(flags...)}
+	start := testutil.BuildShop(t)
+	fleet := func(flags ...string) []testutil.Shop {
+		flags = append(flags, "-products", "200", "-db", filepath.Join(t.TempDir(), "db"), "-redis", "redis://"+testutil.AnyRedis(t))
+		return []testutil.Shop{start(flags...), start(flags...)}
 	}
 
 	t.Run("alone", func(t *testing.T) {
 		s := start("-products", "200", "-db", "")
-		play(t, []servertest.Shop{s}, contract...)
+		play(t, []testutil.Shop{s}, contract...)
 		if !s.Stop(syscall.SIGTERM) || !strings.Contains(s.Output(), "curl -i http://"+s.Addr) {
 			t.Errorf("no clean exit, or no welcome:\n%s", s.Output())
 		}
@@ -98,11 +98,11 @@ func TestShop(t *testing.T) {
 	t.Run("a hammering client is banned everywhere", func(t *testing.T) {
 		shops := fleet("-ip-limit", "5/h", "-ban-after", "10")
 		for _, s := range shops {
-			servertest.Eventually(t, "403", func() bool { status, _ := s.Do("GET /products/1", "", ""); return status == 403 })
+			testutil.Eventually(t, "403", func() bool { status, _ := s.Do("GET /products/1", "", ""); return status == 403 })
 		}
 		play(t, shops, step{"GET /admin/bans", admin, "", 200, `"127.0.0.1"`}, step{"DELETE /admin/bans?subject=127.0.0.1", admin, "", 204, ""})
 		play(t, shops[1:], step{"GET /products/1", "", "", 200, ""})
-		servertest.Eventually(t, "200", func() bool { status, _ := shops[0].Do("GET /products/1", "", ""); return status == 200 })
+		testutil.Eventually(t, "200", func() bool { status, _ := shops[0].Do("GET /products/1", "", ""); return status == 200 })
 	})
 
 	t.Run("a hit is no query", func(t *testing.T) {
@@ -115,7 +115,7 @@ func TestShop(t *testing.T) {
 			return stats.DBQueries
 		}
 		before := queries()
-		play(t, []servertest.Shop{s}, contract[0], contract[0], contract[2])
+		play(t, []testutil.Shop{s}, contract[0], contract[0], contract[2])
 		if got := queries() - before; got != 1 {
 			t.Errorf("%d queries", got)
 		}

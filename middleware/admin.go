@@ -11,8 +11,8 @@ import (
 	"github.com/gin-gonic/gin"
 
 	"github.com/ginshield/ginshield/blacklist"
-	"github.com/ginshield/ginshield/internal/netlist"
-	"github.com/ginshield/ginshield/internal/span"
+	"github.com/ginshield/ginshield/internal/duration"
+	"github.com/ginshield/ginshield/internal/ipset"
 )
 
 const (
@@ -80,15 +80,15 @@ func (g *Guard) addBan(c *gin.Context) {
 	if !ok {
 		return
 	}
-	duration := blacklist.Permanent
+	length := blacklist.Permanent
 	if body.Duration != "" {
 		var valid bool
-		if duration, valid = span.Parse(body.Duration); !valid || duration <= 0 {
+		if length, valid = duration.Parse(body.Duration); !valid || length <= 0 {
 			problem(c, http.StatusBadRequest, fmt.Sprintf("duration %.40q: want one such as 90s, 15m or 7d, or none for a permanent ban", body.Duration))
 			return
 		}
 	}
-	if ban, err := g.bans.Ban(c.Request.Context(), body.Subject, duration, body.Reason); !g.failed(c, err) {
+	if ban, err := g.bans.Ban(c.Request.Context(), body.Subject, length, body.Reason); !g.failed(c, err) {
 		c.JSON(http.StatusCreated, ban)
 	}
 }
@@ -116,7 +116,7 @@ func (g *Guard) liftBan(c *gin.Context) {
 func source(c *gin.Context) string { return cmp.Or(c.Query("source"), "default") }
 
 func (g *Guard) importBans(c *gin.Context) {
-	if c.Request.ContentLength > netlist.MaxBytes {
+	if c.Request.ContentLength > ipset.MaxBytes {
 		g.failed(c, blacklist.ErrTooLarge)
 	} else if count, err := g.bans.Import(c.Request.Context(), source(c), c.Request.Body); !g.failed(c, err) {
 		c.JSON(http.StatusOK, map[string]int{"imported": count})

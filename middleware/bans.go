@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -15,11 +16,11 @@ import (
 // Blacklist refuses banned addresses with 403. Placed after authentication it
 // refuses banned users too.
 func (g *Guard) Blacklist() gin.HandlerFunc {
-	return func(c *gin.Context) {
-		if !g.refuseBanned(c, blacklist.IP(g.ClientIP(c))) {
-			g.refuseBanned(c, g.userOf(c))
-		}
-	}
+	return func(c *gin.Context) { g.refuseBannedCaller(c) }
+}
+
+func (g *Guard) refuseBannedCaller(c *gin.Context) bool {
+	return g.refuseBanned(c, blacklist.IP(g.ClientIP(c))) || g.refuseBanned(c, g.userOf(c))
 }
 
 func (g *Guard) refuseBanned(c *gin.Context, s blacklist.Subject) bool {
@@ -41,16 +42,19 @@ func (g *Guard) refuseBanned(c *gin.Context, s blacklist.Subject) bool {
 // Strike counts one offence against the caller: the signed-in user, or else
 // the address. It needs Options.AutoBan, and never falls on a trusted proxy.
 func (g *Guard) Strike(c *gin.Context, reason string) {
-	s := g.userOf(c)
-	if s == (blacklist.Subject{}) {
-		s = g.clients.offender(g.ClientIP(c))
+	g.strike(g.userOf(c), g.ClientIP(c), reason)
+}
+
+func (g *Guard) strike(user blacklist.Subject, addr netip.Addr, reason string) {
+	if user == (blacklist.Subject{}) {
+		user = g.clients.offender(addr)
 	}
-	g.bans.Strike(s, reason)
+	g.bans.Strike(user, reason)
 }
 
 // StrikeOn counts a strike whenever the handlers after it answer with one of
 // the statuses, such as 401 on a login route. The Guard's own refusals are
-// not counted again.
+// not counted again. It refuses callers while they are banned, as Blacklist does.
 func (g *Guard) StrikeOn(statuses ...int) gin.HandlerFunc {
 	if !g.autoBan {
 		panic("middleware: StrikeOn needs Options.AutoBan.Strikes")
@@ -59,6 +63,9 @@ func (g *Guard) StrikeOn(statuses ...int) gin.HandlerFunc {
 		panic(fmt.Sprintf("middleware: StrikeOn%v: want one or more HTTP statuses", statuses))
 	}
 	return func(c *gin.Context) {
+		if g.refuseBannedCaller(c) {
+			return
+		}
 		o := outcomeOf(c, true)
 		c.Next()
 		if status := c.Writer.Status(); slices.Contains(statuses, status) && !o.refused {

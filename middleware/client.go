@@ -15,7 +15,7 @@ import (
 	"github.com/gin-gonic/gin"
 
 	"github.com/ginshield/ginshield/blacklist"
-	"github.com/ginshield/ginshield/internal/netlist"
+	"github.com/ginshield/ginshield/internal/ipset"
 )
 
 const maxHops = 32
@@ -57,7 +57,7 @@ func newClients(opts Options, log *slog.Logger) (*clients, error) {
 			cl.trustUnix = true
 			continue
 		}
-		network, err := netlist.ParseNetwork(entry)
+		network, err := ipset.ParseNetwork(entry)
 		if err != nil {
 			return nil, fmt.Errorf("option TrustedProxies: %w", err)
 		}

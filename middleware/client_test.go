@@ -11,11 +11,11 @@ import (
 
 	"github.com/google/uuid"
 
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 func addressOf(opts Options, peer string, lines ...string) netip.Addr {
-	cl := must(newClients(opts, servertest.Quiet))
+	cl := must(newClients(opts, testutil.Quiet))
 	return cl.address(&http.Request{RemoteAddr: peer, Header: http.Header{cl.header: lines}})
 }
 

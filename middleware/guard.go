@@ -14,7 +14,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/ginshield/ginshield/blacklist"
-	"github.com/ginshield/ginshield/internal/meter"
+	"github.com/ginshield/ginshield/internal/metrics"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
@@ -63,7 +63,7 @@ func New(rdb redis.UniversalClient, opts Options) (*Guard, error) {
 	if g.bans, err = blacklist.New(rdb, opts.blacklist(g.refill)); err != nil {
 		return nil, errors.Join(err, g.limiter.Close())
 	}
-	if g.stopMetrics, err = meter.Register(opts.MeterProvider, g.metrics()...); err != nil {
+	if g.stopMetrics, err = metrics.Register(opts.MeterProvider, g.metrics()...); err != nil {
 		return nil, errors.Join(fmt.Errorf("middleware: %w", err), g.limiter.Close(), g.bans.Close())
 	}
 	return g, nil

@@ -15,13 +15,13 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/ginshield/ginshield/blacklist"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
 func TestMain(m *testing.M) {
 	gin.SetMode(gin.TestMode)
-	goleak.VerifyTestMain(m, servertest.ClientGoroutines()...)
+	goleak.VerifyTestMain(m, testutil.ClientGoroutines()...)
 }
 
 func must[T any](v T, err error) T {
@@ -41,7 +41,7 @@ type app struct {
 // inBubble runs a test on a clock that stands still unless the test sleeps.
 func inBubble(t *testing.T, opts Options, test func(a app)) {
 	synctest.Test(t, func(t *testing.T) {
-		opts.User, opts.Logger = func(c *gin.Context) string { return c.Query("user") }, servertest.Quiet
+		opts.User, opts.Logger = func(c *gin.Context) string { return c.Query("user") }, testutil.Quiet
 		a := app{must(New(nil, opts)), t, gin.New()}
 		defer a.Close()
 		a.MountAdmin(a.router.Group("/admin"))
@@ -227,6 +227,29 @@ func TestStrikes(t *testing.T) {
 		a.route(a.Blacklist(), a.StrikeOn(429), a.Limit(Rule{Name: "global", By: ByKey, Key: func(*gin.Context) string { return "all" }, Limits: one}))
 		a.expect("- - - -", "200 429 429 429")
 	})
+}
+
+func TestWhatBansAlsoRefusesWithoutBlacklist(t *testing.T) {
+	opts := Options{AutoBan: blacklist.AutoBan{Strikes: 2, Duration: time.Minute}}
+	for name, c := range map[string]struct {
+		guard  func(a app) gin.HandlerFunc
+		caller string
+		want   string
+	}{
+		"PerIP":             {func(a app) gin.HandlerFunc { return a.PerIP("r", one...) }, "ip=2001:db8::1 ", "401 429 429 403"},
+		"PerUser":           {func(a app) gin.HandlerFunc { return a.PerUser("r", one...) }, "user=1 ", "401 429 429 403"},
+		"PerUser anonymous": {func(a app) gin.HandlerFunc { return a.PerUser("r", one...) }, "- ", "401 429 429 403"},
+		"StrikeOn":          {func(a app) gin.HandlerFunc { return a.StrikeOn(401) }, "- ", "401 401 403 403"},
+		"StrikeOn a user":   {func(a app) gin.HandlerFunc { return a.StrikeOn(401) }, "user=1 ", "401 401 403 403"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, opts, func(a app) {
+				a.route(c.guard(a), func(c *gin.Context) { c.Status(http.StatusUnauthorized) })
+				a.expect(strings.Repeat(c.caller, 4), c.want)
+				a.expect("ip=2.2.2.2", "401")
+			})
+		})
+	}
 }
 
 func (a app) admin(method, path, body string, status int, contains string) {

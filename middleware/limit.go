@@ -25,10 +25,13 @@ func (g *Guard) PerUser(name string, limits ...ratelimit.Limit) gin.HandlerFunc 
 	return g.Limit(Rule{Name: name, Limits: limits, By: ByUser})
 }
 
-// Limit enforces a rule. PerIP and PerUser are its common cases.
+// Limit enforces a rule. PerIP and PerUser are its common cases. Under
+// Options.AutoBan, a rule whose refusals can ban an address also refuses that
+// address while it is banned, with or without Blacklist before it.
 func (g *Guard) Limit(rule Rule) gin.HandlerFunc {
 	state := g.register(rule)
 	fixed, reason := state.adopt(rule.Limits), "kept exceeding the limit "+rule.Name
+	strikes := g.autoBan && rule.By != ByKey && !rule.Shadow
 	return func(c *gin.Context) {
 		var user blacklist.Subject
 		if rule.By == ByUser {
@@ -37,6 +40,10 @@ func (g *Guard) Limit(rule Rule) gin.HandlerFunc {
 			}
 		}
 		if rule.Skip != nil && rule.Skip(c) {
+			return
+		}
+		addr := g.ClientIP(c)
+		if strikes && user == (blacklist.Subject{}) && g.refuseBanned(c, blacklist.IP(addr)) {
 			return
 		}
 		ask := request{rule: state, limits: fixed, cost: 1, shadow: rule.Shadow}
@@ -49,13 +56,9 @@ func (g *Guard) Limit(rule Rule) gin.HandlerFunc {
 		if ask.cost == 0 || len(ask.limits) == 0 {
 			return
 		}
-		addr := g.ClientIP(c)
 		ask.key = g.bucketKey(c, &rule, user, addr)
-		if g.enforce(c, ask) == overLimit && g.autoBan && rule.By != ByKey {
-			if user == (blacklist.Subject{}) {
-				user = g.clients.offender(addr)
-			}
-			g.bans.Strike(user, reason)
+		if g.enforce(c, ask) == overLimit && strikes {
+			g.strike(user, addr, reason)
 		}
 	}
 }

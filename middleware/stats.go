@@ -2,7 +2,7 @@ package middleware
 
 import (
 	"github.com/ginshield/ginshield/blacklist"
-	"github.com/ginshield/ginshield/internal/meter"
+	"github.com/ginshield/ginshield/internal/metrics"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
@@ -34,16 +34,16 @@ func (g *Guard) ruleStats() map[string]RuleStats {
 	return stats
 }
 
-func (g *Guard) metrics() []meter.Metric {
-	return []meter.Metric{
-		{Name: "requests", Help: "Requests decided, by rule.", Read: func(report meter.Report) {
+func (g *Guard) metrics() []metrics.Metric {
+	return []metrics.Metric{
+		{Name: "requests", Help: "Requests decided, by rule.", Read: func(report metrics.Report) {
 			for name, s := range g.ruleStats() {
 				report(s.Allowed, "rule", name, "result", "allowed")
 				report(s.Refused, "rule", name, "result", "refused")
 				report(s.Shadowed, "rule", name, "result", "shadowed")
 			}
 		}},
-		{Name: "requests.banned", Help: "Requests refused by a ban.", Read: func(report meter.Report) {
+		{Name: "requests.banned", Help: "Requests refused by a ban.", Read: func(report metrics.Report) {
 			report(g.banned.Load())
 		}},
 	}

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/ginshield/ginshield/internal/span"
+	"github.com/ginshield/ginshield/internal/duration"
 )
 
 // Limit describes a token bucket. It holds Burst tokens and regains Rate of
@@ -54,7 +54,7 @@ func ParseLimit(text string) (Limit, error) {
 	if rateErr != nil || burstErr != nil {
 		return Limit{}, fmt.Errorf("ratelimit: limit %q: the number is too large", text)
 	}
-	period, ok := span.Parse(parts[2])
+	period, ok := duration.Parse(parts[2])
 	if !ok {
 		return Limit{}, fmt.Errorf("ratelimit: limit %q: unknown period %q, want s, m, h, d or a duration such as 15m", text, parts[2])
 	}
@@ -94,7 +94,7 @@ func (l Limit) burst() int { return cmp.Or(l.Burst, l.Rate) }
 
 // String returns the form that ParseLimit reads.
 func (l Limit) String() string {
-	text := strconv.Itoa(l.Rate) + "/" + span.Format(l.Period)
+	text := strconv.Itoa(l.Rate) + "/" + duration.Format(l.Period)
 	if l.burst() != l.Rate {
 		text += " burst " + strconv.Itoa(l.Burst)
 	}

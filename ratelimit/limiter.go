@@ -12,8 +12,8 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/ginshield/ginshield/internal/link"
-	"github.com/ginshield/ginshield/internal/meter"
+	"github.com/ginshield/ginshield/internal/metrics"
+	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
 // ErrCost is returned for a cost that no bucket of the limit could ever pay.
@@ -50,20 +50,20 @@ type Limiter struct {
 // New returns a Limiter on rdb, or in process if rdb is nil. It succeeds while
 // Redis is down, and picks it up later.
 func New(rdb redis.UniversalClient, opts Options) (*Limiter, error) {
-	cfg, err := link.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
+	cfg, err := redisconn.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
 	if err = errors.Join(err, opts.validate()); err != nil {
 		return nil, fmt.Errorf("ratelimit: %w", err)
 	}
 	maxKeys := cmp.Or(opts.MaxKeys, 1_000_000)
 	l := &Limiter{local: newLocalBuckets(maxKeys), onOutage: opts.OnOutage, seed: maphash.MakeSeed()}
-	if !link.IsNil(rdb) {
-		conn, err := link.New(rdb, cfg, "ratelimit")
+	if !redisconn.IsNil(rdb) {
+		conn, err := redisconn.New(rdb, cfg, "ratelimit")
 		if err != nil {
 			return nil, fmt.Errorf("ratelimit: %w", err)
 		}
 		l.shared = newSharedBuckets(conn, maxKeys, opts.Lease)
 	}
-	if l.stopMetrics, err = meter.Register(opts.MeterProvider, l.metrics()...); err != nil {
+	if l.stopMetrics, err = metrics.Register(opts.MeterProvider, l.metrics()...); err != nil {
 		l.disconnect()
 		return nil, fmt.Errorf("ratelimit: %w", err)
 	}
@@ -135,7 +135,7 @@ func (l *Limiter) Close() error {
 
 func (l *Limiter) disconnect() {
 	if l.shared != nil {
-		l.shared.link.Close()
+		l.shared.conn.Close()
 	}
 }
 

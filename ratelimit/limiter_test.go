@@ -16,14 +16,14 @@ import (
 	"github.com/redis/go-redis/v9"
 	"go.uber.org/goleak"
 
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m, servertest.ClientGoroutines()...) }
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m, testutil.ClientGoroutines()...) }
 
 func open(t *testing.T, rdb *redis.Client, opts Options) *Limiter {
-	if opts.Logger = servertest.Quiet; opts.Budget == 0 {
-		opts.Budget = servertest.Patient
+	if opts.Logger = testutil.Quiet; opts.Budget == 0 {
+		opts.Budget = testutil.Patient
 	}
 	l, err := New(rdb, opts)
 	if err != nil {
@@ -36,7 +36,7 @@ func open(t *testing.T, rdb *redis.Client, opts Options) *Limiter {
 // onEither passes a typed nil client for the run in process.
 func onEither(t *testing.T, test func(t *testing.T, rdb *redis.Client)) {
 	t.Run("in process", func(t *testing.T) { test(t, nil) })
-	t.Run("redis", func(t *testing.T) { test(t, servertest.Client(t, servertest.Redis(t).Addr)) })
+	t.Run("redis", func(t *testing.T) { test(t, testutil.Client(t, testutil.Redis(t).Addr)) })
 }
 
 func take(t *testing.T, l *Limiter, key string, limit Limit, cost int) Decision {
@@ -159,14 +159,14 @@ func TestBadRequestsNameTheValue(t *testing.T) {
 }
 
 func TestWrongPasswordFailsAtStartUp(t *testing.T) {
-	rdb := servertest.Client(t, servertest.Redis(t, "--requirepass", "right").Addr)
+	rdb := testutil.Client(t, testutil.Redis(t, "--requirepass", "right").Addr)
 	if _, err := New(rdb, Options{}); err == nil || !strings.Contains(err.Error(), "NOAUTH") {
 		t.Errorf("got %v", err)
 	}
 }
 
 func TestFloodCostsRedisNothingAndResetIsNoticed(t *testing.T) {
-	rdb := servertest.Client(t, servertest.AnyRedis(t))
+	rdb := testutil.Client(t, testutil.AnyRedis(t))
 	a, b := open(t, rdb, Options{}), open(t, rdb, Options{})
 	began := time.Now()
 	for range 10_000 {
@@ -175,17 +175,17 @@ func TestFloodCostsRedisNothingAndResetIsNoticed(t *testing.T) {
 	if s := a.Stats(); s.Allowed != 5 || s.RedisCalls > 5+int64(time.Since(began)/time.Second) {
 		t.Errorf("%+v", s)
 	}
-	if keys := servertest.Keys(t, rdb, "*"); len(keys) != 1 || !strings.HasPrefix(keys[0], "ginshield:") || strings.Contains(keys[0], "secret") {
+	if keys := testutil.Keys(t, rdb, "*"); len(keys) != 1 || !strings.HasPrefix(keys[0], "ginshield:") || strings.Contains(keys[0], "secret") {
 		t.Errorf("keys: %q", keys)
 	}
 	if err := b.Reset(t.Context(), "sk-secret", PerHour(5)); err != nil {
 		t.Fatal(err)
 	}
-	servertest.Eventually(t, "the reset is noticed", func() bool { return take(t, a, "sk-secret", PerHour(5), 1).Allowed })
+	testutil.Eventually(t, "the reset is noticed", func() bool { return take(t, a, "sk-secret", PerHour(5), 1).Allowed })
 }
 
 func TestLeasesSaveCallsAndKeepTheirBound(t *testing.T) {
-	rdb := servertest.Client(t, servertest.Redis(t).Addr)
+	rdb := testutil.Client(t, testutil.Redis(t).Addr)
 	limiters := []*Limiter{open(t, rdb, Options{Lease: time.Second}), open(t, rdb, Options{Lease: time.Second})}
 	limit, began, admitted := Limit{Rate: 100, Period: time.Second, Burst: 2000}, time.Now(), 0
 	for i := range 4000 {
@@ -203,8 +203,8 @@ func TestLeasesSaveCallsAndKeepTheirBound(t *testing.T) {
 
 func TestOutagePolicies(t *testing.T) {
 	for outage, want := range map[Outage]int{LimitLocally: 5, AllowAll: 20, DenyAll: 0} {
-		server := servertest.Redis(t)
-		rdb := servertest.Client(t, server.Addr)
+		server := testutil.Redis(t)
+		rdb := testutil.Client(t, server.Addr)
 		server.Kill()
 		l, admitted := open(t, rdb, Options{OnOutage: outage}), 0
 		for range 20 {
@@ -216,7 +216,7 @@ func TestOutagePolicies(t *testing.T) {
 			t.Errorf("policy %d admitted %d: %+v", outage, admitted, l.Stats())
 		}
 		server.Restart()
-		servertest.Eventually(t, "Redis is picked up", func() bool { return !take(t, l, "k", PerHour(5), 1).Degraded })
+		testutil.Eventually(t, "Redis is picked up", func() bool { return !take(t, l, "k", PerHour(5), 1).Degraded })
 	}
 }
 
@@ -236,7 +236,7 @@ func (c breakingConn) Read(p []byte) (int, error) {
 
 func TestLostAnswerChargesARequestOnce(t *testing.T) {
 	var armed atomic.Bool
-	rdb := redis.NewClient(&redis.Options{Addr: servertest.Redis(t).Addr, Dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
+	rdb := redis.NewClient(&redis.Options{Addr: testutil.Redis(t).Addr, Dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
 		conn, err := new(net.Dialer).DialContext(ctx, network, addr)
 		return breakingConn{conn, &armed}, err
 	}})
@@ -245,7 +245,7 @@ func TestLostAnswerChargesARequestOnce(t *testing.T) {
 	take(t, l, "k", PerDay(100), 1)
 	armed.Store(true)
 	lost := take(t, l, "k", PerDay(100), 1)
-	servertest.Eventually(t, "Redis is back", func() bool { return !l.Stats().Degraded })
+	testutil.Eventually(t, "Redis is back", func() bool { return !l.Stats().Degraded })
 	if d := take(t, l, "k", PerDay(100), 1); !lost.Degraded || d.Remaining != 97 {
 		t.Errorf("%+v, then %+v", lost, d)
 	}

@@ -3,13 +3,14 @@ package ratelimit
 import (
 	"time"
 
-	"github.com/ginshield/ginshield/internal/table"
+	"github.com/ginshield/ginshield/internal/boundedmap"
 )
 
-// localState is one bucket in process. Its debt is the time until it is full.
+// localState is one bucket in process. It is kept as the time at which it is
+// full again, so that refilling needs no work.
 type localState struct {
 	fullAt  int64
-	window  float32 // the debt of an empty bucket
+	window  float32 // the time to full of an empty bucket
 	refused bool    // at the last request
 }
 
@@ -24,11 +25,11 @@ func (s localState) Worth(now int64) float64 {
 }
 
 type localBuckets struct {
-	states *table.Table[uint64, localState]
+	states *boundedmap.Map[uint64, localState]
 }
 
 func newLocalBuckets(maxKeys int) *localBuckets {
-	return &localBuckets{states: table.New[uint64, localState](maxKeys)}
+	return &localBuckets{states: boundedmap.New[uint64, localState](maxKeys)}
 }
 
 func (l *localBuckets) take(b bucket, cost int, now int64) Decision {
@@ -38,22 +39,22 @@ func (l *localBuckets) take(b bucket, cost int, now int64) Decision {
 
 	shard := l.states.Lock(b.id)
 	state, found := shard.Get(b.id)
-	debt := max(state.fullAt-now, 0)
-	excess := debt + interval*int64(cost) - window
+	toFull := max(state.fullAt-now, 0)
+	excess := toFull + interval*int64(cost) - window
 	if excess <= 0 {
-		debt += interval * int64(cost)
+		toFull += interval * int64(cost)
 	}
 	if excess <= 0 || !state.refused {
-		shard.Put(b.id, localState{fullAt: now + debt, window: float32(window), refused: excess > 0}, found, now)
+		shard.Put(b.id, localState{fullAt: now + toFull, window: float32(window), refused: excess > 0}, found, now)
 	}
 	shard.Unlock()
 
 	return Decision{
 		Allowed:    excess <= 0,
 		Limit:      b.limit,
-		Remaining:  int(max(window-debt, 0) / interval),
+		Remaining:  int(max(window-toFull, 0) / interval),
 		RetryAfter: time.Duration(max(excess, 0)),
-		ResetAfter: time.Duration(debt),
+		ResetAfter: time.Duration(toFull),
 	}
 }
 

@@ -8,14 +8,14 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/ginshield/ginshield/internal/keytext"
-	"github.com/ginshield/ginshield/internal/link"
+	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
-// scripter is the client that redis_rate sees. It sends through the link, and
+// scripter is the client that redis_rate sees. It sends through redisconn, and
 // drops redis_rate's own key prefix so that every key starts with the user's.
 type scripter struct {
 	redis.Cmdable // nil: redis_rate calls only the methods below
-	link          *link.Link
+	conn          *redisconn.Conn
 }
 
 func (s scripter) EvalSha(_ context.Context, hash string, keys []string, args ...any) *redis.Cmd {
@@ -27,8 +27,8 @@ func (s scripter) Eval(_ context.Context, source string, keys []string, args ...
 }
 
 func (s scripter) eval(verb, script string, keys []string, args []any) *redis.Cmd {
-	cmd := link.EvalCmd(verb, script, []string{strings.TrimPrefix(keys[0], "rate:")}, args)
-	if err := s.link.Do(cmd); err != nil {
+	cmd := redisconn.EvalCmd(verb, script, []string{strings.TrimPrefix(keys[0], "rate:")}, args)
+	if err := s.conn.Do(cmd); err != nil {
 		return redis.NewCmdResult(nil, err)
 	}
 	return cmd

@@ -8,33 +8,33 @@ import (
 )
 
 // shape is a limit as the cell rate algorithm sees it: a bucket's whole state
-// is its debt, the time until it is full again.
+// is its time to full, which is how long it needs to regain every token.
 type shape struct {
 	limit    Limit
 	interval float64          // nanoseconds to regain one token
 	inRedis  redis_rate.Limit // the same, as redis_rate takes it
 }
 
-// tokens is the number of whole tokens in a bucket with the given debt. The
-// slack absorbs the rounding of a debt to nanoseconds.
-func (s shape) tokens(debt int64) int {
-	if debt <= 0 {
+// tokens is the number of whole tokens in a bucket with the given time to full. The
+// slack absorbs the rounding of a time to full to nanoseconds.
+func (s shape) tokens(toFull int64) int {
+	if toFull <= 0 {
 		return s.limit.Burst
 	}
-	return max(0, int(float64(s.limit.Burst)-(float64(debt)-0.5)/s.interval))
+	return max(0, int(float64(s.limit.Burst)-(float64(toFull)-0.5)/s.interval))
 }
 
-// wait is the time until a bucket with the given debt can pay cost.
-func (s shape) wait(debt int64, cost int) time.Duration {
-	return time.Duration(debt - int64(float64(s.limit.Burst-cost)*s.interval))
+// wait is the time until a bucket with the given time to full can pay cost.
+func (s shape) wait(toFull int64, cost int) time.Duration {
+	return time.Duration(toFull - int64(float64(s.limit.Burst-cost)*s.interval))
 }
 
-func (s shape) refusal(debt int64, cost int) Decision {
+func (s shape) refusal(toFull int64, cost int) Decision {
 	return Decision{
 		Limit:      s.limit,
-		Remaining:  min(s.tokens(debt), cost-1),
-		RetryAfter: max(s.wait(debt, cost), 1),
-		ResetAfter: time.Duration(debt),
+		Remaining:  min(s.tokens(toFull), cost-1),
+		RetryAfter: max(s.wait(toFull, cost), 1),
+		ResetAfter: time.Duration(toFull),
 	}
 }
 
@@ -55,14 +55,14 @@ func shapeOf(limit Limit) shape {
 	}
 }
 
-// admission reports a debt without the rounding, so that an empty 100/m bucket
+// admission reports a time to full without the rounding, so that an empty 100/m bucket
 // resets in 60 s and not a microsecond more.
-func (s shape) admission(debt int64, remaining int) Decision {
+func (s shape) admission(toFull int64, remaining int) Decision {
 	exact := float64(s.limit.Period) / float64(s.limit.Rate)
 	return Decision{
 		Allowed:    true,
 		Limit:      s.limit,
 		Remaining:  min(remaining, s.limit.Burst),
-		ResetAfter: time.Duration(float64(max(debt, 0)) * exact / s.interval).Round(time.Microsecond),
+		ResetAfter: time.Duration(float64(max(toFull, 0)) * exact / s.interval).Round(time.Microsecond),
 	}
 }

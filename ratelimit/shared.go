@@ -7,24 +7,30 @@ import (
 
 	"github.com/go-redis/redis_rate/v10"
 
-	"github.com/ginshield/ginshield/internal/breaker"
-	"github.com/ginshield/ginshield/internal/link"
-	"github.com/ginshield/ginshield/internal/table"
+	"github.com/ginshield/ginshield/internal/boundedmap"
+	"github.com/ginshield/ginshield/internal/redisconn"
+	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
 
-// sharedBuckets decides through redis_rate, and asks it as seldom as it can:
-// a refusal is remembered, and callers that wait on one bucket share one call.
+// sharedBuckets keeps buckets in Redis, where redis_rate decides them, and asks
+// Redis as seldom as it can. A refusal is cached in process, so a client that
+// floods costs Redis about one call a second. Callers that arrive while a call
+// for their bucket is on its way form a batch, which asks for all their tokens
+// in the next call.
+//
+// Neither shortcut admits a request that Redis would refuse. What they give up
+// is that a Reset on another instance can go unnoticed for refusalTTL.
 type sharedBuckets struct {
-	link  *link.Link
-	rate  *redis_rate.Limiter
-	lease time.Duration
-	memos *table.Table[uint64, memo]
-	calls atomic.Int64
+	conn   *redisconn.Conn
+	rate   *redis_rate.Limiter
+	lease  time.Duration
+	cached *boundedmap.Map[uint64, cachedState]
+	calls  atomic.Int64
 }
 
-// round is the callers of one bucket who go to Redis together. The first of
-// them makes the call, when the round before has closed turn.
-type round struct {
+// batch is the callers of one bucket who go to Redis together. The first of
+// them makes the call, when the batch before has closed turn.
+type batch struct {
 	costs     []int
 	decisions []Decision
 	err       error
@@ -32,99 +38,99 @@ type round struct {
 	done      chan struct{}
 }
 
-// nobodyWaits marks a bucket whose call is on its way with no round behind it.
-var nobodyWaits = &round{}
+// nobodyWaits marks a bucket whose call is on its way with no batch behind it.
+var nobodyWaits = &batch{}
 
-func newSharedBuckets(l *link.Link, maxKeys int, lease time.Duration) *sharedBuckets {
-	return &sharedBuckets{link: l, rate: redis_rate.NewLimiter(scripter{link: l}), lease: lease, memos: table.New[uint64, memo](maxKeys)}
+func newSharedBuckets(conn *redisconn.Conn, maxKeys int, lease time.Duration) *sharedBuckets {
+	return &sharedBuckets{conn: conn, rate: redis_rate.NewLimiter(scripter{conn: conn}), lease: lease, cached: boundedmap.New[uint64, cachedState](maxKeys)}
 }
 
 func (sb *sharedBuckets) take(b bucket, cost int) (Decision, error) {
 	s, now := shapeOf(b.limit), monotonic()
-	shard := sb.memos.Lock(b.id)
-	m, found := shard.Get(b.id)
-	if d, ok := m.answer(s, cost, now); ok {
+	shard := sb.cached.Lock(b.id)
+	state, found := shard.Get(b.id)
+	if d, ok := state.answer(s, cost, now); ok {
 		if d.Allowed {
-			shard.Put(b.id, m, found, now)
+			shard.Put(b.id, state, found, now)
 		}
 		shard.Unlock()
 		return d, nil
 	}
-	if !sb.link.Up() {
+	if !sb.conn.Up() {
 		shard.Unlock()
 		return Decision{}, breaker.ErrDown
 	}
-	r := m.next
-	switch r {
+	callers := state.next
+	switch callers {
 	case nil:
-		r, m.next = &round{}, nobodyWaits
+		callers, state.next = &batch{}, nobodyWaits
 	case nobodyWaits:
-		r = &round{turn: make(chan struct{}), done: make(chan struct{})}
-		m.next = r
+		callers = &batch{turn: make(chan struct{}), done: make(chan struct{})}
+		state.next = callers
 	}
-	place := len(r.costs)
-	r.costs = append(r.costs, cost)
-	ahead := m.ahead(s, sb.lease, now)
-	shard.Put(b.id, m, found, now)
+	place := len(callers.costs)
+	callers.costs = append(callers.costs, cost)
+	ahead := state.ahead(s, sb.lease, now)
+	shard.Put(b.id, state, found, now)
 	shard.Unlock()
 
 	if place > 0 {
-		<-r.done
+		<-callers.done
 	} else {
-		sb.lead(b, s, r, ahead)
+		sb.lead(b, s, callers, ahead)
 	}
-	return r.decisions[place], r.errorFor(place)
+	return callers.decisions[place], callers.errorFor(place)
 }
 
 // errorFor spares the callers who were decided before a later call failed.
-func (r *round) errorFor(place int) error {
-	if r.decisions[place].Allowed {
+func (callers *batch) errorFor(place int) error {
+	if callers.decisions[place].Allowed {
 		return nil
 	}
-	return r.err
+	return callers.err
 }
 
-func (sb *sharedBuckets) lead(b bucket, s shape, r *round, ahead int) {
-	if r.turn != nil {
-		<-r.turn
-		defer close(r.done)
+func (sb *sharedBuckets) lead(b bucket, s shape, callers *batch, ahead int) {
+	if callers.turn != nil {
+		<-callers.turn
+		defer close(callers.done)
 	}
 	sent := monotonic()
-	debt, leased := sb.settle(b, s, r, ahead)
+	toFull, leased := sb.decide(b, s, callers, ahead)
 
-	shard := sb.memos.Lock(b.id)
+	shard := sb.cached.Lock(b.id)
 	defer shard.Unlock()
-	m, found := shard.Get(b.id)
-	if r.err == nil {
-		// Redis measured the debt after sent, so this never overstates it.
-		m.fullAt, m.trustedUntil, m.roundTrip = sent+debt, 0, time.Duration(monotonic()-sent)
-		if s.tokens(debt) == 0 || !r.decisions[len(r.costs)-1].Allowed {
-			m.trustedUntil = sent + denialMemory
+	state, found := shard.Get(b.id)
+	if callers.err == nil {
+		// Redis measured the time to full after sent, so this never overstates it.
+		state.fullAt, state.trustedUntil, state.roundTrip = sent+toFull, 0, time.Duration(monotonic()-sent)
+		if s.tokens(toFull) == 0 || !callers.decisions[len(callers.costs)-1].Allowed {
+			state.trustedUntil = sent + refusalTTL
 		}
-		if sb.lease > 0 && (leased > 0 || m.leased == 0 || sent >= m.leaseUntil) {
-			m.leased, m.lastLease, m.leaseUntil = int32(leased), int32(leased), sent+int64(sb.lease)
+		if sb.lease > 0 && (leased > 0 || state.leased == 0 || sent >= state.leaseUntil) {
+			state.leased, state.lastLease, state.leaseUntil = int32(leased), int32(leased), sent+int64(sb.lease)
 		}
 	}
-	if m.next == nobodyWaits {
-		m.next = nil
-	} else if m.next != nil {
-		close(m.next.turn)
-		m.next = nobodyWaits
+	if state.next == nobodyWaits {
+		state.next = nil
+	} else if state.next != nil {
+		close(state.next.turn)
+		state.next = nobodyWaits
 	}
-	if m.Worth(sent) > 0 {
-		shard.Put(b.id, m, found, sent)
+	if state.Worth(sent) > 0 {
+		shard.Put(b.id, state, found, sent)
 	} else {
 		shard.Delete(b.id)
 	}
 }
 
-// settle asks for all the round's tokens at once. Each answer tells how many
+// decide asks for all the batch's tokens at once. Each answer tells how many
 // are left, so it asks again for the callers who fit, and refuses the others.
-func (sb *sharedBuckets) settle(b bucket, s shape, r *round, ahead int) (debt int64, leased int) {
-	r.decisions = make([]Decision, len(r.costs))
-	key := b.redisKey(sb.link.Prefix)
+func (sb *sharedBuckets) decide(b bucket, s shape, callers *batch, ahead int) (toFull int64, leased int) {
+	callers.decisions = make([]Decision, len(callers.costs))
+	key := b.redisKey(sb.conn.Prefix)
 	for room := b.limit.Burst; ; ahead = 0 {
-		sum := r.eachFitting(room, func(int, int) {})
+		sum := callers.eachFitting(room, func(int, int) {})
 		if sum == 0 {
 			break
 		}
@@ -132,33 +138,33 @@ func (sb *sharedBuckets) settle(b bucket, s shape, r *round, ahead int) (debt in
 		sb.calls.Add(1)
 		result, err := sb.rate.AllowN(context.Background(), key, s.inRedis, sum+ahead)
 		if err != nil {
-			r.err = err
+			callers.err = err
 			return 0, 0
 		}
-		debt = int64(result.ResetAfter)
+		toFull = int64(result.ResetAfter)
 		if result.Allowed == 0 {
-			room = min(s.tokens(debt), sum+ahead-1)
+			room = min(s.tokens(toFull), sum+ahead-1)
 			continue
 		}
-		r.eachFitting(room, func(place, paid int) {
+		callers.eachFitting(room, func(place, paid int) {
 			after := sum + ahead - paid
-			r.decisions[place] = s.admission(debt-int64(float64(after)*s.interval), result.Remaining+after)
+			callers.decisions[place] = s.admission(toFull-int64(float64(after)*s.interval), result.Remaining+after)
 		})
 		room, leased = result.Remaining, leased+ahead
 	}
-	for place, cost := range r.costs {
-		if !r.decisions[place].Allowed {
-			r.decisions[place] = s.refusal(debt, cost)
+	for place, cost := range callers.costs {
+		if !callers.decisions[place].Allowed {
+			callers.decisions[place] = s.refusal(toFull, cost)
 		}
 	}
-	return debt, leased
+	return toFull, leased
 }
 
 // eachFitting visits, in order of arrival, the undecided callers whose costs
 // fit in room together. It passes the running sum and returns the total.
-func (r *round) eachFitting(room int, visit func(place, sum int)) (sum int) {
-	for place, cost := range r.costs {
-		if !r.decisions[place].Allowed && cost <= room-sum {
+func (callers *batch) eachFitting(room int, visit func(place, sum int)) (sum int) {
+	for place, cost := range callers.costs {
+		if !callers.decisions[place].Allowed && cost <= room-sum {
 			sum += cost
 			visit(place, sum)
 		}
@@ -167,11 +173,11 @@ func (r *round) eachFitting(room int, visit func(place, sum int)) (sum int) {
 }
 
 func (sb *sharedBuckets) reset(b bucket) error {
-	err := sb.link.Do(link.Cmd(1, "del", b.redisKey(sb.link.Prefix)))
-	shard := sb.memos.Lock(b.id)
+	err := sb.conn.Do(redisconn.Cmd(1, "del", b.redisKey(sb.conn.Prefix)))
+	shard := sb.cached.Lock(b.id)
 	defer shard.Unlock()
-	if m, found := shard.Get(b.id); found {
-		shard.Put(b.id, memo{next: m.next}, found, 0)
+	if state, found := shard.Get(b.id); found {
+		shard.Put(b.id, cachedState{next: state.next}, found, 0)
 	}
 	return err
 }

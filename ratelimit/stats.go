@@ -3,7 +3,7 @@ package ratelimit
 import (
 	"sync/atomic"
 
-	"github.com/ginshield/ginshield/internal/meter"
+	"github.com/ginshield/ginshield/internal/metrics"
 )
 
 // Stats describes one instance since it started.
@@ -43,21 +43,21 @@ func (l *Limiter) Stats() Stats {
 		s.Fallbacks += l.counts[i].fallbacks.Load()
 	}
 	if l.shared != nil {
-		s.Keys += l.shared.memos.Len()
-		s.RedisCalls, s.Degraded = l.shared.calls.Load(), !l.shared.link.Up()
+		s.Keys += l.shared.cached.Len()
+		s.RedisCalls, s.Degraded = l.shared.calls.Load(), !l.shared.conn.Up()
 	}
 	return s
 }
 
-func (l *Limiter) metrics() []meter.Metric {
-	return []meter.Metric{
-		meter.Health("ratelimit", func() bool { return l.Stats().Degraded }),
-		{Name: "limiter.decisions", Help: "Token bucket decisions.", Read: func(report meter.Report) {
+func (l *Limiter) metrics() []metrics.Metric {
+	return []metrics.Metric{
+		metrics.Health("ratelimit", func() bool { return l.Stats().Degraded }),
+		{Name: "limiter.decisions", Help: "Token bucket decisions.", Read: func(report metrics.Report) {
 			s := l.Stats()
 			report(s.Allowed, "result", "allowed")
 			report(s.Refused, "result", "refused")
 		}},
-		{Name: "limiter.fallbacks", Help: "Decisions made without Redis.", Read: func(report meter.Report) {
+		{Name: "limiter.fallbacks", Help: "Decisions made without Redis.", Read: func(report metrics.Report) {
 			report(l.Stats().Fallbacks)
 		}},
 	}

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"github.com/ginshield/ginshield/internal/cache/bloom"
 	"github.com/ginshield/ginshield/internal/change"
-	"github.com/ginshield/ginshield/internal/filter"
 )
 
 // An event is lines of words. A line's first word says what it is, and a line
@@ -83,19 +83,19 @@ func (k *Keeper) apply(event string) {
 			k.wake()
 		case eventAll:
 			k.versions.of(Epoch).Add(1)
-			k.eachFilter("", (*filter.Filter).Reset)
+			k.eachFilter("", (*bloom.Filter).Reset)
 		case eventLost:
-			k.eachFilter(scope, (*filter.Filter).Reset)
+			k.eachFilter(scope, (*bloom.Filter).Reset)
 		case eventWant:
-			k.eachFilter(scope, (*filter.Filter).Want)
+			k.eachFilter(scope, (*bloom.Filter).Want)
 		case eventKeys:
-			k.eachFilter(scope, func(f *filter.Filter) { f.Add(words) })
+			k.eachFilter(scope, func(f *bloom.Filter) { f.Add(words) })
 		}
 	})
 }
 
 // eachFilter visits the filters of a scope, or all of them for "".
-func (k *Keeper) eachFilter(scope string, visit func(*filter.Filter)) {
+func (k *Keeper) eachFilter(scope string, visit func(*bloom.Filter)) {
 	k.mu.Lock()
 	filters := slices.Collect(maps.Values(k.filters[scope]))
 	if scope == "" {

@@ -5,10 +5,10 @@ import (
 	"errors"
 	"time"
 
+	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/change"
 	"github.com/ginshield/ginshield/internal/fleet"
 	"github.com/ginshield/ginshield/internal/keytext"
-	"github.com/ginshield/ginshield/internal/store"
 )
 
 // markLife outlasts the time that the fleet needs to notice a dead writer, so

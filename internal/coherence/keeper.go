@@ -19,13 +19,13 @@ import (
 	"github.com/bradfitz/gomemcache/memcache"
 	"github.com/redis/go-redis/v9"
 
-	"github.com/ginshield/ginshield/internal/breaker"
+	"github.com/ginshield/ginshield/internal/cache/bloom"
+	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/catalog"
-	"github.com/ginshield/ginshield/internal/feed"
-	"github.com/ginshield/ginshield/internal/filter"
 	"github.com/ginshield/ginshield/internal/fleet"
-	"github.com/ginshield/ginshield/internal/link"
-	"github.com/ginshield/ginshield/internal/store"
+	"github.com/ginshield/ginshield/internal/redisconn"
+	"github.com/ginshield/ginshield/internal/redisconn/breaker"
+	"github.com/ginshield/ginshield/internal/redisconn/stream"
 )
 
 // Epoch is the token that every entry depends on.
@@ -33,16 +33,16 @@ const Epoch = "epoch"
 
 // Keeper is safe for concurrent use.
 type Keeper struct {
-	link.Config
+	redisconn.Config
 	Store store.Store
 	// Life ends at Close.
 	Life context.Context
 
 	servers  []*breaker.Breaker
-	memory   *store.Memory // nil unless it is the Store
-	redis    *link.Link    // nil without Redis, like the next three
-	feed     *feed.Feed
-	follower *feed.Follower
+	memory   *store.Memory   // nil unless it is the Store
+	redis    *redisconn.Conn // nil without Redis, like the next three
+	feed     *stream.Feed
+	follower *stream.Follower
 	member   *fleet.Member
 
 	catalog  atomic.Pointer[catalog.Catalog]
@@ -58,23 +58,23 @@ type Keeper struct {
 
 	mu           sync.Mutex // guards the fields below, and orders Go against Close
 	declarations []*Declaration
-	filters      map[string]map[string]*filter.Filter // by scope, then by key
+	filters      map[string]map[string]*bloom.Filter // by scope, then by key
 	end          context.CancelFunc
 	running      sync.WaitGroup
 }
 
 // New returns a Keeper on memcached if there is one, else on Redis, else in process.
-func New(cfg link.Config, rdb redis.UniversalClient, mc *memcache.Client, maxBytes int64) (*Keeper, error) {
-	k := &Keeper{Config: cfg, kick: make(chan struct{}, 1), filters: map[string]map[string]*filter.Filter{}}
+func New(cfg redisconn.Config, rdb redis.UniversalClient, mc *memcache.Client, maxBytes int64) (*Keeper, error) {
+	k := &Keeper{Config: cfg, kick: make(chan struct{}, 1), filters: map[string]map[string]*bloom.Filter{}}
 	k.catalog.Store(catalog.New(nil))
 	k.checked.Store(math.MaxUint64)
-	if !link.IsNil(rdb) {
+	if !redisconn.IsNil(rdb) {
 		var err error
-		if k.redis, err = link.New(rdb, cfg, "cacheaside"); err != nil {
+		if k.redis, err = redisconn.New(rdb, cfg, "cacheaside"); err != nil {
 			return nil, err
 		}
-		k.Store, k.servers = store.Redis{Link: k.redis}, append(k.servers, k.redis.Breaker)
-		k.feed = feed.New(k.redis, cfg.Prefix+":{cache}")
+		k.Store, k.servers = store.Redis{Conn: k.redis}, append(k.servers, k.redis.Breaker)
+		k.feed = stream.New(k.redis, cfg.Prefix+":{cache}")
 		k.follower = k.feed.Follow(k.apply, func() error { k.apply(eventAll + "\n" + eventBeat); return nil })
 		k.member = fleet.NewMember(k.redis, cfg.Prefix+":{cache}:roll")
 	}

@@ -7,9 +7,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/catalog"
 	"github.com/ginshield/ginshield/internal/fleet"
-	"github.com/ginshield/ginshield/internal/store"
 )
 
 const (

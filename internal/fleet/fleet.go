@@ -15,7 +15,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/catalog"
 	"github.com/ginshield/ginshield/internal/keytext"
-	"github.com/ginshield/ginshield/internal/link"
+	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
 const (
@@ -31,7 +31,7 @@ const (
 // Members and items hold "<deadline> <time>" in Redis's microseconds: for a
 // member the time of the last view that it applied, for an item the time it
 // was added, or 0 once it has been retired.
-var beatScript = link.NewScript(`
+var beatScript = redisconn.NewScript(`
 local roll, me, applied, server, flushed, resumed = KEYS[1], ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5] == '1'
 local timeout, life, declared = tonumber(ARGV[6]), tonumber(ARGV[7]), tonumber(ARGV[8])
 local clock = redis.call('TIME')
@@ -103,13 +103,13 @@ type View struct {
 
 // Member is one instance's place on the roll. It is not safe for concurrent use.
 type Member struct {
-	link    *link.Link
+	link    *redisconn.Conn
 	key, id string
 	known   []any // the fields of the last view
 }
 
 // NewMember returns a member that joins with its first Beat.
-func NewMember(l *link.Link, key string) *Member {
+func NewMember(l *redisconn.Conn, key string) *Member {
 	return &Member{link: l, key: key, id: "m:" + keytext.Random()}
 }
 
@@ -157,4 +157,4 @@ func (m *Member) read(fields []string) View {
 }
 
 // Leave takes a member that owes nothing off the roll.
-func (m *Member) Leave() error { return m.link.Do(link.Cmd(1, "hdel", m.key, m.id)) }
+func (m *Member) Leave() error { return m.link.Do(redisconn.Cmd(1, "hdel", m.key, m.id)) }

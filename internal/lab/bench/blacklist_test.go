@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/ginshield/ginshield/blacklist"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 func randomAddress(r *rand.Rand) netip.Addr {
@@ -18,7 +18,7 @@ func randomAddress(r *rand.Rand) netip.Addr {
 }
 
 func BenchmarkBlocklist(b *testing.B) {
-	rdb := servertest.Client(b, servertest.Redis(b).Addr)
+	rdb := testutil.Client(b, testutil.Redis(b).Addr)
 	var checks [2]worker
 	var hits [2]worker
 	for i, entries := range []int{1_000_000, 100} {
@@ -28,7 +28,7 @@ func BenchmarkBlocklist(b *testing.B) {
 			listed[i] = randomAddress(random)
 			text.WriteString(listed[i].String() + "\n")
 		}
-		bans := must(blacklist.New(rdb, blacklist.Options{Prefix: fmt.Sprint(entries), Logger: servertest.Quiet}))
+		bans := must(blacklist.New(rdb, blacklist.Options{Prefix: fmt.Sprint(entries), Logger: testutil.Quiet}))
 		defer bans.Close()
 		before, began := heapMiB(), time.Now()
 		worst := worstWhile(func() { must(bans.Import(b.Context(), "list", strings.NewReader(text.String()))) }, func() {

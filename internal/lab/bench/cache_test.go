@@ -17,9 +17,9 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/cachetest"
 	"github.com/ginshield/ginshield/internal/lab/servers"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 type row struct {
@@ -40,7 +40,7 @@ func openCache(b *testing.B, rdb *redis.Client) (*gorm.DB, *cacheaside.Cache) {
 
 func BenchmarkCacheHit(b *testing.B) {
 	const keys = 10_000
-	ctx, rdb := context.Background(), servertest.Client(b, servertest.Redis(b).Addr)
+	ctx, rdb := context.Background(), testutil.Client(b, testutil.Redis(b).Addr)
 	db, cache := openCache(b, rdb)
 	rows, ids, names := make([]row, keys), make([]int64, keys), make([]string, keys)
 	for i := range rows {
@@ -68,7 +68,7 @@ func BenchmarkCacheHit(b *testing.B) {
 }
 
 func BenchmarkColdKey(b *testing.B) {
-	ctx, addr := context.Background(), servertest.Redis(b).Addr
+	ctx, addr := context.Background(), testutil.Redis(b).Addr
 	var loads [2]atomic.Int64
 	var gets [2][8]func(key string)
 	load := func(side int) string {
@@ -77,7 +77,7 @@ func BenchmarkColdKey(b *testing.B) {
 		return "value"
 	}
 	for i := range 8 {
-		_, cache := openCache(b, servertest.Client(b, addr))
+		_, cache := openCache(b, testutil.Client(b, addr))
 		lookup := must(cacheaside.Query(cache, "cold", func(*gorm.DB, string) (string, error) { return load(0), nil }, onRows))
 		peer := must(rueidisaside.NewClient(rueidisaside.ClientOption{ClientOption: rueidis.ClientOption{InitAddress: []string{addr}}}))
 		defer peer.Close()
@@ -104,7 +104,7 @@ func BenchmarkColdKey(b *testing.B) {
 
 func BenchmarkHotKeyAcrossTenExpiries(b *testing.B) {
 	const loadTime = 200 * time.Millisecond
-	rdb := servertest.Client(b, servertest.Redis(b).Addr)
+	rdb := testutil.Client(b, testutil.Redis(b).Addr)
 	for name, refresh := range map[string]cacheaside.Refresh{"OnMiss": cacheaside.OnMiss, "ByOneCaller": cacheaside.ByOneCaller, "InBackground": cacheaside.InBackground} {
 		var loads, reads, waited atomic.Int64
 		var longest [8]time.Duration
@@ -139,7 +139,7 @@ func BenchmarkHotKeyAcrossTenExpiries(b *testing.B) {
 }
 
 func BenchmarkWrite(b *testing.B) {
-	rdb := servertest.Client(b, servertest.Redis(b).Addr)
+	rdb := testutil.Client(b, testutil.Redis(b).Addr)
 	mariaDB, _ := servers.MariaDB(b)
 	for name, database := range map[string]cachetest.Database{"SQLite": cachetest.SQLite, "PostgreSQL": servers.Postgres(b), "MariaDB": mariaDB} {
 		connect := database(b)

@@ -8,17 +8,17 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ginshield/ginshield/internal/cache/bloom"
 	"github.com/ginshield/ginshield/internal/coherence"
-	"github.com/ginshield/ginshield/internal/filter"
-	"github.com/ginshield/ginshield/internal/link"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/redisconn"
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 var filterKeys = flag.Int("filter-keys", 1_000_000, "generated keys in the filter benchmark")
 
 // BenchmarkFilter has one instance build a filter from generated keys, and another load it.
 func BenchmarkFilter(b *testing.B) {
-	rdb, keys := servertest.Client(b, servertest.Redis(b).Addr), *filterKeys
+	rdb, keys := testutil.Client(b, testutil.Redis(b).Addr), *filterKeys
 	scan := func(_ context.Context, page func([]string)) error {
 		for from := 0; from < keys; from += 10_000 {
 			var part []string
@@ -30,10 +30,10 @@ func BenchmarkFilter(b *testing.B) {
 		return nil
 	}
 	for _, role := range []string{"first instance", "second instance"} {
-		keeper := must(coherence.New(must(link.Config{Logger: servertest.Quiet}.Resolve()), rdb, nil, 0))
+		keeper := must(coherence.New(must(redisconn.Config{Logger: testutil.Quiet}.Resolve()), rdb, nil, 0))
 		defer keeper.Close()
 		before, began := heapMiB(), time.Now()
-		f := keeper.Filter("t:id", keeper.Declare(nil), filter.Config{Key: "filter", Keys: keys, Rate: 0.001, Every: time.Hour, Scan: scan, Logger: servertest.Quiet})
+		f := keeper.Filter("t:id", keeper.Declare(nil), bloom.Config{Key: "filter", Keys: keys, Rate: 0.001, Every: time.Hour, Scan: scan, Logger: testutil.Quiet})
 		worst := worstWhile(func() {
 			for !f.Stats().Built || rdb.Exists(b.Context(), "filter").Val() == 0 {
 				time.Sleep(10 * time.Millisecond)

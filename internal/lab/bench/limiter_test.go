@@ -22,7 +22,7 @@ import (
 	ululegin "github.com/ulule/limiter/v3/drivers/middleware/gin"
 	ululeredis "github.com/ulule/limiter/v3/drivers/store/redis"
 
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/middleware"
 	"github.com/ginshield/ginshield/ratelimit"
 )
@@ -81,7 +81,7 @@ func through(limiter gin.HandlerFunc, clients traffic) worker {
 }
 
 func ours(b *testing.B, rdb *redis.Client, limit ratelimit.Limit, lease time.Duration) gin.HandlerFunc {
-	guard := must(middleware.New(rdb, middleware.Options{Lease: lease, Logger: servertest.Quiet}))
+	guard := must(middleware.New(rdb, middleware.Options{Lease: lease, Logger: testutil.Quiet}))
 	b.Cleanup(func() {
 		if n := guard.Stats().Limiter.Fallbacks; n > 0 {
 			b.Errorf("%d decisions were made without Redis", n)
@@ -123,7 +123,7 @@ func withSethvargo(b *testing.B, limit ratelimit.Limit) gin.HandlerFunc {
 }
 
 func BenchmarkLimiter(b *testing.B) {
-	rdb := servertest.Client(b, servertest.Redis(b).Addr)
+	rdb := testutil.Client(b, testutil.Redis(b).Addr)
 	spent, roomy, huge := ratelimit.PerHour(10), ratelimit.PerSecond(10_000), ratelimit.PerSecond(1_000_000)
 	for _, c := range []struct {
 		name, peerName string
@@ -145,7 +145,7 @@ func BenchmarkLimiter(b *testing.B) {
 }
 
 func BenchmarkLatencyOverHTTP(b *testing.B) {
-	rdb, limit := servertest.Client(b, servertest.Redis(b).Addr), ratelimit.PerSecond(1_000_000)
+	rdb, limit := testutil.Client(b, testutil.Redis(b).Addr), ratelimit.PerSecond(1_000_000)
 	names := []string{"no middleware", "ginshield in process", "ginshield on Redis", "ulule/limiter on Redis"}
 	routers := []*gin.Engine{router(), router(ours(b, nil, limit, 0)), router(ours(b, rdb, limit, 0)), router(withUlule(rdb, limit))}
 	p50, p99 := make([][]time.Duration, len(names)), make([][]time.Duration, len(names))

@@ -16,7 +16,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/ginshield/ginshield/internal/cachetest"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 const (

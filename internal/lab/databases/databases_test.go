@@ -13,8 +13,8 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/cachetest"
 	"github.com/ginshield/ginshield/internal/lab/servers"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 type item = cachetest.Item

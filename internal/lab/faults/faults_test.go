@@ -16,9 +16,9 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/cachetest"
 	"github.com/ginshield/ginshield/internal/lab/servers"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 func clientsOf(addr string) func() redis.UniversalClient {
@@ -27,7 +27,7 @@ func clientsOf(addr string) func() redis.UniversalClient {
 
 // single is one Redis and the means to harm it.
 type single struct {
-	*servertest.Server
+	*testutil.Server
 	t *testing.T
 }
 
@@ -76,14 +76,14 @@ func TestOneRedis(t *testing.T) {
 		"writes paused":  func(s single) { s.do("client", "pause", phase.Milliseconds(), "write"); time.Sleep(phase) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := single{servertest.Redis(t), t}
+			s := single{testutil.Redis(t), t}
 			survive(t, clientsOf(s.Addr), false, func() { fault(s) })
 		})
 	}
 }
 
 func TestBusyRedisDoesNotTrip(t *testing.T) {
-	s := single{servertest.Redis(t, "--enable-debug-command", "local"), t}
+	s := single{testutil.Redis(t, "--enable-debug-command", "local"), t}
 	f := survive(t, clientsOf(s.Addr), false, func() {
 		for range 40 {
 			s.do("debug", "sleep", "0.02")
@@ -98,7 +98,7 @@ func TestBusyRedisDoesNotTrip(t *testing.T) {
 func TestSilentLink(t *testing.T) {
 	for name, cutOff := range map[string]int{"every instance": instances, "one instance": 1} {
 		t.Run(name, func(t *testing.T) {
-			s := servertest.Redis(t)
+			s := testutil.Redis(t)
 			relay, made := servers.NewRelay(t, s.Addr), 0
 			client := func() redis.UniversalClient {
 				if made++; made <= cutOff {
@@ -140,7 +140,7 @@ func TestSentinelFailover(t *testing.T) {
 }
 
 func TestStartWhileRedisIsDown(t *testing.T) {
-	s := servertest.Redis(t)
+	s := testutil.Redis(t)
 	s.Kill()
 	f := newFleet(t, clientsOf(s.Addr))
 	f.history.Run(f.caches, 1, func() bool { return f.history.Ops.Load() < 300 })
@@ -158,7 +158,7 @@ func TestStartWhileRedisIsDown(t *testing.T) {
 }
 
 func TestMemcachedBesideRedis(t *testing.T) {
-	mc, rdb, connect := servertest.Memcached(t), servertest.Client(t, servertest.Redis(t).Addr), cachetest.SQLite(t)
+	mc, rdb, connect := testutil.Memcached(t), testutil.Client(t, testutil.Redis(t).Addr), cachetest.SQLite(t)
 	cachetest.Seed(t, cachetest.Connect(t, connect(), gorm.Config{}), 8)
 	f := &fleet{t: t}
 	for range instances {
@@ -170,7 +170,7 @@ func TestMemcachedBesideRedis(t *testing.T) {
 		f.history.Run(f.caches, 2, func() bool { return f.more() && time.Now().Before(until) })
 	}
 	f.history.Verify(t)
-	if entries := servertest.Keys(t, rdb, "*:e:*"); len(entries) > 0 || f.caches[0].ByID.Stats().Hits == 0 || f.caches[0].Cache.Stats().Degraded {
+	if entries := testutil.Keys(t, rdb, "*:e:*"); len(entries) > 0 || f.caches[0].ByID.Stats().Hits == 0 || f.caches[0].Cache.Stats().Degraded {
 		t.Errorf("%d entries in Redis; %+v", len(entries), f.caches[0].Cache.Stats())
 	}
 }
@@ -181,7 +181,7 @@ func TestWriterProcess(t *testing.T) {
 	if len(args) != 3 {
 		return
 	}
-	rdb := servertest.Client(t, args[1])
+	rdb := testutil.Client(t, args[1])
 	pool := &cachetest.HookedPool{DB: cachetest.Must(cachetest.Connect(t, sqlite.Open(args[0]), gorm.Config{}).DB())}
 	db := cachetest.Connect(t, sqlite.Dialector{Conn: pool}, gorm.Config{})
 	cachetest.Open(t, db, rdb, cacheaside.Options{})
@@ -205,11 +205,11 @@ func TestKilledWriter(t *testing.T) {
 				t.Fatalf("the writer ended with %v: %s", err, out)
 			}
 			if mode == "cut off" {
-				servertest.Eventually(t, "the writer is found gone", func() bool { return f.Compare(keys) == nil })
+				testutil.Eventually(t, "the writer is found gone", func() bool { return f.Compare(keys) == nil })
 				return
 			}
 			// Right at once, and still right when the marks have expired.
-			servertest.Eventually(t, "the marks expire", func() bool {
+			testutil.Eventually(t, "the marks expire", func() bool {
 				cachetest.Check(t, f.Compare(keys))
 				time.Sleep(50 * time.Millisecond)
 				return !strings.HasPrefix(f.Redis.Get(t.Context(), "ginshield:k:items:id:4").Val(), "pending:")

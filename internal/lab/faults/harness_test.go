@@ -19,8 +19,8 @@ import (
 
 	"github.com/ginshield/ginshield/blacklist"
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/cachetest"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 	"github.com/ginshield/ginshield/middleware"
 	"github.com/ginshield/ginshield/ratelimit"
 )
@@ -58,7 +58,7 @@ func newFleet(t *testing.T, client func() redis.UniversalClient) *fleet {
 	cachetest.Seed(t, cachetest.Connect(t, connect(), gorm.Config{}), 8)
 	for range instances {
 		rdb, router := client(), gin.New()
-		guard := cachetest.Must(middleware.New(rdb, middleware.Options{Logger: servertest.Quiet}))
+		guard := cachetest.Must(middleware.New(rdb, middleware.Options{Logger: testutil.Quiet}))
 		router.GET("/", guard.Blacklist(), guard.PerIP("site", ratelimit.PerSecond(1000)))
 		f.caches = append(f.caches, cachetest.NewInstance(t, cachetest.Connect(t, connect(), gorm.Config{}), rdb, cacheaside.Options{Budget: budget}))
 		f.guards, f.routers, f.clients = append(f.guards, guard), append(f.routers, router), append(f.clients, rdb)
@@ -81,7 +81,7 @@ func (f *fleet) ban(address string) {
 		cachetest.Check(f.t, err)
 	}
 	for i := range f.routers {
-		servertest.Eventually(f.t, "the ban spreads", func() bool { return f.status(i, address) == http.StatusForbidden })
+		testutil.Eventually(f.t, "the ban spreads", func() bool { return f.status(i, address) == http.StatusForbidden })
 	}
 }
 
@@ -105,7 +105,7 @@ func (f *fleet) sendRequests() {
 func (f *fleet) awaitRecovery() {
 	for i, in := range f.caches {
 		before := in.ByID.Stats()
-		servertest.Eventually(f.t, "the instance recovers", func() bool {
+		testutil.Eventually(f.t, "the instance recovers", func() bool {
 			_, _ = in.ByID.Get(context.Background(), -time.Now().UnixNano()) // for the filter to reject
 			now, guard := in.ByID.Stats(), f.guards[i].Stats()
 			return now.Hits > before.Hits && now.Filtered > before.Filtered && !in.Cache.Stats().Degraded && !guard.Limiter.Degraded && !guard.Blacklist.Degraded
@@ -146,7 +146,7 @@ func survive(t *testing.T, client func() redis.UniversalClient, lossy bool, faul
 		cachetest.Check(t, errors.Join(in.Cache.Close(), f.guards[i].Close(), f.clients[i].Close()))
 	}
 	var leaked error
-	ignored := append(servertest.ClientGoroutines(), before, goleak.IgnoreTopFunction("database/sql.(*DB).connectionOpener"))
+	ignored := append(testutil.ClientGoroutines(), before, goleak.IgnoreTopFunction("database/sql.(*DB).connectionOpener"))
 	for range 20 { // each try takes about half a second
 		if leaked = goleak.Find(ignored...); leaked == nil {
 			break

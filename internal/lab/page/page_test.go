@@ -10,20 +10,20 @@ import (
 
 	"github.com/chromedp/chromedp"
 
-	"github.com/ginshield/ginshield/internal/cachetest"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 var screenshot = flag.String("screenshot", "", "write a PNG of the page to this file")
 
 func TestLivePage(t *testing.T) {
-	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(servertest.Need(t, "chromium", "chromium")),
+	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(testutil.Need(t, "chromium", "chromium")),
 		chromedp.Flag("disable-component-update", true), chromedp.Flag("disable-quic", true), chromedp.DisableGPU,
 		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"), chromedp.WindowSize(1100, 900))
 	if os.Geteuid() == 0 {
 		options = append(options, chromedp.NoSandbox)
 	}
-	shop := servertest.BuildShop(t)("-db-delay", "5ms")
+	shop := testutil.BuildShop(t)("-db-delay", "5ms")
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Minute)
 	defer cancel()
 	ctx, cancel = chromedp.NewExecAllocator(ctx, options...)
@@ -38,7 +38,7 @@ func TestLivePage(t *testing.T) {
 	holds := func(script string) bool { return cachetest.Must(chromedp.Run(ctx, chromedp.Evaluate[bool](script))) }
 	shows := func(id, pattern string) {
 		t.Helper()
-		servertest.Eventually(t, id+" shows "+pattern, func() bool {
+		testutil.Eventually(t, id+" shows "+pattern, func() bool {
 			do(chromedp.Sleep(50 * time.Millisecond))
 			text := cachetest.Must(chromedp.Run(ctx, chromedp.Evaluate[string](`document.getElementById("`+id+`").innerText`)))
 			return regexp.MustCompile(pattern).MatchString(text)

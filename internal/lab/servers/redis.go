@@ -12,13 +12,13 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/ginshield/ginshield/internal/cachetest"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 // Cluster is three masters.
 type Cluster struct {
-	Masters []*servertest.Server
+	Masters []*testutil.Server
 	nodes   []*redis.Client
 }
 
@@ -26,9 +26,9 @@ type Cluster struct {
 func NewCluster(t testing.TB) *Cluster {
 	ctx, c := context.Background(), &Cluster{}
 	for i := range 3 {
-		bus := servertest.FreePort(t)
-		s := servertest.Redis(t, "--cluster-enabled", "yes", "--cluster-port", bus)
-		node := servertest.Client(t, s.Addr)
+		bus := testutil.FreePort(t)
+		s := testutil.Redis(t, "--cluster-enabled", "yes", "--cluster-port", bus)
+		node := testutil.Client(t, s.Addr)
 		cachetest.Check(t, node.ClusterAddSlotsRange(ctx, i*16384/3, (i+1)*16384/3-1).Err())
 		for _, other := range c.nodes {
 			host, port, _ := net.SplitHostPort(s.Addr)
@@ -37,7 +37,7 @@ func NewCluster(t testing.TB) *Cluster {
 		c.Masters, c.nodes = append(c.Masters, s), append(c.nodes, node)
 	}
 	for _, node := range c.nodes {
-		servertest.Eventually(t, "the cluster is up", func() bool { return strings.Contains(node.ClusterInfo(ctx).Val(), "cluster_state:ok") })
+		testutil.Eventually(t, "the cluster is up", func() bool { return strings.Contains(node.ClusterInfo(ctx).Val(), "cluster_state:ok") })
 	}
 	return c
 }
@@ -68,20 +68,20 @@ func (c *Cluster) MoveSlot(key string) error {
 }
 
 // Sentinel starts a master, a replica and one sentinel.
-func Sentinel(t testing.TB) (master *servertest.Server, client func() redis.UniversalClient) {
+func Sentinel(t testing.TB) (master *testutil.Server, client func() redis.UniversalClient) {
 	ctx := context.Background()
-	master = servertest.Redis(t, "--repl-diskless-sync-delay", "0")
+	master = testutil.Redis(t, "--repl-diskless-sync-delay", "0")
 	host, port, _ := net.SplitHostPort(master.Addr)
-	replica := servertest.Client(t, servertest.Redis(t, "--replicaof", host, port).Addr)
-	servertest.Eventually(t, "the replica is in sync", func() bool { return strings.Contains(replica.Info(ctx).Val(), "master_link_status:up") })
+	replica := testutil.Client(t, testutil.Redis(t, "--replicaof", host, port).Addr)
+	testutil.Eventually(t, "the replica is in sync", func() bool { return strings.Contains(replica.Info(ctx).Val(), "master_link_status:up") })
 
-	own, config := servertest.FreePort(t), filepath.Join(t.TempDir(), "sentinel.conf")
+	own, config := testutil.FreePort(t), filepath.Join(t.TempDir(), "sentinel.conf")
 	cachetest.Check(t, os.WriteFile(config, fmt.Appendf(nil,
 		"bind 127.0.0.1\nport %s\nsentinel monitor main %s %s 1\nsentinel down-after-milliseconds main 500\nsentinel failover-timeout main 3000\n", own, host, port), 0o600))
-	s := servertest.Start(t, own, "redis-server", config, "--sentinel")
+	s := testutil.Start(t, own, "redis-server", config, "--sentinel")
 	sentinel := redis.NewSentinelClient(&redis.Options{Addr: s.Addr})
 	defer sentinel.Close()
-	servertest.Eventually(t, "the sentinel knows the replica", func() bool {
+	testutil.Eventually(t, "the sentinel knows the replica", func() bool {
 		replicas := sentinel.Replicas(ctx, "main").Val()
 		return len(replicas) == 1 && replicas[0]["master-link-status"] == "ok"
 	})

@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/ginshield/ginshield/internal/cachetest"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 // Relay forwards loopback connections, and can go silent like a failed network:

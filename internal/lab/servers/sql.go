@@ -16,8 +16,8 @@ import (
 	"gorm.io/driver/postgres"
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cachetest"
-	"github.com/ginshield/ginshield/internal/servertest"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 func run(t testing.TB, command ...string) {
@@ -38,7 +38,7 @@ func addToPath(t testing.TB, pattern string) {
 func databases(t testing.TB, driver, adminDSN string, dialector func(name string) gorm.Dialector) cachetest.Database {
 	admin := cachetest.Must(sql.Open(driver, adminDSN))
 	t.Cleanup(func() { admin.Close() })
-	servertest.Eventually(t, "the database answers", func() bool { return admin.PingContext(context.Background()) == nil })
+	testutil.Eventually(t, "the database answers", func() bool { return admin.PingContext(context.Background()) == nil })
 	var count atomic.Int64
 	return func(testing.TB) func() gorm.Dialector {
 		name := fmt.Sprint("test", count.Add(1))
@@ -50,7 +50,7 @@ func databases(t testing.TB, driver, adminDSN string, dialector func(name string
 // Postgres starts PostgreSQL, without fsync.
 func Postgres(t testing.TB) cachetest.Database {
 	addToPath(t, "/usr/lib/postgresql/*/bin")
-	initdb, server := servertest.Need(t, "initdb", "postgresql"), servertest.Need(t, "postgres", "postgresql")
+	initdb, server := testutil.Need(t, "initdb", "postgresql"), testutil.Need(t, "postgres", "postgresql")
 	dir := cachetest.Must(os.MkdirTemp("", "postgres")) // t.TempDir's parent is closed to other users
 	t.Cleanup(func() { os.RemoveAll(dir) })
 	var unprivileged []string
@@ -59,8 +59,8 @@ func Postgres(t testing.TB) cachetest.Database {
 		unprivileged = []string{"setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"}
 	}
 	run(t, append(unprivileged, initdb, "-D", dir, "-U", "test", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")...)
-	port := servertest.FreePort(t)
-	s := servertest.Start(t, port, append(unprivileged, server, "-D", dir, "-h", "127.0.0.1", "-p", port, "-k", "", "-F", "-N", "300")...)
+	port := testutil.FreePort(t)
+	s := testutil.Start(t, port, append(unprivileged, server, "-D", dir, "-h", "127.0.0.1", "-p", port, "-k", "", "-F", "-N", "300")...)
 	t.Cleanup(func() { s.Stop(syscall.SIGQUIT) }) // SIGKILL would orphan its children
 	dsn := "host=127.0.0.1 user=test sslmode=disable port=" + port + " dbname="
 	return databases(t, "pgx", dsn+"postgres", func(name string) gorm.Dialector { return postgres.Open(dsn + name) })
@@ -70,14 +70,14 @@ func Postgres(t testing.TB) cachetest.Database {
 // RETURNING, as GORM drives MySQL.
 func MariaDB(t testing.TB) (returning, withoutReturning cachetest.Database) {
 	addToPath(t, "/usr/sbin")
-	install, server := servertest.Need(t, "mariadb-install-db", "mariadb-server"), servertest.Need(t, "mariadbd", "mariadb-server")
-	dir, port := t.TempDir(), servertest.FreePort(t)
+	install, server := testutil.Need(t, "mariadb-install-db", "mariadb-server"), testutil.Need(t, "mariadbd", "mariadb-server")
+	dir, port := t.TempDir(), testutil.FreePort(t)
 	common := []string{"--no-defaults", "--datadir=" + dir, "--innodb-log-file-size=16M", "--innodb-flush-log-at-trx-commit=0", "--innodb-file-per-table=0", "--debug-no-sync"}
 	if os.Geteuid() == 0 {
 		common = append(common, "--user=root")
 	}
 	run(t, append(append([]string{install}, common...), "--skip-test-db")...)
-	servertest.Start(t, port, append(append([]string{server}, common...),
+	testutil.Start(t, port, append(append([]string{server}, common...),
 		"--bind-address=127.0.0.1", "--port="+port, "--socket=s", "--skip-grant-tables", "--character-set-server=utf8mb4", "--max-connections=300")...)
 	dsn := "root@tcp(127.0.0.1:" + port + ")/"
 	returning = databases(t, "mysql", dsn, func(name string) gorm.Dialector { return mysql.Open(dsn + name + "?parseTime=true") })

@@ -1,0 +1,101 @@
+// Package boundedmap is a bounded, sharded map for state keyed by clients' input.
+//
+// Unlike a general cache it evicts by what an entry is still worth, so a flood
+// of new keys cannot push out the one client whose state matters.
+package boundedmap
+
+import (
+	"math"
+	"sync"
+)
+
+const (
+	shards = 64
+	// sample is how many entries a full shard compares to choose its victim.
+	sample = 8
+)
+
+// Entry is a value that knows what would be lost with it.
+type Entry interface {
+	// Worth is zero or less for an entry that equals having none, and infinite
+	// for one that a caller is working on, which is never evicted.
+	Worth(now int64) float64
+}
+
+// Map is safe for concurrent use.
+type Map[K comparable, V Entry] struct {
+	shards [shards]Shard[K, V]
+}
+
+// Shard is a locked part of a Map.
+type Shard[K comparable, V Entry] struct {
+	mu      sync.Mutex // guards entries
+	entries map[K]V
+	limit   int
+	_       [40]byte // one shard to a cache line
+}
+
+// New returns a map of at most size entries, rounded up to a multiple of 64.
+func New[K comparable, V Entry](size int) *Map[K, V] {
+	m := &Map[K, V]{}
+	for i := range m.shards {
+		m.shards[i].entries, m.shards[i].limit = map[K]V{}, (size+shards-1)/shards
+	}
+	return m
+}
+
+// Lock returns the shard for a key's hash, which the caller must Unlock.
+func (m *Map[K, V]) Lock(hash uint64) *Shard[K, V] {
+	s := &m.shards[hash%shards]
+	s.mu.Lock()
+	return s
+}
+
+// Len counts the entries.
+func (m *Map[K, V]) Len() (n int) {
+	for i := range uint64(shards) {
+		s := m.Lock(i)
+		n += len(s.entries)
+		s.Unlock()
+	}
+	return n
+}
+
+// Unlock releases the shard.
+func (s *Shard[K, V]) Unlock() { s.mu.Unlock() }
+
+// Get returns the entry for key.
+func (s *Shard[K, V]) Get(key K) (V, bool) {
+	v, ok := s.entries[key]
+	return v, ok
+}
+
+// Delete removes the entry for key.
+func (s *Shard[K, V]) Delete(key K) { delete(s.entries, key) }
+
+// Put stores an entry. Found is what Get said of the key under this lock.
+func (s *Shard[K, V]) Put(key K, v V, found bool, now int64) {
+	if !found && len(s.entries) >= min(s.limit, 1024) {
+		s.makeRoom(now)
+	}
+	s.entries[key] = v
+}
+
+// makeRoom drops a worthless entry if it meets one, so that the shard grows
+// only with live state. A full shard drops the least of its sample regardless.
+func (s *Shard[K, V]) makeRoom(now int64) {
+	full := len(s.entries) >= s.limit
+	var victim K
+	least, seen := 0.0, 0
+	for key, v := range s.entries { // starts at a random entry
+		if worth := v.Worth(now); seen == 0 || worth < least {
+			victim, least = key, worth
+		}
+		if seen++; least <= 0 || seen == sample || !full && seen == 2 {
+			break
+		}
+	}
+	if least <= 0 || full && !math.IsInf(least, 1) {
+		delete(s.entries, victim)
+	}
+}

@@ -1,0 +1,123 @@
+package store
+
+import (
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/bradfitz/gomemcache/memcache"
+
+	"github.com/ginshield/ginshield/internal/redisconn"
+	"github.com/ginshield/ginshield/internal/testutil"
+)
+
+var config = redisconn.Config{Prefix: "test", Budget: testutil.Patient, Logger: testutil.Quiet}
+
+func TestMemory(t *testing.T) {
+	m := NewMemory(64 << 20)
+	defer m.Close()
+	suite(t, m)
+}
+
+func TestRedis(t *testing.T) {
+	l, err := redisconn.New(testutil.Client(t, testutil.Redis(t).Addr), config, "test")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	suite(t, Redis{l})
+}
+
+func TestMemcached(t *testing.T) {
+	m := NewMemcached(memcache.New(testutil.Memcached(t).Addr), config)
+	defer m.Close()
+	suite(t, m)
+	if err := m.Apply([]Op{{Verb: Set, Key: "huge", Value: strings.Repeat("x", 2<<20)}}); err == nil || !m.Up() {
+		t.Errorf("an item over the size limit: %v, up %v", err, m.Up())
+	}
+}
+
+func TestMemoryIsBounded(t *testing.T) {
+	m := NewMemory(1 << 20)
+	defer m.Close()
+	for i := range 20_000 {
+		tester{t, m}.do(Set, strconv.Itoa(i), strings.Repeat("x", 1000), time.Hour)
+	}
+	if m.cells.CleanUp(); m.cells.EstimatedSize() > 1100 {
+		t.Errorf("%d entries are kept", m.cells.EstimatedSize())
+	}
+}
+
+type tester struct {
+	t *testing.T
+	Store
+}
+
+func (s tester) do(verb Verb, key, value string, ttl time.Duration) string {
+	ops := []Op{{Verb: verb, Key: key, Value: value, TTL: ttl}}
+	if err := s.Apply(ops); err != nil {
+		s.t.Error(err)
+	}
+	return ops[0].Current
+}
+
+func (s tester) read(key string) string {
+	values := make([]string, 2)
+	if err := s.Read([]string{"absent", key}, values); err != nil || values[0] != "" {
+		s.t.Error(values, err)
+	}
+	if Marked(values[1]) {
+		return "marked"
+	}
+	return values[1]
+}
+
+func suite(t *testing.T, store Store) {
+	s := tester{t, store}
+	const year = 365 * 24 * time.Hour // past what memcached reads as a duration
+	for i, step := range []struct {
+		verb        Verb
+		value, want string
+	}{
+		{Add, "a", "a"}, {Add, "b", "a"}, {Remove, "b", "a"}, {Extend, "b", "a"}, {Remove, "a", ""},
+		{Set, "\x00\xff \r\n", "\x00\xff \r\n"}, {Remove, "", ""}, {Extend, "a", ""},
+		{Set, "token", "token"}, {Mark, "W1", "marked"}, {Add, "token", "marked"}, {Mark, "W2", "marked"}, {Mark, "W2", "marked"},
+		{Unmark, "W1", "marked"}, {Unmark, "W2", ""},
+		{Set, "token", "token"}, {Unmark, "W3", ""},
+	} {
+		if s.do(step.verb, "k", step.value, year); s.read("k") != step.want {
+			t.Errorf("step %d, %s %q: the key holds %q, want %q", i, step.verb, step.value, s.read("k"), step.want)
+		}
+	}
+
+	var winners atomic.Int64
+	var racers sync.WaitGroup
+	for i := range 20 {
+		racers.Go(func() {
+			name := "W" + strconv.Itoa(i)
+			if s.do(Add, "lock", name, time.Hour) == name {
+				winners.Add(1)
+			}
+			s.do(Mark, "marks", name, time.Hour)
+		})
+	}
+	if racers.Wait(); winners.Load() != 1 || strings.Count(s.do(Get, "marks", "", 0), ";") != 20 {
+		t.Errorf("%d took the lock; marks: %s", winners.Load(), s.do(Get, "marks", "", 0))
+	}
+
+	const moment = 300 * time.Millisecond
+	s.do(Set, "extended", "v", moment)
+	s.do(Extend, "extended", "v", time.Hour)
+	s.do(Extend, "extended", "v", time.Millisecond)
+	s.do(Mark, "shared", "Dead", moment)
+	s.do(Mark, "shared", "Live", time.Hour)
+	s.do(Mark, "abandoned", "Dead", moment)
+	s.do(Set, "brief", "v", moment)
+	testutil.Eventually(t, "short lives end", func() bool { return s.read("brief")+s.read("abandoned") == "" })
+	if s.do(Unmark, "shared", "Live", 0); s.read("extended") != "v" || s.read("shared") != "" {
+		t.Errorf("extended holds %q, shared %q", s.read("extended"), s.read("shared"))
+	}
+}

@@ -1,0 +1,44 @@
+// Package duration reads and writes lengths of time as people type them.
+package duration
+
+import (
+	"cmp"
+	"regexp"
+	"strconv"
+	"time"
+)
+
+const day = 24 * time.Hour
+
+var (
+	countOfUnit = regexp.MustCompile(`^(\d{0,5})\s*([a-z]+)$`)
+	units       = map[string]time.Duration{
+		"s": time.Second, "sec": time.Second, "secs": time.Second, "second": time.Second, "seconds": time.Second,
+		"m": time.Minute, "min": time.Minute, "mins": time.Minute, "minute": time.Minute, "minutes": time.Minute,
+		"h": time.Hour, "hr": time.Hour, "hrs": time.Hour, "hour": time.Hour, "hours": time.Hour,
+		"d": day, "day": day, "days": day,
+	}
+)
+
+// Parse reads "s", "2 hours", "7d" and whatever time.ParseDuration reads.
+func Parse(text string) (time.Duration, bool) {
+	if parts := countOfUnit.FindStringSubmatch(text); parts != nil && units[parts[2]] != 0 {
+		count, err := strconv.Atoi(cmp.Or(parts[1], "1"))
+		return time.Duration(count) * units[parts[2]], err == nil
+	}
+	period, err := time.ParseDuration(text)
+	return period, err == nil
+}
+
+// Format returns a short text that Parse reads back.
+func Format(d time.Duration) string {
+	period := d.String()
+	for _, unit := range []string{"s", "m", "h", "d"} {
+		if d == units[unit] {
+			period = unit
+		} else if n := d / units[unit]; n > 1 && n < 100_000 && d%units[unit] == 0 {
+			period = strconv.Itoa(int(n)) + unit
+		}
+	}
+	return period
+}

@@ -1,0 +1,179 @@
+package redisconn
+
+import (
+	"context"
+	"fmt"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/ginshield/ginshield/internal/redisconn/breaker"
+)
+
+const (
+	lanes        = 2 // pipelines in flight at once
+	budgetChecks = 5 // looks that the watchdog takes within one budget
+)
+
+// queue feeds batches to the lanes during one healthy period. A lone caller
+// goes straight out; callers that arrive meanwhile share the next pipeline.
+type queue struct {
+	conn   *Conn
+	period context.Context
+	wake   chan struct{}
+	flying [lanes]atomic.Pointer[batch]
+
+	mu       sync.Mutex // guards the fields below, and the batches that wait
+	waiting  []*batch
+	ended    bool
+	lastKeys int // in the last batch, as a guess at the next one's size
+}
+
+func newQueue(period context.Context, c *Conn) *queue {
+	q := &queue{conn: c, period: period, wake: make(chan struct{}, lanes)}
+	for lane := range lanes {
+		c.Go(func() { q.runLane(lane) })
+	}
+	go q.watch()
+	return q
+}
+
+// join lets add put a caller's work in the open batch, and waits for the answer.
+func (q *queue) join(add func(*batch)) (*batch, error) {
+	q.mu.Lock()
+	if q.ended {
+		q.mu.Unlock()
+		return nil, breaker.ErrDown
+	}
+	fresh := len(q.waiting) == 0 || q.waiting[len(q.waiting)-1].size() >= maxBatch
+	if fresh {
+		q.waiting = append(q.waiting, &batch{done: make(chan struct{})})
+	}
+	b := q.waiting[len(q.waiting)-1]
+	add(b)
+	q.mu.Unlock()
+	if fresh {
+		select {
+		case q.wake <- struct{}{}:
+		default:
+		}
+	}
+	<-b.done
+	return b, b.err
+}
+
+func (q *queue) do(cmds []*redis.Cmd) error {
+	for len(cmds) > 0 {
+		n := min(len(cmds), maxBatch)
+		if _, err := q.join(func(b *batch) { b.cmds = append(b.cmds, cmds[:n]...) }); err != nil {
+			return err
+		}
+		cmds = cmds[n:]
+	}
+	return nil
+}
+
+func (q *queue) get(keys, values []string) error {
+	positions := make([]int, 0, 8)
+	b, err := q.join(func(b *batch) {
+		if b.index == nil {
+			b.index, b.keys = make(map[string]int, q.lastKeys), make([]string, 0, max(q.lastKeys, len(keys)))
+		}
+		for _, key := range keys {
+			positions = append(positions, b.position(key))
+		}
+	})
+	if err != nil {
+		return err
+	}
+	for i, at := range positions {
+		values[i], _ = b.values[at].(string)
+	}
+	return nil
+}
+
+func (q *queue) next(lane int) *batch {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	var b *batch
+	if len(q.waiting) > 0 {
+		b = q.waiting[0]
+		q.lastKeys = len(b.keys)
+		q.waiting = append(q.waiting[:0], q.waiting[1:]...)
+	}
+	q.flying[lane].Store(b)
+	return b
+}
+
+func (q *queue) runLane(lane int) {
+	for {
+		for b := q.next(lane); b != nil; b = q.next(lane) {
+			values, err := q.conn.send(q.period, b)
+			if unhealthy(err) {
+				q.trip(err)
+				return
+			}
+			b.finish(values, err)
+		}
+		select {
+		case <-q.wake:
+		case <-q.period.Done():
+			return
+		}
+	}
+}
+
+func (q *queue) trip(cause error) {
+	if q.period.Err() == nil {
+		q.conn.Trip(cause)
+	}
+	q.end()
+}
+
+// watch trips when a pipeline has gone unanswered for the budget. It counts
+// its own looks rather than reading a clock, so that a pause of this process
+// or a long run queue is not held against the server.
+func (q *queue) watch() {
+	var seen [lanes]*batch
+	var looks [lanes]int
+	timer := time.NewTimer(q.conn.Budget / budgetChecks)
+	defer timer.Stop()
+	for {
+		select {
+		case <-q.period.Done():
+			q.end()
+			return
+		case <-timer.C:
+		}
+		runtime.Gosched()
+		for lane := range lanes {
+			if b := q.flying[lane].Load(); b == nil || b != seen[lane] {
+				seen[lane], looks[lane] = b, 0
+			}
+			if looks[lane]++; looks[lane] == budgetChecks {
+				q.trip(fmt.Errorf("no answer in %v", q.conn.Budget))
+				return
+			}
+		}
+		timer.Reset(q.conn.Budget / budgetChecks)
+	}
+}
+
+// end releases every caller. A lane that is blocked on the server is left behind.
+func (q *queue) end() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.ended = true
+	for _, b := range q.waiting {
+		b.finish(nil, breaker.ErrDown)
+	}
+	q.waiting = nil
+	for lane := range lanes {
+		if b := q.flying[lane].Load(); b != nil {
+			b.finish(nil, breaker.ErrDown)
+		}
+	}
+}

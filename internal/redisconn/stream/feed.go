@@ -1,0 +1,146 @@
+// Package stream is a change feed on a Redis stream whose followers notice gaps.
+//
+// Every event names the one before it, and a head key names the last. A
+// follower that meets another predecessor than its own position has missed
+// something: the stream was trimmed, lost or rolled back.
+package stream
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"strconv"
+	"strings"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/ginshield/ginshield/internal/redisconn"
+)
+
+// ErrGap says that events are missing.
+var ErrGap = errors.New("feed: events are missing")
+
+// Lua defines publish(event) for a script whose first two keys are Feed.Keys.
+// It starts with a DEL because Redis lets a script that has written go on even
+// when memory is full, and the stream is bounded.
+const Lua = `
+local function publish(event)
+  local prev = redis.pcall('GET', KEYS[2])
+  if type(prev) ~= 'string' then prev = '' end
+  redis.call('DEL', KEYS[2])
+  if prev == '' then redis.call('DEL', KEYS[1]) end
+  local id = redis.call('XADD', KEYS[1], 'MAXLEN', '~', 10000, '*', 'p', prev, 'e', event)
+  redis.call('SET', KEYS[2], id)
+  return id
+end
+`
+
+var publishScript = redisconn.NewScript(Lua + `return publish(ARGV[1])`)
+
+const pageSize = 500
+
+// ID is a position in a feed. The empty ID is no position.
+type ID string
+
+func (id ID) compare(other ID) int {
+	ms, seq := id.parts()
+	otherMS, otherSeq := other.parts()
+	return cmp.Or(cmp.Compare(ms, otherMS), cmp.Compare(seq, otherSeq))
+}
+
+func (id ID) parts() (ms, seq uint64) {
+	before, after, _ := strings.Cut(string(id), "-")
+	ms, _ = strconv.ParseUint(before, 10, 64)
+	seq, _ = strconv.ParseUint(after, 10, 64)
+	return ms, seq
+}
+
+// Feed is safe for concurrent use.
+type Feed struct {
+	conn         *redisconn.Conn
+	stream, head string
+}
+
+// New returns the feed whose keys start with base, which must hold a hash tag.
+func New(conn *redisconn.Conn, base string) *Feed {
+	return &Feed{conn: conn, stream: base + ":feed", head: base + ":head"}
+}
+
+// Keys returns the keys that Lua needs, followed by more.
+func (f *Feed) Keys(more ...string) []string {
+	return append([]string{f.stream, f.head}, more...)
+}
+
+// HeadKey names the string that holds the ID of the latest event.
+func (f *Feed) HeadKey() string { return f.head }
+
+// Publish appends events.
+func (f *Feed) Publish(events ...string) error {
+	cmds := make([]*redis.Cmd, len(events))
+	for i, event := range events {
+		cmds[i] = publishScript.Cmd(f.Keys(), event)
+	}
+	return f.conn.Run(publishScript, cmds...)
+}
+
+// Head returns the ID of the latest event, or "" if the feed is lost.
+func (f *Feed) Head() (ID, error) {
+	var head [1]string
+	err := f.conn.Get([]string{f.head}, head[:])
+	return ID(head[0]), err
+}
+
+// Replay passes on every event after from, at least up to the present head.
+func (f *Feed) Replay(ctx context.Context, from ID, apply func(event string)) error {
+	head, err := f.Head()
+	if err != nil {
+		return err
+	}
+	for reached := from == head; !reached; {
+		messages, err := f.read(ctx, from, false)
+		if err != nil {
+			return err
+		}
+		if len(messages) == 0 {
+			return ErrGap
+		}
+		if from, err = walk(from, messages, apply); err != nil {
+			return err
+		}
+		reached = from.compare(head) >= 0
+	}
+	return nil
+}
+
+func (f *Feed) read(ctx context.Context, after ID, wait bool) ([]redis.XMessage, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	args := &redis.XReadArgs{Streams: []string{f.stream, string(after)}, Count: pageSize, Block: -1}
+	if wait {
+		args.Block = heartbeat
+	}
+	cmd := f.conn.Build().XRead(ctx, args)
+	if err := f.conn.Aside(heartbeat, cmd); errors.Is(err, redis.Nil) {
+		return nil, nil
+	} else if redis.HasErrorPrefix(err, "WRONGTYPE") || redis.HasErrorPrefix(err, "Invalid stream ID") {
+		// Something overwrote a key. Without its head the feed starts afresh.
+		return nil, errors.Join(ErrGap, f.conn.Do(redisconn.Cmd(1, "del", f.head)))
+	} else if err != nil {
+		return nil, err
+	}
+	return cmd.Val()[0].Messages, nil
+}
+
+func walk(at ID, messages []redis.XMessage, apply func(string)) (ID, error) {
+	for _, m := range messages {
+		if prev, _ := m.Values["p"].(string); ID(prev) != at {
+			return at, ErrGap
+		}
+		if event, _ := m.Values["e"].(string); event != "" {
+			apply(event)
+		}
+		at = ID(m.ID)
+	}
+	return at, nil
+}

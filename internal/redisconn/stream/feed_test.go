@@ -1,0 +1,60 @@
+package stream
+
+import (
+	"context"
+	"errors"
+	"testing"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/ginshield/ginshield/internal/redisconn"
+	"github.com/ginshield/ginshield/internal/testutil"
+)
+
+func TestFollowerNoticesEveryGap(t *testing.T) {
+	losses := map[string]func(context.Context, *redis.Client, *Feed) error{
+		"trimmed": func(ctx context.Context, rdb *redis.Client, f *Feed) error {
+			return errors.Join(f.Publish("lost", "kept"), rdb.XTrimMaxLen(ctx, f.stream, 1).Err())
+		},
+		"stream evicted": func(ctx context.Context, rdb *redis.Client, f *Feed) error {
+			return errors.Join(f.Publish("lost"), rdb.Del(ctx, f.stream).Err())
+		},
+		"flushed": func(ctx context.Context, rdb *redis.Client, _ *Feed) error { return rdb.FlushAll(ctx).Err() },
+		"overwritten": func(ctx context.Context, rdb *redis.Client, f *Feed) error {
+			return rdb.Set(ctx, f.stream, "x", 0).Err()
+		},
+	}
+	for name, lose := range losses {
+		t.Run(name, func(t *testing.T) {
+			ctx, rdb := t.Context(), testutil.Client(t, testutil.Redis(t).Addr)
+			l, err := redisconn.New(rdb, redisconn.Config{Prefix: "p", Budget: testutil.Patient, Logger: testutil.Quiet}, "test")
+			if err != nil {
+				t.Fatal(err)
+			}
+			defer l.Close()
+			f, heard := New(l, "{p}"), ""
+			follower := f.Follow(func(event string) { heard += event + " " }, func() error { heard += "reset "; return nil })
+			catchUp := func(event string) {
+				for follower.Position() == "" && err == nil {
+					err = follower.step(ctx)
+				}
+				if err = errors.Join(err, f.Publish(event), follower.step(ctx)); err != nil {
+					t.Fatal(err)
+				}
+			}
+			catchUp("first")
+			from := follower.Position()
+			if err := lose(ctx, rdb, f); err != nil {
+				t.Fatal(err)
+			}
+			if err := follower.step(ctx); !errors.Is(err, ErrGap) {
+				t.Fatalf("the follower got %v", err)
+			}
+			follower.advance("", follower.AsOf())
+			catchUp("second")
+			if err := f.Replay(ctx, from, func(string) {}); !errors.Is(err, ErrGap) || heard != "reset first reset second " {
+				t.Errorf("heard %q; a replay across the gap got %v", heard, err)
+			}
+		})
+	}
+}

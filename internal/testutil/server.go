@@ -1,0 +1,124 @@
+// Package testutil starts real servers on loopback for tests.
+package testutil
+
+import (
+	"context"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"syscall"
+	"testing"
+	"time"
+)
+
+// Server is a process that a test started, and that ends with the test.
+type Server struct {
+	Addr string
+	t    testing.TB
+	args []string
+	log  string
+	cmd  *exec.Cmd
+}
+
+// Need returns the path of a program. Without it the test is skipped, or fails
+// if the environment has CI set.
+func Need(t testing.TB, program, debianPackage string) string {
+	t.Helper()
+	path, err := exec.LookPath(program)
+	if err == nil {
+		return path
+	}
+	stop := t.Skipf
+	if os.Getenv("CI") != "" {
+		stop = t.Fatalf
+	}
+	stop("%s is not on PATH: install it, on Debian with `apt-get install %s`", program, debianPackage)
+	return ""
+}
+
+// FreePort returns a loopback port that nothing listens on.
+func FreePort(t testing.TB) string {
+	t.Helper()
+	l, err := new(net.ListenConfig).Listen(context.Background(), "tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	return strconv.Itoa(l.Addr().(*net.TCPAddr).Port)
+}
+
+// Start runs a command and waits until it accepts connections on the port.
+func Start(t testing.TB, port string, command ...string) *Server {
+	t.Helper()
+	s := &Server{Addr: "127.0.0.1:" + port, t: t, args: command, log: filepath.Join(t.TempDir(), "log")}
+	t.Cleanup(s.Kill)
+	s.Restart()
+	return s
+}
+
+// Restart kills the process if it runs, and starts it again on the same port.
+func (s *Server) Restart() {
+	s.t.Helper()
+	s.Kill()
+	out, err := os.Create(s.log)
+	if err != nil {
+		s.t.Fatal(err)
+	}
+	defer out.Close()
+	s.cmd = exec.Command(s.args[0], s.args[1:]...)
+	s.cmd.Stdout, s.cmd.Stderr = out, out
+	if err := s.cmd.Start(); err != nil {
+		s.t.Fatal(err)
+	}
+	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
+		if conn, err := net.Dial("tcp", s.Addr); err == nil {
+			conn.Close()
+			return
+		}
+	}
+	s.t.Fatalf("%s did not start:\n%s", s.args[0], s.Output())
+}
+
+// Output returns what the process has printed.
+func (s *Server) Output() string {
+	out, _ := os.ReadFile(s.log)
+	return string(out)
+}
+
+// Kill ends the process with SIGKILL.
+func (s *Server) Kill() { s.Stop(syscall.SIGKILL) }
+
+// Stop sends the process a signal, waits for it to end and reports a clean exit.
+func (s *Server) Stop(signal os.Signal) bool {
+	if s.cmd == nil || s.cmd.Process == nil {
+		return false
+	}
+	cmd := s.cmd
+	s.cmd = nil
+	_ = cmd.Process.Signal(signal) // it may have ended by itself
+	return cmd.Wait() == nil
+}
+
+// Freeze suspends the process with its connections open.
+func (s *Server) Freeze() { s.signal(syscall.SIGSTOP) }
+
+// Thaw undoes Freeze.
+func (s *Server) Thaw() { s.signal(syscall.SIGCONT) }
+
+func (s *Server) signal(sig os.Signal) {
+	if err := s.cmd.Process.Signal(sig); err != nil {
+		s.t.Fatal(err)
+	}
+}
+
+// Eventually waits for something that another process or a real clock brings about.
+func Eventually(t testing.TB, what string, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(30 * time.Second); !holds(); time.Sleep(2 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("timed out waiting until %s", what)
+		}
+	}
+}
