@@ -6,18 +6,17 @@ import (
 	"reflect"
 	"slices"
 
-	"gorm.io/gorm"
-	"gorm.io/gorm/clause"
 	"gorm.io/gorm/schema"
 
-	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
 )
 
 // maxIn is the most keys in one IN query.
 const maxIn = 1000
 
 // ByID returns a lookup of the model T by its primary key: an integer, a string
-// or a UUID. A write invalidates only the rows that it touches.
+// or a UUID. A write invalidates only the rows that it touches. Lookups that are
+// declared alike share their loads, filter, near cache and stats.
 func ByID[T any, K comparable](cache *Cache, policy Policy) (*Lookup[T, K], error) {
 	l, err := byColumn[T, K](cache, policy, func(model *schema.Schema) (string, error) {
 		if len(model.PrimaryFields) != 1 {
@@ -83,7 +82,10 @@ func byColumn[T any, K comparable](cache *Cache, policy Policy, choose func(*sch
 			return nil, err
 		}
 	}
-	return newLookup(cache, source[T, K]{
+	if policy, err = policy.resolve(); err != nil {
+		return nil, err
+	}
+	src := source[T, K]{
 		name:     col.table() + "." + col.field.DBName,
 		identity: model.Table + " by " + col.field.DBName,
 		scope:    col.scope(),
@@ -92,66 +94,11 @@ func byColumn[T any, K comparable](cache *Cache, policy Policy, choose func(*sch
 		tables:   sortedSet(append(queried, col.table())...),
 		queried:  sortedSet(queried...),
 		maxBatch: maxIn,
-		load:     rowLoader[T, K]{col}.load,
-	}, policy)
-}
-
-type rowLoader[T any, K comparable] struct{ *column }
-
-func (r rowLoader[T, K]) find(tx *gorm.DB, keys []K) (rows []T, err error) {
-	in := clause.IN{Column: r.clause()}
-	for _, key := range keys {
-		in.Values = append(in.Values, key)
+		query:    rowQuery[T, K]{col}.load,
+		namedIn: func(log invalidate.RowLog, row T) bool {
+			return log.Names(func(name string) (string, bool) { return col.siblingTextIn(&row, name) })
+		},
 	}
-	err = tx.Where(in).Find(&rows).Error
-	return rows, err
-}
-
-func (r rowLoader[T, K]) load(tx *gorm.DB, keys []K) []loaded[T] {
-	rows, err := r.find(tx, keys)
-	if err == nil {
-		return r.match(tx, keys, rows)
-	}
-	// If the database answers without the keys, one of them is at fault, such as
-	// a malformed UUID. It must not fail the callers that it was batched with.
-	if len(keys) > 1 {
-		if _, err := r.find(tx, nil); err == nil {
-			return append(r.load(tx, keys[:len(keys)/2]), r.load(tx, keys[len(keys)/2:])...)
-		}
-	}
-	return slices.Repeat([]loaded[T]{{err: err}}, len(keys))
-}
-
-// match hands out the rows of one query. Where a row was found by other text
-// than its own, only the database knows for which key, so it is asked again.
-func (r rowLoader[T, K]) match(tx *gorm.DB, keys []K, rows []T) []loaded[T] {
-	exact, folded := map[string]int{}, map[string]bool{}
-	for i := range rows {
-		value, _ := r.field.ValueOf(tx.Statement.Context, reflect.ValueOf(&rows[i]).Elem())
-		text, _ := colkey.Exact(value)
-		exact[text], folded[colkey.Of(text)] = i, true
-	}
-	texts, asked := make([]string, len(keys)), map[string]bool{}
-	for i, key := range keys {
-		texts[i], _ = colkey.Exact(key)
-		asked[colkey.Of(texts[i])] = true
-	}
-	stray := false
-	for key := range folded {
-		stray = stray || !asked[key]
-	}
-	results := make([]loaded[T], len(keys))
-	for i, text := range texts {
-		switch at, found := exact[text]; {
-		case found:
-			results[i].value = rows[at]
-		case !stray && !folded[colkey.Of(text)]:
-			results[i].err = gorm.ErrRecordNotFound
-		case len(keys) == 1:
-			results[i] = loaded[T]{value: rows[0], unkeyed: stray}
-		default:
-			results[i] = r.load(tx, keys[i:i+1])[0]
-		}
-	}
-	return results
+	src.padded = paddedKeys(cache, src, policy)
+	return declare(cache, src, policy)
 }

@@ -11,47 +11,35 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"sync"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/coherence"
+	"github.com/ginshield/ginshield/internal/cache"
+	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/gormwatch"
 	"github.com/ginshield/ginshield/internal/metrics"
 	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
-var (
-	// ErrOverloaded is returned for a miss that got no turn to load within
-	// Options.LoadWait. The database was not asked. Answer it with 503.
-	ErrOverloaded = errors.New("cacheaside: too many loads are waiting")
-
-	errClosed = errors.New("cacheaside: the cache is closed")
-)
+// ErrOverloaded is returned for a miss that got no turn to load within
+// Options.LoadWait, or that is one of too many spellings of a key. The database
+// was not asked. Answer it with 503.
+var ErrOverloaded = load.ErrOverloaded
 
 // Cache is the connection between one *gorm.DB and its lookups. It is safe for
 // concurrent use.
 type Cache struct {
 	db          *gorm.DB
-	opts        Options
-	keeper      *coherence.Keeper
+	coordinator *cache.Coordinator
 	plugin      *gormwatch.Plugin
-	slots       *slots
+	loads       *load.Env
+	readers     *registry
+	maxLoads    int
 	stopMetrics func() error
 	closing     sync.Once
-
-	mu      sync.Mutex // guards lookups
-	lookups map[string]anyLookup
-}
-
-// anyLookup is a Lookup of any type.
-type anyLookup interface {
-	Stats() LookupStats
-	ready() bool
-	close()
 }
 
 // Open makes every write through db invalidate, from now until Close. A
@@ -76,18 +64,24 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	if err = errors.Join(err, cfgErr, db.Error); err != nil {
 		return nil, err
 	}
-	c := &Cache{opts: opts, slots: newSlots(opts.MaxLoads), lookups: map[string]anyLookup{}}
-	if c.keeper, err = coherence.New(cfg, rdb, opts.Memcached, opts.MaxBytes); err != nil {
+	coordinator, err := cache.New(cache.Config{Config: cfg, Redis: rdb, Memcached: opts.Memcached, MaxBytes: opts.MaxBytes})
+	if err != nil {
 		return nil, err
 	}
-	if c.plugin, err = gormwatch.Attach(db, c.keeper); err != nil {
-		c.keeper.Close()
+	c := &Cache{coordinator: coordinator, readers: newRegistry(), maxLoads: opts.MaxLoads, loads: &load.Env{
+		Store: coordinator.Store, Trusted: coordinator.Heartbeat.Trusted, Slots: load.NewSlots(opts.MaxLoads),
+		Tasks: coordinator.Tasks, Logger: cfg.Logger,
+		LoadWait: opts.LoadWait, LoadTimeout: opts.LoadTimeout, LockTTL: opts.LockTTL, MaxValueBytes: opts.MaxValueBytes,
+	}}
+	c.plugin, err = gormwatch.Attach(db, &gormwatch.Cache{Catalog: coordinator.Heartbeat.Catalog, Invalidator: coordinator.Invalidator, Tasks: coordinator.Tasks})
+	if err != nil {
+		coordinator.Close()
 		return nil, err
 	}
 	c.db = db.Session(&gorm.Session{NewDB: true, Context: context.Background()})
 	if c.stopMetrics, err = metrics.Register(opts.MeterProvider, c.metrics()...); err != nil {
 		c.plugin.Detach()
-		c.keeper.Close()
+		coordinator.Close()
 		return nil, err
 	}
 	return c, nil
@@ -101,8 +95,8 @@ func (c *Cache) Ready(ctx context.Context) error {
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-c.keeper.Life.Done():
-			return errClosed
+		case <-c.coordinator.Tasks.Context().Done():
+			return load.ErrClosed
 		case <-time.After(5 * time.Millisecond):
 		}
 	}
@@ -110,36 +104,15 @@ func (c *Cache) Ready(ctx context.Context) error {
 }
 
 func (c *Cache) ready() bool {
-	if !c.keeper.Connected() {
-		return c.keeper.Life.Err() == nil
+	if !c.coordinator.Connected() {
+		return !c.coordinator.Tasks.Stopped()
 	}
-	for _, l := range c.allLookups() {
-		if !l.ready() {
+	for _, rd := range c.readers.all() {
+		if !rd.ready() {
 			return false
 		}
 	}
-	return c.keeper.Trusted()
-}
-
-// register numbers a name that repeats, if it may.
-func (c *Cache) register(l anyLookup, name string, mayRepeat bool) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	unique := name
-	for n := 2; c.lookups[unique] != nil; n++ {
-		if !mayRepeat {
-			return errors.New("the name is taken")
-		}
-		unique = fmt.Sprintf("%s#%d", name, n)
-	}
-	c.lookups[unique] = l
-	return nil
-}
-
-func (c *Cache) allLookups() map[string]anyLookup {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return maps.Clone(c.lookups)
+	return c.coordinator.Heartbeat.Trusted()
 }
 
 // Close cancels loads and stops the Cache's goroutines. It leaves the database
@@ -147,10 +120,7 @@ func (c *Cache) allLookups() map[string]anyLookup {
 func (c *Cache) Close() (err error) {
 	c.closing.Do(func() {
 		c.plugin.Detach()
-		c.keeper.Close()
-		for _, l := range c.allLookups() {
-			l.close()
-		}
+		c.coordinator.Close()
 		err = c.stopMetrics()
 	})
 	return err

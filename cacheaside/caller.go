@@ -3,9 +3,11 @@ package cacheaside
 import (
 	"context"
 	"errors"
+	"sync"
 
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/gormwatch"
 )
 
@@ -16,13 +18,57 @@ const ginContextKey = "_gin-gonic/gin/contextkey"
 // itself is never kept: a *gin.Context is reused for the next user's request,
 // and one caller's values must not shape a result that others share.
 type caller struct {
-	tenant string
-	values []contextValue // those that Policy.Partition read
-	span   trace.Span
-	parent *gormwatch.Load // set if the Get comes from inside a load
+	tenant  string
+	values  []contextValue  // those that Policy.Partition read
+	parent  *gormwatch.Load // set if the Get comes from inside a load
+	warming bool
 }
 
 type contextValue struct{ key, value any }
+
+func (v contextValue) isContext() bool {
+	_, isContext := v.value.(context.Context)
+	return isContext || v.key == ginContextKey && v.value != nil
+}
+
+// callerOf examines the context of a read of these tables.
+func callerOf(ctx context.Context, partition func(context.Context) string, tables []string) (c caller, err error) {
+	if err := ctx.Err(); err != nil {
+		return c, err
+	}
+	if c.parent = gormwatch.LoadOf(ctx); c.parent != nil {
+		if err := c.parent.Reads(tables); err != nil {
+			return c, err
+		}
+	}
+	if partition == nil {
+		return c, nil
+	}
+	r := &recorder{Context: ctx}
+	c.tenant = partition(r)
+	c.values = r.values
+	for _, v := range c.values {
+		if v.isContext() {
+			return c, errors.New("cacheaside: Policy.Partition read a whole context, which a load may not keep: read the tenant's own key")
+		}
+	}
+	return c, nil
+}
+
+// forLoad describes the caller to the cache that has this plugin.
+func (c caller) forLoad(ctx context.Context, plugin *gormwatch.Plugin) load.Caller {
+	span, values := trace.SpanFromContext(ctx), c.values
+	return load.Caller{
+		Tenant: c.tenant,
+		Nested: c.parent != nil && c.parent.Owner == plugin,
+		Context: func(ctx context.Context) context.Context {
+			for _, v := range values {
+				ctx = context.WithValue(ctx, v.key, v.value)
+			}
+			return trace.ContextWithSpan(ctx, span)
+		},
+	}
+}
 
 // recorder notes the values that are read through it.
 type recorder struct {
@@ -36,33 +82,38 @@ func (r *recorder) Value(key any) any {
 	return value
 }
 
-func (l *Lookup[V, K]) callerOf(ctx context.Context) (c caller, err error) {
-	if err := ctx.Err(); err != nil {
-		return c, err
-	}
-	if c.parent = gormwatch.LoadOf(ctx); c.parent != nil {
-		if err := c.parent.Reads(l.source.tables); err != nil {
-			return c, err
-		}
-	}
-	if l.policy.Partition == nil {
-		return c, nil
-	}
-	r := &recorder{Context: ctx}
-	c.tenant = l.policy.Partition(r)
-	c.values = r.values
-	for _, v := range c.values {
-		if _, isContext := v.value.(context.Context); isContext || v.key == ginContextKey && v.value != nil {
-			return c, errors.New("cacheaside: Policy.Partition read a whole context, which a load may not keep: read the tenant's own key")
-		}
-	}
-	return c, nil
+// borrowed is a context for a query that a caller waits for. It has the caller's
+// values and ends with the caller's context, but lets go of that when the call
+// returns: database/sql watches a context from goroutines that can outlive the call.
+type borrowed struct {
+	context.Context
+	mu   sync.RWMutex // guards from
+	from context.Context
 }
 
-// into returns a context with the caller's values and span, which ends with ctx.
-func (c caller) into(ctx context.Context) context.Context {
-	for _, v := range c.values {
-		ctx = context.WithValue(ctx, v.key, v.value)
+func borrow(from context.Context) (ctx context.Context, giveBack func()) {
+	own, cancel := context.WithCancel(context.Background())
+	b, done := &borrowed{Context: own, from: from}, from.Done()
+	go func() {
+		select {
+		case <-done:
+			cancel()
+		case <-own.Done():
+		}
+	}()
+	return b, func() {
+		cancel()
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.from = context.Background()
 	}
-	return trace.ContextWithSpan(ctx, c.span)
+}
+
+func (b *borrowed) Value(key any) any {
+	b.mu.RLock()
+	defer b.mu.RUnlock()
+	if v := (contextValue{key, b.from.Value(key)}); !v.isContext() {
+		return v.value
+	}
+	return nil
 }

@@ -2,26 +2,18 @@ package cacheaside
 
 import (
 	"context"
-	"database/sql"
 	"database/sql/driver"
 	"fmt"
 	"reflect"
 	"regexp"
-	"strconv"
 
 	"gorm.io/gorm/clause"
 	"gorm.io/gorm/schema"
 
-	"github.com/ginshield/ginshield/internal/cache/bloom"
+	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
-	"github.com/ginshield/ginshield/internal/catalog"
-	"github.com/ginshield/ginshield/internal/coherence"
-	"github.com/ginshield/ginshield/internal/gormwatch"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
-	"github.com/ginshield/ginshield/internal/keytext"
 )
-
-const scanPage = 10_000
 
 var keptAsWritten = regexp.MustCompile(`(?i)^$|^(tiny|small|medium|big)?(u?int(eger|\d+)?|serial\d*)\b|char|text|string|uuid|uniqueidentifier|binary|blob|bytea`)
 
@@ -66,77 +58,54 @@ func holdsKeys(field *schema.Field) bool {
 
 func (c *column) table() string { return sqlscan.TableName(c.model.Table) }
 
-func (c *column) scope() string { return catalog.Scope(c.table(), c.field.DBName) }
+func (c *column) scope() string { return cluster.Scope(c.table(), c.field.DBName) }
 
 func (c *column) clause() clause.Column {
 	return clause.Column{Table: clause.CurrentTable, Name: c.field.DBName}
 }
 
+func (c *column) integer() bool { return isInteger(c.field) }
+
+func inClause[K comparable](col clause.Column, keys []K) clause.IN {
+	in := clause.IN{Column: col, Values: make([]any, len(keys))}
+	for i, key := range keys {
+		in.Values[i] = key
+	}
+	return in
+}
+
+func textOf(value any) string {
+	text, _ := colkey.Exact(value)
+	return text
+}
+
+// textIn returns the column's value in a row, which is a pointer to the model.
+func (c *column) textIn(row any) string {
+	value, _ := c.field.ValueOf(context.Background(), reflect.ValueOf(row).Elem())
+	return textOf(value)
+}
+
+// siblingTextIn is textIn for another column, named as in a scope. It reports
+// false if the model does not hold that column's keys.
+func (c *column) siblingTextIn(row any, name string) (string, bool) {
+	for _, field := range c.model.FieldsByDBName {
+		if cluster.ColumnScope(field.DBName) == name && field.Readable && holdsKeys(field) {
+			return (&column{c.model, field}).textIn(row), true
+		}
+	}
+	return "", false
+}
+
 // items describes the column and the primary key, by which writers find rows again.
-func (c *column) items(keyed, filtered bool) []catalog.Item {
-	item := func(f *schema.Field, keyed, filtered bool) catalog.Item {
-		return catalog.Item{Table: c.table(), Column: catalog.Column{
+func (c *column) items(keyed, filtered bool) []cluster.Item {
+	item := func(f *schema.Field, keyed, filtered bool) cluster.Item {
+		return cluster.Item{Table: c.table(), Column: cluster.Column{
 			Name: f.DBName, Integer: isInteger(f), Primary: f.PrimaryKey && len(c.model.PrimaryFields) == 1, Keyed: keyed, Filtered: filtered,
 		}}
 	}
-	items := []catalog.Item{item(c.field, keyed, filtered)}
+	items := []cluster.Item{item(c.field, keyed, filtered)}
 	if primary := c.model.PrimaryFields; len(primary) == 1 && primary[0] != c.field && holdsKeys(primary[0]) {
 		items = append(items, item(primary[0], true, false))
 	}
 	return items
-}
-
-func (c *column) filter(cache *Cache, d *coherence.Declaration, b Bloom) *bloom.Filter {
-	shape := keytext.Digest(fmt.Sprint(c.model.Table, b.Keys, b.FalsePositiveRate))[:8]
-	return cache.keeper.Filter(c.scope(), d, bloom.Config{
-		Key:    cache.keeper.Key("filter:" + c.scope() + ":" + shape),
-		Keys:   b.Keys,
-		Rate:   b.FalsePositiveRate,
-		Every:  b.RebuildEvery,
-		Logger: cache.keeper.Logger.With("table", c.model.Table, "column", c.field.DBName),
-		Scan:   func(ctx context.Context, page func([]string)) error { return c.scan(ctx, cache, page) },
-	})
-}
-
-// scan pages through the column's values. It uses raw SQL, so that no scope
-// narrows it: soft-deleted rows and every tenant's are in the filter.
-func (c *column) scan(ctx context.Context, cache *Cache, page func([]string)) error {
-	name, table := clause.Column{Name: c.field.DBName}, clause.Table{Name: c.model.Table}
-	after := clause.Expr{SQL: "? IS NOT NULL", Vars: []any{name}}
-	for {
-		keys, last, err := c.scanPage(ctx, cache, "SELECT DISTINCT ? FROM ? WHERE ? ORDER BY ? LIMIT "+strconv.Itoa(scanPage), name, table, after, name)
-		if err != nil {
-			return err
-		}
-		if page(keys); len(keys) < scanPage {
-			return nil
-		}
-		after = clause.Expr{SQL: "? > ?", Vars: []any{name, last}}
-	}
-}
-
-// raw queries the table on the primary, past every scope.
-func (c *column) raw(ctx context.Context, cache *Cache, query string, args ...any) (*sql.Rows, error) {
-	return new(gormwatch.Load).Session(ctx, cache.db).Table(c.model.Table).Raw(query, args...).Rows()
-}
-
-func (c *column) scanPage(ctx context.Context, cache *Cache, query string, args ...any) (keys []string, last any, err error) {
-	ctx, cancel := context.WithTimeout(ctx, cache.opts.LoadTimeout)
-	defer cancel()
-	rows, err := c.raw(ctx, cache, query, args...)
-	if err != nil {
-		return nil, nil, err
-	}
-	defer rows.Close()
-	// Scanned as the model's type, so that the next page compares as ORDER BY does.
-	into := reflect.New(c.field.IndirectFieldType)
-	for rows.Next() {
-		if err := rows.Scan(into.Interface()); err != nil {
-			return nil, nil, err
-		}
-		last = into.Elem().Interface()
-		text, _ := colkey.Exact(last)
-		keys = append(keys, colkey.Of(text))
-	}
-	return keys, last, rows.Err()
 }

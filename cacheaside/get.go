@@ -6,9 +6,11 @@ import (
 	"slices"
 	"time"
 
-	"go.opentelemetry.io/otel/trace"
 	"gorm.io/gorm"
 
+	"github.com/ginshield/ginshield/internal/cache/entry"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/cache/sealed"
 )
 
@@ -21,19 +23,12 @@ const maxRead = 10_000
 //
 // Get reads committed data. Inside a transaction, read through the transaction.
 func (l *Lookup[V, K]) Get(ctx context.Context, key K) (value V, err error) {
-	who, err := l.callerOf(ctx)
+	who, err := callerOf(ctx, l.partition, l.reader.source.tables)
 	if err != nil {
 		return value, err
 	}
-	own, now := owned[K]{who.tenant, key}, time.Now()
-	hot := l.hot != nil && l.hot.Record(own, now)
-	if l.nearInUse(who, now) {
-		if e := l.fromNear(own, hot, now.UnixMilli()); e != nil {
-			return l.nearValue(e)
-		}
-	}
-	reads := []read[V, K]{{target: target[K]{owned: own}, hot: hot}}
-	if err := l.resolve(ctx, who, reads, now); err != nil {
+	reads := [1]keyRead[V, K]{{key: key, lifetime: l.lifetimeOf(key)}}
+	if err := l.reader.read(ctx, who, reads[:]); err != nil {
 		return value, err
 	}
 	return reads[0].value, reads[0].err
@@ -43,204 +38,273 @@ func (l *Lookup[V, K]) Get(ctx context.Context, key K) (value V, err error) {
 // trip. The misses of a ByID or ByColumn lookup take one IN query for each
 // 1,000; those of a Query are loaded side by side.
 func (l *Lookup[V, K]) GetMany(ctx context.Context, keys []K) (map[K]V, error) {
-	who, err := l.callerOf(ctx)
+	who, err := callerOf(ctx, l.partition, l.reader.source.tables)
 	if err != nil {
 		return nil, err
 	}
 	values := make(map[K]V, len(keys))
 	for part := range slices.Chunk(keys, maxRead) {
-		now := time.Now()
-		reads := make([]read[V, K], len(part))
-		for i, key := range part {
-			r := &reads[i]
-			r.owned = owned[K]{who.tenant, key}
-			r.hot = l.hot != nil && l.hot.Record(r.owned, now)
-			if !l.nearInUse(who, now) {
-				continue
-			}
-			if e := l.fromNear(r.owned, r.hot, now.UnixMilli()); e != nil {
-				r.answer(l.nearValue(e))
-			}
-		}
-		if err := l.resolve(ctx, who, reads, now); err != nil {
+		if err := l.readMany(ctx, who, part, func(key K, value V) { values[key] = value }); err != nil {
 			return nil, err
-		}
-		for i, r := range reads {
-			if r.err == nil {
-				values[part[i]] = r.value
-			} else if !errors.Is(r.err, gorm.ErrRecordNotFound) {
-				return nil, r.err
-			}
 		}
 	}
 	return values, nil
 }
 
-// nearInUse is false inside a load, whose result would outlast the near cache's lag.
-func (l *Lookup[V, K]) nearInUse(who caller, now time.Time) bool {
-	return l.near != nil && who.parent == nil && l.declaration.Ready() && l.keeper.Current(now)
+// readMany passes on the keys that have a value, until one has failed.
+func (l *Lookup[V, K]) readMany(ctx context.Context, who caller, keys []K, found func(K, V)) error {
+	reads := make([]keyRead[V, K], len(keys))
+	for i, key := range keys {
+		reads[i].key, reads[i].lifetime = key, l.lifetimeOf(key)
+	}
+	if err := l.reader.read(ctx, who, reads); err != nil {
+		return err
+	}
+	for i := range reads {
+		if r := &reads[i]; r.err == nil {
+			found(keys[i], r.value)
+		} else if !errors.Is(r.err, gorm.ErrRecordNotFound) {
+			return r.err
+		}
+	}
+	return nil
 }
 
-// read is one key on its way through the layers.
-type read[V any, K comparable] struct {
-	target[K]
-	hot     bool
-	warming bool
-	suspect bool // the filter does not have the key
-	near    *nearEntry[V]
+func (l *Lookup[V, K]) lifetimeOf(key K) *entry.Lifetime {
+	if pinned := l.pinned.Load(); pinned != nil && (*pinned)[key] {
+		return l.reader.pinnedLifetime
+	}
+	return l.reader.lifetime
+}
 
-	stamp  stamp  // as seen in the store
-	due    *entry // the entry that was found, if it should be reloaded
-	flight *flight[K]
+// keyRead is one key on its way through the layers.
+type keyRead[V any, K comparable] struct {
+	key      K
+	lifetime *entry.Lifetime
+
+	names    keyNames
+	hot      bool
+	absent   bool                // from the filter, which may yet be behind
+	near     *nearEntry[V]       // to be filled with the answer, if it is kept in process
+	snapshot invalidate.Snapshot // as seen in the store
+	dueAt    int64               // the RefreshAt of the entry that answered, if it should be reloaded
 
 	answered bool
 	value    V
 	err      error
 }
 
-func (r *read[V, K]) answer(value V, err error) { r.answered, r.value, r.err = true, value, err }
+func (r *keyRead[V, K]) answer(value V, err error) { r.answered, r.value, r.err = true, value, err }
 
-func (r *read[V, K]) notFound() { r.answered, r.err = true, gorm.ErrRecordNotFound }
+func (r *keyRead[V, K]) fail(err error) { r.answer(*new(V), err) }
 
-// resolve is the read path after the near cache: store, filter, load.
-func (l *Lookup[V, K]) resolve(ctx context.Context, who caller, reads []read[V, K], now time.Time) error {
-	if l.keeper.Life.Err() != nil {
-		return errClosed
+// read is the read path. Each step answers the keys that it can, and leaves the
+// rest to the next. An error is about the whole call, and not about one key.
+func (rd *reader[V, K]) read(ctx context.Context, who caller, reads []keyRead[V, K]) error {
+	coordinator, now := rd.cache.coordinator, time.Now()
+	if coordinator.Tasks.Stopped() {
+		return load.ErrClosed
 	}
-	filterAlone := l.nearInUse(who, now) && l.keeper.Announced()
-	var open []*read[V, K]
-	for i := range reads {
-		if r := &reads[i]; !r.answered && l.prepare(r, filterAlone) {
-			open = append(open, r)
-		}
-	}
-	if len(open) > 0 && l.caching() {
-		l.readStore(open)
-	}
-	open = slices.DeleteFunc(open, func(r *read[V, K]) bool { return r.answered && r.due == nil })
-	if len(open) == 0 {
+
+	// 1. The near cache. It may lag by a second, so it is not for a load, whose
+	// result would outlast that, nor for a warm-up, which is to fill the store.
+	inProcess := rd.near != nil && who.parent == nil && !who.warming && rd.caching() && coordinator.Feed.NearCacheFresh(now)
+	if rd.fromNearCache(who, reads, inProcess, now) {
 		return nil
 	}
-	who.span = trace.SpanFromContext(ctx)
-	l.board(who, open)
-	for _, r := range open {
-		if r.flight == nil {
+
+	// 2. The filter. Where the near cache's lag is accepted, its word is enough.
+	rd.askFilter(who, reads, inProcess && coordinator.Invalidator.NoUntrackedCommits())
+
+	// 3. The store, in one round trip: a value, a null marker, or the proof that
+	// the filter was right.
+	if rd.caching() {
+		rd.fromStore(who, reads)
+	}
+
+	// 4. The database, for misses and for entries that are due. Package load
+	// takes them through: slot, version snapshot, lock, second check, query, fill.
+	if !slices.ContainsFunc(reads, func(r keyRead[V, K]) bool { return !r.answered || r.dueAt != 0 }) {
+		return nil
+	}
+	rd.rationSpellings(ctx, who, reads, now)
+	return rd.fromDatabase(ctx, who, reads, now)
+}
+
+// fromNearCache also counts the keys towards the hot ones. It reports whether all are answered.
+func (rd *reader[V, K]) fromNearCache(who caller, reads []keyRead[V, K], inUse bool, now time.Time) (all bool) {
+	all = true
+	for i := range reads {
+		r, key := &reads[i], tenantKey[K]{who.tenant, reads[i].key}
+		r.hot = rd.hot != nil && !who.warming && rd.hot.Record(key, now)
+		var e *nearEntry[V]
+		if inUse {
+			e = rd.near.get(key)
+		}
+		if e == nil || r.lifetime.Due(e.Entry, r.hot, now.UnixMilli()) {
+			all = false
+			continue
+		}
+		rd.counts.nearHits.Add(1)
+		if rd.values.Flat && !e.Null {
+			r.answer(e.decoded, nil)
+		} else {
+			r.answer(rd.decode(e.Entry))
+		}
+	}
+	return all
+}
+
+// askFilter names the keys, and notes those that the filter does not have.
+func (rd *reader[V, K]) askFilter(who caller, reads []keyRead[V, K], believe bool) {
+	for i := range reads {
+		r := &reads[i]
+		if r.answered {
+			continue
+		}
+		var possible bool
+		if r.names, r.key, possible = rd.names.of(who.tenant, r.key); !possible {
+			r.fail(gorm.ErrRecordNotFound)
+		} else if r.absent = rd.filter != nil && rd.filter.Absent(r.names.folded); r.absent && believe {
+			rd.counts.filtered.Add(1)
+			r.fail(gorm.ErrRecordNotFound)
+		} else if rd.near != nil && (r.hot || rd.policy.Near == NearAll) {
+			r.near = rd.near.reserve(invalidate.KeyVersion(rd.source.scope, r.names.folded))
+		}
+	}
+}
+
+// fromStore reads the shared versions, each key's version and entry, and for the
+// filter's sake the head of the feed.
+func (rd *reader[V, K]) fromStore(who caller, reads []keyRead[V, K]) {
+	coordinator, sharedKeys := rd.cache.coordinator, rd.names.sharedVersions
+	most := len(sharedKeys) + 2*len(reads) + 1
+	buffer := make([]string, 2*most)
+	keys, values := buffer[:copy(buffer, sharedKeys):most], buffer[most:]
+	anyAbsent := false
+	for i := range reads {
+		if r := &reads[i]; !r.answered {
+			keys, anyAbsent = append(keys, r.names.versionKey, r.names.entryKey), anyAbsent || r.absent
+		}
+	}
+	headAt := len(keys)
+	if anyAbsent && coordinator.Feed.HeadKey() != "" {
+		keys = append(keys, coordinator.Feed.HeadKey())
+	}
+	if headAt == len(sharedKeys) || coordinator.Store.Read(keys, values) != nil || !coordinator.Heartbeat.Trusted() {
+		return
+	}
+
+	shared := invalidate.ParseShared(values[:len(sharedKeys)])
+	feedCaughtUp := anyAbsent && coordinator.Feed.CaughtUp(values[headAt])
+	values = values[len(sharedKeys):]
+	for i := range reads {
+		r := &reads[i]
+		if r.answered {
+			continue
+		}
+		version, stored := values[0], values[1]
+		values, r.snapshot = values[2:], shared.With(version)
+		err := rd.takeEntry(who, r, stored, shared.Rows)
+		if errors.Is(err, sealed.ErrCorrupt) {
+			rd.counts.corrupt.Add(1)
+		}
+		// A commit in progress has not announced its keys yet.
+		if err != nil && r.absent && feedCaughtUp && !shared.CommitInProgress(version) && rd.filter.Absent(r.names.folded) {
+			rd.counts.filtered.Add(1)
+			r.fail(gorm.ErrRecordNotFound)
+		}
+	}
+}
+
+// takeEntry answers from a stored entry if it is valid, and notes whether it is due.
+func (rd *reader[V, K]) takeEntry(who caller, r *keyRead[V, K], stored string, log invalidate.RowLog) error {
+	now := time.Now().UnixMilli()
+	e, err := entry.Open(r.names.entryKey, stored, r.snapshot, now)
+	if err != nil {
+		return err
+	}
+	if !r.lifetime.Servable(e, now) {
+		return entry.ErrOutdated
+	}
+	value, err := rd.decode(e)
+	if err != nil && !e.Null {
+		return err
+	}
+	if log = log.Since(e.Logged); log != "" && !e.Null && rd.source.namedIn(log, value) {
+		return entry.ErrOutdated
+	}
+	if r.answer(value, err); r.lifetime.Due(e, r.hot, now) {
+		r.dueAt = e.RefreshAt
+	} else {
+		rd.keepNear(who, r, e)
+	}
+	if !who.warming {
+		rd.counts.countHit(e, now)
+	}
+	return nil
+}
+
+// fromDatabase starts the loads, and waits for those that the caller needs.
+func (rd *reader[V, K]) fromDatabase(ctx context.Context, who caller, reads []keyRead[V, K], now time.Time) error {
+	var requests []load.Request[K]
+	var places []int // of each request among the reads
+	for i := range reads {
+		r := &reads[i]
+		if r.answered && r.dueAt == 0 {
+			continue
+		}
+		if !r.answered && !who.warming {
+			rd.counts.misses.Add(1)
+		}
+		places, requests = append(places, i), append(requests, load.Request[K]{
+			Key: r.key, EntryKey: r.names.entryKey, VersionKey: r.names.versionKey, Seen: r.snapshot,
+			Lifetime: r.lifetime, Replaces: r.dueAt, Optional: r.answered && !who.warming,
+		})
+	}
+	for i, flight := range rd.loader.Load(who.forLoad(ctx, rd.cache.plugin), requests) {
+		r, optional := &reads[places[i]], requests[i].Optional
+		reloadsItself := rd.policy.Refresh == ByOneCaller && !r.lifetime.Endless && now.UnixMilli() >= r.dueAt
+		if flight == nil || optional && !reloadsItself {
 			continue
 		}
 		select {
-		case <-r.flight.done:
-			l.takeLoaded(r)
+		case <-flight.Done:
 		case <-ctx.Done():
 			return ctx.Err()
 		}
+		switch {
+		case flight.Err == nil:
+			if r.answer(rd.decode(flight.Entry)); flight.Stored {
+				rd.keepNear(who, r, flight.Entry)
+			}
+		case optional && (rd.policy.StaleOnError || errors.Is(flight.Err, ErrOverloaded)): // the stale value stands
+		default:
+			r.fail(flight.Err)
+		}
 	}
 	return nil
-}
-
-// prepare names the key, and reports whether the store must be asked.
-func (l *Lookup[V, K]) prepare(r *read[V, K], filterAlone bool) bool {
-	var possible bool
-	if r.target, possible = l.target(r.owned); !possible {
-		r.notFound()
-		return false
-	}
-	if r.suspect = l.filter != nil && l.filter.Absent(r.folded); r.suspect && filterAlone {
-		l.counts.filtered.Add(1)
-		r.notFound()
-		return false
-	}
-	l.prepareNear(r)
-	return true
-}
-
-// readStore answers what it can in one round trip: tokens, entries, and for the
-// filter's sake the head of the feed.
-func (l *Lookup[V, K]) readStore(reads []*read[V, K]) {
-	n := len(l.shared) + 2*len(reads) + 1
-	buffer := make([]string, 2*n)
-	keys, values := buffer[:copy(buffer, l.shared):n], buffer[n:]
-	suspects := false
-	for _, r := range reads {
-		keys, suspects = append(keys, r.tokenKey, r.entryKey), suspects || r.suspect
-	}
-	if head := l.keeper.HeadKey(); suspects && head != "" {
-		keys = append(keys, head)
-	}
-	if l.keeper.Store.Read(keys, values) != nil || !l.keeper.Trusted() {
-		return
-	}
-	shared, sharedMarked := joinTokens(values[:len(l.shared)]...)
-	heard := suspects && !sharedMarked && l.keeper.Heard(values[n-1])
-	now := time.Now().UnixMilli()
-	for i, r := range reads {
-		token, marked := joinTokens(values[len(l.shared)+2*i])
-		r.stamp = stamp{shared, token}.orNone()
-		e, err := openEntry(r.entryKey, values[len(l.shared)+2*i+1], r.stamp, now)
-		if err == nil {
-			err = l.takeStored(r, e, now)
-		}
-		if errors.Is(err, sealed.ErrCorrupt) {
-			l.counts.corrupt.Add(1)
-		}
-		// A mark is a commit in progress, whose keys are not announced yet.
-		if err != nil && r.suspect && heard && !marked && l.filter.Absent(r.folded) {
-			l.counts.filtered.Add(1)
-			r.notFound()
-		}
-	}
-}
-
-// takeStored answers from a valid entry, and notes whether it is due for a reload.
-func (l *Lookup[V, K]) takeStored(r *read[V, K], e entry, now int64) error {
-	refresh := l.refreshFor(r.key)
-	stale := now >= e.refreshAt
-	if stale && refresh == OnMiss {
-		return errOutdated
-	}
-	value, err := l.decode(e)
-	if err != nil && !e.null {
-		return err
-	}
-	r.answer(value, err)
-	if now >= l.policy.dueAt(e, refresh, r.hot) {
-		due := e
-		r.due = &due
-	} else {
-		l.keepNear(r, e)
-	}
-	switch {
-	case r.warming:
-	case e.null:
-		l.counts.nullHits.Add(1)
-	case stale:
-		l.counts.staleHits.Add(1)
-	default:
-		l.counts.hits.Add(1)
-	}
-	return nil
-}
-
-func (l *Lookup[V, K]) takeLoaded(r *read[V, K]) {
-	f := r.flight
-	switch {
-	case f.err == nil:
-		if r.answer(l.decode(f.entry)); f.stored {
-			l.keepNear(r, f.entry)
-		}
-	case r.answered && !r.warming && (l.policy.StaleOnError || errors.Is(f.err, ErrOverloaded)):
-	default:
-		var zero V
-		r.answer(zero, f.err)
-	}
 }
 
 // decode makes the caller's own copy.
-func (l *Lookup[V, K]) decode(e entry) (value V, err error) {
-	if e.null {
+func (rd *reader[V, K]) decode(e entry.Entry) (V, error) {
+	var value V
+	if e.Null {
 		return value, gorm.ErrRecordNotFound
 	}
-	if l.values.Decode(e.value, &value) != nil {
+	if rd.values.Decode(e.Value, &value) != nil {
 		return *new(V), sealed.ErrCorrupt
 	}
 	return value, nil
+}
+
+func (rd *reader[V, K]) keepNear(who caller, r *keyRead[V, K], e entry.Entry) {
+	if r.near == nil {
+		return
+	}
+	r.near.Entry, r.near.bytes = e, len(e.Value)+len(r.names.exact)+len(who.tenant)
+	if rd.values.Flat {
+		r.near.decoded = r.value
+	}
+	rd.near.put(tenantKey[K]{who.tenant, r.key}, r.near)
 }

@@ -2,117 +2,109 @@ package cacheaside
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
 	"gorm.io/gorm/clause"
 
-	"github.com/ginshield/ginshield/internal/cache/colkey"
-	"github.com/ginshield/ginshield/internal/catalog"
-	"github.com/ginshield/ginshield/internal/change"
+	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/load"
 )
 
 // Invalidate tells every instance that another program has changed, added or
 // deleted the rows under these keys. Writes through GORM need no such call.
 //
-// For ByID and ByColumn it also invalidates the table's other lookups, whose
-// keys for those rows are not known. After an error the cache makes it good
-// when Redis is back, as it does for a write.
+// For ByID and ByColumn it also invalidates what the table's other lookups may
+// hold of those rows: their entries under other columns, and every Query on the
+// table. After an error the cache makes it good when Redis is back, as it does
+// for a write.
 func (l *Lookup[V, K]) Invalidate(ctx context.Context, keys ...K) error {
-	if err := ctx.Err(); err != nil || len(keys) == 0 {
+	rd := l.reader
+	if err := rd.cache.usable(ctx); err != nil || len(keys) == 0 {
 		return err
 	}
-	set := &change.Set{Near: true}
+	if !rd.source.byColumn && len(keys) > invalidate.MaxKeys {
+		return l.InvalidateAll(ctx)
+	}
+	var texts []string
 	for _, key := range keys {
-		if t, ok := l.target(owned[K]{key: key}); ok {
-			set.Scope(l.source.scope).Invalidate(t.folded)
-			if l.source.column != nil {
-				set.Scope(l.source.column.scope()).Announce(t.folded)
-			}
+		if names, _, ok := rd.names.of("", key); ok {
+			texts = append(texts, names.exact)
 		}
 	}
-	if !l.source.byColumn {
-		if len(keys) > change.MaxKeys { // a query has no token for all its keys
-			return l.InvalidateAll(ctx)
+	var set invalidate.ChangeSet
+	set.Entries(rd.source.scope, texts...)
+	var err error
+	if col := rd.source.column; col != nil {
+		// Other instances may have a filter on the column, whether or not this one has.
+		own := cluster.Column{Name: col.field.DBName, Integer: col.integer(), Filtered: true}
+		set.Added(&cluster.Table{Name: col.table()}, own, texts...)
+		if rd.source.byColumn {
+			err = invalidateRows(ctx, rd.cache, col, keys, texts, &set)
 		}
-	} else if table := l.keeper.Catalog().Tables[l.source.column.table()]; table != nil {
-		l.invalidateOtherColumns(ctx, set, table, keys)
 	}
-	return l.invalidate(set)
+	return notHeard(errors.Join(err, rd.cache.coordinator.Invalidator.Invalidate(&set)))
 }
 
-func (l *Lookup[V, K]) invalidateOtherColumns(ctx context.Context, set *change.Set, table *catalog.Table, keys []K) {
+// invalidateRows covers the entries that other lookups may hold of the rows
+// under some keys of one column. What those rows have in another column now is
+// read from the database. What they had before is not known, and is left to the
+// row log.
+func invalidateRows[K comparable](ctx context.Context, c *Cache, by *column, keys []K, texts []string, set *invalidate.ChangeSet) (err error) {
+	table := c.coordinator.Heartbeat.Catalog().Tables[by.table()]
+	if table == nil {
+		return nil
+	}
 	set.Touch(table)
 	for _, other := range table.Columns {
-		if other.Name == l.source.column.field.DBName {
-			continue
-		}
-		set.ChangedUnknown(table, other)
-		if !other.Filtered {
+		if other.Name == by.field.DBName {
 			continue
 		}
 		for part := range slices.Chunk(keys, maxIn) {
-			if fresh, err := l.valuesOf(ctx, other.Name, part); err == nil {
-				set.Added(table, other, fresh...)
+			if now, readErr := by.valuesBeside(ctx, c, other.Name, inClause(clause.Column{Name: by.field.DBName}, part)); readErr == nil {
+				set.Added(table, other, now...)
 			} else {
 				set.AddedUnknown(table, other)
 			}
 		}
-	}
-}
-
-// valuesOf reads the keys that another column has in these rows, whatever their tenant.
-func (l *Lookup[V, K]) valuesOf(ctx context.Context, name string, keys []K) (folded []string, err error) {
-	own := l.source.column
-	in := clause.IN{Column: clause.Column{Name: own.field.DBName}}
-	for _, key := range keys {
-		in.Values = append(in.Values, key)
-	}
-	if err := ctx.Err(); err != nil {
-		return nil, err
-	}
-	// Not ctx: database/sql would watch it from a goroutine, and it may be a *gin.Context.
-	detached, cancel := context.WithTimeout(l.keeper.Life, l.cache.opts.LoadTimeout)
-	defer cancel()
-	rows, err := own.raw(detached, l.cache, "SELECT ? FROM ? WHERE ?", clause.Column{Name: name}, clause.Table{Name: own.model.Table}, in)
-	if err != nil {
-		return nil, err
-	}
-	defer rows.Close()
-	for rows.Next() {
-		var value any
-		if err := rows.Scan(&value); err != nil {
-			return nil, err
+		if other.Keyed {
+			err = errors.Join(err, c.coordinator.Invalidator.LogRows(table, other.Name, by.field.DBName, texts))
 		}
-		text, _ := colkey.Exact(value)
-		folded = append(folded, colkey.Of(text))
 	}
-	return folded, rows.Err()
+	return err
 }
 
 // InvalidateAll tells every instance that another program may have changed
 // anything in the tables that the lookup reads. It invalidates every lookup of
 // those tables, and their filters say "maybe" until they are rebuilt.
 func (l *Lookup[V, K]) InvalidateAll(ctx context.Context) error {
-	if err := ctx.Err(); err != nil {
+	rd, coordinator := l.reader, l.reader.cache.coordinator
+	if err := rd.cache.usable(ctx); err != nil {
 		return err
 	}
-	set := &change.Set{}
-	for _, known := range []*catalog.Catalog{catalog.New(l.items()), l.keeper.Catalog()} {
-		for _, name := range l.source.tables {
+	var set invalidate.ChangeSet
+	// Its own items too, which the catalog lacks if Redis has not been reached yet.
+	for _, known := range []*cluster.Catalog{cluster.NewCatalog(rd.items()), coordinator.Heartbeat.Catalog()} {
+		for _, name := range rd.source.tables {
 			if table := known.Tables[name]; table != nil {
 				set.Anything(table)
 			}
 		}
 	}
-	return l.invalidate(set)
+	return notHeard(coordinator.Invalidator.Invalidate(&set))
 }
 
-func (l *Lookup[V, K]) invalidate(set *change.Set) error {
-	if l.keeper.Life.Err() != nil {
-		return errClosed
+func (c *Cache) usable(ctx context.Context) error {
+	if err := ctx.Err(); err != nil || !c.coordinator.Tasks.Stopped() {
+		return err
 	}
-	if err := l.keeper.Invalidate(set); err != nil {
+	return load.ErrClosed
+}
+
+func notHeard(err error) error {
+	if err != nil {
 		return fmt.Errorf("cacheaside: other instances have not heard of the invalidation yet: %w", err)
 	}
 	return nil

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
+	"strings"
+	"sync"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
@@ -50,20 +52,73 @@ func (c *Cache) dependencies(own *schema.Schema, dependsOn []any) (models []*sch
 	return models, tables, nil
 }
 
-// modelOf returns the model that a value is made of. A struct without a primary
-// key is taken to be only the shape of a result.
+// modelOf returns the model that a value is made of, or nil if the value is only
+// the shape of a result.
 func modelOf[V any](c *Cache) *schema.Schema {
-	t := reflect.TypeFor[V]()
-	for t.Kind() == reflect.Pointer || t.Kind() == reflect.Slice {
-		t = t.Elem()
-	}
-	if t.Kind() != reflect.Struct || t.Name() == "" {
+	t := elemType(reflect.TypeFor[V]())
+	if t.Kind() != reflect.Struct || t.Name() == "" || !c.looksLikeModel(t) {
 		return nil
 	}
 	if model, err := c.parse(reflect.New(t).Interface()); err == nil && len(model.PrimaryFields) > 0 {
 		return model
 	}
 	return nil
+}
+
+func elemType(t reflect.Type) reflect.Type {
+	for t.Kind() == reflect.Pointer || t.Kind() == reflect.Slice {
+		t = t.Elem()
+	}
+	return t
+}
+
+// looksLikeModel reports whether a struct has a primary key, and a foreign key
+// for each field that GORM would take for an association. GORM logs an error on
+// its global logger when it parses any other struct, so it is not given those.
+func (c *Cache) looksLikeModel(t reflect.Type) bool {
+	fields := c.fieldsOf(t)
+	hasKey := slices.ContainsFunc(fields, func(f *schema.Field) bool { return f.PrimaryKey || f.DBName == "id" || f.Name == "ID" })
+	return hasKey && !slices.ContainsFunc(fields, func(f *schema.Field) bool {
+		isAssociation := f.DataType == "" && f.GORMDataType == "" && (f.Creatable || f.Updatable || f.Readable)
+		return isAssociation && !c.hasForeignKey(t, fields, f)
+	})
+}
+
+// hasForeignKey reports whether a tag or a field's name links an association to its owner.
+func (c *Cache) hasForeignKey(owner reflect.Type, ownerFields []*schema.Field, association *schema.Field) bool {
+	target := elemType(association.FieldType)
+	if target.Kind() != reflect.Struct {
+		return false
+	}
+	for _, tag := range []string{"FOREIGNKEY", "REFERENCES", "MANY2MANY", "POLYMORPHIC", "POLYMORPHICTYPE", "BELONGSTO"} {
+		if association.TagSettings[tag] != "" {
+			return true
+		}
+	}
+	plain := func(name string) string { return strings.ToLower(strings.ReplaceAll(name, "_", "")) }
+	// GORM looks for the name of the association, of its owner, or of the embedded struct that holds it.
+	names := append([]string{owner.Name(), association.Name}, embeddedTypeNames(owner)...)
+	return slices.ContainsFunc(slices.Concat(ownerFields, c.fieldsOf(target)), func(f *schema.Field) bool {
+		return f.DBName != "" && slices.ContainsFunc(names, func(name string) bool {
+			return name != "" && (strings.HasPrefix(plain(f.Name), plain(name)) || strings.HasPrefix(plain(f.DBName), plain(name)))
+		})
+	})
+}
+
+func embeddedTypeNames(t reflect.Type) (names []string) {
+	for f := range t.Fields() {
+		inner := elemType(f.Type)
+		if embedded := f.Anonymous || strings.Contains(strings.ToLower(f.Tag.Get("gorm")), "embedded"); embedded && inner.Kind() == reflect.Struct {
+			names = append(append(names, inner.Name()), embeddedTypeNames(inner)...)
+		}
+	}
+	return names
+}
+
+// fieldsOf has GORM read a struct as if it were embedded, which resolves no association.
+func (c *Cache) fieldsOf(t reflect.Type) []*schema.Field {
+	holder, _ := schema.Parse(&struct{}{}, &sync.Map{}, c.db.NamingStrategy) // an empty struct always parses
+	return holder.ParseField(reflect.StructField{Name: "Value", Type: t, Tag: `gorm:"embedded"`, Index: []int{0}}).EmbeddedSchema.Fields
 }
 
 func sortedSet(names ...string) []string { return slices.Compact(slices.Sorted(slices.Values(names))) }

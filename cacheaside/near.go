@@ -7,39 +7,50 @@ import (
 
 	"github.com/maypok86/otter/v2"
 
-	"github.com/ginshield/ginshield/internal/coherence"
+	"github.com/ginshield/ginshield/internal/cache/entry"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
 )
 
-// nearCache holds entries in process. Each is valid while the local versions of
-// its tokens are as they were before the entry was read from the store.
+// nearCache holds entries in process, so that a hit needs no round trip. It
+// hears of other instances' writes from the feed, and so may lag behind them.
+//
+// An event could arrive while an entry is on its way here:
+//
+//  1. A reader fetches an entry from the store.
+//  2. A write's event arrives, and finds nothing here to drop.
+//  3. The reader puts the old entry here.
+//
+// So events drop nothing, but advance the local counters of their version keys.
+// A reader notes those before step 1, and its entry holds while they are unchanged.
 type nearCache[V any, K comparable] struct {
-	entries *otter.Cache[owned[K], *nearEntry[V]]
-	shared  []*atomic.Uint32
+	entries  *otter.Cache[tenantKey[K], *nearEntry[V]]
+	versions *invalidate.LocalVersions
+	shared   []*atomic.Uint32
 }
 
 type nearEntry[V any] struct {
-	entry
-	decoded V // if V is flat
-	version *atomic.Uint32
-	seen    uint32
-	weight  int
+	entry.Entry
+	decoded V // if V is flat, so that a copy of it is the caller's own
+	bytes   int
+	version *atomic.Uint32 // its key's counter
+	seen    uint32         // the sum of that and the shared ones
 }
 
-func newNearCache[V any, K comparable](keeper *coherence.Keeper, tokens []string, maxBytes int64) *nearCache[V, K] {
-	n := &nearCache[V, K]{entries: otter.Must(&otter.Options[owned[K], *nearEntry[V]]{
+func newNearCache[V any, K comparable](versions *invalidate.LocalVersions, shared []string, maxBytes int64) *nearCache[V, K] {
+	n := &nearCache[V, K]{versions: versions, entries: otter.Must(&otter.Options[tenantKey[K], *nearEntry[V]]{
 		MaximumWeight: uint64(maxBytes),
-		Weigher: func(_ owned[K], e *nearEntry[V]) uint32 {
-			const overhead = 200 // otter's node, and the stamp that the value's string keeps alive
-			return uint32(min(e.weight+int(unsafe.Sizeof(*e))+overhead, math.MaxUint32))
+		Weigher: func(_ tenantKey[K], e *nearEntry[V]) uint32 {
+			const overhead = 200 // otter's node, and the snapshot that the value's string keeps alive
+			return uint32(min(e.bytes+int(unsafe.Sizeof(*e))+overhead, math.MaxUint32))
 		},
 	})}
-	for _, token := range tokens {
-		n.shared = append(n.shared, keeper.Version(token))
+	for _, name := range shared {
+		n.shared = append(n.shared, versions.Of(name))
 	}
 	return n
 }
 
-// sum changes whenever one of the versions does, since they only grow.
+// sum changes whenever one of the counters does, since they only grow.
 func (n *nearCache[V, K]) sum(own *atomic.Uint32) uint32 {
 	sum := own.Load()
 	for _, version := range n.shared {
@@ -48,39 +59,18 @@ func (n *nearCache[V, K]) sum(own *atomic.Uint32) uint32 {
 	return sum
 }
 
-// fromNear returns the key's entry if it is valid and not due for a reload.
-func (l *Lookup[V, K]) fromNear(key owned[K], hot bool, now int64) *nearEntry[V] {
-	e, ok := l.near.entries.GetIfPresent(key)
-	if !ok || e.seen != l.near.sum(e.version) || now >= l.policy.dueAt(e.entry, l.refreshFor(key.key), hot) {
-		return nil
+// get returns the key's entry, or nil if there is no valid one.
+func (n *nearCache[V, K]) get(key tenantKey[K]) *nearEntry[V] {
+	if e, ok := n.entries.GetIfPresent(key); ok && e.seen == n.sum(e.version) {
+		return e
 	}
-	l.counts.nearHits.Add(1)
-	return e
+	return nil
 }
 
-func (l *Lookup[V, K]) nearValue(e *nearEntry[V]) (V, error) {
-	if l.values.Flat && !e.null {
-		return e.decoded, nil
-	}
-	return l.decode(e.entry)
+// reserve notes the counters in an empty entry. It must come before the read of the store.
+func (n *nearCache[V, K]) reserve(versionName string) *nearEntry[V] {
+	version := n.versions.Of(versionName)
+	return &nearEntry[V]{version: version, seen: n.sum(version)}
 }
 
-// prepareNear notes the versions. It must come before the read of the store.
-func (l *Lookup[V, K]) prepareNear(r *read[V, K]) {
-	if l.near != nil && (r.hot || l.policy.Near == NearAll) {
-		version := l.keeper.Version(r.tokenKey[len(l.keeper.Prefix)+1:])
-		r.near = &nearEntry[V]{version: version, seen: l.near.sum(version)}
-	}
-}
-
-func (l *Lookup[V, K]) keepNear(r *read[V, K], e entry) {
-	if r.near == nil {
-		return
-	}
-	text, _ := l.encodeKey(r.key)
-	r.near.entry, r.near.weight = e, len(e.value)+len(text)+len(r.tenant)
-	if l.values.Flat {
-		r.near.decoded = r.value
-	}
-	l.near.entries.Set(r.owned, r.near)
-}
+func (n *nearCache[V, K]) put(key tenantKey[K], e *nearEntry[V]) { n.entries.Set(key, e) }

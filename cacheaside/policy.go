@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/ginshield/ginshield/internal/cache/entry"
 )
 
 // Policy configures one lookup. The zero value is ready to use. Nothing in it
@@ -107,8 +109,21 @@ type Bloom struct {
 	Column string
 }
 
-// forever stays under the 30 days that memcached takes as a duration.
-const forever = 29 * 24 * time.Hour
+// lifetime returns how entries age under a resolved policy, with this strategy.
+func (p Policy) lifetime(refresh Refresh) *entry.Lifetime {
+	return &entry.Lifetime{
+		TTL: p.TTL, HardTTL: p.HardTTL, NullTTL: p.NullTTL, Jitter: p.Jitter,
+		ServesStale: refresh != OnMiss, KeepsOnError: p.StaleOnError || refresh == NeverExpire, Endless: refresh == NeverExpire,
+	}
+}
+
+// fingerprint is equal for policies that differ only in which function Partition
+// is, and in how DependsOn is written.
+func (p Policy) fingerprint() string {
+	partitioned := p.Partition != nil
+	p.Partition, p.DependsOn = nil, nil
+	return fmt.Sprintf("%+v %t", p, partitioned)
+}
 
 func (p Policy) resolve() (Policy, error) {
 	keepsStale := p.Refresh == ByOneCaller || p.Refresh == InBackground

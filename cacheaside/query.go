@@ -51,7 +51,7 @@ func query[V any, K comparable](cache *Cache, name string, load func(*gorm.DB, K
 	}
 	src := source[V, K]{
 		name: name, identity: "query " + name, scope: "=" + name, tables: tables, queried: tables, maxBatch: 1,
-		load: func(tx *gorm.DB, keys []K) []loaded[V] {
+		query: func(tx *gorm.DB, keys []K) []loaded[V] {
 			value, err := load(tx, keys[0])
 			return []loaded[V]{{value: value, err: err}}
 		},
@@ -62,7 +62,10 @@ func query[V any, K comparable](cache *Cache, name string, load func(*gorm.DB, K
 		}
 		src.identity += " filtered"
 	}
-	return newLookup(cache, src, policy)
+	if policy, err = policy.resolve(); err != nil {
+		return nil, err
+	}
+	return declare(cache, src, policy)
 }
 
 // filterColumn refuses to guess between models: the wrong column would hide rows.

@@ -5,6 +5,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/ginshield/ginshield/internal/cache/entry"
+	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/metrics"
 )
 
@@ -48,34 +50,48 @@ type HotKey struct {
 
 type counts struct {
 	hits, staleHits, nearHits, nullHits, filtered, misses atomic.Int64
-	loads, loadErrors, panics, shed, corrupt, oversized   atomic.Int64
+	corrupt                                               atomic.Int64
+	load                                                  load.Counts
+}
+
+func (n *counts) countHit(e entry.Entry, now int64) {
+	switch {
+	case e.Null:
+		n.nullHits.Add(1)
+	case now >= e.RefreshAt:
+		n.staleHits.Add(1)
+	default:
+		n.hits.Add(1)
+	}
 }
 
 // Stats returns the current figures.
 func (c *Cache) Stats() Stats {
-	s := Stats{Lookups: map[string]LookupStats{}, PeakLoads: c.slots.peak.Load(), Degraded: c.degraded()}
-	for name, l := range c.allLookups() {
-		s.Lookups[name] = l.Stats()
+	s := Stats{Lookups: map[string]LookupStats{}, PeakLoads: c.loads.Slots.Peak(), Degraded: c.degraded()}
+	for name, rd := range c.readers.all() {
+		s.Lookups[name] = rd.stats()
 	}
 	return s
 }
 
-func (c *Cache) degraded() bool { return !c.keeper.Trusted() }
+func (c *Cache) degraded() bool { return !c.coordinator.Heartbeat.Trusted() }
 
 // Stats returns the current figures.
-func (l *Lookup[V, K]) Stats() LookupStats {
-	n := &l.counts
+func (l *Lookup[V, K]) Stats() LookupStats { return l.reader.stats() }
+
+func (rd *reader[V, K]) stats() LookupStats {
+	n := rd.counts
 	s := LookupStats{
 		Hits: n.hits.Load(), StaleHits: n.staleHits.Load(), NearHits: n.nearHits.Load(), NullHits: n.nullHits.Load(),
-		Filtered: n.filtered.Load(), Misses: n.misses.Load(), Loads: n.loads.Load(), LoadErrors: n.loadErrors.Load(),
-		Shed: n.shed.Load(), Corrupt: n.corrupt.Load(), Oversized: n.oversized.Load(), HotKeys: []HotKey{},
+		Filtered: n.filtered.Load(), Misses: n.misses.Load(), Loads: n.load.Loads.Load(), LoadErrors: n.load.Errors.Load(),
+		Shed: n.load.Shed.Load(), Corrupt: n.corrupt.Load(), Oversized: n.load.Oversized.Load(), HotKeys: []HotKey{},
 	}
-	if l.filter != nil {
-		f := l.filter.Stats()
+	if rd.filter != nil {
+		f := rd.filter.Stats()
 		s.FilterBuilt, s.FilterKeys, s.FilterBytes, s.FilterScans = f.Built, f.Keys, f.Bytes, f.Scans
 	}
-	if l.hot != nil {
-		for _, hot := range l.hot.Top(time.Now()) {
+	if rd.hot != nil {
+		for _, hot := range rd.hot.Top(time.Now()) {
 			s.HotKeys = append(s.HotKeys, HotKey{Key: fmt.Sprintf("%.100s", fmt.Sprint(hot.Key.key)), Partition: hot.Key.tenant, Count: int64(hot.Count)})
 		}
 	}

@@ -1,11 +1,11 @@
 package cacheaside
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"gorm.io/gorm"
 )
@@ -30,35 +30,26 @@ type WarmUp[K comparable] struct {
 // fresh, jitters the TTLs, keeps to the bound on loads and is safe beside
 // writes. Cancelling ctx stops it, and keeps what it has loaded.
 func (l *Lookup[V, K]) Warm(ctx context.Context, what WarmUp[K]) (found int, err error) {
-	who, err := l.callerOf(ctx)
+	src := &l.reader.source
+	who, err := callerOf(ctx, l.partition, src.tables)
 	if err != nil {
 		return 0, err
 	}
-	keys, err := l.keysToWarm(ctx, what)
+	who.warming = true
+	keys, err := l.reader.keysToWarm(ctx, what)
 	if err != nil {
-		return 0, fmt.Errorf("cacheaside: warm %s: %w", l.source.name, err)
+		return 0, fmt.Errorf("cacheaside: warm %s: %w", src.name, cmp.Or(ctx.Err(), err))
 	}
 	size, done := warmBatch, 0
-	if l.source.maxBatch == 1 { // each key takes a slot, and requests need some too
-		size = max(l.cache.opts.MaxLoads/2, 1)
+	if src.maxBatch == 1 { // each key takes a slot, and requests need some too
+		size = max(l.reader.cache.maxLoads/2, 1)
 	}
 	for part := range slices.Chunk(keys, size) {
-		reads := make([]read[V, K], len(part))
-		for i, key := range part {
-			reads[i].owned, reads[i].warming = owned[K]{who.tenant, key}, true
-		}
 		if err := ctx.Err(); err != nil {
 			return found, err
 		}
-		if err := l.resolve(ctx, who, reads, time.Now()); err != nil {
+		if err := l.readMany(ctx, who, part, func(K, V) { found++ }); err != nil {
 			return found, err
-		}
-		for _, r := range reads {
-			if r.err == nil {
-				found++
-			} else if !errors.Is(r.err, gorm.ErrRecordNotFound) {
-				return found, r.err
-			}
 		}
 		if done += len(part); what.Progress != nil {
 			what.Progress(done, len(keys))
@@ -67,15 +58,17 @@ func (l *Lookup[V, K]) Warm(ctx context.Context, what WarmUp[K]) (found int, err
 	return found, nil
 }
 
-func (l *Lookup[V, K]) keysToWarm(ctx context.Context, what WarmUp[K]) ([]K, error) {
+func (rd *reader[V, K]) keysToWarm(ctx context.Context, what WarmUp[K]) ([]K, error) {
 	if what.Scope == nil {
 		return what.Keys, nil
 	}
-	if !l.source.byColumn {
+	if !rd.source.byColumn {
 		return nil, errors.New("a Query has no table to take keys from: give Keys, not Scope")
 	}
+	ctx, giveBack := borrow(ctx)
+	defer giveBack()
 	var selected []*K // a unique column may hold NULL
-	if err := what.Scope(l.cache.db.WithContext(ctx).Model(new(V))).Pluck(l.source.column.field.DBName, &selected).Error; err != nil {
+	if err := what.Scope(rd.cache.db.WithContext(ctx).Model(new(V))).Pluck(rd.source.column.field.DBName, &selected).Error; err != nil {
 		return nil, err
 	}
 	keys := slices.Clone(what.Keys)

@@ -15,8 +15,8 @@ import (
 // Load marks a context as a cache load's. Its queries go to the primary, and
 // may read only the tables whose writes invalidate the result.
 type Load struct {
-	// Owner is the cache that the load holds a slot of.
-	Owner   Sink
+	// Owner stands for the cache that the load holds a slot of.
+	Owner   *Plugin
 	Tables  []string // nil allows any
 	strayed atomic.Pointer[error]
 }

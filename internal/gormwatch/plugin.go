@@ -1,8 +1,17 @@
-// Package gormwatch watches every statement that GORM sends, works out which
-// cached rows it changes, and reports that around the outermost commit.
+// Package gormwatch is the GORM plugin. It watches every statement that GORM sends,
+// and invalidates the cached rows that it changes around the outermost commit:
 //
-// It reads the finished SQL rather than GORM's clauses, so every write form,
-// raw ones included, takes one path.
+//  1. Statement. statement.go sees the finished SQL, and package sqlscan reads it.
+//  2. Change set. Package rowdiff finds the keys of the changed rows, and they are
+//     added to the transaction's change set, in changes.go.
+//  3. Prepare. Write intents stop those keys from being served or cached.
+//  4. Commit. No GORM callback runs after an explicit one, so pool.go wraps the
+//     connection pool to see it.
+//  5. Finish. New keys are announced, and the intents are deleted.
+//
+// Steps 3 to 5 are changes.around. The plugin reads SQL rather than GORM's clauses,
+// so every write form, raw ones included, takes this one path. SQL that it does not
+// understand invalidates whole tables. Writes that bypass GORM are not seen.
 package gormwatch
 
 import (
@@ -11,32 +20,29 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/catalog"
-	"github.com/ginshield/ginshield/internal/change"
+	"github.com/ginshield/ginshield/internal/background"
+	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 const pluginName = "ginshield"
 
-// Sink is the cache as a writer sees it.
-type Sink interface {
-	Catalog() *catalog.Catalog
-	// Hold stops the changed data from being cached until release, which takes
-	// any further changes. Unseen says that the commit will not be observed.
-	Hold(set *change.Set, unseen bool) (release func(late *change.Set) error)
-	// Go runs fn until it returns or stop closes.
-	Go(fn func(stop <-chan struct{}))
+// Cache is the cache as a writer sees it.
+type Cache struct {
+	Catalog     func() *cluster.Catalog
+	Invalidator *invalidate.Invalidator
+	Tasks       *background.Group
 }
 
-// Plugin stays in a *gorm.DB for good, and does nothing while it has no Sink.
+// Plugin stays in a *gorm.DB for good, and does nothing while it has no Cache.
 type Plugin struct {
-	sink    atomic.Pointer[Sink]
-	dialect sqlscan.Dialect
-	// handWritten is true once the program has sent its own BEGIN. Any
+	cache    atomic.Pointer[Cache]
+	database rowdiff.Database
+	// handWrittenBegin is true once the program has sent its own BEGIN. Any
 	// connection may then be in a transaction, so the plugin starts none.
-	handWritten atomic.Bool
-	// gapLocks caches whether MySQL's default isolation level locks gaps.
-	gapLocks atomic.Pointer[bool]
+	handWrittenBegin atomic.Bool
 }
 
 // Name implements gorm.Plugin.
@@ -46,27 +52,27 @@ func (*Plugin) Name() string { return pluginName }
 // calls this again for each replica.
 func (*Plugin) Initialize(*gorm.DB) error { return nil }
 
-// Attach reports db's writes to sink until Detach. The first call on a db must
+// Attach reports db's writes to cache until Detach. The first call on a db must
 // not run beside queries on it.
-func Attach(db *gorm.DB, sink Sink) (*Plugin, error) {
+func Attach(db *gorm.DB, cache *Cache) (*Plugin, error) {
 	if _, inTx := db.Statement.ConnPool.(gorm.TxCommitter); inTx {
 		return nil, errors.New("the *gorm.DB is a transaction: pass the handle that gorm.Open returned")
 	}
 	p, installed := db.Plugins[pluginName].(*Plugin)
 	if !installed {
-		p = &Plugin{dialect: sqlscan.Dialect(db.Name())}
+		p = &Plugin{database: rowdiff.Database{Dialect: sqlscan.Dialect(db.Name())}}
 		if err := errors.Join(db.Use(p), p.install(db)); err != nil {
 			return nil, err
 		}
 	}
-	if !p.sink.CompareAndSwap(nil, &sink) {
+	if !p.cache.CompareAndSwap(nil, cache) {
 		return nil, errors.New("the *gorm.DB already has an open cache: share that one")
 	}
 	return p, nil
 }
 
 // Detach stops the reports.
-func (p *Plugin) Detach() { p.sink.Store(nil) }
+func (p *Plugin) Detach() { p.cache.Store(nil) }
 
 type chain interface {
 	Get(name string) func(*gorm.DB)
@@ -103,7 +109,10 @@ func (p *Plugin) aroundRead(leavesRowsOpen bool) func(func(*gorm.DB)) func(*gorm
 		return func(db *gorm.DB) {
 			if load := loadOn(db); load != nil {
 				preferPrimary(db)
-				defer load.check(db, p.dialect)
+				defer load.check(db, p.database.Dialect)
+			}
+			if tx, ok := unprepared(db.Statement.ConnPool).(*transaction); ok && leavesRowsOpen {
+				defer func() { tx.noteOpenRows(db.Statement.Dest) }()
 			}
 			if db.Statement.SQL.Len() == 0 {
 				next(db)

@@ -3,12 +3,11 @@ package gormwatch
 import (
 	"context"
 	"database/sql"
-	"sync"
 
 	"gorm.io/gorm"
 )
 
-// pool exists to see commits: no GORM callback runs after an explicit one.
+// pool wraps a connection pool so that its transactions are wrapped too.
 type pool struct {
 	gorm.ConnPool
 	plugin *Plugin
@@ -44,6 +43,19 @@ func sqlDB(conn gorm.ConnPool) (*sql.DB, error) {
 	return (&gorm.DB{Config: &gorm.Config{ConnPool: conn}}).DB()
 }
 
+// plainPool returns the *sql.DB under a pool, unless something other than this
+// plugin and GORM's statement cache stands in between.
+func plainPool(conn gorm.ConnPool) (*sql.DB, bool) {
+	switch conn := conn.(type) {
+	case *pool:
+		return plainPool(conn.ConnPool)
+	case *gorm.PreparedStmtDB:
+		return plainPool(conn.ConnPool)
+	}
+	db, ok := conn.(*sql.DB)
+	return db, ok
+}
+
 func (p *Plugin) begin(ctx context.Context, on gorm.ConnPool, opts *sql.TxOptions) (tx gorm.ConnPool, err error) {
 	switch on := on.(type) {
 	case gorm.TxBeginner:
@@ -66,11 +78,7 @@ func (p *Plugin) adopt(conn gorm.ConnPool, opts *sql.TxOptions) gorm.ConnPool {
 	case *gorm.PreparedStmtTX:
 		tx.Tx, _ = p.adopt(tx.Tx, opts).(gorm.Tx)
 	case gorm.Tx:
-		t := &transaction{Tx: tx}
-		if opts != nil {
-			t.isolation = opts.Isolation
-		}
-		return t
+		return newTransaction(p, tx, opts)
 	}
 	return conn
 }
@@ -85,43 +93,3 @@ func unprepared(conn gorm.ConnPool) gorm.ConnPool {
 	}
 	return nil
 }
-
-// transaction is an outermost transaction. What a savepoint rolls back stays
-// in its journal, and is invalidated for nothing.
-type transaction struct {
-	gorm.Tx
-	isolation sql.IsolationLevel
-
-	// turn lets one write at a time use the connection, which takes no statement
-	// while the plugin has rows open on it. It guards ended.
-	turn  sync.Mutex
-	ended bool // MySQL has committed implicitly, and commits each statement from here on
-
-	mu      sync.Mutex // guards journal
-	journal *journal   // nil until the first write
-}
-
-func (t *transaction) journalFor(sink Sink) *journal {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.journal == nil {
-		t.journal = newJournal(sink)
-	}
-	return t.journal
-}
-
-func (t *transaction) Commit() error {
-	t.mu.Lock()
-	j := t.journal
-	t.journal = nil
-	t.mu.Unlock()
-	if j == nil {
-		return t.Tx.Commit()
-	}
-	settle := j.hold(false)
-	err := t.Tx.Commit()
-	j.settleAfter(settle, err)
-	return err
-}
-
-func (t *transaction) GetDBConn() (*sql.DB, error) { return sqlDB(t.Tx) }

@@ -4,196 +4,222 @@ import (
 	"context"
 	"database/sql"
 	"errors"
-	"sync"
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/change"
+	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 // statement stands in for the connection during one GORM callback, and so sees
-// the SQL after GORM has built it and before it runs.
+// the SQL after GORM has built it and before it runs. There are three cases:
+//
+//   - In a transaction, the statement's rows are added to its change set.
+//   - Outside one, if the SQL tells all, the statement is its own commit, and
+//     runs between Prepare and Finish.
+//   - Outside one, if rows must be learnt from the database, the plugin opens a
+//     transaction for it, so that they are known before the commit.
 type statement struct {
 	gorm.ConnPool
 	plugin         *Plugin
-	sink           Sink
+	cache          *Cache
 	db             *gorm.DB
-	leavesRowsOpen bool
+	leavesRowsOpen bool // the caller reads the rows after the callback has returned
 
-	journal *journal      // nil if nothing was written
-	tx      gorm.ConnPool // the transaction that the statement runs in, if any
-	ownTx   bool          // begun here, so that rows can be read before the commit
-	tracker *tracker      // nil unless the statement is followed row by row
-	settle  func()        // set if the change is held from before the statement
-	result  sql.Result
-	turn    *sync.Mutex // held, if set
+	changes *changes         // nil if nothing was written
+	tables  []*cluster.Table // the cached ones among those written
+	diff    *rowdiff.Diff    // nil unless the statement is followed in a transaction
+	result  sql.Result       // nil unless it was sent with Exec
+
+	tx      gorm.ConnPool // the transaction that it runs in, if any
+	tracked *transaction  // the same, if the plugin will see its commit
+	ownTx   bool          // the plugin began it
+	finish  func()        // set if the intents were placed before the statement
+	closed  func() bool   // reports whether rows that were left open are closed
 }
 
+// watch runs a GORM callback with a statement in place of its connection.
 func (p *Plugin) watch(db *gorm.DB, next func(*gorm.DB), leavesRowsOpen bool) {
-	sink := p.sink.Load()
-	if sink == nil || db.Error != nil || db.DryRun {
+	cache := p.cache.Load()
+	if cache == nil || db.Error != nil || db.DryRun {
 		next(db)
 		return
 	}
-	s := &statement{ConnPool: db.Statement.ConnPool, plugin: p, sink: *sink, db: db, leavesRowsOpen: leavesRowsOpen}
+	s := &statement{ConnPool: db.Statement.ConnPool, plugin: p, cache: cache, db: db, leavesRowsOpen: leavesRowsOpen}
 	db.Statement.ConnPool = s
 	panicked := true
 	defer func() {
 		db.Statement.ConnPool = s.ConnPool
-		if s.turn != nil {
-			defer s.turn.Unlock()
+		if s.tracked != nil {
+			defer s.tracked.writing.Unlock()
 		}
-		if s.journal != nil {
-			s.finish(panicked)
+		if s.changes != nil {
+			s.conclude(s.after(panicked))
 		}
 	}()
 	next(db)
 	panicked = false
 }
 
-func (s *statement) ExecContext(ctx context.Context, query string, args ...any) (_ sql.Result, err error) {
-	conn, err := s.start(ctx, query, args)
-	if err != nil {
-		return nil, err
+func (s *statement) ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error) {
+	conn, err := s.before(ctx, query, args)
+	switch {
+	case err != nil:
+	case s.diff != nil:
+		s.result, err = s.diff.Exec(ctx, conn, query, args)
+	default:
+		s.result, err = conn.ExecContext(ctx, query, args...)
 	}
-	s.result, err = conn.ExecContext(ctx, query, args...)
 	return s.result, err
 }
 
 func (s *statement) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
-	conn, err := s.start(ctx, query, args)
+	conn, err := s.before(ctx, query, args)
 	if err != nil {
 		return nil, err
 	}
-	return conn.QueryContext(ctx, query, args...)
-}
-
-func (s *statement) QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row {
-	s.leavesRowsOpen = true
-	conn, _ := s.start(ctx, query, args) // only following a statement can fail, and open rows are not followed
-	return conn.QueryRowContext(ctx, query, args...)
-}
-
-// start returns the connection that the statement is to run on.
-func (s *statement) start(ctx context.Context, query string, args []any) (gorm.ConnPool, error) {
-	w := sqlscan.Writes(query, args, s.plugin.dialect)
-	s.tx = unprepared(s.ConnPool)
-	if w.Begins && s.tx == nil {
-		s.plugin.handWritten.Store(true)
+	rows, err := conn.QueryContext(ctx, query, args...)
+	if s.leavesRowsOpen && err == nil {
+		s.closed = func() bool { return rowsClosed(rows) }
 	}
-	commits := w.Commits && s.plugin.dialect == sqlscan.MySQL
+	return rows, err
+}
+
+func (s *statement) QueryRowContext(ctx context.Context, query string, args ...any) (row *sql.Row) {
+	s.leavesRowsOpen = true
+	conn, _ := s.before(ctx, query, args) // only following a statement can fail, and open rows are not followed
+	if s.finish == nil {
+		return conn.QueryRowContext(ctx, query, args...)
+	}
+	row, s.closed = queryRowWatched(ctx, conn, query, args)
+	return row
+}
+
+// before reads the SQL, and returns the connection that it is to run on.
+func (s *statement) before(ctx context.Context, query string, args []any) (gorm.ConnPool, error) {
+	dialect := s.plugin.database.Dialect
+	w := sqlscan.Writes(query, args, dialect)
+	if s.tx = unprepared(s.ConnPool); w.Begins && s.tx == nil {
+		s.plugin.handWrittenBegin.Store(true)
+	}
+	commits := w.Commits && dialect == sqlscan.MySQL
 	if len(w.Tables) == 0 && !w.Anything && !commits {
 		return s.ConnPool, nil
 	}
-	if ours, ok := s.tx.(*transaction); ok {
-		s.turn = &ours.turn
-		s.turn.Lock()
-		ours.ended = ours.ended || commits
-		s.journal = ours.journalFor(s.sink)
-	} else {
-		s.journal = newJournal(s.sink)
-	}
-	cached := s.journal.note(w)
-	if len(cached) == 0 {
+	s.join(w, commits)
+	if s.tables = s.changes.note(w); len(s.tables) == 0 {
 		return s.ConnPool, nil
 	}
-	var set change.Set
+
 	if w.Plain == nil {
-		for _, t := range cached {
-			if w.OnlyDeletes {
-				set.Deleted(t)
-			} else {
-				set.Anything(t)
-			}
-		}
+		s.changes.recordTables(s.tables, w.OnlyDeletes)
 	} else {
-		t := &tracker{plain: w.Plain, table: cached[0], dialect: s.plugin.dialect, set: &set}
-		if conn, err := s.follow(ctx, t); conn != nil || err != nil {
-			return conn, err
+		diff := rowdiff.New(w.Plain, s.tables[0], dialect, s.db.Statement)
+		conn, err := s.transactionFor(ctx, w, diff)
+		if err != nil {
+			return nil, err
 		}
-		t.after(outcome{}) // all that the SQL alone tells
+		if conn != nil {
+			s.diff = diff
+			return conn, diff.Before(ctx, s.asker())
+		}
+		s.changes.record(diff.FromSQL())
 	}
-	s.journal.record(&set)
 	if s.tx == nil {
-		s.settle = s.journal.hold(s.leavesRowsOpen)
+		s.finish = s.changes.prepare(invalidate.Commit(!s.leavesRowsOpen))
 	}
 	return s.ConnPool, nil
 }
 
-// follow readies the tracker, and returns no connection if it cannot read rows
-// in the statement's transaction.
-func (s *statement) follow(ctx context.Context, t *tracker) (gorm.ConnPool, error) {
-	conn := s.ConnPool
-	if s.leavesRowsOpen {
+// join finds the change set that the statement belongs to.
+func (s *statement) join(w sqlscan.Write, commitsImplicitly bool) {
+	own := func() *changes {
+		if s.changes == nil {
+			return newChanges(s.cache)
+		}
+		return s.changes
+	}
+	if s.tracked, _ = s.tx.(*transaction); s.tracked == nil {
+		s.changes = own()
+		return
+	}
+	s.tracked.writing.Lock()
+	s.tracked.ended = s.tracked.ended || commitsImplicitly
+	s.changes = s.tracked.startWrite(w, own)
+}
+
+// transactionFor returns a connection in whose transaction the statement's rows
+// can be learnt, or nil if they cannot or need not be.
+func (s *statement) transactionFor(ctx context.Context, w sqlscan.Write, diff *rowdiff.Diff) (gorm.ConnPool, error) {
+	switch {
+	case s.leavesRowsOpen:
+		return nil, nil
+	case s.tx != nil:
+		return s.ConnPool, nil
+	case s.plugin.handWrittenBegin.Load() || !diff.NeedsRows():
 		return nil, nil
 	}
-	if s.tx == nil {
-		if s.plugin.handWritten.Load() || !t.mayNeedRows() {
-			return nil, nil
-		}
-		tx, err := s.plugin.begin(ctx, conn, nil)
-		if err == gorm.ErrInvalidTransaction { //nolint:errorlint // GORM's own test for a pool without transactions
-			return nil, nil
-		} else if err != nil {
-			return nil, err
-		}
-		conn, s.tx, s.ownTx = tx, unprepared(tx), true
-		if ours, ok := s.tx.(*transaction); ok {
-			ours.journal = s.journal
-		}
-	}
-	t.rows = &rowReader{ctx: ctx, plugin: s.plugin, tx: s.tx, stmt: s.db.Statement, table: t.table, tableSQL: t.plain.TableSQL}
-	if err := t.before(s.db.Statement); err != nil {
+	conn, err := s.plugin.begin(ctx, s.ConnPool, nil)
+	if err == gorm.ErrInvalidTransaction { //nolint:errorlint // GORM's own test for a pool without transactions
+		return nil, nil
+	} else if err != nil {
 		return nil, err
 	}
-	s.tracker = t
+	s.tx, s.ownTx = unprepared(conn), true
+	s.join(w, false)
 	return conn, nil
 }
 
-func (s *statement) finish(panicked bool) {
-	db := s.db
-	// A statement that fails changes nothing, but scanning its rows can fail after it has run.
-	failed := db.Error != nil && !errors.Is(db.Error, gorm.ErrRecordNotFound) // First says that of a write
-	ran := !failed || db.RowsAffected > 0
-	if t := s.tracker; t != nil && ran {
-		if panicked || failed {
-			t.set.Anything(t.table)
-		} else {
-			t.after(outcome{known: true, affected: db.RowsAffected, result: s.result, stmt: db.Statement})
-			if t.rows.fatal != nil {
-				_, ran = db.AddError(t.rows.fatal), false
-			}
-		}
-		s.journal.record(t.set)
+func (s *statement) asker() rowdiff.Tx {
+	if s.tracked != nil {
+		return s.tracked.asker
 	}
-	s.end(ran && !panicked)
+	return rowdiff.Tx{Database: &s.plugin.database, Conn: s.tx}
 }
 
-// end settles the journal, unless a commit that the plugin will see does that.
-func (s *statement) end(succeeded bool) {
-	j := s.journal
-	tx, ours := s.tx.(*transaction)
-	switch committer, _ := s.tx.(gorm.TxCommitter); {
-	case s.ownTx && !succeeded:
-		_ = committer.Rollback() // the statement's error is the one to report
-	case s.ownTx && ours:
-		_ = s.db.AddError(committer.Commit())
+// after adds the rows of a statement that was followed to the change set, and
+// reports whether the statement took effect.
+func (s *statement) after(panicked bool) (tookEffect bool) {
+	failed := s.db.Error != nil && !errors.Is(s.db.Error, gorm.ErrRecordNotFound) // First says that of a write
+	// A statement that fails changes nothing, but scanning its rows can fail after it has run.
+	ran := !failed || s.db.RowsAffected > 0
+	switch {
+	case s.diff == nil || !ran:
+	case panicked || failed:
+		s.changes.recordTables(s.tables, false)
+	default:
+		set, readBacks := s.diff.After(rowdiff.Outcome{RowsAffected: s.db.RowsAffected, Result: s.result})
+		s.changes.record(set)
+		if !s.plugin.database.ReadsBackAtCommit() {
+			s.changes.readBack(s.asker(), readBacks)
+		} else if len(readBacks) > 0 && !s.tracked.readBackAtCommit(readBacks) { // there are none unless it is tracked
+			s.changes.widen(readBacks)
+		}
+	}
+	return ran && !panicked
+}
+
+// conclude sees to the Prepare and Finish of the change set, unless the commit
+// of a tracked transaction will.
+func (s *statement) conclude(tookEffect bool) {
+	c := s.changes
+	switch tx, _ := s.tx.(gorm.TxCommitter); {
+	case s.ownTx && !tookEffect:
+		_ = tx.Rollback() // the statement's error is the one to report
+	case s.ownTx && s.tracked != nil:
+		_ = s.db.AddError(tx.Commit())
 	case s.ownTx:
-		settle := j.hold(false)
-		err := committer.Commit()
-		j.settleAfter(settle, err)
-		_ = s.db.AddError(err)
-	case ours && tx.ended:
-		j.hold(false)()
-	case ours:
-	case s.tx != nil && !j.set.Empty():
-		j.settleWhen(j.hold(true), transactionEnded(s.tx), unseenCommit)
-	case s.settle != nil && s.leavesRowsOpen && s.db.Error == nil:
-		j.settleWhen(s.settle, rowsClosed(s.db.Statement.Dest), 0)
-	case s.settle != nil:
-		j.settleAfter(s.settle, s.db.Error)
-	default: // nothing was cached when the statement began
-		j.hold(false)()
+		_ = s.db.AddError(c.around(tx.Commit))
+	case s.tracked != nil && !s.tracked.ended:
+	case s.tracked == nil && s.tx != nil && !c.set.Empty():
+		finishWhen(s.cache.Tasks, c.prepare(invalidate.Untracked), transactionEnded(s.tx), commitDelay)
+	case s.finish != nil && s.closed != nil:
+		finishWhen(s.cache.Tasks, s.finish, s.closed, 0)
+	case s.finish != nil:
+		c.finishAfter(s.finish, s.db.Error)
+	default: // MySQL has committed already, or nothing was cached when the statement began
+		c.prepare(invalidate.Tracked)()
 	}
 }

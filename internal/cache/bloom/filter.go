@@ -1,9 +1,19 @@
-// Package bloom keeps a Bloom filter of a column's values complete, or knows
-// that it is not.
+// Package bloom keeps a Bloom filter of a column's values complete, or knows that
+// it is not. A complete filter turns away keys that no row has, before they cost a
+// query or an entry. One that cannot be sure says "maybe" to every key.
 //
-// A writer announces its new keys after its commit. A new filter takes
-// announcements from before its scan begins, so a row is either committed early
-// enough for the scan or announced late enough to be heard.
+// A filter is built by a scan of the column, and writers announce their new keys
+// to it after their commit. The danger is a row that falls between the two:
+//
+//  1. The scan passes the place of key K.
+//  2. A writer commits K, and announces it.
+//  3. The new filter, which has not heard that, takes over and hides K.
+//
+// So a filter that is being built takes announcements from before its scan begins.
+// A row is then either committed early enough for the scan, or announced late
+// enough to be heard. When announcements may have been missed, the filter is reset.
+//
+// A Bloom filter cannot forget, so deleted keys pass until the next scan.
 package bloom
 
 import (
@@ -40,9 +50,12 @@ type Filter struct {
 	wanted atomic.Bool // another instance has asked for a snapshot
 	scans  atomic.Int64
 
-	mu   sync.Mutex           // guards next, and changes of live
+	mu   sync.Mutex           // guards next and capacity, and changes of live
 	live atomic.Pointer[bits] // nil unless complete
 	next *bits                // being built
+	// capacity is what the last generation needed. It outlives a Reset, so that
+	// a filter that has grown does not have to grow again.
+	capacity int
 }
 
 // bits is one generation of the filter.
@@ -89,30 +102,49 @@ func (f *Filter) Add(keys []string) {
 	for _, b := range []*bits{f.live.Load(), f.next} {
 		if b != nil {
 			if b.count.Add(b.add(keys)); b.full() {
-				f.nudge()
+				f.wakeUp()
 			}
 		}
 	}
 }
 
-// Reset says that keys were missed. It spoils a build in progress too.
+// Reset says that keys were missed. It voids a build in progress too.
 func (f *Filter) Reset() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	f.noteCapacity()
 	f.live.Store(nil)
 	f.next = nil
-	f.nudge()
+	f.wakeUp()
+}
+
+// noteCapacity works out what the next generation needs. The caller holds mu.
+func (f *Filter) noteCapacity() {
+	if b := f.live.Load(); b != nil && b.full() {
+		f.capacity = max(f.capacity, 2*int(b.count.Load()))
+	} else if b != nil {
+		f.capacity = max(f.capacity, b.capacity)
+	}
+}
+
+// nextCapacity returns the size for a scan, which is atLeast or more from now on.
+func (f *Filter) nextCapacity(atLeast int) int {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.capacity = max(f.capacity, atLeast)
+	f.noteCapacity()
+	return f.capacity
 }
 
 // Want asks the filter to save a snapshot, if it is complete.
 func (f *Filter) Want() {
 	if f.live.Load() != nil {
 		f.wanted.Store(true)
-		f.nudge()
+		f.wakeUp()
 	}
 }
 
-func (f *Filter) nudge() {
+func (f *Filter) wakeUp() {
 	select {
 	case f.wake <- struct{}{}:
 	default:
@@ -144,7 +176,7 @@ func (f *Filter) build(capacity int, scannedAt int64, fill func(*bits) error) er
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if err == nil && f.next != b {
-		err = errSpoiled
+		err = errReset
 	}
 	if f.next = nil; err == nil {
 		f.live.Store(b)

@@ -12,12 +12,12 @@ import (
 const (
 	retryEvery = 25 * time.Millisecond
 	lockLease  = 3 * time.Second
-	// After a scan, no instance starts another for restFactor times as long, and minRest at least.
-	restFactor = 4
-	minRest    = time.Second
+	// After a scan, no instance starts another for cooldownFactor times as long, and minCooldown at least.
+	cooldownFactor = 4
+	minCooldown    = time.Second
 )
 
-var errSpoiled = errors.New("keys were missed during the build")
+var errReset = errors.New("keys were missed during the build")
 
 // Run builds the filter, and rebuilds it when it is reset, full or old, until ctx ends.
 func (f *Filter) Run(ctx context.Context) {
@@ -58,31 +58,25 @@ func (f *Filter) untilDue() time.Duration {
 
 // locked runs work unless another instance holds the lock, and then keeps the
 // lock for as long as work says.
-func (f *Filter) locked(key string, work func() (rest time.Duration)) {
+func (f *Filter) locked(key string, work func() (cooldown time.Duration)) {
 	lock := []store.Op{{Verb: store.Add, Key: key, Value: keytext.Random(), TTL: lockLease}}
 	if f.cfg.Locks.Apply(lock) != nil || lock[0].Current != lock[0].Value {
 		return
 	}
 	lock[0].Verb = store.Extend
 	stop := store.Renew(f.cfg.Locks, lock, lockLease)
-	rest := work()
+	cooldown := work()
 	stop()
-	if lock[0].Verb, lock[0].TTL = store.Set, rest; rest == 0 {
+	if lock[0].Verb, lock[0].TTL = store.Set, cooldown; cooldown == 0 {
 		lock[0].Verb = store.Remove
 	}
 	_ = f.cfg.Locks.Apply(lock) // else it expires
 }
 
-func (f *Filter) scan(ctx context.Context) (rest time.Duration) {
-	capacity := f.cfg.Keys
-	if b := f.live.Load(); b != nil && b.full() {
-		capacity = 2 * int(b.count.Load())
-	} else if b != nil {
-		capacity = b.capacity
-	}
+func (f *Filter) scan(ctx context.Context) (cooldown time.Duration) {
 	began := time.Now()
 	f.scans.Add(1)
-	err := f.build(capacity, began.UnixMicro(), func(b *bits) error {
+	err := f.build(f.nextCapacity(f.cfg.Keys), began.UnixMicro(), func(b *bits) error {
 		return f.cfg.Scan(ctx, func(keys []string) {
 			b.add(keys)
 			b.count.Add(int64(len(keys))) // a crowded filter takes new keys for known ones
@@ -93,9 +87,9 @@ func (f *Filter) scan(ctx context.Context) (rest time.Duration) {
 	case err == nil:
 		f.cfg.Logger.Info("ginshield: filter built", "keys", f.Stats().Keys, "took", took.Round(time.Millisecond))
 		f.save(ctx)
-	case ctx.Err() == nil && !errors.Is(err, errSpoiled):
+	case ctx.Err() == nil && !errors.Is(err, errReset):
 		f.cfg.Logger.Warn("ginshield: filter scan failed; it lets every key through", "error", err)
-		return 5 * minRest
+		return 5 * minCooldown
 	}
-	return max(minRest, restFactor*took)
+	return max(minCooldown, cooldownFactor*took)
 }

@@ -21,7 +21,9 @@ const (
 	peerWait = 300 * time.Millisecond
 )
 
-// Shared connects a filter to the other instances.
+// Shared connects a filter to the other instances, so that one scan serves the
+// fleet. The instance that scans saves a snapshot in Redis, with the position in
+// the feed that it had reached. The others load it, and replay the feed from there.
 type Shared struct {
 	Conn *redisconn.Conn
 	// CaughtUp reports whether the feed has been applied up to its present head.
@@ -141,10 +143,13 @@ type snapshotSearch struct {
 // when there is none and no other instance is about to save one.
 func (f *Filter) shouldScan(ctx context.Context, search *snapshotSearch) bool {
 	shared, live := f.cfg.Shared, f.live.Load()
-	if !shared.CaughtUp() { // a reset on its way would spoil the work
+	if !shared.CaughtUp() { // a reset on its way would void the work
 		return false
 	}
 	m, stored := f.manifest()
+	if stored {
+		f.nextCapacity(m.Capacity) // even a snapshot that is out of date tells the size
+	}
 	if stored && m.ID != search.rejected && (live == nil || m.ScannedAt > live.scannedAt) {
 		if f.load(ctx, m) == nil {
 			return false

@@ -1,11 +1,18 @@
-// Package colkey turns a column's value into the key under which readers,
-// writers and filters agree on it.
+// Package colkey turns a column's value into the key under which readers, writers
+// and filters agree on it.
 //
-// A database may find the row "abc" when asked for "ABC ", and a writer that
-// has no lookup cannot know the reader's rules. So keys are folded, the same
-// way everywhere, by case, accents, width, script variants and trailing
-// spaces. Values that share a key
-// only share invalidations and filter bits; each has its own cached entry.
+// A database may find the row "abc" when asked for "ABC ", and a writer that has no
+// lookup cannot know the reader's rules. If keys were exact:
+//
+//  1. A reader asks for "ABC", finds the row "abc", and caches it under "ABC".
+//  2. A writer updates the row, and invalidates "abc".
+//  3. The entry under "ABC" is still served.
+//
+// So keys are folded, the same way everywhere, by case, accents, width, script
+// variants and trailing spaces. Values that fold alike share their invalidations
+// and their filter bits, and nothing else: each spelling has its own entry. What
+// this gives up is that a filter cannot reject a wrong spelling of a real key; see
+// Spelling.
 package colkey
 
 import (
@@ -78,7 +85,7 @@ func fold(s string) string {
 	if strings.Trim(s, "0123456789") == "" {
 		return strings.TrimLeft(s, "0") // a numeric column reads 007 as 7
 	}
-	if len(s) == 16 && (!utf8.ValidString(s) || strings.ContainsFunc(s, unicode.IsControl)) {
+	if isBinaryUUID(s) {
 		return fold(hex.EncodeToString([]byte(s))) // a UUID sent as bytes comes back as text
 	}
 	if !utf8.ValidString(s) {
@@ -100,6 +107,10 @@ func fold(s string) string {
 		return fold(s)
 	}
 	return s
+}
+
+func isBinaryUUID(s string) bool {
+	return len(s) == 16 && (!utf8.ValidString(s) || strings.ContainsFunc(s, unicode.IsControl))
 }
 
 func foldRune(r rune) rune {

@@ -20,7 +20,7 @@ func NewMemory(maxBytes int64) *Memory {
 	return &Memory{cells: otter.Must(&otter.Options[string, cell]{
 		MaximumWeight: uint64(maxBytes),
 		Weigher: func(key string, c cell) uint32 {
-			if c.deadline == 0 || Marked(c.value) {
+			if c.deadline == 0 || HasIntent(c.value) {
 				return 0 // never evicted: these are few, and much depends on each
 			}
 			return uint32(min(len(key)+len(c.value)+entryOverhead, math.MaxUint32))

@@ -1,14 +1,16 @@
 package store
 
 import (
+	"strconv"
+
 	"github.com/redis/go-redis/v9"
 
 	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
-// opScript is Op.applyTo in Lua. A key of another type counts as missing. A
-// mark starts with DEL, after which Redis lets the script write even when its
-// memory is full: invalidation must not depend on free memory.
+// opScript is Op.applyTo in Lua. A key of another type counts as missing. An
+// invalidation starts with DEL, after which Redis lets the script write even when
+// its memory is full: it must not depend on free memory.
 var opScript = redisconn.NewScript(`
 local verb, value, ttl = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local current = redis.pcall('GET', KEYS[1])
@@ -23,13 +25,19 @@ elseif verb == 'extend' and current == value then
 elseif verb == 'remove' then
   if value == '' or value == current then redis.call('DEL', KEYS[1]) end
   return ''
-elseif verb == 'mark' or verb == 'unmark' then
+elseif verb == 'append' then
+  if current ~= '' and string.sub(current, 1, 8) ~= 'pending:' then
+    redis.call('DEL', KEYS[1])
+    if #current + #value <= ` + strconv.Itoa(MaxAppended) + ` then redis.call('SET', KEYS[1], current .. value) end
+  end
+  return ''
+elseif verb == 'add-intent' or verb == 'remove-intent' then
   local clock = redis.call('TIME')
   local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-  local marks, last = '', 0
+  local intents, last = '', 0
   local function keep(name, deadline)
     if deadline > now then
-      marks, last = marks .. string.format('%s:%.0f;', name, deadline), math.max(last, deadline)
+      intents, last = intents .. string.format('%s:%.0f;', name, deadline), math.max(last, deadline)
     end
   end
   if string.sub(current, 1, 8) == 'pending:' then
@@ -37,9 +45,9 @@ elseif verb == 'mark' or verb == 'unmark' then
       if name ~= value then keep(name, tonumber(deadline)) end
     end
   end
-  if verb == 'mark' then keep(value, now + ttl) end
+  if verb == 'add-intent' then keep(value, now + ttl) end
   redis.call('DEL', KEYS[1])
-  if marks ~= '' then redis.call('SET', KEYS[1], 'pending:' .. marks, 'PX', string.format('%.0f', last - now)) end
+  if intents ~= '' then redis.call('SET', KEYS[1], 'pending:' .. intents, 'PX', string.format('%.0f', last - now)) end
   return ''
 end
 return current

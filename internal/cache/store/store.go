@@ -1,5 +1,10 @@
-// Package store holds the cache's entries, version tokens and leases, in
-// process, in Redis or in memcached. Any key may vanish at any time.
+// Package store holds the cache's entries, version keys and locks, in process, in
+// Redis or in memcached.
+//
+// Its interface is a few atomic operations, each on one key. That is all that the
+// three have in common, and all that Redis Cluster allows, so the protocol above
+// is written once. It gives up transactions: any key may vanish at any time, and
+// the protocol must turn that into a miss.
 package store
 
 import (
@@ -27,11 +32,17 @@ const (
 	Add    Verb = "add"    // set if missing
 	Extend Verb = "extend" // if the key holds Value, keep it for TTL at least
 	Remove Verb = "remove" // if the key holds Value, or whatever it holds if Value is empty
-	// Mark adds the mark named Value, which lasts for TTL, in place of any plain value.
-	Mark Verb = "mark"
-	// Unmark takes that mark away, and removes the key unless other marks remain.
-	Unmark Verb = "unmark"
+	// Append adds Value to the end of a plain value that has no expiry. If that
+	// would make it longer than MaxAppended, it removes the key.
+	Append Verb = "append"
+	// AddIntent adds the write intent named Value, which lasts for TTL, in place of any plain value.
+	AddIntent Verb = "add-intent"
+	// RemoveIntent takes that intent away, and removes the key unless other intents remain.
+	RemoveIntent Verb = "remove-intent"
 )
+
+// MaxAppended bounds what Append can make of a value.
+const MaxAppended = 4096
 
 // Op is one operation on one key.
 type Op struct {
@@ -42,11 +53,11 @@ type Op struct {
 	Current string
 }
 
-// A marked key holds this prefix and then "name:deadline;" for each mark.
-const markedPrefix = "pending:"
+// A key with write intents holds this prefix, and then "name:deadline;" for each.
+const intentPrefix = "pending:"
 
-// Marked reports whether a value is a set of marks.
-func Marked(value string) bool { return strings.HasPrefix(value, markedPrefix) }
+// HasIntent reports whether a value is a set of write intents.
+func HasIntent(value string) bool { return strings.HasPrefix(value, intentPrefix) }
 
 // cell is a key's value and its deadline in Unix milliseconds, 0 for none.
 type cell struct {
@@ -76,33 +87,40 @@ func (op *Op) applyTo(c cell, now int64) cell {
 		if op.Value == "" || op.Value == c.value {
 			c = cell{}
 		}
-	case Mark:
-		c = remark(c, op.Value, fresh.deadline, now)
-	case Unmark:
-		c = remark(c, op.Value, 0, now)
+	case Append:
+		if c.value == "" || HasIntent(c.value) {
+			break
+		}
+		if c.value += op.Value; len(c.value) > MaxAppended {
+			c = cell{}
+		}
+	case AddIntent:
+		c = withIntent(c, op.Value, fresh.deadline, now)
+	case RemoveIntent:
+		c = withIntent(c, op.Value, 0, now)
 	}
 	op.Current = c.value
 	return c
 }
 
-// remark gives one mark a new deadline, and drops the marks that have passed theirs.
-func remark(c cell, name string, deadline, now int64) (next cell) {
+// withIntent gives one intent a new deadline, and drops those that have passed theirs.
+func withIntent(c cell, name string, deadline, now int64) (next cell) {
 	keep := func(name string, deadline int64) {
 		if deadline > now {
 			next.value += name + ":" + strconv.FormatInt(deadline, 10) + ";"
 			next.deadline = max(next.deadline, deadline)
 		}
 	}
-	if marks, ok := strings.CutPrefix(c.value, markedPrefix); ok {
-		for mark := range strings.SplitSeq(marks, ";") {
-			if other, until, _ := strings.Cut(mark, ":"); other != name {
+	if intents, ok := strings.CutPrefix(c.value, intentPrefix); ok {
+		for intent := range strings.SplitSeq(intents, ";") {
+			if other, until, _ := strings.Cut(intent, ":"); other != name {
 				deadline, _ := strconv.ParseInt(until, 10, 64)
 				keep(other, deadline)
 			}
 		}
 	}
 	if keep(name, deadline); next.value != "" {
-		next.value = markedPrefix + next.value
+		next.value = intentPrefix + next.value
 	}
 	return next
 }

@@ -69,8 +69,8 @@ func (s tester) read(key string) string {
 	if err := s.Read([]string{"absent", key}, values); err != nil || values[0] != "" {
 		s.t.Error(values, err)
 	}
-	if Marked(values[1]) {
-		return "marked"
+	if HasIntent(values[1]) {
+		return "intent"
 	}
 	return values[1]
 }
@@ -84,9 +84,11 @@ func suite(t *testing.T, store Store) {
 	}{
 		{Add, "a", "a"}, {Add, "b", "a"}, {Remove, "b", "a"}, {Extend, "b", "a"}, {Remove, "a", ""},
 		{Set, "\x00\xff \r\n", "\x00\xff \r\n"}, {Remove, "", ""}, {Extend, "a", ""},
-		{Set, "token", "token"}, {Mark, "W1", "marked"}, {Add, "token", "marked"}, {Mark, "W2", "marked"}, {Mark, "W2", "marked"},
-		{Unmark, "W1", "marked"}, {Unmark, "W2", ""},
-		{Set, "token", "token"}, {Unmark, "W3", ""},
+		{Set, "version", "version"}, {AddIntent, "W1", "intent"}, {Add, "version", "intent"}, {AddIntent, "W2", "intent"}, {AddIntent, "W2", "intent"},
+		{RemoveIntent, "W1", "intent"}, {RemoveIntent, "W2", ""},
+		{Set, "version", "version"}, {RemoveIntent, "W3", ""},
+		{Append, "+", ""}, {Set, "v", "v"}, {Append, "+", "v+"}, {Append, strings.Repeat("x", MaxAppended-1), ""},
+		{AddIntent, "W4", "intent"}, {Append, strings.Repeat("x", MaxAppended), "intent"}, {RemoveIntent, "W4", ""},
 	} {
 		if s.do(step.verb, "k", step.value, year); s.read("k") != step.want {
 			t.Errorf("step %d, %s %q: the key holds %q, want %q", i, step.verb, step.value, s.read("k"), step.want)
@@ -101,23 +103,23 @@ func suite(t *testing.T, store Store) {
 			if s.do(Add, "lock", name, time.Hour) == name {
 				winners.Add(1)
 			}
-			s.do(Mark, "marks", name, time.Hour)
+			s.do(AddIntent, "intents", name, time.Hour)
 		})
 	}
-	if racers.Wait(); winners.Load() != 1 || strings.Count(s.do(Get, "marks", "", 0), ";") != 20 {
-		t.Errorf("%d took the lock; marks: %s", winners.Load(), s.do(Get, "marks", "", 0))
+	if racers.Wait(); winners.Load() != 1 || strings.Count(s.do(Get, "intents", "", 0), ";") != 20 {
+		t.Errorf("%d took the lock; intents: %s", winners.Load(), s.do(Get, "intents", "", 0))
 	}
 
 	const moment = 300 * time.Millisecond
 	s.do(Set, "extended", "v", moment)
 	s.do(Extend, "extended", "v", time.Hour)
 	s.do(Extend, "extended", "v", time.Millisecond)
-	s.do(Mark, "shared", "Dead", moment)
-	s.do(Mark, "shared", "Live", time.Hour)
-	s.do(Mark, "abandoned", "Dead", moment)
+	s.do(AddIntent, "shared", "Dead", moment)
+	s.do(AddIntent, "shared", "Live", time.Hour)
+	s.do(AddIntent, "abandoned", "Dead", moment)
 	s.do(Set, "brief", "v", moment)
 	testutil.Eventually(t, "short lives end", func() bool { return s.read("brief")+s.read("abandoned") == "" })
-	if s.do(Unmark, "shared", "Live", 0); s.read("extended") != "v" || s.read("shared") != "" {
+	if s.do(RemoveIntent, "shared", "Live", 0); s.read("extended") != "v" || s.read("shared") != "" {
 		t.Errorf("extended holds %q, shared %q", s.read("extended"), s.read("shared"))
 	}
 }

@@ -20,6 +20,7 @@ const (
 // Plain is a statement on one table, with no alias, join, order or limit.
 // Column names are in lower case.
 type Plain struct {
+	SQL      string // the statement, without a closing semicolon or comment
 	Verb     Verb
 	Table    string
 	TableSQL string // as written, with its schema and quotes
@@ -90,7 +91,7 @@ func parsePlain(s source, ts tokens) *Plain {
 	if slices.ContainsFunc(s.args, func(arg any) bool { _, named := arg.(sql.NamedArg); return named }) {
 		return nil
 	}
-	p := &Plain{}
+	p := &Plain{SQL: s.sql[:ts[len(ts)-1].end]}
 	if at := ts.find("returning"); at < len(ts) {
 		p.Returning, _ = ts[at+1:].nameList()
 		ts, p.Returns = ts[:at], true
@@ -131,7 +132,7 @@ func (p *Plain) parseWhere(s source, ts tokens) bool {
 		return true
 	}
 	ts, ok := ts.cut("where")
-	p.Where = Condition{s, ts}
+	p.Where = Condition{s, andTerms(ts)}
 	return ok && len(ts) > 0 && !ts.has("order", "limit", "current")
 }
 

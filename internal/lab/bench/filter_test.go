@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ginshield/ginshield/internal/cache"
 	"github.com/ginshield/ginshield/internal/cache/bloom"
-	"github.com/ginshield/ginshield/internal/coherence"
 	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
@@ -30,10 +30,10 @@ func BenchmarkFilter(b *testing.B) {
 		return nil
 	}
 	for _, role := range []string{"first instance", "second instance"} {
-		keeper := must(coherence.New(must(redisconn.Config{Logger: testutil.Quiet}.Resolve()), rdb, nil, 0))
-		defer keeper.Close()
+		coordinator := must(cache.New(cache.Config{Config: must(redisconn.Config{Logger: testutil.Quiet}.Resolve()), Redis: rdb}))
+		defer coordinator.Close()
 		before, began := heapMiB(), time.Now()
-		f := keeper.Filter("t:id", keeper.Declare(nil), bloom.Config{Key: "filter", Keys: keys, Rate: 0.001, Every: time.Hour, Scan: scan, Logger: testutil.Quiet})
+		f := coordinator.Filter("t:id", coordinator.Heartbeat.Declare(nil), bloom.Config{Key: "filter", Keys: keys, Rate: 0.001, Every: time.Hour, Scan: scan, Logger: testutil.Quiet})
 		worst := worstWhile(func() {
 			for !f.Stats().Built || rdb.Exists(b.Context(), "filter").Val() == 0 {
 				time.Sleep(10 * time.Millisecond)

@@ -3,6 +3,7 @@ package databases
 import (
 	"database/sql"
 	"errors"
+	"fmt"
 	"strings"
 	"sync"
 	"testing"
@@ -23,15 +24,37 @@ var check = cachetest.Check
 
 func must[T any](v T, err error) T { return cachetest.Must(v, err) }
 
-func TestSQLite(t *testing.T) { cachetest.Run(t, cachetest.SQLite) }
+func TestSQLite(t *testing.T) {
+	cachetest.Run(t, cachetest.SQLite)
+	t.Run("ConcurrentForms", func(t *testing.T) { testConcurrentForms(t, cachetest.SQLite) })
+}
+
+// server is a database server, and what the tests need to know of its kind.
+type server struct {
+	database cachetest.Database
+	over     func(gorm.ConnPool) gorm.Dialector
+	// locks describes the locks that a transaction holds, when it is the only one.
+	locks func(*sql.Tx) string
+}
+
+func testServer(t *testing.T, s server) {
+	cachetest.Run(t, s.database)
+	t.Run("Phantom", func(t *testing.T) { testPhantom(t, s) })
+	t.Run("DroppedColumn", func(t *testing.T) { testDroppedColumn(t, s.database) })
+	t.Run("RenameRace", func(t *testing.T) { testRenameRace(t, s.database) })
+	t.Run("SameLocks", func(t *testing.T) { testSameLocks(t, s) })
+	t.Run("Deadlocks", func(t *testing.T) { testDeadlocks(t, s.database) })
+	t.Run("ConcurrentForms", func(t *testing.T) { testConcurrentForms(t, s.database) })
+	t.Run("LockTimeout", func(t *testing.T) { testLockTimeoutIsWaitedOnce(t, s) })
+	t.Run("OpenRows", func(t *testing.T) { testCommitBesideOpenRows(t, s.database) })
+}
 
 func TestPostgres(t *testing.T) {
 	database := servers.Postgres(t)
-	cachetest.Run(t, database)
-	t.Run("Phantom", func(t *testing.T) {
-		testPhantom(t, database, func(pool gorm.ConnPool) gorm.Dialector { return postgres.New(postgres.Config{Conn: pool}) })
-	})
-	t.Run("FailedSelect", func(t *testing.T) { testFailedSelect(t, database) })
+	testServer(t, server{database, func(pool gorm.ConnPool) gorm.Dialector { return postgres.New(postgres.Config{Conn: pool}) }, postgresLocks})
+	t.Run("TransactionIDs", func(t *testing.T) { testOneTransactionID(t, database) })
+	t.Run("Rights", func(t *testing.T) { testWriterWithFewRights(t, database) })
+	t.Run("Redirected", func(t *testing.T) { testRedirectedWrite(t, database) })
 	t.Run("UUID", func(t *testing.T) { testGeneratedUUID(t, database) })
 	t.Run("SequenceBehind", func(t *testing.T) {
 		f := cachetest.NewFleet(t, database, 3, gorm.Config{})
@@ -43,12 +66,28 @@ func TestPostgres(t *testing.T) {
 
 func TestMariaDB(t *testing.T) {
 	database, likeMySQL := servers.MariaDB(t)
-	cachetest.Run(t, database)
-	t.Run("WithoutReturning", func(t *testing.T) { cachetest.Run(t, likeMySQL) })
-	t.Run("Phantom", func(t *testing.T) {
-		testPhantom(t, database, func(pool gorm.ConnPool) gorm.Dialector { return mysql.New(mysql.Config{Conn: pool}) })
+	testServer(t, server{database, func(pool gorm.ConnPool) gorm.Dialector { return mysql.New(mysql.Config{Conn: pool}) }, innodbLocks})
+	t.Run("WithoutReturning", func(t *testing.T) {
+		cachetest.Run(t, likeMySQL)
+		t.Run("Deadlocks", func(t *testing.T) { testDeadlocks(t, likeMySQL) })
 	})
-	t.Run("FailedSelect", func(t *testing.T) { testFailedSelect(t, database) })
+	t.Run("Snapshot", func(t *testing.T) { testSnapshotIsNotFixedEarly(t, database) })
+	t.Run("MovedRows", func(t *testing.T) { testRowsThatLeaveTheirCondition(t, database) })
+	t.Run("Spellings", func(t *testing.T) {
+		f := cachetest.NewFleet(t, database, 3, gorm.Config{})
+		bySKU := f.Instances[0].BySKU
+		if got := must(bySKU.GetMany(t.Context(), []string{"P1", "p1 ", "P2", "p3", "P4"})); len(got) != 4 || got["p1 "].ID != 1 || got["P2"].ID != 2 {
+			t.Errorf("got %v", got)
+		}
+		for n := range 300 {
+			if row := must(bySKU.Get(t.Context(), "p2"+strings.Repeat(" ", n))); row.ID != 2 {
+				t.Fatalf("got %+v", row)
+			}
+		}
+		if loads := bySKU.Stats().Loads; loads > 20 {
+			t.Errorf("%d loads", loads)
+		}
+	})
 	t.Run("Collation", func(t *testing.T) {
 		f := cachetest.NewFleet(t, database, 1, gorm.Config{})
 		in := f.Instances[0]
@@ -72,35 +111,47 @@ func TestMariaDB(t *testing.T) {
 	})
 }
 
-// testPhantom has one more row come to match between the plugin's select and the statement.
-func testPhantom(t *testing.T, database cachetest.Database, over func(gorm.ConnPool) gorm.Dialector) {
+// testPhantom has one more row come to match at the last moment before the statement.
+func testPhantom(t *testing.T, s server) {
 	for _, write := range []string{"UPDATE items SET category = 'c0' WHERE stock < 2", "DELETE FROM items WHERE stock < 2"} {
-		f := cachetest.NewFleet(t, database, 5, gorm.Config{})
+		f := cachetest.NewFleet(t, s.database, 5, gorm.Config{})
 		keys, raced := cachetest.Keys{IDs: []int64{5}, SKUs: []string{"p5"}}, false
 		pool := &cachetest.HookedPool{DB: must(f.Truth.DB()), Statement: func(query string) {
-			if raced = raced || query == write; query == write {
+			if strings.HasPrefix(query, write) {
+				raced = true
 				check(t, errors.Join(f.Instances[0].DB.Model(&item{ID: 5}).Update("stock", 0).Error, f.Compare(keys)))
 			}
 		}}
-		db := cachetest.Connect(t, over(pool), gorm.Config{})
+		db := cachetest.Connect(t, s.over(pool), gorm.Config{})
 		cachetest.Open(t, db, f.Redis, cacheaside.Options{})
-		check(t, db.Transaction(func(tx *gorm.DB) error { return tx.Exec(write).Error }, &sql.TxOptions{Isolation: sql.LevelReadCommitted}))
+		check(t, db.Transaction(func(tx *gorm.DB) error { return tx.Exec(write).Error }, readCommitted))
 		if check(t, f.Compare(keys)); !raced {
 			t.Error("the hook did not run")
 		}
 	}
 }
 
-// testFailedSelect drops a column that the catalog still names.
-func testFailedSelect(t *testing.T, database cachetest.Database) {
-	f := cachetest.NewFleet(t, database, 3, gorm.Config{})
+// testDroppedColumn drops a column that the catalog still names.
+func testDroppedColumn(t *testing.T, database cachetest.Database) {
+	f := cachetest.NewFleet(t, database, 4, gorm.Config{})
 	in := f.Instances[0]
-	must(in.ByID.Get(t.Context(), 1))
-	check(t, f.Truth.Exec("ALTER TABLE items DROP COLUMN sku").Error)
-	check(t, in.DB.Transaction(func(tx *gorm.DB) error { return tx.Table("items").Where("stock = 1").Update("stock", 50).Error }))
 	fresh := must(cacheaside.ByID[stockOnly, int64](in.Cache, cacheaside.Policy{}))
-	if got := must(fresh.Get(t.Context(), 1)).Stock; got != 50 {
-		t.Errorf("stock %d", got)
+	stocks := func() string { return fmt.Sprint(must(fresh.GetMany(t.Context(), []int64{1, 2, 3, 4}))) }
+	stocks()
+	check(t, f.Truth.Exec("ALTER TABLE items DROP COLUMN sku").Error)
+	check(t, in.DB.Transaction(func(tx *gorm.DB) error {
+		for _, write := range []string{
+			"UPDATE items SET category = 'x' WHERE stock = 1", "UPDATE items SET stock = 50 WHERE id = 1",
+			"DELETE FROM items WHERE id = 2", "DELETE FROM items WHERE stock = 3",
+		} {
+			if result := tx.Exec(write); result.Error != nil || result.RowsAffected != 1 {
+				t.Errorf("%s: %d rows, %v", write, result.RowsAffected, result.Error)
+			}
+		}
+		return nil
+	}))
+	if got := stocks(); got != "map[1:{1 50} 4:{4 4}]" {
+		t.Error(got)
 	}
 }
 

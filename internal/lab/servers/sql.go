@@ -60,7 +60,7 @@ func Postgres(t testing.TB) cachetest.Database {
 	}
 	run(t, append(unprivileged, initdb, "-D", dir, "-U", "test", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")...)
 	port := testutil.FreePort(t)
-	s := testutil.Start(t, port, append(unprivileged, server, "-D", dir, "-h", "127.0.0.1", "-p", port, "-k", "", "-F", "-N", "300")...)
+	s := testutil.Start(t, port, append(unprivileged, server, "-D", dir, "-h", "127.0.0.1", "-p", port, "-k", "", "-F", "-N", "300", "-c", "deadlock_timeout=20ms")...)
 	t.Cleanup(func() { s.Stop(syscall.SIGQUIT) }) // SIGKILL would orphan its children
 	dsn := "host=127.0.0.1 user=test sslmode=disable port=" + port + " dbname="
 	return databases(t, "pgx", dsn+"postgres", func(name string) gorm.Dialector { return postgres.Open(dsn + name) })
@@ -78,7 +78,8 @@ func MariaDB(t testing.TB) (returning, withoutReturning cachetest.Database) {
 	}
 	run(t, append(append([]string{install}, common...), "--skip-test-db")...)
 	testutil.Start(t, port, append(append([]string{server}, common...),
-		"--bind-address=127.0.0.1", "--port="+port, "--socket=s", "--skip-grant-tables", "--character-set-server=utf8mb4", "--max-connections=300")...)
+		"--bind-address=127.0.0.1", "--port="+port, "--socket=s", "--skip-grant-tables", "--character-set-server=utf8mb4", "--max-connections=300",
+		"--innodb-status-output-locks")...)
 	dsn := "root@tcp(127.0.0.1:" + port + ")/"
 	returning = databases(t, "mysql", dsn, func(name string) gorm.Dialector { return mysql.Open(dsn + name + "?parseTime=true") })
 	return returning, func(t testing.TB) func() gorm.Dialector {

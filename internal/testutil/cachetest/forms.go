@@ -18,11 +18,20 @@ type Args struct {
 	N         int64
 }
 
+// Width says where a form may invalidate rows that it did not touch.
+type Width int
+
+// The widths.
+const (
+	Exact       Width = iota
+	WideOnMySQL       // which cannot tell the rows without a lock of ours
+	Wide
+)
+
 // Form is one way to write through GORM.
 type Form struct {
-	Name string
-	// Wide is true if the form may invalidate rows that it did not touch.
-	Wide  bool
+	Name  string
+	Wide  Width
 	Write func(db *gorm.DB, a Args) error
 }
 
@@ -52,130 +61,151 @@ func onSKU(columns ...string) clause.OnConflict {
 
 // Forms lists the write forms.
 var Forms = []Form{
-	{"create", false, func(db *gorm.DB, a Args) error { return db.Create(new(a.fresh())).Error }},
-	{"create with id", false, func(db *gorm.DB, a Args) error {
+	{"create", Exact, func(db *gorm.DB, a Args) error { return db.Create(new(a.fresh())).Error }},
+	{"create with id", Exact, func(db *gorm.DB, a Args) error {
 		return db.Create(&Item{ID: a.NewID, SKU: a.NewSKU, Category: a.Category}).Error
 	}},
-	{"create in batches", false, func(db *gorm.DB, a Args) error {
+	{"create in batches", Exact, func(db *gorm.DB, a Args) error {
 		return db.CreateInBatches([]Item{a.fresh(), {SKU: a.NewSKU + "x"}, {SKU: a.NewSKU + "xx"}}, 2).Error
 	}},
-	{"create from map", false, func(db *gorm.DB, a Args) error {
+	{"create from map", Exact, func(db *gorm.DB, a Args) error {
 		return items(db).Create(map[string]any{"SKU": a.NewSKU, "Category": a.Category}).Error
 	}},
-	{"create by table", false, func(db *gorm.DB, a Args) error {
+	{"create by table", Exact, func(db *gorm.DB, a Args) error {
 		return db.Table("items").Create([]map[string]any{{"sku": a.NewSKU}, {"sku": a.NewSKU + "x"}}).Error
 	}},
-	{"first or create", false, func(db *gorm.DB, a Args) error {
+	{"first or create", Exact, func(db *gorm.DB, a Args) error {
 		return db.Where(Item{SKU: a.NewSKU}).Assign(Item{Stock: a.N}).FirstOrCreate(&Item{}).Error
 	}},
-	{"upsert on sku", false, func(db *gorm.DB, a Args) error {
+	{"upsert on sku", Exact, func(db *gorm.DB, a Args) error {
 		return db.Clauses(onSKU("stock", "category")).Create(a.pair()).Error
 	}},
-	{"upsert doing nothing", false, func(db *gorm.DB, a Args) error {
+	{"upsert doing nothing", Exact, func(db *gorm.DB, a Args) error {
 		return db.Clauses(clause.OnConflict{DoNothing: true}).Create(a.pair()).Error
 	}},
-	{"upsert that renames", true, func(db *gorm.DB, a Args) error {
+	{"upsert that renames", Wide, func(db *gorm.DB, a Args) error {
 		return db.Clauses(clause.OnConflict{UpdateAll: true}).Create(&Item{ID: a.ID, SKU: a.NewSKU, Category: a.Category}).Error
 	}},
-	{"save", false, func(db *gorm.DB, a Args) error {
+	{"save", Exact, func(db *gorm.DB, a Args) error {
 		return db.Save(&Item{ID: a.ID, SKU: a.NewSKU, Category: a.Category, Stock: a.N}).Error
 	}},
-	{"save slice", true, func(db *gorm.DB, a Args) error {
+	{"save slice", Wide, func(db *gorm.DB, a Args) error {
 		return db.Save([]Item{{ID: a.ID, SKU: a.NewSKU, Stock: a.N}, {ID: a.NewID, SKU: a.NewSKU + "x"}}).Error
 	}},
-	{"update by expression", false, func(db *gorm.DB, a Args) error { return a.bump(db, a.ID) }},
-	{"update model", false, func(db *gorm.DB, a Args) error {
+	{"update by expression", Exact, func(db *gorm.DB, a Args) error { return a.bump(db, a.ID) }},
+	{"update model", Exact, func(db *gorm.DB, a Args) error {
 		return db.Model(&Item{ID: a.ID}).Updates(Item{Stock: a.N, Category: a.Category}).Error
 	}},
-	{"update with an id from a URL", false, func(db *gorm.DB, a Args) error {
+	{"update with an id from a URL", Exact, func(db *gorm.DB, a Args) error {
 		return items(db).Where("id = ?", SKU(a.ID)[1:]).UpdateColumn("stock", a.N).Error
 	}},
-	{"update by condition", false, func(db *gorm.DB, a Args) error {
+	{"update by condition", WideOnMySQL, func(db *gorm.DB, a Args) error {
 		return items(db).Where("stock < ?", 3).Updates(map[string]any{"stock": a.N, "category": a.Category}).Error
 	}},
-	{"update model or condition", false, func(db *gorm.DB, a Args) error {
+	{"update model or condition", Exact, func(db *gorm.DB, a Args) error {
 		return db.Model(&Item{ID: a.ID}).Where("stock > ?", 0).Or("sku = ?", SKU(a.Other)).Update("stock", a.N).Error
 	}},
-	{"update by subquery", true, func(db *gorm.DB, a Args) error {
+	{"update by subquery", Wide, func(db *gorm.DB, a Args) error {
 		return items(db).Where("id IN (?)", db.Model(&Tag{}).Select("id")).Update("stock", a.N).Error
 	}},
-	{"update everything", true, func(db *gorm.DB, a Args) error {
+	{"update everything", Wide, func(db *gorm.DB, a Args) error {
 		return items(db.Session(&gorm.Session{AllowGlobalUpdate: true})).Update("category", a.Category).Error
 	}},
-	{"update by table", false, func(db *gorm.DB, a Args) error {
+	{"update by table", Exact, func(db *gorm.DB, a Args) error {
 		return db.Table("items").Where("sku = ?", a.SKU).Updates(map[string]any{"stock": a.N}).Error
 	}},
-	{"update through an alias", true, func(db *gorm.DB, a Args) error {
+	{"update through an alias", Wide, func(db *gorm.DB, a Args) error {
 		return db.Table("items AS i").Where("i.id = ?", a.ID).Update("sku", a.NewSKU).Error
 	}},
-	{"update returning", false, func(db *gorm.DB, a Args) error {
+	{"update returning", Exact, func(db *gorm.DB, a Args) error {
 		if db.Name() != "mysql" { // it has no UPDATE ... RETURNING
 			db = db.Clauses(clause.Returning{})
 		}
 		return db.Model(&Item{ID: a.ID}).Update("stock", a.N).Error
 	}},
-	{"rename", false, func(db *gorm.DB, a Args) error { return db.Model(&Item{ID: a.ID}).Update("sku", a.NewSKU).Error }},
-	{"rename by expression", false, func(db *gorm.DB, a Args) error {
+	{"rename", Exact, func(db *gorm.DB, a Args) error { return db.Model(&Item{ID: a.ID}).Update("sku", a.NewSKU).Error }},
+	{"rename by expression", Exact, func(db *gorm.DB, a Args) error {
 		return items(db).Where("id = ?", a.ID).Update("sku", concat(db, "sku", "x")).Error
 	}},
-	{"change primary key", false, func(db *gorm.DB, a Args) error {
+	{"change primary key", Exact, func(db *gorm.DB, a Args) error {
 		return items(db).Where("id = ?", a.ID).Update("id", a.NewID).Error
 	}},
-	{"compute primary key", false, func(db *gorm.DB, a Args) error {
+	{"compute primary key", Exact, func(db *gorm.DB, a Args) error {
 		return items(db).Where("sku = ?", a.SKU).Update("id", gorm.Expr("id + 1000")).Error
 	}},
-	{"soft delete by ids", false, func(db *gorm.DB, a Args) error { return db.Delete(&Item{}, []int64{a.ID, a.Other}).Error }},
-	{"soft delete by condition", false, func(db *gorm.DB, _ Args) error { return db.Where("stock < ?", 3).Delete(&Item{}).Error }},
-	{"undelete", false, func(db *gorm.DB, _ Args) error {
+	{"soft delete by ids", Exact, func(db *gorm.DB, a Args) error { return db.Delete(&Item{}, []int64{a.ID, a.Other}).Error }},
+	{"soft delete by condition", Exact, func(db *gorm.DB, _ Args) error { return db.Where("stock < ?", 3).Delete(&Item{}).Error }},
+	{"undelete", WideOnMySQL, func(db *gorm.DB, _ Args) error {
 		return items(db.Unscoped()).Where("deleted_at IS NOT NULL").Update("deleted_at", nil).Error
 	}},
-	{"hard delete", false, func(db *gorm.DB, a Args) error { return db.Unscoped().Select("Tags").Delete(&Item{ID: a.ID}).Error }},
-	{"create with children", false, func(db *gorm.DB, a Args) error {
+	{"hard delete", Exact, func(db *gorm.DB, a Args) error { return db.Unscoped().Select("Tags").Delete(&Item{ID: a.ID}).Error }},
+	{"create with children", Exact, func(db *gorm.DB, a Args) error {
 		return db.Create(&Maker{Name: "m", Items: []Item{a.fresh(), {SKU: a.NewSKU + "x"}}}).Error
 	}},
-	{"append many-to-many", false, func(db *gorm.DB, a Args) error {
+	{"append many-to-many", Exact, func(db *gorm.DB, a Args) error {
 		return db.Model(&Item{ID: a.ID}).Association("Tags").Append(&Tag{ID: 1 + a.N%2}, &Tag{Name: a.NewSKU})
 	}},
-	{"replace many-to-many", false, func(db *gorm.DB, a Args) error {
+	{"replace many-to-many", Exact, func(db *gorm.DB, a Args) error {
 		return db.Model(&Item{ID: a.ID}).Association("Tags").Replace(&Tag{ID: 2})
 	}},
-	{"replace has-many", false, func(db *gorm.DB, a Args) error {
+	{"replace has-many", Exact, func(db *gorm.DB, a Args) error {
 		return db.Model(&Maker{ID: 1}).Association("Items").Replace(&Item{ID: a.ID, SKU: SKU(a.ID)})
 	}},
-	{"rename tags", false, func(db *gorm.DB, a Args) error {
+	{"rename tags", Exact, func(db *gorm.DB, a Args) error {
 		return db.Model(&Tag{}).Where("id < 3").Update("name", a.NewSKU).Error
 	}},
-	{"generic create", false, func(db *gorm.DB, a Args) error { return gorm.G[Item](db).Create(context.Background(), new(a.fresh())) }},
-	{"generic update", false, func(db *gorm.DB, a Args) error {
+	{"generic create", Exact, func(db *gorm.DB, a Args) error { return gorm.G[Item](db).Create(context.Background(), new(a.fresh())) }},
+	{"generic update", Exact, func(db *gorm.DB, a Args) error {
 		_, err := gorm.G[Item](db).Where("id = ?", a.ID).Update(context.Background(), "stock", a.N)
 		return err
 	}},
-	{"generic delete", false, func(db *gorm.DB, a Args) error {
+	{"generic delete", Exact, func(db *gorm.DB, a Args) error {
 		_, err := gorm.G[Item](db).Where("sku = ?", a.SKU).Delete(context.Background())
 		return err
 	}},
-	{"exec update", false, func(db *gorm.DB, a Args) error {
+	{"exec update", Exact, func(db *gorm.DB, a Args) error {
 		return db.Exec("/* restock */ update items set stock = ? where id in ?", a.N, []int64{a.ID, a.Other}).Error
 	}},
-	{"exec insert", false, func(db *gorm.DB, a Args) error {
+	{"exec insert", Exact, func(db *gorm.DB, a Args) error {
 		return db.Exec("INSERT INTO items (sku, category) VALUES (@sku, 'raw')", map[string]any{"sku": a.NewSKU}).Error
 	}},
-	{"exec insert select", true, func(db *gorm.DB, a Args) error {
+	{"exec insert select", Wide, func(db *gorm.DB, a Args) error {
 		return db.Exec("INSERT INTO items (sku, category) SELECT ?, category FROM items WHERE id = ?", a.NewSKU, a.ID).Error
 	}},
-	{"raw delete returning", true, func(db *gorm.DB, a Args) error {
+	{"raw delete returning", Wide, func(db *gorm.DB, a Args) error {
 		return db.Raw("DELETE FROM items WHERE id = ? RETURNING id", a.ID).Scan(new([]int64)).Error
 	}},
-	{"raw insert returning a row", true, func(db *gorm.DB, a Args) error {
+	{"raw insert returning a row", Wide, func(db *gorm.DB, a Args) error {
 		return db.Raw("INSERT INTO items (sku) VALUES (?) RETURNING id", a.NewSKU).Row().Scan(new(int64))
 	}},
-	{"raw update through First", false, func(db *gorm.DB, a Args) error {
+	{"exec insert returning", Exact, func(db *gorm.DB, a Args) error {
+		return db.Exec("INSERT INTO items (sku, category) VALUES (?, 'raw') RETURNING id", a.NewSKU).Error
+	}},
+	{"exec update returning", Exact, func(db *gorm.DB, a Args) error {
+		if db.Name() == "mysql" { // it has no UPDATE ... RETURNING
+			return a.bump(db, a.ID)
+		}
+		return db.Exec("UPDATE items SET stock = ? WHERE id = ? RETURNING id", a.N, a.ID).Error
+	}},
+	{"exec delete returning", Wide, func(db *gorm.DB, a Args) error {
+		return db.Exec("DELETE FROM items WHERE id = ? RETURNING id", a.ID).Error
+	}},
+	{"update by another column", Exact, func(db *gorm.DB, a Args) error {
+		return items(db).Where("category = ?", "c1").Update("stock", a.N).Error
+	}},
+	{"rename by condition", WideOnMySQL, func(db *gorm.DB, a Args) error {
+		return items(db).Where("stock = ?", a.ID).Update("sku", concat(db, "sku", "x")).Error
+	}},
+	{"hard delete by condition", Exact, func(db *gorm.DB, _ Args) error {
+		return db.Unscoped().Where("stock < ?", 3).Delete(&Item{}).Error
+	}},
+	{"raw update through First", Exact, func(db *gorm.DB, a Args) error {
 		if err := db.Raw("UPDATE items SET stock = ? WHERE id = ?", a.N, a.ID).First(&Item{}).Error; !errors.Is(err, gorm.ErrRecordNotFound) {
 			return err
 		}
 		return nil
 	}},
-	{"nested transactions", false, func(db *gorm.DB, a Args) error {
+	{"nested transactions", Exact, func(db *gorm.DB, a Args) error {
 		return db.Transaction(func(tx *gorm.DB) error {
 			undone := tx.Transaction(func(tx *gorm.DB) error { return errors.Join(a.bump(tx, a.Other), errUndo) })
 			if !errors.Is(undone, errUndo) {

@@ -11,14 +11,23 @@ import (
 // act at the instants that matter. Its hooks may be nil.
 type HookedPool struct {
 	*sql.DB
-	Statement   func(query string) // before each statement
-	AfterCommit func()             // after each commit
+	Statement    func(query string) // before each statement
+	Failed       func()             // after a statement in a transaction has failed
+	BeforeCommit func(*sql.Tx)      // before each commit
+	AfterCommit  func()             // after each commit
 }
 
 func (h *HookedPool) see(query string) {
 	if h.Statement != nil {
 		h.Statement(query)
 	}
+}
+
+func (h *HookedPool) seeError(err error) error {
+	if err != nil && h.Failed != nil {
+		h.Failed()
+	}
+	return err
 }
 
 // ExecContext implements gorm.ConnPool.
@@ -43,15 +52,20 @@ type hookedTx struct {
 
 func (t *hookedTx) ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error) {
 	t.hook.see(query)
-	return t.Tx.ExecContext(ctx, query, args...)
+	result, err := t.Tx.ExecContext(ctx, query, args...)
+	return result, t.hook.seeError(err)
 }
 
 func (t *hookedTx) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
 	t.hook.see(query)
-	return t.Tx.QueryContext(ctx, query, args...)
+	rows, err := t.Tx.QueryContext(ctx, query, args...)
+	return rows, t.hook.seeError(err)
 }
 
 func (t *hookedTx) Commit() error {
+	if t.hook.BeforeCommit != nil {
+		t.hook.BeforeCommit(t.Tx)
+	}
 	err := t.Tx.Commit()
 	if t.hook.AfterCommit != nil {
 		t.hook.AfterCommit()

@@ -35,7 +35,8 @@ func Run(t *testing.T, database Database) {
 	t.Run("SharedTransaction", func(t *testing.T) { testSharedTransaction(t, database) })
 }
 
-var formArgs = Args{ID: 1, Other: 2, NewID: 501, SKU: SKU(2), NewSKU: SKU(20), Category: "c3", N: 77}
+// FormArgs are arguments under which every form changes a table that Seed filled with 9 rows.
+var FormArgs = Args{ID: 1, Other: 2, NewID: 501, SKU: SKU(2), NewSKU: SKU(20), Category: "c3", N: 77}
 
 // testForms runs each form from a worker that has no lookups, against filled
 // caches and built filters, and again without ginshield on a twin database.
@@ -53,9 +54,9 @@ func testForms(t *testing.T, database Database) {
 			Check(t, f.Compare(universe))
 			before := Must(reader.Shelf.GetMany(t.Context(), universe.Categories))
 
-			Check(t, errors.Join(form.Write(worker, formArgs), form.Write(twin, formArgs)))
+			Check(t, errors.Join(form.Write(worker, FormArgs), form.Write(twin, FormArgs)))
 
-			if !form.Wide {
+			if form.Wide == Exact || form.Wide == WideOnMySQL && worker.Name() != "mysql" {
 				checkStillCached(t, reader, suiteRows)
 			}
 			Check(t, f.Compare(universe))
@@ -163,12 +164,12 @@ func testHandles(t *testing.T, database Database) {
 				open := func(db *gorm.DB) { Open(t, db, f.Redis, cacheaside.Options{}) }
 				Check(t, handle(f, Connect(t, f.Connect(), cfg), open, func(db *gorm.DB) error {
 					Check(t, f.Compare(universe))
-					err := errors.Join(formArgs.bump(db, 1), db.Create(new(formArgs.fresh())).Error)
+					err := errors.Join(FormArgs.bump(db, 1), db.Create(new(FormArgs.fresh())).Error)
 					// A reader between the statements and the commit must not cache what it sees.
 					return errors.Join(err, f.Compare(universe))
 				}))
 				Check(t, f.Compare(universe))
-				if item := Must(f.Instances[0].BySKU.Get(t.Context(), formArgs.NewSKU)); item.Stock != formArgs.N {
+				if item := Must(f.Instances[0].BySKU.Get(t.Context(), FormArgs.NewSKU)); item.Stock != FormArgs.N {
 					t.Errorf("got %+v", item)
 				}
 			})
@@ -230,7 +231,7 @@ func testSharedTransaction(t *testing.T, database Database) {
 		var writers sync.WaitGroup
 		errs := make([]error, suiteRows)
 		for i := range errs {
-			writers.Go(func() { errs[i] = formArgs.bump(tx, int64(i+1)) })
+			writers.Go(func() { errs[i] = FormArgs.bump(tx, int64(i+1)) })
 		}
 		writers.Wait()
 		return errors.Join(errs...)

@@ -1,0 +1,43 @@
+package colkey
+
+import (
+	"regexp"
+	"strings"
+
+	"github.com/ginshield/ginshield/internal/keytext"
+)
+
+var dashedUUID = regexp.MustCompile(`(?i)^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`)
+
+// IsUUID reports whether text is a UUID in its usual form, with dashes.
+func IsUUID(text string) bool { return len(text) == 36 && dashedUUID.MatchString(text) }
+
+// Spelling returns the filter key that vouches for one spelling of a text key.
+//
+// Endless spellings fold to one key, and all of them pass a filter that holds
+// it. To tell the spelling that a row really has from the others, the filter
+// holds that too. It only decides which misses are rationed, never what is found.
+//
+// The usual spellings, which are the folded key or a UUID all in one case, need
+// no such key: there are only a few of them for each folded key. For those,
+// Spelling returns false.
+func Spelling(exact string) (key string, needed bool) {
+	lower := strings.ToLower(exact)
+	oneCase := exact == lower || exact == strings.ToUpper(lower)
+	if oneCase && (fold(exact) == lower || IsUUID(exact)) || isBinaryUUID(exact) {
+		return "", false
+	}
+	return "=" + keytext.Safe(exact), true // no folded key starts with "="
+}
+
+// AppendFilterKeys appends what a filter must hold for a row with this value.
+func AppendFilterKeys(keys []string, exact string, integer bool) []string {
+	keys = append(keys, Of(exact))
+	if integer {
+		return keys
+	}
+	if key, needed := Spelling(exact); needed {
+		keys = append(keys, key)
+	}
+	return keys
+}

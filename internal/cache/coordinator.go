@@ -1,0 +1,145 @@
+// Package cache assembles the parts of the cache that do not depend on a
+// lookup's key and value types. Each part is a package below this one, and
+// docs/architecture.md shows how a read and a write pass through them.
+package cache
+
+import (
+	"github.com/bradfitz/gomemcache/memcache"
+	"github.com/redis/go-redis/v9"
+
+	"github.com/ginshield/ginshield/internal/background"
+	"github.com/ginshield/ginshield/internal/cache/bloom"
+	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/store"
+	"github.com/ginshield/ginshield/internal/redisconn"
+	"github.com/ginshield/ginshield/internal/redisconn/breaker"
+)
+
+// Config says where a cache lives: in Memcached if there is one, else in Redis,
+// else in process.
+type Config struct {
+	redisconn.Config
+	Redis     redis.UniversalClient
+	Memcached *memcache.Client
+	MaxBytes  int64 // of the store in process
+}
+
+// Coordinator connects the parts to each other, and starts and stops them. It
+// is safe for concurrent use.
+type Coordinator struct {
+	Store       store.Store
+	Invalidator *invalidate.Invalidator
+	Heartbeat   *cluster.Heartbeat
+	Feed        *Feed
+	Tasks       *background.Group
+	// Versions is what near caches check in place of the store's version keys.
+	Versions invalidate.LocalVersions
+
+	servers breaker.Group
+	redis   *redisconn.Conn // nil without Redis
+	memory  *store.Memory   // nil unless it is the Store
+	filters bloom.Registry
+}
+
+// New starts a cache. It succeeds while its servers are down.
+func New(cfg Config) (*Coordinator, error) {
+	c := &Coordinator{Tasks: background.NewGroup()}
+	if err := c.connect(cfg); err != nil {
+		return nil, err
+	}
+	c.Feed = newFeed(c.redis, cfg.Memcached == nil, c.apply)
+	c.Invalidator = invalidate.New(invalidate.Config{
+		Store:     c.Store,
+		Prefix:    cfg.Prefix,
+		Publish:   c.Feed.publish,
+		Apply:     c.apply,
+		OnPending: func() { c.Heartbeat.Wake() },
+		Tasks:     c.Tasks,
+	})
+	c.Heartbeat = cluster.NewHeartbeat(cluster.Config{
+		Redis:       c.redis,
+		Servers:     c.servers,
+		Invalidator: c.Invalidator,
+		WakePeers:   func() error { return c.Feed.publish(invalidate.Event{Kind: invalidate.WantHeartbeat}) },
+		Tasks:       c.Tasks,
+		Logger:      cfg.Logger,
+	})
+	c.Feed.follow(c.Tasks)
+	c.Heartbeat.Start()
+	return c, nil
+}
+
+func (c *Coordinator) connect(cfg Config) (err error) {
+	if !redisconn.IsNil(cfg.Redis) {
+		if c.redis, err = redisconn.New(cfg.Redis, cfg.Config, "cacheaside"); err != nil {
+			return err
+		}
+		c.Store, c.servers = store.Redis{Conn: c.redis}, append(c.servers, c.redis.Breaker)
+	}
+	if cfg.Memcached != nil {
+		memcached := store.NewMemcached(cfg.Memcached, cfg.Config)
+		c.Store, c.servers = memcached, append(c.servers, memcached.Breaker)
+	}
+	if c.Store == nil {
+		c.memory = store.NewMemory(cfg.MaxBytes)
+		c.Store = c.memory
+	}
+	return nil
+}
+
+// apply passes an event, from the feed or from this instance, to the part that it concerns.
+func (c *Coordinator) apply(e invalidate.Event) {
+	switch e.Kind {
+	case invalidate.Changed:
+		for _, name := range e.Words {
+			c.Versions.Of(name).Add(1)
+		}
+	case invalidate.Added:
+		c.filters.Each(e.Scope, func(f *bloom.Filter) { f.Add(e.Words) })
+	case invalidate.Lost:
+		c.filters.Each(e.Scope, (*bloom.Filter).Reset)
+	case invalidate.Flushed:
+		c.Versions.Of(invalidate.Epoch).Add(1)
+		c.filters.Each("", (*bloom.Filter).Reset)
+	case invalidate.WantSnapshot:
+		c.filters.Each(e.Scope, (*bloom.Filter).Want)
+	case invalidate.WantHeartbeat:
+		c.Heartbeat.Wake()
+	}
+}
+
+// Filter starts the filter for a scope, or returns the one that has the same
+// cfg.Key. It fills in cfg's Ready, Locks and Shared.
+func (c *Coordinator) Filter(scope string, d *cluster.Declaration, cfg bloom.Config) *bloom.Filter {
+	cfg.Ready = func() bool { return d.Ready() && c.Heartbeat.Trusted() }
+	cfg.Locks = c.Store
+	if c.redis != nil {
+		cfg.Locks, cfg.Shared = store.Redis{Conn: c.redis}, c.Feed.share(scope, c.Heartbeat.HasPeers)
+	}
+	f, isNew := c.filters.Add(scope, cfg)
+	if isNew {
+		c.Tasks.Go(func() { f.Run(c.Tasks.Context()) })
+	}
+	return f
+}
+
+// Connected reports whether every server answers.
+func (c *Coordinator) Connected() bool {
+	_, up := c.servers.Health()
+	return up
+}
+
+// MemcachedAlone reports whether instances share a store but have no feed.
+func (c *Coordinator) MemcachedAlone() bool { return c.memory == nil && c.redis == nil }
+
+// Close stops every goroutine, and leaves the clients open.
+func (c *Coordinator) Close() {
+	c.Tasks.Stop()
+	c.Heartbeat.Leave(c.Invalidator.CommitsInProgress())
+	c.servers.Close()
+	c.Tasks.Wait()
+	if c.memory != nil {
+		c.memory.Close()
+	}
+}

@@ -1,0 +1,81 @@
+// Package entry is what the cache stores for one key: a value or a null marker,
+// its times, and the version snapshot under which it was loaded.
+package entry
+
+import (
+	"encoding/binary"
+	"errors"
+
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/sealed"
+)
+
+// Entry is a value, or a null marker, which says that there is no such row.
+//
+// Stored, it is sealed and reads: a byte of flags, two 8-byte times, the 2-byte
+// length of the snapshot, the snapshot, and the encoded value.
+type Entry struct {
+	Null      bool
+	Endless   bool  // filled under a Lifetime that is Endless
+	RefreshAt int64 // Unix milliseconds, like ExpiresAt
+	ExpiresAt int64
+	Logged    int // the length of the invalidate.RowLog before the load; set by Open
+	Value     string
+}
+
+const (
+	flagNull = 1 << iota
+	flagEndless
+
+	headerLen = 1 + 8 + 8 + 2
+)
+
+// ErrOutdated says that there is no entry to serve, though nothing is wrong.
+var ErrOutdated = errors.New("the entry is missing, invalidated or expired")
+
+// Seal returns the stored form of an entry that was loaded under the snapshot.
+func (e Entry) Seal(key string, s invalidate.Snapshot) string {
+	var flags byte
+	if e.Null {
+		flags |= flagNull
+	}
+	if e.Endless {
+		flags |= flagEndless
+	}
+	snapshot := s.String()
+	b := append(sealed.Start(headerLen+len(snapshot)+len(e.Value)), flags)
+	b = binary.LittleEndian.AppendUint64(b, uint64(e.RefreshAt))
+	b = binary.LittleEndian.AppendUint64(b, uint64(e.ExpiresAt))
+	b = binary.LittleEndian.AppendUint16(b, uint16(len(snapshot)))
+	return sealed.Seal(key, append(append(b, snapshot...), e.Value...))
+}
+
+// Open returns the entry if it has the snapshot's versions and has not expired.
+// Its error is ErrOutdated or sealed.ErrCorrupt. If the entry's Logged is less
+// than the snapshot's, the caller must check the rest of the log.
+func Open(key, stored string, s invalidate.Snapshot, now int64) (Entry, error) {
+	if stored == "" {
+		return Entry{}, ErrOutdated
+	}
+	body, err := sealed.Open(key, stored)
+	if err != nil || len(body) < headerLen {
+		return Entry{}, sealed.ErrCorrupt
+	}
+	header := []byte(body[:headerLen])
+	valueAt := headerLen + int(binary.LittleEndian.Uint16(header[17:]))
+	if valueAt > len(body) {
+		return Entry{}, sealed.ErrCorrupt
+	}
+	e := Entry{
+		Null:      header[0]&flagNull != 0,
+		Endless:   header[0]&flagEndless != 0,
+		RefreshAt: int64(binary.LittleEndian.Uint64(header[1:])),
+		ExpiresAt: int64(binary.LittleEndian.Uint64(header[9:])),
+		Value:     body[valueAt:],
+	}
+	var current bool
+	if e.Logged, current = s.Matches(body[headerLen:valueAt]); !current || now >= e.ExpiresAt {
+		return Entry{}, ErrOutdated
+	}
+	return e, nil
+}

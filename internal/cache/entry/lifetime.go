@@ -1,0 +1,55 @@
+package entry
+
+import (
+	"math/rand/v2"
+	"time"
+)
+
+// forever stays under the 30 days that memcached takes as a duration.
+const forever = 29 * 24 * time.Hour
+
+// Lifetime says how an entry ages. It is fresh until its TTL, then stale until
+// its HardTTL, and then gone. Stale never means invalidated.
+type Lifetime struct {
+	TTL, HardTTL, NullTTL time.Duration
+	// Jitter is the largest share by which those are cut at random, so that
+	// entries filled together do not expire together.
+	Jitter float64
+	// ServesStale lets a stale entry be served while it is reloaded.
+	ServesStale bool
+	// KeepsOnError keeps a stale entry when its reload fails.
+	KeepsOnError bool
+	// Endless entries have no HardTTL.
+	Endless bool
+}
+
+// Date gives a new entry its times.
+func (l *Lifetime) Date(e Entry, now int64) Entry {
+	soft, hard := l.TTL, l.HardTTL
+	if e.Null {
+		soft, hard = l.NullTTL, l.NullTTL
+	}
+	share := 1 - l.Jitter*rand.Float64()
+	after := func(d time.Duration) int64 { return now + max(int64(float64(d.Milliseconds())*share), 1) }
+	e.RefreshAt, e.ExpiresAt = after(soft), after(hard)
+	if e.Endless = l.Endless && !e.Null; e.Endless {
+		e.ExpiresAt = now + max(forever, soft).Milliseconds()
+	}
+	return e
+}
+
+// Servable reports whether an entry that has not expired may be given to a reader.
+func (l *Lifetime) Servable(e Entry, now int64) bool { return now < e.RefreshAt || l.ServesStale }
+
+// Due reports whether an entry should be reloaded. A hot key's is due with a
+// fifth of its TTL to spare, and that of a key that has just been pinned at once.
+func (l *Lifetime) Due(e Entry, hot bool, now int64) bool {
+	switch {
+	case e.Null:
+	case l.Endless && !e.Endless:
+		return true
+	case hot:
+		now += int64(float64(l.TTL.Milliseconds()) * (1 - l.Jitter) / 5)
+	}
+	return now >= e.RefreshAt
+}

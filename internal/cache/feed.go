@@ -1,0 +1,126 @@
+package cache
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/ginshield/ginshield/internal/background"
+	"github.com/ginshield/ginshield/internal/cache/bloom"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/redisconn"
+	"github.com/ginshield/ginshield/internal/redisconn/stream"
+)
+
+const (
+	// NearLag is how far behind other instances' writes a near cache may be.
+	NearLag = time.Second
+	// followerWait is how long a reader waits for the feed before its filter says "maybe".
+	followerWait = 20 * time.Millisecond
+)
+
+// Feed carries events between instances, and says how current this one is.
+//
+// Events arrive a moment after they are published, so a filter alone could hide a row:
+//
+//  1. Instance A inserts key K, announces it, and returns.
+//  2. A reader on B asks for K before the announcement has reached B.
+//  3. B's filter says that K is absent.
+//
+// So a reader whose key is absent fetches the head of the feed along with its
+// entry, and believes the filter only once the events up to there are applied.
+//
+// Without Redis there is no other instance to hear from, and a Feed is always current.
+type Feed struct {
+	conn     *redisconn.Conn // nil without Redis, like the next two
+	stream   *stream.Feed
+	follower *stream.Follower
+	headKey  string
+}
+
+func newFeed(conn *redisconn.Conn, holdsEntries bool, apply func(invalidate.Event)) *Feed {
+	if conn == nil {
+		return &Feed{}
+	}
+	f := &Feed{conn: conn, stream: stream.New(conn, conn.Prefix+":{cache}")}
+	if holdsEntries {
+		f.headKey = f.stream.HeadKey()
+	}
+	onMessage := func(message string) {
+		for e := range invalidate.DecodeEvents(message) {
+			apply(e)
+		}
+	}
+	onGap := func() error { // any event may have been missed
+		apply(invalidate.Event{Kind: invalidate.Flushed})
+		apply(invalidate.Event{Kind: invalidate.WantHeartbeat})
+		return nil
+	}
+	f.follower = f.stream.Follow(onMessage, onGap)
+	return f
+}
+
+func (f *Feed) follow(tasks *background.Group) {
+	if f.conn != nil {
+		tasks.Go(func() { f.follower.Run(tasks.Context()) })
+	}
+}
+
+func (f *Feed) publish(events ...invalidate.Event) error {
+	if f.conn == nil {
+		return nil
+	}
+	return f.stream.Publish(invalidate.EncodeEvents(events...)...)
+}
+
+// HeadKey returns the key of the feed's head if it can be read along with
+// entries, and otherwise "".
+func (f *Feed) HeadKey() string { return f.headKey }
+
+// CaughtUp reports whether the filters have every key that was announced before
+// the caller's read of the store. Head is the value of HeadKey in that read.
+func (f *Feed) CaughtUp(head string) bool {
+	return f.conn == nil || f.await(stream.ID(head), min(followerWait, f.conn.Budget/5))
+}
+
+// NearCacheFresh reports whether every event published more than NearLag before now is applied.
+func (f *Feed) NearCacheFresh(now time.Time) bool {
+	return f.conn == nil || now.Sub(f.follower.AsOf()) < NearLag
+}
+
+// await waits for the follower to reach head, or the present head if that is empty.
+func (f *Feed) await(head stream.ID, patience time.Duration) bool {
+	if head == "" {
+		head, _ = f.stream.Head() // empty again on an error
+	}
+	return head != "" && f.follower.Await(head, patience)
+}
+
+// share gives the filter of a scope what it needs to exchange snapshots.
+func (f *Feed) share(scope string, hasPeers func() bool) *bloom.Shared {
+	return &bloom.Shared{
+		Conn:     f.conn,
+		Position: f.follower.Position,
+		CaughtUp: func() bool { return f.await("", time.Second) },
+		AskPeers: func() bool {
+			return hasPeers() && f.publish(invalidate.Event{Kind: invalidate.WantSnapshot, Scope: scope}) == nil
+		},
+		Replay: func(ctx context.Context, from stream.ID, add func([]string)) error {
+			return f.replayKeys(ctx, scope, from, add)
+		},
+	}
+}
+
+func (f *Feed) replayKeys(ctx context.Context, scope string, from stream.ID, add func([]string)) error {
+	var reset error
+	err := f.stream.Replay(ctx, from, func(message string) {
+		for e := range invalidate.DecodeEvents(message) {
+			if e.Kind == invalidate.Added && e.Scope == scope {
+				add(e.Words)
+			} else if e.Kind == invalidate.Flushed || e.Kind == invalidate.Lost && e.Scope == scope {
+				reset = stream.ErrGap
+			}
+		}
+	})
+	return errors.Join(err, reset)
+}

@@ -1,0 +1,287 @@
+// Package load takes a miss to the database, and its result into the store. It
+// keeps that traffic small in four ways, each a type of its own:
+//
+//   - Callers on one instance share a key's load: flights.go.
+//   - Keys that wait go out as one query: batch.go.
+//   - An instance runs a bounded number of loads at once: slots.go.
+//   - Of all instances, one loads a key while the others wait: lock.go.
+//
+// This file runs them in order, and fill.go stores the result. All four only
+// save work. What keeps a stale row out of the cache is the version snapshot;
+// see package invalidate.
+package load
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"runtime/debug"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/ginshield/ginshield/internal/background"
+	"github.com/ginshield/ginshield/internal/cache/entry"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/store"
+)
+
+// These reach users as they are, so they carry the public package's name.
+var (
+	// ErrOverloaded says that a load was given up before the database was asked.
+	ErrOverloaded = errors.New("cacheaside: too many loads are waiting")
+	// ErrClosed says that the cache has been closed.
+	ErrClosed = errors.New("cacheaside: the cache is closed")
+)
+
+// Env is what the loaders of one cache share.
+type Env struct {
+	Store   store.Store
+	Trusted func() bool // whether the Store may be believed
+	Slots   *Slots
+	Tasks   *background.Group
+	Logger  *slog.Logger
+
+	LoadWait, LoadTimeout, LockTTL time.Duration
+	MaxValueBytes                  int
+}
+
+// Source is the lookup that a Loader works for.
+type Source[K comparable] struct {
+	Name string
+	// Query asks the database for at most MaxBatch keys, and returns a result for each.
+	Query    func(ctx context.Context, keys []K) []Result
+	MaxBatch int
+	// Decodes reports whether a stored value is one of the lookup's type.
+	Decodes func(value string) bool
+	// SharedVersions is the keys of the versions that every entry depends on.
+	SharedVersions []string
+	// Caching reports whether results may be stored now.
+	Caching func() bool
+	Counts  *Counts
+}
+
+// Result is what the database says of one key.
+type Result struct {
+	Value string // encoded
+	Null  bool   // there is no such row
+	Err   error
+	// Uncacheable marks a row that a writer would not invalidate under this key.
+	Uncacheable bool
+}
+
+// Counts is a lookup's figures.
+type Counts struct{ Loads, Errors, Panics, Shed, Oversized atomic.Int64 }
+
+// Caller is whom a load is for.
+type Caller struct {
+	// Tenant keeps batches apart: one query serves one tenant.
+	Tenant string
+	// Context adds to a load's context what it may know of the caller.
+	Context func(context.Context) context.Context
+	// Nested is true if the caller is itself a load, and so holds a slot.
+	Nested bool
+}
+
+// Request is one key that a reader found missing, or due for a reload.
+type Request[K comparable] struct {
+	Key                  K
+	EntryKey, VersionKey string              // in the store
+	Seen                 invalidate.Snapshot // what the reader saw there
+	Lifetime             *entry.Lifetime
+	// Replaces is the RefreshAt of the entry that is due, if there is one.
+	Replaces int64
+	// Optional is true if the reader has its answer, and only starts a reload.
+	Optional bool
+}
+
+// Loader loads the keys of one lookup. It is safe for concurrent use.
+type Loader[K comparable] struct {
+	env     *Env
+	source  Source[K]
+	flights *flights[K]
+	filler  filler[K]
+}
+
+// New returns a Loader for a lookup.
+func New[K comparable](env *Env, source Source[K]) *Loader[K] {
+	l := &Loader[K]{env: env, source: source, filler: filler[K]{env, source.SharedVersions}}
+	l.flights = newFlights(source.MaxBatch, func(b *batch[K]) { env.Tasks.Go(func() { l.run(b) }) })
+	return l
+}
+
+// Load returns the flight that will answer each request. It is nil for an
+// Optional one whose reload is in hand already, or must wait.
+func (l *Loader[K]) Load(caller Caller, requests []Request[K]) []*Flight[K] {
+	if !caller.Nested {
+		joined, shed := l.flights.join(caller, requests)
+		l.source.Counts.Shed.Add(int64(shed))
+		return joined
+	}
+	// A nested load runs at once, on its caller's slot. If it joined a flight that
+	// waits for a slot it could deadlock. The lock still makes it one load.
+	own := make([]*Flight[K], len(requests))
+	for i, request := range requests {
+		own[i] = newFlight(caller, request)
+	}
+	for part := range slices.Chunk(own, l.source.MaxBatch) {
+		l.run(&batch[K]{caller: caller, flights: part})
+	}
+	return own
+}
+
+// run sees a batch through to its results. A lock is taken only with a slot in
+// hand, and whoever waits for a lock has given its slot back. So the holder of a
+// lock never waits for a slot behind those who wait for it.
+func (l *Loader[K]) run(b *batch[K]) {
+	deadline := time.Now().Add(l.env.LoadWait + l.env.LoadTimeout + l.env.LockTTL)
+	releaseSlot, err := l.takeSlot(b.caller)
+	pending := l.flights.start(b) // keys that came during that wait have joined the batch
+	for err == nil {
+		pending = l.attempt(b.caller, pending, releaseSlot)
+		if pending, err = l.awaitOthers(pending, deadline); err != nil || len(pending) == 0 {
+			break
+		}
+		releaseSlot, err = l.takeSlot(b.caller) // a lock came free without a result
+	}
+	for _, f := range pending {
+		if f.Err = err; errors.Is(err, ErrOverloaded) {
+			l.source.Counts.Shed.Add(1)
+		}
+	}
+	l.flights.complete(pending...)
+}
+
+func (l *Loader[K]) takeSlot(caller Caller) (release func(), err error) {
+	if caller.Nested {
+		return func() {}, nil
+	}
+	return l.env.Slots.acquire(l.env.Tasks.Context(), l.env.LoadWait)
+}
+
+// attempt completes the flights that it can, and returns those that another
+// instance is loading.
+func (l *Loader[K]) attempt(caller Caller, flights []*Flight[K], releaseSlot func()) (elsewhere []*Flight[K]) {
+	defer releaseSlot()
+
+	// The version snapshot comes first, so that any write from here on voids the fill.
+	l.filler.takeSnapshots(flights, l.source.Caching())
+	flights = l.flights.regroup(flights)
+
+	// The lock, and then a second check: the last holder may have just filled the entry.
+	locks := newLocks[K](l.env)
+	stored := locks.acquire(flights)
+	var answered, mine []*Flight[K]
+	for i, f := range flights {
+		e, usable := l.usable(f, stored[i])
+		switch {
+		case usable && (!f.locked || !f.wantsReload(e)):
+			f.Entry, f.Stored = e, true
+			answered = append(answered, f)
+		case f.locked || !f.snapshot.Cacheable():
+			mine = append(mine, f)
+		default:
+			elsewhere = append(elsewhere, f)
+		}
+	}
+	locks.release(answered, nil)
+	l.flights.complete(answered...)
+	if len(mine) == 0 {
+		return elsewhere
+	}
+
+	// The database, and the fill.
+	stopRenewal := locks.renew(mine)
+	l.query(caller, mine, stopRenewal)
+	releaseSlot()
+	fills := l.filler.fills(mine)
+	stopRenewal()
+	locks.release(mine, fills)
+	l.flights.complete(mine...)
+	return elsewhere
+}
+
+// usable returns a stored entry if the flight's callers may be given it.
+func (l *Loader[K]) usable(f *Flight[K], stored string) (entry.Entry, bool) {
+	now := time.Now().UnixMilli()
+	e, err := entry.Open(f.request.EntryKey, stored, f.snapshot, now)
+	return e, err == nil && e.Logged >= f.snapshot.Logged && f.request.Lifetime.Servable(e, now) && (e.Null || l.source.Decodes(e.Value))
+}
+
+// query asks the database, and sets each flight's entry or error. It calls
+// timedOut if the query outlasts its context.
+func (l *Loader[K]) query(caller Caller, flights []*Flight[K], timedOut func()) {
+	ctx, cancel := context.WithTimeout(caller.Context(l.env.Tasks.Context()), l.env.LoadTimeout)
+	defer cancel()
+	defer context.AfterFunc(ctx, timedOut)()
+
+	keys := make([]K, len(flights))
+	for i, f := range flights {
+		keys[i] = f.request.Key
+	}
+	l.source.Counts.Loads.Add(1)
+	results := l.queryOrRecover(ctx, keys)
+	if slices.ContainsFunc(results, func(r Result) bool { return r.Err != nil }) {
+		l.source.Counts.Errors.Add(1)
+	}
+	now := time.Now().UnixMilli()
+	for i, f := range flights {
+		result := results[i]
+		if result.Err != nil {
+			f.Err = fmt.Errorf("cacheaside: load %s: %w", l.source.Name, result.Err)
+			continue
+		}
+		f.Entry = f.request.Lifetime.Date(entry.Entry{Null: result.Null, Value: result.Value}, now)
+		if len(result.Value) > l.env.MaxValueBytes {
+			l.source.Counts.Oversized.Add(1)
+		} else {
+			f.cacheable = f.locked && !result.Uncacheable
+		}
+	}
+}
+
+func (l *Loader[K]) queryOrRecover(ctx context.Context, keys []K) (results []Result) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			if l.source.Counts.Panics.Add(1) == 1 {
+				l.env.Logger.Error("ginshield: a loader panicked", "lookup", l.source.Name, "panic", cause, "stack", string(debug.Stack()))
+			}
+			results = slices.Repeat([]Result{{Err: fmt.Errorf("the loader panicked: %v", cause)}}, len(keys))
+		}
+	}()
+	return l.source.Query(ctx, keys)
+}
+
+// awaitOthers polls for other instances' loads, until all are complete or a
+// lock is free, and returns the flights that are left. The pause is a twentieth
+// of the wait so far, so that it adds little to a short load and asks little
+// during a long one.
+func (l *Loader[K]) awaitOthers(flights []*Flight[K], deadline time.Time) ([]*Flight[K], error) {
+	for began, free := time.Now(), false; len(flights) > 0 && !free; {
+		if !l.env.Tasks.Sleep(min(max(time.Since(began)/20, time.Millisecond), longestPoll)) {
+			return flights, ErrClosed
+		}
+		if time.Now().After(deadline) {
+			return flights, ErrOverloaded
+		}
+		states, ok := pollLocks(l.env, flights)
+		if !ok {
+			break
+		}
+		var waiting []*Flight[K]
+		for i, f := range flights {
+			var handedOver bool
+			if f.Entry, f.Stored = l.usable(f, states[i].entry); !f.Stored {
+				f.Entry, handedOver = l.usable(f, states[i].lock)
+			}
+			if f.Stored || handedOver {
+				l.flights.complete(f)
+			} else {
+				waiting, free = append(waiting, f), free || states[i].lock == ""
+			}
+		}
+		flights = waiting
+	}
+	return flights, nil
+}

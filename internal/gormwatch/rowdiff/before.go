@@ -1,0 +1,101 @@
+package rowdiff
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// readOld reads the rows that the statement is about to change, where the lock
+// that keeps them as they are is exactly the one that the statement would take
+// first. Taking it a moment earlier then makes no difference to anyone.
+func (d *Diff) readOld(ctx context.Context) error {
+	switch d.dialect {
+	case sqlscan.SQLite:
+		return d.readOldUnderWriteLock(ctx)
+	case sqlscan.MySQL:
+		return d.readOldByUniqueKey(ctx)
+	}
+	// PostgreSQL chooses the strength of a row's lock by which values turn out to change.
+	return nil
+}
+
+// readOldUnderWriteLock is for SQLite, which has one lock for all writers.
+func (d *Diff) readOldUnderWriteLock(ctx context.Context) error {
+	f, ok := d.rowsAboutToChange()
+	if !ok {
+		return nil
+	}
+	// A transaction that has read fails at once when it meets another writer, where
+	// one that starts by writing waits. So take the write lock first.
+	column := d.stmt.Quote(d.table.Columns[0].Name)
+	if _, err := d.tx.Conn.ExecContext(ctx, "UPDATE "+d.plain.TableSQL+" SET "+column+" = "+column+" WHERE 0"); err != nil {
+		if strings.Contains(err.Error(), "locked") {
+			return err
+		}
+		return nil
+	}
+	if rows, err := d.tx.query(ctx, d.selectSQL(f, invalidate.MaxKeys), f.args...); err == nil && len(rows) <= invalidate.MaxKeys {
+		d.old.add(d.table.Columns, rows)
+	}
+	return nil
+}
+
+func (d *Diff) rowsAboutToChange() (finder, bool) {
+	switch {
+	case d.inserts():
+		if !slices.ContainsFunc(d.table.Columns, d.overwrites) {
+			return finder{}, false
+		}
+		return d.conflictingOn(d.plain.Target, d.allInserted())
+	case !d.NeedsRows():
+		return finder{}, false
+	case d.plain.Where.Repeatable():
+		where, args := d.plain.Where.SQL()
+		return finder{where: where, args: args}, true
+	}
+	return d.byKeptKey()
+}
+
+// readOldByUniqueKey is for MySQL. When the condition gives a unique key one
+// value, a locking select and the statement both go straight to that one row.
+// With several values, or any other condition, their plans may differ.
+func (d *Diff) readOldByUniqueKey(ctx context.Context) error {
+	if d.inserts() || !d.NeedsRows() || d.readBackTellsAll() || !d.plain.Where.Repeatable() ||
+		!slices.ContainsFunc(d.table.Columns, d.pinsOneRow) {
+		return nil
+	}
+	where, args := d.plain.Where.SQL()
+	rows, err := d.tx.query(ctx, d.selectSQL(finder{where: where}, 1)+" FOR UPDATE", args...)
+	if err != nil && !mysqlRefusedText(err) {
+		return err // after a deadlock the transaction is gone, and the statement would run outside it
+	}
+	if len(rows) == 1 { // with no row to lock, another transaction may yet insert one
+		d.old.add(d.table.Columns, rows)
+	}
+	return nil
+}
+
+func (d *Diff) pinsOneRow(c cluster.Column) bool {
+	if values, ok := d.bound(c); !ok || len(values) != 1 || !c.Keyed {
+		return false
+	}
+	// Under a tenant, a cached column may be only a part of its unique index.
+	return c.Primary || slices.ContainsFunc(d.tx.uniqueIndexes(d.plain), func(ix uniqueIndex) bool {
+		return !ix.partial && slices.Equal(ix.columns, []string{c.Lower()})
+	})
+}
+
+// oldCovers checks the rows that were read against the statement's own count.
+func (d *Diff) oldCovers(n count) bool {
+	for _, values := range d.old {
+		if int64(len(values)) < n.atLeast {
+			return false
+		}
+	}
+	return true
+}

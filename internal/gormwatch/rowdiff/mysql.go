@@ -1,0 +1,88 @@
+package rowdiff
+
+import (
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// The questions that only MySQL and MariaDB need asked. None reads a table's
+// rows, so none takes a row lock or fixes the transaction's snapshot.
+
+type mysqlSettings struct {
+	mariaDB      bool
+	serializable bool // by default
+}
+
+// mysqlSettings asks once. If that fails, it assumes what allows least.
+func (tx Tx) mysqlSettings() mysqlSettings {
+	if known := tx.mysql.Load(); known != nil {
+		return *known
+	}
+	rows, ok := tx.try("SHOW VARIABLES WHERE Variable_name IN ('version', 'tx_isolation', 'transaction_isolation')")
+	if !ok {
+		return mysqlSettings{serializable: true}
+	}
+	var s mysqlSettings
+	for _, row := range rows {
+		value := textOf(row[1])
+		s.mariaDB, s.serializable = s.mariaDB || strings.Contains(value, "MariaDB"), s.serializable || value == "SERIALIZABLE"
+	}
+	tx.mysql.Store(&s)
+	return s
+}
+
+// mysqlRefusedText recognises the errors for an unknown column, syntax and
+// missing rights. They come before anything runs, and leave the transaction open.
+func mysqlRefusedText(err error) bool {
+	return slices.ContainsFunc([]string{"Error 1054", "Error 1064", "Error 1142", "Error 1143"}, func(code string) bool {
+		return strings.Contains(err.Error(), code)
+	})
+}
+
+// idStep returns the distance between the ids of one INSERT.
+func (tx Tx) idStep() (int64, bool) {
+	rows, ok := tx.try("SELECT @@auto_increment_increment")
+	if !ok {
+		return 0, false
+	}
+	step, err := strconv.ParseInt(textOf(rows[0][0]), 10, 64)
+	return step, err == nil
+}
+
+type uniqueIndex struct {
+	columns []string
+	// partial is true if it also holds a prefix or an expression, which are left out of columns.
+	partial bool
+}
+
+// uniqueIndexes returns a table's, or nothing if they are not known.
+func (tx Tx) uniqueIndexes(plain *sqlscan.Plain) []uniqueIndex {
+	const keyName, columnName, subPart = 2, 4, 7
+	rows, _ := tx.try("SHOW INDEX FROM " + plain.TableSQL + " WHERE Non_unique = 0")
+	byName := map[string]uniqueIndex{}
+	for _, row := range rows {
+		index := byName[textOf(row[keyName])]
+		if row[columnName] == nil || row[subPart] != nil {
+			index.partial = true
+		} else {
+			index.columns = append(index.columns, strings.ToLower(textOf(row[columnName])))
+		}
+		byName[textOf(row[keyName])] = index
+	}
+	return slices.Collect(maps.Values(byName))
+}
+
+// mayChangeByThemselves reports whether an update can change one of these
+// columns without assigning it: a generated one, or one with ON UPDATE.
+func (tx Tx) mayChangeByThemselves(plain *sqlscan.Plain, columns []string) bool {
+	const field, extra = 0, 5
+	rows, ok := tx.try("SHOW COLUMNS FROM " + plain.TableSQL)
+	return !ok || slices.ContainsFunc(rows, func(row []any) bool {
+		how := strings.ToLower(textOf(row[extra]))
+		return slices.Contains(columns, strings.ToLower(textOf(row[field]))) && (strings.Contains(how, " generated") || strings.Contains(how, "on update"))
+	})
+}

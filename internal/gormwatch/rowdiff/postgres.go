@@ -1,0 +1,53 @@
+package rowdiff
+
+import (
+	"context"
+	"errors"
+	"slices"
+)
+
+// postgresNotSerializable makes a select read nothing in a serializable
+// transaction, where a read takes predicate locks that can fail a commit.
+const postgresNotSerializable = "current_setting('transaction_isolation') <> 'serializable'"
+
+// postgresRedirectsSQL finds a row if a table has a rule, or a trigger that runs
+// BEFORE (2) or INSTEAD OF (64) a write.
+const postgresRedirectsSQL = `SELECT 1 FROM pg_class c WHERE c.oid = to_regclass($1) AND
+	(c.relhasrules OR EXISTS (SELECT 1 FROM pg_trigger t WHERE t.tgrelid = c.oid AND t.tgtype & 66 <> 0))`
+
+// inSavepoint runs work so that its failure does not abort the transaction, as
+// any error does in PostgreSQL. Work must not write or lock a row: then the
+// savepoint costs no transaction id. An error that undo declines is returned,
+// and leaves the transaction aborted.
+func (tx Tx) inSavepoint(ctx context.Context, work func() error, undo func(error) bool) (succeeded bool, err error) {
+	if _, err := tx.Conn.ExecContext(ctx, "SAVEPOINT ginshield"); err != nil {
+		return false, err
+	}
+	failure := work()
+	if failure != nil {
+		if !undo(failure) {
+			return false, failure
+		}
+		if _, err := tx.Conn.ExecContext(ctx, "ROLLBACK TO SAVEPOINT ginshield"); err != nil {
+			return false, failure
+		}
+	}
+	_, err = tx.Conn.ExecContext(ctx, "RELEASE SAVEPOINT ginshield")
+	return failure == nil && err == nil, err
+}
+
+// postgresAccepts reports whether a statement is valid and permitted, without
+// running it. EXPLAIN takes the statement's own table locks, and so no migration
+// can come between the two. If it fails while it waits for those, that is the
+// statement's error, which must not be waited for a second time.
+func (tx Tx) postgresAccepts(ctx context.Context, query string, args []any) (bool, error) {
+	explain := func() error {
+		_, err := tx.Conn.ExecContext(ctx, "EXPLAIN (COSTS OFF) "+query, args...)
+		return err
+	}
+	return tx.inSavepoint(ctx, explain, func(err error) bool {
+		const lockTimeout, cancelled, deadlock = "55P03", "57014", "40P01"
+		var state interface{ SQLState() string }
+		return !errors.As(err, &state) || !slices.Contains([]string{lockTimeout, cancelled, deadlock}, state.SQLState())
+	})
+}

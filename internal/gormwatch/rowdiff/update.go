@@ -1,0 +1,116 @@
+package rowdiff
+
+import (
+	"slices"
+
+	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// bound returns the values to which the condition confines a column, if it does.
+func (d *Diff) bound(c cluster.Column) (values []sqlscan.Value, ok bool) {
+	if values, ok = d.plain.Where.Bound(c.Lower()); ok {
+		_, ok = givenTexts(c, values...)
+	}
+	return values, ok
+}
+
+func (d *Diff) assigns(c cluster.Column) bool {
+	_, assigned := d.plain.Set[c.Lower()]
+	return assigned
+}
+
+// lacksOld reports whether the SQL leaves open under which keys the rows were cached.
+func (d *Diff) lacksOld(c cluster.Column) bool {
+	_, bound := d.bound(c)
+	return c.Keyed && !bound
+}
+
+// lacksNew reports whether the statement gives a column values that it does not show.
+func (d *Diff) lacksNew(c cluster.Column) bool {
+	_, given := givenTexts(c, d.plain.Set[c.Lower()])
+	return d.assigns(c) && !given
+}
+
+// losesOld reports whether a column's old values are needed, and are gone once
+// the statement has run, so that no read-back can tell them.
+func (d *Diff) losesOld(c cluster.Column) bool {
+	return d.lacksOld(c) && (d.plain.Verb == sqlscan.Delete || d.assigns(c))
+}
+
+// readBackTellsAll reports whether a read-back by key is all that is needed. It
+// is preferred, since it leaves the statement and its locks exactly as they are.
+func (d *Diff) readBackTellsAll() bool {
+	_, byKey := d.byKeptKey()
+	return byKey && !slices.ContainsFunc(d.table.Columns, d.losesOld) && d.tx.canReadBack()
+}
+
+func (d *Diff) recordUpdateOrDelete(n count) {
+	if !d.oldCovers(n) {
+		clear(d.old)
+	}
+	var kept, written []cluster.Column // to be read back
+	for _, c := range d.table.Columns {
+		old, oldKnown := d.old.texts(c)
+		if values, ok := d.bound(c); ok {
+			bound, _ := givenTexts(c, values...)
+			d.set.Changed(d.table, c, bound...)
+		} else if oldKnown {
+			d.set.Changed(d.table, c, old...)
+		} else if d.losesOld(c) {
+			d.set.ChangedUnknown(d.table, c)
+		} else if c.Keyed {
+			kept = append(kept, c)
+		}
+		if !d.assigns(c) {
+			continue
+		}
+		fresh, known := givenTexts(c, d.plain.Set[c.Lower()])
+		if !known {
+			fresh, known = d.new.texts(c)
+		}
+		// Save assigns every column, most often the value that it has.
+		if unchanged := len(old) == 1 && slices.Equal(fresh, old); known && !unchanged {
+			d.set.Added(d.table, c, fresh...)
+		} else if !known {
+			written = append(written, c)
+		}
+	}
+	if len(kept)+len(written) > 0 {
+		d.readBack(ReadBack{changed: kept, added: written, finders: d.updatedRows(), atLeast: n.atLeast})
+	}
+}
+
+// updatedRows returns a way to find the rows again after the update, or none.
+func (d *Diff) updatedRows() []finder {
+	if f, ok := d.byKeptKey(); ok {
+		return []finder{f}
+	}
+	// Elsewhere the rows of a condition are learnt before, or from RETURNING.
+	if d.tx == nil || d.dialect != sqlscan.MySQL {
+		return nil
+	}
+	still, ok := d.plain.Where.AfterUpdate(d.plain.Set)
+	if !ok || d.tx.mayChangeByThemselves(d.plain, still.Columns()) {
+		return nil
+	}
+	where, args := still.SQL()
+	return []finder{{where: where, args: args, columns: still.Columns()}}
+}
+
+// byKeptKey finds the statement's rows by a key column that it does not assign,
+// and whose values are known.
+func (d *Diff) byKeptKey() (f finder, ok bool) {
+	for _, c := range d.table.Columns {
+		if !c.Keyed || d.assigns(c) {
+			continue
+		}
+		if values, ok := d.bound(c); ok && len(values) > 0 {
+			return d.and(f, c.Name, argsOf(values)), true
+		}
+		if old := d.old[c.Name]; len(old) > 0 && !slices.Contains(old, nil) {
+			return d.and(f, c.Name, old), true
+		}
+	}
+	return f, false
+}

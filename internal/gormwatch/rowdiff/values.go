@@ -1,0 +1,81 @@
+package rowdiff
+
+import (
+	"strconv"
+
+	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// columnValues holds the values of some rows, by the name of a cached column. A
+// column that is missing is not known. Values are as the driver gives them.
+type columnValues map[string][]any
+
+// add takes rows that start with one value for each of the columns.
+func (cv columnValues) add(columns []cluster.Column, rows [][]any) {
+	for i, c := range columns {
+		values := cv[c.Name]
+		for _, row := range rows {
+			values = append(values, row[i])
+		}
+		cv[c.Name] = values
+	}
+}
+
+// texts returns a column's values as a change set takes them, if they are known.
+func (cv columnValues) texts(c cluster.Column) ([]string, bool) {
+	values, known := cv[c.Name]
+	texts, ok := textsOf(values)
+	return texts, known && ok
+}
+
+// textsOf leaves out NULL, and reports false for a value that has no dependable text.
+func textsOf(values []any) (texts []string, ok bool) {
+	for _, v := range values {
+		text, kind := colkey.Exact(v)
+		if kind == colkey.Other {
+			return nil, false
+		}
+		if kind != colkey.Null {
+			texts = append(texts, text)
+		}
+	}
+	return texts, true
+}
+
+func textOf(value any) string {
+	text, _ := colkey.Exact(value)
+	return text
+}
+
+// givenTexts returns the texts of values written in a statement. It reports
+// false if one is computed, or of a type that the database would convert.
+func givenTexts(c cluster.Column, values ...sqlscan.Value) (texts []string, ok bool) {
+	for _, v := range values {
+		text, kind := colkey.Exact(v.Arg)
+		if kind == colkey.Text && c.Integer {
+			if _, err := strconv.ParseUint(text, 10, 64); err == nil {
+				kind = colkey.Integer
+			}
+		}
+		switch {
+		case v.Origin != sqlscan.Given || kind == colkey.Other:
+			return nil, false
+		case kind == colkey.Null:
+		case (kind == colkey.Integer) != c.Integer:
+			return nil, false
+		default:
+			texts = append(texts, text)
+		}
+	}
+	return texts, true
+}
+
+func argsOf(values []sqlscan.Value) []any {
+	args := make([]any, len(values))
+	for i, v := range values {
+		args[i] = v.Arg
+	}
+	return args
+}

@@ -1,0 +1,98 @@
+package gormwatch
+
+import (
+	"database/sql"
+	"slices"
+	"sync"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// transaction is an outermost transaction whose commit the plugin sees. What a
+// savepoint rolls back stays in its change set, and is invalidated for nothing.
+type transaction struct {
+	gorm.Tx
+	asker rowdiff.Tx
+
+	// writing lets one write at a time use the connection, which takes no
+	// statement while the plugin has rows open on it. It guards ended.
+	writing sync.Mutex
+	ended   bool // MySQL has committed implicitly, and commits each statement from here on
+
+	mu        sync.Mutex // guards the fields below
+	changes   *changes   // nil until the first write
+	readBacks []*rowdiff.ReadBack
+	// busy reports whether rows that the program was given may still be open.
+	busy func() bool
+}
+
+func newTransaction(p *Plugin, tx gorm.Tx, opts *sql.TxOptions) *transaction {
+	t := &transaction{Tx: tx, asker: rowdiff.Tx{Database: &p.database, Conn: tx, CommitIsSeen: true}}
+	if opts != nil {
+		t.asker.Isolation = opts.Isolation
+	}
+	return t
+}
+
+// Commit completes the change set, and commits between its Prepare and Finish.
+func (t *transaction) Commit() error {
+	t.mu.Lock()
+	c, readBacks, busy := t.changes, t.readBacks, t.busy
+	t.changes, t.readBacks = nil, nil
+	t.mu.Unlock()
+	if c == nil {
+		return t.Tx.Commit()
+	}
+	// Commit closes any open rows, but a query beside them would break the connection.
+	if len(readBacks) > 0 && busy != nil && busy() {
+		c.widen(readBacks)
+	} else {
+		c.readBack(t.asker, readBacks)
+	}
+	return c.around(t.Tx.Commit)
+}
+
+func (t *transaction) GetDBConn() (*sql.DB, error) { return sqlDB(t.Tx) }
+
+// startWrite returns the transaction's changes, which are first if it has none
+// yet. It gives up the read-backs that the write would spoil. The caller holds writing.
+func (t *transaction) startWrite(w sqlscan.Write, first func() *changes) *changes {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.changes == nil {
+		t.changes = first()
+	}
+	t.busy = nil
+	t.readBacks = slices.DeleteFunc(t.readBacks, func(r *rowdiff.ReadBack) bool {
+		spoiled := t.ended || w.Plain != nil && r.SpoiledBy(w.Plain)
+		if spoiled {
+			t.changes.widen([]*rowdiff.ReadBack{r})
+		}
+		return spoiled
+	})
+	return t.changes
+}
+
+// readBackAtCommit keeps read-backs for Commit, and reports false if it cannot.
+// The caller holds writing.
+func (t *transaction) readBackAtCommit(readBacks []*rowdiff.ReadBack) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.ended || len(t.readBacks) > invalidate.MaxKeys { // so many would widen in any case
+		return false
+	}
+	t.readBacks = append(t.readBacks, readBacks...)
+	return true
+}
+
+// noteOpenRows takes the *sql.Rows or *sql.Row that the program was given.
+func (t *transaction) noteOpenRows(dest any) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	rows, canProbe := dest.(*sql.Rows)
+	t.busy = func() bool { return !canProbe || !rowsClosed(rows) }
+}

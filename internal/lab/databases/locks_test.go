@@ -1,0 +1,241 @@
+package databases
+
+import (
+	"database/sql"
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+)
+
+// The tests here hold G10 one step at a time, and G4 where rows are learnt without locks.
+
+func column(tx *sql.Tx, query string) (values []string) {
+	rows := must(tx.Query(query))
+	defer rows.Close()
+	for rows.Next() {
+		var value string
+		must(0, rows.Scan(&value))
+		values = append(values, value)
+	}
+	return must(values, rows.Err())
+}
+
+// postgresLocks lists transaction ids, table locks that can block a write, and
+// the rows that are locked without having been written.
+func postgresLocks(tx *sql.Tx) string {
+	return fmt.Sprint(column(tx, `SELECT locktype || ' ' || coalesce(relation::regclass::text, '') || ' ' || mode FROM pg_locks
+		WHERE pid = pg_backend_pid() AND (locktype = 'transactionid' OR relation = 'items'::regclass AND mode <> 'AccessShareLock')
+		UNION ALL SELECT 'row ' || id FROM items WHERE xmax::text = (txid_current() % 4294967296)::text ORDER BY 1`))
+}
+
+var innodbLock = regexp.MustCompile("index (\\S+) of table \\S+\\.(\\S+) trx id \\d+ (.*)|Record lock, heap no (\\d+)")
+
+// innodbLocks lists every record and gap lock, by index and mode.
+func innodbLocks(tx *sql.Tx) string {
+	var engine, name, status, kind string
+	must(0, tx.QueryRow("SHOW ENGINE INNODB STATUS").Scan(&engine, &name, &status))
+	_, status, _ = strings.Cut(status, "LIST OF TRANSACTIONS")
+	var locks []string
+	for _, match := range innodbLock.FindAllStringSubmatch(status, -1) {
+		if match[4] == "" {
+			kind = strings.Join(match[1:4], " ")
+		} else {
+			locks = append(locks, kind+" #"+match[4])
+		}
+	}
+	return strings.Join(slices.Sorted(slices.Values(locks)), "\n")
+}
+
+// testSameLocks compares the locks that each form holds at its commit, with and without the plugin.
+func testSameLocks(t *testing.T, s server) {
+	var handles [2]*gorm.DB
+	var held string
+	for i := range handles {
+		plain := cachetest.Connect(t, s.database(t)(), gorm.Config{})
+		cachetest.Seed(t, plain, 9)
+		// Each commit is undone, so that every form meets the same rows.
+		pool := &cachetest.HookedPool{DB: must(plain.DB()), BeforeCommit: func(tx *sql.Tx) { held = s.locks(tx); _ = tx.Rollback() }}
+		handles[i] = cachetest.Connect(t, s.over(pool), gorm.Config{})
+	}
+	cache := cachetest.Open(t, handles[1], nil, cacheaside.Options{})
+	must(cacheaside.ByID[item, int64](cache, cacheaside.Policy{}))
+	must(cacheaside.ByColumn[item, string](cache, "sku", cacheaside.Policy{}))
+	withLocks := 0
+	for _, level := range []sql.IsolationLevel{sql.LevelReadCommitted, sql.LevelRepeatableRead, sql.LevelSerializable} {
+		for _, form := range cachetest.Forms {
+			var locks [2]string
+			for i, db := range handles {
+				err := db.Transaction(func(tx *gorm.DB) error { return form.Write(tx, cachetest.FormArgs) }, &sql.TxOptions{Isolation: level})
+				if locks[i] = held; !errors.Is(err, sql.ErrTxDone) {
+					t.Fatalf("%s: %v", form.Name, err)
+				}
+			}
+			if locks[0] != locks[1] {
+				t.Errorf("%s at %v holds:\n%s\nand with the plugin:\n%s", form.Name, level, locks[0], locks[1])
+			}
+			if len(locks[0]) > len("[]") {
+				withLocks++
+			}
+		}
+	}
+	if withLocks < len(cachetest.Forms) {
+		t.Errorf("locks were seen in only %d cases", withLocks)
+	}
+}
+
+func testLockTimeoutIsWaitedOnce(t *testing.T, s server) {
+	f := cachetest.NewFleet(t, s.database, 3, gorm.Config{})
+	timeout, holds := "SET LOCAL lock_timeout = 10", []string{"UPDATE items SET stock = 0", "LOCK TABLE items"}
+	if f.Truth.Name() == "mysql" {
+		timeout, holds = "SET innodb_lock_wait_timeout = 0", holds[:1]
+	}
+	failures := 0
+	pool := &cachetest.HookedPool{DB: must(f.Truth.DB()), Failed: func() { failures++ }}
+	db := cachetest.Connect(t, s.over(pool), gorm.Config{})
+	cachetest.Open(t, db, f.Redis, cacheaside.Options{})
+	for _, hold := range holds {
+		holder := f.Truth.Begin()
+		check(t, holder.Exec(hold).Error)
+		for _, write := range []string{"UPDATE items SET stock = 5 WHERE id = 1", "UPDATE items SET sku = 'x' WHERE id = 1", "DELETE FROM items WHERE stock < 3"} {
+			failures = 0
+			err := db.Transaction(func(tx *gorm.DB) error { return errors.Join(tx.Exec(timeout).Error, tx.Exec(write).Error) })
+			if err == nil || !strings.Contains(err.Error(), "timeout") || failures > 1 {
+				t.Errorf("%s beside %s: %d statements failed: %v", write, hold, failures, err)
+			}
+		}
+		check(t, holder.Rollback().Error)
+	}
+}
+
+// testRenameRace renames a row while another rename of it waits for its lock.
+// The second must invalidate the name that it overwrote, not the one that it first saw.
+func testRenameRace(t *testing.T, database cachetest.Database) {
+	f := cachetest.NewFleet(t, database, 3, gorm.Config{})
+	db, keys := f.Instances[0].DB, cachetest.Keys{SKUs: []string{"p1", "first", "second"}}
+	waiters := "SELECT count(*) FROM pg_locks WHERE NOT granted"
+	if db.Name() == "mysql" {
+		waiters = "SELECT variable_value FROM information_schema.global_status WHERE variable_name = 'innodb_row_lock_current_waits'"
+	}
+	first, second, renamed := db.Begin(), db.Begin(), make(chan error)
+	check(t, first.Model(&item{ID: 1}).Update("sku", "first").Error)
+	go func() { renamed <- second.Model(&item{ID: 1}).Update("sku", "second").Error }()
+	testutil.Eventually(t, "the second rename waits", func() bool {
+		var n int
+		check(t, f.Truth.Raw(waiters).Scan(&n).Error)
+		return n > 0
+	})
+	check(t, errors.Join(first.Commit().Error, <-renamed, f.Compare(keys)))
+	check(t, errors.Join(second.Commit().Error, f.Compare(keys)))
+}
+
+func testCommitBesideOpenRows(t *testing.T, database cachetest.Database) {
+	f := cachetest.NewFleet(t, database, 3, gorm.Config{})
+	check(t, f.Compare(cachetest.Keys{}))
+	tx := f.Instances[0].DB.Begin()
+	check(t, restock(items(tx).Where("id = ?", 1)))
+	rows := must(items(tx).Rows())
+	defer rows.Close()
+	rows.Next()
+	check(t, errors.Join(rows.Err(), tx.Commit().Error, f.Compare(cachetest.Keys{})))
+}
+
+func testOneTransactionID(t *testing.T, database cachetest.Database) {
+	f := cachetest.NewFleet(t, database, 9, gorm.Config{})
+	var own, next int64
+	check(t, f.Instances[0].DB.Transaction(func(tx *gorm.DB) error {
+		return errors.Join(
+			tx.Raw("SELECT txid_current()").Scan(&own).Error,
+			restock(items(tx).Where("id = ?", 1)), restock(items(tx).Where("stock < ?", 5)),
+			tx.Save(&item{ID: 6, SKU: "six"}).Error, tx.Unscoped().Delete(&item{}, 7).Error,
+		)
+	}))
+	// Autovacuum may take one, where savepoints that lock would take four.
+	if check(t, f.Truth.Raw("SELECT txid_current()").Scan(&next).Error); next-own > 2 {
+		t.Errorf("the transaction took %d ids", next-own)
+	}
+}
+
+// testWriterWithFewRights writes as a role that may not read the cached column, nor see every row.
+func testWriterWithFewRights(t *testing.T, database cachetest.Database) {
+	f := cachetest.NewFleet(t, database, 5, gorm.Config{})
+	keys := cachetest.Keys{IDs: []int64{2, 6}, SKUs: []string{"p2", "new"}}
+	as := func(role string, writes map[string]int64) {
+		for write, rows := range writes {
+			check(t, errors.Join(f.Compare(keys), f.Instances[0].DB.Transaction(func(tx *gorm.DB) error {
+				check(t, tx.Exec("SET LOCAL ROLE "+role).Error)
+				if result := tx.Exec(write); result.Error != nil || result.RowsAffected != rows {
+					t.Errorf("%s: %d rows, %v", write, result.RowsAffected, result.Error)
+				}
+				return nil
+			}), f.Compare(keys)))
+		}
+	}
+	check(t, f.Truth.Exec("CREATE ROLE narrow; GRANT SELECT (id, stock), UPDATE, DELETE ON items TO narrow").Error)
+	as("narrow", map[string]int64{"UPDATE items SET stock = 9 WHERE id = 1": 1, "DELETE FROM items WHERE stock = 2": 1})
+	check(t, f.Truth.Exec(`CREATE ROLE blind; GRANT ALL ON items, items_id_seq TO blind; ALTER TABLE items ENABLE ROW LEVEL SECURITY;
+		CREATE POLICY u ON items FOR UPDATE USING (true); CREATE POLICY i ON items FOR INSERT WITH CHECK (true)`).Error)
+	as("blind", map[string]int64{"UPDATE items SET category = 'c2' WHERE 1 = 1": 4})
+	as("blind", map[string]int64{"INSERT INTO items (sku) VALUES ('new')": 1})
+}
+
+// testRedirectedWrite has a trigger put a row in a child table, so that the insert counts no row.
+func testRedirectedWrite(t *testing.T, database cachetest.Database) {
+	f := cachetest.NewFleet(t, database, 1, gorm.Config{})
+	keys := cachetest.Keys{IDs: []int64{2}, SKUs: []string{"new"}}
+	check(t, errors.Join(f.Compare(keys), f.Truth.Exec(`CREATE TABLE new_items () INHERITS (items);
+		CREATE FUNCTION route() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO new_items VALUES (NEW.*); RETURN NULL; END';
+		CREATE TRIGGER route BEFORE INSERT ON items FOR EACH ROW EXECUTE FUNCTION route()`).Error))
+	check(t, errors.Join(f.Instances[0].DB.Exec("INSERT INTO items (sku) VALUES ('new')").Error, f.Compare(keys)))
+}
+
+func testSnapshotIsNotFixedEarly(t *testing.T, database cachetest.Database) {
+	f := cachetest.NewFleet(t, database, 3, gorm.Config{})
+	check(t, f.Instances[0].DB.Transaction(func(tx *gorm.DB) error {
+		var row item
+		check(t, errors.Join(restock(items(tx).Where("id = ?", 1)), restock(items(f.Truth).Where("id = ?", 3)), tx.Take(&row, 3).Error))
+		if row.Stock != 1003 {
+			t.Errorf("the transaction's first read saw a stock of %d", row.Stock)
+		}
+		return nil
+	}))
+}
+
+// testRowsThatLeaveTheirCondition changes rows so that a read-back by their
+// condition would find as many rows as were written, and the wrong ones.
+func testRowsThatLeaveTheirCondition(t *testing.T, database cachetest.Database) {
+	for name, c := range map[string]struct{ setUp, writes string }{
+		"by ON UPDATE": {
+			"ALTER TABLE items ADD seen datetime DEFAULT '2000-01-01' ON UPDATE now()",
+			"UPDATE items SET stock = 1 WHERE seen < '2001-01-01' AND id < 3",
+		},
+		"by a generated column": {
+			"ALTER TABLE items ADD low bool AS (stock <> 1 OR id = 1)",
+			"UPDATE items SET stock = 1 WHERE low AND id < 3",
+		},
+		"by a later statement": {
+			"DO 0",
+			"INSERT IGNORE INTO items (sku) VALUES ('p1'), ('new'); UPDATE items SET sku = 'newer' WHERE sku = 'new'",
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f, keys := cachetest.NewFleet(t, database, 3, gorm.Config{}), cachetest.Keys{IDs: []int64{4, 5}}
+			check(t, errors.Join(f.Truth.Exec(c.setUp).Error, f.Compare(keys)))
+			check(t, f.Instances[0].DB.Transaction(func(tx *gorm.DB) (err error) {
+				for write := range strings.SplitSeq(c.writes, ";") {
+					err = errors.Join(err, tx.Exec(write).Error)
+				}
+				return err
+			}))
+			check(t, f.Compare(keys))
+		})
+	}
+}
