@@ -1,8 +1,14 @@
 LAB := -C internal/lab
 LINT_VERSION := v2.15.0
 LINT := $(CURDIR)/.bin/golangci-lint-$(LINT_VERSION)
+APIDIFF_VERSION := v0.0.0-20261121134650-e1094eeca1b5
+APIDIFF := $(CURDIR)/.bin/apidiff-$(APIDIFF_VERSION)
+PUBLIC := ratelimit blacklist middleware cacheaside
+# The last release, which this one must be able to replace and to run beside.
+RELEASE := af5111c
+RELEASE_DIR := $(CURDIR)/.bin/release-$(RELEASE)
 
-.PHONY: run drill test lab lint fuzz history bench bench-filter
+.PHONY: run drill test lab lint apidiff fuzz history bench bench-filter
 
 run: # ARGS='-redis redis://127.0.0.1:6379'
 	go run ./example $(ARGS)
@@ -13,11 +19,11 @@ drill:
 test:
 	go test -race ./...
 
-lab: # PostgreSQL, MariaDB, faults of Redis, the page in Chromium
+lab: # PostgreSQL, MariaDB, faults of Redis, the last release, the page in Chromium
 	go test $(LAB) -p 1 -timeout 30m ./...
 
-lint: $(LINT)
-	CGO_ENABLED=0 go build ./ratelimit ./blacklist ./middleware ./cacheaside
+lint: $(LINT) apidiff
+	CGO_ENABLED=0 go build $(PUBLIC:%=./%)
 	go build ./... && go vet ./... && $(LINT) run ./...
 	cd internal/lab && go build ./... && go vet ./... && $(LINT) run ./...
 
@@ -25,9 +31,24 @@ $(LINT):
 	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
 	mv $(@D)/golangci-lint $@
 
+apidiff: $(APIDIFF) $(RELEASE_DIR) # fails on a change that could break a program written against the release
+	for p in $(PUBLIC); do \
+		broken=$$($(APIDIFF) -incompatible $(RELEASE_DIR)/$$p.api ./$$p) || exit; \
+		if [ -n "$$broken" ]; then echo "$$p: $$broken"; exit 1; fi; done
+
+$(APIDIFF):
+	GOBIN=$(@D) go install golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)
+	mv $(@D)/apidiff $@
+
+$(RELEASE_DIR): | $(APIDIFF)
+	rm -rf $@.tmp && mkdir -p $@.tmp
+	git archive -o $@.tmp/source.tar $(RELEASE)
+	cd $@.tmp && tar -xf source.tar && for p in $(PUBLIC); do $(APIDIFF) -w $$p.api ./$$p || exit; done
+	mv $@.tmp $@
+
 FUZZTIME := 20s
 fuzz:
-	for p in ratelimit middleware cacheaside internal/netlist internal/codec internal/sqlscan; do \
+	for p in ratelimit middleware internal/ipset internal/cache/entry internal/cache/codec internal/gormwatch/sqlscan; do \
 		go test ./$$p -run '^$$' -fuzz . -fuzztime $(FUZZTIME) || exit; done
 
 history: # 1,000,000 concurrent operations on each database

@@ -200,6 +200,36 @@ func TestAutomaticBansYieldToOperators(t *testing.T) {
 	})
 }
 
+func TestBanHoldsEverywhereWithinASecond(t *testing.T) {
+	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
+		link := connect()
+		opts := Options{Budget: testutil.DefaultBudget, AutoBan: AutoBan{Strikes: 1}}
+		a, b := open(t, connect().Client, opts), open(t, link.Client, opts)
+		const all = "user:1 user:2 10.0.0.1"
+		must(a.Ban(t.Context(), subject("user:1"), time.Hour, ""))
+		strike(a, "user:2", 1)
+		must(a.Import(t.Context(), "list", strings.NewReader("10.0.0.1")))
+		wantBanned(t, a, all, all)
+		time.Sleep(time.Second)
+		if trips := link.RoundTrips(func() { wantBanned(t, b, all, all) }); trips != 0 {
+			t.Errorf("three checks made %d round trips", trips)
+		}
+		must(0, a.Unban(t.Context(), subject("user:1")))
+		time.Sleep(time.Second)
+		wantBanned(t, b, all, "user:2 10.0.0.1")
+	})
+}
+
+func TestFrozenRedisCostsOneBudgetAndThenNothing(t *testing.T) {
+	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
+		link := connect()
+		opts := Options{Budget: testutil.DefaultBudget, AutoBan: AutoBan{Strikes: 1}}
+		a, b := open(t, link.Client, opts), open(t, connect().Client, opts)
+		link.CheckBudget(t, func() { strike(a, "user:1", 1) }, func() { strike(a, "user:2", 1) })
+		wantBanned(t, b, "user:1 user:2", "user:1 user:2")
+	})
+}
+
 func TestBansOutliveRedisData(t *testing.T) {
 	losses := map[string]func(*testutil.Server, *redis.Client){
 		"restart": func(s *testutil.Server, _ *redis.Client) { s.Restart() },

@@ -28,7 +28,7 @@ func TestUnknownIDsBarelyReachTheDatabaseOrRedis(t *testing.T) {
 	if t.Logf("%d queries for 100,000 ids", w.queries.Load()); passed > 200 || w.queries.Load() > passed {
 		t.Errorf("%d ids passed the filter", passed)
 	}
-	want(t, "entries and tokens in Redis", len(testutil.Keys(t, w.redis, "*:[ek]:*")), 2*int(passed))
+	want(t, "entries and version keys in Redis", len(testutil.Keys(t, w.redis, "*:[ek]:*")), 2*int(passed))
 }
 
 func TestRowIsFoundOnAnotherInstanceAtOnce(t *testing.T) {
@@ -123,6 +123,11 @@ func TestFilterRebuildsOnScheduleAndGrows(t *testing.T) {
 		s := n.Stats()
 		want(t, "keys", s.FilterKeys, 1011)
 		want(t, "grown tenfold at least", s.FilterBytes >= 10*small, true)
+
+		check(t, n.InvalidateAll(t.Context()))
+		time.Sleep(time.Minute)
+		want(t, "bytes after a reset", n.Stats().FilterBytes, s.FilterBytes)
+		want(t, "scans for that reset", n.Stats().FilterScans-s.FilterScans, 1)
 	})
 }
 

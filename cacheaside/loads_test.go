@@ -195,19 +195,49 @@ func TestWaitingMissesGoOutAsOneQuery(t *testing.T) {
 }
 
 func TestGetManyTakesOneQueryAndOneRoundTrip(t *testing.T) {
-	w := onRedis(t, 100)
+	onSimulatedClock(t, 100, func(t *testing.T, w *world, link *testutil.Link) {
+		n := w.node(defaults, cacheaside.Policy{Bloom: filtered.Bloom})
+		n.stock(5)
+		want(t, "rows", len(must(n.GetMany(t.Context(), append(upTo(120), 5, 6)))), 100)
+		want(t, "queries", w.queries.Load(), 2)
+		want(t, "round trips of 100 hits and 20 unknown keys", link.RoundTrips(func() {
+			want(t, "stock", must(n.GetMany(t.Context(), upTo(120)))[77].Stock, 77)
+		}), 1)
+		want(t, "round trips of one hit", link.RoundTrips(func() { n.stock(5) }), 1)
+		want(t, "queries", w.queries.Load(), 2)
+	})
+}
+
+func TestFailingRowsAreNotAskedForAgain(t *testing.T) {
+	w := inProcess(t, 1000)
 	n := w.node(defaults, plain)
-	n.stock(5)
-	want(t, "rows", len(must(n.GetMany(t.Context(), append(upTo(120), 5, 6)))), 100)
-	want(t, "queries", w.queries.Load(), 2)
-	check(t, w.redis.ConfigResetStat(t.Context()).Err())
-	want(t, "stock", must(n.GetMany(t.Context(), upTo(120)))[77].Stock, 77)
-	want(t, "queries", w.queries.Load(), 2)
-	stats := must(w.redis.Info(t.Context(), "commandstats").Result())
-	// The follower's heartbeat is an MGET too, at most every 200 ms.
-	if !strings.Contains(stats, "mget:calls=1,") && !strings.Contains(stats, "mget:calls=2,") {
-		t.Error(stats)
+	check(t, w.outside.Exec("UPDATE items SET stock = 'no number'").Error)
+	if _, err := n.GetMany(t.Context(), upTo(1000)); err == nil || !strings.Contains(err.Error(), "no number") {
+		t.Errorf("got %v", err)
 	}
+	want(t, "queries", w.queries.Load(), 1)
+}
+
+func TestKeyThatTheDriverRefusesFailsOnlyItsLikes(t *testing.T) {
+	w := inProcess(t, 3)
+	_, cache := w.open(cacheaside.Options{MaxLoads: 1})
+	byID := must(cacheaside.ByID[item, uint64](cache, plain))
+	held, release := w.holdNextQuery()
+	first := later(func() error { return failure(byID.Get(t.Context(), 3)) })
+	<-held
+	together(101, func(i int) {
+		switch id := uint64(i); {
+		case i == 100:
+			testutil.Eventually(t, "all callers wait", func() bool { return byID.Stats().Misses == 101 })
+			release()
+		case i < 2:
+			check(t, failure(byID.Get(t.Context(), id+1)))
+		default:
+			want(t, "a key past int64 fails", failure(byID.Get(t.Context(), 1<<63+id)) != nil, true)
+		}
+	})
+	check(t, <-first)
+	want(t, "queries: the first, the batch, and one for each shape of key", w.queries.Load(), 4)
 }
 
 func TestLoaderMayCallAnotherLookupWithOneSlot(t *testing.T) {

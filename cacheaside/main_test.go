@@ -65,6 +65,15 @@ func onEither(t *testing.T, rows int, test func(t *testing.T, w *world)) {
 	})
 }
 
+// onSimulatedClock runs a test on Redis, with a clock that moves only when all goroutines wait.
+func onSimulatedClock(t *testing.T, rows int, test func(t *testing.T, w *world, link *testutil.Link)) {
+	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
+		w, link := inProcess(t, rows), connect()
+		w.redis = link.Client
+		test(t, w, link)
+	})
+}
+
 func (w *world) handle() *gorm.DB {
 	db := cachetest.Connect(w.t, w.connect(), gorm.Config{})
 	check(w.t, db.Callback().Query().After("gorm:query").Register("test:count", func(*gorm.DB) {

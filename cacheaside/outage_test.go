@@ -31,6 +31,24 @@ func TestWithoutRedisCallersShareOnlyLoadsThatHaveNotStarted(t *testing.T) {
 	want(t, "queries", w.queries.Load(), 2)
 }
 
+func TestFrozenRedisCostsOneBudgetAndThenNothing(t *testing.T) {
+	for name, first := range map[string]func(n node){
+		"a read":  func(n node) { n.stock(1) },
+		"a write": func(n node) { n.setStock(1, 50) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
+				n := w.node(cacheaside.Options{Budget: testutil.DefaultBudget}, filtered)
+				link.CheckBudget(t, func() { first(n) }, func() {
+					n.setStock(2, 60)
+					want(t, "stocks", [2]int64{n.stock(2), n.stock(99)}, [2]int64{60, missing})
+				})
+				want(t, "degraded after Redis is back", n.cache.Stats().Degraded, false)
+			})
+		})
+	}
+}
+
 func TestWritesDuringAnOutageAreMadeGood(t *testing.T) {
 	w, server := inProcess(t, 3), testutil.Redis(t)
 	w.redis = testutil.Client(t, server.Addr)
@@ -40,7 +58,7 @@ func TestWritesDuringAnOutageAreMadeGood(t *testing.T) {
 	want(t, "before", read(), [3]int64{1, 2, missing})
 
 	server.Freeze()
-	writer.setStock(1, 50) // its mark may still arrive; the writes after it send nothing
+	writer.setStock(1, 50) // its intent may still arrive; the writes after it send nothing
 	writer.setStock(2, 60)
 	check(t, writer.db.Create(&item{ID: 9, Stock: 9}).Error)
 	want(t, "during", read(), [3]int64{50, 60, 9})

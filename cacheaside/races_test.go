@@ -9,7 +9,6 @@ import (
 	"testing"
 	"time"
 
-	"gorm.io/driver/sqlite"
 	"gorm.io/gorm"
 	"gorm.io/plugin/dbresolver"
 
@@ -89,8 +88,7 @@ func TestWriterThatDiesAfterItsCommitLeavesNoStaleRow(t *testing.T) {
 
 	// The writer's connection to Redis ends at the instant of its commit.
 	client := testutil.Client(t, w.redis.Options().Addr)
-	pool := &cachetest.HookedPool{DB: must(w.handle().DB()), AfterCommit: func() { client.Close() }}
-	db := cachetest.Connect(t, sqlite.Dialector{Conn: pool}, gorm.Config{})
+	db := cachetest.OverSQLite(t, w.handle(), &cachetest.HookedPool{AfterCommit: func() { client.Close() }})
 	cachetest.Open(t, db, client, defaults)
 	check(t, db.Transaction(func(tx *gorm.DB) error {
 		return errors.Join(tx.Model(&item{ID: 1}).Update("stock", 50).Error, tx.Create(&item{ID: 9, Stock: 9}).Error)
@@ -115,7 +113,7 @@ func TestNewLookupCachesNothingUntilEveryWorkerHasHeardOfIt(t *testing.T) {
 	w := onRedis(t, 3)
 	_, cache := w.open(defaults)
 	w.redis = testutil.Client(t, w.redis.Options().Addr)
-	gate := testutil.NewGate("info") // each beat starts with it
+	gate := testutil.NewGate("info") // each heartbeat starts with it
 	w.redis.AddHook(gate)
 	worker, _ := w.open(defaults)
 	defer gate.Shut()()
@@ -167,8 +165,7 @@ func TestLoadsGoToThePrimary(t *testing.T) {
 func TestUncachedTablesCostNothing(t *testing.T) {
 	w := onRedis(t, 3)
 	var statements atomic.Int64
-	pool := &cachetest.HookedPool{DB: must(w.handle().DB()), Statement: func(string) { statements.Add(1) }}
-	db := cachetest.Connect(t, sqlite.Dialector{Conn: pool}, gorm.Config{})
+	db := cachetest.OverSQLite(t, w.handle(), &cachetest.HookedPool{Statement: func(string) { statements.Add(1) }})
 	must(cacheaside.ByColumn[item, string](cachetest.Open(t, db, w.redis, defaults), "sku", plain))
 	statements.Store(0)
 	monitor := func() string { return must(w.redis.Info(t.Context(), "commandstats").Result()) }
@@ -180,7 +177,7 @@ func TestUncachedTablesCostNothing(t *testing.T) {
 		db.Exec("INSERT INTO makers (name) SELECT sku FROM items").Error,
 	))
 	want(t, "statements", statements.Load(), 3)
-	// Marks and events both begin with DEL, which no background work sends.
+	// Intents and events both begin with DEL, which no background work sends.
 	want(t, "Redis was written to", strings.Contains(monitor(), "cmdstat_del:"), false)
 	node{db: db}.setStock(1, 5)
 	want(t, "Redis was written to for a cached table", strings.Contains(monitor(), "cmdstat_del:"), true)

@@ -63,7 +63,7 @@ var contract = []step{
 }
 
 func TestShop(t *testing.T) {
-	start := testutil.BuildShop(t)
+	start := testutil.BuildShop(t, testutil.ModuleDir(t))
 	fleet := func(flags ...string) []testutil.Shop {
 		flags = append(flags, "-products", "200", "-db", filepath.Join(t.TempDir(), "db"), "-redis", "redis://"+testutil.AnyRedis(t))
 		return []testutil.Shop{start(flags...), start(flags...)}

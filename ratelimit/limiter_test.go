@@ -220,6 +220,22 @@ func TestOutagePolicies(t *testing.T) {
 	}
 }
 
+func TestFrozenRedisCostsOneBudgetAndThenNothing(t *testing.T) {
+	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
+		link := connect()
+		l := open(t, link.Client, Options{Budget: testutil.DefaultBudget})
+		request := func() {
+			if d := take(t, l, "k", PerHour(100), 1); !d.Allowed || !d.Degraded {
+				t.Errorf("%+v", d)
+			}
+		}
+		link.CheckBudget(t, request, request)
+		if d := take(t, l, "k", PerHour(100), 1); d.Degraded {
+			t.Errorf("after Redis is back: %+v", d)
+		}
+	})
+}
+
 // breakingConn loses one answer, after Redis has run the command.
 type breakingConn struct {
 	net.Conn

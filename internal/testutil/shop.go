@@ -15,15 +15,22 @@ const AdminToken = "test-token"
 // Shop is the example, running as a process of its own.
 type Shop struct{ *Server }
 
-// BuildShop compiles the example, and returns a function that starts it.
-func BuildShop(t testing.TB) (start func(flags ...string) Shop) {
+// ModuleDir returns the directory of ginshield's go.mod.
+func ModuleDir(t testing.TB) string {
 	t.Helper()
 	root, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}", "github.com/ginshield/ginshield").Output()
 	if err != nil {
 		t.Fatal(err)
 	}
+	return strings.TrimSpace(string(root))
+}
+
+// BuildShop compiles the example of the module in a directory, and returns a
+// function that starts it.
+func BuildShop(t testing.TB, moduleDir string) (start func(flags ...string) Shop) {
+	t.Helper()
 	binary := filepath.Join(t.TempDir(), "shop")
-	if out, err := exec.Command("go", "build", "-C", strings.TrimSpace(string(root)), "-o", binary, "./example").CombinedOutput(); err != nil {
+	if out, err := exec.Command("go", "build", "-C", moduleDir, "-o", binary, "./example").CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, out)
 	}
 	return func(flags ...string) Shop {

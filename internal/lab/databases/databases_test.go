@@ -135,8 +135,10 @@ func testPhantom(t *testing.T, s server) {
 func testDroppedColumn(t *testing.T, database cachetest.Database) {
 	f := cachetest.NewFleet(t, database, 4, gorm.Config{})
 	in := f.Instances[0]
-	fresh := must(cacheaside.ByID[stockOnly, int64](in.Cache, cacheaside.Policy{}))
-	stocks := func() string { return fmt.Sprint(must(fresh.GetMany(t.Context(), []int64{1, 2, 3, 4}))) }
+	stocks := func() string { // on new connections, which have no plans for the old table
+		cache := cachetest.Open(t, cachetest.Connect(t, f.Connect(), gorm.Config{}), f.Redis, cacheaside.Options{})
+		return fmt.Sprint(must(must(cacheaside.ByID[stockOnly, int64](cache, cacheaside.Policy{})).GetMany(t.Context(), []int64{1, 2, 3, 4})))
+	}
 	stocks()
 	check(t, f.Truth.Exec("ALTER TABLE items DROP COLUMN sku").Error)
 	check(t, in.DB.Transaction(func(tx *gorm.DB) error {

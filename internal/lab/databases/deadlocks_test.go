@@ -109,17 +109,17 @@ var hazards = map[string]struct {
 		return errors.Join(own, tx.Exec("UPDATE items SET stock = stock + 1 WHERE maker_id = ?", at.worker).Error)
 	}},
 	"update by a range": {nil, func(tx *gorm.DB, at turn) error {
-		if at.worker%2 == 0 {
+		if at.worker%2 == 0 && tx.Name() == "mysql" { // PostgreSQL scans in an order that changes with each update
 			return tx.Exec("UPDATE items SET stock = stock + 1 WHERE sku > ''").Error
 		}
 		return errors.Join(restock(items(tx).Where("id = ?", 9)), restock(items(tx).Where("id = ?", 10)))
 	}},
 	"update and delete by condition beside child inserts": {nil, func(tx *gorm.DB, at turn) error {
-		switch at.worker % 4 {
+		switch at.worker {
 		case 0:
 			return tx.Exec("UPDATE items SET stock = stock + 1 WHERE sku LIKE 'p%'").Error
-		case 1:
-			return tx.Exec("DELETE FROM items WHERE sku LIKE 'p%' AND id < 0 + id").Error
+		case 1, 2:
+			return tx.Exec("DELETE FROM items WHERE sku LIKE 'p%' AND id % 100 = 99").Error
 		}
 		return errors.Join(tx.Create(&review{ItemID: 9}).Error, tx.Create(&review{ItemID: 10}).Error)
 	}},

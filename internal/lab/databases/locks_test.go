@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"gorm.io/gorm"
 
@@ -57,11 +58,11 @@ func innodbLocks(tx *sql.Tx) string {
 
 // testSameLocks compares the locks that each form holds at its commit, with and without the plugin.
 func testSameLocks(t *testing.T, s server) {
+	plain := cachetest.Connect(t, s.database(t)(), gorm.Config{})
+	cachetest.Seed(t, plain, 9)
 	var handles [2]*gorm.DB
 	var held string
 	for i := range handles {
-		plain := cachetest.Connect(t, s.database(t)(), gorm.Config{})
-		cachetest.Seed(t, plain, 9)
 		// Each commit is undone, so that every form meets the same rows.
 		pool := &cachetest.HookedPool{DB: must(plain.DB()), BeforeCommit: func(tx *sql.Tx) { held = s.locks(tx); _ = tx.Rollback() }}
 		handles[i] = cachetest.Connect(t, s.over(pool), gorm.Config{})
@@ -69,15 +70,24 @@ func testSameLocks(t *testing.T, s server) {
 	cache := cachetest.Open(t, handles[1], nil, cacheaside.Options{})
 	must(cacheaside.ByID[item, int64](cache, cacheaside.Policy{}))
 	must(cacheaside.ByColumn[item, string](cache, "sku", cacheaside.Policy{}))
+	compare := func(form cachetest.Form, level sql.IsolationLevel) (locks [2]string) {
+		for i, db := range handles {
+			err := db.Transaction(func(tx *gorm.DB) error { return form.Write(tx, cachetest.FormArgs) }, &sql.TxOptions{Isolation: level})
+			if locks[i] = held; !errors.Is(err, sql.ErrTxDone) {
+				t.Fatalf("%s: %v", form.Name, err)
+			}
+		}
+		return locks
+	}
 	withLocks := 0
 	for _, level := range []sql.IsolationLevel{sql.LevelReadCommitted, sql.LevelRepeatableRead, sql.LevelSerializable} {
 		for _, form := range cachetest.Forms {
-			var locks [2]string
-			for i, db := range handles {
-				err := db.Transaction(func(tx *gorm.DB) error { return form.Write(tx, cachetest.FormArgs) }, &sql.TxOptions{Isolation: level})
-				if locks[i] = held; !errors.Is(err, sql.ErrTxDone) {
-					t.Fatalf("%s: %v", form.Name, err)
-				}
+			locks := compare(form, level)
+			// The server's plan, and the rows that it has yet to purge, vary from one
+			// moment to the next. A lock of ours would be there every time.
+			for try := 0; locks[0] != locks[1] && try < 50; try++ {
+				time.Sleep(20 * time.Millisecond)
+				locks = compare(form, level)
 			}
 			if locks[0] != locks[1] {
 				t.Errorf("%s at %v holds:\n%s\nand with the plugin:\n%s", form.Name, level, locks[0], locks[1])

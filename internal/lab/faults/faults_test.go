@@ -208,8 +208,8 @@ func TestKilledWriter(t *testing.T) {
 				testutil.Eventually(t, "the writer is found gone", func() bool { return f.Compare(keys) == nil })
 				return
 			}
-			// Right at once, and still right when the marks have expired.
-			testutil.Eventually(t, "the marks expire", func() bool {
+			// Right at once, and still right when the intents have expired.
+			testutil.Eventually(t, "the intents expire", func() bool {
 				cachetest.Check(t, f.Compare(keys))
 				time.Sleep(50 * time.Millisecond)
 				return !strings.HasPrefix(f.Redis.Get(t.Context(), "ginshield:k:items:id:4").Val(), "pending:")

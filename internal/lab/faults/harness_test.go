@@ -28,7 +28,8 @@ import (
 const (
 	instances = 3
 	budget    = 100 * time.Millisecond // the default
-	// blocked is far above the budget and far below the client's own timeouts.
+	// blocked tells a wait for the client's own timeouts from a busy machine. The
+	// budget itself is asserted on a simulated clock, beside each component.
 	blocked = 2 * time.Second
 	// phase is how long the load runs before a fault, during it and after it.
 	phase = 1200 * time.Millisecond
@@ -129,7 +130,7 @@ func survive(t *testing.T, client func() redis.UniversalClient, lossy bool, faul
 	fault()
 	f.awaitRecovery()
 	if lossy {
-		time.Sleep(phase) // a round of beats, by which every instance has noticed
+		time.Sleep(phase) // a round of heartbeats, by which every instance has noticed
 		t.Logf("within the stated limit: %d stale, %d hidden", f.history.Stale.Swap(0), f.history.Hidden.Swap(0))
 	}
 	time.Sleep(phase)

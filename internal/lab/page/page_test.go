@@ -23,7 +23,7 @@ func TestLivePage(t *testing.T) {
 	if os.Geteuid() == 0 {
 		options = append(options, chromedp.NoSandbox)
 	}
-	shop := testutil.BuildShop(t)("-db-delay", "5ms")
+	shop := testutil.BuildShop(t, testutil.ModuleDir(t))("-db-delay", "5ms")
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Minute)
 	defer cancel()
 	ctx, cancel = chromedp.NewExecAllocator(ctx, options...)

@@ -1,0 +1,74 @@
+package cacheaside_test
+
+import (
+	"errors"
+	"testing"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+)
+
+func TestInvalidateSparesOtherRowsInEveryLookup(t *testing.T) {
+	for name, c := range map[string]struct {
+		write string
+		id    int64
+		skus  []string
+	}{
+		"update": {"UPDATE items SET stock = 50 WHERE id = 1", 1, []string{"p1"}},
+		"rename": {"UPDATE items SET sku = 'new' WHERE id = 1", 1, []string{"p1", "new"}},
+		"new id": {"UPDATE items SET id = 1 + 8 WHERE id = 1", 0, []string{"p1"}},
+		"delete": {"DELETE FROM items WHERE id = 1", 1, []string{"p1"}},
+		"insert": {"INSERT INTO items (id, sku) VALUES (9, 'new')", 9, []string{"new"}},
+	} {
+		for by, invalidate := range map[string]func(*cachetest.Instance) error{
+			"id":  func(in *cachetest.Instance) error { return in.ByID.Invalidate(t.Context(), c.id) },
+			"sku": func(in *cachetest.Instance) error { return in.BySKU.Invalidate(t.Context(), c.skus...) },
+		} {
+			if by == "id" && c.id == 0 {
+				continue
+			}
+			t.Run(name+" by "+by, func(t *testing.T) {
+				f := cachetest.NewFleet(t, cachetest.SQLite, 3, gorm.Config{}, gorm.Config{})
+				reader, keys := f.Instances[1], cachetest.Keys{IDs: upTo(9), SKUs: []string{"p1", "new"}}
+				loads := func() int64 { return reader.ByID.Stats().Loads + reader.BySKU.Stats().Loads }
+				check(t, errors.Join(f.Compare(keys), f.Truth.Exec(c.write).Error, invalidate(f.Instances[0])))
+				before := loads()
+				must(reader.ByID.GetMany(t.Context(), []int64{2, 3}))
+				must(reader.BySKU.GetMany(t.Context(), []string{"p2", "p3"}))
+				want(t, "loads of other rows", loads(), before)
+				check(t, f.Compare(keys))
+				before = loads()
+				check(t, f.Compare(keys))
+				want(t, "loads once the row is cached again", loads(), before)
+			})
+		}
+	}
+}
+
+func TestInvalidateReachesALoadInProgressAndTheNearCache(t *testing.T) {
+	onEither(t, 3, func(t *testing.T, w *world) {
+		n := w.node(defaults, plain)
+		bySKU := must(cacheaside.ByColumn[item, string](n.cache, "sku", cacheaside.Policy{Near: cacheaside.NearAll}))
+		get := func(sku string) error { return failure(bySKU.Get(t.Context(), sku)) }
+		check(t, get("p1"))
+		held, release := w.holdNextQuery()
+		slow := later(func() error { return get("p2") })
+		<-held
+		check(t, errors.Join(w.outside.Exec("DELETE FROM items WHERE id < 3").Error, n.Invalidate(t.Context(), 1, 2)))
+		release()
+		check(t, <-slow)
+		want(t, "afterwards", [2]error{get("p1"), get("p2")}, [2]error{gorm.ErrRecordNotFound, gorm.ErrRecordNotFound})
+	})
+}
+
+func TestManyInvalidationsStayRight(t *testing.T) {
+	f := cachetest.NewFleet(t, cachetest.SQLite, 600, gorm.Config{})
+	keys := cachetest.Keys{SKUs: []string{"p1", "p300", "p600"}}
+	check(t, errors.Join(f.Compare(keys), f.Truth.Exec("DELETE FROM items").Error))
+	for _, id := range upTo(600) { // more than the row log holds
+		check(t, f.Instances[0].ByID.Invalidate(t.Context(), id))
+	}
+	check(t, f.Compare(keys))
+}

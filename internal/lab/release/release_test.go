@@ -1,0 +1,174 @@
+// Package release runs the last released version beside the present code, on
+// one Redis and one database, as a fleet does during a deploy.
+package release
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"gorm.io/driver/sqlite"
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+)
+
+// released is the commit of the last release, as in the Makefile.
+const released = "af5111c"
+
+const admin = testutil.AdminToken
+
+func checkOut(t *testing.T, commit string) string {
+	dir := t.TempDir()
+	archive := filepath.Join(dir, "source.tar")
+	for _, command := range [][]string{{"git", "-C", testutil.ModuleDir(t), "archive", "-o", archive, commit}, {"tar", "-C", dir, "-xf", archive}} {
+		if out, err := exec.Command(command[0], command[1:]...).CombinedOutput(); err != nil {
+			t.Fatalf("%v: %v\n%s", command, err, out)
+		}
+	}
+	return dir
+}
+
+type instance struct {
+	testutil.Shop
+	t *testing.T
+}
+
+func (in instance) expect(route, token, body string, status int, contains string) {
+	in.t.Helper()
+	if got, response := in.Do(route, token, body); got != status || !strings.Contains(response, contains) {
+		in.t.Errorf("%s: got %d %s, want %d with %s", route, got, response, status, contains)
+	}
+}
+
+func (in instance) shows(path, contains string) {
+	in.t.Helper()
+	in.expect("GET "+path, "", "", http.StatusOK, contains)
+}
+
+func (in instance) lacks(path string) {
+	in.t.Helper()
+	in.expect("GET "+path, "", "", http.StatusNotFound, "")
+}
+
+func (in instance) awaitStatus(token string, want int) {
+	in.t.Helper()
+	testutil.Eventually(in.t, fmt.Sprint("the status is ", want), func() bool { got, _ := in.Do("GET /me", token, ""); return got == want })
+}
+
+func (in instance) queries() int64 {
+	var stats struct {
+		Queries int64 `json:"db_queries"`
+	}
+	_, body := in.Do("GET /admin/stats", admin, "")
+	cachetest.Check(in.t, json.Unmarshal([]byte(body), &stats))
+	return stats.Queries
+}
+
+func TestMixedFleet(t *testing.T) {
+	startOld, startNew := testutil.BuildShop(t, checkOut(t, released)), testutil.BuildShop(t, testutil.ModuleDir(t))
+	redis, file := testutil.Redis(t), filepath.Join(t.TempDir(), "shop.db")
+	flags := []string{"-db", file, "-redis", "redis://" + redis.Addr, "-products", "100", "-ip-limit", "100000/s", "-user-limit", "100000/s"}
+
+	old := instance{startOld(flags...), t}
+	old.shows("/products/1", `"id":1`)
+	old.shows("/products/sku/SKU-000001", `"id":1`)
+	old.shows("/products?category=books", `"id":1`)
+	old.expect("POST /admin/bans", admin, `{"subject": "user:99"}`, http.StatusCreated, "")
+	current := instance{startNew(flags...), t}
+
+	// What the release stored opens whole: entries, filter snapshots and bans.
+	current.shows("/products/1", `"id":1`)
+	current.shows("/products/sku/SKU-000001", `"id":1`)
+	current.shows("/products?category=books", `"id":1`)
+	current.lacks("/products/5000")
+	current.expect("GET /me", "user-99", "", http.StatusForbidden, "")
+	if n := current.queries(); n != 0 {
+		t.Errorf("the new instance made %d queries", n)
+	}
+
+	for n, pair := range [][2]instance{{old, current}, {current, old}} {
+		checkWritesAreSeen(pair[0], pair[1], 10+n)
+		checkBansAreSeen(pair[0], pair[1], 10+n)
+	}
+	checkInvalidateIsSeen(t, file, redis.Addr, old, current)
+
+	// And the release can come back after the present code has run alone.
+	old.Stop(syscall.SIGTERM)
+	current.shows("/products/40", `"id":40`)
+	old = instance{startOld(flags...), t}
+	old.shows("/products/40", `"id":40`)
+	old.expect("GET /me", "user-99", "", http.StatusForbidden, "")
+	if n := old.queries(); n != 0 {
+		t.Errorf("the release made %d queries", n)
+	}
+}
+
+func checkWritesAreSeen(writer, reader instance, id int) {
+	byID, bySKU, newID := fmt.Sprint("/products/", id), fmt.Sprintf("/products/sku/SKU-%06d", id), 1000+id
+	name := fmt.Sprint("New-", id)
+	shelf := "/products?category=" + name
+	reader.shows(byID, `"stock":100`)
+	reader.shows(bySKU, `"stock":100`)
+	reader.shows(shelf, "[]")
+
+	writer.expect("POST "+byID+"/buy", "user-1", "", http.StatusOK, "")
+	reader.shows(byID, `"stock":99`)
+	reader.shows(bySKU, `"stock":99`)
+
+	writer.expect("PATCH "+byID, admin, `{"sku": "`+name+`", "category": "`+name+`"}`, http.StatusOK, "")
+	reader.lacks(bySKU)
+	reader.shows("/products/sku/"+name, `"stock":99`)
+	reader.shows(shelf, name)
+
+	writer.expect("DELETE "+byID, admin, "", http.StatusNoContent, "")
+	reader.lacks(byID)
+	reader.lacks("/products/sku/" + name)
+	reader.shows(shelf, "[]")
+
+	reader.lacks(fmt.Sprint("/products/", newID))
+	writer.expect("POST /products", admin, fmt.Sprintf(`{"id": %d, "sku": "%s-b"}`, newID, name), http.StatusCreated, "")
+	reader.shows(fmt.Sprint("/products/", newID), name)
+	reader.shows("/products/sku/"+name+"-b", name)
+}
+
+func checkBansAreSeen(operator, other instance, user int) {
+	token := fmt.Sprint("user-", user)
+	operator.expect("POST /admin/bans", admin, fmt.Sprintf(`{"subject": "user:%d", "duration": "1h"}`, user), http.StatusCreated, "")
+	other.awaitStatus(token, http.StatusForbidden)
+	other.expect(fmt.Sprint("DELETE /admin/bans?subject=user:", user), admin, "", http.StatusNoContent, "")
+	operator.awaitStatus(token, http.StatusOK)
+
+	operator.expect("POST /admin/bans/import", admin, "127.0.0.1", http.StatusOK, "")
+	other.awaitStatus(token, http.StatusForbidden)
+	operator.expect("DELETE /admin/bans?subject=127.0.0.1", admin, "", http.StatusNoContent, "")
+	other.awaitStatus(token, http.StatusOK)
+}
+
+type product struct{ ID int64 }
+
+// checkInvalidateIsSeen has a job of the present version report a rename that it made behind GORM's back.
+func checkInvalidateIsSeen(t *testing.T, file, redisAddr string, readers ...instance) {
+	db := cachetest.Connect(t, sqlite.Open(file+"?_busy_timeout=30000"), gorm.Config{})
+	var installation string
+	cachetest.Check(t, db.Raw("SELECT id FROM installations").Scan(&installation).Error)
+	cache := cachetest.Open(t, db, testutil.Client(t, redisAddr), cacheaside.Options{Prefix: "ginshield:" + installation})
+	defer cache.Close()
+	byID := cachetest.Must(cacheaside.ByID[product, int64](cache, cacheaside.Policy{}))
+	for i, reader := range readers {
+		id := int64(20 + i)
+		path := fmt.Sprintf("/products/sku/SKU-%06d", id)
+		reader.shows(path, "")
+		cachetest.Must(cachetest.Must(db.DB()).Exec("UPDATE products SET sku = 'renamed-' || id WHERE id = ?", id))
+		cachetest.Check(t, byID.Invalidate(t.Context(), id))
+		reader.lacks(path)
+		reader.shows(fmt.Sprint("/products/sku/renamed-", id), "")
+	}
+}

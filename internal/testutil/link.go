@@ -1,0 +1,118 @@
+package testutil
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+)
+
+// DefaultBudget is the wait for a frozen server that G8 promises.
+const DefaultBudget = 100 * time.Millisecond
+
+// OnSimulatedClock runs a test against a real Redis, on the clock of
+// testing/synctest. A call to Redis takes no time on that clock, so a test can
+// assert how long something waits exactly, however busy the machine is.
+func OnSimulatedClock(t *testing.T, test func(t *testing.T, connect func() *Link)) {
+	addr, now := Redis(t).Addr, time.Now()
+	synctest.Test(t, func(t *testing.T) {
+		time.Sleep(time.Until(now)) // start in step with Redis's own clock
+		test(t, func() *Link {
+			l := &Link{Client: redis.NewClient(&redis.Options{Addr: addr, ReadTimeout: time.Minute})}
+			l.Client.AddHook(l)
+			t.Cleanup(func() { l.Client.Close() })
+			return l
+		})
+	})
+}
+
+// Link is one client's connection to Redis under OnSimulatedClock.
+type Link struct {
+	Client *redis.Client
+	trips  atomic.Int64
+	thawed atomic.Pointer[chan struct{}] // nil unless frozen
+}
+
+// Freeze holds every call back until thaw is called.
+func (l *Link) Freeze() (thaw func()) {
+	synctest.Wait()
+	thawed := make(chan struct{})
+	l.thawed.Store(&thawed)
+	return func() {
+		l.thawed.Store(nil)
+		close(thawed)
+	}
+}
+
+// RoundTrips counts those that work causes. Background work adds none, since
+// its timers do not run meanwhile.
+func (l *Link) RoundTrips(work func()) int64 {
+	synctest.Wait()
+	before := l.trips.Load()
+	work()
+	return l.trips.Load() - before
+}
+
+// CheckBudget asserts G8. With Redis frozen, the first request waits at most the
+// budget, and later ones not at all. It returns a second after Redis is back.
+func (l *Link) CheckBudget(t *testing.T, first, later func()) {
+	t.Helper()
+	timed := func(request func()) time.Duration {
+		began := time.Now()
+		request()
+		return time.Since(began)
+	}
+	thaw := l.Freeze()
+	if wait := timed(first); wait == 0 || wait > DefaultBudget {
+		t.Errorf("the first request waited %v, want some time up to %v", wait, DefaultBudget)
+	}
+	for range 10 {
+		if wait := timed(later); wait != 0 {
+			t.Errorf("a later request waited %v", wait)
+		}
+		time.Sleep(300 * time.Millisecond)
+	}
+	thaw()
+	time.Sleep(time.Second)
+}
+
+func (l *Link) send() {
+	l.trips.Add(1)
+	if thawed := l.thawed.Load(); thawed != nil {
+		<-*thawed
+	}
+}
+
+// ProcessHook implements redis.Hook. It turns a blocking XREAD into polls, since
+// the simulated clock stands still while a goroutine waits on a socket.
+func (l *Link) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
+	const pollEvery = 10 * time.Millisecond
+	return func(ctx context.Context, cmd redis.Cmder) error {
+		args, deadline := cmd.Args(), time.Now()
+		if at := slices.Index(args, "block"); cmd.Name() == "xread" && at > 0 {
+			deadline = deadline.Add(time.Duration(args[at+1].(int64)) * time.Millisecond)
+			args[at], args[at+1] = args[at-2], args[at-1] // its COUNT, a second time
+		}
+		for l.send(); ; time.Sleep(pollEvery) {
+			if err := next(ctx, cmd); !errors.Is(err, redis.Nil) || !time.Now().Before(deadline) || ctx.Err() != nil {
+				return err
+			}
+		}
+	}
+}
+
+// ProcessPipelineHook implements redis.Hook.
+func (l *Link) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(ctx context.Context, cmds []redis.Cmder) error {
+		l.send()
+		return next(ctx, cmds)
+	}
+}
+
+// DialHook implements redis.Hook.
+func (*Link) DialHook(next redis.DialHook) redis.DialHook { return next }
