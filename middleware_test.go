@@ -66,8 +66,8 @@ func (in instance) get(path, from string, claim int) (int, string) {
 func aloneAndInAFleet(t *testing.T, strikes int, test func(t *testing.T, a, b instance)) {
 	for _, name := range []string{"in process", "two instances on Redis"} {
 		t.Run(name, func(t *testing.T) {
-			connect := cachetest.SQLite(t)
-			db := cachetest.Connect(t, connect(), gorm.Config{})
+			connect := testutil.SQLite(t)
+			db := testutil.Connect(t, connect(), gorm.Config{})
 			cachetest.Seed(t, db, 10)
 			if name == "in process" {
 				only := newInstance(t, db, nil, strikes)
@@ -76,7 +76,7 @@ func aloneAndInAFleet(t *testing.T, strikes int, test func(t *testing.T, a, b in
 			}
 			addr := testutil.AnyRedis(t)
 			test(t, newInstance(t, db, testutil.Client(t, addr), strikes),
-				newInstance(t, cachetest.Connect(t, connect(), gorm.Config{}), testutil.Client(t, addr), strikes))
+				newInstance(t, testutil.Connect(t, connect(), gorm.Config{}), testutil.Client(t, addr), strikes))
 		})
 	}
 }

@@ -2,6 +2,7 @@ package cacheaside_test
 
 import (
 	"context"
+	"database/sql"
 	"fmt"
 	"log"
 	"runtime"
@@ -135,6 +136,7 @@ func TestResultThatIsNoModelIsDeclaredInSilence(t *testing.T) {
 	check(t, declareQuery[page](cache, onItems))
 	check(t, declareQuery[[]view](cache, onItems))
 	check(t, declareQuery[*labelled](cache, onItems))
+	check(t, declareQuery[sql.NullInt64](cache, onItems))
 	// Models need no DependsOn, whichever way their associations point.
 	check(t, declareQuery[cachetest.Maker](cache, plain))
 	check(t, declareQuery[[]owned](cache, plain))

@@ -7,6 +7,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
@@ -30,7 +31,7 @@ func TestInvalidateSparesOtherRowsInEveryLookup(t *testing.T) {
 				continue
 			}
 			t.Run(name+" by "+by, func(t *testing.T) {
-				f := cachetest.NewFleet(t, cachetest.SQLite, 3, gorm.Config{}, gorm.Config{})
+				f := cachetest.NewFleet(t, testutil.SQLite, 3, gorm.Config{}, gorm.Config{})
 				reader, keys := f.Instances[1], cachetest.Keys{IDs: upTo(9), SKUs: []string{"p1", "new"}}
 				loads := func() int64 { return reader.ByID.Stats().Loads + reader.BySKU.Stats().Loads }
 				check(t, errors.Join(f.Compare(keys), f.Truth.Exec(c.write).Error, invalidate(f.Instances[0])))
@@ -64,7 +65,7 @@ func TestInvalidateReachesALoadInProgressAndTheNearCache(t *testing.T) {
 }
 
 func TestManyInvalidationsStayRight(t *testing.T) {
-	f := cachetest.NewFleet(t, cachetest.SQLite, 600, gorm.Config{})
+	f := cachetest.NewFleet(t, testutil.SQLite, 600, gorm.Config{})
 	keys := cachetest.Keys{SKUs: []string{"p1", "p300", "p600"}}
 	check(t, errors.Join(f.Compare(keys), f.Truth.Exec("DELETE FROM items").Error))
 	for _, id := range upTo(600) { // more than the row log holds

@@ -24,7 +24,7 @@ func TestMain(m *testing.M) {
 	)...)
 }
 
-func TestSuiteOnSQLite(t *testing.T) { cachetest.Run(t, cachetest.SQLite) }
+func TestSuiteOnSQLite(t *testing.T) { cachetest.Run(t, testutil.SQLite) }
 
 type item = cachetest.Item
 
@@ -44,8 +44,8 @@ type world struct {
 }
 
 func inProcess(t *testing.T, rows int) *world {
-	w := &world{t: t, connect: cachetest.SQLite(t)}
-	w.outside = cachetest.Connect(t, w.connect(), gorm.Config{})
+	w := &world{t: t, connect: testutil.SQLite(t)}
+	w.outside = testutil.Connect(t, w.connect(), gorm.Config{})
 	cachetest.Seed(t, w.outside, rows)
 	return w
 }
@@ -75,7 +75,7 @@ func onSimulatedClock(t *testing.T, rows int, test func(t *testing.T, w *world, 
 }
 
 func (w *world) handle() *gorm.DB {
-	db := cachetest.Connect(w.t, w.connect(), gorm.Config{})
+	db := testutil.Connect(w.t, w.connect(), gorm.Config{})
 	check(w.t, db.Callback().Query().After("gorm:query").Register("test:count", func(*gorm.DB) {
 		w.queries.Add(1)
 		if hook := w.afterQuery.Load(); hook != nil {

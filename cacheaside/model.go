@@ -77,7 +77,7 @@ func elemType(t reflect.Type) reflect.Type {
 // its global logger when it parses any other struct, so it is not given those.
 func (c *Cache) looksLikeModel(t reflect.Type) bool {
 	fields := c.fieldsOf(t)
-	hasKey := slices.ContainsFunc(fields, func(f *schema.Field) bool { return f.PrimaryKey || f.DBName == "id" || f.Name == "ID" })
+	hasKey := slices.ContainsFunc(fields, func(f *schema.Field) bool { return f.PrimaryKey || f.DBName == "id" || strings.EqualFold(f.Name, "id") })
 	return hasKey && !slices.ContainsFunc(fields, func(f *schema.Field) bool {
 		isAssociation := f.DataType == "" && f.GORMDataType == "" && (f.Creatable || f.Updatable || f.Readable)
 		return isAssociation && !c.hasForeignKey(t, fields, f)
@@ -99,7 +99,7 @@ func (c *Cache) hasForeignKey(owner reflect.Type, ownerFields []*schema.Field, a
 	// GORM looks for the name of the association, of its owner, or of the embedded struct that holds it.
 	names := append([]string{owner.Name(), association.Name}, embeddedTypeNames(owner)...)
 	return slices.ContainsFunc(slices.Concat(ownerFields, c.fieldsOf(target)), func(f *schema.Field) bool {
-		return f.DBName != "" && slices.ContainsFunc(names, func(name string) bool {
+		return f.DataType != "" && slices.ContainsFunc(names, func(name string) bool {
 			return name != "" && (strings.HasPrefix(plain(f.Name), plain(name)) || strings.HasPrefix(plain(f.DBName), plain(name)))
 		})
 	})
@@ -115,10 +115,20 @@ func embeddedTypeNames(t reflect.Type) (names []string) {
 	return names
 }
 
-// fieldsOf has GORM read a struct as if it were embedded, which resolves no association.
-func (c *Cache) fieldsOf(t reflect.Type) []*schema.Field {
+// fieldsOf has GORM read a struct one field at a time, which resolves no association.
+func (c *Cache) fieldsOf(t reflect.Type) (fields []*schema.Field) {
 	holder, _ := schema.Parse(&struct{}{}, &sync.Map{}, c.db.NamingStrategy) // an empty struct always parses
-	return holder.ParseField(reflect.StructField{Name: "Value", Type: t, Tag: `gorm:"embedded"`, Index: []int{0}}).EmbeddedSchema.Fields
+	for f := range t.Fields() {
+		if !f.IsExported() {
+			continue
+		}
+		if field := holder.ParseField(f); field.EmbeddedSchema != nil {
+			fields = append(fields, field.EmbeddedSchema.Fields...)
+		} else {
+			fields = append(fields, field)
+		}
+	}
+	return fields
 }
 
 func sortedSet(names ...string) []string { return slices.Compact(slices.Sorted(slices.Values(names))) }

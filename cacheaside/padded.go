@@ -6,6 +6,8 @@ import (
 	"reflect"
 	"strings"
 	"sync"
+	"unicode"
+	"unicode/utf8"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
@@ -71,7 +73,9 @@ func queryPadding[T any](tx *gorm.DB, col *column, bare string) loaded[padding[T
 	var row T
 	err := tx.Where(clause.Eq{Column: col.clause(), Value: bare + " "}).Take(&row).Error
 	if err == nil {
-		return loaded[padding[T]]{value: padding[T]{Ignored: col.textIn(&row) != bare+" ", Row: row}}
+		text := col.textIn(&row)
+		spaces := utf8.RuneCountInString(text[len(strings.TrimRightFunc(text, unicode.IsSpace)):])
+		return loaded[padding[T]]{value: padding[T]{Ignored: spaces != 1, Row: row}}
 	}
 	if errors.Is(err, gorm.ErrRecordNotFound) {
 		err = tx.Where("? BETWEEN ? AND ?", col.clause(), bare+" ", bare+strings.Repeat(" ", maxPadding)).Take(&row).Error

@@ -203,7 +203,7 @@ func TestHitRateUnderSingleRowWrites(t *testing.T) {
 }
 
 func TestInvalidateCoversOutsideWrites(t *testing.T) {
-	f := cachetest.NewFleet(t, cachetest.SQLite, 5, gorm.Config{}, gorm.Config{})
+	f := cachetest.NewFleet(t, testutil.SQLite, 5, gorm.Config{}, gorm.Config{})
 	keys := cachetest.Keys{IDs: upTo(20), SKUs: []string{"p1", "new", "renamed"}}
 	check(t, f.Compare(keys))
 	check(t, errors.Join(f.Truth.Model(&item{ID: 1}).Update("sku", "renamed").Error, f.Truth.Create(&item{ID: 9, SKU: "new", Category: "fresh"}).Error))

@@ -91,3 +91,17 @@ func TestSpellingsInOneGetManyTakeTwoQueries(t *testing.T) {
 	want(t, "found", [3]int64{int64(len(found)), found["OTHER"].ID, found[spell["letter case"](300)].ID}, [3]int64{301, 2, 1})
 	want(t, "queries", w.queries.Load()-before, 2)
 }
+
+func TestIgnoredCaseIsNotTakenForIgnoredPadding(t *testing.T) {
+	type account struct {
+		ID    int64
+		Login string `gorm:"uniqueIndex;type:text COLLATE NOCASE"`
+	}
+	db, cache := inProcess(t, 1).open(defaults)
+	check(t, errors.Join(db.AutoMigrate(&account{}), db.Create(&account{1, "ABC "}).Error))
+	logins := must(cacheaside.ByColumn[account, string](cache, "login", filtered))
+	cachetest.Ready(t, cache)
+	for n := 1; n < 30; n++ {
+		want(t, "found", failure(logins.Get(t.Context(), "abc"+strings.Repeat(" ", n))) == nil, n == 1)
+	}
+}

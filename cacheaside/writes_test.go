@@ -8,6 +8,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
@@ -21,7 +22,7 @@ func TestWriteThatCountsNoRowsMayStillHaveChangedSome(t *testing.T) {
 	}
 	keys := cachetest.Keys{IDs: upTo(9), SKUs: []string{"p3", "new"}}
 	for _, write := range writes {
-		f := cachetest.NewFleet(t, cachetest.SQLite, 3, gorm.Config{})
+		f := cachetest.NewFleet(t, testutil.SQLite, 3, gorm.Config{})
 		check(t, errors.Join(f.Compare(keys), f.Instances[0].DB.Exec(write).Error))
 		if err := f.Compare(keys); err != nil {
 			t.Errorf("%s: %v", write, err)
@@ -42,7 +43,7 @@ func TestWriteThroughAViewsTriggerCountsNoRows(t *testing.T) {
 }
 
 func TestWriteThatMatchesNoRowInvalidatesNothing(t *testing.T) {
-	f := cachetest.NewFleet(t, cachetest.SQLite, 3, gorm.Config{})
+	f := cachetest.NewFleet(t, testutil.SQLite, 3, gorm.Config{})
 	in := f.Instances[0]
 	check(t, f.Compare(cachetest.Keys{}))
 	before := in.Shelf.Stats().Loads + in.ByID.Stats().Loads
@@ -58,7 +59,7 @@ func TestConditionThatCannotBeRepeated(t *testing.T) {
 		"id <= 1 + (julianday(datetime(?, 'subsec')) * 86400000) % 3",
 	} {
 		pool := &cachetest.HookedPool{Statement: func(string) { time.Sleep(time.Millisecond) }} // SQLite's clock must move
-		f := cachetest.NewFleet(t, cachetest.SQLite, 3, gorm.Config{})
+		f := cachetest.NewFleet(t, testutil.SQLite, 3, gorm.Config{})
 		db := cachetest.OverSQLite(t, f.Truth, pool)
 		cachetest.Open(t, db, f.Redis, defaults)
 		for range 10 {

@@ -1,7 +1,14 @@
-// Package boundedmap is a bounded, sharded map for state keyed by clients' input.
+// Package boundedmap is a sharded map of bounded size, for state that is keyed by
+// clients' input.
 //
-// Unlike a general cache it evicts by what an entry is still worth, so a flood
-// of new keys cannot push out the one client whose state matters.
+// A general cache evicts what is oldest or least used, which a client can exploit:
+//
+//  1. It spends its tokens.
+//  2. It sends requests under a million other keys.
+//  3. Its own bucket has been evicted, and is full again.
+//
+// This map evicts by what an entry is still worth. It compares only a small sample
+// of entries, so the choice is good rather than best.
 package boundedmap
 
 import (

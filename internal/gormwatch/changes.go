@@ -119,7 +119,7 @@ func (c *changes) widen(readBacks []*rowdiff.ReadBack) {
 	}
 }
 
-// newlyCached covers the written tables that have gained a lookup since the first write.
+// newlyCached covers the written tables that have gained a lookup since the last call.
 func (c *changes) newlyCached() *invalidate.ChangeSet {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -130,6 +130,7 @@ func (c *changes) newlyCached() *invalidate.ChangeSet {
 				late.Anything(t)
 			}
 		}
+		c.catalog = now
 	}
 	return late
 }

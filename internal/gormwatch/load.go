@@ -12,13 +12,14 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// Load marks a context as a cache load's. Its queries go to the primary, and
-// may read only the tables whose writes invalidate the result.
+// Load marks a context as a cache load's. Its queries go to the primary
+// database, and may read only the tables whose writes invalidate the result: a
+// loader that read another would be cached past that table's next write.
 type Load struct {
 	// Owner stands for the cache that the load holds a slot of.
-	Owner   *Plugin
-	Tables  []string // nil allows any
-	strayed atomic.Pointer[error]
+	Owner      *Plugin
+	Tables     []string // nil allows any
+	undeclared atomic.Pointer[error]
 }
 
 type loadKey struct{}
@@ -61,7 +62,7 @@ func (l *Load) Reads(tables []string) error {
 	for _, table := range tables {
 		if l.Tables != nil && !slices.Contains(l.Tables, table) {
 			err := fmt.Errorf("the loader reads table %q, whose writes would not invalidate it: add it, or the models that it joins, to Policy.DependsOn", table)
-			l.strayed.CompareAndSwap(nil, &err)
+			l.undeclared.CompareAndSwap(nil, &err)
 			return err
 		}
 	}
@@ -70,7 +71,7 @@ func (l *Load) Reads(tables []string) error {
 
 // Err returns the first error of Reads, which a loader may have swallowed.
 func (l *Load) Err() error {
-	if err := l.strayed.Load(); err != nil {
+	if err := l.undeclared.Load(); err != nil {
 		return *err
 	}
 	return nil

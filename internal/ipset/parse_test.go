@@ -51,7 +51,7 @@ func TestOversizedListIsRefused(t *testing.T) {
 			t.Errorf("%q: %v", list, err)
 		}
 	}
-	if _, err := Parse(endless("x")); err == nil || !strings.Contains(err.Error(), "line 1: longer") {
+	if _, err := Parse(endless(strings.Repeat("x", 1024))); err == nil || !strings.Contains(err.Error(), "line 1: longer") {
 		t.Error(err)
 	}
 }

@@ -1,8 +1,24 @@
-// Package redisconn is the one way to Redis. It owns the time budget, the breaker
-// and the batching of concurrent callers into pipelines.
+// Package redisconn is the one way to Redis, so that every component degrades
+// alike. It adds three things to the user's go-redis client, whatever its options.
 //
-// Nothing is sent twice: every command is marked no-retry. A command that was
-// given up on may still run later, so callers send only what is safe then.
+// A budget. go-redis ignores deadlines by default, and a frozen server would hold
+// a request for many seconds. So commands run on goroutines of this package, and a
+// caller is released when its pipeline has gone unanswered for the budget. The
+// price is two hand-overs between goroutines for each call.
+//
+// A breaker. After one such failure no request waits at all, until a background
+// probe finds the server healthy; see package breaker.
+//
+// Batching. Callers that arrive while a pipeline is on its way share the next one.
+//
+// Nothing is ever sent twice, because a retry can repeat what has already run:
+//
+//  1. Redis takes a token, and its answer is lost.
+//  2. The client sends the command again.
+//  3. One request is charged twice.
+//
+// A command that was given up on may still run later, so callers send only what
+// is safe then.
 package redisconn
 
 import (

@@ -14,17 +14,17 @@ import (
 )
 
 const (
-	lanes        = 2 // pipelines in flight at once
-	budgetChecks = 5 // looks that the watchdog takes within one budget
+	workers      = 2 // pipelines in flight at once
+	budgetChecks = 5 // checks that the watchdog makes within one budget
 )
 
-// queue feeds batches to the lanes during one healthy period. A lone caller
+// queue feeds batches to the workers during one healthy period. A lone caller
 // goes straight out; callers that arrive meanwhile share the next pipeline.
 type queue struct {
-	conn   *Conn
-	period context.Context
-	wake   chan struct{}
-	flying [lanes]atomic.Pointer[batch]
+	conn     *Conn
+	period   context.Context
+	wake     chan struct{}
+	inFlight [workers]atomic.Pointer[batch]
 
 	mu       sync.Mutex // guards the fields below, and the batches that wait
 	waiting  []*batch
@@ -33,9 +33,9 @@ type queue struct {
 }
 
 func newQueue(period context.Context, c *Conn) *queue {
-	q := &queue{conn: c, period: period, wake: make(chan struct{}, lanes)}
-	for lane := range lanes {
-		c.Go(func() { q.runLane(lane) })
+	q := &queue{conn: c, period: period, wake: make(chan struct{}, workers)}
+	for worker := range workers {
+		c.Go(func() { q.runWorker(worker) })
 	}
 	go q.watch()
 	return q
@@ -95,7 +95,7 @@ func (q *queue) get(keys, values []string) error {
 	return nil
 }
 
-func (q *queue) next(lane int) *batch {
+func (q *queue) next(worker int) *batch {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	var b *batch
@@ -104,13 +104,13 @@ func (q *queue) next(lane int) *batch {
 		q.lastKeys = len(b.keys)
 		q.waiting = append(q.waiting[:0], q.waiting[1:]...)
 	}
-	q.flying[lane].Store(b)
+	q.inFlight[worker].Store(b)
 	return b
 }
 
-func (q *queue) runLane(lane int) {
+func (q *queue) runWorker(worker int) {
 	for {
-		for b := q.next(lane); b != nil; b = q.next(lane) {
+		for b := q.next(worker); b != nil; b = q.next(worker) {
 			values, err := q.conn.send(q.period, b)
 			if unhealthy(err) {
 				q.trip(err)
@@ -134,11 +134,11 @@ func (q *queue) trip(cause error) {
 }
 
 // watch trips when a pipeline has gone unanswered for the budget. It counts
-// its own looks rather than reading a clock, so that a pause of this process
+// its own checks rather than reading a clock, so that a pause of this process
 // or a long run queue is not held against the server.
 func (q *queue) watch() {
-	var seen [lanes]*batch
-	var looks [lanes]int
+	var seen [workers]*batch
+	var checks [workers]int
 	timer := time.NewTimer(q.conn.Budget / budgetChecks)
 	defer timer.Stop()
 	for {
@@ -149,11 +149,11 @@ func (q *queue) watch() {
 		case <-timer.C:
 		}
 		runtime.Gosched()
-		for lane := range lanes {
-			if b := q.flying[lane].Load(); b == nil || b != seen[lane] {
-				seen[lane], looks[lane] = b, 0
+		for worker := range workers {
+			if b := q.inFlight[worker].Load(); b == nil || b != seen[worker] {
+				seen[worker], checks[worker] = b, 0
 			}
-			if looks[lane]++; looks[lane] == budgetChecks {
+			if checks[worker]++; checks[worker] == budgetChecks {
 				q.trip(fmt.Errorf("no answer in %v", q.conn.Budget))
 				return
 			}
@@ -162,7 +162,7 @@ func (q *queue) watch() {
 	}
 }
 
-// end releases every caller. A lane that is blocked on the server is left behind.
+// end releases every caller. A worker that is blocked on the server is left behind.
 func (q *queue) end() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -171,8 +171,8 @@ func (q *queue) end() {
 		b.finish(nil, breaker.ErrDown)
 	}
 	q.waiting = nil
-	for lane := range lanes {
-		if b := q.flying[lane].Load(); b != nil {
+	for worker := range workers {
+		if b := q.inFlight[worker].Load(); b != nil {
 			b.finish(nil, breaker.ErrDown)
 		}
 	}

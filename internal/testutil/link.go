@@ -81,8 +81,10 @@ func (l *Link) CheckBudget(t *testing.T, first, later func()) {
 	time.Sleep(time.Second)
 }
 
-func (l *Link) send() {
-	l.trips.Add(1)
+func (l *Link) send(first redis.Cmder) {
+	if name := first.Name(); name != "hello" && name != "client" { // a new connection's greetings
+		l.trips.Add(1)
+	}
 	if thawed := l.thawed.Load(); thawed != nil {
 		<-*thawed
 	}
@@ -98,7 +100,7 @@ func (l *Link) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
 			deadline = deadline.Add(time.Duration(args[at+1].(int64)) * time.Millisecond)
 			args[at], args[at+1] = args[at-2], args[at-1] // its COUNT, a second time
 		}
-		for l.send(); ; time.Sleep(pollEvery) {
+		for l.send(cmd); ; time.Sleep(pollEvery) {
 			if err := next(ctx, cmd); !errors.Is(err, redis.Nil) || !time.Now().Before(deadline) || ctx.Err() != nil {
 				return err
 			}
@@ -109,7 +111,7 @@ func (l *Link) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
 // ProcessPipelineHook implements redis.Hook.
 func (l *Link) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
 	return func(ctx context.Context, cmds []redis.Cmder) error {
-		l.send()
+		l.send(cmds[0])
 		return next(ctx, cmds)
 	}
 }

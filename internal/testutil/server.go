@@ -1,4 +1,4 @@
-// Package testutil starts real servers on loopback for tests.
+// Package testutil starts real servers on loopback for tests, and connects to them.
 package testutil
 
 import (

@@ -62,15 +62,23 @@ func (d *Diff) rowsAboutToChange() (finder, bool) {
 }
 
 // readOldByUniqueKey is for MySQL. When the condition gives a unique key one
-// value, a locking select and the statement both go straight to that one row.
-// With several values, or any other condition, their plans may differ.
+// value, the statement goes straight to that one row, and so can a locking
+// select. With several values, or any other condition, their plans may differ.
 func (d *Diff) readOldByUniqueKey(ctx context.Context) error {
-	if d.inserts() || !d.NeedsRows() || d.readBackTellsAll() || !d.plain.Where.Repeatable() ||
-		!slices.ContainsFunc(d.table.Columns, d.pinsOneRow) {
+	if d.inserts() || !d.NeedsRows() || d.readBackTellsAll() || !d.plain.Where.Repeatable() {
 		return nil
 	}
+	key, index, value := d.pinnedRow()
+	if index == "" {
+		return nil
+	}
+	// Under READ COMMITTED the statement lets go of a row that fails the rest of
+	// the condition. A select does so only if it reads the key as a range, so the
+	// equality is hidden from the optimizer.
 	where, args := d.plain.Where.SQL()
-	rows, err := d.tx.query(ctx, d.selectSQL(finder{where: where}, 1)+" FOR UPDATE", args...)
+	query := "SELECT " + d.columnsSQL(asItIs) + " FROM " + d.plain.TableSQL + " FORCE INDEX (" + d.stmt.Quote(index) + ")" +
+		" WHERE " + d.qualified(key.Name) + " >= ? AND " + d.qualified(key.Name) + " <= ? AND IF(" + where + ", 1, 0) LIMIT 2 FOR UPDATE"
+	rows, err := d.tx.query(ctx, query, append([]any{value, value}, args...)...)
 	if err != nil && !mysqlRefusedText(err) {
 		return err // after a deadlock the transaction is gone, and the statement would run outside it
 	}
@@ -80,14 +88,24 @@ func (d *Diff) readOldByUniqueKey(ctx context.Context) error {
 	return nil
 }
 
-func (d *Diff) pinsOneRow(c cluster.Column) bool {
-	if values, ok := d.bound(c); !ok || len(values) != 1 || !c.Keyed {
-		return false
+// pinnedRow returns a unique key to which the condition gives one value, and its index, or "".
+func (d *Diff) pinnedRow() (key cluster.Column, index string, value any) {
+	for _, c := range d.table.Columns {
+		values, ok := d.bound(c)
+		if !ok || len(values) != 1 || !c.Keyed {
+			continue
+		}
+		if c.Primary {
+			return c, "PRIMARY", values[0].Arg
+		}
+		// Under a tenant, a cached column may be only a part of its unique index.
+		for _, ix := range d.tx.uniqueIndexes(d.plain) {
+			if !ix.partial && slices.Equal(ix.columns, []string{c.Lower()}) {
+				key, index, value = c, ix.name, values[0].Arg
+			}
+		}
 	}
-	// Under a tenant, a cached column may be only a part of its unique index.
-	return c.Primary || slices.ContainsFunc(d.tx.uniqueIndexes(d.plain), func(ix uniqueIndex) bool {
-		return !ix.partial && slices.Equal(ix.columns, []string{c.Lower()})
-	})
+	return key, index, value
 }
 
 // oldCovers checks the rows that were read against the statement's own count.

@@ -44,7 +44,7 @@ func (d *Diff) allInserted() map[string]insertion {
 // from the column's counter, rather than from an expression or a conversion.
 func (d *Diff) generatesOpenValues(c cluster.Column) bool {
 	return !slices.ContainsFunc(d.plain.Column(c.Lower()), func(v sqlscan.Value) bool {
-		_, kind := colkey.Exact(v.Arg)
+		kind := kindOf(v)
 		return v.Origin == sqlscan.Computed || v.Origin == sqlscan.Given && kind != colkey.Integer && kind != colkey.Null
 	})
 }
@@ -142,10 +142,10 @@ func (d *Diff) insertedRows(known map[string]insertion, o *Outcome, n count) []f
 	rows := len(d.plain.Rows)
 	for _, c := range d.table.Columns {
 		if values := known[c.Name].values; c.Keyed && len(values) == rows {
-			return []finder{d.and(finder{}, c.Name, values)}
+			return []finder{d.in([]string{c.Name}, values)}
 		}
 	}
-	if f, ok := d.conflictingOn(d.plain.Target, known); ok && f.where != noRows && len(f.args) == rows*len(f.columns) {
+	if f, ok := d.conflictingOn(d.plain.Target, known); ok && f.tuples == rows {
 		return []finder{f}
 	}
 	for _, c := range d.table.Columns {

@@ -35,10 +35,10 @@ func (tx Tx) mysqlSettings() mysqlSettings {
 	return s
 }
 
-// mysqlRefusedText recognises the errors for an unknown column, syntax and
-// missing rights. They come before anything runs, and leave the transaction open.
+// mysqlRefusedText recognises the errors for an unknown column or index, syntax
+// and missing rights. They come before anything runs, and leave the transaction open.
 func mysqlRefusedText(err error) bool {
-	return slices.ContainsFunc([]string{"Error 1054", "Error 1064", "Error 1142", "Error 1143"}, func(code string) bool {
+	return slices.ContainsFunc([]string{"Error 1054", "Error 1064", "Error 1142", "Error 1143", "Error 1176"}, func(code string) bool {
 		return strings.Contains(err.Error(), code)
 	})
 }
@@ -54,6 +54,7 @@ func (tx Tx) idStep() (int64, bool) {
 }
 
 type uniqueIndex struct {
+	name    string
 	columns []string
 	// partial is true if it also holds a prefix or an expression, which are left out of columns.
 	partial bool
@@ -65,13 +66,15 @@ func (tx Tx) uniqueIndexes(plain *sqlscan.Plain) []uniqueIndex {
 	rows, _ := tx.try("SHOW INDEX FROM " + plain.TableSQL + " WHERE Non_unique = 0")
 	byName := map[string]uniqueIndex{}
 	for _, row := range rows {
-		index := byName[textOf(row[keyName])]
+		name := textOf(row[keyName])
+		index := byName[name]
+		index.name = name
 		if row[columnName] == nil || row[subPart] != nil {
 			index.partial = true
 		} else {
 			index.columns = append(index.columns, strings.ToLower(textOf(row[columnName])))
 		}
-		byName[textOf(row[keyName])] = index
+		byName[name] = index
 	}
 	return slices.Collect(maps.Values(byName))
 }

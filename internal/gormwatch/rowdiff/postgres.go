@@ -10,10 +10,18 @@ import (
 // transaction, where a read takes predicate locks that can fail a commit.
 const postgresNotSerializable = "current_setting('transaction_isolation') <> 'serializable'"
 
-// postgresRedirectsSQL finds a row if a table has a rule, or a trigger that runs
-// BEFORE (2) or INSTEAD OF (64) a write.
-const postgresRedirectsSQL = `SELECT 1 FROM pg_class c WHERE c.oid = to_regclass($1) AND
-	(c.relhasrules OR EXISTS (SELECT 1 FROM pg_trigger t WHERE t.tgrelid = c.oid AND t.tgtype & 66 <> 0))`
+// postgresTraitsSQL gives a table's traits. It redirects if it has a rule, or a
+// trigger that runs BEFORE (2) or INSTEAD OF (64) a write.
+const postgresTraitsSQL = `SELECT
+	(c.relhasrules OR EXISTS (SELECT 1 FROM pg_trigger t WHERE t.tgrelid = c.oid AND t.tgtype & 66 <> 0))::int,
+	c.relhassubclass::int
+	FROM pg_class c WHERE c.oid = to_regclass($1)`
+
+// postgresAsBytes gives a column's text, or its bytes, always as bytea. Drivers
+// keep statements prepared, and one whose result changed type in a migration would fail.
+func postgresAsBytes(column string) string {
+	return "CASE WHEN pg_typeof(COALESCE(" + column + ", NULL)) = 'bytea'::regtype THEN " + column + "::text::bytea ELSE convert_to(" + column + "::text, 'UTF8') END"
+}
 
 // inSavepoint runs work so that its failure does not abort the transaction, as
 // any error does in PostgreSQL. Work must not write or lock a row: then the

@@ -1,6 +1,7 @@
 package rowdiff
 
 import (
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -15,40 +16,57 @@ type finder struct {
 	where   string
 	args    []any
 	columns []string // that it tests, in lower case
+	tuples  int      // the sets of values that it lists, if it is an IN
 }
 
-// and narrows a finder to the rows whose column has one of the values.
-func (d *Diff) and(f finder, column string, values []any) finder {
-	marks := make([]string, len(values))
-	for i := range marks {
-		marks[i] = d.dialect.Placeholder(len(f.args) + i + 1)
+// in finds the rows whose columns have one of some sets of values. Values has a
+// list for each column, all of one length.
+func (d *Diff) in(columns []string, values ...[]any) finder {
+	f := finder{tuples: len(values[0])}
+	names, tuples := make([]string, len(columns)), make([]string, f.tuples)
+	for i, column := range columns {
+		names[i], f.columns = d.qualified(column), append(f.columns, strings.ToLower(column))
 	}
-	if f.where != "" {
-		f.where += " AND "
+	for row := range tuples {
+		marks := make([]string, len(columns))
+		for i := range columns {
+			f.args = append(f.args, values[i][row])
+			marks[i] = d.dialect.Placeholder(len(f.args))
+		}
+		tuples[row] = tuple(marks)
 	}
-	f.where += d.qualified(column) + " IN (" + strings.Join(marks, ",") + ")"
-	f.args, f.columns = append(f.args, values...), append(f.columns, strings.ToLower(column))
+	f.where = tuple(names) + " IN (" + strings.Join(tuples, ",") + ")"
 	return f
+}
+
+func tuple(parts []string) string {
+	if len(parts) == 1 {
+		return parts[0]
+	}
+	return "(" + strings.Join(parts, ",") + ")"
 }
 
 // qualified names a column with its table, because SQLite reads an unknown
 // quoted name as a string.
 func (d *Diff) qualified(column string) string { return d.plain.TableSQL + "." + d.stmt.Quote(column) }
 
-func (d *Diff) columnsSQL() string {
+// columnsSQL lists the cached columns, each as wrap makes it.
+func (d *Diff) columnsSQL(wrap func(string) string) string {
 	names := make([]string, len(d.table.Columns))
 	for i, c := range d.table.Columns {
-		names[i] = d.qualified(c.Name)
+		names[i] = wrap(d.qualified(c.Name))
 	}
 	return strings.Join(names, ", ")
 }
+
+func asItIs(column string) string { return column }
 
 // selectSQL selects the cached columns of one row more than most.
 func (d *Diff) selectSQL(f finder, most int) string {
 	if d.dialect == sqlscan.Postgres {
 		f.where = "(" + f.where + ") AND " + postgresNotSerializable
 	}
-	return "SELECT " + d.columnsSQL() + " FROM " + d.plain.TableSQL + " WHERE " + f.where + " LIMIT " + strconv.Itoa(most+1)
+	return "SELECT " + d.columnsSQL(asItIs) + " FROM " + d.plain.TableSQL + " WHERE " + f.where + " LIMIT " + strconv.Itoa(most+1)
 }
 
 // ReadBack is a plain SELECT of rows that a statement has written. A transaction
@@ -68,11 +86,18 @@ type ReadBack struct {
 // readBack plans r, or widens it at once if it cannot be run.
 func (d *Diff) readBack(r ReadBack) {
 	r.table, r.most = d.table, invalidate.MaxKeys+len(d.plain.Rows)
-	if d.tx == nil || !d.tx.canReadBack() || len(r.finders) == 0 || r.atLeast > int64(r.most) {
+	if d.tx == nil || !d.tx.canReadBack(d.plain) || len(r.finders) == 0 || r.atLeast > int64(r.most) {
 		r.Widen(&d.set)
 		return
 	}
-	for _, f := range r.finders {
+	for i, f := range r.finders {
+		if d.tx.ReadsBackAtCommit() {
+			var copied bool
+			if r.finders[i].args, copied = copyArgs(f.args); !copied {
+				r.Widen(&d.set)
+				return
+			}
+		}
 		r.queries = append(r.queries, d.selectSQL(f, r.most))
 	}
 	d.readBacks = append(d.readBacks, &r)
@@ -80,7 +105,7 @@ func (d *Diff) readBack(r ReadBack) {
 
 // Run reads the rows in tx, and records their keys. It leaves tx as it was.
 func (r *ReadBack) Run(tx Tx, set *invalidate.ChangeSet) {
-	values, found := columnValues{}, int64(0)
+	values, found := columnValues{}, map[string]bool{}
 	for i, query := range r.queries {
 		rows, ok := tx.try(query, r.finders[i].args...)
 		if !ok || len(rows) > r.most {
@@ -88,9 +113,11 @@ func (r *ReadBack) Run(tx Tx, set *invalidate.ChangeSet) {
 			return
 		}
 		values.add(r.table.Columns, rows)
-		found += int64(len(rows))
+		for _, row := range rows { // two finders may find one row
+			found[fmt.Sprint(row)] = true
+		}
 	}
-	if found < r.atLeast {
+	if int64(len(found)) < r.atLeast {
 		clear(values)
 	}
 	r.record(values, set)

@@ -43,9 +43,12 @@ func (d *Diff) wantsReturning() bool {
 // execReturning reports false if the database refuses the clause, as it does
 // for a cached column that has been dropped. Nothing has run then.
 func (d *Diff) execReturning(ctx context.Context, conn gorm.ConnPool, args []any) (result sql.Result, ran bool, err error) {
-	overwritten, oldValuesSQL := d.oldValuesSQL()
-	query := d.plain.SQL + " RETURNING " + d.columnsSQL() + oldValuesSQL
+	query := d.plain.SQL + " RETURNING " + d.columnsSQL(asItIs)
+	var overwritten []cluster.Column
 	if d.dialect == sqlscan.Postgres {
+		var oldValuesSQL string
+		overwritten, oldValuesSQL = d.oldValuesSQL()
+		query = d.plain.SQL + " RETURNING " + d.columnsSQL(postgresAsBytes) + oldValuesSQL
 		if accepted, err := d.tx.postgresAccepts(ctx, query, args); !accepted {
 			return nil, err != nil, err
 		}
@@ -100,7 +103,7 @@ func (d *Diff) takeReturned(rows [][]any, overwritten []cluster.Column) {
 // takes only a version that this transaction replaced.
 func (d *Diff) oldValuesSQL() (overwritten []cluster.Column, expressions string) {
 	key, ok := d.versionKey()
-	if !ok || d.plain.Verb != sqlscan.Update {
+	if !ok || d.plain.Verb != sqlscan.Update || d.tx.describe(d.plain).partitioned {
 		return nil, ""
 	}
 	from := " FROM " + d.plain.TableSQL + " ginshield_old WHERE ginshield_old." + d.stmt.Quote(key.Name) + " = " + d.qualified(key.Name) +
@@ -109,7 +112,7 @@ func (d *Diff) oldValuesSQL() (overwritten []cluster.Column, expressions string)
 	for _, c := range d.table.Columns {
 		if d.losesOld(c) {
 			overwritten = append(overwritten, c)
-			b.WriteString(", (SELECT ginshield_old." + d.stmt.Quote(c.Name) + from + " LIMIT 1)")
+			b.WriteString(", (SELECT " + postgresAsBytes("ginshield_old."+d.stmt.Quote(c.Name)) + from + " LIMIT 1)")
 		}
 	}
 	if len(overwritten) == 0 {

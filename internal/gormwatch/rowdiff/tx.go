@@ -3,34 +3,19 @@ package rowdiff
 import (
 	"context"
 	"database/sql"
-	"sync"
 	"sync/atomic"
-	"time"
 
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-const (
-	// triggersTTL is how long a table is taken to have the triggers that it had.
-	triggersTTL = 10 * time.Second
-	// maxRemembered bounds those tables, since a program may have a schema for each tenant.
-	maxRemembered = 1000
-)
-
 // Database is what has been learnt of one database. It is safe for concurrent use.
 type Database struct {
 	Dialect sqlscan.Dialect
 
-	mysql     atomic.Pointer[mysqlSettings]
-	mu        sync.Mutex             // guards redirects
-	redirects map[string]redirection // by the SQL that names a cached table
-}
-
-type redirection struct {
-	possible bool
-	until    time.Time
+	mysql  atomic.Pointer[mysqlSettings]
+	traits traitsCache
 }
 
 // Tx asks the database questions inside a writer's transaction.
@@ -48,12 +33,14 @@ type Tx struct {
 // can refuse to write a row that has changed since the snapshot.
 func (db *Database) ReadsBackAtCommit() bool { return db.Dialect == sqlscan.MySQL }
 
-// canReadBack is false in a serializable transaction, where every read takes
-// locks, and where the commit that it would wait for will not be seen.
-func (tx Tx) canReadBack() bool {
+// canReadBack is false where a plain read would take locks of its own, as in a
+// serializable transaction, and where the commit that it must wait for will not be seen.
+func (tx Tx) canReadBack(plain *sqlscan.Plain) bool {
 	switch {
 	case tx.Dialect == sqlscan.SQLite:
 		return true
+	case tx.Dialect == sqlscan.Postgres && tx.describe(plain).partitioned:
+		return false
 	case tx.ReadsBackAtCommit() && !tx.CommitIsSeen:
 		return false
 	case tx.Isolation == sql.LevelDefault && tx.Dialect == sqlscan.MySQL:
@@ -110,31 +97,4 @@ func readRows(rows *sql.Rows, most int) (kept [][]any, total int64, err error) {
 		kept = append(kept, row)
 	}
 	return kept, total, rows.Err()
-}
-
-// mayRedirectWrites reports whether a trigger or a rule may carry out a
-// statement in its place, as on a view. The database then counts no rows.
-func (tx Tx) mayRedirectWrites(plain *sqlscan.Plain) bool {
-	tx.mu.Lock()
-	known := tx.redirects[plain.TableSQL]
-	tx.mu.Unlock()
-	if time.Now().Before(known.until) {
-		return known.possible
-	}
-	var rows [][]any
-	ok := true // MySQL's triggers cannot do that
-	switch tx.Dialect {
-	case sqlscan.SQLite:
-		rows, ok = tx.try("SELECT 1 FROM sqlite_master WHERE type = 'trigger' AND lower(tbl_name) = ? AND (sql LIKE '%instead%' OR sql LIKE '%ignore%')", plain.Table)
-	case sqlscan.Postgres:
-		rows, ok = tx.try(postgresRedirectsSQL, plain.TableSQL)
-	}
-	known = redirection{possible: !ok || len(rows) > 0, until: time.Now().Add(triggersTTL)}
-	tx.mu.Lock()
-	defer tx.mu.Unlock()
-	if tx.redirects == nil || len(tx.redirects) >= maxRemembered {
-		tx.redirects = map[string]redirection{}
-	}
-	tx.redirects[plain.TableSQL] = known
-	return known.possible
 }

@@ -42,7 +42,7 @@ func (d *Diff) losesOld(c cluster.Column) bool {
 // is preferred, since it leaves the statement and its locks exactly as they are.
 func (d *Diff) readBackTellsAll() bool {
 	_, byKey := d.byKeptKey()
-	return byKey && !slices.ContainsFunc(d.table.Columns, d.losesOld) && d.tx.canReadBack()
+	return byKey && !slices.ContainsFunc(d.table.Columns, d.losesOld) && d.tx.canReadBack(d.plain)
 }
 
 func (d *Diff) recordUpdateOrDelete(n count) {
@@ -52,14 +52,15 @@ func (d *Diff) recordUpdateOrDelete(n count) {
 	var kept, written []cluster.Column // to be read back
 	for _, c := range d.table.Columns {
 		old, oldKnown := d.old.texts(c)
-		if values, ok := d.bound(c); ok {
+		switch values, isBound := d.bound(c); {
+		case isBound:
 			bound, _ := givenTexts(c, values...)
 			d.set.Changed(d.table, c, bound...)
-		} else if oldKnown {
+		case oldKnown:
 			d.set.Changed(d.table, c, old...)
-		} else if d.losesOld(c) {
+		case d.losesOld(c):
 			d.set.ChangedUnknown(d.table, c)
-		} else if c.Keyed {
+		case c.Keyed:
 			kept = append(kept, c)
 		}
 		if !d.assigns(c) {
@@ -106,10 +107,10 @@ func (d *Diff) byKeptKey() (f finder, ok bool) {
 			continue
 		}
 		if values, ok := d.bound(c); ok && len(values) > 0 {
-			return d.and(f, c.Name, argsOf(values)), true
+			return d.in([]string{c.Name}, argsOf(values)), true
 		}
 		if old := d.old[c.Name]; len(old) > 0 && !slices.Contains(old, nil) {
-			return d.and(f, c.Name, old), true
+			return d.in([]string{c.Name}, old), true
 		}
 	}
 	return f, false

@@ -24,36 +24,49 @@ func (d *Diff) overwrites(c cluster.Column) bool {
 // conflictingOn finds every row that conflicts on an index, before the upsert
 // and after it. It reports false if none of the index's columns can tell.
 func (d *Diff) conflictingOn(index []string, known map[string]insertion) (f finder, ok bool) {
+	index = slices.DeleteFunc(slices.Clone(index), func(name string) bool {
+		assignment, assigned := d.plain.Set[name]
+		return assigned && assignment.Origin != sqlscan.Incoming
+	})
+	if i := slices.IndexFunc(d.table.Columns, func(c cluster.Column) bool { return slices.Equal(index, []string{c.Lower()}) }); i >= 0 {
+		return d.conflictingOnCached(d.table.Columns[i], known[d.table.Columns[i].Name])
+	}
+	var columns []string
+	var values [][]any
+	mayBeRounded := false
 	for _, name := range index {
-		if column, values, usable := d.conflictValues(name, known); usable && len(values) == 0 {
-			return finder{where: noRows}, true
-		} else if usable {
-			f, ok = d.and(f, column, values), true
+		given := d.plain.Column(name)
+		if !slices.ContainsFunc(given, func(v sqlscan.Value) bool { return v.Origin != sqlscan.Given || kindOf(v) == colkey.Null }) {
+			columns, values = append(columns, name), append(values, argsOf(given))
+			mayBeRounded = mayBeRounded || slices.ContainsFunc(given, func(v sqlscan.Value) bool { return kindOf(v) == colkey.Other })
 		}
 	}
-	return f, ok
+	// A time or a float may be stored otherwise than it was given, and its row is
+	// then not found. The count shows that only if each tuple finds one row at most.
+	if len(columns) == 0 || mayBeRounded && len(columns) < len(index) {
+		return f, false
+	}
+	return d.in(columns, values...), true
 }
 
-// conflictValues returns the values that conflicting rows have in one column.
-func (d *Diff) conflictValues(name string, known map[string]insertion) (column string, values []any, ok bool) {
-	if assignment, assigned := d.plain.Set[name]; assigned && assignment.Origin != sqlscan.Incoming {
-		return "", nil, false
+// conflictingOnCached is conflictingOn for an index of one cached column, of
+// which more may be known than the SQL says.
+func (d *Diff) conflictingOnCached(c cluster.Column, in insertion) (finder, bool) {
+	// Ids that the database chooses meet no row, except on PostgreSQL, whose sequence
+	// may be behind ids that were inserted by hand. A 0 on MySQL may be an id too.
+	givesZero := slices.ContainsFunc(d.plain.Column(c.Lower()), func(v sqlscan.Value) bool { return textOf(v.Arg) == "0" })
+	newIDs := c.Primary && c.Integer && d.generatesOpenValues(c) && d.dialect != sqlscan.Postgres && !givesZero
+	// NULL meets no row either, except in an index of PostgreSQL's that says so.
+	complete := len(in.values) == len(d.plain.Rows) || in.open == 0 && d.dialect != sqlscan.Postgres
+	if len(in.values) == 0 {
+		return finder{where: noRows}, newIDs || complete
 	}
-	if i := slices.IndexFunc(d.table.Columns, func(c cluster.Column) bool { return c.Lower() == name }); i >= 0 {
-		c := d.table.Columns[i]
-		in := known[c.Name]
-		// Ids that the database chooses meet no row, except on PostgreSQL, whose
-		// sequence may be behind ids that were inserted by hand.
-		newIDs := c.Primary && c.Integer && d.generatesOpenValues(c) && d.dialect != sqlscan.Postgres
-		// NULL meets no row either, except in an index of PostgreSQL's that says so.
-		complete := len(in.values) == len(d.plain.Rows) || in.open == 0 && d.dialect != sqlscan.Postgres
-		return c.Name, in.values, newIDs || complete
-	}
-	given := d.plain.Column(name)
-	return name, argsOf(given), !slices.ContainsFunc(given, func(v sqlscan.Value) bool {
-		_, kind := colkey.Exact(v.Arg)
-		return v.Origin != sqlscan.Given || kind == colkey.Null
-	})
+	return d.in([]string{c.Name}, in.values), newIDs || complete
+}
+
+func kindOf(v sqlscan.Value) colkey.Kind {
+	_, kind := colkey.Exact(v.Arg)
+	return kind
 }
 
 // conflicting finds every row that the upsert may have updated. It reports false
@@ -68,7 +81,7 @@ func (d *Diff) conflicting(known map[string]insertion) (finders []finder, ok boo
 		if !ok {
 			return nil, false
 		}
-		if f.where != noRows {
+		if f.tuples > 0 {
 			finders = append(finders, f)
 		}
 	}
@@ -89,7 +102,7 @@ func (d *Diff) recordUpsert(known map[string]insertion) {
 		switch incoming := assignment.Origin == sqlscan.Incoming; {
 		case assigned && !isGiven && (!incoming || known[c.Name].open > 0):
 			written = append(written, c)
-		case !assigned && c.Keyed && !slices.Contains(d.plain.Target, c.Lower()):
+		case !assigned && c.Keyed && (known[c.Name].open > 0 || !slices.Contains(d.plain.Target, c.Lower())):
 			kept = append(kept, c)
 		}
 		if !d.overwrites(c) {
@@ -102,6 +115,10 @@ func (d *Diff) recordUpsert(known map[string]insertion) {
 		}
 	}
 	if len(kept)+len(written) > 0 {
-		d.readBack(ReadBack{changed: kept, added: written, finders: finders, atLeast: 1})
+		r := ReadBack{changed: kept, added: written, finders: finders}
+		for _, f := range finders { // each row that was given has become a row, or has met one
+			r.atLeast = max(r.atLeast, int64(f.tuples))
+		}
+		d.readBack(r)
 	}
 }

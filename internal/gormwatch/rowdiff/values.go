@@ -1,6 +1,8 @@
 package rowdiff
 
 import (
+	"bytes"
+	"database/sql/driver"
 	"strconv"
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
@@ -78,4 +80,23 @@ func argsOf(values []sqlscan.Value) []any {
 		args[i] = v.Arg
 	}
 	return args
+}
+
+// copyArgs returns arguments that the program can no longer change, as it can
+// through a pointer or a slice of bytes.
+func copyArgs(args []any) (copies []any, ok bool) {
+	for _, arg := range args {
+		value, err := driver.DefaultParameterConverter.ConvertValue(arg)
+		if huge, isUint := arg.(uint64); isUint { // the converter refuses the high bit
+			value, err = huge, nil
+		}
+		if err != nil {
+			return nil, false
+		}
+		if b, isBytes := value.([]byte); isBytes {
+			value = bytes.Clone(b)
+		}
+		copies = append(copies, value)
+	}
+	return copies, true
 }

@@ -81,7 +81,8 @@ func (c Condition) AfterUpdate(set map[string]Value) (Condition, bool) {
 		rest, isNullTest := rest.cut("is", "null")
 		return assigned(column) && isNullTest && len(rest) == 0
 	})
-	return c, c.Repeatable() && !slices.ContainsFunc(c.Columns(), assigned)
+	// Every name counts, since a column may be called "end".
+	return c, c.Repeatable() && !slices.ContainsFunc(slices.Concat(c.terms...), func(t token) bool { return t.isName() && assigned(t.name()) })
 }
 
 // SQL returns the condition on its own, with its arguments numbered from one.

@@ -110,3 +110,44 @@ func FuzzWrites(f *testing.F) {
 		}
 	})
 }
+
+func where(condition string) Condition {
+	return Writes("DELETE FROM t WHERE "+condition, nil, SQLite).Plain.Where
+}
+
+func TestOnlyKnownFunctionsAreRepeatable(t *testing.T) {
+	for condition, want := range map[string]bool{
+		"a < 3 AND (b IN (1, 2) OR NOT (c LIKE 'x%'))": true,
+		"lower(a) = coalesce(b, 'now')":                true,
+		"a < datetime()":                               false,
+		"a < date(b)":                                  false,
+		`a < "datetime"()`:                             false,
+		"a < CURRENT_DATE":                             false,
+		"is_open(a)":                                   false,
+		"mine.lower(a) = b":                            false,
+		"a IN (SELECT 1)":                              false,
+	} {
+		if got := where(condition).Repeatable(); got != want {
+			t.Errorf("%s: got %v", condition, got)
+		}
+	}
+}
+
+func TestWhatRowsStillMeetAfterAnUpdate(t *testing.T) {
+	for condition, want := range map[string]string{
+		"a < 3 AND b = 1":                     "a < 3 AND b = 1",
+		"(a < 3 OR b = 1) AND t.gone IS NULL": "(a < 3 OR b = 1)",
+		"end < 3":                             "",
+		"gone IS NULL":                        "",
+		"a < 3 AND gone < 5":                  "",
+		"a < 3 OR b = 1 AND gone IS NULL":     "",
+	} {
+		got := ""
+		if still, ok := where(condition).AfterUpdate(map[string]Value{"gone": {}, "end": {}}); ok {
+			got, _ = still.SQL()
+		}
+		if got != want {
+			t.Errorf("%s: got %q", condition, got)
+		}
+	}
+}

@@ -24,10 +24,6 @@ func (ts tokens) find(words ...string) int {
 
 func (ts tokens) has(words ...string) bool { return ts.find(words...) < len(ts) }
 
-func (ts tokens) hasAtAnyDepth(words ...string) bool {
-	return slices.ContainsFunc(ts, func(t token) bool { return t.is(words...) })
-}
-
 func (ts tokens) split(separator string) (parts []tokens) {
 	for len(ts) > 0 {
 		i := ts.find(separator)

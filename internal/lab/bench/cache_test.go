@@ -33,7 +33,7 @@ type row struct {
 var onRows = cacheaside.Policy{DependsOn: []any{&row{}}}
 
 func openCache(b *testing.B, rdb *redis.Client) (*gorm.DB, *cacheaside.Cache) {
-	db := cachetest.Connect(b, cachetest.SQLite(b)(), gorm.Config{})
+	db := testutil.Connect(b, testutil.SQLite(b)(), gorm.Config{})
 	must(0, db.AutoMigrate(&row{}))
 	return db, cachetest.Open(b, db, rdb, cacheaside.Options{})
 }
@@ -141,11 +141,11 @@ func BenchmarkHotKeyAcrossTenExpiries(b *testing.B) {
 func BenchmarkWrite(b *testing.B) {
 	rdb := testutil.Client(b, testutil.Redis(b).Addr)
 	mariaDB, _ := servers.MariaDB(b)
-	for name, database := range map[string]cachetest.Database{"SQLite": cachetest.SQLite, "PostgreSQL": servers.Postgres(b), "MariaDB": mariaDB} {
+	for name, database := range map[string]cachetest.Database{"SQLite": testutil.SQLite, "PostgreSQL": servers.Postgres(b), "MariaDB": mariaDB} {
 		connect := database(b)
 		var handles [4]*gorm.DB
 		for i := range handles {
-			if handles[i] = cachetest.Connect(b, connect(), gorm.Config{}); i == 0 {
+			if handles[i] = testutil.Connect(b, connect(), gorm.Config{}); i == 0 {
 				cachetest.Seed(b, handles[0], 1000)
 				continue
 			}

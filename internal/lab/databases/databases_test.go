@@ -15,6 +15,7 @@ import (
 
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/internal/lab/servers"
+	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
@@ -25,8 +26,8 @@ var check = cachetest.Check
 func must[T any](v T, err error) T { return cachetest.Must(v, err) }
 
 func TestSQLite(t *testing.T) {
-	cachetest.Run(t, cachetest.SQLite)
-	t.Run("ConcurrentForms", func(t *testing.T) { testConcurrentForms(t, cachetest.SQLite) })
+	cachetest.Run(t, testutil.SQLite)
+	t.Run("ConcurrentForms", func(t *testing.T) { testConcurrentForms(t, testutil.SQLite) })
 }
 
 // server is a database server, and what the tests need to know of its kind.
@@ -42,6 +43,8 @@ func testServer(t *testing.T, s server) {
 	t.Run("Phantom", func(t *testing.T) { testPhantom(t, s) })
 	t.Run("DroppedColumn", func(t *testing.T) { testDroppedColumn(t, s.database) })
 	t.Run("RenameRace", func(t *testing.T) { testRenameRace(t, s.database) })
+	t.Run("ChangingArgument", func(t *testing.T) { testArgumentThatChangesBeforeTheCommit(t, s.database) })
+	t.Run("ConvertedValues", func(t *testing.T) { testUpsertOnConvertedValues(t, s.database) })
 	t.Run("SameLocks", func(t *testing.T) { testSameLocks(t, s) })
 	t.Run("Deadlocks", func(t *testing.T) { testDeadlocks(t, s.database) })
 	t.Run("ConcurrentForms", func(t *testing.T) { testConcurrentForms(t, s.database) })
@@ -53,6 +56,9 @@ func TestPostgres(t *testing.T) {
 	database := servers.Postgres(t)
 	testServer(t, server{database, func(pool gorm.ConnPool) gorm.Dialector { return postgres.New(postgres.Config{Conn: pool}) }, postgresLocks})
 	t.Run("TransactionIDs", func(t *testing.T) { testOneTransactionID(t, database) })
+	t.Run("ChangedType", func(t *testing.T) { testColumnThatChangesType(t, database) })
+	t.Run("KeyOfBytes", func(t *testing.T) { testKeyOfBytes(t, database) })
+	t.Run("Partitions", func(t *testing.T) { testOtherPartitionsAreLeftAlone(t, database) })
 	t.Run("Rights", func(t *testing.T) { testWriterWithFewRights(t, database) })
 	t.Run("Redirected", func(t *testing.T) { testRedirectedWrite(t, database) })
 	t.Run("UUID", func(t *testing.T) { testGeneratedUUID(t, database) })
@@ -122,7 +128,7 @@ func testPhantom(t *testing.T, s server) {
 				check(t, errors.Join(f.Instances[0].DB.Model(&item{ID: 5}).Update("stock", 0).Error, f.Compare(keys)))
 			}
 		}}
-		db := cachetest.Connect(t, s.over(pool), gorm.Config{})
+		db := testutil.Connect(t, s.over(pool), gorm.Config{})
 		cachetest.Open(t, db, f.Redis, cacheaside.Options{})
 		check(t, db.Transaction(func(tx *gorm.DB) error { return tx.Exec(write).Error }, readCommitted))
 		if check(t, f.Compare(keys)); !raced {
@@ -136,7 +142,7 @@ func testDroppedColumn(t *testing.T, database cachetest.Database) {
 	f := cachetest.NewFleet(t, database, 4, gorm.Config{})
 	in := f.Instances[0]
 	stocks := func() string { // on new connections, which have no plans for the old table
-		cache := cachetest.Open(t, cachetest.Connect(t, f.Connect(), gorm.Config{}), f.Redis, cacheaside.Options{})
+		cache := cachetest.Open(t, testutil.Connect(t, f.Connect(), gorm.Config{}), f.Redis, cacheaside.Options{})
 		return fmt.Sprint(must(must(cacheaside.ByID[stockOnly, int64](cache, cacheaside.Policy{})).GetMany(t.Context(), []int64{1, 2, 3, 4})))
 	}
 	stocks()
@@ -166,7 +172,7 @@ func testGeneratedUUID(t *testing.T, database cachetest.Database) {
 		ID   string `gorm:"type:uuid;default:gen_random_uuid()"`
 		Text string
 	}
-	db := cachetest.Connect(t, database(t)(), gorm.Config{})
+	db := testutil.Connect(t, database(t)(), gorm.Config{})
 	check(t, db.AutoMigrate(&note{}))
 	cache := cachetest.Open(t, db, nil, cacheaside.Options{MaxLoads: 1})
 	filtered := must(cacheaside.ByID[note, string](cache, cacheaside.Policy{Bloom: cacheaside.Bloom{Keys: 1000}}))

@@ -13,6 +13,7 @@ import (
 	"gorm.io/gorm/clause"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
@@ -48,7 +49,7 @@ type turn struct {
 
 // newShop returns a seeded database, which is cached by id and by SKU if the plugin is wanted.
 func newShop(t *testing.T, database cachetest.Database, plugin bool) *gorm.DB {
-	db := cachetest.Connect(t, database(t)(), gorm.Config{})
+	db := testutil.Connect(t, database(t)(), gorm.Config{})
 	cachetest.Seed(t, db, seededRows)
 	check(t, db.AutoMigrate(&order{}, &line{}, &review{}))
 	if plugin {

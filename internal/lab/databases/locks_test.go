@@ -17,7 +17,7 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
-// The tests here hold G10 one step at a time, and G4 where rows are learnt without locks.
+// The tests here hold G10 one step at a time.
 
 func column(tx *sql.Tx, query string) (values []string) {
 	rows := must(tx.Query(query))
@@ -56,16 +56,26 @@ func innodbLocks(tx *sql.Tx) string {
 	return strings.Join(slices.Sorted(slices.Values(locks)), "\n")
 }
 
+// missingForms match no row, or fewer than they look at.
+var missingForms = func() (forms []cachetest.Form) {
+	for _, where := range []string{"id = 1 AND stock = 99", "sku = 'p1' AND stock = 99", "id = 99", "sku = 'p11'", "id IN (1, 2) AND stock = 2"} {
+		for _, write := range []string{"UPDATE items SET sku = 'z', id = 50 WHERE ", "UPDATE items SET stock = 0 WHERE ", "DELETE FROM items WHERE "} {
+			forms = append(forms, cachetest.Form{Name: write + where, Write: func(db *gorm.DB, _ cachetest.Args) error { return db.Exec(write + where).Error }})
+		}
+	}
+	return forms
+}()
+
 // testSameLocks compares the locks that each form holds at its commit, with and without the plugin.
 func testSameLocks(t *testing.T, s server) {
-	plain := cachetest.Connect(t, s.database(t)(), gorm.Config{})
+	plain := testutil.Connect(t, s.database(t)(), gorm.Config{})
 	cachetest.Seed(t, plain, 9)
 	var handles [2]*gorm.DB
 	var held string
 	for i := range handles {
 		// Each commit is undone, so that every form meets the same rows.
 		pool := &cachetest.HookedPool{DB: must(plain.DB()), BeforeCommit: func(tx *sql.Tx) { held = s.locks(tx); _ = tx.Rollback() }}
-		handles[i] = cachetest.Connect(t, s.over(pool), gorm.Config{})
+		handles[i] = testutil.Connect(t, s.over(pool), gorm.Config{})
 	}
 	cache := cachetest.Open(t, handles[1], nil, cacheaside.Options{})
 	must(cacheaside.ByID[item, int64](cache, cacheaside.Policy{}))
@@ -81,7 +91,7 @@ func testSameLocks(t *testing.T, s server) {
 	}
 	withLocks := 0
 	for _, level := range []sql.IsolationLevel{sql.LevelReadCommitted, sql.LevelRepeatableRead, sql.LevelSerializable} {
-		for _, form := range cachetest.Forms {
+		for _, form := range slices.Concat(cachetest.Forms, missingForms) {
 			locks := compare(form, level)
 			// The server's plan, and the rows that it has yet to purge, vary from one
 			// moment to the next. A lock of ours would be there every time.
@@ -110,7 +120,7 @@ func testLockTimeoutIsWaitedOnce(t *testing.T, s server) {
 	}
 	failures := 0
 	pool := &cachetest.HookedPool{DB: must(f.Truth.DB()), Failed: func() { failures++ }}
-	db := cachetest.Connect(t, s.over(pool), gorm.Config{})
+	db := testutil.Connect(t, s.over(pool), gorm.Config{})
 	cachetest.Open(t, db, f.Redis, cacheaside.Options{})
 	for _, hold := range holds {
 		holder := f.Truth.Begin()
@@ -124,27 +134,6 @@ func testLockTimeoutIsWaitedOnce(t *testing.T, s server) {
 		}
 		check(t, holder.Rollback().Error)
 	}
-}
-
-// testRenameRace renames a row while another rename of it waits for its lock.
-// The second must invalidate the name that it overwrote, not the one that it first saw.
-func testRenameRace(t *testing.T, database cachetest.Database) {
-	f := cachetest.NewFleet(t, database, 3, gorm.Config{})
-	db, keys := f.Instances[0].DB, cachetest.Keys{SKUs: []string{"p1", "first", "second"}}
-	waiters := "SELECT count(*) FROM pg_locks WHERE NOT granted"
-	if db.Name() == "mysql" {
-		waiters = "SELECT variable_value FROM information_schema.global_status WHERE variable_name = 'innodb_row_lock_current_waits'"
-	}
-	first, second, renamed := db.Begin(), db.Begin(), make(chan error)
-	check(t, first.Model(&item{ID: 1}).Update("sku", "first").Error)
-	go func() { renamed <- second.Model(&item{ID: 1}).Update("sku", "second").Error }()
-	testutil.Eventually(t, "the second rename waits", func() bool {
-		var n int
-		check(t, f.Truth.Raw(waiters).Scan(&n).Error)
-		return n > 0
-	})
-	check(t, errors.Join(first.Commit().Error, <-renamed, f.Compare(keys)))
-	check(t, errors.Join(second.Commit().Error, f.Compare(keys)))
 }
 
 func testCommitBesideOpenRows(t *testing.T, database cachetest.Database) {
@@ -197,16 +186,6 @@ func testWriterWithFewRights(t *testing.T, database cachetest.Database) {
 	as("blind", map[string]int64{"INSERT INTO items (sku) VALUES ('new')": 1})
 }
 
-// testRedirectedWrite has a trigger put a row in a child table, so that the insert counts no row.
-func testRedirectedWrite(t *testing.T, database cachetest.Database) {
-	f := cachetest.NewFleet(t, database, 1, gorm.Config{})
-	keys := cachetest.Keys{IDs: []int64{2}, SKUs: []string{"new"}}
-	check(t, errors.Join(f.Compare(keys), f.Truth.Exec(`CREATE TABLE new_items () INHERITS (items);
-		CREATE FUNCTION route() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO new_items VALUES (NEW.*); RETURN NULL; END';
-		CREATE TRIGGER route BEFORE INSERT ON items FOR EACH ROW EXECUTE FUNCTION route()`).Error))
-	check(t, errors.Join(f.Instances[0].DB.Exec("INSERT INTO items (sku) VALUES ('new')").Error, f.Compare(keys)))
-}
-
 func testSnapshotIsNotFixedEarly(t *testing.T, database cachetest.Database) {
 	f := cachetest.NewFleet(t, database, 3, gorm.Config{})
 	check(t, f.Instances[0].DB.Transaction(func(tx *gorm.DB) error {
@@ -219,33 +198,35 @@ func testSnapshotIsNotFixedEarly(t *testing.T, database cachetest.Database) {
 	}))
 }
 
-// testRowsThatLeaveTheirCondition changes rows so that a read-back by their
-// condition would find as many rows as were written, and the wrong ones.
-func testRowsThatLeaveTheirCondition(t *testing.T, database cachetest.Database) {
-	for name, c := range map[string]struct{ setUp, writes string }{
-		"by ON UPDATE": {
-			"ALTER TABLE items ADD seen datetime DEFAULT '2000-01-01' ON UPDATE now()",
-			"UPDATE items SET stock = 1 WHERE seen < '2001-01-01' AND id < 3",
-		},
-		"by a generated column": {
-			"ALTER TABLE items ADD low bool AS (stock <> 1 OR id = 1)",
-			"UPDATE items SET stock = 1 WHERE low AND id < 3",
-		},
-		"by a later statement": {
-			"DO 0",
-			"INSERT IGNORE INTO items (sku) VALUES ('p1'), ('new'); UPDATE items SET sku = 'newer' WHERE sku = 'new'",
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			f, keys := cachetest.NewFleet(t, database, 3, gorm.Config{}), cachetest.Keys{IDs: []int64{4, 5}}
-			check(t, errors.Join(f.Truth.Exec(c.setUp).Error, f.Compare(keys)))
-			check(t, f.Instances[0].DB.Transaction(func(tx *gorm.DB) (err error) {
-				for write := range strings.SplitSeq(c.writes, ";") {
-					err = errors.Join(err, tx.Exec(write).Error)
-				}
-				return err
-			}))
-			check(t, f.Compare(keys))
-		})
+// testColumnThatChangesType repeats writes that the driver has kept prepared.
+func testColumnThatChangesType(t *testing.T, database cachetest.Database) {
+	f := cachetest.NewFleet(t, database, 4, gorm.Config{})
+	db := f.Instances[0].DB
+	must(db.DB()).SetMaxOpenConns(1)
+	write := func(id int64) error {
+		return errors.Join(db.Unscoped().Delete(&item{}, id).Error, db.Save(&item{ID: id + 1, SKU: cachetest.SKU(10 * id)}).Error)
+	}
+	check(t, errors.Join(write(1), f.Truth.Exec("ALTER TABLE items ALTER sku TYPE varchar(128)").Error, write(3)))
+}
+
+func testOtherPartitionsAreLeftAlone(t *testing.T, database cachetest.Database) {
+	type part struct {
+		ID  int64
+		SKU string `gorm:"uniqueIndex"`
+	}
+	db := testutil.Connect(t, database(t)(), gorm.Config{})
+	check(t, db.Exec(`CREATE TABLE parts (id bigint, sku text, stock int, region text) PARTITION BY LIST (region);
+		CREATE TABLE eu PARTITION OF parts FOR VALUES IN ('eu'); CREATE TABLE us PARTITION OF parts FOR VALUES IN ('us');
+		INSERT INTO parts VALUES (1, 'a', 0, 'eu')`).Error)
+	must(cacheaside.ByColumn[part, string](cachetest.Open(t, db, nil, cacheaside.Options{}), "sku", cacheaside.Policy{}))
+	for _, set := range []string{"stock = 5", "sku = 'b'"} {
+		var locks int
+		check(t, db.Transaction(func(tx *gorm.DB) error {
+			return errors.Join(tx.Exec("UPDATE parts SET "+set+" WHERE id = 1 AND region = 'eu'").Error,
+				tx.Raw("SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND relation = 'us'::regclass").Scan(&locks).Error)
+		}))
+		if locks > 0 {
+			t.Errorf("setting %s locked the other partition", set)
+		}
 	}
 }

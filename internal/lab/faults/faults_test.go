@@ -158,11 +158,11 @@ func TestStartWhileRedisIsDown(t *testing.T) {
 }
 
 func TestMemcachedBesideRedis(t *testing.T) {
-	mc, rdb, connect := testutil.Memcached(t), testutil.Client(t, testutil.Redis(t).Addr), cachetest.SQLite(t)
-	cachetest.Seed(t, cachetest.Connect(t, connect(), gorm.Config{}), 8)
+	mc, rdb, connect := testutil.Memcached(t), testutil.Client(t, testutil.Redis(t).Addr), testutil.SQLite(t)
+	cachetest.Seed(t, testutil.Connect(t, connect(), gorm.Config{}), 8)
 	f := &fleet{t: t}
 	for range instances {
-		f.caches = append(f.caches, cachetest.NewInstance(t, cachetest.Connect(t, connect(), gorm.Config{}), rdb, cacheaside.Options{Budget: budget, Memcached: memcache.New(mc.Addr)}))
+		f.caches = append(f.caches, cachetest.NewInstance(t, testutil.Connect(t, connect(), gorm.Config{}), rdb, cacheaside.Options{Budget: budget, Memcached: memcache.New(mc.Addr)}))
 	}
 	for _, fault := range []func(){func() {}, mc.Freeze, mc.Thaw, mc.Kill, mc.Restart} {
 		fault()
@@ -182,8 +182,8 @@ func TestWriterProcess(t *testing.T) {
 		return
 	}
 	rdb := testutil.Client(t, args[1])
-	pool := &cachetest.HookedPool{DB: cachetest.Must(cachetest.Connect(t, sqlite.Open(args[0]), gorm.Config{}).DB())}
-	db := cachetest.Connect(t, sqlite.Dialector{Conn: pool}, gorm.Config{})
+	pool := &cachetest.HookedPool{DB: cachetest.Must(testutil.Connect(t, sqlite.Open(args[0]), gorm.Config{}).DB())}
+	db := testutil.Connect(t, sqlite.Dialector{Conn: pool}, gorm.Config{})
 	cachetest.Open(t, db, rdb, cacheaside.Options{})
 	if args[2] == "cut off" {
 		rdb.Close()
@@ -197,7 +197,7 @@ func TestWriterProcess(t *testing.T) {
 func TestKilledWriter(t *testing.T) {
 	for _, mode := range []string{"connected", "cut off"} {
 		t.Run(mode, func(t *testing.T) {
-			f, keys := cachetest.NewFleet(t, cachetest.SQLite, 3, gorm.Config{}), cachetest.Keys{IDs: []int64{1, 4}}
+			f, keys := cachetest.NewFleet(t, testutil.SQLite, 3, gorm.Config{}), cachetest.Keys{IDs: []int64{1, 4}}
 			cachetest.Check(t, f.Compare(keys))
 			writer := exec.Command(os.Args[0], "-test.run", "TestWriterProcess")
 			writer.Env = append(os.Environ(), "TMPDIR="+t.TempDir(), "WRITER="+f.Connect().(*sqlite.Dialector).DSN+"\n"+f.Redis.Options().Addr+"\n"+mode)

@@ -55,13 +55,13 @@ type fleet struct {
 }
 
 func newFleet(t *testing.T, client func() redis.UniversalClient) *fleet {
-	f, connect := &fleet{t: t}, cachetest.SQLite(t)
-	cachetest.Seed(t, cachetest.Connect(t, connect(), gorm.Config{}), 8)
+	f, connect := &fleet{t: t}, testutil.SQLite(t)
+	cachetest.Seed(t, testutil.Connect(t, connect(), gorm.Config{}), 8)
 	for range instances {
 		rdb, router := client(), gin.New()
 		guard := cachetest.Must(middleware.New(rdb, middleware.Options{Logger: testutil.Quiet}))
 		router.GET("/", guard.Blacklist(), guard.PerIP("site", ratelimit.PerSecond(1000)))
-		f.caches = append(f.caches, cachetest.NewInstance(t, cachetest.Connect(t, connect(), gorm.Config{}), rdb, cacheaside.Options{Budget: budget}))
+		f.caches = append(f.caches, cachetest.NewInstance(t, testutil.Connect(t, connect(), gorm.Config{}), rdb, cacheaside.Options{Budget: budget}))
 		f.guards, f.routers, f.clients = append(f.guards, guard), append(f.routers, router), append(f.clients, rdb)
 	}
 	return f

@@ -63,13 +63,14 @@ func (in instance) awaitStatus(token string, want int) {
 	testutil.Eventually(in.t, fmt.Sprint("the status is ", want), func() bool { got, _ := in.Do("GET /me", token, ""); return got == want })
 }
 
+// queries counts the loads and scans so far.
 func (in instance) queries() int64 {
 	var stats struct {
 		Queries int64 `json:"db_queries"`
 	}
 	_, body := in.Do("GET /admin/stats", admin, "")
 	cachetest.Check(in.t, json.Unmarshal([]byte(body), &stats))
-	return stats.Queries
+	return stats.Queries - 1 // at start-up, a shop asks whether its table is empty
 }
 
 func TestMixedFleet(t *testing.T) {
@@ -156,7 +157,7 @@ type product struct{ ID int64 }
 
 // checkInvalidateIsSeen has a job of the present version report a rename that it made behind GORM's back.
 func checkInvalidateIsSeen(t *testing.T, file, redisAddr string, readers ...instance) {
-	db := cachetest.Connect(t, sqlite.Open(file+"?_busy_timeout=30000"), gorm.Config{})
+	db := testutil.Connect(t, sqlite.Open(file+"?_busy_timeout=30000"), gorm.Config{})
 	var installation string
 	cachetest.Check(t, db.Raw("SELECT id FROM installations").Scan(&installation).Error)
 	cache := cachetest.Open(t, db, testutil.Client(t, redisAddr), cacheaside.Options{Prefix: "ginshield:" + installation})

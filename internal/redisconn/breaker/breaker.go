@@ -1,7 +1,11 @@
-// Package breaker keeps requests away from a server that has stopped answering.
+// Package breaker is a circuit breaker: it keeps requests away from a server that
+// has stopped answering.
 //
-// No request is ever used as a probe: after a trip, a background goroutine
-// asks the server until it answers within the budget.
+// A Breaker is up or down. A failure trips it, and every call then returns ErrDown
+// at once. A usual breaker lets a request through now and then to test the server,
+// and that request pays the timeout. Here a background goroutine probes instead,
+// until the server answers within the budget. What this gives up is patience: one
+// failure is enough to trip it.
 package breaker
 
 import (

@@ -1,8 +1,15 @@
-// Package stream is a change feed on a Redis stream whose followers notice gaps.
+// Package stream is a change feed on a Redis stream, whose followers notice gaps.
 //
-// Every event names the one before it, and a head key names the last. A
-// follower that meets another predecessor than its own position has missed
-// something: the stream was trimmed, lost or rolled back.
+// Pub/sub would be simpler, but it loses events in silence:
+//
+//  1. A subscriber's connection breaks.
+//  2. An event is published.
+//  3. The client subscribes again, and never learns that it missed one.
+//
+// Here every event names the one before it, and a head key names the last. A
+// follower that meets another predecessor than its own position, or a head that it
+// cannot reach, has missed something: the stream was trimmed, lost or rolled back.
+// Its owner then starts afresh. Only about the last 10,000 events are kept.
 package stream
 
 import (
@@ -118,10 +125,10 @@ func (f *Feed) read(ctx context.Context, after ID, wait bool) ([]redis.XMessage,
 	}
 	args := &redis.XReadArgs{Streams: []string{f.stream, string(after)}, Count: pageSize, Block: -1}
 	if wait {
-		args.Block = heartbeat
+		args.Block = longestRead
 	}
 	cmd := f.conn.Build().XRead(ctx, args)
-	if err := f.conn.Aside(heartbeat, cmd); errors.Is(err, redis.Nil) {
+	if err := f.conn.Aside(longestRead, cmd); errors.Is(err, redis.Nil) {
 		return nil, nil
 	} else if redis.HasErrorPrefix(err, "WRONGTYPE") || redis.HasErrorPrefix(err, "Invalid stream ID") {
 		// Something overwrote a key. Without its head the feed starts afresh.

@@ -8,8 +8,8 @@ import (
 )
 
 const (
-	heartbeat  = 200 * time.Millisecond // longest wait of one blocking read
-	retryAfter = 50 * time.Millisecond
+	longestRead = 200 * time.Millisecond // longest wait of one blocking read
+	retryAfter  = 50 * time.Millisecond
 )
 
 // Follower applies a feed's events in order. Its methods are safe for concurrent use.

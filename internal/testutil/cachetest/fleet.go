@@ -12,7 +12,6 @@ import (
 
 	"github.com/redis/go-redis/v9"
 	"gorm.io/gorm"
-	"gorm.io/gorm/logger"
 
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/internal/testutil"
@@ -63,16 +62,6 @@ func Check(t interface {
 	if err != nil {
 		t.Fatal(err)
 	}
-}
-
-// Connect opens a handle that closes with the test.
-func Connect(t testing.TB, dialector gorm.Dialector, cfg gorm.Config) *gorm.DB {
-	cfg.Logger, cfg.DisableForeignKeyConstraintWhenMigrating = logger.Discard, true
-	db := Must(gorm.Open(dialector, &cfg))
-	pool := Must(db.DB())
-	pool.SetMaxIdleConns(16)
-	t.Cleanup(func() { pool.Close() })
-	return db
 }
 
 // Open opens a cache that closes with the test, and that a slow machine does not trip.
@@ -136,10 +125,10 @@ type Fleet struct {
 // NewFleet starts one instance for each configuration, on rows 1 to n.
 func NewFleet(t testing.TB, database Database, n int, configs ...gorm.Config) *Fleet {
 	f := &Fleet{Connect: database(t), Redis: testutil.Client(t, testutil.AnyRedis(t))}
-	f.Truth = Connect(t, f.Connect(), gorm.Config{})
+	f.Truth = testutil.Connect(t, f.Connect(), gorm.Config{})
 	Seed(t, f.Truth, n)
 	for _, cfg := range configs {
-		f.Instances = append(f.Instances, NewInstance(t, Connect(t, f.Connect(), cfg), f.Redis, cacheaside.Options{}))
+		f.Instances = append(f.Instances, NewInstance(t, testutil.Connect(t, f.Connect(), cfg), f.Redis, cacheaside.Options{}))
 	}
 	return f
 }

@@ -5,11 +5,13 @@ import (
 	"testing"
 
 	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 // The checkers prove something only if they notice a write that the cache has missed.
 func TestCheckersNoticeWritesThatBypassTheCache(t *testing.T) {
-	f := NewFleet(t, SQLite, hotRows, gorm.Config{})
+	f := NewFleet(t, testutil.SQLite, hotRows, gorm.Config{})
 	Check(t, f.Compare(universe))
 	bypassing := *f.Instances[0]
 	bypassing.DB = f.Truth

@@ -3,8 +3,12 @@ package cachetest
 import (
 	"context"
 	"database/sql"
+	"testing"
 
+	"gorm.io/driver/sqlite"
 	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 // HookedPool is a connection pool that sits under the plugin, and lets a test
@@ -71,4 +75,10 @@ func (t *hookedTx) Commit() error {
 		t.hook.AfterCommit()
 	}
 	return err
+}
+
+// OverSQLite returns a new handle on db's connections, with the hooks of pool in between.
+func OverSQLite(t testing.TB, db *gorm.DB, pool *HookedPool) *gorm.DB {
+	pool.DB = Must(db.DB())
+	return testutil.Connect(t, sqlite.Dialector{Conn: pool}, gorm.Config{})
 }

@@ -13,6 +13,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 const suiteRows = 9
@@ -44,9 +45,9 @@ func testForms(t *testing.T, database Database) {
 	for _, form := range Forms {
 		t.Run(form.Name, func(t *testing.T) {
 			f := NewFleet(t, database, suiteRows, gorm.Config{})
-			reader, worker := f.Instances[0], Connect(t, f.Connect(), gorm.Config{})
+			reader, worker := f.Instances[0], testutil.Connect(t, f.Connect(), gorm.Config{})
 			Open(t, worker, f.Redis, cacheaside.Options{})
-			twin := Connect(t, database(t)(), gorm.Config{})
+			twin := testutil.Connect(t, database(t)(), gorm.Config{})
 			Seed(t, twin, suiteRows)
 			for _, db := range []*gorm.DB{worker, twin} {
 				Check(t, errors.Join(db.Delete(&Item{}, 5).Error, db.Model(&Item{ID: 1}).Association("Tags").Append(&Tag{ID: 1})))
@@ -162,7 +163,7 @@ func testHandles(t *testing.T, database Database) {
 			t.Run(fmt.Sprint(name, " prepared=", cfg.PrepareStmt), func(t *testing.T) {
 				f := NewFleet(t, database, suiteRows, gorm.Config{})
 				open := func(db *gorm.DB) { Open(t, db, f.Redis, cacheaside.Options{}) }
-				Check(t, handle(f, Connect(t, f.Connect(), cfg), open, func(db *gorm.DB) error {
+				Check(t, handle(f, testutil.Connect(t, f.Connect(), cfg), open, func(db *gorm.DB) error {
 					Check(t, f.Compare(universe))
 					err := errors.Join(FormArgs.bump(db, 1), db.Create(new(FormArgs.fresh())).Error)
 					// A reader between the statements and the commit must not cache what it sees.

@@ -1,0 +1,189 @@
+package invalidate
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/ginshield/ginshield/internal/background"
+	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/store"
+	"github.com/ginshield/ginshield/internal/keytext"
+)
+
+var (
+	id    = cluster.Column{Name: "id", Integer: true, Keyed: true, Filtered: true}
+	sku   = cluster.Column{Name: "sku", Keyed: true}
+	items = &cluster.Table{Name: "items", Queried: true, Columns: []cluster.Column{id, sku}}
+)
+
+func numbers(n int) (values []string) {
+	for i := range n {
+		values = append(values, strconv.Itoa(i+1))
+	}
+	return values
+}
+
+// The names of version keys and the text of events are shared with other releases.
+func TestWhatAChangeSetInvalidatesAndAnnounces(t *testing.T) {
+	for name, c := range map[string]struct {
+		record           func(*ChangeSet)
+		versions, events string
+	}{
+		"a table":          {func(s *ChangeSet) { s.Touch(items) }, "g:items", ""},
+		"a row":            {func(s *ChangeSet) { s.Changed(items, sku, "ABC ") }, "k:items:sku:abc", ""},
+		"a new row":        {func(s *ChangeSet) { s.Added(items, id, "7") }, "k:items:id:7", "added items:id 7"},
+		"too many rows":    {func(s *ChangeSet) { s.Changed(items, id, numbers(MaxKeys+1)...) }, "g:items:id", ""},
+		"too many new":     {func(s *ChangeSet) { s.Added(items, id, numbers(maxAdded+1)...) }, "g:items:id", "lost items:id"},
+		"any delete":       {func(s *ChangeSet) { s.Deleted(items) }, "g:items g:items:id g:items:sku", ""},
+		"any write":        {func(s *ChangeSet) { s.Anything(items) }, "g:items g:items:id g:items:sku", "lost items:id"},
+		"a query's entry":  {func(s *ChangeSet) { s.Entries("=shelf", "a") }, "k:=shelf:a", "changed k:=shelf:a"},
+		"a column and row": {func(s *ChangeSet) { s.ChangedUnknown(items, sku); s.Changed(items, sku, "a") }, "g:items:sku", ""},
+	} {
+		var recorded, merged ChangeSet
+		c.record(&recorded)
+		merged.Merge(&recorded)
+		versions, events := strings.Join(slices.Sorted(slices.Values(merged.Versions())), " "), strings.Join(EncodeEvents(merged.Events()...), "|")
+		if versions != c.versions || events != c.events {
+			t.Errorf("%s: %q and %q", name, versions, events)
+		}
+	}
+}
+
+func TestEventsComeBackWholeFromBoundedMessages(t *testing.T) {
+	var words []string
+	for _, message := range EncodeEvents(Event{Kind: Flushed}, Event{Kind: Added, Scope: "items:id", Words: numbers(1000)}) {
+		for e := range DecodeEvents(message) {
+			if len(message) > 2*sharedMessageBytes || e.Kind != Flushed && e.Scope != "items:id" {
+				t.Errorf("%+v in a message of %d bytes", e, len(message))
+			}
+			words = append(words, e.Words...)
+		}
+	}
+	if !slices.Equal(words, numbers(1000)) {
+		t.Errorf("%d words", len(words))
+	}
+}
+
+// world is an Invalidator on a store in process, with a feed that can fail.
+type world struct {
+	*Invalidator
+	feedDown  bool
+	published []string
+}
+
+func inWorld(t *testing.T, test func(t *testing.T, w *world)) {
+	synctest.Test(t, func(t *testing.T) {
+		memory, tasks, w := store.NewMemory(1<<20), background.NewGroup(), &world{}
+		defer memory.Close()
+		defer tasks.Stop()
+		w.Invalidator = New(Config{Store: memory, Prefix: "p", Tasks: tasks, Apply: func(Event) {}, OnPending: func() {}, Publish: func(events ...Event) error {
+			if w.feedDown {
+				return errors.New("down")
+			}
+			w.published = append(w.published, EncodeEvents(events...)...)
+			return nil
+		}})
+		test(t, w)
+	})
+}
+
+// read takes a snapshot for one key of a scope, as a load does.
+func (w *world) read(scope, key string) (Snapshot, Shared) {
+	var ops []store.Op
+	for _, name := range []string{Epoch, ScopeVersion(scope), KeyVersion(scope, key)} {
+		ops = append(ops, store.Op{Verb: store.Add, Key: w.StoreKey(name), Value: keytext.Random()})
+	}
+	_ = w.cfg.Store.Apply(ops) // it cannot fail in process
+	shared := ParseShared([]string{ops[0].Current, ops[1].Current})
+	return shared.With(ops[2].Current), shared
+}
+
+func (w *world) row(key string) Snapshot {
+	snapshot, _ := w.read("items:id", key)
+	return snapshot
+}
+
+func insertOfRow7() *ChangeSet {
+	var set ChangeSet
+	set.Added(items, id, "7")
+	return &set
+}
+
+func TestNothingIsCachedBetweenPrepareAndFinish(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		before, other := w.row("7"), w.row("8")
+		first, second := w.Prepare(insertOfRow7(), Tracked), w.Prepare(insertOfRow7(), Tracked)
+		time.Sleep(10 * intentTTL) // a slow commit
+		if w.row("7").Cacheable() || len(w.published) > 0 {
+			t.Errorf("before the commit: %+v, %q", w.row("7"), w.published)
+		}
+		if err := first.Finish(); err != nil || w.row("7").Cacheable() || !w.CommitsInProgress() {
+			t.Errorf("while a second writer commits: %+v, %v", w.row("7"), err)
+		}
+		if err := second.Finish(); err != nil || !w.row("7").Cacheable() || w.row("7") == before || w.row("8") != other || w.published[0] != "added items:id 7" {
+			t.Errorf("afterwards: %+v, %q, %v", w.row("7"), w.published, err)
+		}
+	})
+}
+
+func TestDeadWritersIntentExpiresAndLeavesANewVersion(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		before := w.row("7")
+		w.Prepare(insertOfRow7(), Tracked)
+		w.cfg.Tasks.Stop()
+		if time.Sleep(intentTTL); !w.row("7").Cacheable() || w.row("7") == before {
+			t.Errorf("%+v", w.row("7"))
+		}
+	})
+}
+
+func TestFailedReportKeepsItsIntentsAndIsMadeGoodByAFlush(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		other := w.row("8")
+		w.feedDown = true
+		if w.Invalidate(insertOfRow7()) == nil || w.row("7").Cacheable() || w.Flush() == nil || !w.FlushPending() {
+			t.Error("the failure was forgotten")
+		}
+		w.feedDown = false
+		if err := w.Flush(); err != nil || w.FlushPending() || w.row("8") == other || fmt.Sprint(w.published) != "[all]" {
+			t.Errorf("%v, %q", err, w.published)
+		}
+	})
+}
+
+func TestRowLogNamesRowsWithoutANewVersionUntilItIsFull(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		before, _ := w.read("items:sku", "abc")
+		if err := w.LogRows(items, "sku", "ID", []string{"7", "9"}); err != nil {
+			t.Fatal(err)
+		}
+		after, shared := w.read("items:sku", "abc")
+		withID := func(id string) func(string) (string, bool) {
+			return func(column string) (string, bool) { return id, column == "id" }
+		}
+		logged, sameVersions := after.Matches(before.String())
+		for claim, holds := range map[string]bool{
+			"the stored form":                       shared.Rows == ";1:id:7;1:id:9",
+			"older entries keep their versions":     sameVersions && logged == 0,
+			"a logged row is named":                 shared.Rows.Names(withID("9")),
+			"another is not":                        !shared.Rows.Names(withID("8")),
+			"nor is one that was loaded afterwards": !shared.Rows.Since(after.Logged).Names(withID("9")),
+			"a row without the column may be":       shared.Rows.Names(func(string) (string, bool) { return "", false }),
+			"an unknown format names every row":     RowLog(";2:whatever").Names(withID("8")),
+		} {
+			if !holds {
+				t.Error("not true:", claim)
+			}
+		}
+		err := w.LogRows(items, "sku", "id", numbers(1000))
+		if full, _ := w.read("items:sku", "abc"); err != nil || full.Shared == before.Shared || full.Logged != 0 {
+			t.Errorf("after an overflow: %+v, %v", full, err)
+		}
+	})
+}

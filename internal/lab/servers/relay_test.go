@@ -1,0 +1,25 @@
+package servers
+
+import (
+	"os"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/ginshield/ginshield/internal/testutil"
+)
+
+func TestSilentRelayLosesBytesWithoutClosing(t *testing.T) {
+	relay := NewRelay(t, testutil.Redis(t).Addr)
+	patient := testutil.Client(t, relay.Addr)
+	if err := patient.Ping(t.Context()).Err(); err != nil {
+		t.Fatal(err)
+	}
+	relay.Silent.Store(true)
+	hasty := redis.NewClient(&redis.Options{Addr: relay.Addr, ReadTimeout: 50 * time.Millisecond, MaxRetries: -1})
+	defer hasty.Close()
+	if err := hasty.Ping(t.Context()).Err(); !os.IsTimeout(err) {
+		t.Errorf("got %v", err)
+	}
+}

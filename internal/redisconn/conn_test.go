@@ -1,0 +1,100 @@
+package redisconn
+
+import (
+	"errors"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/ginshield/ginshield/internal/redisconn/breaker"
+	"github.com/ginshield/ginshield/internal/testutil"
+)
+
+func withConn(t *testing.T, test func(t *testing.T, c *Conn, link *testutil.Link)) {
+	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
+		link := connect()
+		cfg, _ := Config{Logger: testutil.Quiet}.Resolve()
+		c, err := New(link.Client, cfg, "test")
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer c.Close()
+		test(t, c, link)
+	})
+}
+
+func TestFrozenServerCostsOneBudgetAndThenNothing(t *testing.T) {
+	withConn(t, func(t *testing.T, c *Conn, link *testutil.Link) {
+		incr := func() {
+			if err := c.Do(Cmd(1, "incr", "n")); !errors.Is(err, breaker.ErrDown) {
+				t.Errorf("got %v", err)
+			}
+		}
+		link.CheckBudget(t, incr, incr)
+		// The command that was given up on ran once at most, and the later ones were never sent.
+		values := []string{""}
+		if err := c.Get([]string{"n"}, values); err != nil || values[0] > "1" {
+			t.Errorf("n is %q, %v", values[0], err)
+		}
+	})
+}
+
+func TestCallersThatWaitShareAPipeline(t *testing.T) {
+	withConn(t, func(t *testing.T, c *Conn, link *testutil.Link) {
+		trips := link.RoundTrips(func() {
+			thaw := link.Freeze()
+			var callers sync.WaitGroup
+			for i := range 100 {
+				callers.Go(func() {
+					echo := Cmd(0, "echo", i)
+					if err := c.Do(echo); err != nil || echo.Val() != strconv.Itoa(i) {
+						t.Errorf("caller %d got %v, %v", i, echo.Val(), err)
+					}
+				})
+				synctest.Wait()
+			}
+			thaw()
+			callers.Wait()
+		})
+		if trips != workers+1 { // the first callers go out alone, and all the rest together
+			t.Errorf("%d round trips", trips)
+		}
+	})
+}
+
+func TestScriptThatTheServerForgotRunsOnce(t *testing.T) {
+	withConn(t, func(t *testing.T, c *Conn, link *testutil.Link) {
+		script := NewScript("return redis.call('INCR', KEYS[1])")
+		for want := range int64(3) {
+			cmd := script.Cmd([]string{"n"})
+			if err := errors.Join(link.Client.ScriptFlush(t.Context()).Err(), c.Run(script, cmd)); err != nil || cmd.Val() != want+1 {
+				t.Errorf("got %v, %v", cmd.Val(), err)
+			}
+		}
+	})
+}
+
+func TestErrorOfOneCommandDoesNotTrip(t *testing.T) {
+	withConn(t, func(t *testing.T, c *Conn, _ *testutil.Link) {
+		if err := c.Do(Cmd(1, "set", "k", "text"), Cmd(1, "incr", "k")); err == nil || !c.Up() {
+			t.Errorf("%v, up %v", err, c.Up())
+		}
+	})
+}
+
+func TestClientsThatCannotKeepTheGuaranteesAreRefused(t *testing.T) {
+	for cause, client := range map[string]redis.UniversalClient{
+		"Ring":          redis.NewRing(&redis.RingOptions{}),
+		"replicas":      redis.NewClusterClient(&redis.ClusterOptions{ReadOnly: true}),
+		"PoolSize is 3": redis.NewClient(&redis.Options{PoolSize: 3}),
+	} {
+		if err := checkClient(client); err == nil || !strings.Contains(err.Error(), cause) {
+			t.Errorf("want %q, got %v", cause, err)
+		}
+		client.Close()
+	}
+}

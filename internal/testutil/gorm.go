@@ -1,0 +1,34 @@
+package testutil
+
+import (
+	"path/filepath"
+	"testing"
+
+	"gorm.io/driver/sqlite"
+	"gorm.io/gorm"
+	"gorm.io/gorm/logger"
+)
+
+// SQLite returns a way to connect to a new database in a temporary file. Its
+// transactions are deferred, the default, under which a careless read before a write fails.
+func SQLite(t testing.TB) func() gorm.Dialector {
+	dsn := filepath.Join(t.TempDir(), "db") + "?_journal_mode=WAL&_busy_timeout=60000&_sync=OFF"
+	return func() gorm.Dialector { return sqlite.Open(dsn) }
+}
+
+// Connect opens a handle that closes with the test.
+func Connect(t testing.TB, dialector gorm.Dialector, cfg gorm.Config) *gorm.DB {
+	t.Helper()
+	cfg.Logger, cfg.DisableForeignKeyConstraintWhenMigrating = logger.Discard, true
+	db, err := gorm.Open(dialector, &cfg)
+	if err != nil {
+		t.Fatal(err)
+	}
+	pool, err := db.DB()
+	if err != nil {
+		t.Fatal(err)
+	}
+	pool.SetMaxIdleConns(16)
+	t.Cleanup(func() { pool.Close() })
+	return db
+}
