@@ -38,7 +38,7 @@ func postgresLocks(tx *sql.Tx) string {
 		UNION ALL SELECT 'row ' || id FROM items WHERE xmax::text = (txid_current() % 4294967296)::text ORDER BY 1`))
 }
 
-var innodbLock = regexp.MustCompile("index (\\S+) of table \\S+\\.(\\S+) trx id \\d+ (.*)|Record lock, heap no (\\d+)")
+var innodbLock = regexp.MustCompile(`index (\S+) of table \S+\.(\S+) trx id \d+ (.*)|Record lock, heap no (\d+)`)
 
 // innodbLocks lists every record and gap lock, by index and mode.
 func innodbLocks(tx *sql.Tx) string {
