@@ -125,7 +125,7 @@ func (b *Blacklist) start() {
 	if b.syncer != nil {
 		b.syncer.start(ctx)
 		if b.strikes != nil {
-			b.every(ctx, sendStrikesEvery, b.strikes.sendListed)
+			b.every(ctx, sendStrikesEvery, b.strikes.sendQueued)
 		}
 	}
 }

@@ -194,7 +194,7 @@ func TestAutomaticBansYieldToOperators(t *testing.T) {
 		must(0, b.Unban(t.Context(), subject("user:1")))
 		strike(b, "user:1", 2)
 		if rdb != nil {
-			b.strikes.sendListed()
+			b.strikes.sendQueued()
 		}
 		wantBanned(t, b, "user:1", "")
 	})

@@ -14,9 +14,9 @@ import (
 const (
 	maxTallies       = 200_000
 	sendStrikesEvery = 100 * time.Millisecond
-	// maxListed bounds what a flood from many subjects costs Redis at each
+	// maxQueued bounds what a flood from many subjects costs Redis at each
 	// send. The others keep adding up locally, and go when they earn a ban.
-	maxListed = 250
+	maxQueued = 250
 )
 
 // Strike counts one offence against s, such as a refused request or a failed
@@ -40,7 +40,7 @@ type tally struct {
 	windowEnd int64
 	level     int // bans so far
 	forgetAt  int64
-	listed    bool
+	queued    bool
 }
 
 func (t tally) Worth(now int64) float64 {
@@ -72,8 +72,8 @@ type strikes struct {
 	seed    maphash.Seed
 	tallies *boundedmap.Map[Subject, tally]
 
-	mu     sync.Mutex // guards listed
-	listed []report
+	mu     sync.Mutex // guards queued
+	queued []report
 }
 
 func newStrikes(owner *Blacklist, policy AutoBan) *strikes {
@@ -109,8 +109,8 @@ func (st *strikes) add(s Subject, reason string) {
 		if t.count >= st.policy.Strikes {
 			r.strikes, r.earned = t.unsent, true
 			t.count, t.unsent = 0, 0
-		} else if !t.listed && st.owner.syncer != nil {
-			t.listed = st.list(r)
+		} else if !t.queued && st.owner.syncer != nil {
+			t.queued = st.enqueue(r)
 		}
 	})
 	if r.earned && (st.owner.syncer == nil || !st.send([]report{r})) {
@@ -118,24 +118,24 @@ func (st *strikes) add(s Subject, reason string) {
 	}
 }
 
-func (st *strikes) list(r report) bool {
+func (st *strikes) enqueue(r report) bool {
 	st.mu.Lock()
 	defer st.mu.Unlock()
-	if len(st.listed) == maxListed {
+	if len(st.queued) == maxQueued {
 		return false
 	}
-	st.listed = append(st.listed, r)
+	st.queued = append(st.queued, r)
 	return true
 }
 
-func (st *strikes) sendListed() {
+func (st *strikes) sendQueued() {
 	st.mu.Lock()
-	listed := st.listed
-	st.listed = nil
+	queued := st.queued
+	st.queued = nil
 	st.mu.Unlock()
 	var reports []report
-	for _, r := range listed {
-		st.change(r.subject, func(t *tally, _ int64) { r.strikes, t.unsent, t.listed = t.unsent, 0, false })
+	for _, r := range queued {
+		st.change(r.subject, func(t *tally, _ int64) { r.strikes, t.unsent, t.queued = t.unsent, 0, false })
 		if r.strikes > 0 {
 			reports = append(reports, r)
 		}

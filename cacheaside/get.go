@@ -84,7 +84,7 @@ type keyRead[V any, K comparable] struct {
 
 	names    keyNames
 	hot      bool
-	absent   bool                // from the filter, which may yet be behind
+	absent   bool                // the filter does not have the key, though it may be behind
 	near     *nearEntry[V]       // to be filled with the answer, if it is kept in process
 	snapshot invalidate.Snapshot // as seen in the store
 	dueAt    int64               // the RefreshAt of the entry that answered, if it should be reloaded
@@ -108,13 +108,14 @@ func (rd *reader[V, K]) read(ctx context.Context, who caller, reads []keyRead[V,
 
 	// 1. The near cache. It may lag by a second, so it is not for a load, whose
 	// result would outlast that, nor for a warm-up, which is to fill the store.
-	inProcess := rd.near != nil && who.parent == nil && !who.warming && rd.caching() && coordinator.Feed.NearCacheFresh(now)
-	if rd.fromNearCache(who, reads, inProcess, now) {
+	useNear := rd.near != nil && who.parent == nil && !who.warming && rd.caching() && coordinator.Feed.NearCacheFresh(now)
+	if rd.fromNearCache(who, reads, useNear, now) {
 		return nil
 	}
 
-	// 2. The filter. Where the near cache's lag is accepted, its word is enough.
-	rd.askFilter(who, reads, inProcess && coordinator.Invalidator.NoUntrackedCommits())
+	// 2. The filter. It too may lag. With a near cache that is accepted, and a key
+	// that it lacks is answered here. Otherwise step 3 must confirm it.
+	rd.askFilter(who, reads, useNear && coordinator.Invalidator.NoUntrackedCommits())
 
 	// 3. The store, in one round trip: a value, a null marker, or the proof that
 	// the filter was right.

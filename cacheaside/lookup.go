@@ -15,10 +15,10 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/load"
 )
 
-// Lookup reads values of type V by keys of type K, through the cache. Any
-// number of callers on any number of instances cause one load of a key between
-// invalidations, and each gets its own copy of the result. Make a Lookup once,
-// with ByID, ByColumn or Query. It is safe for concurrent use.
+// Lookup reads values of type V by keys of type K, through the cache. The
+// callers that miss a key, on any number of instances, share one load, and each
+// gets its own copy of the result. Make a Lookup once, with ByID, ByColumn or
+// Query. It is safe for concurrent use.
 type Lookup[V any, K comparable] struct {
 	reader    *reader[V, K]
 	partition func(context.Context) string

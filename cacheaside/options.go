@@ -13,7 +13,7 @@ import (
 // Options configures a Cache. The zero value is ready to use.
 type Options struct {
 	// MaxLoads bounds the loads that this instance runs at once, over all
-	// lookups. 1 makes it a single writer. Default: 16.
+	// lookups. Default: 16.
 	MaxLoads int
 
 	// LoadWait is how long a miss waits for its turn before it fails with

@@ -101,7 +101,9 @@ func declare[V any, K comparable](c *Cache, src source[V, K], policy Policy) (*L
 	if !kept && !src.byColumn {
 		return nil, errors.New("the name is taken")
 	}
-	if !kept { // its policy must change with each call; let it go with its caller
+	// So many variants mean a policy that changes with each call. This one is not
+	// kept, so that it is collected once its caller drops it, which a filter would not be.
+	if !kept {
 		policy.Bloom, src.padded = Bloom{}, nil
 		c.readers.warnOnce.Do(func() {
 			c.loads.Logger.Warn("ginshield: one lookup is declared with ever new policies; the further ones get no filter and no stats. Declare it once, at start-up", "lookup", src.name)

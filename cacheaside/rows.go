@@ -51,7 +51,9 @@ func (q rowQuery[T, K]) match(tx *gorm.DB, keys []K, rows []T) []loaded[T] {
 	for _, key := range keys {
 		asked[colkey.Of(textOf(key))] = true
 	}
-	// A stray row was found by a key that does not even fold like it.
+	// A collation may equate more than colkey folds. A row that it found for a key
+	// of another fold is a stray: any key may have found it, and no writer would
+	// invalidate it under that key.
 	byText, folded, stray := map[string]T{}, map[string]bool{}, false
 	for i := range rows {
 		text := q.textIn(&rows[i])
@@ -88,8 +90,11 @@ func (q rowQuery[T, K]) match(tx *gorm.DB, keys []K, rows []T) []loaded[T] {
 }
 
 // whatEachFinds asks the database, which alone knows its collation, for the text
-// of the row that each key finds. Each CASE gives the place of the key that found
-// a row, so keys that may find the same row go in different ones.
+// of the row that each key finds. It returns those by the key's place. The query is
+//
+//	SELECT sku, CASE WHEN sku = 'A' THEN 0 WHEN sku = 'B' THEN 1 END, CASE WHEN sku = 'a ' THEN 2 END ...
+//
+// A CASE stops at its first match, so keys that may find one row go in different ones.
 func (q rowQuery[T, K]) whatEachFinds(tx *gorm.DB, keys []K, anyMayCollide bool) (map[int]string, error) {
 	var cases []clause.Expr
 	used := map[string]int{} // by folded key

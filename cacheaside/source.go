@@ -33,10 +33,9 @@ type source[V any, K comparable] struct {
 
 // loaded is the result of a query for one key.
 type loaded[V any] struct {
-	value V
-	err   error
-	// uncacheable marks a row that a writer would not invalidate under this key.
-	uncacheable bool
+	value       V
+	err         error
+	uncacheable bool // see load.Result
 }
 
 // sharedVersions names the version keys that every entry depends on.

@@ -19,7 +19,7 @@ const (
 	maxSpelledKeys = 1 << 16
 )
 
-var errSpellings = fmt.Errorf("%w: too many spellings of one key", ErrOverloaded)
+var errSpellings = fmt.Errorf("this key has been asked for in too many spellings: %w", ErrOverloaded)
 
 // spellingLimit keeps one real key from opening the way past the filter.
 //

@@ -92,12 +92,12 @@ func (c *Coordinator) connect(cfg Config) (err error) {
 func (c *Coordinator) apply(e invalidate.Event) {
 	switch e.Kind {
 	case invalidate.Changed:
-		for _, name := range e.Words {
+		for _, name := range e.Keys {
 			c.Versions.Of(name).Add(1)
 		}
 	case invalidate.Added:
-		c.filters.Each(e.Scope, func(f *bloom.Filter) { f.Add(e.Words) })
-	case invalidate.Lost:
+		c.filters.Each(e.Scope, func(f *bloom.Filter) { f.Add(e.Keys) })
+	case invalidate.KeysLost:
 		c.filters.Each(e.Scope, (*bloom.Filter).Reset)
 	case invalidate.Flushed:
 		c.Versions.Of(invalidate.Epoch).Add(1)

@@ -116,8 +116,8 @@ func (f *Feed) replayKeys(ctx context.Context, scope string, from stream.ID, add
 	err := f.stream.Replay(ctx, from, func(message string) {
 		for e := range invalidate.DecodeEvents(message) {
 			if e.Kind == invalidate.Added && e.Scope == scope {
-				add(e.Words)
-			} else if e.Kind == invalidate.Flushed || e.Kind == invalidate.Lost && e.Scope == scope {
+				add(e.Keys)
+			} else if e.Kind == invalidate.Flushed || e.Kind == invalidate.KeysLost && e.Scope == scope {
 				reset = stream.ErrGap
 			}
 		}

@@ -23,7 +23,8 @@ import (
 // So a table whose catalog entry has changed since the first write is
 // invalidated whole.
 type changes struct {
-	cache *Cache
+	cache  *Cache
+	intent *invalidate.Intent // set by prepare
 
 	mu       sync.Mutex       // guards the fields below
 	catalog  *cluster.Catalog // what set was recorded against
@@ -38,30 +39,32 @@ func newChanges(cache *Cache) *changes {
 
 // around runs a commit between Prepare and Finish.
 func (c *changes) around(commit func() error) error {
-	finish := c.prepare(invalidate.Tracked)
+	c.prepare(invalidate.Tracked)
 	err := commit()
-	c.finishAfter(finish, err)
+	c.finishAfter(err)
 	return err
 }
 
-// prepare places the write intents, and returns the function that finishes them.
-func (c *changes) prepare(commit invalidate.Commit) (finish func()) {
+// prepare places the write intents.
+func (c *changes) prepare(commit invalidate.Tracking) {
 	c.record(c.newlyCached())
-	intent := c.cache.Invalidator.Prepare(&c.set, commit)
-	return func() {
-		// The write has succeeded whatever these say, and a failure leaves a flush pending.
-		_ = c.cache.Invalidator.Invalidate(c.newlyCached())
-		_ = intent.Finish()
-	}
+	c.intent = c.cache.Invalidator.Prepare(&c.set, commit)
+}
+
+// finish deletes them. The write has succeeded whatever happens here, and a
+// failure leaves a flush pending.
+func (c *changes) finish() {
+	_ = c.cache.Invalidator.Invalidate(c.newlyCached())
+	_ = c.intent.Finish()
 }
 
 // finishAfter finishes at once after a definite answer to the commit. After a
 // broken connection or a cancelled context, the commit may still be on its way.
-func (c *changes) finishAfter(finish func(), err error) {
+func (c *changes) finishAfter(err error) {
 	if err == nil || c.set.Empty() || errors.Is(err, sql.ErrTxDone) || !mayStillRun(err) {
-		finish()
+		c.finish()
 	} else {
-		finishWhen(c.cache.Tasks, finish, func() bool { return true }, commitDelay)
+		c.finishWhen(func() bool { return true }, commitDelay)
 	}
 }
 

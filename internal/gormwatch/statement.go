@@ -33,14 +33,16 @@ type statement struct {
 	diff    *rowdiff.Diff    // nil unless the statement is followed in a transaction
 	result  sql.Result       // nil unless it was sent with Exec
 
-	tx      gorm.ConnPool // the transaction that it runs in, if any
-	tracked *transaction  // the same, if the plugin will see its commit
-	ownTx   bool          // the plugin began it
-	finish  func()        // set if the intents were placed before the statement
-	closed  func() bool   // reports whether rows that were left open are closed
+	tx       gorm.ConnPool // the transaction that it runs in, if any
+	tracked  *transaction  // the same, if the plugin will see its commit
+	ownTx    bool          // the plugin began it
+	prepared bool          // the write intents were placed before the statement
+	closed   func() bool   // reports whether rows that were left open are closed
 }
 
-// watch runs a GORM callback with a statement in place of its connection.
+// watch runs a GORM callback with a statement in place of its connection. The
+// callback builds the SQL and calls one of the three methods below, each of which
+// starts with before. When the callback returns, after and conclude follow.
 func (p *Plugin) watch(db *gorm.DB, next func(*gorm.DB), leavesRowsOpen bool) {
 	cache := p.cache.Load()
 	if cache == nil || db.Error != nil || db.DryRun {
@@ -90,14 +92,15 @@ func (s *statement) QueryContext(ctx context.Context, query string, args ...any)
 func (s *statement) QueryRowContext(ctx context.Context, query string, args ...any) (row *sql.Row) {
 	s.leavesRowsOpen = true
 	conn, _ := s.before(ctx, query, args) // only following a statement can fail, and open rows are not followed
-	if s.finish == nil {
+	if !s.prepared {
 		return conn.QueryRowContext(ctx, query, args...)
 	}
 	row, s.closed = queryRowWatched(ctx, conn, query, args)
 	return row
 }
 
-// before reads the SQL, and returns the connection that it is to run on.
+// before reads the SQL, records what it tells or readies a Diff to learn the
+// rest, and returns the connection that it is to run on.
 func (s *statement) before(ctx context.Context, query string, args []any) (gorm.ConnPool, error) {
 	dialect := s.plugin.database.Dialect
 	w := sqlscan.Writes(query, args, dialect)
@@ -123,12 +126,14 @@ func (s *statement) before(ctx context.Context, query string, args []any) (gorm.
 		}
 		if conn != nil {
 			s.diff = diff
-			return conn, diff.Before(ctx, s.asker())
+			return conn, diff.Before(ctx, s.diffTx())
 		}
 		s.changes.record(diff.FromSQL())
 	}
-	if s.tx == nil {
-		s.finish = s.changes.prepare(invalidate.Commit(!s.leavesRowsOpen))
+	if s.prepared = s.tx == nil; s.prepared && s.leavesRowsOpen {
+		s.changes.prepare(invalidate.Untracked) // it commits when its rows are closed
+	} else if s.prepared {
+		s.changes.prepare(invalidate.Tracked)
 	}
 	return s.ConnPool, nil
 }
@@ -172,9 +177,9 @@ func (s *statement) transactionFor(ctx context.Context, w sqlscan.Write, diff *r
 	return conn, nil
 }
 
-func (s *statement) asker() rowdiff.Tx {
+func (s *statement) diffTx() rowdiff.Tx {
 	if s.tracked != nil {
-		return s.tracked.asker
+		return s.tracked.diffTx
 	}
 	return rowdiff.Tx{Database: &s.plugin.database, Conn: s.tx}
 }
@@ -193,7 +198,7 @@ func (s *statement) after(panicked bool) (tookEffect bool) {
 		set, readBacks := s.diff.After(rowdiff.Outcome{RowsAffected: s.db.RowsAffected, Result: s.result})
 		s.changes.record(set)
 		if !s.plugin.database.ReadsBackAtCommit() {
-			s.changes.readBack(s.asker(), readBacks)
+			s.changes.readBack(s.diffTx(), readBacks)
 		} else if len(readBacks) > 0 && !s.tracked.readBackAtCommit(readBacks) { // there are none unless it is tracked
 			s.changes.widen(readBacks)
 		}
@@ -201,25 +206,39 @@ func (s *statement) after(panicked bool) (tookEffect bool) {
 	return ran && !panicked
 }
 
-// conclude sees to the Prepare and Finish of the change set, unless the commit
-// of a tracked transaction will.
+// conclude sees to it that the change set is prepared and finished.
 func (s *statement) conclude(tookEffect bool) {
 	c := s.changes
 	switch tx, _ := s.tx.(gorm.TxCommitter); {
-	case s.ownTx && !tookEffect:
-		_ = tx.Rollback() // the statement's error is the one to report
-	case s.ownTx && s.tracked != nil:
-		_ = s.db.AddError(tx.Commit())
 	case s.ownTx:
-		_ = s.db.AddError(c.around(tx.Commit))
+		s.endOwnTransaction(tx, tookEffect)
 	case s.tracked != nil && !s.tracked.ended:
+		// The usual case: transaction.Commit will do both.
 	case s.tracked == nil && s.tx != nil && !c.set.Empty():
-		finishWhen(s.cache.Tasks, c.prepare(invalidate.Untracked), transactionEnded(s.tx), commitDelay)
-	case s.finish != nil && s.closed != nil:
-		finishWhen(s.cache.Tasks, s.finish, s.closed, 0)
-	case s.finish != nil:
-		c.finishAfter(s.finish, s.db.Error)
-	default: // MySQL has committed already, or nothing was cached when the statement began
-		c.prepare(invalidate.Tracked)()
+		// The transaction will commit out of sight, so the intents are placed now.
+		c.prepare(invalidate.Untracked)
+		c.finishWhen(transactionEnded(s.tx), commitDelay)
+	case s.prepared && s.closed != nil:
+		// A lone statement that commits when the program closes its rows.
+		c.finishWhen(s.closed, 0)
+	case s.prepared:
+		// A lone statement that has committed.
+		c.finishAfter(s.db.Error)
+	default:
+		// MySQL has committed implicitly, or the table was not cached when the
+		// statement began, and may be by now.
+		c.prepare(invalidate.Tracked)
+		c.finish()
+	}
+}
+
+func (s *statement) endOwnTransaction(tx gorm.TxCommitter, commit bool) {
+	switch {
+	case !commit:
+		_ = tx.Rollback() // the statement's error is the one to report
+	case s.tracked != nil:
+		_ = s.db.AddError(tx.Commit())
+	default: // the pool's transactions are of a type that cannot be wrapped
+		_ = s.db.AddError(s.changes.around(tx.Commit))
 	}
 }

@@ -16,7 +16,7 @@ import (
 // savepoint rolls back stays in its change set, and is invalidated for nothing.
 type transaction struct {
 	gorm.Tx
-	asker rowdiff.Tx
+	diffTx rowdiff.Tx
 
 	// writing lets one write at a time use the connection, which takes no
 	// statement while the plugin has rows open on it. It guards ended.
@@ -31,9 +31,9 @@ type transaction struct {
 }
 
 func newTransaction(p *Plugin, tx gorm.Tx, opts *sql.TxOptions) *transaction {
-	t := &transaction{Tx: tx, asker: rowdiff.Tx{Database: &p.database, Conn: tx, CommitIsSeen: true}}
+	t := &transaction{Tx: tx, diffTx: rowdiff.Tx{Database: &p.database, Conn: tx, CommitIsSeen: true}}
 	if opts != nil {
-		t.asker.Isolation = opts.Isolation
+		t.diffTx.Isolation = opts.Isolation
 	}
 	return t
 }
@@ -51,20 +51,21 @@ func (t *transaction) Commit() error {
 	if len(readBacks) > 0 && busy != nil && busy() {
 		c.widen(readBacks)
 	} else {
-		c.readBack(t.asker, readBacks)
+		c.readBack(t.diffTx, readBacks)
 	}
 	return c.around(t.Tx.Commit)
 }
 
 func (t *transaction) GetDBConn() (*sql.DB, error) { return sqlDB(t.Tx) }
 
-// startWrite returns the transaction's changes, which are first if it has none
-// yet. It gives up the read-backs that the write would spoil. The caller holds writing.
-func (t *transaction) startWrite(w sqlscan.Write, first func() *changes) *changes {
+// startWrite returns the transaction's changes, and calls newChanges to make them
+// at its first write. It widens the read-backs that this write would spoil. The
+// caller holds writing.
+func (t *transaction) startWrite(w sqlscan.Write, newChanges func() *changes) *changes {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.changes == nil {
-		t.changes = first()
+		t.changes = newChanges()
 	}
 	t.busy = nil
 	t.readBacks = slices.DeleteFunc(t.readBacks, func(r *rowdiff.ReadBack) bool {

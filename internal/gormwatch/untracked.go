@@ -12,8 +12,6 @@ import (
 	"time"
 
 	"gorm.io/gorm"
-
-	"github.com/ginshield/ginshield/internal/background"
 )
 
 // Some commits happen where the plugin cannot stand in: in a transaction that
@@ -29,8 +27,9 @@ const (
 	unknownEnd = time.Minute
 )
 
-// finishWhen calls finish in the background, delay after ended turns true.
-func finishWhen(tasks *background.Group, finish func(), ended func() bool, delay time.Duration) {
+// finishWhen finishes in the background, delay after ended turns true.
+func (c *changes) finishWhen(ended func() bool, delay time.Duration) {
+	tasks := c.cache.Tasks
 	tasks.Go(func() {
 		for pause := time.Millisecond; !ended(); pause = min(2*pause, 250*time.Millisecond) {
 			if !tasks.Sleep(pause) {
@@ -38,7 +37,7 @@ func finishWhen(tasks *background.Group, finish func(), ended func() bool, delay
 			}
 		}
 		if tasks.Sleep(delay) {
-			finish()
+			c.finish()
 		}
 	})
 }

@@ -61,7 +61,7 @@ func TestLifetime(t *testing.T) {
 	stale, endless := plain, plain
 	stale.ServesStale = true
 	endless.ServesStale, endless.Endless = true, true
-	value, null := plain.Date(Entry{}, 0), plain.Date(Entry{Null: true}, 0)
+	value, null := plain.SetTimes(Entry{}, 0), plain.SetTimes(Entry{Null: true}, 0)
 	if value.RefreshAt != 100*second || value.ExpiresAt != 200*second || null.ExpiresAt != 10*second {
 		t.Errorf("%+v, %+v", value, null)
 	}
@@ -73,8 +73,8 @@ func TestLifetime(t *testing.T) {
 		"a hot one a fifth earlier":                !plain.Due(value, true, 79*second) && plain.Due(value, true, 80*second),
 		"a hot null marker no earlier":             !plain.Due(null, true, 9*second),
 		"an entry is due as soon as it is pinned":  endless.Due(value, false, 0),
-		"and then lasts for weeks":                 endless.Date(Entry{}, 0).ExpiresAt == forever.Milliseconds(),
-		"a null marker is not endless, even if so": endless.Date(Entry{Null: true}, 0).ExpiresAt == 10*second,
+		"and then lasts for weeks":                 endless.SetTimes(Entry{}, 0).ExpiresAt == forever.Milliseconds(),
+		"a null marker is not endless, even if so": endless.SetTimes(Entry{Null: true}, 0).ExpiresAt == 10*second,
 	} {
 		if !holds {
 			t.Error("not true:", claim)

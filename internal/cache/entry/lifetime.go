@@ -23,8 +23,8 @@ type Lifetime struct {
 	Endless bool
 }
 
-// Date gives a new entry its times.
-func (l *Lifetime) Date(e Entry, now int64) Entry {
+// SetTimes gives a new entry its times.
+func (l *Lifetime) SetTimes(e Entry, now int64) Entry {
 	soft, hard := l.TTL, l.HardTTL
 	if e.Null {
 		soft, hard = l.NullTTL, l.NullTTL

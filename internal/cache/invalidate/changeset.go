@@ -179,13 +179,13 @@ func (s *ChangeSet) Versions() (names []string) {
 func (s *ChangeSet) Events() (events []Event) {
 	for scope, change := range s.scopes {
 		if change.added.all {
-			events = append(events, Event{Kind: Lost, Scope: scope})
+			events = append(events, Event{Kind: KeysLost, Scope: scope})
 		} else if len(change.added.keys) > 0 {
-			events = append(events, Event{Kind: Added, Scope: scope, Words: slices.Collect(maps.Keys(change.added.keys))})
+			events = append(events, Event{Kind: Added, Scope: scope, Keys: slices.Collect(maps.Keys(change.added.keys))})
 		}
 	}
 	if s.near {
-		events = append(events, Event{Kind: Changed, Words: s.Versions()})
+		events = append(events, Event{Kind: Changed, Keys: s.Versions()})
 	}
 	return events
 }

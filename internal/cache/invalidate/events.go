@@ -10,8 +10,8 @@ import (
 // invalidate: filters and near caches. Events travel on the change feed.
 type Event struct {
 	Kind  EventKind
-	Scope string // for Added, Lost and WantSnapshot
-	Words []string
+	Scope string // for Added, KeysLost and WantSnapshot
+	Keys  []string
 }
 
 // EventKind is the first word of an event. A reader skips a kind that it does not know.
@@ -19,9 +19,9 @@ type EventKind string
 
 // The kinds.
 const (
-	Changed       EventKind = "changed" // Words are version keys that were deleted
-	Added         EventKind = "added"   // Words are new keys of the scope
-	Lost          EventKind = "lost"    // the scope has new keys that nobody knows
+	Changed       EventKind = "changed" // Keys are version keys that were deleted
+	Added         EventKind = "added"   // Keys are new keys of the scope
+	KeysLost      EventKind = "lost"    // the scope has new keys that nobody knows
 	Flushed       EventKind = "all"     // anything may have changed
 	WantSnapshot  EventKind = "want"    // an instance would like a snapshot of the scope's filter
 	WantHeartbeat EventKind = "beat"    // an instance is waiting for the others' heartbeats
@@ -45,10 +45,10 @@ func EncodeEvents(events ...Event) (messages []string) {
 	}
 	for _, e := range events {
 		head := strings.TrimSuffix(string(e.Kind)+" "+e.Scope, " ")
-		if len(e.Words) == 0 {
+		if len(e.Keys) == 0 {
 			add(head)
 		}
-		for words := range slices.Chunk(e.Words, wordsPerLine) {
+		for words := range slices.Chunk(e.Keys, wordsPerLine) {
 			add(head + " " + strings.Join(words, " "))
 		}
 	}
@@ -60,9 +60,9 @@ func DecodeEvents(message string) iter.Seq[Event] {
 	return func(yield func(Event) bool) {
 		for line := range strings.SplitSeq(message, "\n") {
 			words := strings.Split(line, " ")
-			e := Event{Kind: EventKind(words[0]), Words: words[1:]}
-			if e.Kind != Changed && len(e.Words) > 0 {
-				e.Scope, e.Words = e.Words[0], e.Words[1:]
+			e := Event{Kind: EventKind(words[0]), Keys: words[1:]}
+			if e.Kind != Changed && len(e.Keys) > 0 {
+				e.Scope, e.Keys = e.Keys[0], e.Keys[1:]
 			}
 			if !yield(e) {
 				return

@@ -13,14 +13,14 @@ import (
 // that keys which it never announced are covered until the filters are reset.
 const intentTTL = 2 * cluster.Timeout
 
-// Commit says whether a writer will see its own commit.
-type Commit bool
+// Tracking says whether a writer will see its own commit.
+type Tracking int
 
 const (
 	// Tracked is a commit that Finish follows at once, before the write returns.
-	Tracked Commit = true
+	Tracked Tracking = iota
 	// Untracked is one that happens out of sight. Finish comes some time after it.
-	Untracked Commit = false
+	Untracked
 )
 
 // Intent is a write intent: the notice that a change is about to commit.
@@ -37,19 +37,20 @@ const (
 // not believe the filter. After the commit, Finish announces the new keys and
 // deletes the intents. Those of a dead writer expire.
 //
-// The price is two round trips for each commit, and loads of the changed rows
-// that are not shared between instances meanwhile.
+// The price is a round trip before each commit and one after it. New keys for a
+// filter add a third, and a near cache makes it five, two of them before the
+// commit. Meanwhile, loads of the changed rows are not shared between instances.
 type Intent struct {
 	inv         *Invalidator
 	set         *ChangeSet
 	id          string
-	commit      Commit
+	commit      Tracking
 	stopRenewal func()
 }
 
 // Prepare stops the changed data from being served or cached, until Finish. The
 // set must not change in between.
-func (inv *Invalidator) Prepare(set *ChangeSet, commit Commit) *Intent {
+func (inv *Invalidator) Prepare(set *ChangeSet, commit Tracking) *Intent {
 	in := &Intent{inv: inv, set: set, commit: commit}
 	if set.Empty() {
 		return in

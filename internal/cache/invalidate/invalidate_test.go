@@ -57,12 +57,12 @@ func TestWhatAChangeSetInvalidatesAndAnnounces(t *testing.T) {
 
 func TestEventsComeBackWholeFromBoundedMessages(t *testing.T) {
 	var words []string
-	for _, message := range EncodeEvents(Event{Kind: Flushed}, Event{Kind: Added, Scope: "items:id", Words: numbers(1000)}) {
+	for _, message := range EncodeEvents(Event{Kind: Flushed}, Event{Kind: Added, Scope: "items:id", Keys: numbers(1000)}) {
 		for e := range DecodeEvents(message) {
 			if len(message) > 2*sharedMessageBytes || e.Kind != Flushed && e.Scope != "items:id" {
 				t.Errorf("%+v in a message of %d bytes", e, len(message))
 			}
-			words = append(words, e.Words...)
+			words = append(words, e.Keys...)
 		}
 	}
 	if !slices.Equal(words, numbers(1000)) {

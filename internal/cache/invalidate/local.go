@@ -6,10 +6,8 @@ import (
 )
 
 // LocalVersions stands in for version keys in process, where near caches check
-// them without a round trip. It is a fixed table of counters, which events
-// advance. A near-cache entry notes its counters before it reads the store, and
-// holds while they are unchanged. Version keys that share a counter cost each
-// other a miss, no more.
+// them without a round trip. It is a fixed table of counters, which Changed events
+// advance. Version keys that share a counter cost each other a miss, no more.
 type LocalVersions [1 << 16]atomic.Uint32
 
 var localSeed = maphash.MakeSeed()

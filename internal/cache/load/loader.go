@@ -232,7 +232,7 @@ func (l *Loader[K]) query(caller Caller, flights []*Flight[K], timedOut func()) 
 			f.Err = fmt.Errorf("cacheaside: load %s: %w", l.source.Name, result.Err)
 			continue
 		}
-		f.Entry = f.request.Lifetime.Date(entry.Entry{Null: result.Null, Value: result.Value}, now)
+		f.Entry = f.request.Lifetime.SetTimes(entry.Entry{Null: result.Null, Value: result.Value}, now)
 		if len(result.Value) > l.env.MaxValueBytes {
 			l.source.Counts.Oversized.Add(1)
 		} else {

@@ -45,6 +45,14 @@ func (d *Diff) readBackTellsAll() bool {
 	return byKey && !slices.ContainsFunc(d.table.Columns, d.losesOld) && d.tx.canReadBack(d.plain)
 }
 
+// recordUpdateOrDelete records two things for each cached column.
+//
+// The keys that the rows had are invalidated. They come from the condition, or
+// else from rows that were read or returned. Failing those, a column that the
+// update keeps still holds them and is read back, and any other is widened.
+//
+// If the column is assigned, its new keys are invalidated and announced. They
+// come from the SQL, from returned rows, or from the read-back.
 func (d *Diff) recordUpdateOrDelete(n count) {
 	if !d.oldCovers(n) {
 		clear(d.old)

@@ -38,9 +38,9 @@ func postgresLocks(tx *sql.Tx) string {
 		UNION ALL SELECT 'row ' || id FROM items WHERE xmax::text = (txid_current() % 4294967296)::text ORDER BY 1`))
 }
 
-var innodbLock = regexp.MustCompile(`index (\S+) of table \S+\.(\S+) trx id \d+ (.*)|Record lock, heap no (\d+)`)
+var innodbLock = regexp.MustCompile(`index (\S+) of table \S+\.(\S+) trx id \d+ (.*)|Record lock, (heap) no`)
 
-// innodbLocks lists every record and gap lock, by index and mode.
+// innodbLocks has a line for each locked record or gap, with its index and mode.
 func innodbLocks(tx *sql.Tx) string {
 	var engine, name, status, kind string
 	must(0, tx.QueryRow("SHOW ENGINE INNODB STATUS").Scan(&engine, &name, &status))
@@ -50,7 +50,7 @@ func innodbLocks(tx *sql.Tx) string {
 		if match[4] == "" {
 			kind = strings.Join(match[1:4], " ")
 		} else {
-			locks = append(locks, kind+" #"+match[4])
+			locks = append(locks, kind)
 		}
 	}
 	return strings.Join(slices.Sorted(slices.Values(locks)), "\n")
