@@ -32,7 +32,7 @@ func describe(set *invalidate.ChangeSet) string {
 	}
 	slices.Sort(words)
 	for _, e := range set.Events() {
-		words = append(append(words, string(e.Kind)), slices.Sorted(slices.Values(e.Words))...)
+		words = append(append(words, string(e.Kind)), slices.Sorted(slices.Values(e.Keys))...)
 	}
 	return strings.Join(words, " ")
 }
