@@ -47,10 +47,10 @@ type syncer struct {
 func newSyncer(owner *Blacklist, conn *redisconn.Conn) *syncer {
 	sy := &syncer{owner: owner, conn: conn, base: conn.Prefix + ":{bans}", wanted: map[string]record{}}
 	sy.feed = stream.New(conn, sy.base)
-	sy.follower = sy.feed.Follow(func(event string) {
+	sy.follower = sy.feed.Follow(func(_ stream.ID, event string) {
 		field, stored, _ := strings.Cut(event, "\n")
 		sy.receive(field, stored)
-	}, sy.reconcile)
+	}, func(stream.ID) error { return sy.reconcile() })
 	return sy
 }
 

@@ -73,7 +73,7 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 		Tasks: coordinator.Tasks, Logger: cfg.Logger,
 		LoadWait: opts.LoadWait, LoadTimeout: opts.LoadTimeout, LockTTL: opts.LockTTL, MaxValueBytes: opts.MaxValueBytes,
 	}}
-	c.plugin, err = gormwatch.Attach(db, &gormwatch.Cache{Catalog: coordinator.Heartbeat.Catalog, Invalidator: coordinator.Invalidator, Tasks: coordinator.Tasks})
+	c.plugin, err = gormwatch.Attach(db, &gormwatch.Cache{Catalog: coordinator.Heartbeat.Catalog, Invalidator: coordinator.Invalidator, Tasks: coordinator.Tasks, Logger: cfg.Logger})
 	if err != nil {
 		coordinator.Close()
 		return nil, err

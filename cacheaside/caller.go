@@ -31,17 +31,12 @@ func (v contextValue) isContext() bool {
 	return isContext || v.key == ginContextKey && v.value != nil
 }
 
-// callerOf examines the context of a read of these tables.
-func callerOf(ctx context.Context, partition func(context.Context) string, tables []string) (c caller, err error) {
+// callerOf examines the context of a read.
+func callerOf(ctx context.Context, partition func(context.Context) string) (c caller, err error) {
 	if err := ctx.Err(); err != nil {
 		return c, err
 	}
-	if c.parent = gormwatch.LoadOf(ctx); c.parent != nil {
-		if err := c.parent.Reads(tables); err != nil {
-			return c, err
-		}
-	}
-	if partition == nil {
+	if c.parent = gormwatch.LoadOf(ctx); partition == nil {
 		return c, nil
 	}
 	r := &recorder{Context: ctx}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
@@ -74,15 +75,10 @@ func inClause[K comparable](col clause.Column, keys []K) clause.IN {
 	return in
 }
 
-func textOf(value any) string {
-	text, _ := colkey.Exact(value)
-	return text
-}
-
 // textIn returns the column's value in a row, which is a pointer to the model.
 func (c *column) textIn(row any) string {
 	value, _ := c.field.ValueOf(context.Background(), reflect.ValueOf(row).Elem())
-	return textOf(value)
+	return colkey.TextOf(value)
 }
 
 // siblingTextIn is textIn for another column, named as in a scope. It reports
@@ -94,6 +90,11 @@ func (c *column) siblingTextIn(row any, name string) (string, bool) {
 		}
 	}
 	return "", false
+}
+
+// values returns the need to hear of the column's values.
+func (c *column) values() depend.Need {
+	return depend.Need{Role: depend.GiveValues, Table: c.table(), Column: c.field.DBName, Integer: c.integer(), Primary: c.field.PrimaryKey && len(c.model.PrimaryFields) == 1}
 }
 
 // items describes the column and the primary key, by which writers find rows again.

@@ -8,6 +8,7 @@ import (
 
 	"gorm.io/gorm"
 
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/load"
@@ -23,7 +24,7 @@ const maxRead = 10_000
 //
 // Get reads committed data. Inside a transaction, read through the transaction.
 func (l *Lookup[V, K]) Get(ctx context.Context, key K) (value V, err error) {
-	who, err := callerOf(ctx, l.partition, l.reader.source.tables)
+	who, err := callerOf(ctx, l.partition)
 	if err != nil {
 		return value, err
 	}
@@ -38,7 +39,7 @@ func (l *Lookup[V, K]) Get(ctx context.Context, key K) (value V, err error) {
 // trip. The misses of a ByID or ByColumn lookup take one IN query for each
 // 1,000; those of a Query are loaded side by side.
 func (l *Lookup[V, K]) GetMany(ctx context.Context, keys []K) (map[K]V, error) {
-	who, err := callerOf(ctx, l.partition, l.reader.source.tables)
+	who, err := callerOf(ctx, l.partition)
 	if err != nil {
 		return nil, err
 	}
@@ -88,19 +89,30 @@ type keyRead[V any, K comparable] struct {
 	near     *nearEntry[V]       // to be filled with the answer, if it is kept in process
 	snapshot invalidate.Snapshot // as seen in the store
 	dueAt    int64               // the RefreshAt of the entry that answered, if it should be reloaded
+	since    depend.Position     // for a Query, the load must have the writes up to here
 
 	answered bool
 	value    V
 	err      error
+	// What a load that uses the answer must know of it.
+	dependencies depend.Set
+	uncacheable  bool
 }
 
 func (r *keyRead[V, K]) answer(value V, err error) { r.answered, r.value, r.err = true, value, err }
 
 func (r *keyRead[V, K]) fail(err error) { r.answer(*new(V), err) }
 
-// read is the read path. Each step answers the keys that it can, and leaves the
-// rest to the next. An error is about the whole call, and not about one key.
+// read answers some keys. An error is about the whole call, and not about one key.
 func (rd *reader[V, K]) read(ctx context.Context, who caller, reads []keyRead[V, K]) error {
+	if who.parent != nil {
+		return rd.readForLoad(ctx, who, reads)
+	}
+	return rd.readLayers(ctx, who, reads)
+}
+
+// readLayers is the read path. Each step answers the keys that it can, and leaves the rest to the next.
+func (rd *reader[V, K]) readLayers(ctx context.Context, who caller, reads []keyRead[V, K]) error {
 	coordinator, now := rd.cache.coordinator, time.Now()
 	if coordinator.Tasks.Stopped() {
 		return load.ErrClosed
@@ -142,7 +154,7 @@ func (rd *reader[V, K]) fromNearCache(who caller, reads []keyRead[V, K], inUse b
 		if inUse {
 			e = rd.near.get(key)
 		}
-		if e == nil || r.lifetime.Due(e.Entry, r.hot, now.UnixMilli()) {
+		if e == nil || r.lifetime.Due(e.Entry, r.hot, now.UnixMilli()) || rd.tracker != nil && rd.tracker.Judge(e.Dependencies) != depend.Current {
 			all = false
 			continue
 		}
@@ -175,77 +187,6 @@ func (rd *reader[V, K]) askFilter(who caller, reads []keyRead[V, K], believe boo
 	}
 }
 
-// fromStore reads the shared versions, each key's version and entry, and for the
-// filter's sake the head of the feed.
-func (rd *reader[V, K]) fromStore(who caller, reads []keyRead[V, K]) {
-	coordinator, sharedKeys := rd.cache.coordinator, rd.names.sharedVersions
-	most := len(sharedKeys) + 2*len(reads) + 1
-	buffer := make([]string, 2*most)
-	keys, values := buffer[:copy(buffer, sharedKeys):most], buffer[most:]
-	anyAbsent := false
-	for i := range reads {
-		if r := &reads[i]; !r.answered {
-			keys, anyAbsent = append(keys, r.names.versionKey, r.names.entryKey), anyAbsent || r.absent
-		}
-	}
-	headAt := len(keys)
-	if anyAbsent && coordinator.Feed.HeadKey() != "" {
-		keys = append(keys, coordinator.Feed.HeadKey())
-	}
-	if headAt == len(sharedKeys) || coordinator.Store.Read(keys, values) != nil || !coordinator.Heartbeat.Trusted() {
-		return
-	}
-
-	shared := invalidate.ParseShared(values[:len(sharedKeys)])
-	feedCaughtUp := anyAbsent && coordinator.Feed.CaughtUp(values[headAt])
-	values = values[len(sharedKeys):]
-	for i := range reads {
-		r := &reads[i]
-		if r.answered {
-			continue
-		}
-		version, stored := values[0], values[1]
-		values, r.snapshot = values[2:], shared.With(version)
-		err := rd.takeEntry(who, r, stored, shared.Rows)
-		if errors.Is(err, sealed.ErrCorrupt) {
-			rd.counts.corrupt.Add(1)
-		}
-		// A commit in progress has not announced its keys yet.
-		if err != nil && r.absent && feedCaughtUp && !shared.CommitInProgress(version) && rd.filter.Absent(r.names.folded) {
-			rd.counts.filtered.Add(1)
-			r.fail(gorm.ErrRecordNotFound)
-		}
-	}
-}
-
-// takeEntry answers from a stored entry if it is valid, and notes whether it is due.
-func (rd *reader[V, K]) takeEntry(who caller, r *keyRead[V, K], stored string, log invalidate.RowLog) error {
-	now := time.Now().UnixMilli()
-	e, err := entry.Open(r.names.entryKey, stored, r.snapshot, now)
-	if err != nil {
-		return err
-	}
-	if !r.lifetime.Servable(e, now) {
-		return entry.ErrOutdated
-	}
-	value, err := rd.decode(e)
-	if err != nil && !e.Null {
-		return err
-	}
-	if log = log.Since(e.Logged); log != "" && !e.Null && rd.source.namedIn(log, value) {
-		return entry.ErrOutdated
-	}
-	if r.answer(value, err); r.lifetime.Due(e, r.hot, now) {
-		r.dueAt = e.RefreshAt
-	} else {
-		rd.keepNear(who, r, e)
-	}
-	if !who.warming {
-		rd.counts.countHit(e, now)
-	}
-	return nil
-}
-
 // fromDatabase starts the loads, and waits for those that the caller needs.
 func (rd *reader[V, K]) fromDatabase(ctx context.Context, who caller, reads []keyRead[V, K], now time.Time) error {
 	var requests []load.Request[K]
@@ -259,7 +200,7 @@ func (rd *reader[V, K]) fromDatabase(ctx context.Context, who caller, reads []ke
 			rd.counts.misses.Add(1)
 		}
 		places, requests = append(places, i), append(requests, load.Request[K]{
-			Key: r.key, EntryKey: r.names.entryKey, VersionKey: r.names.versionKey, Seen: r.snapshot,
+			Key: r.key, EntryKey: r.names.entryKey, VersionKey: r.names.versionKey, Seen: r.snapshot, Since: r.since,
 			Lifetime: r.lifetime, Replaces: r.dueAt, Optional: r.answered && !who.warming,
 		})
 	}
@@ -276,6 +217,7 @@ func (rd *reader[V, K]) fromDatabase(ctx context.Context, who caller, reads []ke
 		}
 		switch {
 		case flight.Err == nil:
+			r.dependencies, r.uncacheable = flight.Entry.Dependencies, flight.Uncacheable
 			if r.answer(rd.decode(flight.Entry)); flight.Stored {
 				rd.keepNear(who, r, flight.Entry)
 			}
@@ -303,7 +245,7 @@ func (rd *reader[V, K]) keepNear(who caller, r *keyRead[V, K], e entry.Entry) {
 	if r.near == nil {
 		return
 	}
-	r.near.Entry, r.near.bytes = e, len(e.Value)+len(r.names.exact)+len(who.tenant)
+	r.near.Entry, r.near.bytes = e, len(e.Value)+len(e.Dependencies)+len(r.names.exact)+len(who.tenant)
 	if rd.values.Flat {
 		r.near.decoded = r.value
 	}

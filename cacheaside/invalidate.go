@@ -25,7 +25,7 @@ func (l *Lookup[V, K]) Invalidate(ctx context.Context, keys ...K) error {
 	if err := rd.cache.usable(ctx); err != nil || len(keys) == 0 {
 		return err
 	}
-	if !rd.source.byColumn && len(keys) > invalidate.MaxKeys {
+	if !rd.source.byColumn && len(keys) > rd.cache.coordinator.Invalidator.MaxKeys() {
 		return l.InvalidateAll(ctx)
 	}
 	var texts []string
@@ -40,7 +40,7 @@ func (l *Lookup[V, K]) Invalidate(ctx context.Context, keys ...K) error {
 	if col := rd.source.column; col != nil {
 		// Other instances may have a filter on the column, whether or not this one has.
 		own := cluster.Column{Name: col.field.DBName, Integer: col.integer(), Filtered: true}
-		set.Added(&cluster.Table{Name: col.table()}, own, texts...)
+		set.Added(invalidate.Write{Table: &cluster.Table{Name: col.table()}}, own, texts...)
 		if rd.source.byColumn {
 			err = invalidateRows(ctx, rd.cache, col, keys, texts, &set)
 		}
@@ -53,20 +53,21 @@ func (l *Lookup[V, K]) Invalidate(ctx context.Context, keys ...K) error {
 // read from the database. What they had before is not known, and is left to the
 // row log.
 func invalidateRows[K comparable](ctx context.Context, c *Cache, by *column, keys []K, texts []string, set *invalidate.ChangeSet) (err error) {
-	table := c.coordinator.Heartbeat.Catalog().Tables[by.table()]
+	table := c.coordinator.Heartbeat.Catalog().Table(by.table())
 	if table == nil {
 		return nil
 	}
-	set.Touch(table)
+	set.Queries(table)
+	write := invalidate.Write{Table: table}
 	for _, other := range table.Columns {
-		if other.Name == by.field.DBName {
+		if other.Name == by.field.DBName || !other.Keyed && !other.Filtered {
 			continue
 		}
 		for part := range slices.Chunk(keys, maxIn) {
 			if now, readErr := by.valuesBeside(ctx, c, other.Name, inClause(clause.Column{Name: by.field.DBName}, part)); readErr == nil {
-				set.Added(table, other, now...)
+				set.Added(write, other, now...)
 			} else {
-				set.AddedUnknown(table, other)
+				set.AddedUnknown(write, other)
 			}
 		}
 		if other.Keyed {
@@ -78,17 +79,23 @@ func invalidateRows[K comparable](ctx context.Context, c *Cache, by *column, key
 
 // InvalidateAll tells every instance that another program may have changed
 // anything in the tables that the lookup reads. It invalidates every lookup of
-// those tables, and their filters say "maybe" until they are rebuilt.
+// those tables, and their filters say "maybe" until they are rebuilt. For a Query,
+// the tables are the declared ones and those that it has read on this instance.
 func (l *Lookup[V, K]) InvalidateAll(ctx context.Context) error {
 	rd, coordinator := l.reader, l.reader.cache.coordinator
 	if err := rd.cache.usable(ctx); err != nil {
 		return err
 	}
 	var set invalidate.ChangeSet
+	tables := rd.source.tables
+	if !rd.source.byColumn {
+		set.AllEntries(rd.source.scope)
+		tables = rd.source.reads.Tables()
+	}
 	// Its own items too, which the catalog lacks if Redis has not been reached yet.
 	for _, known := range []*cluster.Catalog{cluster.NewCatalog(rd.items()), coordinator.Heartbeat.Catalog()} {
-		for _, name := range rd.source.tables {
-			if table := known.Tables[name]; table != nil {
+		for _, name := range tables {
+			if table := known.Table(name); table != nil {
 				set.Anything(table)
 			}
 		}

@@ -14,7 +14,6 @@ import (
 
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/internal/testutil"
-	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 func misses(nodes ...node) (n int64) {
@@ -247,7 +246,7 @@ func TestLoaderMayCallAnotherLookupWithOneSlot(t *testing.T) {
 			row, err := n.Get(tx.Statement.Context, id)
 			return 2 * row.Stock, err
 		}
-		double := must(cacheaside.Query(n.cache, "double", load, onItems))
+		double := must(cacheaside.Query(n.cache, "double", load, plain))
 		together(60, func(i int) {
 			if id := int64(1 + i/2); i%2 == 0 {
 				want(t, "double", must(double.Get(t.Context(), id)), 2*id)
@@ -255,32 +254,5 @@ func TestLoaderMayCallAnotherLookupWithOneSlot(t *testing.T) {
 				want(t, "stock", n.stock(id), id)
 			}
 		})
-		stray := must(cacheaside.Query(n.cache, "stray", load, cacheaside.Policy{DependsOn: []any{&cachetest.Tag{}}}))
-		if _, err := stray.Get(t.Context(), 1); err == nil || !strings.Contains(err.Error(), `"items"`) {
-			t.Errorf("a lookup of an undeclared table: %v", err)
-		}
 	})
-}
-
-func TestLoaderMayReadOnlyDeclaredTables(t *testing.T) {
-	_, cache := inProcess(t, 3).open(defaults)
-	loaders := map[string]func(tx *gorm.DB, rows *[]item) error{
-		"preload": func(tx *gorm.DB, rows *[]item) error { return tx.Preload("Tags").Find(rows).Error },
-		"join": func(tx *gorm.DB, rows *[]item) error {
-			return tx.Joins("JOIN item_tags ON item_id = id").Find(rows).Error
-		},
-		"subquery": func(tx *gorm.DB, rows *[]item) error {
-			return tx.Where("id IN (SELECT item_id FROM item_tags)").Find(rows).Error
-		},
-		"swallowed": func(tx *gorm.DB, rows *[]item) error {
-			tx.Raw("SELECT items.* FROM items, item_tags").Scan(rows)
-			return nil
-		},
-	}
-	for name, load := range loaders {
-		lookup := must(cacheaside.Query(cache, name, func(tx *gorm.DB, _ int) (rows []item, err error) { return rows, load(tx, &rows) }, plain))
-		if _, err := lookup.Get(t.Context(), 0); err == nil || !strings.Contains(err.Error(), `"item_tags"`) {
-			t.Errorf("%s: got %v", name, err)
-		}
-	}
 }

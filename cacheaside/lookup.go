@@ -10,6 +10,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/bloom"
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/codec"
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/hotkeys"
 	"github.com/ginshield/ginshield/internal/cache/load"
@@ -53,6 +54,7 @@ type reader[V any, K comparable] struct {
 	near      *nearCache[V, K]
 	filter    *bloom.Filter
 	spellings *spellingLimit
+	tracker   depend.Tracker // nil unless it is a Query's
 	loader    *load.Loader[K]
 }
 
@@ -85,6 +87,10 @@ func newReader[V any, K comparable](c *Cache, src source[V, K], policy Policy) (
 func (rd *reader[V, K]) start() {
 	coordinator, policy := rd.cache.coordinator, rd.policy
 	rd.declaration = coordinator.Heartbeat.Declare(rd.items())
+	if !rd.source.byColumn {
+		rd.tracker = coordinator.Tracker
+		coordinator.Feed.AwaitStart()
+	}
 	if policy.HotKeys > 0 {
 		rd.hot = hotkeys.New[tenantKey[K]](policy.HotKeys)
 	}
@@ -106,6 +112,7 @@ func (rd *reader[V, K]) start() {
 		Decodes:        func(value string) bool { return rd.values.Decode(value, new(V)) == nil },
 		SharedVersions: rd.names.sharedVersions,
 		Caching:        rd.caching,
+		Tracker:        rd.tracker,
 		Counts:         &rd.counts.load,
 	})
 }
@@ -113,8 +120,17 @@ func (rd *reader[V, K]) start() {
 // items tells writers what the lookup needs of them.
 func (rd *reader[V, K]) items() (items []cluster.Item) {
 	src := &rd.source
-	for _, table := range src.tables {
-		items = append(items, cluster.Item{Table: table, Queried: slices.Contains(src.queried, table), Near: rd.policy.Near != NearOff})
+	switch {
+	case src.byColumn:
+		for _, table := range src.tables {
+			items = append(items, cluster.Item{Table: table, Queried: slices.Contains(src.queried, table), Near: rd.policy.Near != NearOff})
+		}
+	case rd.cache.coordinator.MemcachedAlone(): // an instance cannot hear what the others' queries have read
+		items = append(items, cluster.Item{Table: cluster.AnyTable, Queried: true})
+	default: // its loads add the rest as they go
+		for _, table := range src.tables {
+			items = append(items, cluster.ItemFor(depend.Need{Role: depend.ReportWrites, Table: table}))
+		}
 	}
 	if src.column != nil {
 		items = append(items, src.column.items(src.byColumn, rd.policy.Bloom.Keys > 0)...)

@@ -31,6 +31,9 @@ type namer[K comparable] struct {
 	inColumn, perTenant        bool
 	entryPrefix, versionPrefix string
 	sharedVersions             []string // the store's keys for source.sharedVersions
+	// tableVersions is those of a Query's declared tables. They show a commit to its filter,
+	// and an entry in format 1 depends on them.
+	tableVersions []string
 }
 
 func newNamer[V any, K comparable](storeKey func(string) string, src *source[V, K], perTenant bool, valueSignature string, keys *codec.Codec[K]) *namer[K] {
@@ -42,6 +45,11 @@ func newNamer[V any, K comparable](storeKey func(string) string, src *source[V, 
 	}
 	for _, name := range src.sharedVersions() {
 		n.sharedVersions = append(n.sharedVersions, storeKey(name))
+	}
+	if !src.byColumn {
+		for _, name := range tableVersions(src.tables) {
+			n.tableVersions = append(n.tableVersions, storeKey(name))
+		}
 	}
 	return n
 }

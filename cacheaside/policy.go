@@ -53,10 +53,11 @@ type Policy struct {
 	// from the caller's, and no others. Default: none.
 	Partition func(context.Context) string
 
-	// DependsOn lists, as models or table names, the other tables that a load
-	// reads. Any write to one of them invalidates the whole lookup. The
-	// value's own model, and many-to-many tables between listed models, are
-	// included already. Default: none.
+	// DependsOn lists, as models or table names, the tables that a Query reads
+	// through a view or a function. Any write to one of those invalidates its
+	// entries. A table that its SELECTs name may be listed too, at no cost. For
+	// ByID and ByColumn it lists the other tables that the model's hooks read.
+	// Many-to-many tables between listed models are included. Default: none.
 	DependsOn []any
 }
 

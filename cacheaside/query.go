@@ -10,18 +10,18 @@ import (
 	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
 
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 var validName = regexp.MustCompile(`^[\w.-]{1,40}$`)
 
 // Query returns a lookup of whatever load returns: a list, a count, a row with
-// preloads. The key may be a struct. Any write to a table that the query
-// depends on invalidates all its entries.
+// preloads. The key may be a struct. It learns what each entry depends on from
+// the SELECTs that load runs, and a write invalidates only the entries whose
+// answer it can change. Only views and functions need Policy.DependsOn.
 //
-// Those tables are V's own, if V is a model or a slice of one, and
-// Policy.DependsOn. A load that reads another fails with an error that names
-// it. Load must query through tx, and pass tx.Statement.Context to any lookup
+// Load must query through tx, and pass tx.Statement.Context to any lookup
 // that it calls. Its gorm.ErrRecordNotFound is cached; other errors are not.
 //
 // The name identifies the entries across instances. Change it when a deploy
@@ -46,11 +46,10 @@ func query[V any, K comparable](cache *Cache, name string, load func(*gorm.DB, K
 	if own != nil {
 		tables = append(tables, sqlscan.TableName(own.Table))
 	}
-	if tables = sortedSet(tables...); len(tables) == 0 {
-		return nil, errors.New("policy: DependsOn must list the models that the loader reads")
-	}
+	tables = sortedSet(tables...)
 	src := source[V, K]{
-		name: name, identity: "query " + name, scope: "=" + name, tables: tables, queried: tables, maxBatch: 1,
+		name: name, identity: "query " + name, scope: "=" + name, tables: tables, maxBatch: 1,
+		reads: &readset.Query{Declared: tables, HasDependsOn: len(policy.DependsOn) > 0},
 		query: func(tx *gorm.DB, keys []K) []loaded[V] {
 			value, err := load(tx, keys[0])
 			return []loaded[V]{{value: value, err: err}}
@@ -76,7 +75,7 @@ func filterColumn[K comparable](models []*schema.Schema, name string) (*column, 
 		return m.LookUpField(field) == nil || table != "" && m.Table != table
 	})
 	if len(models) == 0 {
-		return nil, fmt.Errorf("a query's filter needs a column that holds its keys, and %q is none of its models'", name)
+		return nil, fmt.Errorf("a query's filter needs a column that holds its keys, and %q is not in the value's model or one in DependsOn", name)
 	}
 	if slices.ContainsFunc(models, func(m *schema.Schema) bool { return m.Table != models[0].Table }) {
 		return nil, fmt.Errorf(`several models have %q: write it as "table.column"`, name)

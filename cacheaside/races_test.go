@@ -167,6 +167,7 @@ func TestUncachedTablesCostNothing(t *testing.T) {
 	var statements atomic.Int64
 	db := cachetest.OverSQLite(t, w.handle(), &cachetest.HookedPool{Statement: func(string) { statements.Add(1) }})
 	must(cacheaside.ByColumn[item, string](cachetest.Open(t, db, w.redis, defaults), "sku", plain))
+	check(t, db.Exec("DELETE FROM makers").Error) // the foreign keys are read, as they are every ten seconds
 	statements.Store(0)
 	monitor := func() string { return must(w.redis.Info(t.Context(), "commandstats").Result()) }
 	check(t, w.redis.ConfigResetStat(t.Context()).Err())

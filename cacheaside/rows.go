@@ -49,7 +49,7 @@ func (q rowQuery[T, K]) load(tx *gorm.DB, keys []K) []loaded[T] {
 func (q rowQuery[T, K]) match(tx *gorm.DB, keys []K, rows []T) []loaded[T] {
 	asked := map[string]bool{}
 	for _, key := range keys {
-		asked[colkey.Of(textOf(key))] = true
+		asked[colkey.Of(colkey.TextOf(key))] = true
 	}
 	// A collation may equate more than colkey folds. A row that it found for a key
 	// of another fold is a stray: any key may have found it, and no writer would
@@ -63,10 +63,10 @@ func (q rowQuery[T, K]) match(tx *gorm.DB, keys []K, rows []T) []loaded[T] {
 	results := make([]loaded[T], len(keys))
 	var unsure []int // keys that may have found a row which is spelled otherwise
 	for i, key := range keys {
-		switch row, found := byText[textOf(key)]; {
+		switch row, found := byText[colkey.TextOf(key)]; {
 		case found:
 			results[i].value = row
-		case !stray && !folded[colkey.Of(textOf(key))]:
+		case !stray && !folded[colkey.Of(colkey.TextOf(key))]:
 			results[i].err = gorm.ErrRecordNotFound
 		case len(keys) == 1:
 			results[i] = loaded[T]{value: rows[0], uncacheable: stray}
@@ -81,7 +81,7 @@ func (q rowQuery[T, K]) match(tx *gorm.DB, keys []K, rows []T) []loaded[T] {
 	for n, i := range unsure {
 		text, finds := finds[n]
 		if row, loadedToo := byText[text]; finds && loadedToo {
-			results[i] = loaded[T]{value: row, uncacheable: colkey.Of(text) != colkey.Of(textOf(keys[i]))}
+			results[i] = loaded[T]{value: row, uncacheable: colkey.Of(text) != colkey.Of(colkey.TextOf(keys[i]))}
 		} else if results[i].err = err; err == nil {
 			results[i].err = gorm.ErrRecordNotFound
 		}
@@ -99,7 +99,7 @@ func (q rowQuery[T, K]) whatEachFinds(tx *gorm.DB, keys []K, anyMayCollide bool)
 	var cases []clause.Expr
 	used := map[string]int{} // by folded key
 	for i, key := range keys {
-		class := colkey.Of(textOf(key))
+		class := colkey.Of(colkey.TextOf(key))
 		if anyMayCollide {
 			class = ""
 		}
@@ -119,8 +119,8 @@ func (q rowQuery[T, K]) whatEachFinds(tx *gorm.DB, keys []K, anyMayCollide bool)
 	finds := map[int]string{}
 	for _, row := range rows {
 		for n := range cases {
-			if place, err := strconv.Atoi(textOf(row[fmt.Sprint("ginshield_", n)])); err == nil {
-				finds[place] = textOf(row[q.field.DBName])
+			if place, err := strconv.Atoi(colkey.TextOf(row[fmt.Sprint("ginshield_", n)])); err == nil {
+				finds[place] = colkey.TextOf(row[q.field.DBName])
 			}
 		}
 	}

@@ -73,7 +73,7 @@ func (c *column) scanPage(ctx context.Context, cache *Cache, query string, args 
 			return nil, nil, err
 		}
 		last = into.Elem().Interface()
-		values = append(values, textOf(last))
+		values = append(values, colkey.TextOf(last))
 	}
 	return values, last, rows.Err()
 }
@@ -95,7 +95,7 @@ func (c *column) valuesBeside(ctx context.Context, cache *Cache, name string, wh
 			return nil, err
 		}
 		if value != nil {
-			texts = append(texts, textOf(value))
+			texts = append(texts, colkey.TextOf(value))
 		}
 	}
 	return texts, rows.Err()

@@ -3,14 +3,15 @@ package cacheaside
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/codec"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 )
 
 // source is where a lookup's values come from, and so all that tells ByColumn from Query.
@@ -20,8 +21,10 @@ type source[V any, K comparable] struct {
 	scope    string   // of the keys' versions
 	column   *column  // holds the keys; nil for a Query without a filter
 	byColumn bool     // rows are cached under the column's values
-	tables   []string // all that a load may read
-	queried  []string // those of them where any write matters
+	tables   []string // the model's own and Policy.DependsOn, which is all that ByColumn may read
+	queried  []string // for ByColumn, those of them where any write matters
+	// reads learns what a Query's loads read. It is nil for ByColumn.
+	reads    *readset.Query
 	maxBatch int
 	query    func(tx *gorm.DB, keys []K) []loaded[V]
 
@@ -40,32 +43,43 @@ type loaded[V any] struct {
 
 // sharedVersions names the version keys that every entry depends on.
 func (src *source[V, K]) sharedVersions() []string {
-	names := []string{invalidate.Epoch}
-	if src.byColumn {
-		names = append(names, invalidate.ScopeVersion(src.scope))
+	if !src.byColumn {
+		return []string{invalidate.ScopeVersion(src.scope), invalidate.Epoch}
 	}
-	for _, table := range src.queried {
-		names = append(names, invalidate.ScopeVersion(cluster.Scope(table, "")))
+	return append([]string{invalidate.Epoch, invalidate.ScopeVersion(src.scope)}, tableVersions(src.queried)...)
+}
+
+func tableVersions(tables []string) []string {
+	names := make([]string, len(tables))
+	for i, table := range tables {
+		names[i] = invalidate.TableVersion(table)
 	}
 	return names
 }
 
 // run queries the primary database for a load, and encodes what it finds.
 func (src *source[V, K]) run(ctx context.Context, c *Cache, values *codec.Codec[V], keys []K) []load.Result {
-	watched := &gormwatch.Load{Owner: c.plugin, Tables: src.tables}
+	watched := &gormwatch.Load{Owner: c.plugin, Tables: append([]string{}, src.tables...)}
+	if src.reads != nil {
+		watched.Recorder = src.reads.Begin(c.coordinator.Tracker)
+	}
 	answers := src.query(watched.Session(ctx, c.db), keys)
-	results := make([]load.Result, len(keys))
+	common := load.Result{Err: watched.Err(), Uncacheable: watched.Uncacheable.Load()}
+	if src.reads != nil && common.Err == nil {
+		common.Dependencies, common.Err = watched.Recorder.End()
+		common.Uncacheable = common.Uncacheable || common.Dependencies == ""
+	}
+	results := slices.Repeat([]load.Result{common}, len(keys))
 	for i, answer := range answers {
-		switch {
-		case watched.Err() != nil:
-			results[i].Err = watched.Err()
+		switch result := &results[i]; {
+		case common.Err != nil:
 		case errors.Is(answer.err, gorm.ErrRecordNotFound):
-			results[i].Null = true
+			result.Null = true
 		case answer.err != nil:
-			results[i].Err = answer.err
+			result.Err = answer.err
 		default:
 			encoded, err := values.Append(nil, &answers[i].value)
-			results[i] = load.Result{Value: string(encoded), Err: err, Uncacheable: answer.uncacheable}
+			result.Value, result.Err, result.Uncacheable = string(encoded), err, common.Uncacheable || answer.uncacheable
 		}
 	}
 	return results

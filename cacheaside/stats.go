@@ -39,6 +39,10 @@ type LookupStats struct {
 	FilterScans int64 `json:"filter_scans"` // table scans by this instance
 
 	HotKeys []HotKey `json:"hot_keys"` // hottest first
+
+	// WholeTables names the tables where any write invalidates a Query's entries,
+	// each with the reason, such as SQL that cannot be analysed.
+	WholeTables map[string]string `json:"whole_tables,omitempty"`
 }
 
 // HotKey is one of the most requested keys.
@@ -85,6 +89,9 @@ func (rd *reader[V, K]) stats() LookupStats {
 		Hits: n.hits.Load(), StaleHits: n.staleHits.Load(), NearHits: n.nearHits.Load(), NullHits: n.nullHits.Load(),
 		Filtered: n.filtered.Load(), Misses: n.misses.Load(), Loads: n.load.Loads.Load(), LoadErrors: n.load.Errors.Load(),
 		Shed: n.load.Shed.Load(), Corrupt: n.corrupt.Load(), Oversized: n.load.Oversized.Load(), HotKeys: []HotKey{},
+	}
+	if rd.source.reads != nil {
+		s.WholeTables = rd.source.reads.WholeTables()
 	}
 	if rd.filter != nil {
 		f := rd.filter.Stats()

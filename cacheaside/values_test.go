@@ -194,7 +194,6 @@ func TestBadSetUpFailsAtStartUp(t *testing.T) {
 		"must be a struct":          failure(cacheaside.ByID[*item, int64](cache, plain)),
 		"not declared unique":       failure(cacheaside.ByColumn[item, string](cache, "category", plain)),
 		`no column "nope"`:          failure(cacheaside.ByColumn[item, string](cache, "nope", plain)),
-		"DependsOn must list":       failure(cacheaside.Query(cache, "q", count, plain)),
 		"name is taken":             failure(cacheaside.Query(cache, "taken", count, onItems)),
 		"Bloom.Column":              failure(cacheaside.Query(cache, "q", count, cacheaside.Policy{DependsOn: onItems.DependsOn, Bloom: filtered.Bloom})),
 		"TTL -1s":                   byID(cacheaside.Policy{TTL: -time.Second}),

@@ -31,7 +31,7 @@ type WarmUp[K comparable] struct {
 // writes. Cancelling ctx stops it, and keeps what it has loaded.
 func (l *Lookup[V, K]) Warm(ctx context.Context, what WarmUp[K]) (found int, err error) {
 	src := &l.reader.source
-	who, err := callerOf(ctx, l.partition, src.tables)
+	who, err := callerOf(ctx, l.partition)
 	if err != nil {
 		return 0, err
 	}

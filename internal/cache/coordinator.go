@@ -10,11 +10,16 @@ import (
 	"github.com/ginshield/ginshield/internal/background"
 	"github.com/ginshield/ginshield/internal/cache/bloom"
 	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/redisconn/breaker"
+	"github.com/ginshield/ginshield/internal/redisconn/stream"
 )
+
+// maxMemcachedKeys stands in for invalidate.MaxKeys on memcached, where each key takes round trips of its own.
+const maxMemcachedKeys = 1000
 
 // Config says where a cache lives: in Memcached if there is one, else in Redis,
 // else in process.
@@ -32,6 +37,7 @@ type Coordinator struct {
 	Invalidator *invalidate.Invalidator
 	Heartbeat   *cluster.Heartbeat
 	Feed        *Feed
+	Tracker     depend.Tracker
 	Tasks       *background.Group
 	// Versions is what near caches check in place of the store's version keys.
 	Versions invalidate.LocalVersions
@@ -40,6 +46,7 @@ type Coordinator struct {
 	redis   *redisconn.Conn // nil without Redis
 	memory  *store.Memory   // nil unless it is the Store
 	filters bloom.Registry
+	changes changeLog
 }
 
 // New starts a cache. It succeeds while its servers are down.
@@ -48,10 +55,21 @@ func New(cfg Config) (*Coordinator, error) {
 	if err := c.connect(cfg); err != nil {
 		return nil, err
 	}
-	c.Feed = newFeed(c.redis, cfg.Memcached == nil, c.apply)
+	c.Feed = newFeed(c.redis, cfg.Memcached == nil, c.apply, c.resynchronise)
+	c.changes.feed, c.changes.tasks, c.changes.older = c.Feed, c.Tasks, make(olderWriters, 1)
+	c.changes.log.Store(depend.NewLog(0, invalidate.IntentTTL))
+	c.Tracker = &rowTracker{c: c, patience: cfg.Budget / 2, declared: map[depend.Need]*cluster.Declaration{}}
+	if c.MemcachedAlone() {
+		c.Tracker = tableTracker{c}
+	}
+	maxKeys := invalidate.MaxKeys
+	if cfg.Memcached != nil {
+		maxKeys = maxMemcachedKeys
+	}
 	c.Invalidator = invalidate.New(invalidate.Config{
 		Store:     c.Store,
 		Prefix:    cfg.Prefix,
+		MaxKeys:   maxKeys,
 		Publish:   c.Feed.publish,
 		Apply:     c.apply,
 		OnPending: func() { c.Heartbeat.Wake() },
@@ -61,11 +79,14 @@ func New(cfg Config) (*Coordinator, error) {
 		Redis:       c.redis,
 		Servers:     c.servers,
 		Invalidator: c.Invalidator,
-		WakePeers:   func() error { return c.Feed.publish(invalidate.Event{Kind: invalidate.WantHeartbeat}) },
+		WakePeers:   func() error { return c.Feed.tell(invalidate.WantHeartbeat, "") },
 		Tasks:       c.Tasks,
 		Logger:      cfg.Logger,
 	})
-	c.Feed.follow(c.Tasks)
+	if c.redis != nil {
+		c.Tasks.Go(func() { c.Feed.follower.Run(c.Tasks.Context()) })
+		c.Tasks.Go(c.awaitOlderWriters)
+	}
 	c.Heartbeat.Start()
 	return c, nil
 }
@@ -90,6 +111,7 @@ func (c *Coordinator) connect(cfg Config) (err error) {
 
 // apply passes an event, from the feed or from this instance, to the part that it concerns.
 func (c *Coordinator) apply(e invalidate.Event) {
+	c.changes.apply(e)
 	switch e.Kind {
 	case invalidate.Changed:
 		for _, name := range e.Keys {
@@ -107,6 +129,13 @@ func (c *Coordinator) apply(e invalidate.Event) {
 	case invalidate.WantHeartbeat:
 		c.Heartbeat.Wake()
 	}
+}
+
+// resynchronise starts afresh at the feed's head, when any event may have been missed.
+func (c *Coordinator) resynchronise(head stream.ID) {
+	c.apply(invalidate.Event{Kind: invalidate.Flushed})
+	c.Heartbeat.Wake()
+	c.changes.rebuild(head)
 }
 
 // Filter starts the filter for a scope, or returns the one that has the same

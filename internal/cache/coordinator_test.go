@@ -31,7 +31,7 @@ func start(t *testing.T, link *testutil.Link) (*Coordinator, *bloom.Filter) {
 
 func insert(t *testing.T, c *Coordinator, key string) {
 	var set invalidate.ChangeSet
-	set.Added(c.Heartbeat.Catalog().Tables["items"], item.Column, key)
+	set.Added(invalidate.Write{Table: c.Heartbeat.Catalog().Table("items")}, item.Column, key)
 	if err := c.Invalidator.Invalidate(&set); err != nil {
 		t.Fatal(err)
 	}

@@ -3,10 +3,11 @@ package cache
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
-	"github.com/ginshield/ginshield/internal/background"
 	"github.com/ginshield/ginshield/internal/cache/bloom"
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/redisconn/stream"
@@ -17,6 +18,7 @@ const (
 	NearLag = time.Second
 	// followerWait is how long a reader waits for the feed before its filter says "maybe".
 	followerWait = 20 * time.Millisecond
+	startWait    = 2 * time.Second
 )
 
 // Feed carries events between instances, and says how current this one is.
@@ -36,9 +38,11 @@ type Feed struct {
 	stream   *stream.Feed
 	follower *stream.Follower
 	headKey  string
+	count    atomic.Uint64 // of the messages so far, which is the position without Redis
 }
 
-func newFeed(conn *redisconn.Conn, holdsEntries bool, apply func(invalidate.Event)) *Feed {
+// newFeed calls onGap before the first event, and whenever events may have been missed.
+func newFeed(conn *redisconn.Conn, holdsEntries bool, apply func(invalidate.Event), onGap func(head stream.ID)) *Feed {
 	if conn == nil {
 		return &Feed{}
 	}
@@ -46,31 +50,53 @@ func newFeed(conn *redisconn.Conn, holdsEntries bool, apply func(invalidate.Even
 	if holdsEntries {
 		f.headKey = f.stream.HeadKey()
 	}
-	onMessage := func(message string) {
-		for e := range invalidate.DecodeEvents(message) {
-			apply(e)
-		}
+	onMessage := func(id stream.ID, message string) {
+		f.count.Add(1)
+		decoded(apply)(id, message)
 	}
-	onGap := func() error { // any event may have been missed
-		apply(invalidate.Event{Kind: invalidate.Flushed})
-		apply(invalidate.Event{Kind: invalidate.WantHeartbeat})
-		return nil
-	}
-	f.follower = f.stream.Follow(onMessage, onGap)
+	f.follower = f.stream.Follow(onMessage, func(head stream.ID) error { onGap(head); return nil })
 	return f
 }
 
-func (f *Feed) follow(tasks *background.Group) {
-	if f.conn != nil {
-		tasks.Go(func() { f.follower.Run(tasks.Context()) })
+// decoded turns a function of events into one of the stream's messages.
+func decoded(apply func(invalidate.Event)) func(stream.ID, string) {
+	return func(id stream.ID, message string) {
+		for e := range invalidate.DecodeEvents(message) {
+			e.At = positionOf(id)
+			apply(e)
+		}
 	}
 }
 
-func (f *Feed) publish(events ...invalidate.Event) error {
+func positionOf(id stream.ID) depend.Position { return depend.Position(id.Ordinal()) }
+
+func (f *Feed) publish(events ...invalidate.Event) (depend.Position, error) {
 	if f.conn == nil {
-		return nil
+		return depend.Position(f.count.Add(1)), nil
 	}
-	return f.stream.Publish(invalidate.EncodeEvents(events...)...)
+	id, err := f.stream.Publish(invalidate.EncodeEvents(events...)...)
+	return positionOf(id), err
+}
+
+// tell publishes an event whose position does not matter.
+func (f *Feed) tell(kind invalidate.EventKind, scope string) error {
+	_, err := f.publish(invalidate.Event{Kind: kind, Scope: scope})
+	return err
+}
+
+// position returns one up to which every event has been applied, or was this instance's own.
+func (f *Feed) position() depend.Position {
+	if f.conn == nil {
+		return depend.Position(f.count.Load())
+	}
+	return positionOf(f.follower.Position())
+}
+
+// AwaitStart gives a new instance's follower a moment to find its place in the feed.
+func (f *Feed) AwaitStart() {
+	if f.conn != nil && f.conn.Up() {
+		f.follower.Await("", startWait)
+	}
 }
 
 // HeadKey returns the key of the feed's head if it can be read along with
@@ -103,7 +129,7 @@ func (f *Feed) share(scope string, hasPeers func() bool) *bloom.Shared {
 		Position: f.follower.Position,
 		CaughtUp: func() bool { return f.await("", time.Second) },
 		AskPeers: func() bool {
-			return hasPeers() && f.publish(invalidate.Event{Kind: invalidate.WantSnapshot, Scope: scope}) == nil
+			return hasPeers() && f.tell(invalidate.WantSnapshot, scope) == nil
 		},
 		Replay: func(ctx context.Context, from stream.ID, add func([]string)) error {
 			return f.replayKeys(ctx, scope, from, add)
@@ -113,14 +139,12 @@ func (f *Feed) share(scope string, hasPeers func() bool) *bloom.Shared {
 
 func (f *Feed) replayKeys(ctx context.Context, scope string, from stream.ID, add func([]string)) error {
 	var reset error
-	err := f.stream.Replay(ctx, from, func(message string) {
-		for e := range invalidate.DecodeEvents(message) {
-			if e.Kind == invalidate.Added && e.Scope == scope {
-				add(e.Keys)
-			} else if e.Kind == invalidate.Flushed || e.Kind == invalidate.KeysLost && e.Scope == scope {
-				reset = stream.ErrGap
-			}
+	err := f.stream.Replay(ctx, from, decoded(func(e invalidate.Event) {
+		if e.Kind == invalidate.Added && e.Scope == scope {
+			add(e.Keys)
+		} else if e.Kind == invalidate.Flushed || e.Kind == invalidate.KeysLost && e.Scope == scope {
+			reset = stream.ErrGap
 		}
-	})
+	}))
 	return errors.Join(err, reset)
 }

@@ -3,6 +3,8 @@ package gormwatch
 import (
 	"database/sql"
 	"errors"
+	"maps"
+	"slices"
 	"sync"
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
@@ -20,7 +22,7 @@ import (
 //  2. An instance declares a lookup of that table, and caches the old row.
 //  3. The transaction commits, with nothing in its change set.
 //
-// So a table whose catalog entry has changed since the first write is
+// So what the catalog has gained on a table since the first write is
 // invalidated whole.
 type changes struct {
 	cache  *Cache
@@ -75,7 +77,7 @@ func (c *changes) note(w sqlscan.Write) (cached []*cluster.Table) {
 	c.anything = c.anything || w.Anything
 	for _, name := range w.Tables {
 		c.written[name] = true
-		if t := c.catalog.Tables[name]; t != nil {
+		if t := c.catalog.Table(name); t != nil {
 			cached = append(cached, t)
 		}
 	}
@@ -85,6 +87,12 @@ func (c *changes) note(w sqlscan.Write) (cached []*cluster.Table) {
 		}
 	}
 	return cached
+}
+
+func (c *changes) currentCatalog() *cluster.Catalog {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.catalog
 }
 
 func (c *changes) record(set *invalidate.ChangeSet) {
@@ -128,9 +136,13 @@ func (c *changes) newlyCached() *invalidate.ChangeSet {
 	defer c.mu.Unlock()
 	late := &invalidate.ChangeSet{}
 	if now := c.cache.Catalog(); now != c.catalog {
-		for name, t := range now.Tables {
-			if (c.anything || c.written[name]) && !t.Equal(c.catalog.Tables[name]) {
-				late.Anything(t)
+		names := slices.Collect(maps.Keys(c.written))
+		if c.anything {
+			names = slices.AppendSeq(names, maps.Keys(now.Tables))
+		}
+		for _, name := range names {
+			if gained := now.Table(name).Since(c.catalog.Table(name)); gained != nil {
+				late.Anything(gained)
 			}
 		}
 		c.catalog = now

@@ -2,6 +2,7 @@ package gormwatch
 
 import (
 	"context"
+	"database/sql"
 	"fmt"
 	"maps"
 	"slices"
@@ -9,17 +10,23 @@ import (
 
 	"gorm.io/gorm"
 
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// Load marks a context as a cache load's. Its queries go to the primary
-// database, and may read only the tables whose writes invalidate the result: a
-// loader that read another would be cached past that table's next write.
+// Load marks a context as a cache load's. Its queries go to the primary database.
+// A Query's are recorded. Any other load may read only the tables whose writes
+// invalidate its result, or that would be cached past another table's next write.
 type Load struct {
 	// Owner stands for the cache that the load holds a slot of.
-	Owner      *Plugin
-	Tables     []string // nil allows any
-	undeclared atomic.Pointer[error]
+	Owner    *Plugin
+	Tables   []string          // nil allows any
+	Recorder *readset.Recorder // nil unless it is a Query's
+
+	// Uncacheable is set when the load has used an answer that a write might not invalidate.
+	Uncacheable atomic.Bool
+	err         atomic.Pointer[error]
 }
 
 type loadKey struct{}
@@ -57,34 +64,89 @@ func LoadOf(ctx context.Context) *Load {
 	return l
 }
 
-// Reads returns an error if the load may not read one of the tables.
-func (l *Load) Reads(tables []string) error {
+// Reads takes tables that the load reads in a way that is not recorded. It returns an error if they are not among its Tables.
+func (l *Load) Reads(tables ...string) error {
 	for _, table := range tables {
 		if l.Tables != nil && !slices.Contains(l.Tables, table) {
-			err := fmt.Errorf("the loader reads table %q, whose writes would not invalidate it: add it, or the models that it joins, to Policy.DependsOn", table)
-			l.undeclared.CompareAndSwap(nil, &err)
-			return err
+			return l.fail(fmt.Errorf("the loader reads table %q, whose writes would not invalidate it: add it, or the models that it joins, to Policy.DependsOn", table))
 		}
+	}
+	if l.Recorder != nil {
+		l.Recorder.Whole(tables, "the loader reads it through another cache")
 	}
 	return nil
 }
 
-// Err returns the first error of Reads, which a loader may have swallowed.
+func (l *Load) fail(err error) error {
+	l.err.CompareAndSwap(nil, &err)
+	return err
+}
+
+// Err returns the first error that the load's reads were given, which a loader may have swallowed.
 func (l *Load) Err() error {
-	if err := l.undeclared.Load(); err != nil {
+	if err := l.err.Load(); err != nil {
 		return *err
 	}
 	return nil
 }
 
-func (l *Load) check(db *gorm.DB, dialect sqlscan.Dialect) {
-	if l.Tables == nil || db.DryRun {
-		return
+// around returns a query callback that shows its SQL to the load.
+func (l *Load) around(p *Plugin, next func(*gorm.DB)) func(*gorm.DB) {
+	return func(db *gorm.DB) {
+		conn := db.Statement.ConnPool
+		defer func() { db.Statement.ConnPool = conn }()
+		db.Statement.ConnPool = &loadConn{ConnPool: conn, load: l, plugin: p}
+		next(db)
 	}
-	// The Row chain has rows open, which its caller would not close after an error.
-	if err := l.Reads(sqlscan.Reads(db.Statement.SQL.String(), dialect)); err != nil && db.RowsAffected != -1 {
-		_ = db.AddError(err)
+}
+
+// loadConn stands in for the connection during one of a load's queries.
+type loadConn struct {
+	gorm.ConnPool
+	load   *Load
+	plugin *Plugin
+}
+
+func (c *loadConn) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
+	watch, err := c.before(ctx, query, args)
+	if err != nil {
+		return nil, err
 	}
+	rows, err := c.ConnPool.QueryContext(ctx, query, args...)
+	if err != nil || watch == nil {
+		return rows, err
+	}
+	return watch(ctx, rows)
+}
+
+func (c *loadConn) QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row {
+	_, _ = c.before(ctx, query, args) // a row cannot be given an error, but Err has it
+	return c.ConnPool.QueryRowContext(ctx, query, args...)
+}
+
+func (c *loadConn) before(ctx context.Context, query string, args []any) (readset.Watch, error) {
+	l, dialect := c.load, c.plugin.database.Dialect
+	if l.Recorder == nil || l.Owner != c.plugin {
+		var tables []string
+		for _, table := range sqlscan.Reads(query, dialect) {
+			tables = append(tables, table.Name)
+		}
+		return nil, l.Reads(tables...)
+	}
+	conn := c.ConnPool
+	if s, isRaw := conn.(*statement); isRaw {
+		conn = s.ConnPool
+	}
+	watch, err := l.Recorder.Select(readset.Select{
+		SQL: query, Args: args, Dialect: dialect, InTransaction: unprepared(conn) != nil || c.plugin.handWrittenBegin.Load(),
+		Describe: func(table sqlscan.Table) (*dbschema.Table, error) {
+			return c.plugin.tables.Get(table, func() (*dbschema.Table, error) { return dbschema.ReadTable(ctx, conn, dialect, table) })
+		},
+	})
+	if err != nil {
+		return nil, l.fail(err)
+	}
+	return watch, nil
 }
 
 // preferPrimary does what dbresolver.Write does, without importing it. A

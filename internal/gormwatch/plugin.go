@@ -3,7 +3,8 @@
 //
 //  1. Statement. statement.go sees the finished SQL, and package sqlscan reads it.
 //  2. Change set. Package rowdiff finds the keys of the changed rows, and they are
-//     added to the transaction's change set, in changes.go.
+//     added to the transaction's change set, in changes.go. So are those that its
+//     foreign keys reach, which package cascade finds.
 //  3. Prepare. Write intents stop those keys from being served or cached.
 //  4. Commit. No GORM callback runs after an explicit one, so pool.go wraps the
 //     connection pool to see it.
@@ -15,7 +16,10 @@
 package gormwatch
 
 import (
+	"database/sql"
 	"errors"
+	"log/slog"
+	"sync"
 	"sync/atomic"
 
 	"gorm.io/gorm"
@@ -23,6 +27,7 @@ import (
 	"github.com/ginshield/ginshield/internal/background"
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
@@ -34,12 +39,19 @@ type Cache struct {
 	Catalog     func() *cluster.Catalog
 	Invalidator *invalidate.Invalidator
 	Tasks       *background.Group
+	Logger      *slog.Logger
 }
 
 // Plugin stays in a *gorm.DB for good, and does nothing while it has no Cache.
 type Plugin struct {
 	cache    atomic.Pointer[Cache]
+	pool     gorm.ConnPool
 	database rowdiff.Database
+
+	keys       dbschema.Memo[*sql.DB, dbschema.ForeignKeys]
+	tables     dbschema.Memo[sqlscan.Table, *dbschema.Table]
+	warnOfKeys sync.Once
+
 	// handWrittenBegin is true once the program has sent its own BEGIN. Any
 	// connection may then be in a transaction, so the plugin starts none.
 	handWrittenBegin atomic.Bool
@@ -60,7 +72,7 @@ func Attach(db *gorm.DB, cache *Cache) (*Plugin, error) {
 	}
 	p, installed := db.Plugins[pluginName].(*Plugin)
 	if !installed {
-		p = &Plugin{database: rowdiff.Database{Dialect: sqlscan.Dialect(db.Name())}}
+		p = &Plugin{pool: db.ConnPool, database: rowdiff.Database{Dialect: sqlscan.Dialect(db.Name())}}
 		if err := errors.Join(db.Use(p), p.install(db)); err != nil {
 			return nil, err
 		}
@@ -73,6 +85,17 @@ func Attach(db *gorm.DB, cache *Cache) (*Plugin, error) {
 
 // Detach stops the reports.
 func (p *Plugin) Detach() { p.cache.Store(nil) }
+
+func (p *Plugin) canReadSchema() bool { return dbschema.Readable(p.database.Dialect) }
+
+// schemaChanged follows DDL. If that ran in a transaction, it is called again at the end of that.
+func (p *Plugin) schemaChanged(in gorm.ConnPool) {
+	if tx, ok := in.(*transaction); ok {
+		tx.altered.Store(true)
+	}
+	p.keys.Forget()
+	p.tables.Forget()
+}
 
 type chain interface {
 	Get(name string) func(*gorm.DB)
@@ -102,14 +125,15 @@ func (p *Plugin) aroundWrite(next func(*gorm.DB)) func(*gorm.DB) {
 	return func(db *gorm.DB) { p.watch(db, next, false) }
 }
 
-// aroundRead confines loaders, and watches raw SQL, which may write.
+// aroundRead follows loaders, and watches raw SQL, which may write.
 // In the Row chain the rows are still open when the callback returns.
 func (p *Plugin) aroundRead(leavesRowsOpen bool) func(func(*gorm.DB)) func(*gorm.DB) {
 	return func(next func(*gorm.DB)) func(*gorm.DB) {
 		return func(db *gorm.DB) {
+			next := next
 			if load := loadOn(db); load != nil {
 				preferPrimary(db)
-				defer load.check(db, p.database.Dialect)
+				next = load.around(p, next)
 			}
 			if tx, ok := unprepared(db.Statement.ConnPool).(*transaction); ok && leavesRowsOpen {
 				defer func() { tx.noteOpenRows(db.Statement.Dest) }()
@@ -128,6 +152,9 @@ func (p *Plugin) aroundRead(leavesRowsOpen bool) func(func(*gorm.DB)) func(*gorm
 func (p *Plugin) aroundBegin(next func(*gorm.DB)) func(*gorm.DB) {
 	return func(db *gorm.DB) {
 		_, wasInTx := db.Statement.ConnPool.(gorm.TxCommitter)
+		if !wasInTx && db.Error == nil && !db.DryRun {
+			p.beforeTransaction(db.Statement.Context, db.Statement.ConnPool)
+		}
 		next(db)
 		if !wasInTx && db.Error == nil {
 			db.Statement.ConnPool = p.adopt(db.Statement.ConnPool, nil)

@@ -14,6 +14,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/background"
 	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/testutil"
@@ -52,9 +53,12 @@ func watched(t *testing.T) (*gorm.DB, *recording) {
 	r.catalog.Store(cluster.NewCatalog([]cluster.Item{byID}))
 	tasks := background.NewGroup()
 	t.Cleanup(func() { tasks.Stop(); tasks.Wait() })
-	inv := invalidate.New(invalidate.Config{Store: r, Prefix: "p", Tasks: tasks, Publish: func(...invalidate.Event) error { return nil }, Apply: func(invalidate.Event) {}})
+	inv := invalidate.New(invalidate.Config{
+		Store: r, Prefix: "p", MaxKeys: invalidate.MaxKeys, Tasks: tasks,
+		Publish: func(...invalidate.Event) (depend.Position, error) { return 0, nil }, Apply: func(invalidate.Event) {},
+	})
 	err := db.Exec("CREATE TABLE items (id integer PRIMARY KEY, stock integer); INSERT INTO items VALUES (1, 0), (2, 0); CREATE TABLE notes (id integer)").Error
-	if _, attachErr := Attach(db, &Cache{Catalog: r.catalog.Load, Invalidator: inv, Tasks: tasks}); errors.Join(err, attachErr) != nil {
+	if _, attachErr := Attach(db, &Cache{Catalog: r.catalog.Load, Invalidator: inv, Tasks: tasks, Logger: testutil.Quiet}); errors.Join(err, attachErr) != nil {
 		t.Fatal(err, attachErr)
 	}
 	return db, r

@@ -25,6 +25,7 @@ func (p *Plugin) wrapPool(inner gorm.ConnPool) gorm.ConnPool {
 }
 
 func (p *pool) BeginTx(ctx context.Context, opts *sql.TxOptions) (gorm.ConnPool, error) {
+	p.plugin.beforeTransaction(ctx, p.ConnPool)
 	return p.plugin.begin(ctx, p.ConnPool, opts)
 }
 

@@ -33,6 +33,10 @@ type statement struct {
 	diff    *rowdiff.Diff    // nil unless the statement is followed in a transaction
 	result  sql.Result       // nil unless it was sent with Exec
 
+	afterwards func() // reads its cascade's rows once it has run; may be nil
+	lockErr    error  // the wait for SQLite's write lock has failed
+	alters     bool   // it is DDL
+
 	tx       gorm.ConnPool // the transaction that it runs in, if any
 	tracked  *transaction  // the same, if the plugin will see its commit
 	ownTx    bool          // the plugin began it
@@ -59,6 +63,9 @@ func (p *Plugin) watch(db *gorm.DB, next func(*gorm.DB), leavesRowsOpen bool) {
 		}
 		if s.changes != nil {
 			s.conclude(s.after(panicked))
+		}
+		if s.alters {
+			p.schemaChanged(s.tx)
 		}
 	}()
 	next(db)
@@ -91,11 +98,11 @@ func (s *statement) QueryContext(ctx context.Context, query string, args ...any)
 
 func (s *statement) QueryRowContext(ctx context.Context, query string, args ...any) (row *sql.Row) {
 	s.leavesRowsOpen = true
-	conn, _ := s.before(ctx, query, args) // only following a statement can fail, and open rows are not followed
+	_, _ = s.before(ctx, query, args) // only following a statement can fail, and open rows are not followed
 	if !s.prepared {
-		return conn.QueryRowContext(ctx, query, args...)
+		return s.ConnPool.QueryRowContext(ctx, query, args...)
 	}
-	row, s.closed = queryRowWatched(ctx, conn, query, args)
+	row, s.closed = queryRowWatched(ctx, s.ConnPool, query, args)
 	return row
 }
 
@@ -107,30 +114,17 @@ func (s *statement) before(ctx context.Context, query string, args []any) (gorm.
 	if s.tx = unprepared(s.ConnPool); w.Begins && s.tx == nil {
 		s.plugin.handWrittenBegin.Store(true)
 	}
+	s.alters = w.Alters
 	commits := w.Commits && dialect == sqlscan.MySQL
 	if len(w.Tables) == 0 && !w.Anything && !commits {
 		return s.ConnPool, nil
 	}
 	s.join(w, commits)
-	if s.tables = s.changes.note(w); len(s.tables) == 0 {
-		return s.ConnPool, nil
+	s.tables = s.changes.note(w)
+	if conn, err := s.follow(ctx, w); conn != nil || err != nil {
+		return conn, err
 	}
-
-	if w.Plain == nil {
-		s.changes.recordTables(s.tables, w.OnlyDeletes)
-	} else {
-		diff := rowdiff.New(w.Plain, s.tables[0], dialect, s.db.Statement)
-		conn, err := s.transactionFor(ctx, w, diff)
-		if err != nil {
-			return nil, err
-		}
-		if conn != nil {
-			s.diff = diff
-			return conn, diff.Before(ctx, s.diffTx())
-		}
-		s.changes.record(diff.FromSQL())
-	}
-	if s.prepared = s.tx == nil; s.prepared && s.leavesRowsOpen {
+	if s.prepared = s.tx == nil && !s.changes.set.Empty(); s.prepared && s.leavesRowsOpen {
 		s.changes.prepare(invalidate.Untracked) // it commits when its rows are closed
 	} else if s.prepared {
 		s.changes.prepare(invalidate.Tracked)
@@ -155,15 +149,48 @@ func (s *statement) join(w sqlscan.Write, commitsImplicitly bool) {
 	s.changes = s.tracked.startWrite(w, own)
 }
 
+// follow readies the statement's rows, and those of its cascade, to be learnt in a
+// transaction, and returns that. If there is none, it records what the SQL tells.
+func (s *statement) follow(ctx context.Context, w sqlscan.Write) (gorm.ConnPool, error) {
+	var diff *rowdiff.Diff
+	if w.Plain == nil {
+		s.changes.recordTables(s.tables, w.OnlyDeletes)
+	} else if len(s.tables) > 0 {
+		diff = rowdiff.New(w.Plain, s.tables[0], s.plugin.database.Dialect, s.db.Statement)
+	}
+	caused, traceable := s.planCascade(ctx, w)
+	if s.lockErr != nil {
+		return nil, s.lockErr
+	}
+	conn, err := s.transactionFor(ctx, w, traceable || diff != nil && diff.NeedsRows())
+	if err != nil {
+		return nil, err
+	}
+	if conn != nil && traceable {
+		s.traceCascade(ctx, caused, w)
+	} else if caused != nil {
+		s.changes.record(caused.Widen())
+	}
+	switch {
+	case diff == nil || s.lockErr != nil:
+	case conn == nil:
+		s.changes.record(diff.FromSQL())
+	default:
+		s.diff = diff
+		return conn, diff.Before(ctx, s.diffTx())
+	}
+	return conn, s.lockErr
+}
+
 // transactionFor returns a connection in whose transaction the statement's rows
 // can be learnt, or nil if they cannot or need not be.
-func (s *statement) transactionFor(ctx context.Context, w sqlscan.Write, diff *rowdiff.Diff) (gorm.ConnPool, error) {
+func (s *statement) transactionFor(ctx context.Context, w sqlscan.Write, needsRows bool) (gorm.ConnPool, error) {
 	switch {
 	case s.leavesRowsOpen:
 		return nil, nil
 	case s.tx != nil:
 		return s.ConnPool, nil
-	case s.plugin.handWrittenBegin.Load() || !diff.NeedsRows():
+	case s.plugin.handWrittenBegin.Load() || !needsRows:
 		return nil, nil
 	}
 	conn, err := s.plugin.begin(ctx, s.ConnPool, nil)
@@ -202,6 +229,9 @@ func (s *statement) after(panicked bool) (tookEffect bool) {
 		} else if len(readBacks) > 0 && !s.tracked.readBackAtCommit(readBacks) { // there are none unless it is tracked
 			s.changes.widen(readBacks)
 		}
+	}
+	if s.afterwards != nil && ran {
+		s.afterwards()
 	}
 	return ran && !panicked
 }

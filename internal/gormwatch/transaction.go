@@ -4,24 +4,31 @@ import (
 	"database/sql"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/gormwatch/cascade"
 	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
+
+// maxReadBacks bounds the selects that a transaction runs just before its commit.
+const maxReadBacks = 1000
 
 // transaction is an outermost transaction whose commit the plugin sees. What a
 // savepoint rolls back stays in its change set, and is invalidated for nothing.
 type transaction struct {
 	gorm.Tx
-	diffTx rowdiff.Tx
+	plugin  *Plugin
+	diffTx  rowdiff.Tx
+	altered atomic.Bool // it has run DDL
 
 	// writing lets one write at a time use the connection, which takes no
-	// statement while the plugin has rows open on it. It guards ended.
+	// statement while the plugin has rows open on it. It guards the next two.
 	writing sync.Mutex
 	ended   bool // MySQL has committed implicitly, and commits each statement from here on
+	updates cascade.Updates
 
 	mu        sync.Mutex // guards the fields below
 	changes   *changes   // nil until the first write
@@ -31,7 +38,7 @@ type transaction struct {
 }
 
 func newTransaction(p *Plugin, tx gorm.Tx, opts *sql.TxOptions) *transaction {
-	t := &transaction{Tx: tx, diffTx: rowdiff.Tx{Database: &p.database, Conn: tx, CommitIsSeen: true}}
+	t := &transaction{Tx: tx, plugin: p, diffTx: rowdiff.Tx{Database: &p.database, Conn: tx, CommitIsSeen: true}}
 	if opts != nil {
 		t.diffTx.Isolation = opts.Isolation
 	}
@@ -40,6 +47,7 @@ func newTransaction(p *Plugin, tx gorm.Tx, opts *sql.TxOptions) *transaction {
 
 // Commit completes the change set, and commits between its Prepare and Finish.
 func (t *transaction) Commit() error {
+	defer t.end()
 	t.mu.Lock()
 	c, readBacks, busy := t.changes, t.readBacks, t.busy
 	t.changes, t.readBacks = nil, nil
@@ -54,6 +62,17 @@ func (t *transaction) Commit() error {
 		c.readBack(t.diffTx, readBacks)
 	}
 	return c.around(t.Tx.Commit)
+}
+
+func (t *transaction) Rollback() error {
+	defer t.end()
+	return t.Tx.Rollback()
+}
+
+func (t *transaction) end() {
+	if t.altered.Load() {
+		t.plugin.schemaChanged(nil)
+	}
 }
 
 func (t *transaction) GetDBConn() (*sql.DB, error) { return sqlDB(t.Tx) }
@@ -83,7 +102,7 @@ func (t *transaction) startWrite(w sqlscan.Write, newChanges func() *changes) *c
 func (t *transaction) readBackAtCommit(readBacks []*rowdiff.ReadBack) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.ended || len(t.readBacks) > invalidate.MaxKeys { // so many would widen in any case
+	if t.ended || len(t.readBacks) > maxReadBacks {
 		return false
 	}
 	t.readBacks = append(t.readBacks, readBacks...)

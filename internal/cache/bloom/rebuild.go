@@ -64,7 +64,7 @@ func (f *Filter) locked(key string, work func() (cooldown time.Duration)) {
 		return
 	}
 	lock[0].Verb = store.Extend
-	stop := store.Renew(f.cfg.Locks, lock, lockLease)
+	stop := store.Renew(lockLease, func() { _ = f.cfg.Locks.Apply(lock) })
 	cooldown := work()
 	stop()
 	if lock[0].Verb, lock[0].TTL = store.Set, cooldown; cooldown == 0 {

@@ -16,6 +16,8 @@ import (
 )
 
 const (
+	snapshotFormat sealed.Format = 1
+
 	chunkWords = 32 << 10 // 256 KiB
 	// peerWait is how long other instances get to start saving, before this one scans.
 	peerWait = 300 * time.Millisecond
@@ -56,12 +58,12 @@ func (f *Filter) get(key string) (string, error) {
 		return "", err
 	}
 	stored, _ := cmd.Text()
-	return sealed.Open(key, stored)
+	return snapshotFormat.Open(key, stored)
 }
 
 func (f *Filter) put(key string, buffer []byte) error {
 	life := f.cfg.Every + time.Hour
-	return f.cfg.Shared.Conn.Aside(0, redisconn.Cmd(1, "set", key, sealed.Seal(key, buffer), "px", life.Milliseconds()))
+	return f.cfg.Shared.Conn.Aside(0, redisconn.Cmd(1, "set", key, snapshotFormat.Seal(key, buffer), "px", life.Milliseconds()))
 }
 
 func (f *Filter) manifest() (m manifest, ok bool) {

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
@@ -14,6 +15,31 @@ type Item struct {
 	Queried bool   `json:"queried,omitempty"` // any write to the table matters
 	Near    bool   `json:"near,omitempty"`    // instances keep copies, and must be told
 	Column
+	// Watch is what a query needs of writers that publish their changes; see package depend.
+	Watch Watch `json:"watch,omitzero"`
+}
+
+// Watch is the stored form of a depend.Need, less its table.
+type Watch struct {
+	Format  int         `json:"format"` // of the changes on the feed
+	Role    depend.Role `json:"role,omitempty"`
+	Column  string      `json:"column,omitempty"`
+	Integer bool        `json:"integer,omitempty"`
+	Primary bool        `json:"primary,omitempty"`
+}
+
+const watchFormat = 1
+
+// AnyTable, as the table of an item, stands for every table.
+const AnyTable = "*"
+
+// ItemFor returns the item that asks writers to meet a need.
+//
+// A release that knows no Watch reads only Queried and Near. They make it say on
+// the feed that the table has changed, though not how.
+func ItemFor(need depend.Need) Item {
+	reports := need.Role == depend.ReportWrites
+	return Item{Table: need.Table, Queried: reports, Near: reports, Watch: Watch{watchFormat, need.Role, need.Column, need.Integer, need.Primary}}
 }
 
 // without returns the item less the duties that other puts on writers too.
@@ -34,7 +60,14 @@ type Column struct {
 	Primary  bool   `json:"primary,omitempty"`
 	Keyed    bool   `json:"keyed,omitempty"`    // rows are cached under its values
 	Filtered bool   `json:"filtered,omitempty"` // a Bloom filter holds its values
+	Scoping  bool   `json:"-"`                  // queries depend on rows by its values; set from a Watch
 }
+
+// NeedsOld reports whether a write must tell the values that its rows had.
+func (c Column) NeedsOld() bool { return c.Keyed || c.Scoping }
+
+// Identifies reports whether those values can serve to find the rows again.
+func (c Column) Identifies() bool { return c.Keyed || c.Scoping && c.Primary }
 
 // Lower returns the name as sqlscan reports it.
 func (c Column) Lower() string { return strings.ToLower(c.Name) }
@@ -44,6 +77,14 @@ type Table struct {
 	Name          string
 	Queried, Near bool
 	Columns       []Column // sorted by name
+	Watched       bool     // its changes are published
+	deciding      []string // sorted, in lower case
+}
+
+// Decides reports whether a column decides which rows some query returns, within a scope.
+func (t *Table) Decides(column string) bool {
+	return slices.Contains(t.deciding, column) || slices.Contains(t.deciding, "*") ||
+		slices.ContainsFunc(t.Columns, func(c Column) bool { return c.Scoping && c.Lower() == column })
 }
 
 // Scope names a table, or with a column the values of that column, in keys and events.
@@ -72,12 +113,43 @@ func NewCatalog(items []Item) *Catalog {
 			t = &Table{Name: item.Table}
 			c.Tables[item.Table] = t
 		}
-		t.Queried, t.Near = t.Queried || item.Queried, t.Near || item.Near
-		if item.Name != "" {
+		t.Queried = t.Queried || item.Queried
+		if item.Watch.Format == watchFormat {
+			t.watch(item.Watch)
+			continue
+		}
+		if t.Near = t.Near || item.Near; item.Name != "" {
 			t.add(item.Column)
 		}
 	}
 	return c
+}
+
+// Table returns what is cached of a table, or nil if nothing is.
+func (c *Catalog) Table(name string) *Table {
+	t := c.Tables[name]
+	if c.Tables[AnyTable] == nil || t != nil && t.Queried {
+		return t
+	}
+	queried := Table{Name: name}
+	if t != nil {
+		queried = *t
+	}
+	queried.Queried = true
+	return &queried
+}
+
+func (t *Table) watch(w Watch) {
+	switch w.Role {
+	case depend.ReportWrites:
+		t.Watched = true
+	case depend.GiveValues:
+		t.add(Column{Name: w.Column, Integer: w.Integer, Primary: w.Primary, Scoping: true})
+	case depend.Decides:
+		if i, found := slices.BinarySearch(t.deciding, w.Column); !found {
+			t.deciding = slices.Insert(t.deciding, i, w.Column)
+		}
+	}
 }
 
 func (t *Table) add(c Column) {
@@ -88,13 +160,33 @@ func (t *Table) add(c Column) {
 	}
 	old := &t.Columns[i]
 	old.Integer, old.Primary = old.Integer || c.Integer, old.Primary || c.Primary
-	old.Keyed, old.Filtered = old.Keyed || c.Keyed, old.Filtered || c.Filtered
+	old.Keyed, old.Filtered, old.Scoping = old.Keyed || c.Keyed, old.Filtered || c.Filtered, old.Scoping || c.Scoping
 }
 
-// Equal reports whether a writer would treat both tables alike. Either may be nil.
-func (t *Table) Equal(other *Table) bool {
-	if t == nil || other == nil {
-		return t == other
+func (t *Table) equal(other *Table) bool {
+	return t.Queried == other.Queried && t.Near == other.Near && t.Watched == other.Watched &&
+		slices.Equal(t.Columns, other.Columns) && slices.Equal(t.deciding, other.deciding)
+}
+
+// Since returns the duties that writers have now and lacked under an earlier
+// entry of the table. Either may be nil. It returns nil if there are none.
+func (t *Table) Since(earlier *Table) *Table {
+	if t == nil || earlier == nil || t.Near && !earlier.Near {
+		return t
 	}
-	return t.Queried == other.Queried && t.Near == other.Near && slices.Equal(t.Columns, other.Columns)
+	gained := &Table{Name: t.Name, Near: t.Near, Queried: t.Queried && !earlier.Queried, Watched: t.Watched && !earlier.Watched}
+	for _, c := range t.Columns {
+		var was Column
+		if i := slices.IndexFunc(earlier.Columns, func(e Column) bool { return e.Name == c.Name }); i >= 0 {
+			was = earlier.Columns[i]
+		}
+		gained.Watched = gained.Watched || c.Scoping && !was.Scoping
+		if c.Keyed, c.Filtered = c.Keyed && !was.Keyed, c.Filtered && !was.Filtered; c.Keyed || c.Filtered {
+			gained.Columns = append(gained.Columns, c)
+		}
+	}
+	if !gained.Queried && !gained.Watched && len(gained.Columns) == 0 {
+		return nil
+	}
+	return gained
 }

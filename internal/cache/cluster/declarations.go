@@ -6,27 +6,42 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
 // Declaration is the items of one lookup, on their way to every writer.
 type Declaration struct {
-	items []Item
-	ready atomic.Bool
+	items  []Item
+	madeAt time.Time
+	since  atomic.Int64
 }
 
 // Ready reports whether every writer knows the items. Nothing may be cached before.
-func (d *Declaration) Ready() bool { return d.ready.Load() }
+func (d *Declaration) Ready() bool { return d.Since() != 0 }
+
+// Since returns when the last of the items came into the catalog, or 0 if they
+// are not Ready. It is the same on every instance for as long as they stay there.
+func (d *Declaration) Since() int64 { return d.since.Load() }
+
+// Await waits for the declaration to be ready, until it is as old as patience.
+func (d *Declaration) Await(patience time.Duration) {
+	for !d.Ready() && time.Since(d.madeAt) < patience {
+		time.Sleep(time.Millisecond)
+	}
+}
 
 // update works out from a view whether the declaration is ready. Once it is, a
 // member that joins does not undo that: it reads the catalog before it writes.
 func (d *Declaration) update(v view) (ready bool) {
-	inForce, applied := true, true
+	since, inForce := int64(1), true
 	for _, item := range d.items {
 		added, ok := v.items[item]
-		inForce, applied = inForce && ok, applied && added <= v.applied
+		since, inForce = max(since, added), inForce && ok
 	}
-	ready = inForce && (applied || d.Ready())
-	d.ready.Store(ready)
+	if ready = inForce && (since <= v.applied || since == d.Since()); !ready {
+		since = 0
+	}
+	d.since.Store(since)
 	return ready
 }
 
@@ -47,7 +62,7 @@ func (ds *declarations) add(items []Item) (d *Declaration, isNew bool) {
 	if ds.byItems == nil {
 		ds.byItems = map[string]*Declaration{}
 	}
-	d = &Declaration{items: items}
+	d = &Declaration{items: items, madeAt: time.Now()}
 	ds.byItems[key] = d
 	return d, true
 }

@@ -146,6 +146,19 @@ func (h *Heartbeat) Declare(items []Item) *Declaration {
 	}
 }
 
+// Add is Declare for a request, which may not wait for Redis. Call Hurry after it.
+func (h *Heartbeat) Add(item Item) *Declaration {
+	d, _ := h.declarations.add([]Item{item})
+	return d
+}
+
+// Hurry sends what was added on its way.
+func (h *Heartbeat) Hurry() {
+	if h.Wake(); len(h.cfg.Servers) == 0 {
+		_, _ = h.tick() // in process there is no loop, and nothing fails but a closed cache
+	}
+}
+
 // Leave ends the membership of an instance whose Tasks have stopped, if it has
 // nothing left to report. Otherwise the others find it gone, and flush.
 func (h *Heartbeat) Leave(commitsInProgress bool) {
@@ -198,7 +211,7 @@ func (h *Heartbeat) tick() (settled bool, err error) {
 	if h.member == nil {
 		h.setCatalog(itemsOf(declared))
 		for _, d := range declared {
-			d.ready.Store(true)
+			d.since.Store(1)
 		}
 	}
 	outages, _ := h.cfg.Servers.Health()
@@ -299,7 +312,7 @@ func (h *Heartbeat) wakePeersUnless(settled bool) error {
 
 // setCatalog keeps the old pointer if nothing changed, which is how writers tell.
 func (h *Heartbeat) setCatalog(items []Item) {
-	if next := NewCatalog(items); !maps.EqualFunc(next.Tables, h.Catalog().Tables, (*Table).Equal) {
+	if next := NewCatalog(items); !maps.EqualFunc(next.Tables, h.Catalog().Tables, (*Table).equal) {
 		h.catalog.Store(next)
 	}
 }

@@ -152,6 +152,7 @@ func (v view) abandoned() *Catalog {
 	var items []Item
 	for _, retired := range v.retired {
 		item := retired.Item
+		item.Watch = Watch{} // its entries end with its stamp
 		for other, added := range v.items {
 			if added <= retired.deadline {
 				item = item.without(other)

@@ -70,6 +70,28 @@ func Exact(value any) (string, Kind) {
 	return "", Other
 }
 
+// TextOf returns Exact's text alone.
+func TextOf(value any) string {
+	text, _ := Exact(value)
+	return text
+}
+
+// InColumn is Exact for a value that is compared with, or written to, a column of
+// integers or of text. Its kind is Other if the database would have to convert it,
+// since the result might then have another text.
+func InColumn(value any, integers bool) (string, Kind) {
+	text, kind := Exact(value)
+	if kind == Text && integers {
+		if _, err := strconv.ParseUint(text, 10, 64); err == nil {
+			kind = Integer
+		}
+	}
+	if kind != Null && (kind == Integer) != integers {
+		return "", Other
+	}
+	return text, kind
+}
+
 // Of returns the key for a value's exact text. It is short, and has no spaces.
 func Of(exact string) string { return keytext.Safe(fold(exact)) }
 

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"errors"
 
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/sealed"
 )
@@ -13,7 +14,8 @@ import (
 // Entry is a value, or a null marker, which says that there is no such row.
 //
 // Stored, it is sealed and reads: a byte of flags, two 8-byte times, the 2-byte
-// length of the snapshot, the snapshot, and the encoded value.
+// length of the snapshot, the snapshot, and the encoded value. In format 2, the
+// dependencies and their 4-byte length follow the value.
 type Entry struct {
 	Null      bool
 	Endless   bool  // filled under a Lifetime that is Endless
@@ -21,6 +23,8 @@ type Entry struct {
 	ExpiresAt int64
 	Logged    int // the length of the invalidate.RowLog before the load; set by Open
 	Value     string
+	// Dependencies is what the entry of a Query depends on, besides its versions.
+	Dependencies depend.Set
 }
 
 const (
@@ -28,6 +32,9 @@ const (
 	flagEndless
 
 	headerLen = 1 + 8 + 8 + 2
+
+	withoutDependencies sealed.Format = 1
+	withDependencies    sealed.Format = 2
 )
 
 // ErrOutdated says that there is no entry to serve, though nothing is wrong.
@@ -43,21 +50,42 @@ func (e Entry) Seal(key string, s invalidate.Snapshot) string {
 		flags |= flagEndless
 	}
 	snapshot := s.String()
-	b := append(sealed.Start(headerLen+len(snapshot)+len(e.Value)), flags)
+	b := append(sealed.Start(headerLen+len(snapshot)+len(e.Value)+len(e.Dependencies)+4), flags)
 	b = binary.LittleEndian.AppendUint64(b, uint64(e.RefreshAt))
 	b = binary.LittleEndian.AppendUint64(b, uint64(e.ExpiresAt))
 	b = binary.LittleEndian.AppendUint16(b, uint16(len(snapshot)))
-	return sealed.Seal(key, append(append(b, snapshot...), e.Value...))
+	b = append(append(b, snapshot...), e.Value...)
+	if e.Dependencies == "" {
+		return withoutDependencies.Seal(key, b)
+	}
+	return withDependencies.Seal(key, binary.LittleEndian.AppendUint32(append(b, e.Dependencies...), uint32(len(e.Dependencies))))
+}
+
+// unseal returns the body of either format, less its dependencies.
+func unseal(key, stored string) (body string, dependencies depend.Set, err error) {
+	if body, err = withoutDependencies.Open(key, stored); err == nil {
+		return body, "", nil
+	}
+	if body, err = withDependencies.Open(key, stored); err != nil || len(body) < 4 {
+		return "", "", sealed.ErrCorrupt
+	}
+	end := len(body) - 4
+	start := int64(end) - int64(binary.LittleEndian.Uint32([]byte(body[end:])))
+	if start < 0 {
+		return "", "", sealed.ErrCorrupt
+	}
+	return body[:start], depend.Set(body[start:end]), nil
 }
 
 // Open returns the entry if it has the snapshot's versions and has not expired.
 // Its error is ErrOutdated or sealed.ErrCorrupt. If the entry's Logged is less
-// than the snapshot's, the caller must check the rest of the log.
+// than the snapshot's, the caller must check the rest of the log. If it has
+// Dependencies, the caller must have them judged.
 func Open(key, stored string, s invalidate.Snapshot, now int64) (Entry, error) {
 	if stored == "" {
 		return Entry{}, ErrOutdated
 	}
-	body, err := sealed.Open(key, stored)
+	body, dependencies, err := unseal(key, stored)
 	if err != nil || len(body) < headerLen {
 		return Entry{}, sealed.ErrCorrupt
 	}
@@ -72,6 +100,8 @@ func Open(key, stored string, s invalidate.Snapshot, now int64) (Entry, error) {
 		RefreshAt: int64(binary.LittleEndian.Uint64(header[1:])),
 		ExpiresAt: int64(binary.LittleEndian.Uint64(header[9:])),
 		Value:     body[valueAt:],
+
+		Dependencies: dependencies,
 	}
 	var current bool
 	if e.Logged, current = s.Matches(body[headerLen:valueAt]); !current || now >= e.ExpiresAt {

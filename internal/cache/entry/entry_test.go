@@ -16,9 +16,20 @@ var snapshot = invalidate.Snapshot{Shared: "shared", Key: "key"}
 func TestStoredFormatOne(t *testing.T) {
 	const body = "02" + "0500000000000000" + "0900000000000000" + "0900"
 	stored := Entry{Endless: true, RefreshAt: 5, ExpiresAt: 9, Value: "value"}.Seal("k", snapshot)
-	got, err := sealed.Open("k", stored)
+	got, err := sealed.Format(1).Open("k", stored)
 	if err != nil || hex.EncodeToString([]byte(got[:headerLen])) != body || got[headerLen:] != "sharedkeyvalue" {
 		t.Errorf("%q, %v", got, err)
+	}
+}
+
+func TestStoredFormatTwo(t *testing.T) {
+	e := Entry{RefreshAt: 5, ExpiresAt: 9, Value: "value", Dependencies: "rows"}
+	stored := e.Seal("k", snapshot)
+	if got, err := sealed.Format(2).Open("k", stored); err != nil || got[headerLen:] != "sharedkeyvaluerows\x04\x00\x00\x00" {
+		t.Errorf("%q, %v", got, err)
+	}
+	if got, err := Open("k", stored, snapshot, 1); err != nil || got != e {
+		t.Errorf("%+v, %v", got, err)
 	}
 }
 
@@ -83,9 +94,10 @@ func TestLifetime(t *testing.T) {
 }
 
 func FuzzOpen(f *testing.F) {
-	f.Add(Entry{RefreshAt: 5, ExpiresAt: 9, Value: "value"}.Seal("k", snapshot)[5:])
-	f.Fuzz(func(t *testing.T, body string) {
-		stored := sealed.Seal("k", append(sealed.Start(0), body...))
+	f.Add(byte(1), Entry{RefreshAt: 5, ExpiresAt: 9, Value: "value"}.Seal("k", snapshot)[5:])
+	f.Add(byte(2), Entry{RefreshAt: 5, ExpiresAt: 9, Value: "value", Dependencies: "rows"}.Seal("k", snapshot)[5:])
+	f.Fuzz(func(t *testing.T, format byte, body string) {
+		stored := sealed.Format(format).Seal("k", append(sealed.Start(0), body...))
 		e, err := Open("k", stored, snapshot, 1)
 		if err != nil {
 			return

@@ -6,26 +6,51 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/cache/depend"
 )
 
 const (
 	// MaxKeys is the most values of one column that are invalidated one by one.
 	// Past it the whole column is.
-	MaxKeys = 1000
+	MaxKeys = 20_000
 	// maxAdded is the most new values of one column that filters are told of.
 	// Past it they are rebuilt.
 	maxAdded = 200_000
 )
 
 // ChangeSet is what a transaction did to cached data: the version keys to
-// delete, and the keys that filters must learn. What is not known, or is too
-// much to list, is recorded more widely, so its size is bounded.
+// delete, the keys that filters must learn, and the rows that queries may depend
+// on. What is not known, or is too much to list, is recorded more widely, so its
+// size is bounded.
 //
 // Values are a column's exact text, from colkey.Exact. The zero ChangeSet is
 // empty. It is not safe for concurrent use.
 type ChangeSet struct {
 	near   bool // some instance may hold a copy in process
 	scopes map[string]*scopeChange
+	rows   depend.Changes
+}
+
+// Write is one statement's effect on one table.
+type Write struct {
+	Table    *cluster.Table
+	Effect   Effect
+	Assigned []string // the columns that an update or an upsert sets, sorted and in lower case
+}
+
+// Effect is what a Write does to its rows.
+type Effect int
+
+// The effects.
+const (
+	Inserts Effect = iota // and may update rows too, as an upsert does
+	Updates
+	Deletes
+)
+
+// keeps reports whether the rows have the same values in a column afterwards.
+func (w Write) keeps(c cluster.Column) bool {
+	return w.Effect != Deletes && !slices.Contains(w.Assigned, c.Lower())
 }
 
 // scopeChange is the change to one column, or to a table as queries see it.
@@ -78,28 +103,44 @@ func (s *ChangeSet) column(t *cluster.Table, c cluster.Column) *scopeChange {
 	return s.scope(cluster.Scope(t.Name, c.Name))
 }
 
-// Touch records that something in the table changed, which invalidates its queries.
-func (s *ChangeSet) Touch(t *cluster.Table) {
-	if t.Queried {
-		s.column(t, cluster.Column{}).changed = everyKey
+// publish records, for queries, that a write changed rows in these sets.
+func (s *ChangeSet) publish(w Write, rows ...depend.Rows) {
+	if !w.Table.Watched {
+		return
 	}
+	aspects := depend.AddingOrRemoving()
+	if w.Effect == Updates {
+		aspects = depend.Assigning(w.Assigned...)
+	}
+	s.rows.Add(TableVersion(w.Table.Name), depend.Change{Aspects: aspects, Rows: rows})
+}
+
+// Touch records that a write changed some rows. The four methods below say which.
+func (s *ChangeSet) Touch(w Write) {
+	if w.Table.Queried {
+		s.column(w.Table, cluster.Column{}).changed = everyKey
+	}
+	s.publish(w, depend.InTable(w.Table.Name))
 }
 
 // Changed records that rows which have or had these values changed.
-func (s *ChangeSet) Changed(t *cluster.Table, c cluster.Column, values ...string) {
+func (s *ChangeSet) Changed(w Write, c cluster.Column, values ...string) {
 	if c.Keyed && len(values) > 0 {
-		change := s.column(t, c)
+		change := s.column(w.Table, c)
 		for _, value := range values {
 			change.changed.add(colkey.Of(value), MaxKeys)
 		}
 	}
+	if c.Scoping {
+		s.publish(w, depend.Among(w.Table.Name, c.Name, values)...)
+	}
 }
 
 // Added records values that the column may not have held before.
-func (s *ChangeSet) Added(t *cluster.Table, c cluster.Column, values ...string) {
-	s.Changed(t, c, values...)
+func (s *ChangeSet) Added(w Write, c cluster.Column, values ...string) {
+	s.Changed(w, c, values...)
 	if c.Filtered && len(values) > 0 {
-		change := s.column(t, c)
+		change := s.column(w.Table, c)
 		for _, value := range values {
 			for _, key := range colkey.AppendFilterKeys(nil, value, c.Integer) {
 				change.added.add(key, maxAdded)
@@ -108,45 +149,72 @@ func (s *ChangeSet) Added(t *cluster.Table, c cluster.Column, values ...string) 
 	}
 }
 
-// ChangedUnknown records that rows changed whose values in the column are not known.
-func (s *ChangeSet) ChangedUnknown(t *cluster.Table, c cluster.Column) {
+// ChangedUnknown records that the values which the rows had in the column are not known.
+func (s *ChangeSet) ChangedUnknown(w Write, c cluster.Column) {
 	if c.Keyed {
-		s.column(t, c).changed = everyKey
+		s.column(w.Table, c).changed = everyKey
+	}
+	if c.Scoping {
+		s.publish(w, depend.OldUnknown(w.Table.Name, c.Name))
+	}
+	if c.Scoping && w.keeps(c) {
+		s.publish(w, depend.NewUnknown(w.Table.Name, c.Name))
 	}
 }
 
 // AddedUnknown records that the column may hold new values that are not known.
-func (s *ChangeSet) AddedUnknown(t *cluster.Table, c cluster.Column) {
-	s.ChangedUnknown(t, c)
-	if c.Filtered {
-		s.column(t, c).added = everyKey
+func (s *ChangeSet) AddedUnknown(w Write, c cluster.Column) {
+	if c.Keyed {
+		s.column(w.Table, c).changed = everyKey
 	}
+	if c.Filtered {
+		s.column(w.Table, c).added = everyKey
+	}
+	if c.Scoping {
+		s.publish(w, depend.NewUnknown(w.Table.Name, c.Name))
+	}
+}
+
+// Queries records that every query of the table is to go.
+func (s *ChangeSet) Queries(t *cluster.Table) {
+	if t.Watched {
+		s.rows.AddWhole(TableVersion(t.Name))
+	}
+	s.Touch(Write{Table: t})
 }
 
 // Deleted records that any of the table's rows may be gone.
 func (s *ChangeSet) Deleted(t *cluster.Table) {
-	s.Touch(t)
+	s.Queries(t)
 	for _, c := range t.Columns {
-		s.ChangedUnknown(t, c)
+		s.ChangedUnknown(Write{Table: t, Effect: Deletes}, c)
 	}
 }
 
 // Anything records that the table may have changed in any way.
 func (s *ChangeSet) Anything(t *cluster.Table) {
-	s.Touch(t)
+	s.Queries(t)
 	for _, c := range t.Columns {
-		s.AddedUnknown(t, c)
+		s.AddedUnknown(Write{Table: t}, c)
 	}
 }
 
-// Entries records that the entries under these keys of a scope are to go,
-// from near caches too. At most MaxKeys may be given for the scope of a query,
-// which has no version key for all of them.
+// Entries records that the entries under these keys of a scope are to go, from
+// near caches too, and so are those of queries that called for them.
 func (s *ChangeSet) Entries(scope string, values ...string) {
 	s.near = true
-	for _, value := range values {
+	rows := make([]depend.Rows, len(values))
+	for i, value := range values {
 		s.scope(scope).changed.add(colkey.Of(value), MaxKeys)
+		rows[i] = depend.Version(KeyVersion(scope, colkey.Of(value)))
 	}
+	s.rows.Add(ScopeVersion(scope), depend.Change{Aspects: depend.AddingOrRemoving(), Rows: rows})
+}
+
+// AllEntries is Entries for every key.
+func (s *ChangeSet) AllEntries(scope string) {
+	s.near, s.scope(scope).changed = true, everyKey
+	s.rows.AddWhole(ScopeVersion(scope))
 }
 
 // Merge adds other to s.
@@ -157,16 +225,18 @@ func (s *ChangeSet) Merge(other *ChangeSet) {
 		to.changed.merge(from.changed, MaxKeys)
 		to.added.merge(from.added, maxAdded)
 	}
+	s.rows.Merge(&other.rows)
 }
 
 // Empty reports whether nothing was recorded.
-func (s *ChangeSet) Empty() bool { return len(s.scopes) == 0 }
+func (s *ChangeSet) Empty() bool { return len(s.scopes) == 0 && s.rows.Empty() }
 
-// Versions names the version keys to delete.
-func (s *ChangeSet) Versions() (names []string) {
+// Versions names the version keys to delete. A scope with more keys than most is named whole.
+func (s *ChangeSet) Versions(most int) (names []string) {
 	for scope, change := range s.scopes {
-		if change.changed.all {
+		if change.changed.all || len(change.changed.keys) > most {
 			names = append(names, ScopeVersion(scope))
+			continue
 		}
 		for key := range change.changed.keys {
 			names = append(names, KeyVersion(scope, key))
@@ -185,7 +255,16 @@ func (s *ChangeSet) Events() (events []Event) {
 		}
 	}
 	if s.near {
-		events = append(events, Event{Kind: Changed, Keys: s.Versions()})
+		events = append(events, changedEvent(s.Versions(MaxKeys)...))
+	}
+	return events
+}
+
+// rowEvents returns what queries must hear of it, as events of one kind from a write intent.
+func (s *ChangeSet) rowEvents(kind EventKind, intent string) (events []Event) {
+	for _, change := range s.rows.All() {
+		aspects, rows := change.Words()
+		events = append(events, Event{Kind: kind, Scope: intent + ":" + aspects, Keys: rows})
 	}
 	return events
 }

@@ -4,14 +4,17 @@ import (
 	"iter"
 	"slices"
 	"strings"
+
+	"github.com/ginshield/ginshield/internal/cache/depend"
 )
 
 // Event is news for what instances hold in process, which the store cannot
-// invalidate: filters and near caches. Events travel on the change feed.
+// invalidate: filters, near caches and the log of changes. Events travel on the change feed.
 type Event struct {
 	Kind  EventKind
-	Scope string // for Added, KeysLost and WantSnapshot
+	Scope string
 	Keys  []string
+	At    depend.Position // where it stands in the feed; not sent
 }
 
 // EventKind is the first word of an event. A reader skips a kind that it does not know.
@@ -25,7 +28,39 @@ const (
 	Flushed       EventKind = "all"     // anything may have changed
 	WantSnapshot  EventKind = "want"    // an instance would like a snapshot of the scope's filter
 	WantHeartbeat EventKind = "beat"    // an instance is waiting for the others' heartbeats
+
+	// For package depend. Change reads the first two.
+	Writing  EventKind = "writing"  // a write intent covers a change
+	Written  EventKind = "written"  // its commit is over
+	Finished EventKind = "finished" // the intent, which is the Scope, has ended
+	LogSaved EventKind = "saved"    // an instance has saved a snapshot of its log
 )
+
+// withRows is the Scope of a Changed event whose writer also sends Writing and
+// Written. To a release that does not, it looks like one more version key.
+const withRows = "+rows"
+
+func changedEvent(versions ...string) Event {
+	return Event{Kind: Changed, Scope: withRows, Keys: versions}
+}
+
+// Change returns the content of a Writing or Written event.
+func (e Event) Change() (intent string, brief bool, c depend.Change) {
+	intent, aspects, _ := strings.Cut(e.Scope, ":")
+	return intent, strings.HasPrefix(intent, briefIntent), depend.ParseChange(aspects, e.Keys)
+}
+
+// TablesWithoutRows returns the version keys of the tables that a Changed event
+// names, if its writer is of a release that does not say which rows changed.
+func (e Event) TablesWithoutRows() []string {
+	if e.Scope == withRows {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(e.Keys), func(name string) bool {
+		scope, isScope := strings.CutPrefix(name, ScopeVersion(""))
+		return !isScope || strings.Contains(scope, ":")
+	})
+}
 
 const (
 	wordsPerLine = 200
@@ -61,7 +96,7 @@ func DecodeEvents(message string) iter.Seq[Event] {
 		for line := range strings.SplitSeq(message, "\n") {
 			words := strings.Split(line, " ")
 			e := Event{Kind: EventKind(words[0]), Keys: words[1:]}
-			if e.Kind != Changed && len(e.Keys) > 0 {
+			if len(e.Keys) > 0 && (e.Kind != Changed || e.Keys[0] == withRows) {
 				e.Scope, e.Keys = e.Keys[0], e.Keys[1:]
 			}
 			if !yield(e) {

@@ -3,15 +3,16 @@ package invalidate
 import (
 	"context"
 	"errors"
+	"strings"
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
-// intentTTL outlasts the time that the fleet needs to notice a dead writer, so
+// IntentTTL outlasts the time that the fleet needs to notice a dead writer, so
 // that keys which it never announced are covered until the filters are reset.
-const intentTTL = 2 * cluster.Timeout
+const IntentTTL = 2 * cluster.Timeout
 
 // Tracking says whether a writer will see its own commit.
 type Tracking int
@@ -37,15 +38,36 @@ const (
 // not believe the filter. After the commit, Finish announces the new keys and
 // deletes the intents. Those of a dead writer expire.
 //
-// The price is a round trip before each commit and one after it. New keys for a
-// filter add a third, and a near cache makes it five, two of them before the
-// commit. Meanwhile, loads of the changed rows are not shared between instances.
+// Queries have no version keys for their rows, so for them the intent is also
+// published on the feed, with the same steps.
+//
+// The price is a round trip before each commit and one after it. A table that a
+// query reads makes it four, two of them before the commit. New keys for a filter
+// make it three at least, and a near cache five.
 type Intent struct {
 	inv         *Invalidator
 	set         *ChangeSet
-	id          string
+	versions    []string
+	name        string
 	commit      Tracking
 	stopRenewal func()
+}
+
+// An intent's name starts with one of these, unless an older release made it.
+const (
+	briefIntent = "brief" // Tracked: it lasts about as long as a commit
+	longIntent  = "long"
+)
+
+func countIntents(value string) (brief, long, older int) {
+	brief, long = strings.Count(value, briefIntent), strings.Count(value, longIntent)
+	return brief, long, strings.Count(value, ";") - brief - long
+}
+
+// HasOlderIntent reports whether a version key's value holds a write intent that is not on the feed.
+func HasOlderIntent(value string) bool {
+	_, _, older := countIntents(value)
+	return store.HasIntent(value) && older > 0
 }
 
 // Prepare stops the changed data from being served or cached, until Finish. The
@@ -55,19 +77,23 @@ func (inv *Invalidator) Prepare(set *ChangeSet, commit Tracking) *Intent {
 	if set.Empty() {
 		return in
 	}
-	in.id = keytext.Random()
+	in.name, in.versions = briefIntent+keytext.Random(), set.Versions(inv.cfg.MaxKeys)
 	inv.intents.Add(1)
-	err := inv.cfg.Store.Apply(in.ops(store.AddIntent))
-	stop := store.Renew(inv.cfg.Store, in.ops(store.AddIntent), intentTTL)
-	forget := context.AfterFunc(inv.cfg.Tasks.Context(), stop)
-	in.stopRenewal = func() { forget(); stop() }
 	if commit == Untracked {
+		in.name = longIntent + keytext.Random()
 		inv.untracked.Add(1)
 	}
+	writing := set.rowEvents(Writing, in.name)
+	err := in.apply(store.AddIntent)
+	stop := store.Renew(IntentTTL, func() { _, _ = in.apply(store.AddIntent), inv.broadcast(writing...) })
+	forget := context.AfterFunc(inv.cfg.Tasks.Context(), stop)
+	in.stopRenewal = func() { forget(); stop() }
+	var news []Event
 	// Near caches do not see intents, and the writer may not live to tell them later.
 	if commit == Untracked || set.near {
-		err = errors.Join(err, inv.broadcast(set.Events()...))
+		news = set.Events()
 	}
+	err = errors.Join(err, inv.broadcast(append(news, writing...)...))
 	// After a tracked commit, Finish makes good a failure before the write returns.
 	if commit == Untracked {
 		_ = inv.flushLaterIf(err)
@@ -90,21 +116,24 @@ func (in *Intent) Finish() error {
 	// If the intents failed or were evicted, a near cache could refill from the
 	// store between the two steps below.
 	if in.set.near {
-		_ = inv.cfg.Store.Apply(in.ops(store.AddIntent)) // a failure shows in those steps
+		_ = in.apply(store.AddIntent) // a failure shows in those steps
+	}
+	events := in.set.Events()
+	if written := in.set.rowEvents(Written, in.name); len(written) > 0 {
+		events = append(append(events, written...), Event{Kind: Finished, Scope: in.name})
 	}
 	// The intents stay if the announcement fails: they keep filters from hiding the rows.
-	err := inv.broadcast(in.set.Events()...)
+	err := inv.broadcast(events...)
 	if err == nil {
-		err = inv.cfg.Store.Apply(in.ops(store.RemoveIntent))
+		err = in.apply(store.RemoveIntent)
 	}
 	return inv.flushLaterIf(err)
 }
 
-func (in *Intent) ops(verb store.Verb) []store.Op {
-	versions := in.set.Versions()
-	ops := make([]store.Op, len(versions))
-	for i, name := range versions {
-		ops[i] = store.Op{Verb: verb, Key: in.inv.StoreKey(name), Value: in.id, TTL: intentTTL}
+func (in *Intent) apply(verb store.Verb) error {
+	ops := make([]store.Op, len(in.versions))
+	for i, name := range in.versions {
+		ops[i] = store.Op{Verb: verb, Key: in.inv.StoreKey(name), Value: in.name, TTL: IntentTTL}
 	}
-	return ops
+	return in.inv.cfg.Store.Apply(ops)
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/background"
 	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/keytext"
 )
@@ -20,6 +21,7 @@ var (
 	id    = cluster.Column{Name: "id", Integer: true, Keyed: true, Filtered: true}
 	sku   = cluster.Column{Name: "sku", Keyed: true}
 	items = &cluster.Table{Name: "items", Queried: true, Columns: []cluster.Column{id, sku}}
+	write = Write{Table: items}
 )
 
 func numbers(n int) (values []string) {
@@ -35,20 +37,20 @@ func TestWhatAChangeSetInvalidatesAndAnnounces(t *testing.T) {
 		record           func(*ChangeSet)
 		versions, events string
 	}{
-		"a table":          {func(s *ChangeSet) { s.Touch(items) }, "g:items", ""},
-		"a row":            {func(s *ChangeSet) { s.Changed(items, sku, "ABC ") }, "k:items:sku:abc", ""},
-		"a new row":        {func(s *ChangeSet) { s.Added(items, id, "7") }, "k:items:id:7", "added items:id 7"},
-		"too many rows":    {func(s *ChangeSet) { s.Changed(items, id, numbers(MaxKeys+1)...) }, "g:items:id", ""},
-		"too many new":     {func(s *ChangeSet) { s.Added(items, id, numbers(maxAdded+1)...) }, "g:items:id", "lost items:id"},
+		"a table":          {func(s *ChangeSet) { s.Touch(write) }, "g:items", ""},
+		"a row":            {func(s *ChangeSet) { s.Changed(write, sku, "ABC ") }, "k:items:sku:abc", ""},
+		"a new row":        {func(s *ChangeSet) { s.Added(write, id, "7") }, "k:items:id:7", "added items:id 7"},
+		"too many rows":    {func(s *ChangeSet) { s.Changed(write, id, numbers(MaxKeys+1)...) }, "g:items:id", ""},
+		"too many new":     {func(s *ChangeSet) { s.Added(write, id, numbers(maxAdded+1)...) }, "g:items:id", "lost items:id"},
 		"any delete":       {func(s *ChangeSet) { s.Deleted(items) }, "g:items g:items:id g:items:sku", ""},
 		"any write":        {func(s *ChangeSet) { s.Anything(items) }, "g:items g:items:id g:items:sku", "lost items:id"},
-		"a query's entry":  {func(s *ChangeSet) { s.Entries("=shelf", "a") }, "k:=shelf:a", "changed k:=shelf:a"},
-		"a column and row": {func(s *ChangeSet) { s.ChangedUnknown(items, sku); s.Changed(items, sku, "a") }, "g:items:sku", ""},
+		"a query's entry":  {func(s *ChangeSet) { s.Entries("=shelf", "a") }, "k:=shelf:a", "changed +rows k:=shelf:a"},
+		"a column and row": {func(s *ChangeSet) { s.ChangedUnknown(write, sku); s.Changed(write, sku, "a") }, "g:items:sku", ""},
 	} {
 		var recorded, merged ChangeSet
 		c.record(&recorded)
 		merged.Merge(&recorded)
-		versions, events := strings.Join(slices.Sorted(slices.Values(merged.Versions())), " "), strings.Join(EncodeEvents(merged.Events()...), "|")
+		versions, events := strings.Join(slices.Sorted(slices.Values(merged.Versions(MaxKeys))), " "), strings.Join(EncodeEvents(merged.Events()...), "|")
 		if versions != c.versions || events != c.events {
 			t.Errorf("%s: %q and %q", name, versions, events)
 		}
@@ -82,12 +84,12 @@ func inWorld(t *testing.T, test func(t *testing.T, w *world)) {
 		memory, tasks, w := store.NewMemory(1<<20), background.NewGroup(), &world{}
 		defer memory.Close()
 		defer tasks.Stop()
-		w.Invalidator = New(Config{Store: memory, Prefix: "p", Tasks: tasks, Apply: func(Event) {}, OnPending: func() {}, Publish: func(events ...Event) error {
+		w.Invalidator = New(Config{Store: memory, Prefix: "p", MaxKeys: MaxKeys, Tasks: tasks, Apply: func(Event) {}, OnPending: func() {}, Publish: func(events ...Event) (depend.Position, error) {
 			if w.feedDown {
-				return errors.New("down")
+				return 0, errors.New("down")
 			}
 			w.published = append(w.published, EncodeEvents(events...)...)
-			return nil
+			return depend.Position(len(w.published)), nil
 		}})
 		test(t, w)
 	})
@@ -111,7 +113,7 @@ func (w *world) row(key string) Snapshot {
 
 func insertOfRow7() *ChangeSet {
 	var set ChangeSet
-	set.Added(items, id, "7")
+	set.Added(write, id, "7")
 	return &set
 }
 
@@ -119,7 +121,7 @@ func TestNothingIsCachedBetweenPrepareAndFinish(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
 		before, other := w.row("7"), w.row("8")
 		first, second := w.Prepare(insertOfRow7(), Tracked), w.Prepare(insertOfRow7(), Tracked)
-		time.Sleep(10 * intentTTL) // a slow commit
+		time.Sleep(10 * IntentTTL) // a slow commit
 		if w.row("7").Cacheable() || len(w.published) > 0 {
 			t.Errorf("before the commit: %+v, %q", w.row("7"), w.published)
 		}
@@ -137,7 +139,7 @@ func TestDeadWritersIntentExpiresAndLeavesANewVersion(t *testing.T) {
 		before := w.row("7")
 		w.Prepare(insertOfRow7(), Tracked)
 		w.cfg.Tasks.Stop()
-		if time.Sleep(intentTTL); !w.row("7").Cacheable() || w.row("7") == before {
+		if time.Sleep(IntentTTL); !w.row("7").Cacheable() || w.row("7") == before {
 			t.Errorf("%+v", w.row("7"))
 		}
 	})

@@ -5,6 +5,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/background"
 	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/store"
 )
 
@@ -12,8 +13,11 @@ import (
 type Config struct {
 	Store  store.Store
 	Prefix string
-	// Publish sends events to the other instances, and Apply acts on one here.
-	Publish func(...Event) error
+	// MaxKeys is the most version keys of one scope that the store is to delete one by one.
+	MaxKeys int
+	// Publish sends events to the other instances, and returns the position of the
+	// last. Apply acts on one here.
+	Publish func(...Event) (depend.Position, error)
 	Apply   func(Event)
 	// OnPending is called when an invalidation has failed, and Flush is needed.
 	OnPending func()
@@ -39,6 +43,9 @@ func New(cfg Config) *Invalidator { return &Invalidator{cfg: cfg} }
 
 // StoreKey returns the key in the store for a name, such as a version key's.
 func (inv *Invalidator) StoreKey(name string) string { return inv.cfg.Prefix + ":" + name }
+
+// MaxKeys returns the most keys of one scope that are invalidated one by one.
+func (inv *Invalidator) MaxKeys() int { return inv.cfg.MaxKeys }
 
 // Invalidate reports a change that has already committed. After an error a flush is pending.
 func (inv *Invalidator) Invalidate(set *ChangeSet) error { return inv.Prepare(set, Tracked).Finish() }
@@ -96,8 +103,9 @@ func (inv *Invalidator) broadcast(events ...Event) error {
 	if len(events) == 0 {
 		return nil
 	}
-	err := inv.cfg.Publish(events...)
+	at, err := inv.cfg.Publish(events...)
 	for _, e := range events {
+		e.At = at
 		inv.cfg.Apply(e)
 	}
 	return err

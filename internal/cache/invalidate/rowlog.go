@@ -70,7 +70,7 @@ func (inv *Invalidator) LogRows(t *cluster.Table, under, by string, values []str
 	version := ScopeVersion(cluster.Scope(t.Name, under))
 	err := inv.cfg.Store.Apply([]store.Op{{Verb: store.Append, Key: inv.StoreKey(version), Value: items.String()}})
 	if err == nil && t.Near {
-		err = inv.broadcast(Event{Kind: Changed, Keys: []string{version}})
+		err = inv.broadcast(changedEvent(version))
 	}
 	return inv.flushLaterIf(err)
 }

@@ -6,7 +6,7 @@
 // invalidations (invalidator.go) cover the reports that did not reach the store.
 //
 // A version key holds a random version. Every entry depends on a few: the epoch,
-// one for its column or for each table that it queried, and one for its own key.
+// one for its column or its query, and one for its own key.
 // A reader takes a snapshot of them before it loads, and stores it in the entry.
 // The entry counts only while they are all unchanged. Deleting entries instead
 // would lose this race:
@@ -19,12 +19,16 @@
 // that is gone. Versions are random, and not counters, so that a version key
 // that was evicted cannot come back with an old value. The price is that a hit
 // reads the version keys as well as the entry, in the same round trip.
+//
+// The entry of a query also depends on rows that no version key names. Package
+// depend covers those, and this one publishes the changes for it.
 package invalidate
 
 import (
 	"strconv"
 	"strings"
 
+	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/keytext"
 )
@@ -37,6 +41,9 @@ const Epoch = "epoch"
 
 // ScopeVersion names the version key of a whole table or column; see cluster.Scope.
 func ScopeVersion(scope string) string { return "g:" + scope }
+
+// TableVersion names the version key that every write to a queried table deletes.
+func TableVersion(table string) string { return ScopeVersion(cluster.Scope(table, "")) }
 
 // KeyVersion names the version key of one key in a scope.
 func KeyVersion(scope, key string) string { return "k:" + scope + ":" + key }
@@ -73,9 +80,9 @@ func (s Snapshot) Matches(stored string) (logged int, ok bool) {
 
 // Shared is the state of the version keys that all of a lookup's entries depend on.
 type Shared struct {
-	versions  string // joined; "" if one is missing or has a write intent
-	hasIntent bool
-	Rows      RowLog
+	versions string // joined; "" if one is missing or has a write intent
+	intents  string // the values of those that have write intents
+	Rows     RowLog
 }
 
 // ParseShared reads the values of those version keys.
@@ -85,7 +92,8 @@ func ParseShared(values []string) (s Shared) {
 	missing := false
 	for _, value := range values {
 		if store.HasIntent(value) {
-			return Shared{hasIntent: true}
+			missing, s.intents = true, s.intents+value
+			continue
 		}
 		version, rows := cutRowLog(value)
 		missing, s.Rows = missing || version == "", s.Rows+rows
@@ -98,7 +106,16 @@ func ParseShared(values []string) (s Shared) {
 }
 
 // CommitInProgress reports whether these version keys, or one key's, hold a write intent.
-func (s Shared) CommitInProgress(value string) bool { return s.hasIntent || store.HasIntent(value) }
+func (s Shared) CommitInProgress(value string) bool { return s.intents != "" || store.HasIntent(value) }
+
+// CommitEndsSoon reports whether they do, and all those intents are brief.
+func (s Shared) CommitEndsSoon(value string) bool {
+	if !store.HasIntent(value) {
+		value = ""
+	}
+	brief, long, older := countIntents(s.intents + value)
+	return brief > 0 && long+older == 0
+}
 
 // With completes a snapshot with the value of one key's version key.
 func (s Shared) With(value string) Snapshot {

@@ -3,6 +3,7 @@ package load
 import (
 	"time"
 
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/keytext"
@@ -27,31 +28,31 @@ func (fl filler[K]) takeSnapshots(flights []*Flight[K], caching bool) {
 		ops = append(ops, store.Op{Verb: store.Add, Key: key, Value: keytext.Random()})
 	}
 	for _, f := range flights {
-		f.snapshot = invalidate.Snapshot{}
+		f.snapshot, f.verdict = invalidate.Snapshot{}, depend.Current
 		ops = append(ops, store.Op{Verb: store.Add, Key: f.request.VersionKey, Value: keytext.Random(), TTL: fl.env.LockTTL})
 	}
-	if caching {
-		for i, snapshot := range fl.read(ops) {
-			flights[i].snapshot = snapshot
+	if !caching {
+		return
+	}
+	shared, own := fl.read(ops)
+	for i, op := range own {
+		if flights[i].snapshot = shared.With(op.Current); shared.CommitEndsSoon(op.Current) {
+			flights[i].verdict = depend.Committing
 		}
 	}
 }
 
 // read applies an op on each shared version and then one on each key's version.
-// It returns a snapshot for each key, or none if the store fails.
-func (fl filler[K]) read(ops []store.Op) (snapshots []invalidate.Snapshot) {
+// It returns the shared versions and those further ops, or none if the store fails.
+func (fl filler[K]) read(ops []store.Op) (shared invalidate.Shared, own []store.Op) {
 	if fl.env.Store.Apply(ops) != nil {
-		return nil
+		return shared, nil
 	}
 	values := make([]string, len(fl.shared))
 	for i := range values {
 		values[i] = ops[i].Current
 	}
-	shared := invalidate.ParseShared(values)
-	for _, op := range ops[len(fl.shared):] {
-		snapshots = append(snapshots, shared.With(op.Current))
-	}
-	return snapshots
+	return invalidate.ParseShared(values), ops[len(fl.shared):]
 }
 
 // fills returns the ops that store the loaded entries.
@@ -80,10 +81,11 @@ func (fl filler[K]) fills(flights []*Flight[K]) (ops []store.Op) {
 	if len(loaded) == 0 {
 		return ops
 	}
-	for i, current := range fl.read(checks) {
+	shared, own := fl.read(checks)
+	for i, op := range own {
 		f := loaded[i]
 		fill := store.Op{Verb: store.Set, Key: f.request.EntryKey, Value: f.Entry.Seal(f.request.EntryKey, f.snapshot), TTL: ttl(f)}
-		if f.Stored = current == f.snapshot; !f.Stored {
+		if f.Stored = shared.With(op.Current) == f.snapshot; !f.Stored {
 			fill.Key, fill.TTL = f.lockKey, handOverTTL
 		}
 		ops = append(ops, fill)

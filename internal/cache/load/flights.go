@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 )
@@ -15,6 +16,8 @@ const (
 	// reloadPause keeps a key that is due from being tried at every read, while
 	// another instance reloads it or the database fails.
 	reloadPause = 50 * time.Millisecond
+	// commitWait is how long a load waits for a commit of its rows to end.
+	commitWait = 25 * time.Millisecond
 )
 
 // Outcome is how a load ended.
@@ -22,6 +25,8 @@ type Outcome struct {
 	Entry  entry.Entry
 	Stored bool // the Entry is in the store, and valid there
 	Err    error
+	// Uncacheable is as in Result.
+	Uncacheable bool
 }
 
 // Flight is one key's load, shared by the callers on this instance. Its Outcome
@@ -36,14 +41,19 @@ type Flight[K comparable] struct {
 	// Guarded by flights.mu.
 	id        flightID
 	started   bool
-	next      *Flight[K]   // starts when this one gives up its id
-	followers []*Flight[K] // found this one under their snapshot, and share its outcome
+	since     depend.Position // its result will have every write up to here
+	next      *Flight[K]      // starts when this one gives up its id
+	followers []*Flight[K]    // found this one under their snapshot, and share its outcome
 
 	// Only the batch's goroutine uses these.
 	snapshot  invalidate.Snapshot
 	lockKey   string
 	locked    bool // this flight holds the lock
 	cacheable bool // its result may be stored
+
+	verdict      depend.Verdict // on what the store has for its key
+	postponed    bool           // it waits for a commit
+	patientUntil time.Time
 }
 
 type flightID struct {
@@ -52,7 +62,25 @@ type flightID struct {
 }
 
 func newFlight[K comparable](caller Caller, r Request[K]) *Flight[K] {
-	return &Flight[K]{Done: make(chan struct{}), request: r, caller: caller, id: flightID{r.EntryKey, r.Seen}}
+	return &Flight[K]{Done: make(chan struct{}), request: r, caller: caller, id: flightID{r.EntryKey, r.Seen}, since: r.Since}
+}
+
+// serves reports whether a caller who needs a load from since on may share the flight.
+func (f *Flight[K]) serves(since depend.Position) bool {
+	return !f.started || since <= f.since && f.since != depend.Never
+}
+
+// waitsForCommit reports whether the flight should try again in a moment. What is
+// loaded during a commit cannot be cached or shared, so each instance would load
+// it again and again until the commit is over.
+func (f *Flight[K]) waitsForCommit() bool {
+	if f.verdict != depend.Committing {
+		return false
+	}
+	if f.patientUntil.IsZero() {
+		f.patientUntil = time.Now().Add(commitWait)
+	}
+	return time.Now().Before(f.patientUntil)
 }
 
 // wantsReload reports whether a stored entry is due. If it is the very one that
@@ -79,7 +107,10 @@ func (f *Flight[K]) publish(outcome Outcome) {
 // So a flight is known by its key and its version snapshot. A caller joins one
 // that has not started, or one under the snapshot that the caller has just seen.
 // A caller who has seen none, because the store is down or a commit is in
-// progress, waits for the next flight, which all such callers share.
+// progress, waits for the next flight, which all such callers share. So does the
+// caller of a query if any write has come since the flight began: which writes
+// concern it is known only after its load. The next flight then mostly finds a
+// valid entry, and asks nothing of the database.
 type flights[K comparable] struct {
 	seed  maphash.Seed
 	onNew func(*batch[K]) // starts a batch; called without the mutex
@@ -128,7 +159,7 @@ func (fs *flights[K]) join(caller Caller, requests []Request[K]) (joined []*Flig
 		case f == nil:
 			f = newFlight(caller, r)
 			fs.add(f)
-		case f.started && !r.Seen.Cacheable():
+		case f.started && !r.Seen.Cacheable() || !f.serves(r.Since):
 			if f.next == nil {
 				f.next = newFlight(caller, r)
 			}
@@ -139,28 +170,46 @@ func (fs *flights[K]) join(caller Caller, requests []Request[K]) (joined []*Flig
 	return joined, shed
 }
 
-// start closes a batch to further keys, and its flights to callers without a snapshot.
+// start closes a batch to further keys.
 func (fs *flights[K]) start(b *batch[K]) []*Flight[K] {
 	fs.mu.Lock()
 	defer fs.unlock()
 	fs.batches.close(b)
-	for _, f := range b.flights {
-		f.started = true
-	}
 	return b.flights
 }
 
-// regroup files flights under the snapshots that they have just taken, where
-// later callers look for them. One that finds another flight there follows it.
-// The rest are returned.
-func (fs *flights[K]) regroup(all []*Flight[K]) (leaders []*Flight[K]) {
+// postpone opens flights to all callers again, since they will take new snapshots.
+func (fs *flights[K]) postpone(all []*Flight[K]) {
 	fs.mu.Lock()
 	defer fs.unlock()
 	for _, f := range all {
+		if f.started, f.postponed = false, true; f.next != nil {
+			f.followers, f.next = append(f.followers, f.next), nil
+		}
+	}
+}
+
+// begin closes flights to callers without a snapshot.
+func (fs *flights[K]) begin(all []*Flight[K]) {
+	fs.mu.Lock()
+	defer fs.unlock()
+	for _, f := range all {
+		f.started, f.postponed = true, false
+	}
+}
+
+// regroup files flights under the snapshots that they have just taken, where
+// later callers look for them. One that finds another flight there follows it, or
+// the next after it. The rest are returned.
+func (fs *flights[K]) regroup(all []*Flight[K], since depend.Position) (leaders []*Flight[K]) {
+	fs.mu.Lock()
+	defer fs.unlock()
+	for _, f := range all {
+		f.since = since
 		if id := (flightID{f.request.EntryKey, f.snapshot}); f.snapshot.Cacheable() && id != f.id && !f.caller.Nested {
 			fs.remove(f)
 			if other := fs.byID[id]; other != nil {
-				other.followers = append(other.followers, f)
+				other.lead(f)
 				continue
 			}
 			f.id, fs.byID[id] = id, f
@@ -168,6 +217,18 @@ func (fs *flights[K]) regroup(all []*Flight[K]) (leaders []*Flight[K]) {
 		leaders = append(leaders, f)
 	}
 	return leaders
+}
+
+// lead has a follower share the outcome of this flight, or of the next if this one began too early for it.
+func (f *Flight[K]) lead(follower *Flight[K]) {
+	if !f.serves(follower.since) {
+		if f.next == nil {
+			f.next = newFlight(follower.caller, follower.request)
+			f.next.id = f.id
+		}
+		f = f.next
+	}
+	f.followers = append(f.followers, follower)
 }
 
 // complete releases the callers of flights whose Outcome is set.

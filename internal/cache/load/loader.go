@@ -22,6 +22,7 @@ import (
 	"time"
 
 	"github.com/ginshield/ginshield/internal/background"
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
@@ -59,6 +60,8 @@ type Source[K comparable] struct {
 	SharedVersions []string
 	// Caching reports whether results may be stored now.
 	Caching func() bool
+	// Tracker judges entries that have dependencies. It is nil if none has.
+	Tracker depend.Tracker
 	Counts  *Counts
 }
 
@@ -67,8 +70,9 @@ type Result struct {
 	Value string // encoded
 	Null  bool   // there is no such row
 	Err   error
-	// Uncacheable marks a row that a writer would not invalidate under this key.
-	Uncacheable bool
+	// Uncacheable marks a result that a write might not invalidate.
+	Uncacheable  bool
+	Dependencies depend.Set
 }
 
 // Counts is a lookup's figures.
@@ -89,6 +93,7 @@ type Request[K comparable] struct {
 	Key                  K
 	EntryKey, VersionKey string              // in the store
 	Seen                 invalidate.Snapshot // what the reader saw there
+	Since                depend.Position     // from the reader's depend.Tracker.CatchUp
 	Lifetime             *entry.Lifetime
 	// Replaces is the RefreshAt of the entry that is due, if there is one.
 	Replaces int64
@@ -143,7 +148,7 @@ func (l *Loader[K]) run(b *batch[K]) {
 		if pending, err = l.awaitOthers(pending, deadline); err != nil || len(pending) == 0 {
 			break
 		}
-		releaseSlot, err = l.takeSlot(b.caller) // a lock came free without a result
+		releaseSlot, err = l.takeSlot(b.caller) // a lock came free without a result, or a commit may be over
 	}
 	for _, f := range pending {
 		if f.Err = err; errors.Is(err, ErrOverloaded) {
@@ -160,33 +165,39 @@ func (l *Loader[K]) takeSlot(caller Caller) (release func(), err error) {
 	return l.env.Slots.acquire(l.env.Tasks.Context(), l.env.LoadWait)
 }
 
-// attempt completes the flights that it can, and returns those that another
-// instance is loading.
+// attempt completes the flights that it can, and returns those that wait for
+// another instance's load, or for a commit.
 func (l *Loader[K]) attempt(caller Caller, flights []*Flight[K], releaseSlot func()) (elsewhere []*Flight[K]) {
 	defer releaseSlot()
 
 	// The version snapshot comes first, so that any write from here on voids the fill.
-	l.filler.takeSnapshots(flights, l.source.Caching())
-	flights = l.flights.regroup(flights)
+	l.flights.begin(flights)
+	since, caching := l.catchUp()
+	l.filler.takeSnapshots(flights, caching)
+	flights = l.flights.regroup(flights, since)
 
 	// The lock, and then a second check: the last holder may have just filled the entry.
 	locks := newLocks[K](l.env)
 	stored := locks.acquire(flights)
-	var answered, mine []*Flight[K]
+	var answered, postponed, mine []*Flight[K]
 	for i, f := range flights {
 		e, usable := l.usable(f, stored[i])
 		switch {
 		case usable && (!f.locked || !f.wantsReload(e)):
 			f.Entry, f.Stored = e, true
 			answered = append(answered, f)
-		case f.locked || !f.snapshot.Cacheable():
+		case f.waitsForCommit():
+			postponed = append(postponed, f)
+		case f.locked || !f.snapshot.Cacheable() || f.verdict >= depend.Committing:
 			mine = append(mine, f)
 		default:
 			elsewhere = append(elsewhere, f)
 		}
 	}
-	locks.release(answered, nil)
+	locks.release(slices.Concat(answered, postponed), nil)
 	l.flights.complete(answered...)
+	l.flights.postpone(postponed)
+	elsewhere = append(elsewhere, postponed...)
 	if len(mine) == 0 {
 		return elsewhere
 	}
@@ -202,10 +213,29 @@ func (l *Loader[K]) attempt(caller Caller, flights []*Flight[K], releaseSlot fun
 	return elsewhere
 }
 
+// catchUp reports whether results may be stored, and from when on loads will do for those who are waiting now.
+func (l *Loader[K]) catchUp() (since depend.Position, caching bool) {
+	switch {
+	case l.source.Tracker == nil:
+		return 0, l.source.Caching()
+	case !l.source.Caching():
+		return depend.Never, false
+	}
+	return l.source.Tracker.CatchUp("")
+}
+
 // usable returns a stored entry if the flight's callers may be given it.
 func (l *Loader[K]) usable(f *Flight[K], stored string) (entry.Entry, bool) {
 	now := time.Now().UnixMilli()
 	e, err := entry.Open(f.request.EntryKey, stored, f.snapshot, now)
+	if err == nil && l.source.Tracker != nil {
+		// One that has changed since is still right for callers who came before its load.
+		// Without that, they might never get a query that is invalidated all the time.
+		f.verdict = l.source.Tracker.Judge(e.Dependencies)
+		if f.verdict != depend.Current && e.Dependencies.Position() < f.since {
+			return e, false
+		}
+	}
 	return e, err == nil && e.Logged >= f.snapshot.Logged && f.request.Lifetime.Servable(e, now) && (e.Null || l.source.Decodes(e.Value))
 }
 
@@ -232,7 +262,8 @@ func (l *Loader[K]) query(caller Caller, flights []*Flight[K], timedOut func()) 
 			f.Err = fmt.Errorf("cacheaside: load %s: %w", l.source.Name, result.Err)
 			continue
 		}
-		f.Entry = f.request.Lifetime.SetTimes(entry.Entry{Null: result.Null, Value: result.Value}, now)
+		f.Uncacheable = result.Uncacheable
+		f.Entry = f.request.Lifetime.SetTimes(entry.Entry{Null: result.Null, Value: result.Value, Dependencies: result.Dependencies}, now)
 		if len(result.Value) > l.env.MaxValueBytes {
 			l.source.Counts.Oversized.Add(1)
 		} else {
@@ -256,7 +287,7 @@ func (l *Loader[K]) queryOrRecover(ctx context.Context, keys []K) (results []Res
 // awaitOthers polls for other instances' loads, until all are complete or a
 // lock is free, and returns the flights that are left. The pause is a twentieth
 // of the wait so far, so that it adds little to a short load and asks little
-// during a long one.
+// during a long one. If a flight waits for a commit, all try again after one pause.
 func (l *Loader[K]) awaitOthers(flights []*Flight[K], deadline time.Time) ([]*Flight[K], error) {
 	for began, free := time.Now(), false; len(flights) > 0 && !free; {
 		if !l.env.Tasks.Sleep(min(max(time.Since(began)/20, time.Millisecond), longestPoll)) {
@@ -264,6 +295,9 @@ func (l *Loader[K]) awaitOthers(flights []*Flight[K], deadline time.Time) ([]*Fl
 		}
 		if time.Now().After(deadline) {
 			return flights, ErrOverloaded
+		}
+		if slices.ContainsFunc(flights, func(f *Flight[K]) bool { return f.postponed }) {
+			break
 		}
 		states, ok := pollLocks(l.env, flights)
 		if !ok {

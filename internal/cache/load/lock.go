@@ -76,7 +76,7 @@ func (ls locks[K]) renew(flights []*Flight[K]) (stop func()) {
 			ops = append(ops, store.Op{Verb: store.Extend, Key: f.lockKey, Value: ls.owner, TTL: ls.env.LockTTL}, ls.keepVersion(f))
 		}
 	}
-	return store.Renew(ls.env.Store, ops, ls.env.LockTTL)
+	return store.Renew(ls.env.LockTTL, func() { _ = ls.env.Store.Apply(ops) })
 }
 
 // release applies fills and then frees the flights' locks, in one round trip.

@@ -11,10 +11,10 @@ import (
 	"unsafe"
 )
 
-const (
-	version = 1
-	header  = 5
-)
+const header = 5
+
+// Format is the version of a stored format.
+type Format byte
 
 // ErrCorrupt is returned for damaged bytes, and for another format version.
 var ErrCorrupt = errors.New("stored value is corrupt or of an unknown format")
@@ -25,22 +25,23 @@ var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 func Start(capacity int) []byte { return make([]byte, header, header+capacity) }
 
 // Seal finishes a buffer from Start, which must not be used again.
-func Seal(key string, buffer []byte) string {
-	buffer[0] = version
-	binary.LittleEndian.PutUint32(buffer[1:], sum(key, buffer[header:]))
+func (f Format) Seal(key string, buffer []byte) string {
+	buffer[0] = byte(f)
+	binary.LittleEndian.PutUint32(buffer[1:], f.sum(key, buffer[header:]))
 	return unsafe.String(unsafe.SliceData(buffer), len(buffer))
 }
 
 // Open returns the body.
-func Open(key, stored string) (string, error) {
-	if len(stored) < header || stored[0] != version || binary.LittleEndian.Uint32(view(stored[1:])) != sum(key, view(stored[header:])) {
+func (f Format) Open(key, stored string) (string, error) {
+	if len(stored) < header || stored[0] != byte(f) || binary.LittleEndian.Uint32(view(stored[1:])) != f.sum(key, view(stored[header:])) {
 		return "", ErrCorrupt
 	}
 	return stored[header:], nil
 }
 
-func sum(key string, body []byte) uint32 {
-	return crc32.Update(crc32.Checksum(view(key), castagnoli), castagnoli, body)
+// sum starts from a value that depends on the format, so that it covers the version too.
+func (f Format) sum(key string, body []byte) uint32 {
+	return crc32.Update(crc32.Update(uint32(f-1), castagnoli, view(key)), castagnoli, body)
 }
 
 // view lends a string's bytes to code that only reads them.

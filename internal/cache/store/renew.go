@@ -5,9 +5,10 @@ import (
 	"time"
 )
 
-// Renew applies ops every third of ttl until the returned function is called.
-// That function waits for a renewal in progress, so none can follow it.
-func Renew(s Store, ops []Op, ttl time.Duration) (stop func()) {
+// Renew calls renew every third of ttl until the returned function is called, so
+// that a failure is followed by two more tries in time. That function waits for a
+// renewal in progress, so none can follow it.
+func Renew(ttl time.Duration, renew func()) (stop func()) {
 	var mu sync.Mutex // held through a renewal, and guards timer and stopped
 	var timer *time.Timer
 	stopped := false
@@ -17,7 +18,7 @@ func Renew(s Store, ops []Op, ttl time.Duration) (stop func()) {
 		mu.Lock()
 		defer mu.Unlock()
 		if !stopped {
-			_ = s.Apply(ops) // two more tries come before they expire
+			renew()
 			timer.Reset(ttl / 3)
 		}
 	})

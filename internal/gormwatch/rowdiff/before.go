@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 
+	"gorm.io/gorm"
+
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
@@ -30,19 +32,23 @@ func (d *Diff) readOldUnderWriteLock(ctx context.Context) error {
 	if !ok {
 		return nil
 	}
-	// A transaction that has read fails at once when it meets another writer, where
-	// one that starts by writing waits. So take the write lock first.
-	column := d.stmt.Quote(d.table.Columns[0].Name)
-	if _, err := d.tx.Conn.ExecContext(ctx, "UPDATE "+d.plain.TableSQL+" SET "+column+" = "+column+" WHERE 0"); err != nil {
-		if strings.Contains(err.Error(), "locked") {
-			return err
-		}
-		return nil
+	if locked, err := TakeWriteLock(ctx, d.tx.Conn, d.plain); !locked {
+		return err
 	}
 	if rows, err := d.tx.query(ctx, d.selectSQL(f, invalidate.MaxKeys), f.args...); err == nil && len(rows) <= invalidate.MaxKeys {
 		d.old.add(d.table.Columns, rows)
 	}
 	return nil
+}
+
+// TakeWriteLock takes SQLite's write lock for a statement that is about to run, so that
+// its transaction may read first. One that has read without the lock fails at once when it
+// meets another writer, where the statement would have waited. An error is the statement's own.
+func TakeWriteLock(ctx context.Context, conn gorm.ConnPool, plain *sqlscan.Plain) (locked bool, err error) {
+	if _, err = conn.ExecContext(ctx, "DELETE FROM "+plain.TableSQL+" WHERE 0"); err != nil && !strings.Contains(err.Error(), "locked") {
+		return false, nil
+	}
+	return err == nil, err
 }
 
 func (d *Diff) rowsAboutToChange() (finder, bool) {
@@ -92,7 +98,7 @@ func (d *Diff) readOldByUniqueKey(ctx context.Context) error {
 func (d *Diff) pinnedRow() (key cluster.Column, index string, value any) {
 	for _, c := range d.table.Columns {
 		values, ok := d.bound(c)
-		if !ok || len(values) != 1 || !c.Keyed {
+		if !ok || len(values) != 1 || !c.Identifies() {
 			continue
 		}
 		if c.Primary {

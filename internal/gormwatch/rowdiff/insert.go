@@ -59,7 +59,7 @@ func (d *Diff) recordInsert(o *Outcome, n count) {
 			known[c.Name] = d.withReturned(c, known[c.Name], o, n)
 		}
 		texts, _ := textsOf(known[c.Name].values) // only values that have a text are known
-		if d.set.Added(d.table, c, texts...); known[c.Name].open > 0 {
+		if d.set.Added(d.write, c, texts...); known[c.Name].open > 0 {
 			open = append(open, c)
 		}
 	}
@@ -141,7 +141,7 @@ func (d *Diff) generatedIDs(c cluster.Column, in insertion, o *Outcome, n count)
 func (d *Diff) insertedRows(known map[string]insertion, o *Outcome, n count) []finder {
 	rows := len(d.plain.Rows)
 	for _, c := range d.table.Columns {
-		if values := known[c.Name].values; c.Keyed && len(values) == rows {
+		if values := known[c.Name].values; c.Identifies() && len(values) == rows {
 			return []finder{d.in([]string{c.Name}, values)}
 		}
 	}

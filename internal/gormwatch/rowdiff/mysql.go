@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
@@ -28,7 +29,7 @@ func (tx Tx) mysqlSettings() mysqlSettings {
 	}
 	var s mysqlSettings
 	for _, row := range rows {
-		value := textOf(row[1])
+		value := colkey.TextOf(row[1])
 		s.mariaDB, s.serializable = s.mariaDB || strings.Contains(value, "MariaDB"), s.serializable || value == "SERIALIZABLE"
 	}
 	tx.mysql.Store(&s)
@@ -49,7 +50,7 @@ func (tx Tx) idStep() (int64, bool) {
 	if !ok {
 		return 0, false
 	}
-	step, err := strconv.ParseInt(textOf(rows[0][0]), 10, 64)
+	step, err := strconv.ParseInt(colkey.TextOf(rows[0][0]), 10, 64)
 	return step, err == nil
 }
 
@@ -66,13 +67,13 @@ func (tx Tx) uniqueIndexes(plain *sqlscan.Plain) []uniqueIndex {
 	rows, _ := tx.try("SHOW INDEX FROM " + plain.TableSQL + " WHERE Non_unique = 0")
 	byName := map[string]uniqueIndex{}
 	for _, row := range rows {
-		name := textOf(row[keyName])
+		name := colkey.TextOf(row[keyName])
 		index := byName[name]
 		index.name = name
 		if row[columnName] == nil || row[subPart] != nil {
 			index.partial = true
 		} else {
-			index.columns = append(index.columns, strings.ToLower(textOf(row[columnName])))
+			index.columns = append(index.columns, strings.ToLower(colkey.TextOf(row[columnName])))
 		}
 		byName[name] = index
 	}
@@ -85,7 +86,7 @@ func (tx Tx) mayChangeByThemselves(plain *sqlscan.Plain, columns []string) bool 
 	const field, extra = 0, 5
 	rows, ok := tx.try("SHOW COLUMNS FROM " + plain.TableSQL)
 	return !ok || slices.ContainsFunc(rows, func(row []any) bool {
-		how := strings.ToLower(textOf(row[extra]))
-		return slices.Contains(columns, strings.ToLower(textOf(row[field]))) && (strings.Contains(how, " generated") || strings.Contains(how, "on update"))
+		how := strings.ToLower(colkey.TextOf(row[extra]))
+		return slices.Contains(columns, strings.ToLower(colkey.TextOf(row[field]))) && (strings.Contains(how, " generated") || strings.Contains(how, "on update"))
 	})
 }

@@ -74,7 +74,8 @@ func (d *Diff) selectSQL(f finder, most int) string {
 // the select needs no lock to be right. If it fails, or finds fewer rows than
 // were written, its columns are recorded as unknown.
 type ReadBack struct {
-	table   *cluster.Table
+	write   invalidate.Write
+	columns []cluster.Column // that it selects
 	changed []cluster.Column // whose values are keys to invalidate
 	added   []cluster.Column // whose values may be new, too
 	finders []finder
@@ -85,7 +86,7 @@ type ReadBack struct {
 
 // readBack plans r, or widens it at once if it cannot be run.
 func (d *Diff) readBack(r ReadBack) {
-	r.table, r.most = d.table, invalidate.MaxKeys+len(d.plain.Rows)
+	r.write, r.columns, r.most = d.write, d.table.Columns, invalidate.MaxKeys+len(d.plain.Rows)
 	if d.tx == nil || !d.tx.canReadBack(d.plain) || len(r.finders) == 0 || r.atLeast > int64(r.most) {
 		r.Widen(&d.set)
 		return
@@ -112,7 +113,7 @@ func (r *ReadBack) Run(tx Tx, set *invalidate.ChangeSet) {
 			r.Widen(set)
 			return
 		}
-		values.add(r.table.Columns, rows)
+		values.add(r.columns, rows)
 		for _, row := range rows { // two finders may find one row
 			found[fmt.Sprint(row)] = true
 		}
@@ -129,23 +130,23 @@ func (r *ReadBack) Widen(set *invalidate.ChangeSet) { r.record(nil, set) }
 func (r *ReadBack) record(values columnValues, set *invalidate.ChangeSet) {
 	for _, c := range r.changed {
 		if texts, ok := values.texts(c); ok {
-			set.Changed(r.table, c, texts...)
+			set.Changed(r.write, c, texts...)
 		} else {
-			set.ChangedUnknown(r.table, c)
+			set.ChangedUnknown(r.write, c)
 		}
 	}
 	for _, c := range r.added {
 		if texts, ok := values.texts(c); ok {
-			set.Added(r.table, c, texts...)
+			set.Added(r.write, c, texts...)
 		} else {
-			set.AddedUnknown(r.table, c)
+			set.AddedUnknown(r.write, c)
 		}
 	}
 }
 
 // SpoiledBy reports whether a later statement may move the rows out of the select's sight.
 func (r *ReadBack) SpoiledBy(later *sqlscan.Plain) bool {
-	return later.Table == r.table.Name && slices.ContainsFunc(r.finders, func(f finder) bool {
+	return later.Table == r.write.Table.Name && slices.ContainsFunc(r.finders, func(f finder) bool {
 		return slices.ContainsFunc(f.columns, func(column string) bool { _, assigned := later.Set[column]; return assigned })
 	})
 }

@@ -9,6 +9,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
@@ -43,12 +44,8 @@ func (d *Diff) wantsReturning() bool {
 // execReturning reports false if the database refuses the clause, as it does
 // for a cached column that has been dropped. Nothing has run then.
 func (d *Diff) execReturning(ctx context.Context, conn gorm.ConnPool, args []any) (result sql.Result, ran bool, err error) {
-	query := d.plain.SQL + " RETURNING " + d.columnsSQL(asItIs)
-	var overwritten []cluster.Column
+	query, overwritten := d.withReturning()
 	if d.dialect == sqlscan.Postgres {
-		var oldValuesSQL string
-		overwritten, oldValuesSQL = d.oldValuesSQL()
-		query = d.plain.SQL + " RETURNING " + d.columnsSQL(postgresAsBytes) + oldValuesSQL
 		if accepted, err := d.tx.postgresAccepts(ctx, query, args); !accepted {
 			return nil, err != nil, err
 		}
@@ -68,6 +65,15 @@ func (d *Diff) execReturning(ctx context.Context, conn gorm.ConnPool, args []any
 	return driver.RowsAffected(total), true, nil
 }
 
+// withReturning returns the statement with the clause, and the columns whose old values follow the cached ones.
+func (d *Diff) withReturning() (query string, overwritten []cluster.Column) {
+	if d.dialect != sqlscan.Postgres {
+		return d.plain.SQL + " RETURNING " + d.columnsSQL(asItIs), nil
+	}
+	overwritten, oldValues := d.oldValuesSQL()
+	return d.plain.SQL + " RETURNING " + d.columnsSQL(postgresAsBytes) + oldValues, overwritten
+}
+
 func (d *Diff) takeReturned(rows [][]any, overwritten []cluster.Column) {
 	d.new.add(d.table.Columns, rows)
 	for _, c := range d.table.Columns {
@@ -80,7 +86,7 @@ func (d *Diff) takeReturned(rows [][]any, overwritten []cluster.Column) {
 	}
 	olds := make([][]any, len(rows))
 	for i, row := range rows {
-		if textOf(row[len(row)-1]) != "1" {
+		if colkey.TextOf(row[len(row)-1]) != "1" {
 			return
 		}
 		olds[i] = row[len(d.table.Columns):]
@@ -124,7 +130,7 @@ func (d *Diff) oldValuesSQL() (overwritten []cluster.Column, expressions string)
 // versionKey returns a column that links the old version of a row to the new one.
 func (d *Diff) versionKey() (key cluster.Column, ok bool) {
 	for _, c := range d.table.Columns {
-		if _, bound := d.bound(c); c.Keyed && !d.assigns(c) && (c.Primary || bound && !ok) {
+		if _, bound := d.bound(c); c.Identifies() && !d.assigns(c) && (c.Primary || bound && !ok) {
 			key, ok = c, true
 		}
 	}

@@ -27,9 +27,12 @@
 package rowdiff
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
+	"maps"
 	"slices"
+	"strconv"
 
 	"gorm.io/gorm"
 
@@ -39,10 +42,12 @@ import (
 )
 
 // Diff follows one statement. Call Before, run the statement, through Exec if
-// its rows are not wanted, and call After. Or call only FromSQL.
+// its rows are not wanted, and call After. Or call only FromSQL or FromSelect.
 type Diff struct {
 	plain   *sqlscan.Plain
-	table   *cluster.Table
+	write   invalidate.Write
+	table   *cluster.Table   // less the spared columns
+	spared  []cluster.Column // whose values are not worth asking for
 	dialect sqlscan.Dialect
 	stmt    *gorm.Statement
 	tx      *Tx // nil if the database cannot be asked
@@ -71,7 +76,16 @@ type count struct {
 
 // New returns the Diff of a statement on a cached table, which is part of stmt.
 func New(plain *sqlscan.Plain, table *cluster.Table, dialect sqlscan.Dialect, stmt *gorm.Statement) *Diff {
-	return &Diff{plain: plain, table: table, dialect: dialect, stmt: stmt, old: columnValues{}, new: columnValues{}, inModel: columnValues{}}
+	d := &Diff{plain: plain, table: table, dialect: dialect, stmt: stmt, old: columnValues{}, new: columnValues{}, inModel: columnValues{}}
+	d.write = invalidate.Write{Table: table, Assigned: slices.Sorted(maps.Keys(plain.Set))}
+	switch plain.Verb {
+	case sqlscan.Update:
+		d.write.Effect = invalidate.Updates
+		d.spareScopes()
+	case sqlscan.Delete:
+		d.write.Effect = invalidate.Deletes
+	}
+	return d
 }
 
 func (d *Diff) inserts() bool {
@@ -92,6 +106,20 @@ func (d *Diff) NeedsRows() bool {
 func (d *Diff) FromSQL() *invalidate.ChangeSet {
 	d.record(nil, count{atLeast: 1})
 	return &d.set
+}
+
+// FromSelect returns the change of an update or a delete whose rows are those of a FROM
+// clause on conn, as they were before it. It also reports whether there are any.
+func (d *Diff) FromSelect(ctx context.Context, conn gorm.ConnPool, from string, args []any) (*invalidate.ChangeSet, bool, error) {
+	query := "SELECT " + cmp.Or(d.columnsSQL(asItIs), "1") + " FROM " + from + " LIMIT " + strconv.Itoa(invalidate.MaxKeys+1)
+	rows, err := Tx{Conn: conn}.query(ctx, query, args...)
+	if len(rows) == 0 {
+		return &d.set, false, err
+	}
+	if len(rows) <= invalidate.MaxKeys {
+		d.old.add(d.table.Columns, rows)
+	}
+	return d.FromSQL(), true, err
 }
 
 // Before readies the Diff for a statement that is about to run in tx. An error
@@ -116,7 +144,7 @@ func (d *Diff) After(o Outcome) (*invalidate.ChangeSet, []*ReadBack) {
 }
 
 func (d *Diff) record(o *Outcome, n count) {
-	d.set.Touch(d.table)
+	d.set.Touch(d.write)
 	if d.inserts() {
 		d.recordInsert(o, n)
 	} else {

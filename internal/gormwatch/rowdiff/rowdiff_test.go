@@ -22,7 +22,7 @@ var items = cluster.NewCatalog([]cluster.Item{
 
 // describe lists the keys to invalidate, with * for a whole column, and then what the filter hears.
 func describe(set *invalidate.ChangeSet) string {
-	words := slices.Sorted(slices.Values(set.Versions()))
+	words := slices.Sorted(slices.Values(set.Versions(invalidate.MaxKeys)))
 	for i, name := range words {
 		if column, whole := strings.CutPrefix(name, "g:items:"); whole {
 			words[i] = column + ":*"

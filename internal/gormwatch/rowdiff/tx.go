@@ -7,6 +7,7 @@ import (
 
 	"gorm.io/gorm"
 
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
@@ -15,7 +16,7 @@ type Database struct {
 	Dialect sqlscan.Dialect
 
 	mysql  atomic.Pointer[mysqlSettings]
-	traits traitsCache
+	traits dbschema.Memo[string, traits] // by the SQL that names the table
 }
 
 // Tx asks the database questions inside a writer's transaction.

@@ -7,6 +7,27 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
+// spareScopes keeps an update of a counter, say, from costing a SELECT. If it assigns
+// no column that decides which rows a query returns, it concerns only the queries
+// that hold its rows, and those know them by their primary keys. Its values in the
+// columns that scope queries are then published as unknown.
+func (d *Diff) spareScopes() {
+	if slices.ContainsFunc(d.write.Assigned, d.table.Decides) {
+		return
+	}
+	lean := *d.table
+	lean.Columns = nil
+	for _, c := range d.table.Columns {
+		if _, bound := d.bound(c); c.Scoping && !c.Identifies() && !bound {
+			d.spared, c.Scoping = append(d.spared, cluster.Column{Name: c.Name, Scoping: true}), false
+		}
+		if c.NeedsOld() || c.Filtered {
+			lean.Columns = append(lean.Columns, c)
+		}
+	}
+	d.table = &lean
+}
+
 // bound returns the values to which the condition confines a column, if it does.
 func (d *Diff) bound(c cluster.Column) (values []sqlscan.Value, ok bool) {
 	if values, ok = d.plain.Where.Bound(c.Lower()); ok {
@@ -23,7 +44,7 @@ func (d *Diff) assigns(c cluster.Column) bool {
 // lacksOld reports whether the SQL leaves open under which keys the rows were cached.
 func (d *Diff) lacksOld(c cluster.Column) bool {
 	_, bound := d.bound(c)
-	return c.Keyed && !bound
+	return c.NeedsOld() && !bound
 }
 
 // lacksNew reports whether the statement gives a column values that it does not show.
@@ -57,18 +78,21 @@ func (d *Diff) recordUpdateOrDelete(n count) {
 	if !d.oldCovers(n) {
 		clear(d.old)
 	}
+	for _, c := range d.spared {
+		d.set.ChangedUnknown(d.write, c)
+	}
 	var kept, written []cluster.Column // to be read back
 	for _, c := range d.table.Columns {
 		old, oldKnown := d.old.texts(c)
 		switch values, isBound := d.bound(c); {
 		case isBound:
 			bound, _ := givenTexts(c, values...)
-			d.set.Changed(d.table, c, bound...)
+			d.set.Changed(d.write, c, bound...)
 		case oldKnown:
-			d.set.Changed(d.table, c, old...)
+			d.set.Changed(d.write, c, old...)
 		case d.losesOld(c):
-			d.set.ChangedUnknown(d.table, c)
-		case c.Keyed:
+			d.set.ChangedUnknown(d.write, c)
+		case c.NeedsOld():
 			kept = append(kept, c)
 		}
 		if !d.assigns(c) {
@@ -80,7 +104,7 @@ func (d *Diff) recordUpdateOrDelete(n count) {
 		}
 		// Save assigns every column, most often the value that it has.
 		if unchanged := len(old) == 1 && slices.Equal(fresh, old); known && !unchanged {
-			d.set.Added(d.table, c, fresh...)
+			d.set.Added(d.write, c, fresh...)
 		} else if !known {
 			written = append(written, c)
 		}
@@ -111,7 +135,7 @@ func (d *Diff) updatedRows() []finder {
 // and whose values are known.
 func (d *Diff) byKeptKey() (f finder, ok bool) {
 	for _, c := range d.table.Columns {
-		if !c.Keyed || d.assigns(c) {
+		if !c.Identifies() || d.assigns(c) {
 			continue
 		}
 		if values, ok := d.bound(c); ok && len(values) > 0 {

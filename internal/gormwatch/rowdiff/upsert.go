@@ -15,10 +15,10 @@ import (
 // noRows is the condition for the conflicts of ids that are sure to be new.
 const noRows = "1 = 0"
 
-// overwrites reports whether an upsert may replace a row's value in a keyed column.
+// overwrites reports whether an upsert may replace a row's value in a column whose old values are needed.
 func (d *Diff) overwrites(c cluster.Column) bool {
 	assignment, assigned := d.plain.Set[c.Lower()]
-	return c.Keyed && assigned && (assignment.Origin != sqlscan.Incoming || !slices.Contains(d.plain.Target, c.Lower()))
+	return c.NeedsOld() && assigned && (assignment.Origin != sqlscan.Incoming || !slices.Contains(d.plain.Target, c.Lower()))
 }
 
 // conflictingOn finds every row that conflicts on an index, before the upsert
@@ -54,7 +54,7 @@ func (d *Diff) conflictingOn(index []string, known map[string]insertion) (f find
 func (d *Diff) conflictingOnCached(c cluster.Column, in insertion) (finder, bool) {
 	// Ids that the database chooses meet no row, except on PostgreSQL, whose sequence
 	// may be behind ids that were inserted by hand. A 0 on MySQL may be an id too.
-	givesZero := slices.ContainsFunc(d.plain.Column(c.Lower()), func(v sqlscan.Value) bool { return textOf(v.Arg) == "0" })
+	givesZero := slices.ContainsFunc(d.plain.Column(c.Lower()), func(v sqlscan.Value) bool { return colkey.TextOf(v.Arg) == "0" })
 	newIDs := c.Primary && c.Integer && d.generatesOpenValues(c) && d.dialect != sqlscan.Postgres && !givesZero
 	// NULL meets no row either, except in an index of PostgreSQL's that says so.
 	complete := len(in.values) == len(d.plain.Rows) || in.open == 0 && d.dialect != sqlscan.Postgres
@@ -98,20 +98,20 @@ func (d *Diff) recordUpsert(known map[string]insertion) {
 	for _, c := range d.table.Columns {
 		assignment, assigned := d.plain.Set[c.Lower()]
 		given, isGiven := givenTexts(c, assignment)
-		d.set.Added(d.table, c, given...)
+		d.set.Added(d.write, c, given...)
 		switch incoming := assignment.Origin == sqlscan.Incoming; {
 		case assigned && !isGiven && (!incoming || known[c.Name].open > 0):
 			written = append(written, c)
-		case !assigned && c.Keyed && (known[c.Name].open > 0 || !slices.Contains(d.plain.Target, c.Lower())):
+		case !assigned && c.NeedsOld() && (known[c.Name].open > 0 || !slices.Contains(d.plain.Target, c.Lower())):
 			kept = append(kept, c)
 		}
 		if !d.overwrites(c) {
 			continue
 		}
 		if old, ok := d.old.texts(c); ok {
-			d.set.Changed(d.table, c, old...)
+			d.set.Changed(d.write, c, old...)
 		} else {
-			d.set.ChangedUnknown(d.table, c)
+			d.set.ChangedUnknown(d.write, c)
 		}
 	}
 	if len(kept)+len(written) > 0 {

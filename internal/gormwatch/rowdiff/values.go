@@ -3,7 +3,6 @@ package rowdiff
 import (
 	"bytes"
 	"database/sql/driver"
-	"strconv"
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
@@ -46,28 +45,15 @@ func textsOf(values []any) (texts []string, ok bool) {
 	return texts, true
 }
 
-func textOf(value any) string {
-	text, _ := colkey.Exact(value)
-	return text
-}
-
 // givenTexts returns the texts of values written in a statement. It reports
 // false if one is computed, or of a type that the database would convert.
 func givenTexts(c cluster.Column, values ...sqlscan.Value) (texts []string, ok bool) {
 	for _, v := range values {
-		text, kind := colkey.Exact(v.Arg)
-		if kind == colkey.Text && c.Integer {
-			if _, err := strconv.ParseUint(text, 10, 64); err == nil {
-				kind = colkey.Integer
-			}
+		text, kind := colkey.InColumn(v.Arg, c.Integer)
+		if v.Origin != sqlscan.Given || kind == colkey.Other {
+			return nil, false
 		}
-		switch {
-		case v.Origin != sqlscan.Given || kind == colkey.Other:
-			return nil, false
-		case kind == colkey.Null:
-		case (kind == colkey.Integer) != c.Integer:
-			return nil, false
-		default:
+		if kind != colkey.Null {
 			texts = append(texts, text)
 		}
 	}

@@ -13,15 +13,27 @@ type Condition struct {
 }
 
 // unsplittable are the words beside which an AND may not join two terms.
-// BETWEEN and CASE have ANDs of their own, and "||" is OR in MySQL.
-var unsplittable = []string{"or", "xor", "|", "between", "case"}
+// CASE may have ANDs of its own, and "||" is OR in MySQL.
+var unsplittable = []string{"or", "xor", "|", "case"}
 
 // andTerms splits a condition at its ANDs, where that is sure to keep its meaning.
-func andTerms(ts tokens) []tokens {
+func andTerms(ts tokens) (terms []tokens) {
 	if ts.has(unsplittable...) {
 		return []tokens{ts}
 	}
-	return ts.split("and")
+	start, betweens := 0, 0
+	for i, t := range ts {
+		switch {
+		case t.depth != ts[0].depth || ts.at(i-1).is("."):
+		case t.is("between"):
+			betweens++
+		case t.is("and") && betweens > 0:
+			betweens--
+		case t.is("and"):
+			terms, start = append(terms, ts[start:i]), i+1
+		}
+	}
+	return slices.DeleteFunc(append(terms, ts[start:]), func(term tokens) bool { return len(term) == 0 })
 }
 
 var (
@@ -114,27 +126,45 @@ func (d Dialect) Placeholder(n int) string {
 // Bound returns values among which the column's must be in every row that
 // meets the condition, if the condition says so with = or IN.
 func (c Condition) Bound(column string) ([]Value, bool) {
-	for _, term := range c.terms {
+	for _, e := range c.source.equalities(c.terms) {
+		if e.Column.Name == column && e.Values != nil {
+			return e.Values, true
+		}
+	}
+	return nil, false
+}
+
+// Equality says that a column equals one of some values, or else another column.
+type Equality struct {
+	Column Ref
+	Values []Value
+	Other  Ref
+}
+
+// equalities returns those that hold in every row that meets all the terms.
+func (s source) equalities(terms []tokens) (all []Equality) {
+	for _, term := range terms {
 		if term.has(unsplittable...) {
 			continue
 		}
 		if inside, rest, ok := term.group(); ok && len(rest) == 0 && !inside.at(0).is("select", "with") {
-			if values, ok := (Condition{c.source, andTerms(inside)}).Bound(column); ok {
-				return values, true
-			}
+			all = append(all, s.equalities(andTerms(inside))...)
 		}
-		name, rest, ok := term.path()
-		if !ok || name != column {
+		column, rest, ok := term.ref()
+		if !ok {
 			continue
 		}
 		if value, ok := rest.cut("="); ok {
-			return []Value{c.source.value(value)}, true
-		}
-		if list, ok := rest.cut("in"); ok {
-			if inside, after, ok := list.group(); ok && len(after) == 0 {
-				return c.source.values(inside), true
+			if other, after, isColumn := value.ref(); isColumn && len(after) == 0 && !value[0].is("null") {
+				all = append(all, Equality{Column: column, Other: other}, Equality{Column: other, Other: column})
+			} else {
+				all = append(all, Equality{Column: column, Values: []Value{s.value(value)}})
+			}
+		} else if list, ok := rest.cut("in"); ok {
+			if inside, after, ok := list.group(); ok && len(after) == 0 && !inside.has("select") {
+				all = append(all, Equality{Column: column, Values: append([]Value{}, s.values(inside)...)})
 			}
 		}
 	}
-	return nil, false
+	return all
 }

@@ -18,6 +18,20 @@ const (
 	MySQL    Dialect = "mysql"
 )
 
+// Quote returns a name, from its parts that are not empty, as SQL.
+func (d Dialect) Quote(parts ...string) string {
+	mark, quoted := "`", make([]string, 0, len(parts))
+	if d == Postgres {
+		mark = `"`
+	}
+	for _, part := range parts {
+		if part != "" {
+			quoted = append(quoted, mark+strings.ReplaceAll(part, mark, mark+mark)+mark)
+		}
+	}
+	return strings.Join(quoted, ".")
+}
+
 type kind uint8
 
 const (

@@ -23,6 +23,7 @@ type Plain struct {
 	SQL      string // the statement, without a closing semicolon or comment
 	Verb     Verb
 	Table    string
+	Schema   string // "" unless it is written
 	TableSQL string // as written, with its schema and quotes
 
 	Set   map[string]Value // an Update's or Upsert's assignments
@@ -87,8 +88,12 @@ func (s source) values(list tokens) (values []Value) {
 	return values
 }
 
+func hasNamed(args []any) bool {
+	return slices.ContainsFunc(args, func(arg any) bool { _, named := arg.(sql.NamedArg); return named })
+}
+
 func parsePlain(s source, ts tokens) *Plain {
-	if slices.ContainsFunc(s.args, func(arg any) bool { _, named := arg.(sql.NamedArg); return named }) {
+	if hasNamed(s.args) {
 		return nil
 	}
 	p := &Plain{SQL: s.sql[:ts[len(ts)-1].end]}
@@ -114,10 +119,8 @@ func parsePlain(s source, ts tokens) *Plain {
 }
 
 func (p *Plain) cutTable(s source, ts tokens) tokens {
-	name, rest, ok := ts.path()
-	if ok {
-		p.Table, p.TableSQL = name, s.sql[ts[0].start:ts[len(ts)-len(rest)-1].end]
-	}
+	table, rest, _ := ts.table(s.sql)
+	p.Table, p.Schema, p.TableSQL = table.Name, table.Schema, table.SQL
 	return rest
 }
 

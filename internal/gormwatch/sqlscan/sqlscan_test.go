@@ -46,9 +46,10 @@ func TestBound(t *testing.T) {
 		`(a = 1 OR b = 2) AND ("t"."ID" = 7)`: "[7]",
 		"a < 3 AND id IN (7, '8')":            "[7 8]",
 		"id = 7 + 1":                          "[computed]",
-		"id IN (SELECT 7)":                    "[computed]",
+		"id IN (SELECT 7)":                    "[]",
 		"id = 7\nOR\na = 1":                   "[]",
 		"id = 7 AND a || b":                   "[]",
+		"a BETWEEN 1 AND 2 AND id = 7":        "[7]",
 		"NOT id = 7":                          "[]",
 		"a BETWEEN 1 AND id = 7":              "[]",
 		"(id = 7) IS FALSE":                   "[]",
@@ -83,21 +84,29 @@ func TestReads(t *testing.T) {
 		"WITH a AS (SELECT * FROM a) SELECT * FROM a":                                                          "a",
 		"SELECT * FROM a JOIN b ON tags && ARRAY[a.name, b.sku]":                                               "a b",
 	} {
-		if got := strings.Join(slices.Compact(slices.Sorted(slices.Values(Reads(sql, Postgres)))), " "); got != want {
+		var names []string
+		for _, table := range Reads(sql, Postgres) {
+			names = append(names, table.Name)
+		}
+		if got := strings.Join(slices.Compact(slices.Sorted(slices.Values(names))), " "); got != want {
 			t.Errorf("%s: got %q", sql, got)
 		}
 	}
 }
 
-func FuzzWrites(f *testing.F) {
+func FuzzSQL(f *testing.F) {
 	for _, c := range statements {
 		f.Add(c.sql)
 	}
 	f.Add("INSERT INTO t (id, a) VALUES (?, 1) ON CONFLICT (id) DO UPDATE SET a = excluded.a RETURNING id")
 	f.Add("UPDATE t SET a = $1 WHERE id IN (1, 2)")
+	f.Add("SELECT a.*, count(*) n FROM a LEFT JOIN (SELECT 1 FROM b) x ON x.i = a.i WHERE EXISTS (SELECT * FROM c WHERE c.i = ?) ORDER BY 1 LIMIT 1, 2")
 	f.Fuzz(func(t *testing.T, sql string) {
 		for _, dialect := range []Dialect{SQLite, Postgres, MySQL} {
 			Reads(sql, dialect)
+			if blocks, err := Select(sql, []any{1}, dialect); err == nil && len(blocks) == 0 {
+				t.Error("a query without blocks")
+			}
 			if w := Writes(sql, []any{1}, dialect); w.Plain != nil {
 				w.Plain.Column("id")
 				if w.Plain.Where.Bound("id"); w.Plain.Where.Repeatable() {

@@ -13,6 +13,11 @@ type Write struct {
 	Anything bool
 	// OnlyDeletes is true if no row gains a value.
 	OnlyDeletes bool
+	// Deletes and Updates are true if rows may be deleted or updated, and Truncates
+	// if the tables that refer to Tables may be emptied with them.
+	Deletes, Updates, Truncates bool
+	// Alters is true for DDL.
+	Alters bool
 	// Begins is true for BEGIN, and Commits for what MySQL commits implicitly.
 	Begins, Commits bool
 	// Plain is set for one INSERT, UPDATE or DELETE of a recognised shape.
@@ -32,7 +37,7 @@ func Writes(sql string, args []any, dialect Dialect) (w Write) {
 	known := dialect == SQLite || dialect == Postgres || dialect == MySQL
 	if len(statements) == 1 && known && !l.named && l.args == len(args) {
 		if p := parsePlain(source{sql, args, dialect}, statements[0]); p != nil {
-			return Write{Tables: []string{p.Table}, Plain: p}
+			return Write{Tables: []string{p.Table}, Plain: p, Deletes: p.Verb == Delete, Updates: len(p.Set) > 0}
 		}
 	}
 	for _, ts := range statements {
@@ -46,6 +51,12 @@ func (w *Write) add(ts tokens, alone bool) {
 	first := ts[0]
 	w.Begins = w.Begins || first.is("begin", "start")
 	w.Commits = w.Commits || first.is("begin", "start", "commit", "lock", "alter", "drop", "truncate", "rename", "create", "analyze", "optimize")
+	w.Alters = w.Alters || first.is("alter", "drop", "rename", "create")
+	w.Truncates = w.Truncates || first.is("truncate") && ts.has("cascade")
+	for i, t := range ts {
+		w.Deletes = w.Deletes || t.is("delete", "drop") || t.is("replace") && !ts.at(i+1).is("(")
+		w.Updates = w.Updates || t.is("update")
+	}
 	switch {
 	case first.is("select"):
 	case first.is("call", "do", "exec", "execute"),
@@ -89,59 +100,4 @@ func (ts tokens) aliased(alias token) []string {
 		return ts[:ts.find("where")].names()
 	}
 	return nil
-}
-
-// Reads returns the tables that a query selects from or joins.
-func Reads(sql string, dialect Dialect) (tables []string) {
-	ts := (&lexer{sql: sql, dialect: dialect}).all()
-	local := []string{"dual"}
-	for i, t := range ts {
-		// "name AS (" and "name (columns) AS (" define a common table expression.
-		if t.isName() && ts.at(i-1).is("with", "recursive", ",") {
-			if _, rest, _ := ts[i+1:].group(); rest.at(0).is("as") && rest.at(1).is("(", "materialized", "not") && !rest.shadows(t.name()) {
-				local = append(local, t.name())
-			}
-		}
-		if t.is("select") {
-			tables = append(tables, ts[i:].selectedTables()...)
-		}
-	}
-	return slices.DeleteFunc(tables, func(name string) bool { return slices.Contains(local, name) })
-}
-
-// shadows reports whether the definition after a leading AS reads a real table of its own name.
-func (ts tokens) shadows(name string) bool {
-	body, _, _ := ts[ts.find("("):].group()
-	return !body.has("union") && slices.Contains(body.names(), name) // with UNION it is recursion
-}
-
-// selectedTables reads the FROM clause of the SELECT that ts starts with.
-func (ts tokens) selectedTables() []string {
-	if end := slices.IndexFunc(ts, func(t token) bool { return t.depth < ts[0].depth }); end >= 0 {
-		ts = ts[:end]
-	}
-	ts = ts[:ts.find("where", "group", "having", "order", "limit", "union", "intersect", "except", "window", ";")]
-	for i, t := range ts {
-		if t.depth == ts[0].depth && t.is("from") && !ts.at(i-1).is("distinct") {
-			return ts[i+1:].joinedTables()
-		}
-	}
-	return nil
-}
-
-func (ts tokens) joinedTables() (tables []string) {
-	for len(ts) > 0 {
-		end := ts.find(",", "join", "straight_join")
-		item := ts[:end]
-		if item.at(0).is("only", "lateral") {
-			item = item[1:]
-		}
-		if inside, _, ok := item.group(); ok && !inside.at(0).is("select", "with", "values") {
-			tables = append(tables, inside.joinedTables()...)
-		} else if name, rest, ok := item.path(); ok && !rest.at(0).is("(") { // not a function
-			tables = append(tables, name)
-		}
-		ts = ts[min(end+1, len(ts)):]
-	}
-	return tables
 }

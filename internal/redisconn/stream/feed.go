@@ -62,6 +62,12 @@ func (id ID) parts() (ms, seq uint64) {
 	return ms, seq
 }
 
+// Ordinal returns a number that grows with the ID, and is 0 for the empty one.
+func (id ID) Ordinal() uint64 {
+	ms, seq := id.parts()
+	return ms<<22 + seq // milliseconds fit in 42 bits until the year 2109
+}
+
 // Feed is safe for concurrent use.
 type Feed struct {
 	conn         *redisconn.Conn
@@ -81,13 +87,17 @@ func (f *Feed) Keys(more ...string) []string {
 // HeadKey names the string that holds the ID of the latest event.
 func (f *Feed) HeadKey() string { return f.head }
 
-// Publish appends events.
-func (f *Feed) Publish(events ...string) error {
+// Publish appends events, and returns the ID of the last.
+func (f *Feed) Publish(events ...string) (ID, error) {
 	cmds := make([]*redis.Cmd, len(events))
 	for i, event := range events {
 		cmds[i] = publishScript.Cmd(f.Keys(), event)
 	}
-	return f.conn.Run(publishScript, cmds...)
+	if err := f.conn.Run(publishScript, cmds...); err != nil || len(cmds) == 0 {
+		return "", err
+	}
+	id, err := cmds[len(cmds)-1].Text()
+	return ID(id), err
 }
 
 // Head returns the ID of the latest event, or "" if the feed is lost.
@@ -97,8 +107,17 @@ func (f *Feed) Head() (ID, error) {
 	return ID(head[0]), err
 }
 
+// Oldest returns the ID of the first event that is still kept, or "" if there is none.
+func (f *Feed) Oldest(ctx context.Context) (ID, error) {
+	messages, err := f.read(ctx, "0", false)
+	if len(messages) == 0 {
+		return "", err
+	}
+	return ID(messages[0].ID), nil
+}
+
 // Replay passes on every event after from, at least up to the present head.
-func (f *Feed) Replay(ctx context.Context, from ID, apply func(event string)) error {
+func (f *Feed) Replay(ctx context.Context, from ID, apply func(id ID, event string)) error {
 	head, err := f.Head()
 	if err != nil {
 		return err
@@ -139,13 +158,13 @@ func (f *Feed) read(ctx context.Context, after ID, wait bool) ([]redis.XMessage,
 	return cmd.Val()[0].Messages, nil
 }
 
-func walk(at ID, messages []redis.XMessage, apply func(string)) (ID, error) {
+func walk(at ID, messages []redis.XMessage, apply func(ID, string)) (ID, error) {
 	for _, m := range messages {
 		if prev, _ := m.Values["p"].(string); ID(prev) != at {
 			return at, ErrGap
 		}
 		if event, _ := m.Values["e"].(string); event != "" {
-			apply(event)
+			apply(ID(m.ID), event)
 		}
 		at = ID(m.ID)
 	}

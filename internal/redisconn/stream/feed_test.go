@@ -11,13 +11,18 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil"
 )
 
+func publish(f *Feed, messages ...string) error {
+	_, err := f.Publish(messages...)
+	return err
+}
+
 func TestFollowerNoticesEveryGap(t *testing.T) {
 	losses := map[string]func(context.Context, *redis.Client, *Feed) error{
 		"trimmed": func(ctx context.Context, rdb *redis.Client, f *Feed) error {
-			return errors.Join(f.Publish("lost", "kept"), rdb.XTrimMaxLen(ctx, f.stream, 1).Err())
+			return errors.Join(publish(f, "lost", "kept"), rdb.XTrimMaxLen(ctx, f.stream, 1).Err())
 		},
 		"stream evicted": func(ctx context.Context, rdb *redis.Client, f *Feed) error {
-			return errors.Join(f.Publish("lost"), rdb.Del(ctx, f.stream).Err())
+			return errors.Join(publish(f, "lost"), rdb.Del(ctx, f.stream).Err())
 		},
 		"flushed": func(ctx context.Context, rdb *redis.Client, _ *Feed) error { return rdb.FlushAll(ctx).Err() },
 		"overwritten": func(ctx context.Context, rdb *redis.Client, f *Feed) error {
@@ -33,12 +38,12 @@ func TestFollowerNoticesEveryGap(t *testing.T) {
 			}
 			defer l.Close()
 			f, heard := New(l, "{p}"), ""
-			follower := f.Follow(func(event string) { heard += event + " " }, func() error { heard += "reset "; return nil })
+			follower := f.Follow(func(_ ID, event string) { heard += event + " " }, func(ID) error { heard += "reset "; return nil })
 			catchUp := func(event string) {
 				for follower.Position() == "" && err == nil {
 					err = follower.step(ctx)
 				}
-				if err = errors.Join(err, f.Publish(event), follower.step(ctx)); err != nil {
+				if err = errors.Join(err, publish(f, event), follower.step(ctx)); err != nil {
 					t.Fatal(err)
 				}
 			}
@@ -52,7 +57,7 @@ func TestFollowerNoticesEveryGap(t *testing.T) {
 			}
 			follower.advance("", follower.AsOf())
 			catchUp("second")
-			if err := f.Replay(ctx, from, func(string) {}); !errors.Is(err, ErrGap) || heard != "reset first reset second " {
+			if err := f.Replay(ctx, from, func(ID, string) {}); !errors.Is(err, ErrGap) || heard != "reset first reset second " {
 				t.Errorf("heard %q; a replay across the gap got %v", heard, err)
 			}
 		})

@@ -15,8 +15,8 @@ const (
 // Follower applies a feed's events in order. Its methods are safe for concurrent use.
 type Follower struct {
 	feed  *Feed
-	apply func(event string)
-	reset func() error
+	apply func(id ID, event string)
+	reset func(head ID) error
 	state atomic.Pointer[progress]
 }
 
@@ -27,8 +27,8 @@ type progress struct {
 }
 
 // Follow returns a Follower for Run. It calls reset at the start and after
-// every gap, and then apply for every event published since just before reset.
-func (f *Feed) Follow(apply func(event string), reset func() error) *Follower {
+// every gap, and then apply for every event after the head that reset was given.
+func (f *Feed) Follow(apply func(id ID, event string), reset func(head ID) error) *Follower {
 	fl := &Follower{feed: f, apply: apply, reset: reset}
 	fl.state.Store(&progress{moved: make(chan struct{})})
 	return fl
@@ -92,9 +92,10 @@ func (fl *Follower) start() error {
 		return err
 	}
 	if head == "" {
-		return fl.feed.Publish("")
+		_, err := fl.feed.Publish("")
+		return err
 	}
-	if err := fl.reset(); err != nil {
+	if err := fl.reset(head); err != nil {
 		return err
 	}
 	fl.advance(head, asked)

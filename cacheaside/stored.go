@@ -1,0 +1,122 @@
+package cacheaside
+
+import (
+	"errors"
+	"time"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/cache/entry"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/sealed"
+)
+
+// stored is what one read of the store says, besides each key's version and entry.
+type stored struct {
+	shared invalidate.Shared
+	// tables is the epoch and the versions of a Query's declared tables. For ByColumn it is shared.
+	tables invalidate.Shared
+	// judged is true if the tracker knows of every write that had returned by then.
+	judged bool
+}
+
+// fromStore reads the shared versions, each key's version and entry, and for the
+// sake of the filter and of a Query the head of the feed.
+func (rd *reader[V, K]) fromStore(who caller, reads []keyRead[V, K]) {
+	coordinator, names := rd.cache.coordinator, rd.names
+	common := len(names.sharedVersions) + len(names.tableVersions)
+	most := common + 2*len(reads) + 1
+	buffer := make([]string, 2*most)
+	keys, values := append(append(buffer[:0:most], names.sharedVersions...), names.tableVersions...), buffer[most:]
+	anyAbsent := false
+	for i := range reads {
+		if r := &reads[i]; !r.answered {
+			keys, anyAbsent = append(keys, r.names.versionKey, r.names.entryKey), anyAbsent || r.absent
+		}
+	}
+	headAt := len(keys)
+	if (anyAbsent || rd.tracker != nil) && coordinator.Feed.HeadKey() != "" {
+		keys = append(keys, coordinator.Feed.HeadKey())
+	}
+	if headAt == common || coordinator.Store.Read(keys, values) != nil || !coordinator.Heartbeat.Trusted() {
+		return
+	}
+
+	found, since := rd.parseCommon(values[:common], values[headAt])
+	feedCaughtUp := anyAbsent && (found.judged || coordinator.Feed.CaughtUp(values[headAt]))
+	values = values[common:]
+	for i := range reads {
+		r := &reads[i]
+		if r.answered {
+			continue
+		}
+		version, sealedEntry := values[0], values[1]
+		values, r.snapshot, r.since = values[2:], found.shared.With(version), since
+		e, err := rd.open(who, r, found, version, sealedEntry)
+		if err == nil {
+			err = rd.takeEntry(who, r, e, found.shared.Rows)
+		}
+		if errors.Is(err, sealed.ErrCorrupt) {
+			rd.counts.corrupt.Add(1)
+		}
+		// A commit in progress has not announced its keys yet.
+		if err != nil && r.absent && feedCaughtUp && !found.tables.CommitInProgress(version) && rd.filter.Absent(r.names.folded) {
+			rd.counts.filtered.Add(1)
+			r.fail(gorm.ErrRecordNotFound)
+		}
+	}
+}
+
+// parseCommon takes the values of the shared and the table versions, and the feed's head.
+func (rd *reader[V, K]) parseCommon(values []string, head string) (found stored, since depend.Position) {
+	found.shared = invalidate.ParseShared(values[:len(rd.names.sharedVersions)])
+	if found.tables = found.shared; rd.tracker != nil {
+		found.tables = invalidate.ParseShared(values[1:]) // the epoch is the second of a Query's two
+		since, found.judged = rd.tracker.CatchUp(head)
+	}
+	return found, since
+}
+
+// open returns a key's entry if no write has invalidated it.
+func (rd *reader[V, K]) open(who caller, r *keyRead[V, K], found stored, version, sealedEntry string) (entry.Entry, error) {
+	now := time.Now().UnixMilli()
+	e, err := entry.Open(r.names.entryKey, sealedEntry, r.snapshot, now)
+	switch {
+	case rd.tracker == nil:
+	case err == nil && (!found.judged || rd.tracker.Judge(e.Dependencies) != depend.Current):
+		err = entry.ErrOutdated
+	case errors.Is(err, entry.ErrOutdated) && who.parent == nil:
+		// An entry in format 1 depends on whole tables, by their version keys. It
+		// does not say so, which a near cache and a calling load would need.
+		if e, err = entry.Open(r.names.entryKey, sealedEntry, found.tables.With(version), now); err == nil {
+			r.near = nil
+		}
+	}
+	return e, err
+}
+
+// takeEntry answers from an entry if it may be served, and notes whether it is due.
+func (rd *reader[V, K]) takeEntry(who caller, r *keyRead[V, K], e entry.Entry, log invalidate.RowLog) error {
+	now := time.Now().UnixMilli()
+	if !r.lifetime.Servable(e, now) {
+		return entry.ErrOutdated
+	}
+	value, err := rd.decode(e)
+	if err != nil && !e.Null {
+		return err
+	}
+	if log = log.Since(e.Logged); log != "" && !e.Null && rd.source.namedIn(log, value) {
+		return entry.ErrOutdated
+	}
+	r.dependencies = e.Dependencies
+	if r.answer(value, err); r.lifetime.Due(e, r.hot, now) {
+		r.dueAt = e.RefreshAt
+	} else {
+		rd.keepNear(who, r, e)
+	}
+	if !who.warming {
+		rd.counts.countHit(e, now)
+	}
+	return nil
+}

@@ -1,0 +1,109 @@
+// Package depend tells whether a write can have changed a query's answer.
+//
+// Both sides speak of sets of rows, and of aspects of them. A query depends on
+// "the reviews whose product_id is 7: which there are, and their rating". A write
+// changes "the review whose id is 12: its text". The write concerns the query if
+// they share a set of rows and an aspect. Both are hashes, so a write says the
+// same whatever queries there are, and a collision costs only a miss.
+//
+// Version keys cannot serve here. They must be read before the load, and which
+// rows a query returns is known only after it. So order is used instead:
+//
+//  1. A load notes the position of the change feed, runs, and stores that
+//     position in its entry, with what it depends on. See set.go.
+//  2. A writer publishes what it changes, as an intent before its commit and
+//     again after it. See change.go.
+//  3. Each instance follows the feed into a log of the last position at which
+//     each thing changed. An entry counts if nothing that it depends on has a
+//     later one, or an open intent. See log.go.
+//
+// So a hit reads no key for its rows, however many it has.
+package depend
+
+import (
+	"hash/fnv"
+	"strings"
+
+	"github.com/ginshield/ginshield/internal/cache/colkey"
+)
+
+// The hashes are stored in entries and sent between instances, so they must stay as they are.
+
+// Rows stands for a set of rows.
+type Rows uint64
+
+// Aspect stands for something about a row that a write can change.
+type Aspect uint64
+
+func hash(parts ...string) uint64 {
+	h := fnv.New64a()
+	for _, part := range parts {
+		_, _ = h.Write([]byte(part)) // it never fails
+		_, _ = h.Write([]byte{0})
+	}
+	return h.Sum64()
+}
+
+// InTable stands for all the rows of a table. Every write to the table names it.
+func InTable(table string) Rows { return Rows(hash("table", table)) }
+
+// Where stands for the rows that have a value, given by its exact text, in a column.
+func Where(table, column, exact string) Rows {
+	return Rows(hash("where", table, strings.ToLower(column), colkey.Of(exact)))
+}
+
+// Among is Where for each of some values.
+func Among(table, column string, values []string) []Rows {
+	rows := make([]Rows, len(values), len(values)+2)
+	for i, value := range values {
+		rows[i] = Where(table, column, value)
+	}
+	return rows
+}
+
+// AmongOrUnknown is Among, with the rows that may have had or got one of the values.
+func AmongOrUnknown(table, column string, values []string) []Rows {
+	return append(Among(table, column, values), OldUnknown(table, column), NewUnknown(table, column))
+}
+
+// OldUnknown stands for rows whose value in a column, before the write, the writer does not know.
+func OldUnknown(table, column string) Rows { return Rows(hash("old", table, strings.ToLower(column))) }
+
+// NewUnknown is OldUnknown for the value after the write.
+func NewUnknown(table, column string) Rows { return Rows(hash("new", table, strings.ToLower(column))) }
+
+// Version stands for all that a version key covers. A write that cannot say which
+// rows it changed names its table's, on which every query of that table depends.
+func Version(name string) Rows { return Rows(hash("version", name)) }
+
+var (
+	// existence changes when a row is inserted or deleted.
+	existence = Aspect(hash("existence"))
+	// anything changes with every write.
+	anything = Aspect(hash("anything"))
+)
+
+// Reading returns the aspects that a query depends on if it reads these columns.
+func Reading(columns ...string) []Aspect { return withColumns(existence, columns) }
+
+// ReadingAll returns those of a query that reads every column.
+func ReadingAll() []Aspect { return []Aspect{anything} }
+
+// Assigning returns the aspects that an update of these columns changes.
+func Assigning(columns ...string) []Aspect { return withColumns(anything, columns) }
+
+// AddingOrRemoving returns those that an insert or a delete changes. Every query depends on one of them.
+func AddingOrRemoving() []Aspect { return []Aspect{anything, existence} }
+
+func withColumns(first Aspect, columns []string) []Aspect {
+	aspects := append(make([]Aspect, 0, 1+len(columns)), first)
+	for _, column := range columns {
+		aspects = append(aspects, Aspect(hash("column", strings.ToLower(column))))
+	}
+	return aspects
+}
+
+// subject is one aspect of one set of rows.
+type subject uint64
+
+func subjectOf(rows Rows, aspect Aspect) subject { return subject(uint64(rows) ^ uint64(aspect)) }

@@ -1,0 +1,231 @@
+package depend
+
+import (
+	"encoding/binary"
+	"iter"
+	"math"
+)
+
+// Position is a place in the change feed. Later ones are greater.
+type Position uint64
+
+// Never is later than every position.
+const Never Position = math.MaxUint64
+
+// Dependency is one way in which a query's answer can change.
+//
+// A scope is a list of sets of rows, such as those with "product_id = 7" and those
+// whose product_id a writer did not know. Every row that matters is in all the
+// scopes, so the answer holds while any one of them is free of changes to the aspects.
+type Dependency struct {
+	Aspects []Aspect
+	Scopes  [][]Rows
+}
+
+// On returns the dependency on some aspects of any of these sets of rows.
+func On(aspects []Aspect, rows ...Rows) Dependency { return Dependency{aspects, [][]Rows{rows}} }
+
+// Need is something that writers must do for a query's sake.
+type Need struct {
+	Role             Role
+	Table, Column    string
+	Integer, Primary bool // of a column with the role GiveValues
+}
+
+// Role is the kind of a Need.
+type Role byte
+
+// The roles.
+const (
+	// ReportWrites asks that the table's writes be published.
+	ReportWrites Role = iota
+	// GiveValues asks that they give the column's values, or say that they do not know them.
+	GiveValues
+	// Decides says that the column, or with "*" any, decides which rows a query
+	// returns. An update of it is then worth a SELECT to learn those values. This is
+	// only a hint, and no entry holds it.
+	Decides
+)
+
+// Stamp names one unbroken period in which writers have met a Need. An entry that
+// was loaded in another period may have missed a write. The zero Stamp is no period.
+type Stamp uint64
+
+// Set is all that one entry depends on, in its stored form, which is read in place:
+//
+//	position      8 bytes
+//	needs         a field; for each, its stamp, a byte of flags, and the fields table and column
+//	dependencies  to the end; for each, a field of aspects, and a field with one for each scope
+//
+// A field is a varint length and that many bytes. Hashes and stamps have 8 bytes.
+// The empty Set is none, as in an entry that depends on version keys alone.
+type Set string
+
+const (
+	flagInteger = 1 << (iota + 4) // the role is below these
+	flagPrimary
+	roleMask = flagInteger - 1
+)
+
+// Position returns where the feed was before the entry's load.
+func (s Set) Position() Position {
+	c := cursor(s)
+	return Position(c.uint64())
+}
+
+func (s Set) parts() (needs, dependencies cursor) {
+	c := cursor(s)
+	c.uint64()
+	needs = c.field()
+	return needs, c
+}
+
+// Needs yields what writers had to do during the load, and in which period.
+func (s Set) Needs() iter.Seq2[Need, Stamp] {
+	return func(yield func(Need, Stamp) bool) {
+		for c, _ := s.parts(); c != ""; {
+			stamp, flags := Stamp(c.uint64()), c.uvarint()
+			need := Need{Role: Role(flags & roleMask), Integer: flags&flagInteger != 0, Primary: flags&flagPrimary != 0}
+			need.Table, need.Column = string(c.field()), string(c.field())
+			if !yield(need, stamp) {
+				return
+			}
+		}
+	}
+}
+
+// AllNeeds returns what Needs yields.
+func (s Set) AllNeeds() (needs []Need, stamps []Stamp) {
+	for need, stamp := range s.Needs() {
+		needs, stamps = append(needs, need), append(stamps, stamp)
+	}
+	return needs, stamps
+}
+
+// Tables returns the tables that the load read.
+func (s Set) Tables() (tables []string) {
+	for need := range s.Needs() {
+		if need.Role == ReportWrites {
+			tables = append(tables, need.Table)
+		}
+	}
+	return tables
+}
+
+// touched reports whether some dependency has, in each of its scopes, a subject that passes the test.
+func (s Set) touched(test func(subject) bool) bool {
+	for _, c := s.parts(); c != ""; {
+		aspects, scopes, inAll := c.field(), c.field(), true
+		for inAll && scopes != "" {
+			inAll = scopes.field().anySubject(aspects, test)
+		}
+		if inAll {
+			return true
+		}
+	}
+	return false
+}
+
+// cursor is the unread part of a stored form. Past its end, it gives zeros.
+type cursor string
+
+func (c *cursor) take(n uint64) (taken cursor) {
+	n = min(n, uint64(len(*c)))
+	taken, *c = (*c)[:n], (*c)[n:]
+	return taken
+}
+
+func (c *cursor) uint64() uint64 {
+	var b [8]byte
+	copy(b[:], c.take(8))
+	return binary.LittleEndian.Uint64(b[:])
+}
+
+func (c *cursor) uvarint() uint64 {
+	var b [binary.MaxVarintLen64]byte
+	copy(b[:], *c)
+	value, n := binary.Uvarint(b[:])
+	c.take(uint64(max(n, 1)))
+	return value
+}
+
+func (c *cursor) field() cursor { return c.take(c.uvarint()) }
+
+// anySubject tests each of the aspects of each set of rows in c.
+func (c cursor) anySubject(aspects cursor, test func(subject) bool) bool {
+	for c != "" {
+		rows := Rows(c.uint64())
+		for rest := aspects; rest != ""; {
+			if test(subjectOf(rows, Aspect(rest.uint64()))) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func appendField[T ~string | ~[]byte](b []byte, field T) []byte {
+	return append(binary.AppendUvarint(b, uint64(len(field))), field...)
+}
+
+func appendHashes[H ~uint64](b []byte, hashes []H) []byte {
+	b = binary.AppendUvarint(b, uint64(8*len(hashes)))
+	for _, h := range hashes {
+		b = binary.LittleEndian.AppendUint64(b, uint64(h))
+	}
+	return b
+}
+
+// Builder collects dependencies. The zero Builder is empty.
+type Builder struct {
+	encoded []byte
+	seen    map[cursor]bool
+}
+
+// Add adds a dependency.
+func (b *Builder) Add(d Dependency) {
+	var scopes []byte
+	for _, scope := range d.Scopes {
+		scopes = appendHashes(scopes, scope)
+	}
+	b.add(cursor(appendField(appendHashes(nil, d.Aspects), scopes)))
+}
+
+// Include adds the dependencies of another entry.
+func (b *Builder) Include(s Set) {
+	for _, c := s.parts(); c != ""; {
+		start := c
+		c.field()
+		c.field()
+		b.add(start[:len(start)-len(c)])
+	}
+}
+
+func (b *Builder) add(dependency cursor) {
+	if b.seen == nil {
+		b.seen = map[cursor]bool{}
+	}
+	if !b.seen[dependency] {
+		b.seen[dependency], b.encoded = true, append(b.encoded, dependency...)
+	}
+}
+
+// Len returns the size of the dependencies in bytes.
+func (b *Builder) Len() int { return len(b.encoded) }
+
+// Set returns the Set of a load that began at a position.
+func (b *Builder) Set(at Position, needs map[Need]Stamp) Set {
+	var encoded []byte
+	for need, stamp := range needs {
+		flags := byte(need.Role)
+		if need.Integer {
+			flags |= flagInteger
+		}
+		if need.Primary {
+			flags |= flagPrimary
+		}
+		encoded = append(binary.LittleEndian.AppendUint64(encoded, uint64(stamp)), flags)
+		encoded = appendField(appendField(encoded, need.Table), need.Column)
+	}
+	return Set(append(appendField(binary.LittleEndian.AppendUint64(nil, uint64(at)), encoded), b.encoded...))
+}

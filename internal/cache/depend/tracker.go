@@ -1,0 +1,32 @@
+package depend
+
+// Tracker is the cache as queries see it: it follows writes, and judges entries by them.
+type Tracker interface {
+	// Require has writers meet some needs, and waits a moment for that. It returns
+	// a stamp for each, which is zero if the need is not met yet.
+	Require(needs []Need) []Stamp
+
+	// Position returns the position that a load which begins now is to note.
+	Position() Position
+
+	// CatchUp makes sure that Judge knows of every write that has returned. Head
+	// is the feed's head if the caller has just read it, and otherwise "".
+	//
+	// The caller may be given the result of any load that began at or after
+	// since, even if that has been invalidated meanwhile.
+	CatchUp(head string) (since Position, ok bool)
+
+	// Judge says whether an entry still counts.
+	Judge(Set) Verdict
+}
+
+// Verdict is what has become of an entry.
+type Verdict int
+
+// The verdicts.
+const (
+	Current    Verdict = iota
+	Changed            // by a write since its load
+	Committing         // a write that concerns it is committing, and will soon be done
+	Unknown            // it cannot be judged, perhaps for seconds
+)

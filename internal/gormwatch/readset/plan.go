@@ -1,0 +1,230 @@
+package readset
+
+import (
+	"slices"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// plan is what the text of one SELECT says of the tables that it reads.
+type plan struct {
+	sources []*source
+}
+
+// newPlan analyses a query's blocks. Schemas has each of their tables.
+func newPlan(blocks []*sqlscan.Block, schemas map[sqlscan.Table]*dbschema.Table) *plan {
+	p := &plan{}
+	for _, b := range blocks {
+		for _, s := range b.Sources {
+			if s.Name != "" { // a subquery is a block of its own
+				p.sources = append(p.sources, &source{
+					Source: s, block: b, schema: schemas[s.Table],
+					read: map[string]bool{}, deciding: map[string]bool{}, scopes: map[string][]string{},
+				})
+			}
+		}
+	}
+	for _, b := range blocks {
+		p.noteColumns(b)
+	}
+	for p.addScopes(blocks) {
+		continue
+	}
+	if blocks[0].Direct {
+		p.findKeys(blocks[0])
+	}
+	return p
+}
+
+func (p *plan) sourcesOf(b *sqlscan.Block) []*source {
+	return slices.DeleteFunc(slices.Clone(p.sources), func(s *source) bool { return s.block != b })
+}
+
+// joinedBy returns the source of an item of a block's FROM clause, or nil for a subquery.
+func (p *plan) joinedBy(b *sqlscan.Block, item sqlscan.Source) *source {
+	if i := slices.IndexFunc(p.sources, func(s *source) bool { return s.block == b && s.Alias == item.Alias && s.Table == item.Table }); i >= 0 {
+		return p.sources[i]
+	}
+	return nil
+}
+
+// candidates returns every column that a name in a block may stand for.
+func (p *plan) candidates(b *sqlscan.Block, ref sqlscan.Ref) (found []column) {
+	var visible []*source
+	for in := b; in != nil; in = in.Outer {
+		for _, s := range p.sourcesOf(in) {
+			switch named := ref.Qualifier == "" || ref.Qualifier == s.Alias; {
+			case named && (s.has(ref.Name) || ref.Name == allColumns):
+				found = append(found, column{s, ref.Name})
+			case ref.Qualifier == s.Alias, s.has(ref.Qualifier), ref.Qualifier == "" && (ref.Name == s.Alias || slices.Contains(systemColumns, ref.Name)):
+				found = append(found, column{s, allColumns}) // a whole row, a field of a column, or something that the row computes
+			case ref.Qualifier == "" && !ref.Keyword:
+				visible = append(visible, s)
+			}
+		}
+		if in == b && (ref.Name == allColumns && ref.Qualifier == "" || slices.ContainsFunc(found, func(c column) bool { return c.name == ref.Name })) {
+			break
+		}
+	}
+	if len(found) == 0 { // it may be a column that was added a moment ago
+		for _, s := range visible {
+			found = append(found, column{s, ref.Name})
+		}
+	}
+	return found
+}
+
+// certain returns the one column that a name is sure to stand for, if it has values that can be compared.
+func (p *plan) certain(b *sqlscan.Block, ref sqlscan.Ref) (c column, ok bool) {
+	found := p.candidates(b, ref)
+	if len(found) != 1 || found[0].class() == dbschema.Incomparable {
+		return c, false
+	}
+	// A name that no table of its own block has may be of a subquery in between.
+	for c = found[0]; b != c.source.block; b = b.Outer {
+		if ref.Qualifier == "" || slices.ContainsFunc(b.Sources, func(s sqlscan.Source) bool { return s.Alias == ref.Qualifier }) {
+			return c, false
+		}
+	}
+	return c, true
+}
+
+func (p *plan) noteColumns(b *sqlscan.Block) {
+	for _, out := range b.Outputs {
+		for _, ref := range out.Refs {
+			p.note(b, ref, !b.Direct, nil)
+		}
+	}
+	p.noteDeciding(b, slices.Concat(b.Where.Refs, b.Order), nil)
+	for _, item := range b.Sources {
+		p.noteDeciding(b, item.On.Refs, p.joinedBy(b, item))
+	}
+}
+
+// noteDeciding takes the names of a clause. They may also be names from a select list.
+func (p *plan) noteDeciding(b *sqlscan.Block, refs []sqlscan.Ref, on *source) {
+	for _, ref := range refs {
+		p.note(b, ref, true, on)
+		for in := b; in != nil && ref.Qualifier == ""; in = in.Outer {
+			for _, out := range in.Outputs {
+				for i := 0; out.Name == ref.Name && i < len(out.Refs); i++ {
+					p.note(in, out.Refs[i], true, on)
+				}
+			}
+		}
+	}
+}
+
+func (p *plan) note(b *sqlscan.Block, ref sqlscan.Ref, decides bool, on *source) {
+	for _, c := range p.candidates(b, ref) {
+		if c.source.use(c.name, decides); decides && c.source != on {
+			c.source.usedBy = append(c.source.usedBy, on)
+		}
+	}
+}
+
+// addScopes confines columns to the values that = and IN give them, or that a column
+// which they equal has. It reports whether it has found more.
+func (p *plan) addScopes(blocks []*sqlscan.Block) (more bool) {
+	for _, b := range blocks {
+		for _, e := range b.Where.Equalities {
+			more = p.addScope(b, e, nil) || more
+		}
+		for i, item := range b.Sources {
+			var only *sqlscan.Source // a LEFT JOIN's condition drops no row of another source
+			if item.Left {
+				only = &b.Sources[i]
+			}
+			for _, e := range item.On.Equalities {
+				more = p.addScope(b, e, only) || more
+			}
+		}
+	}
+	return more
+}
+
+func (p *plan) addScope(b *sqlscan.Block, e sqlscan.Equality, only *sqlscan.Source) bool {
+	c, ok := p.certain(b, e.Column)
+	if !ok || c.source.block != b || only != nil && c.source != p.joinedBy(b, *only) {
+		return false
+	}
+	if _, scoped := c.source.scopes[c.name]; scoped {
+		return false
+	}
+	var values []string
+	if e.Values != nil {
+		values, ok = textsOf(c, e.Values)
+	} else if other, isColumn := p.certain(b, e.Other); isColumn && other.class() == c.class() {
+		values, ok = other.source.scopes[other.name]
+	} else {
+		ok = false
+	}
+	if ok {
+		c.source.scopes[c.name] = values
+	}
+	return ok
+}
+
+// findKeys chooses the columns of the result that tell which rows it holds. A source
+// that is scoped by its primary key needs none, since the SQL names its rows.
+func (p *plan) findKeys(b *sqlscan.Block) {
+	for _, s := range slices.Backward(p.sourcesOf(b)) { // a source is used only by later ones
+		if s.schema.Primary == "" || s.scopedByKey() {
+			continue
+		}
+		if pointer, ok := p.pointerTo(s); ok {
+			s.key = p.inResult(b, pointer)
+		}
+		if s.attached = s.key != nil; !s.attached {
+			s.key = p.inResult(b, column{s, s.schema.Primary})
+		}
+		if s.key != nil {
+			s.key.optional = s.Left
+		}
+	}
+}
+
+// pointerTo returns the column by which a source is attached, if it is.
+func (p *plan) pointerTo(s *source) (pointer column, ok bool) {
+	if !s.Left || slices.ContainsFunc(s.usedBy, func(by *source) bool { return by == nil || !by.attached }) {
+		return pointer, false
+	}
+	for _, e := range s.On.Equalities {
+		key, _ := p.certain(s.block, e.Column)
+		if key != (column{s, s.schema.Primary}) || e.Values != nil {
+			continue
+		}
+		if pointer, ok = p.certain(s.block, e.Other); ok && pointer.source != s && pointer.class() == key.class() {
+			return pointer, true
+		}
+	}
+	return pointer, false
+}
+
+// inResult returns the column of the result that is a copy of c, or nil.
+func (p *plan) inResult(b *sqlscan.Block, c column) *resultColumn {
+	for _, out := range b.Outputs {
+		if !out.Plain {
+			continue
+		}
+		ref := out.Refs[0]
+		if ref.Name == allColumns && (ref.Qualifier == "" || ref.Qualifier == c.source.Alias) {
+			return &resultColumn{name: c.name}
+		}
+		if found, ok := p.certain(b, ref); ok && found == c {
+			return &resultColumn{name: out.Name}
+		}
+	}
+	return nil
+}
+
+// keys returns the columns of the result whose values are wanted.
+func (p *plan) keys() (keys []*resultColumn) {
+	for _, s := range p.sources {
+		if s.key != nil {
+			keys = append(keys, s.key)
+		}
+	}
+	return keys
+}

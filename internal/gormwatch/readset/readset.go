@@ -1,0 +1,277 @@
+// Package readset learns what a Query's entry depends on from the SELECTs that its
+// loader runs. A SELECT's answer can change in two ways, and for each table that it
+// reads they are tracked apart (source.go):
+//
+//   - Which rows it returns, and in what order. The columns in its conditions, joins,
+//     order and aggregates decide that. Its scope is the rows that a top-level = or IN
+//     confines it to, or else the whole table. An insert or a delete within the scope
+//     changes the answer, and so does an update there of a deciding column.
+//   - What those rows hold. That depends on the returned rows by primary key, and on
+//     the columns that it reads. If the result does not show the keys, or is not made
+//     of single rows, every column that it reads counts as deciding.
+//
+// plan.go finds those columns and scopes in the SQL, and relay.go the keys in the
+// result. SQL that is not understood depends on its whole tables. Package depend
+// matches all this against writes.
+package readset
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// maxBytes bounds the dependencies of one entry. Past it, the entry depends on whole tables.
+const maxBytes = 256 << 10
+
+// NoTable stands in WholeTables for a load that read none, and so was not cached.
+const NoTable = "*"
+
+// Recorder collects what one load depends on. It is safe for concurrent use.
+type Recorder struct {
+	query   *Query
+	tracker depend.Tracker
+	began   depend.Position
+
+	mu           sync.Mutex // guards the fields below
+	stamps       map[depend.Need]depend.Stamp
+	needs        map[depend.Need]bool // those of them that the entry relies on
+	plans        []*plan
+	versions     []depend.Rows
+	dependencies depend.Builder // less those of the plans, until End
+	// hasSnapshot is true once the loader has read in a transaction, whose later reads may be as of then.
+	hasSnapshot bool
+	unreliable  bool  // a write could go unnoticed
+	unnamed     error // the load fails with it if it depends on no table
+}
+
+// Begin returns the Recorder of a load that is about to run.
+func (q *Query) Begin(tracker depend.Tracker) *Recorder {
+	r := &Recorder{query: q, tracker: tracker, began: tracker.Position(), stamps: map[depend.Need]depend.Stamp{}, needs: map[depend.Need]bool{}}
+	r.stamp(reporting(q.Declared)) // the loader may read them out of sight
+	return r
+}
+
+func reporting(tables []string) []depend.Need {
+	needs := make([]depend.Need, len(tables))
+	for i, table := range tables {
+		needs[i] = depend.Need{Role: depend.ReportWrites, Table: table}
+	}
+	return needs
+}
+
+// stamp has writers meet some needs. It must come before the read that relies on them.
+func (r *Recorder) stamp(needs []depend.Need) {
+	needs = slices.DeleteFunc(slices.Clone(needs), func(need depend.Need) bool { _, has := r.stamps[need]; return has })
+	if len(needs) == 0 {
+		return
+	}
+	r.query.noteNeeds(needs)
+	for i, stamp := range r.tracker.Require(needs) {
+		if r.hasSnapshot {
+			stamp = 0 // too late for this load, but the next will ask in time
+		}
+		r.stamps[needs[i]] = stamp
+	}
+}
+
+// rely makes the entry count only while writers meet the needs, and report their tables.
+func (r *Recorder) rely(needs ...depend.Need) {
+	for _, need := range needs {
+		needs = append(needs, depend.Need{Role: depend.ReportWrites, Table: need.Table})
+	}
+	r.stamp(needs)
+	for _, need := range needs {
+		r.needs[need] = true
+	}
+}
+
+func (r *Recorder) whole(tables []string, reason string) {
+	r.rely(reporting(tables)...)
+	for _, table := range tables {
+		r.dependencies.Add(depend.On(depend.ReadingAll(), depend.InTable(table)))
+		r.query.noteWhole(table, reason)
+	}
+}
+
+// Select is a query that a loader is about to run.
+type Select struct {
+	SQL           string
+	Args          []any
+	Dialect       sqlscan.Dialect
+	InTransaction bool
+	Describe      func(sqlscan.Table) (*dbschema.Table, error)
+}
+
+// Watch is to be given a Select's rows, and returns those for the loader to read.
+type Watch func(context.Context, *sql.Rows) (*sql.Rows, error)
+
+// Select records a query. Watch is nil if its rows do not matter. The error is for one that cannot be cached at all.
+func (r *Recorder) Select(s Select) (Watch, error) {
+	blocks, unclear := sqlscan.Select(s.SQL, s.Args, s.Dialect)
+	schemas, described := describe(s, blocks)
+
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if s.InTransaction && !r.hasSnapshot {
+		r.stamp(r.query.usualNeeds())
+		defer func() { r.hasSnapshot = true }()
+	}
+	if r.unreliable = r.unreliable || !described; !described {
+		return nil, nil
+	}
+	if opaque, err := r.recordOpaque(schemas, unclear); opaque {
+		return nil, err
+	}
+	p := newPlan(blocks, schemas)
+	var needs []depend.Need
+	for _, source := range p.sources {
+		needs = append(append(needs, source.needs()...), depend.Need{Role: depend.ReportWrites, Table: source.Name})
+		r.query.noteAnalysed(source.Name)
+	}
+	r.rely(needs...)
+	r.plans = append(r.plans, p)
+	if keys := p.keys(); len(keys) > 0 {
+		return func(ctx context.Context, rows *sql.Rows) (*sql.Rows, error) { return watch(ctx, rows, keys) }, nil
+	}
+	return nil, nil
+}
+
+// describe returns the schema of each table that a query reads. Blocks may be only some of its blocks.
+func describe(s Select, blocks []*sqlscan.Block) (schemas map[sqlscan.Table]*dbschema.Table, ok bool) {
+	tables := sqlscan.Reads(s.SQL, s.Dialect)
+	for _, b := range blocks {
+		for _, source := range b.Sources {
+			tables = append(tables, source.Table)
+		}
+	}
+	schemas = map[sqlscan.Table]*dbschema.Table{}
+	for _, table := range tables {
+		if table.Name == "" || schemas[table] != nil {
+			continue
+		}
+		var err error
+		if schemas[table], err = s.Describe(table); err != nil {
+			return nil, false
+		}
+	}
+	return schemas, true
+}
+
+// recordOpaque depends on a query's whole tables if its SQL is unclear, or if one of them is opaque.
+func (r *Recorder) recordOpaque(schemas map[sqlscan.Table]*dbschema.Table, unclear error) (opaque bool, err error) {
+	var tables []string
+	reason, readsOthers := "", unclear != nil
+	for table, schema := range schemas {
+		if tables = append(tables, table.Name); schema.Opaque != "" {
+			reason, readsOthers = max(reason, fmt.Sprintf("a SELECT reads %s, and %s", table.Name, schema.Opaque)), readsOthers || !schema.SelfContained
+		}
+		if schema.View && !r.query.HasDependsOn && !slices.Contains(r.query.Declared, table.Name) {
+			return true, fmt.Errorf("the loader reads %q, and %s: list the tables behind it in Policy.DependsOn", table.Name, schema.Opaque)
+		}
+	}
+	if unclear != nil {
+		reason = "a SELECT is not analysed, because " + unclear.Error()
+		r.unnamed = fmt.Errorf("%s: list the tables that it reads in Policy.DependsOn", reason)
+	}
+	if readsOthers {
+		tables = append(tables, r.query.Declared...)
+	}
+	if reason != "" {
+		r.whole(tables, reason)
+	}
+	return reason != "", nil
+}
+
+// Whole records that the load is about to read some tables in a way that cannot be analysed.
+func (r *Recorder) Whole(tables []string, reason string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.whole(tables, reason)
+}
+
+// Rows records that the load is about to ask another lookup for some aspects of the rows that have these values in a column.
+func (r *Recorder) Rows(column depend.Need, aspects []depend.Aspect, values []string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.rely(column)
+	r.query.noteAnalysed(column.Table)
+	r.dependencies.Add(depend.On(aspects, depend.AmongOrUnknown(column.Table, column.Column, values)...))
+}
+
+// Entry records that the load has used another Query's entry, which is also invalidated with these version keys.
+func (r *Recorder) Entry(set depend.Set, versions ...string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.dependencies.Include(set)
+	for _, version := range versions {
+		r.versions = append(r.versions, depend.Version(version))
+	}
+	for need, stamp := range set.Needs() {
+		if own, has := r.stamps[need]; has && own != stamp {
+			stamp = 0
+		}
+		r.stamps[need], r.needs[need] = stamp, true
+		r.query.noteAnalysed(need.Table)
+	}
+}
+
+// End returns all that the load depends on. The Set is empty if its result may not be cached.
+func (r *Recorder) End() (depend.Set, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.whole(slices.DeleteFunc(r.query.neverAnalysed(), func(table string) bool {
+		return r.needs[depend.Need{Role: depend.ReportWrites, Table: table}] // whole already, for a better reason
+	}), notRead)
+	if len(r.needs) == 0 && !r.unreliable {
+		r.query.noteWhole(NoTable, "a load read no table through its *gorm.DB, and so was not cached")
+		return "", r.unnamed
+	}
+	r.addPlans()
+	stamps := map[depend.Need]depend.Stamp{}
+	for need := range r.needs {
+		if stamps[need] = r.stamps[need]; stamps[need] == 0 || r.unreliable {
+			return "", nil
+		}
+	}
+	for _, table := range r.tables() {
+		r.versions = append(r.versions, depend.Version(invalidate.TableVersion(table)))
+	}
+	r.dependencies.Add(depend.On(depend.ReadingAll(), r.versions...))
+	return r.dependencies.Set(r.began, stamps), nil
+}
+
+func (r *Recorder) tables() (tables []string) {
+	for need := range r.needs {
+		if need.Role == depend.ReportWrites {
+			tables = append(tables, need.Table)
+		}
+	}
+	return tables
+}
+
+// addPlans adds the dependencies of the SELECTs, whose rows have been read by now.
+func (r *Recorder) addPlans() {
+	var hints []depend.Need
+	for _, p := range r.plans {
+		for _, source := range p.sources {
+			dependencies, its := source.dependencies()
+			for _, d := range dependencies {
+				r.dependencies.Add(d)
+			}
+			hints = append(hints, its...)
+		}
+	}
+	r.tracker.Require(hints)
+	if r.dependencies.Len() > maxBytes {
+		r.dependencies = depend.Builder{}
+		r.whole(r.tables(), "the load reads too many rows to depend on them one by one")
+	}
+}

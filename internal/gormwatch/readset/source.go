@@ -1,0 +1,148 @@
+package readset
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+const allColumns = "*"
+
+// systemColumns are in no table's list of columns, and change with other columns.
+var systemColumns = []string{"rowid", "_rowid_", "_rowid", "oid", "ctid", "xmin", "xmax"}
+
+// source is one use of a table in a SELECT. A table that is joined to itself is two.
+type source struct {
+	sqlscan.Source
+	block  *sqlscan.Block
+	schema *dbschema.Table
+
+	read     map[string]bool     // the columns that the query uses in any way
+	deciding map[string]bool     // those that decide which rows it returns, and in what order
+	scopes   map[string][]string // for some columns, the values that the rows which matter have
+	// usedBy is the other sources whose ON clauses use it, and nil for any other clause but the select list.
+	usedBy []*source
+
+	// key is the column of the result that tells which of its rows the result holds, if there is one.
+	key *resultColumn
+	// attached is true if it is left-joined by its primary key, and only adds columns to
+	// rows that are returned in any case. Its key is then the column that points to it.
+	attached bool
+}
+
+// column is one of a source's.
+type column struct {
+	source *source
+	name   string
+}
+
+func (c column) class() dbschema.Class { return c.source.schema.Columns[c.name].Class }
+
+func (s *source) has(name string) bool {
+	_, ok := s.schema.Columns[name]
+	return ok
+}
+
+// use notes that the query reads a column.
+func (s *source) use(name string, decides bool) {
+	if s.schema.Columns[name].Derived {
+		name = allColumns
+	}
+	if s.read[name] = true; decides {
+		s.deciding[name] = true
+	}
+}
+
+func (s *source) aspects(columns map[string]bool) []depend.Aspect {
+	for name := range s.schema.Columns {
+		if !columns[name] && !columns[allColumns] {
+			return depend.Reading(slices.Sorted(maps.Keys(columns))...)
+		}
+	}
+	return depend.ReadingAll()
+}
+
+// scopeColumns returns those worth scoping by. Beside the primary key, no other is.
+func (s *source) scopeColumns() []string {
+	if s.scopedByKey() {
+		return []string{s.schema.Primary}
+	}
+	return slices.Sorted(maps.Keys(s.scopes))
+}
+
+func (s *source) scopedByKey() bool {
+	_, scoped := s.scopes[s.schema.Primary]
+	return scoped
+}
+
+func (s *source) valuesOf(name string) depend.Need {
+	c := s.schema.Columns[name]
+	return depend.Need{Role: depend.GiveValues, Table: s.Name, Column: c.Name, Integer: c.Class == dbschema.Integer, Primary: name == s.schema.Primary}
+}
+
+// needs returns what writers must do before the SELECT runs.
+func (s *source) needs() (needs []depend.Need) {
+	for _, name := range s.scopeColumns() {
+		needs = append(needs, s.valuesOf(name))
+	}
+	if s.key != nil {
+		needs = append(needs, s.valuesOf(s.schema.Primary))
+	}
+	return needs
+}
+
+// dependencies returns, once the rows have been read, how the source can change the
+// answer, and the hints that spare those dependencies from updates of other rows.
+func (s *source) dependencies() (dependencies []depend.Dependency, hints []depend.Need) {
+	keys, known := s.key.values()
+	table, primary := s.Name, s.schema.Primary
+	if known && s.attached {
+		return []depend.Dependency{depend.On(s.aspects(s.read), depend.AmongOrUnknown(table, primary, keys)...)}, nil
+	}
+
+	// What the returned rows hold.
+	deciding := s.read
+	if known {
+		deciding = s.deciding
+		if len(keys) > 0 {
+			dependencies = append(dependencies, depend.On(s.aspects(s.read), append(depend.Among(table, primary, keys), depend.OldUnknown(table, primary))...))
+		}
+	}
+
+	// Which rows are returned. One that leaves the scope is covered above if it was among them.
+	// If not, it matters only where it was counted, skipped, or joined in place of NULLs.
+	which := depend.Dependency{Aspects: s.aspects(deciding)}
+	for _, name := range s.scopeColumns() {
+		scope := append(depend.Among(table, name, s.scopes[name]), depend.NewUnknown(table, name))
+		if !known || s.block.Offset || s.Left {
+			scope = append(scope, depend.OldUnknown(table, name))
+		}
+		which.Scopes = append(which.Scopes, scope)
+	}
+	if len(which.Scopes) == 0 {
+		which.Scopes = [][]depend.Rows{{depend.InTable(table)}}
+	} else if !s.scopedByKey() {
+		for name := range deciding {
+			hints = append(hints, depend.Need{Role: depend.Decides, Table: table, Column: name})
+		}
+	}
+	return append(dependencies, which), hints
+}
+
+// textsOf returns the values that a condition compares a column with, if they can be compared outside the database.
+func textsOf(c column, values []sqlscan.Value) (texts []string, ok bool) {
+	for _, v := range values {
+		text, kind := colkey.InColumn(v.Arg, c.class() == dbschema.Integer)
+		if v.Origin != sqlscan.Given || kind == colkey.Other {
+			return nil, false
+		}
+		if kind != colkey.Null {
+			texts = append(texts, text)
+		}
+	}
+	return texts, true
+}
