@@ -8,7 +8,7 @@ PUBLIC := ratelimit blacklist middleware cacheaside
 RELEASE := af5111c
 RELEASE_DIR := $(CURDIR)/.bin/release-$(RELEASE)
 
-.PHONY: run drill test lab lint apidiff fuzz history bench bench-filter
+.PHONY: run drill test lab mysql lint apidiff fuzz history bench bench-filter
 
 run: # ARGS='-redis redis://127.0.0.1:6379'
 	go run ./example $(ARGS)
@@ -19,7 +19,12 @@ drill:
 test:
 	go test -race ./...
 
-lab: # PostgreSQL, MariaDB, faults of Redis, the last release, the page in Chromium
+mysql: .bin/mysql # for the lab, from conda-forge, since Debian has none
+
+.bin/mysql:
+	micromamba create -qy -p $(CURDIR)/$@ -c conda-forge mysql-server=8.4 || { rm -rf $@; exit 1; }
+
+lab: # PostgreSQL, MariaDB, MySQL, faults of Redis, the last release, the page in Chromium
 	go test $(LAB) -p 1 -timeout 30m ./...
 
 lint: $(LINT) apidiff

@@ -12,7 +12,7 @@ import (
 // SQLite returns a way to connect to a new database in a temporary file. Its
 // transactions are deferred, the default, under which a careless read before a write fails.
 func SQLite(t testing.TB) func() gorm.Dialector {
-	dsn := filepath.Join(t.TempDir(), "db") + "?_journal_mode=WAL&_busy_timeout=60000&_sync=OFF"
+	dsn := filepath.Join(t.TempDir(), "db") + "?_journal_mode=WAL&_busy_timeout=60000&_sync=OFF&_foreign_keys=1"
 	return func() gorm.Dialector { return sqlite.Open(dsn) }
 }
 

@@ -22,20 +22,23 @@ type Server struct {
 	cmd  *exec.Cmd
 }
 
-// Need returns the path of a program. Without it the test is skipped, or fails
-// if the environment has CI set.
+// Need returns the path of a program, or calls Missing.
 func Need(t testing.TB, program, debianPackage string) string {
 	t.Helper()
 	path, err := exec.LookPath(program)
-	if err == nil {
-		return path
+	if err != nil {
+		Missing(t, program+" is not on PATH: install it, on Debian with `apt-get install "+debianPackage+"`")
 	}
-	stop := t.Skipf
+	return path
+}
+
+// Missing skips a test that lacks a program, or fails it if the environment has CI set.
+func Missing(t testing.TB, advice string) {
+	t.Helper()
 	if os.Getenv("CI") != "" {
-		stop = t.Fatalf
+		t.Fatal(advice)
 	}
-	stop("%s is not on PATH: install it, on Debian with `apt-get install %s`", program, debianPackage)
-	return ""
+	t.Skip(advice)
 }
 
 // FreePort returns a loopback port that nothing listens on.

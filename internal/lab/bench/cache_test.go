@@ -140,7 +140,7 @@ func BenchmarkHotKeyAcrossTenExpiries(b *testing.B) {
 
 func BenchmarkWrite(b *testing.B) {
 	rdb := testutil.Client(b, testutil.Redis(b).Addr)
-	mariaDB, _ := servers.MariaDB(b)
+	mariaDB := servers.MariaDB(b)
 	for name, database := range map[string]cachetest.Database{"SQLite": testutil.SQLite, "PostgreSQL": servers.Postgres(b), "MariaDB": mariaDB} {
 		connect := database(b)
 		var handles [4]*gorm.DB

@@ -17,9 +17,12 @@ import (
 	"github.com/ginshield/ginshield/internal/lab/servers"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+	"github.com/ginshield/ginshield/internal/testutil/querytest"
 )
 
 type item = cachetest.Item
+
+const querySeeds = 10
 
 var check = cachetest.Check
 
@@ -27,6 +30,7 @@ func must[T any](v T, err error) T { return cachetest.Must(v, err) }
 
 func TestSQLite(t *testing.T) {
 	cachetest.Run(t, testutil.SQLite)
+	t.Run("Queries", func(t *testing.T) { querytest.Run(t, testutil.SQLite, querySeeds) })
 	t.Run("ConcurrentForms", func(t *testing.T) { testConcurrentForms(t, testutil.SQLite) })
 }
 
@@ -40,6 +44,7 @@ type server struct {
 
 func testServer(t *testing.T, s server) {
 	cachetest.Run(t, s.database)
+	t.Run("Queries", func(t *testing.T) { querytest.Run(t, s.database, querySeeds) })
 	t.Run("Phantom", func(t *testing.T) { testPhantom(t, s) })
 	t.Run("DroppedColumn", func(t *testing.T) { testDroppedColumn(t, s.database) })
 	t.Run("RenameRace", func(t *testing.T) { testRenameRace(t, s.database) })
@@ -70,13 +75,12 @@ func TestPostgres(t *testing.T) {
 	})
 }
 
-func TestMariaDB(t *testing.T) {
-	database, likeMySQL := servers.MariaDB(t)
+func TestMariaDB(t *testing.T) { testInnoDB(t, servers.MariaDB(t)) }
+
+func TestMySQL(t *testing.T) { testInnoDB(t, servers.MySQL(t)) }
+
+func testInnoDB(t *testing.T, database cachetest.Database) {
 	testServer(t, server{database, func(pool gorm.ConnPool) gorm.Dialector { return mysql.New(mysql.Config{Conn: pool}) }, innodbLocks})
-	t.Run("WithoutReturning", func(t *testing.T) {
-		cachetest.Run(t, likeMySQL)
-		t.Run("Deadlocks", func(t *testing.T) { testDeadlocks(t, likeMySQL) })
-	})
 	t.Run("Snapshot", func(t *testing.T) { testSnapshotIsNotFixedEarly(t, database) })
 	t.Run("MovedRows", func(t *testing.T) { testRowsThatLeaveTheirCondition(t, database) })
 	t.Run("Spellings", func(t *testing.T) {

@@ -158,7 +158,7 @@ func testDeadlocks(t *testing.T, database cachetest.Database) {
 // runs, and it is ours if it keeps coming while plain GORM has none.
 func testConcurrentForms(t *testing.T, database cachetest.Database) {
 	const transactions, moreRuns, chance = 96, 10, 8
-	for _, form := range cachetest.Forms {
+	for _, form := range cachetest.FormsOn(newShop(t, database, false)) {
 		t.Run(form.Name, func(t *testing.T) {
 			write := func(tx *gorm.DB, at turn) error {
 				id, fresh := 1+at.Int64N(workers), 1000*(at.worker+1)+at.n

@@ -91,7 +91,7 @@ func testSameLocks(t *testing.T, s server) {
 	}
 	withLocks := 0
 	for _, level := range []sql.IsolationLevel{sql.LevelReadCommitted, sql.LevelRepeatableRead, sql.LevelSerializable} {
-		for _, form := range slices.Concat(cachetest.Forms, missingForms) {
+		for _, form := range slices.Concat(cachetest.FormsOn(plain), missingForms) {
 			locks := compare(form, level)
 			// The server's plan, and the rows that it has yet to purge, vary from one
 			// moment to the next. A lock of ours would be there every time.
@@ -107,7 +107,7 @@ func testSameLocks(t *testing.T, s server) {
 			}
 		}
 	}
-	if withLocks < len(cachetest.Forms) {
+	if withLocks < len(cachetest.FormsOn(plain)) {
 		t.Errorf("locks were seen in only %d cases", withLocks)
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -66,28 +67,38 @@ func Postgres(t testing.TB) cachetest.Database {
 	return databases(t, "pgx", dsn+"postgres", func(name string) gorm.Dialector { return postgres.Open(dsn + name) })
 }
 
-// MariaDB starts MariaDB, without fsync. The second Database drives it without
-// RETURNING, as GORM drives MySQL.
-func MariaDB(t testing.TB) (returning, withoutReturning cachetest.Database) {
+// MariaDB starts MariaDB, without fsync.
+func MariaDB(t testing.TB) cachetest.Database {
 	addToPath(t, "/usr/sbin")
 	install, server := testutil.Need(t, "mariadb-install-db", "mariadb-server"), testutil.Need(t, "mariadbd", "mariadb-server")
-	dir, port := t.TempDir(), testutil.FreePort(t)
-	common := []string{"--no-defaults", "--datadir=" + dir, "--innodb-log-file-size=16M", "--innodb-flush-log-at-trx-commit=0", "--innodb-file-per-table=0", "--debug-no-sync"}
+	options := append(innoDBOptions(t), "--innodb-log-file-size=16M", "--debug-no-sync")
+	run(t, slices.Concat([]string{install}, options, []string{"--skip-test-db"})...)
+	return startInnoDB(t, slices.Concat([]string{server}, options, []string{"--skip-grant-tables"}))
+}
+
+// MySQL starts MySQL, without fsync. Debian has none, so it is the one that "make mysql" installs.
+func MySQL(t testing.TB) cachetest.Database {
+	server := filepath.Join(testutil.ModuleDir(t), ".bin", "mysql", "bin", "mysqld")
+	if _, err := os.Stat(server); err != nil {
+		testutil.Missing(t, "MySQL is not installed: run `make mysql`")
+	}
+	command := slices.Concat([]string{server}, innoDBOptions(t), []string{"--skip-log-bin", "--mysqlx=0", "--innodb-doublewrite=0", "--performance-schema=0"})
+	run(t, append(command, "--initialize-insecure")...)
+	return startInnoDB(t, command)
+}
+
+func innoDBOptions(t testing.TB) []string {
+	options := []string{"--no-defaults", "--datadir=" + t.TempDir(), "--innodb-flush-log-at-trx-commit=0", "--innodb-file-per-table=0"}
 	if os.Geteuid() == 0 {
-		common = append(common, "--user=root")
+		options = append(options, "--user=root")
 	}
-	run(t, append(append([]string{install}, common...), "--skip-test-db")...)
-	testutil.Start(t, port, append(append([]string{server}, common...),
-		"--bind-address=127.0.0.1", "--port="+port, "--socket=s", "--skip-grant-tables", "--character-set-server=utf8mb4", "--max-connections=300",
-		"--innodb-status-output-locks")...)
+	return options
+}
+
+func startInnoDB(t testing.TB, command []string) cachetest.Database {
+	port := testutil.FreePort(t)
+	testutil.Start(t, port, append(command,
+		"--bind-address=127.0.0.1", "--port="+port, "--socket=s", "--character-set-server=utf8mb4", "--max-connections=300", "--innodb-status-output-locks=1")...)
 	dsn := "root@tcp(127.0.0.1:" + port + ")/"
-	returning = databases(t, "mysql", dsn, func(name string) gorm.Dialector { return mysql.Open(dsn + name + "?parseTime=true") })
-	return returning, func(t testing.TB) func() gorm.Dialector {
-		connect := returning(t)
-		return func() gorm.Dialector {
-			dialector := connect().(*mysql.Dialector)
-			dialector.DisableWithReturning = true
-			return dialector
-		}
-	}
+	return databases(t, "mysql", dsn, func(name string) gorm.Dialector { return mysql.Open(dsn + name + "?parseTime=true") })
 }

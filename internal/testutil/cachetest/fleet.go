@@ -1,5 +1,5 @@
 // Package cachetest is the part of the cache's tests that runs on every
-// database: on SQLite from cacheaside, on PostgreSQL and MariaDB from the lab.
+// database: on SQLite from cacheaside, and on the servers from the lab.
 package cachetest
 
 import (
@@ -108,7 +108,7 @@ func NewInstance(t testing.TB, db *gorm.DB, rdb redis.UniversalClient, opts cach
 	policy := cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour, Bloom: cacheaside.Bloom{Keys: 100_000}}
 	in.ByID = Must(cacheaside.ByID[Item, int64](in.Cache, policy))
 	in.BySKU = Must(cacheaside.ByColumn[Item, string](in.Cache, "sku", policy))
-	policy.DependsOn, policy.Bloom.Column = []any{&Tag{}}, "category"
+	policy.Bloom.Column = "category"
 	in.Shelf = Must(cacheaside.Query(in.Cache, "shelf", shelf, policy))
 	Ready(t, in.Cache)
 	return in

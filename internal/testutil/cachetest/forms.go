@@ -3,6 +3,8 @@ package cachetest
 import (
 	"context"
 	"errors"
+	"slices"
+	"strings"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
@@ -23,10 +25,27 @@ type Width int
 
 // The widths.
 const (
-	Exact       Width = iota
-	WideOnMySQL       // which cannot tell the rows without a lock of ours
+	Exact                Width = iota
+	WideWithoutReturning       // on MySQL, but not on MariaDB
+	WideOnMySQL                // and on MariaDB, which cannot tell the rows without a lock of ours
 	Wide
 )
+
+// IsMySQL tells MySQL itself from MariaDB, which has the same driver.
+func IsMySQL(db *gorm.DB) bool {
+	var version string
+	return db.Name() == "mysql" && db.Raw("SELECT version()").Scan(&version).Error == nil && !strings.Contains(version, "MariaDB")
+}
+
+func (w Width) exactOn(db *gorm.DB) bool {
+	return w == Exact || w == WideOnMySQL && db.Name() != "mysql" || w == WideWithoutReturning && !IsMySQL(db)
+}
+
+// FormsOn returns the forms that a database has. MySQL has no RETURNING.
+func FormsOn(db *gorm.DB) []Form {
+	lacksReturning := IsMySQL(db)
+	return slices.DeleteFunc(slices.Clone(forms), func(f Form) bool { return lacksReturning && strings.Contains(f.Name, "returning") })
+}
 
 // Form is one way to write through GORM.
 type Form struct {
@@ -59,8 +78,7 @@ func onSKU(columns ...string) clause.OnConflict {
 	return clause.OnConflict{Columns: []clause.Column{{Name: "sku"}}, DoUpdates: clause.AssignmentColumns(columns)}
 }
 
-// Forms lists the write forms.
-var Forms = []Form{
+var forms = []Form{
 	{"create", Exact, func(db *gorm.DB, a Args) error { return db.Create(new(a.fresh())).Error }},
 	{"create with id", Exact, func(db *gorm.DB, a Args) error {
 		return db.Create(&Item{ID: a.NewID, SKU: a.NewSKU, Category: a.Category}).Error
@@ -196,7 +214,7 @@ var Forms = []Form{
 	{"rename by condition", WideOnMySQL, func(db *gorm.DB, a Args) error {
 		return items(db).Where("stock = ?", a.ID).Update("sku", concat(db, "sku", "x")).Error
 	}},
-	{"hard delete by condition", Exact, func(db *gorm.DB, _ Args) error {
+	{"hard delete by condition", WideWithoutReturning, func(db *gorm.DB, _ Args) error {
 		return db.Unscoped().Where("stock < ?", 3).Delete(&Item{}).Error
 	}},
 	{"raw update through First", Exact, func(db *gorm.DB, a Args) error {

@@ -42,7 +42,7 @@ var FormArgs = Args{ID: 1, Other: 2, NewID: 501, SKU: SKU(2), NewSKU: SKU(20), C
 // testForms runs each form from a worker that has no lookups, against filled
 // caches and built filters, and again without ginshield on a twin database.
 func testForms(t *testing.T, database Database) {
-	for _, form := range Forms {
+	for _, form := range FormsOn(testutil.Connect(t, database(t)(), gorm.Config{})) {
 		t.Run(form.Name, func(t *testing.T) {
 			f := NewFleet(t, database, suiteRows, gorm.Config{})
 			reader, worker := f.Instances[0], testutil.Connect(t, f.Connect(), gorm.Config{})
@@ -57,7 +57,7 @@ func testForms(t *testing.T, database Database) {
 
 			Check(t, errors.Join(form.Write(worker, FormArgs), form.Write(twin, FormArgs)))
 
-			if form.Wide == Exact || form.Wide == WideOnMySQL && worker.Name() != "mysql" {
+			if form.Wide.exactOn(f.Truth) {
 				checkStillCached(t, reader, suiteRows)
 			}
 			Check(t, f.Compare(universe))
@@ -189,8 +189,9 @@ func testProperty(t *testing.T, database Database) {
 	succeeded := 0
 	rapid.Check(t, func(r *rapid.T) {
 		f := NewFleet(t, database, suiteRows, gorm.Config{}, gorm.Config{PrepareStmt: true, SkipDefaultTransaction: true})
+		forms := FormsOn(f.Truth)
 		write := func(db *gorm.DB) error {
-			form := Forms[rapid.Uint32().Draw(r, "form")*2654435761>>8%uint32(len(Forms))]
+			form := forms[rapid.Uint32().Draw(r, "form")*2654435761>>8%uint32(len(forms))]
 			r.Log(form.Name)
 			err := form.Write(db, Args{
 				ID: id.Draw(r, "id"), Other: id.Draw(r, "other"), NewID: 500 + id.Draw(r, "new id"), SKU: sku.Draw(r, "sku"), NewSKU: sku.Draw(r, "new sku"),
