@@ -132,7 +132,11 @@ func (s *ChangeSet) Changed(w Write, c cluster.Column, values ...string) {
 		}
 	}
 	if c.Scoping {
-		s.publish(w, depend.Among(w.Table.Name, c.Name, values)...)
+		rows := depend.Among(w.Table.Name, c.Name, values)
+		for i := 0; c.Primary && c.Integer && i < len(values); i++ {
+			rows = append(rows, depend.Around(w.Table.Name, c.Name, values[i])...)
+		}
+		s.publish(w, rows...)
 	}
 }
 

@@ -180,9 +180,20 @@ func (p *plan) findKeys(b *sqlscan.Block) {
 			s.key = p.inResult(b, column{s, s.schema.Primary})
 		}
 		if s.key != nil {
-			s.key.optional = s.Left
+			s.key.optional, s.paged = s.Left, p.isPaged(s)
 		}
 	}
+}
+
+// isPaged recognises a page after an offset, or after a key.
+func (p *plan) isPaged(s *source) bool {
+	b, key := s.block, column{s, s.schema.Primary}
+	isKey := func(ref sqlscan.Ref) bool { c, ok := p.certain(b, ref); return ok && c == key }
+	shadowsKey := func(out sqlscan.Output) bool {
+		return b.SortedBy.Qualifier == "" && out.Name == b.SortedBy.Name && !(out.Plain && isKey(out.Refs[0]))
+	}
+	return !s.Left && key.class() == dbschema.Integer && isKey(b.SortedBy) && !slices.ContainsFunc(b.Outputs, shadowsKey) &&
+		(b.Offset || slices.ContainsFunc(b.Where.Refs, isKey))
 }
 
 // pointerTo returns the column by which a source is attached, if it is.

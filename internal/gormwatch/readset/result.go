@@ -3,6 +3,7 @@ package readset
 import (
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 
@@ -18,8 +19,10 @@ type resultColumn struct {
 	// optional is true if NULL means that there is no row. Otherwise it is a row without a key, which SQLite allows.
 	optional bool
 
-	mu    sync.Mutex      // guards texts
+	mu    sync.Mutex      // guards the fields below
 	texts map[string]bool // nil unless the values so far are all known
+	rows  int64
+	last  string
 }
 
 // find returns the column's place among those of the result, or -1 unless just one has its name.
@@ -39,6 +42,7 @@ func (c *resultColumn) find(names []string) int {
 func (c *resultColumn) add(text string, kind colkey.Kind) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.rows, c.last = c.rows+1, text
 	switch {
 	case c.texts == nil, kind == colkey.Null && c.optional:
 	case kind == colkey.Null, kind == colkey.Other, len(c.texts) == maxKeys:
@@ -46,6 +50,14 @@ func (c *resultColumn) add(text string, kind colkey.Kind) {
 	default:
 		c.texts[text] = true
 	}
+}
+
+// lastOf returns the last value, if it is a natural number and ends a full page of this size.
+func (c *resultColumn) lastOf(size int64) (last uint64, ok bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	last, err := strconv.ParseUint(c.last, 10, 64)
+	return last, err == nil && c.rows == size
 }
 
 // values returns those that the loader has read, if they are known. C may be nil.

@@ -32,6 +32,9 @@ type source struct {
 	// attached is true if it is left-joined by its primary key, and only adds columns to
 	// rows that are returned in any case. Its key is then the column that points to it.
 	attached bool
+	// paged is true if the query is a later page of a list that is sorted by this source's
+	// integer key. A list may have many of those, which an insert at its end leaves alone.
+	paged bool
 }
 
 // column is one of a source's.
@@ -89,7 +92,8 @@ func (s *source) needs() (needs []depend.Need) {
 	for _, name := range s.scopeColumns() {
 		needs = append(needs, s.valuesOf(name))
 	}
-	if s.key != nil {
+	// Writers also find a row's other values by its primary key.
+	if s.schema.Primary != "" && (s.key != nil || len(needs) > 0) {
 		needs = append(needs, s.valuesOf(s.schema.Primary))
 	}
 	return needs
@@ -104,7 +108,6 @@ func (s *source) dependencies() (dependencies []depend.Dependency, hints []depen
 		return []depend.Dependency{depend.On(s.aspects(s.read), depend.AmongOrUnknown(table, primary, keys)...)}, nil
 	}
 
-	// What the returned rows hold.
 	deciding := s.read
 	if known {
 		deciding = s.deciding
@@ -113,24 +116,38 @@ func (s *source) dependencies() (dependencies []depend.Dependency, hints []depen
 		}
 	}
 
-	// Which rows are returned. One that leaves the scope is covered above if it was among them.
-	// If not, it matters only where it was counted, skipped, or joined in place of NULLs.
-	which := depend.Dependency{Aspects: s.aspects(deciding)}
-	for _, name := range s.scopeColumns() {
-		scope := append(depend.Among(table, name, s.scopes[name]), depend.NewUnknown(table, name))
-		if !known || s.block.Offset || s.Left {
-			scope = append(scope, depend.OldUnknown(table, name))
-		}
-		which.Scopes = append(which.Scopes, scope)
-	}
-	if len(which.Scopes) == 0 {
-		which.Scopes = [][]depend.Rows{{depend.InTable(table)}}
-	} else if !s.scopedByKey() {
+	which := depend.Dependency{Aspects: s.aspects(deciding), Scopes: s.rowsThatMatter(known)}
+	if len(s.scopes) > 0 && !s.scopedByKey() {
 		for name := range deciding {
 			hints = append(hints, depend.Need{Role: depend.Decides, Table: table, Column: name})
 		}
 	}
 	return append(dependencies, which), hints
+}
+
+// rowsThatMatter returns the scopes that hold every row which can decide what is returned.
+func (s *source) rowsThatMatter(keysKnown bool) (scopes [][]depend.Rows) {
+	add := func(column string, rows []depend.Rows) {
+		rows = append(rows, depend.NewUnknown(s.Name, column))
+		// A row that leaves is noticed by its key if it was returned. If not, it matters
+		// only where it was counted, skipped, or joined in place of NULLs.
+		if !keysKnown || s.block.Offset || s.Left {
+			rows = append(rows, depend.OldUnknown(s.Name, column))
+		}
+		scopes = append(scopes, rows)
+	}
+	for _, name := range s.scopeColumns() {
+		add(name, depend.Among(s.Name, name, s.scopes[name]))
+	}
+	if len(scopes) == 0 {
+		scopes = [][]depend.Rows{{depend.InTable(s.Name)}}
+	}
+	if s.paged && keysKnown {
+		if last, full := s.key.lastOf(s.block.Limit); full {
+			add(s.schema.Primary, depend.UpTo(s.Name, s.schema.Primary, last, s.block.Descending))
+		}
+	}
+	return scopes
 }
 
 // textsOf returns the values that a condition compares a column with, if they can be compared outside the database.

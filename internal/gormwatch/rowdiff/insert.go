@@ -55,7 +55,9 @@ func (d *Diff) recordInsert(o *Outcome, n count) {
 	known := d.allInserted()
 	var open []cluster.Column
 	for _, c := range d.table.Columns {
-		if known[c.Name].open > 0 && o != nil {
+		if _, returned := d.new.texts(c); returned {
+			known[c.Name] = insertion{values: d.new[c.Name]}
+		} else if known[c.Name].open > 0 && o != nil {
 			known[c.Name] = d.withReturned(c, known[c.Name], o, n)
 		}
 		texts, _ := textsOf(known[c.Name].values) // only values that have a text are known

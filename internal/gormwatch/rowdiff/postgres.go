@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"slices"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 // postgresNotSerializable makes a select read nothing in a serializable
@@ -58,4 +60,12 @@ func (tx Tx) postgresAccepts(ctx context.Context, query string, args []any) (boo
 		var state interface{ SQLState() string }
 		return !errors.As(err, &state) || !slices.Contains([]string{lockTimeout, cancelled, deadlock}, state.SQLState())
 	})
+}
+
+// postgresMayHideRows reports whether row-level security may apply to a table, or behind
+// a view. An insert with RETURNING fails there if the new row may not be selected. The
+// answer holds only under the table's lock, and so it is not remembered.
+func (tx Tx) postgresMayHideRows(plain *sqlscan.Plain) bool {
+	rows, _ := tx.try("SELECT 1 FROM pg_class WHERE oid = to_regclass($1) AND relkind IN ('r', 'p') AND NOT row_security_active(oid)", plain.TableSQL)
+	return len(rows) == 0
 }

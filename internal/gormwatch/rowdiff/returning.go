@@ -27,9 +27,15 @@ func (d *Diff) Exec(ctx context.Context, conn gorm.ConnPool, query string, args 
 }
 
 func (d *Diff) wantsReturning() bool {
+	if d.plain.Returns || len(d.old) > 0 || !d.NeedsRows() {
+		return false
+	}
+	if d.plain.Verb == sqlscan.Insert && d.dialect == sqlscan.Postgres { // which has no last insert id
+		return !d.tx.describe(d.plain).redirects && len(d.insertedRows(d.allInserted(), nil, count{})) == 0
+	}
 	// Under row-level security, a statement that reads a column is confined to the
 	// rows that it may select. One that read none would be confined by our clause.
-	if d.inserts() || d.plain.Returns || len(d.old) > 0 || len(d.plain.Where.Columns()) == 0 || !d.NeedsRows() {
+	if len(d.plain.Where.Columns()) == 0 {
 		return false
 	}
 	switch d.dialect {
@@ -48,6 +54,9 @@ func (d *Diff) execReturning(ctx context.Context, conn gorm.ConnPool, args []any
 	if d.dialect == sqlscan.Postgres {
 		if accepted, err := d.tx.postgresAccepts(ctx, query, args); !accepted {
 			return nil, err != nil, err
+		}
+		if d.inserts() && d.tx.postgresMayHideRows(d.plain) {
+			return nil, false, nil
 		}
 	}
 	rows, err := conn.QueryContext(ctx, query, args...)

@@ -17,7 +17,7 @@
 //     rows that it changed. It gives every value that the statement kept or
 //     wrote. See readback.go.
 //   - A RETURNING clause on the statement itself gives deleted rows, and on
-//     PostgreSQL overwritten values. See returning.go.
+//     PostgreSQL overwritten values and generated ids. See returning.go.
 //   - A read beforehand is used only under the very lock that the statement
 //     takes first: SQLite's write lock, or one row by a unique key on MySQL. See
 //     before.go.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -18,7 +19,11 @@ type Block struct {
 	// Direct is true if each row of the query's result is made of one row of each
 	// source. It is false for a nested block, and with aggregates, DISTINCT or UNION.
 	Direct bool
-	Offset bool // some rows may be skipped
+	Offset bool  // some rows may be skipped
+	Limit  int64 // 0 if there is none, or it is computed
+	// SortedBy is the first term of ORDER BY, if that is a name.
+	SortedBy   Ref
+	Descending bool
 }
 
 // Source is one item of a FROM clause.
@@ -142,6 +147,13 @@ func (p *selectParser) order(b *Block, ts tokens) {
 	limit := ts.find("limit")
 	b.Offset = b.Offset || ts[limit:].has(",")
 	b.Direct = b.Direct && !ts.has("group", "having")
+	b.Limit = p.limit(ts[min(limit+1, len(ts)):])
+	if terms, ok := ts[:limit].cut("order", "by"); ok {
+		name, rest, _ := terms[:terms.find(",")].ref()
+		if len(rest) == 0 || len(rest) == 1 && rest[0].is("asc", "desc") {
+			b.SortedBy, b.Descending = name, rest.at(0).is("desc")
+		}
+	}
 	for i, t := range ts[:limit] {
 		if t.depth != ts[0].depth || !t.is("by", ",") {
 			continue
@@ -150,6 +162,15 @@ func (p *selectParser) order(b *Block, ts tokens) {
 		term := slices.DeleteFunc(slices.Clone(ts[i+1:]), func(t token) bool { return t.is("(", "+") })
 		b.Direct = b.Direct && term.at(0).kind != number && term.at(0).kind != param
 	}
+}
+
+// limit reads "count", "count OFFSET skip" or "skip, count".
+func (p *selectParser) limit(ts tokens) int64 {
+	if comma := ts.find(","); comma < len(ts) {
+		ts = ts[comma+1:]
+	}
+	count, _ := strconv.ParseInt(fmt.Sprint(p.value(ts[:ts.find("offset")]).Arg), 10, 64)
+	return count
 }
 
 // joinWords end a source, or its ON clause.

@@ -80,11 +80,13 @@ func TestMariaDB(t *testing.T) { testInnoDB(t, servers.MariaDB(t)) }
 func TestMySQL(t *testing.T) { testInnoDB(t, servers.MySQL(t)) }
 
 func testInnoDB(t *testing.T, database cachetest.Database) {
+	const ignoreTrailingSpaces = "ALTER TABLE items CONVERT TO CHARACTER SET utf8mb4 COLLATE utf8mb4_general_ci" // MariaDB's default
 	testServer(t, server{database, func(pool gorm.ConnPool) gorm.Dialector { return mysql.New(mysql.Config{Conn: pool}) }, innodbLocks})
 	t.Run("Snapshot", func(t *testing.T) { testSnapshotIsNotFixedEarly(t, database) })
 	t.Run("MovedRows", func(t *testing.T) { testRowsThatLeaveTheirCondition(t, database) })
 	t.Run("Spellings", func(t *testing.T) {
 		f := cachetest.NewFleet(t, database, 3, gorm.Config{})
+		check(t, f.Truth.Exec(ignoreTrailingSpaces).Error)
 		bySKU := f.Instances[0].BySKU
 		if got := must(bySKU.GetMany(t.Context(), []string{"P1", "p1 ", "P2", "p3", "P4"})); len(got) != 4 || got["p1 "].ID != 1 || got["P2"].ID != 2 {
 			t.Errorf("got %v", got)
@@ -100,6 +102,7 @@ func testInnoDB(t *testing.T, database cachetest.Database) {
 	})
 	t.Run("Collation", func(t *testing.T) {
 		f := cachetest.NewFleet(t, database, 1, gorm.Config{})
+		check(t, f.Truth.Exec(ignoreTrailingSpaces).Error)
 		in := f.Instances[0]
 		found := func() int { return len(must(in.BySKU.GetMany(t.Context(), []string{"CAFE", "cafe ", "cafes"}))) }
 		before := found()

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
@@ -160,8 +161,10 @@ func testConcurrentForms(t *testing.T, database cachetest.Database) {
 	const transactions, moreRuns, chance = 96, 10, 8
 	for _, form := range cachetest.FormsOn(newShop(t, database, false)) {
 		t.Run(form.Name, func(t *testing.T) {
+			var hold time.Duration
 			write := func(tx *gorm.DB, at turn) error {
 				id, fresh := 1+at.Int64N(workers), 1000*(at.worker+1)+at.n
+				defer time.Sleep(hold)
 				return form.Write(tx, cachetest.Args{
 					ID: id, Other: 1 + at.Int64N(workers), NewID: fresh, SKU: cachetest.SKU(id), NewSKU: cachetest.SKU(fresh), Category: "c1", N: at.Int64N(5),
 				})
@@ -172,6 +175,7 @@ func testConcurrentForms(t *testing.T, database cachetest.Database) {
 			}
 			plain, ours := run(false), run(true)
 			for runs := 0; plain == 0 && ours > 0 && runs < moreRuns; runs++ {
+				hold = time.Millisecond // so that the plugin's own moment before a commit makes no difference
 				plain, ours = plain+run(false), ours+run(true)
 			}
 			if plain == 0 && ours > chance {

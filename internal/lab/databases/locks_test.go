@@ -183,7 +183,7 @@ func testWriterWithFewRights(t *testing.T, database cachetest.Database) {
 	check(t, f.Truth.Exec(`CREATE ROLE blind; GRANT ALL ON items, items_id_seq TO blind; ALTER TABLE items ENABLE ROW LEVEL SECURITY;
 		CREATE POLICY u ON items FOR UPDATE USING (true); CREATE POLICY i ON items FOR INSERT WITH CHECK (true)`).Error)
 	as("blind", map[string]int64{"UPDATE items SET category = 'c2' WHERE 1 = 1": 4})
-	as("blind", map[string]int64{"INSERT INTO items (sku) VALUES ('new')": 1})
+	as("blind", map[string]int64{"INSERT INTO items (sku) VALUES ('new')": 1, "INSERT INTO items (sku) VALUES (lower('NEWER'))": 1})
 }
 
 func testSnapshotIsNotFixedEarly(t *testing.T, database cachetest.Database) {

@@ -20,16 +20,16 @@ import (
 func testRenameRace(t *testing.T, database cachetest.Database) {
 	f := cachetest.NewFleet(t, database, 3, gorm.Config{})
 	db, keys := f.Instances[0].DB, cachetest.Keys{SKUs: []string{"p1", "first", "second"}}
-	waiters := "SELECT count(*) FROM pg_locks WHERE NOT granted"
+	waiters := "SELECT 'waits', count(*) FROM pg_locks WHERE NOT granted"
 	if db.Name() == "mysql" {
-		waiters = "SELECT variable_value FROM information_schema.global_status WHERE variable_name = 'innodb_row_lock_current_waits'"
+		waiters = "SHOW GLOBAL STATUS LIKE 'innodb_row_lock_current_waits'"
 	}
 	first, second, renamed := db.Begin(), db.Begin(), make(chan error)
 	check(t, first.Model(&item{ID: 1}).Update("sku", "first").Error)
 	go func() { renamed <- second.Model(&item{ID: 1}).Update("sku", "second").Error }()
 	testutil.Eventually(t, "the second rename waits", func() bool {
 		var n int
-		check(t, f.Truth.Raw(waiters).Scan(&n).Error)
+		check(t, f.Truth.Raw(waiters).Row().Scan(new(string), &n))
 		return n > 0
 	})
 	check(t, errors.Join(first.Commit().Error, <-renamed, f.Compare(keys)))
@@ -55,7 +55,7 @@ func testRowsThatLeaveTheirCondition(t *testing.T, database cachetest.Database) 
 			"UPDATE items SET stock = 1 WHERE seen < '2001-01-01' AND id < 3",
 		},
 		"by a generated column": {
-			"ALTER TABLE items ADD low bool AS (stock <> 1 OR id = 1)",
+			"ALTER TABLE items ADD low bool AS (stock <> 1 OR sku = 'p1')",
 			"UPDATE items SET stock = 1 WHERE low AND id < 3",
 		},
 		"by a column named like a keyword": {

@@ -31,7 +31,7 @@ var tables = map[string]table{
 }
 
 // mostIDs bounds the ids that the generator names.
-var mostIDs = map[string]int64{"brands": 4, "authors": 4, "tags": 4, "products": 12, "reviews": 20, "votes": 20}
+var mostIDs = map[string]int64{"brands": 4, "authors": 4, "tags": 4, "products": 12, "reviews": 40, "votes": 20}
 
 func (g generator) table() table {
 	return tables[oneOf(g, "products", "products", "products", "reviews", "reviews", "reviews", "brands", "authors", "tags", "votes")]
@@ -131,7 +131,7 @@ func (g generator) linkedTable() table {
 
 // ending returns an order that leaves nothing to chance, and perhaps a limit and an offset.
 func (g generator) ending(t table, keys string) string {
-	first := oneOf(g, "", "", "a."+g.column(t)+", ", "a."+g.column(t)+" DESC, ", "a.id DESC, ")
+	first := oneOf(g, "", "", "a."+g.column(t)+", ", "a."+g.column(t)+" DESC, ", "a.id DESC, ", "a.id DESC, ")
 	return "ORDER BY " + first + keys + oneOf(g, "", " LIMIT 2", " LIMIT 3", " LIMIT 2 OFFSET 1", " LIMIT 1 OFFSET 2")
 }
 

@@ -73,6 +73,21 @@ var precision = map[string]struct {
 		[]string{"UPDATE products SET stock = 0 WHERE id = 45", "UPDATE products SET category = 'x' WHERE id = 45"},
 		[]string{newProduct, "DELETE FROM products WHERE id = 2", "UPDATE products SET stock = 0 WHERE id = 3"},
 	},
+	"a later page": {
+		Finding[[]Product](func(tx *gorm.DB) *gorm.DB { return tx.Order("id").Offset(10).Limit(10) }),
+		[]string{newProduct, "DELETE FROM products WHERE id = 45", "UPDATE products SET stock = 0 WHERE id = 3"},
+		[]string{"DELETE FROM products WHERE id = 2", "INSERT INTO products (id) VALUES (2)", "UPDATE products SET id = -1 WHERE id = 50"},
+	},
+	"the last page": {
+		Finding[[]Product](func(tx *gorm.DB) *gorm.DB { return tx.Order("id").Offset(55).Limit(10) }),
+		[]string{"UPDATE products SET stock = 0 WHERE id = 3"},
+		[]string{"INSERT INTO products (id) VALUES (5000)"},
+	},
+	"the page before a key": {
+		Finding[[]Product](func(tx *gorm.DB) *gorm.DB { return tx.Where("id < ?", 5000).Order("id DESC").Limit(10) }),
+		[]string{"DELETE FROM products WHERE id = 2"},
+		[]string{"INSERT INTO products (id) VALUES (4000)", "DELETE FROM products WHERE id = 52"},
+	},
 	"some columns": {
 		Finding[[]Product](func(tx *gorm.DB) *gorm.DB { return tx.Select("id", "name").Where("category = ?", "lamps").Order("id") }),
 		[]string{"UPDATE products SET stock = 0 WHERE id = 7"},
