@@ -15,16 +15,6 @@ import (
 	"gorm.io/gorm/logger"
 )
 
-// Product is the shop's one model.
-type Product struct {
-	ID       int64  `json:"id"`
-	SKU      string `json:"sku" gorm:"uniqueIndex;not null"`
-	Name     string `json:"name"`
-	Category string `json:"category" gorm:"index"`
-	Price    int64  `json:"price"`
-	Stock    int64  `json:"stock"`
-}
-
 // installation has one row, which tells this database from any other.
 type installation struct {
 	ID string
@@ -43,7 +33,7 @@ type Database struct {
 // OpenDatabase opens or creates the file. Delay is added to each product query.
 func OpenDatabase(file string, delay time.Duration) (*Database, error) {
 	// Several processes may share the file: writers queue, and never block readers.
-	dsn := "file:" + (&url.URL{Path: file}).EscapedPath() + "?_journal_mode=WAL&_busy_timeout=30000&_txlock=immediate"
+	dsn := "file:" + (&url.URL{Path: file}).EscapedPath() + "?_journal_mode=WAL&_busy_timeout=30000&_txlock=immediate&_foreign_keys=1"
 	config := func() *gorm.Config { return &gorm.Config{Logger: logger.Discard, TranslateError: true} }
 	db, err := gorm.Open(sqlite.Open(dsn), config())
 	// SQLite does not queue the switch to WAL, so processes that start together take turns here.
@@ -73,7 +63,7 @@ func (d *Database) limitConnections() error {
 func (d *Database) migrate() error {
 	return d.Transaction(func(tx *gorm.DB) error {
 		var this installation
-		if err := tx.AutoMigrate(&Product{}, &this); err != nil {
+		if err := tx.AutoMigrate(&Brand{}, &Details{}, &Review{}, &this); err != nil {
 			return err
 		}
 		err := tx.Attrs(installation{ID: rand.Text()[:12]}).FirstOrCreate(&this).Error
@@ -98,9 +88,19 @@ func (d *Database) Seed(ctx context.Context, n int) error {
 				Category: categories[i%len(categories)], Price: 100 + id*37%9900, Stock: 100,
 			}
 		}
-		return tx.CreateInBatches(products, 500).Error
+		return errors.Join(tx.CreateInBatches(products, 500).Error, tx.Exec(seedSQL).Error)
 	})
 }
+
+// seedSQL gives every product a brand, and the first 2,000 two tags and three reviews each.
+const seedSQL = `
+	INSERT OR IGNORE INTO brands (id, name) SELECT id, 'Brand ' || id FROM products WHERE id <= 50;
+	INSERT OR IGNORE INTO tags (id, name) SELECT id, 'Tag ' || id FROM products WHERE id <= 20;
+	INSERT OR IGNORE INTO authors (id, name) SELECT id, 'User ' || id FROM products WHERE id <= 500;
+	UPDATE products SET brand_id = 1 + (id - 1) % 50;
+	INSERT OR IGNORE INTO product_tags (product_id, tag_id) SELECT p.id, t.id FROM products p, tags t WHERE p.id <= 2000 AND (p.id - t.id) % 10 = 0;
+	INSERT INTO reviews (product_id, author_id, text)
+		SELECT p.id, a.id, 'A review of ' || p.name FROM products p, authors a WHERE p.id <= 2000 AND (p.id - a.id) % 167 = 0`
 
 func (d *Database) countQueries(delay time.Duration) error {
 	count := func(tx *gorm.DB, change int64) bool {

@@ -22,7 +22,7 @@ func respond[T any](c *gin.Context, status int, value T, err error) {
 
 func failWith(c *gin.Context, err error) {
 	switch {
-	case errors.Is(err, gorm.ErrRecordNotFound):
+	case errors.Is(err, gorm.ErrRecordNotFound), errors.Is(err, gorm.ErrForeignKeyViolated):
 		fail(c, http.StatusNotFound, "there is no such product")
 	case errors.Is(err, gorm.ErrDuplicatedKey):
 		fail(c, http.StatusConflict, "another product has that sku or id")

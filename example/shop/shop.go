@@ -14,7 +14,6 @@ import (
 
 	"github.com/gin-gonic/gin"
 	"github.com/redis/go-redis/v9"
-	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/blacklist"
 	"github.com/ginshield/ginshield/cacheaside"
@@ -45,8 +44,13 @@ type Shop struct {
 	Cache  *cacheaside.Cache
 	ByID   *cacheaside.Lookup[Product, int64]
 
-	bySKU    *cacheaside.Lookup[Product, string]
-	shelves  *cacheaside.Lookup[[]Product, string]
+	bySKU       *cacheaside.Lookup[Product, string]
+	shelves     *cacheaside.Lookup[[]Product, string]
+	details     *cacheaside.Lookup[Details, int64]
+	reviews     *cacheaside.Lookup[[]Review, int64]
+	reviewCount *cacheaside.Lookup[int64, int64]
+	catalog     *cacheaside.Lookup[[]Product, int]
+
 	metrics  *metrics
 	requests atomic.Int64
 	ready    atomic.Bool
@@ -122,15 +126,14 @@ func (s *Shop) declareLookups(cfg Config) (err error) {
 	if s.bySKU, err = cacheaside.ByColumn[Product, string](s.Cache, "sku", policy); err != nil {
 		return err
 	}
-	s.shelves, err = cacheaside.Query(s.Cache, "shelf", func(tx *gorm.DB, category string) ([]Product, error) {
-		shelf := []Product{}
-		if category != "" {
-			tx = tx.Where("category = ?", category)
-		}
-		err := tx.Order("id DESC").Limit(100).Find(&shelf).Error
-		return shelf, err
-	}, cacheaside.Policy{TTL: time.Minute})
-	return err
+	var errs [5]error
+	policy = cacheaside.Policy{TTL: cfg.TTL}
+	s.details, errs[0] = cacheaside.Query(s.Cache, "details", LoadDetails, policy)
+	s.reviews, errs[1] = cacheaside.Query(s.Cache, "reviews", LoadReviews, policy)
+	s.reviewCount, errs[2] = cacheaside.Query(s.Cache, "review-count", LoadReviewCount, policy)
+	s.shelves, errs[3] = cacheaside.Query(s.Cache, "shelf", LoadShelf, policy)
+	s.catalog, errs[4] = cacheaside.Query(s.Cache, "catalog", LoadCatalog, policy)
+	return errors.Join(errs[:]...)
 }
 
 func (s *Shop) route(cfg Config) {
@@ -152,8 +155,14 @@ func (s *Shop) route(cfg Config) {
 	public.GET("/products", s.listProducts)
 	public.GET("/products/:id", s.getProduct)
 	public.GET("/products/sku/:sku", s.getProductBySKU)
+	public.GET("/products/:id/details", aboutProduct(s, s.details))
+	public.GET("/products/:id/reviews", aboutProduct(s, s.reviews))
+	public.GET("/products/:id/reviews/count", aboutProduct(s, s.reviewCount))
+	public.GET("/catalog", s.getCatalog)
 	public.POST("/products/:id/buy", requireUser, s.buyProduct)
+	public.POST("/products/:id/reviews", requireUser, s.createReview)
 	public.GET("/me", requireUser, me)
+	public.PATCH("/me", requireUser, s.renameAuthor)
 	public.POST("/products", admin, s.createProduct)
 	public.PATCH("/products/:id", admin, s.updateProduct)
 	public.DELETE("/products/:id", admin, s.deleteProduct)

@@ -143,7 +143,7 @@ func BenchmarkWrite(b *testing.B) {
 	mariaDB := servers.MariaDB(b)
 	for name, database := range map[string]cachetest.Database{"SQLite": testutil.SQLite, "PostgreSQL": servers.Postgres(b), "MariaDB": mariaDB} {
 		connect := database(b)
-		var handles [4]*gorm.DB
+		var handles [5]*gorm.DB
 		for i := range handles {
 			if handles[i] = testutil.Connect(b, connect(), gorm.Config{}); i == 0 {
 				cachetest.Seed(b, handles[0], 1000)
@@ -155,6 +155,11 @@ func BenchmarkWrite(b *testing.B) {
 				must(cacheaside.ByID[cachetest.Item, int64](cache, cacheaside.Policy{}))
 			case 3:
 				must(cacheaside.ByColumn[cachetest.Item, string](cache, "sku", cacheaside.Policy{}))
+			case 4:
+				must(must(cacheaside.Query(cache, "shelf", func(tx *gorm.DB, category string) (rows []item, err error) {
+					err = tx.Where("category = ?", category).Order("id DESC").Limit(20).Find(&rows).Error
+					return rows, err
+				}, forAnHour)).Get(b.Context(), "c1"))
 			}
 		}
 		var times [len(handles)][]time.Duration
@@ -165,6 +170,7 @@ func BenchmarkWrite(b *testing.B) {
 				times[i] = append(times[i], time.Since(began).Round(time.Microsecond))
 			}
 		}
-		fmt.Printf("%-10s one UPDATE: plain GORM %v, table not cached %v, ByID %v, ByID and ByColumn %v\n", name, median(times[0]), median(times[1]), median(times[2]), median(times[3]))
+		fmt.Printf("%-10s one UPDATE: plain GORM %v, table not cached %v, ByID %v, ByID and ByColumn %v, a Query %v\n",
+			name, median(times[0]), median(times[1]), median(times[2]), median(times[3]), median(times[4]))
 	}
 }

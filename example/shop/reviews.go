@@ -1,0 +1,34 @@
+package shop
+
+import (
+	"fmt"
+	"net/http"
+
+	"github.com/gin-gonic/gin"
+)
+
+func authorID(c *gin.Context) int64 { return int64(c.GetUint64(userKey)) }
+
+func (s *Shop) createReview(c *gin.Context) {
+	var body struct {
+		Text string `json:"text" binding:"required,max=2000"`
+	}
+	if id, ok := s.existingProductID(c); ok && bind(c, &body) {
+		// GORM inserts the author too, unless there is one.
+		review := Review{ProductID: id, Author: &Author{ID: authorID(c), Name: fmt.Sprint("User ", c.GetUint64(userKey))}, Text: body.Text}
+		err := s.DB.WithContext(c.Request.Context()).Create(&review).Error
+		review.Author = nil
+		respond(c, http.StatusCreated, review, err)
+	}
+}
+
+func (s *Shop) renameAuthor(c *gin.Context) {
+	var body struct {
+		Name string `json:"name" binding:"required,max=200"`
+	}
+	if bind(c, &body) {
+		author := Author{ID: authorID(c), Name: body.Name}
+		err := s.DB.WithContext(c.Request.Context()).Save(&author).Error
+		respond(c, http.StatusOK, author, err)
+	}
+}
