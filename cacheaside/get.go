@@ -89,7 +89,7 @@ type keyRead[V any, K comparable] struct {
 	near     *nearEntry[V]       // to be filled with the answer, if it is kept in process
 	snapshot invalidate.Snapshot // as seen in the store
 	dueAt    int64               // the RefreshAt of the entry that answered, if it should be reloaded
-	since    depend.Position     // for a Query, the load must have the writes up to here
+	judged   bool                // as in stored
 
 	answered bool
 	value    V
@@ -200,7 +200,7 @@ func (rd *reader[V, K]) fromDatabase(ctx context.Context, who caller, reads []ke
 			rd.counts.misses.Add(1)
 		}
 		places, requests = append(places, i), append(requests, load.Request[K]{
-			Key: r.key, EntryKey: r.names.entryKey, VersionKey: r.names.versionKey, Seen: r.snapshot, Since: r.since,
+			Key: r.key, EntryKey: r.names.entryKey, VersionKey: r.names.versionKey, Seen: r.snapshot, Since: rd.settled(r),
 			Lifetime: r.lifetime, Replaces: r.dueAt, Optional: r.answered && !who.warming,
 		})
 	}
@@ -227,6 +227,17 @@ func (rd *reader[V, K]) fromDatabase(ctx context.Context, who caller, reads []ke
 		}
 	}
 	return nil
+}
+
+// settled returns the position from which on a load of a Query has every write that the caller must see.
+func (rd *reader[V, K]) settled(r *keyRead[V, K]) depend.Position {
+	switch {
+	case rd.tracker == nil:
+		return 0
+	case !r.judged:
+		return depend.Never
+	}
+	return rd.tracker.Settled()
 }
 
 // decode makes the caller's own copy.

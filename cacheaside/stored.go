@@ -15,10 +15,11 @@ import (
 // stored is what one read of the store says, besides each key's version and entry.
 type stored struct {
 	shared invalidate.Shared
-	// tables is the epoch and the versions of a Query's declared tables. For ByColumn it is shared.
-	tables invalidate.Shared
+	// tables is the values of the epoch and of the versions of the lookup's tables.
+	tables []string
 	// judged is true if the tracker knows of every write that had returned by then.
 	judged bool
+	now    int64
 }
 
 // fromStore reads the shared versions, each key's version and entry, and for the
@@ -43,7 +44,11 @@ func (rd *reader[V, K]) fromStore(who caller, reads []keyRead[V, K]) {
 		return
 	}
 
-	found, since := rd.parseCommon(values[:common], values[headAt])
+	found := stored{shared: invalidate.ParseShared(values[:len(names.sharedVersions)]), tables: values[:common]}
+	if rd.tracker != nil { // the epoch is the last of a Query's shared versions
+		found.tables, found.judged = found.tables[len(names.sharedVersions)-1:], rd.tracker.CatchUp(values[headAt])
+	}
+	found.now = time.Now().UnixMilli()
 	feedCaughtUp := anyAbsent && (found.judged || coordinator.Feed.CaughtUp(values[headAt]))
 	values = values[common:]
 	for i := range reads {
@@ -52,36 +57,25 @@ func (rd *reader[V, K]) fromStore(who caller, reads []keyRead[V, K]) {
 			continue
 		}
 		version, sealedEntry := values[0], values[1]
-		values, r.snapshot, r.since = values[2:], found.shared.With(version), since
+		values, r.snapshot, r.judged = values[2:], found.shared.With(version), found.judged
 		e, err := rd.open(who, r, found, version, sealedEntry)
 		if err == nil {
-			err = rd.takeEntry(who, r, e, found.shared.Rows)
+			err = rd.takeEntry(who, r, e, found)
 		}
 		if errors.Is(err, sealed.ErrCorrupt) {
 			rd.counts.corrupt.Add(1)
 		}
 		// A commit in progress has not announced its keys yet.
-		if err != nil && r.absent && feedCaughtUp && !found.tables.CommitInProgress(version) && rd.filter.Absent(r.names.folded) {
+		if err != nil && r.absent && feedCaughtUp && !invalidate.ParseShared(found.tables).CommitInProgress(version) && rd.filter.Absent(r.names.folded) {
 			rd.counts.filtered.Add(1)
 			r.fail(gorm.ErrRecordNotFound)
 		}
 	}
 }
 
-// parseCommon takes the values of the shared and the table versions, and the feed's head.
-func (rd *reader[V, K]) parseCommon(values []string, head string) (found stored, since depend.Position) {
-	found.shared = invalidate.ParseShared(values[:len(rd.names.sharedVersions)])
-	if found.tables = found.shared; rd.tracker != nil {
-		found.tables = invalidate.ParseShared(values[1:]) // the epoch is the second of a Query's two
-		since, found.judged = rd.tracker.CatchUp(head)
-	}
-	return found, since
-}
-
 // open returns a key's entry if no write has invalidated it.
 func (rd *reader[V, K]) open(who caller, r *keyRead[V, K], found stored, version, sealedEntry string) (entry.Entry, error) {
-	now := time.Now().UnixMilli()
-	e, err := entry.Open(r.names.entryKey, sealedEntry, r.snapshot, now)
+	e, err := entry.Open(r.names.entryKey, sealedEntry, r.snapshot, found.now)
 	switch {
 	case rd.tracker == nil:
 	case err == nil && (!found.judged || rd.tracker.Judge(e.Dependencies) != depend.Current):
@@ -89,7 +83,7 @@ func (rd *reader[V, K]) open(who caller, r *keyRead[V, K], found stored, version
 	case errors.Is(err, entry.ErrOutdated) && who.parent == nil:
 		// An entry in format 1 depends on whole tables, by their version keys. It
 		// does not say so, which a near cache and a calling load would need.
-		if e, err = entry.Open(r.names.entryKey, sealedEntry, found.tables.With(version), now); err == nil {
+		if e, err = entry.Open(r.names.entryKey, sealedEntry, invalidate.ParseShared(found.tables).With(version), found.now); err == nil {
 			r.near = nil
 		}
 	}
@@ -97,8 +91,8 @@ func (rd *reader[V, K]) open(who caller, r *keyRead[V, K], found stored, version
 }
 
 // takeEntry answers from an entry if it may be served, and notes whether it is due.
-func (rd *reader[V, K]) takeEntry(who caller, r *keyRead[V, K], e entry.Entry, log invalidate.RowLog) error {
-	now := time.Now().UnixMilli()
+func (rd *reader[V, K]) takeEntry(who caller, r *keyRead[V, K], e entry.Entry, found stored) error {
+	now := found.now
 	if !r.lifetime.Servable(e, now) {
 		return entry.ErrOutdated
 	}
@@ -106,7 +100,7 @@ func (rd *reader[V, K]) takeEntry(who caller, r *keyRead[V, K], e entry.Entry, l
 	if err != nil && !e.Null {
 		return err
 	}
-	if log = log.Since(e.Logged); log != "" && !e.Null && rd.source.namedIn(log, value) {
+	if log := found.shared.Rows.Since(e.Logged); log != "" && !e.Null && rd.source.namedIn(log, value) {
 		return entry.ErrOutdated
 	}
 	r.dependencies = e.Dependencies

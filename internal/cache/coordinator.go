@@ -58,7 +58,7 @@ func New(cfg Config) (*Coordinator, error) {
 	c.Feed = newFeed(c.redis, cfg.Memcached == nil, c.apply, c.resynchronise)
 	c.changes.feed, c.changes.tasks, c.changes.older = c.Feed, c.Tasks, make(olderWriters, 1)
 	c.changes.log.Store(depend.NewLog(0, invalidate.IntentTTL))
-	c.Tracker = &rowTracker{c: c, patience: cfg.Budget / 2, declared: map[depend.Need]*cluster.Declaration{}}
+	c.Tracker = newRowTracker(c, cfg.Budget/2)
 	if c.MemcachedAlone() {
 		c.Tracker = tableTracker{c}
 	}

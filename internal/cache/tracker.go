@@ -2,8 +2,10 @@ package cache
 
 import (
 	"hash/fnv"
+	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
@@ -28,37 +30,40 @@ type rowTracker struct {
 	c        *Coordinator
 	patience time.Duration
 
-	mu       sync.RWMutex // guards declared
-	declared map[depend.Need]*cluster.Declaration
+	mu       sync.Mutex // held while declared is replaced
+	declared atomic.Pointer[map[depend.Need]*cluster.Declaration]
 }
 
-func (t *rowTracker) find(need depend.Need) *cluster.Declaration {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	return t.declared[need]
+func newRowTracker(c *Coordinator, patience time.Duration) *rowTracker {
+	t := &rowTracker{c: c, patience: patience}
+	t.declared.Store(&map[depend.Need]*cluster.Declaration{})
+	return t
 }
 
-// declare returns each need's declaration, or nil past maxNeeds.
-func (t *rowTracker) declare(needs []depend.Need) []*cluster.Declaration {
-	declared, isNew := make([]*cluster.Declaration, len(needs)), false
+// declare returns the declarations of some needs, and of others. One past maxNeeds has none.
+func (t *rowTracker) declare(needs []depend.Need) map[depend.Need]*cluster.Declaration {
+	declared := *t.declared.Load()
+	isNew := func(need depend.Need) bool { return declared[need] == nil && len(declared) < maxNeeds }
+	if !slices.ContainsFunc(needs, isNew) {
+		return declared
+	}
 	t.mu.Lock()
-	for i, need := range needs {
-		if t.declared[need] == nil && len(t.declared) < maxNeeds {
-			t.declared[need], isNew = t.c.Heartbeat.Add(cluster.ItemFor(need)), true
+	defer t.mu.Unlock()
+	declared = maps.Clone(*t.declared.Load())
+	for _, need := range needs {
+		if isNew(need) {
+			declared[need] = t.c.Heartbeat.Add(cluster.ItemFor(need))
 		}
-		declared[i] = t.declared[need]
 	}
-	if isNew {
-		t.c.Heartbeat.Hurry()
-	}
-	t.mu.Unlock()
+	t.c.Heartbeat.Hurry()
+	t.declared.Store(new(declared))
 	return declared
 }
 
 func (t *rowTracker) Require(needs []depend.Need) []depend.Stamp {
-	stamps := make([]depend.Stamp, len(needs))
-	for i, d := range t.declare(needs) {
-		if d != nil && t.c.Heartbeat.Trusted() {
+	stamps, declared := make([]depend.Stamp, len(needs)), t.declare(needs)
+	for i, need := range needs {
+		if d := declared[need]; d != nil && t.c.Heartbeat.Trusted() {
 			d.Await(t.patience)
 			stamps[i] = depend.Stamp(d.Since())
 		}
@@ -68,17 +73,18 @@ func (t *rowTracker) Require(needs []depend.Need) []depend.Stamp {
 
 func (t *rowTracker) Position() depend.Position { return t.c.Feed.position() }
 
-func (t *rowTracker) CatchUp(head string) (since depend.Position, ok bool) {
-	// A follower that is far behind is not waited for.
-	if feed := t.c.Feed; feed.conn != nil && !(feed.NearCacheFresh(time.Now()) && feed.await(stream.ID(head), t.patience)) {
-		return depend.Never, false
-	}
-	return t.c.changes.log.Load().Settled(), true
+// CatchUp does not wait for a follower that is far behind.
+func (t *rowTracker) CatchUp(head string) bool {
+	feed := t.c.Feed
+	return feed.conn == nil || feed.NearCacheFresh(time.Now()) && feed.await(stream.ID(head), t.patience)
 }
 
+func (t *rowTracker) Settled() depend.Position { return t.c.changes.log.Load().Settled() }
+
 func (t *rowTracker) Judge(set depend.Set) depend.Verdict {
+	declared := *t.declared.Load()
 	for need, stamp := range set.Needs() {
-		if d := t.find(need); (d == nil || depend.Stamp(d.Since()) != stamp) && !stampsHold(t, set) {
+		if d := declared[need]; (d == nil || depend.Stamp(d.Since()) != stamp) && !stampsHold(t, set) {
 			return depend.Changed
 		}
 	}
@@ -128,7 +134,9 @@ func (t tableTracker) stamps(needs []depend.Need) (stamps []depend.Stamp, known 
 
 func (tableTracker) Position() depend.Position { return 0 }
 
-func (tableTracker) CatchUp(string) (depend.Position, bool) { return depend.Never, true }
+func (tableTracker) CatchUp(string) bool { return true }
+
+func (tableTracker) Settled() depend.Position { return depend.Never }
 
 func (t tableTracker) Judge(set depend.Set) depend.Verdict {
 	needs, then := set.AllNeeds()

@@ -9,12 +9,13 @@ type Tracker interface {
 	// Position returns the position that a load which begins now is to note.
 	Position() Position
 
-	// CatchUp makes sure that Judge knows of every write that has returned. Head
-	// is the feed's head if the caller has just read it, and otherwise "".
-	//
-	// The caller may be given the result of any load that began at or after
-	// since, even if that has been invalidated meanwhile.
-	CatchUp(head string) (since Position, ok bool)
+	// CatchUp makes sure that Judge and Settled know of every write that has returned.
+	// Head is the feed's head if the caller has just read it, and otherwise "".
+	CatchUp(head string) bool
+
+	// Settled returns a position such that the caller may be given the result of any
+	// load that began there or later, even if that has been invalidated meanwhile.
+	Settled() Position
 
 	// Judge says whether an entry still counts.
 	Judge(Set) Verdict

@@ -93,7 +93,7 @@ type Request[K comparable] struct {
 	Key                  K
 	EntryKey, VersionKey string              // in the store
 	Seen                 invalidate.Snapshot // what the reader saw there
-	Since                depend.Position     // from the reader's depend.Tracker.CatchUp
+	Since                depend.Position     // from the reader's depend.Tracker.Settled
 	Lifetime             *entry.Lifetime
 	// Replaces is the RefreshAt of the entry that is due, if there is one.
 	Replaces int64
@@ -218,10 +218,10 @@ func (l *Loader[K]) catchUp() (since depend.Position, caching bool) {
 	switch {
 	case l.source.Tracker == nil:
 		return 0, l.source.Caching()
-	case !l.source.Caching():
+	case !l.source.Caching() || !l.source.Tracker.CatchUp(""):
 		return depend.Never, false
 	}
-	return l.source.Tracker.CatchUp("")
+	return l.source.Tracker.Settled(), true
 }
 
 // usable returns a stored entry if the flight's callers may be given it.

@@ -3,7 +3,11 @@ package bench
 import (
 	"database/sql"
 	"fmt"
-	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -14,6 +18,7 @@ import (
 
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/lab/servers"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
@@ -59,45 +64,29 @@ func restock(db *gorm.DB, condition string, id int) {
 	must(0, db.Model(&item{}).Where(condition, id).UpdateColumn("stock", gorm.Expr("stock + 1")).Error)
 }
 
-// BenchmarkQueryHit compares a hit with one that is judged by version keys alone, as
-// every Query's was in the release. That is a ByID lookup of a row that holds the same
-// list. A write has come since the loads, so each hit checks all its rows.
+// BenchmarkQueryHit takes turns with the last release, which checked one version key for each table.
 func BenchmarkQueryHit(b *testing.B) {
-	const keys = 100
-	for _, size := range []int{1, 20, 500} {
-		f := newFleet(b, keys+size+1)
-		db, cache := f.start()
-		list := func(tx *gorm.DB, first int64) (rows []item, err error) {
-			err = tx.Where("id >= ?", first).Order("stock").Limit(size).Find(&rows).Error
-			return rows, err
-		}
-		must(0, db.Callback().Query().After("gorm:query").Register("bench:list", func(tx *gorm.DB) {
-			if holders, ok := tx.Statement.Dest.(*[]holder); ok {
-				for i, h := range *holders {
-					(*holders)[i].List = must(list(db, h.ID))
-				}
+	release, addr := servers.CheckOutRelease(b), testutil.Redis(b).Addr
+	must(0, os.CopyFS(filepath.Join(release, "queryhits"), os.DirFS("queryhits")))
+	var programs [2]string
+	for side, dir := range []string{".", release} {
+		programs[side] = filepath.Join(b.TempDir(), "queryhits")
+		must(exec.Command("go", "build", "-C", dir, "-o", programs[side], "./queryhits").Output())
+	}
+	for _, rows := range []string{"1", "20", "500"} {
+		var rates [2][]float64
+		var ratios []float64
+		for round := range 2*rounds - 1 {
+			for side, program := range programs {
+				out := must(exec.Command(program, "-redis", addr, "-rows", rows).Output())
+				rates[side] = append(rates[side], must(strconv.ParseFloat(string(out), 64)))
 			}
-		}))
-		query := must(cacheaside.Query(cache, "list", list, forAnHour))
-		byVersions := must(cacheaside.ByID[holder, int64](cache, forAnHour))
-		must(query.GetMany(b.Context(), upTo(keys)))
-		must(byVersions.GetMany(b.Context(), upTo(keys)))
-		must(0, db.Exec("UPDATE items SET sku = 'changed' WHERE id = ?", keys+size+1).Error)
-		compare(fmt.Sprintf("Query hit of %d rows", size), "by version keys", f.client(), 64,
-			func(r *rand.Rand) func() { return func() { must(query.Get(b.Context(), 1+r.Int64N(keys))) } },
-			func(r *rand.Rand) func() { return func() { must(byVersions.Get(b.Context(), 1+r.Int64N(keys))) } })
-		if loads := query.Stats().Loads; loads != keys {
-			b.Errorf("%d loads", loads)
+			ratios = append(ratios, rates[0][round]/rates[1][round])
 		}
+		fmt.Printf("Query hit of %3s rows %7.0f/s  the release %7.0f/s  ratio %.2f (%.2f to %.2f)\n",
+			rows, median(rates[0]), median(rates[1]), median(ratios), slices.Min(ratios), slices.Max(ratios))
 	}
 }
-
-type holder struct {
-	ID   int64
-	List []item `gorm:"-"`
-}
-
-func (holder) TableName() string { return "items" }
 
 func BenchmarkLargeUpdate(b *testing.B) {
 	const rows = 50_000

@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -16,25 +15,12 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/lab/servers"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
-// released is the commit of the last release, as in the Makefile.
-const released = "af5111c"
-
 const admin = testutil.AdminToken
-
-func checkOut(t *testing.T, commit string) string {
-	dir := t.TempDir()
-	archive := filepath.Join(dir, "source.tar")
-	for _, command := range [][]string{{"git", "-C", testutil.ModuleDir(t), "archive", "-o", archive, commit}, {"tar", "-C", dir, "-xf", archive}} {
-		if out, err := exec.Command(command[0], command[1:]...).CombinedOutput(); err != nil {
-			t.Fatalf("%v: %v\n%s", command, err, out)
-		}
-	}
-	return dir
-}
 
 type instance struct {
 	testutil.Shop
@@ -74,7 +60,7 @@ func (in instance) queries() int64 {
 }
 
 func TestMixedFleet(t *testing.T) {
-	startOld, startNew := testutil.BuildShop(t, checkOut(t, released)), testutil.BuildShop(t, testutil.ModuleDir(t))
+	startOld, startNew := testutil.BuildShop(t, servers.CheckOutRelease(t)), testutil.BuildShop(t, testutil.ModuleDir(t))
 	redis, file := testutil.Redis(t), filepath.Join(t.TempDir(), "shop.db")
 	flags := []string{"-db", file, "-redis", "redis://" + redis.Addr, "-products", "100", "-ip-limit", "100000/s", "-user-limit", "100000/s"}
 

@@ -92,6 +92,9 @@ type Instance struct {
 	ByID  *cacheaside.Lookup[Item, int64]
 	BySKU *cacheaside.Lookup[Item, string]
 	Shelf *cacheaside.Lookup[[]Item, string]
+
+	// More queries of one item, by its id, for the History.
+	queries []*cacheaside.Lookup[Item, int64]
 }
 
 func shelf(tx *gorm.DB, category string) (items []Item, err error) {
@@ -102,12 +105,15 @@ func shelf(tx *gorm.DB, category string) (items []Item, err error) {
 	return items, err
 }
 
-// NewInstance declares the lookups, all with filters.
+// NewInstance declares the lookups. The exported ones have filters.
 func NewInstance(t testing.TB, db *gorm.DB, rdb redis.UniversalClient, opts cacheaside.Options) *Instance {
 	in := &Instance{DB: db, Cache: Open(t, db, rdb, opts)}
 	policy := cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour, Bloom: cacheaside.Bloom{Keys: 100_000}}
 	in.ByID = Must(cacheaside.ByID[Item, int64](in.Cache, policy))
 	in.BySKU = Must(cacheaside.ByColumn[Item, string](in.Cache, "sku", policy))
+	for name, load := range in.itemQueries() {
+		in.queries = append(in.queries, Must(cacheaside.Query(in.Cache, name, load, cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour})))
+	}
 	policy.Bloom.Column = "category"
 	in.Shelf = Must(cacheaside.Query(in.Cache, "shelf", shelf, policy))
 	Ready(t, in.Cache)

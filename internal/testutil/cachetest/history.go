@@ -103,6 +103,25 @@ func (h *History) replace(db *gorm.DB, slot *atomic.Pointer[life]) error {
 	return nil
 }
 
+// itemQueries find an item in ways that depend on it differently.
+func (in *Instance) itemQueries() map[string]func(*gorm.DB, int64) (Item, error) {
+	return map[string]func(*gorm.DB, int64) (Item, error){
+		"scope": func(tx *gorm.DB, id int64) (item Item, err error) {
+			err = tx.Take(&item, "sku = ?", SKU(id)).Error
+			return item, err
+		},
+		"range": func(tx *gorm.DB, id int64) (item Item, err error) {
+			err = tx.Take(&item, "id BETWEEN ? AND ?", id, id).Error
+			return item, err
+		},
+		"aggregate": func(tx *gorm.DB, id int64) (item Item, err error) {
+			err = tx.Select("max(stock) AS stock").Where("sku = ?", SKU(id)).Group("category").Take(&item).Error
+			return item, err
+		},
+		"lookup": func(tx *gorm.DB, id int64) (Item, error) { return in.ByID.Get(tx.Statement.Context, id) },
+	}
+}
+
 func (h *History) read(in *Instance, id int64, choice int) (item Item, err error) {
 	defer func(began time.Time) { raise(&h.LongestRead, int64(time.Since(began))) }(time.Now())
 	switch {
@@ -112,6 +131,8 @@ func (h *History) read(in *Instance, id int64, choice int) (item Item, err error
 			return item, err
 		}
 		return shelf[(id-1)/3], nil
+	case choice%3 == 0:
+		return in.queries[choice/3%len(in.queries)].Get(context.Background(), id)
 	case choice%2 == 0:
 		return in.BySKU.Get(context.Background(), SKU(id))
 	}

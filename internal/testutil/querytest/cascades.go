@@ -50,6 +50,8 @@ var cascades = map[string]struct {
 
 // Cascades checks every kind of lookup after writes that foreign keys carry on. No lookup reads the table that is written.
 func Cascades(t *testing.T, database cachetest.Database, d Deployment) {
+	t.Run("a new foreign key", func(t *testing.T) { testNewForeignKey(t, NewStore(t, database, d, 10)) })
+	t.Run("one connection", func(t *testing.T) { testOneConnection(t, NewStore(t, database, d, 10)) })
 	for name, c := range cascades {
 		t.Run(name, func(t *testing.T) {
 			s := NewStore(t, database, d, 10)
@@ -73,6 +75,23 @@ func Cascades(t *testing.T, database cachetest.Database, d Deployment) {
 				t.Error("the write changed nothing, so it tests nothing")
 			}
 		})
+	}
+}
+
+func testNewForeignKey(t *testing.T, s *Store) {
+	page := s.Page(t, Raw("SELECT count(*) FROM reviews"))
+	page.StaysAfter("DELETE FROM tags WHERE id = 3") // the writer now knows the keys that there are
+	cachetest.Check(t, Exec(s.Writer(), "CREATE TABLE notes (tag_id bigint, FOREIGN KEY (tag_id) REFERENCES tags (id) ON DELETE CASCADE); INSERT INTO notes VALUES (1)"))
+	s.Page(t, Raw("SELECT count(*) FROM notes WHERE tag_id = 1")).ReloadsAfter("DELETE FROM tags WHERE id = 1")
+}
+
+// testOneConnection leaves no second connection to read a cascade's rows on.
+func testOneConnection(t *testing.T, s *Store) {
+	cachetest.Must(s.Writer().DB()).SetMaxOpenConns(1)
+	read, _ := s.children(t)
+	before := read()
+	if cachetest.Check(t, Exec(s.Writer(), "DELETE FROM products WHERE id = 7")); read() == before {
+		t.Error("the write changed nothing")
 	}
 }
 
