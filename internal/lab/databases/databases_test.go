@@ -11,6 +11,7 @@ import (
 	"github.com/google/uuid"
 	"gorm.io/driver/mysql"
 	"gorm.io/driver/postgres"
+	"gorm.io/driver/sqlite"
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
@@ -31,7 +32,17 @@ func must[T any](v T, err error) T { return cachetest.Must(v, err) }
 func TestSQLite(t *testing.T) {
 	cachetest.Run(t, testutil.SQLite)
 	t.Run("Queries", func(t *testing.T) { querytest.Run(t, testutil.SQLite, querySeeds) })
+	t.Run("AddedSelects", func(t *testing.T) {
+		testAddedSelects(t, testutil.SQLite, func(pool gorm.ConnPool) gorm.Dialector { return sqlite.Dialector{Conn: pool} })
+	})
 	t.Run("ConcurrentForms", func(t *testing.T) { testConcurrentForms(t, testutil.SQLite) })
+}
+
+func TestQueriesOnRedisCluster(t *testing.T) {
+	d := querytest.Deployment{Redis: servers.NewCluster(t).Client()}
+	t.Cleanup(func() { check(t, d.Redis.Close()) })
+	querytest.Precision(t, testutil.SQLite, d)
+	querytest.Differential(t, testutil.SQLite, d, 2)
 }
 
 // server is a database server, and what the tests need to know of its kind.
@@ -45,6 +56,7 @@ type server struct {
 func testServer(t *testing.T, s server) {
 	cachetest.Run(t, s.database)
 	t.Run("Queries", func(t *testing.T) { querytest.Run(t, s.database, querySeeds) })
+	t.Run("AddedSelects", func(t *testing.T) { testAddedSelects(t, s.database, s.over) })
 	t.Run("Phantom", func(t *testing.T) { testPhantom(t, s) })
 	t.Run("DroppedColumn", func(t *testing.T) { testDroppedColumn(t, s.database) })
 	t.Run("RenameRace", func(t *testing.T) { testRenameRace(t, s.database) })

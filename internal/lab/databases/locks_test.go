@@ -15,6 +15,7 @@ import (
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+	"github.com/ginshield/ginshield/internal/testutil/querytest"
 )
 
 // The tests here hold G10 one step at a time.
@@ -34,7 +35,7 @@ func column(tx *sql.Tx, query string) (values []string) {
 // the rows that are locked without having been written.
 func postgresLocks(tx *sql.Tx) string {
 	return fmt.Sprint(column(tx, `SELECT locktype || ' ' || coalesce(relation::regclass::text, '') || ' ' || mode FROM pg_locks
-		WHERE pid = pg_backend_pid() AND (locktype = 'transactionid' OR relation = 'items'::regclass AND mode <> 'AccessShareLock')
+		WHERE pid = pg_backend_pid() AND (locktype = 'transactionid' OR relation::regclass::text IN ('items', 'notes') AND mode <> 'AccessShareLock')
 		UNION ALL SELECT 'row ' || id FROM items WHERE xmax::text = (txid_current() % 4294967296)::text ORDER BY 1`))
 }
 
@@ -70,6 +71,9 @@ var missingForms = func() (forms []cachetest.Form) {
 func testSameLocks(t *testing.T, s server) {
 	plain := testutil.Connect(t, s.database(t)(), gorm.Config{})
 	cachetest.Seed(t, plain, 9)
+	check(t, querytest.Exec(plain, `
+		CREATE TABLE notes (id bigint PRIMARY KEY, item_id bigint, FOREIGN KEY (item_id) REFERENCES items (id) ON DELETE CASCADE ON UPDATE CASCADE);
+		INSERT INTO notes SELECT id, id FROM items`))
 	var handles [2]*gorm.DB
 	var held string
 	for i := range handles {
@@ -80,6 +84,10 @@ func testSameLocks(t *testing.T, s server) {
 	cache := cachetest.Open(t, handles[1], nil, cacheaside.Options{})
 	must(cacheaside.ByID[item, int64](cache, cacheaside.Policy{}))
 	must(cacheaside.ByColumn[item, string](cache, "sku", cacheaside.Policy{}))
+	must(must(cacheaside.Query(cache, "notes", func(tx *gorm.DB, category string) (n int64, err error) {
+		err = tx.Model(&item{}).Joins("JOIN notes ON notes.item_id = items.id").Where("category = ? AND stock > 0", category).Count(&n).Error
+		return n, err
+	}, cacheaside.Policy{})).Get(t.Context(), "c0"))
 	compare := func(form cachetest.Form, level sql.IsolationLevel) (locks [2]string) {
 		for i, db := range handles {
 			err := db.Transaction(func(tx *gorm.DB) error { return form.Write(tx, cachetest.FormArgs) }, &sql.TxOptions{Isolation: level})

@@ -54,6 +54,8 @@ type hookedTx struct {
 	hook *HookedPool
 }
 
+func (t *hookedTx) GetDBConn() (*sql.DB, error) { return t.hook.DB, nil }
+
 func (t *hookedTx) ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error) {
 	t.hook.see(query)
 	result, err := t.Tx.ExecContext(ctx, query, args...)
