@@ -35,7 +35,7 @@ func Example() {
 		var list []Product
 		err := tx.Preload("Tags").Where("category = ?", category).Find(&list).Error
 		return list, err
-	}, cacheaside.Policy{DependsOn: []any{&Tag{}}}))
+	}, cacheaside.Policy{}))
 
 	db.Create(&Product{SKU: "rake", Category: "garden", Tags: []Tag{{Name: "new"}}})
 	fmt.Println(bySKU.Get(ctx, "rake"))

@@ -1,0 +1,101 @@
+package readset
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"slices"
+
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// Select is a query that a loader is about to run.
+type Select struct {
+	SQL           string
+	Args          []any
+	Dialect       sqlscan.Dialect
+	InTransaction bool
+	Describe      func(sqlscan.Table) (*dbschema.Table, error)
+}
+
+// Watch is to be given a Select's rows, and returns those for the loader to read.
+type Watch func(context.Context, *sql.Rows) (*sql.Rows, error)
+
+// Select records a query. Watch is nil if its rows do not matter. The error is for one that cannot be cached at all.
+func (r *Recorder) Select(s Select) (Watch, error) {
+	blocks, unclear := sqlscan.Select(s.SQL, s.Args, s.Dialect)
+	schemas, described := describe(s, blocks)
+
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if s.InTransaction && !r.hasSnapshot {
+		r.stamp(r.query.usualNeeds())
+		defer func() { r.hasSnapshot = true }()
+	}
+	if r.unreliable = r.unreliable || !described; !described {
+		return nil, nil
+	}
+	if opaque, err := r.recordOpaque(schemas, unclear); opaque {
+		return nil, err
+	}
+	p := newPlan(blocks, schemas)
+	var needs []depend.Need
+	for _, source := range p.sources {
+		needs = append(append(needs, source.needs()...), depend.Need{Role: depend.ReportWrites, Table: source.Name})
+		r.query.noteAnalysed(source.Name)
+	}
+	r.rely(needs...)
+	r.plans = append(r.plans, p)
+	if keys := p.keys(); len(keys) > 0 {
+		return func(ctx context.Context, rows *sql.Rows) (*sql.Rows, error) { return watch(ctx, rows, keys) }, nil
+	}
+	return nil, nil
+}
+
+// describe returns the schema of each table that a query reads. Blocks may be only some of its blocks.
+func describe(s Select, blocks []*sqlscan.Block) (schemas map[sqlscan.Table]*dbschema.Table, ok bool) {
+	tables := sqlscan.Reads(s.SQL, s.Dialect)
+	for _, b := range blocks {
+		for _, source := range b.Sources {
+			tables = append(tables, source.Table)
+		}
+	}
+	schemas = map[sqlscan.Table]*dbschema.Table{}
+	for _, table := range tables {
+		if table.Name == "" || schemas[table] != nil {
+			continue
+		}
+		var err error
+		if schemas[table], err = s.Describe(table); err != nil {
+			return nil, false
+		}
+	}
+	return schemas, true
+}
+
+// recordOpaque depends on a query's whole tables if its SQL is unclear, or if one of them is opaque.
+func (r *Recorder) recordOpaque(schemas map[sqlscan.Table]*dbschema.Table, unclear error) (opaque bool, err error) {
+	var tables []string
+	reason, readsOthers := "", unclear != nil
+	for table, schema := range schemas {
+		if tables = append(tables, table.Name); schema.Opaque != "" {
+			reason, readsOthers = max(reason, fmt.Sprintf("a SELECT reads %s, and %s", table.Name, schema.Opaque)), readsOthers || !schema.SelfContained
+		}
+		if schema.View && !r.query.HasDependsOn && !slices.Contains(r.query.Declared, table.Name) {
+			return true, fmt.Errorf("the loader reads %q, and %s: list the tables behind it in Policy.DependsOn", table.Name, schema.Opaque)
+		}
+	}
+	if unclear != nil {
+		reason = "a SELECT is not analysed, because " + unclear.Error()
+		r.unnamed = fmt.Errorf("%s: list the tables that it reads in Policy.DependsOn", reason)
+	}
+	if readsOthers {
+		tables = append(tables, r.query.Declared...)
+	}
+	if reason != "" {
+		r.whole(tables, reason)
+	}
+	return reason != "", nil
+}
