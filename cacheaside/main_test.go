@@ -90,7 +90,7 @@ func (w *world) open(opts cacheaside.Options) (*gorm.DB, *cacheaside.Cache) {
 	return db, cachetest.Open(w.t, db, w.redis, opts)
 }
 
-// node is an instance with one ByID lookup.
+// node is an instance with one lookup of items by their id.
 type node struct {
 	*cacheaside.Lookup[item, int64]
 	db    *gorm.DB
@@ -98,10 +98,33 @@ type node struct {
 }
 
 func (w *world) node(opts cacheaside.Options, policy cacheaside.Policy) node {
+	return w.nodeOf(cacheaside.ByID[item, int64], opts, policy)
+}
+
+func (w *world) nodeOf(declare kind, opts cacheaside.Options, policy cacheaside.Policy) node {
 	db, cache := w.open(opts)
-	n := node{must(cacheaside.ByID[item, int64](cache, policy)), db, cache}
+	n := node{must(declare(cache, policy)), db, cache}
 	cachetest.Ready(w.t, cache)
 	return n
+}
+
+// kind is a way to declare that lookup.
+type kind func(*cacheaside.Cache, cacheaside.Policy) (*cacheaside.Lookup[item, int64], error)
+
+func byQuery(cache *cacheaside.Cache, policy cacheaside.Policy) (*cacheaside.Lookup[item, int64], error) {
+	if policy.Bloom.Keys > 0 {
+		policy.Bloom.Column = "id"
+	}
+	return cacheaside.Query(cache, "item", func(tx *gorm.DB, id int64) (row item, err error) {
+		err = tx.Take(&row, id).Error
+		return row, err
+	}, policy)
+}
+
+// ofEitherKind runs a race on both, since they are kept right by different means.
+func ofEitherKind(t *testing.T, test func(t *testing.T, declare kind)) {
+	t.Run("ByID", func(t *testing.T) { test(t, cacheaside.ByID[item, int64]) })
+	t.Run("Query", func(t *testing.T) { test(t, byQuery) })
 }
 
 func (n node) setStock(id, stock int64) {

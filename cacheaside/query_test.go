@@ -13,6 +13,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 	"github.com/ginshield/ginshield/internal/testutil/querytest"
@@ -97,6 +98,76 @@ func TestNearQueryHearsOfOtherInstancesWrites(t *testing.T) {
 		want(t, "round trips for the other row", link.RoundTrips(func() { must(stock.Get(t.Context(), 2)) }), 0)
 		want(t, "stock", must(stock.Get(t.Context(), 1)), 50)
 	})
+}
+
+func TestReaderAfterAWriteIsNotGivenAnEarlierLoadOfAQuery(t *testing.T) {
+	onEither(t, 3, func(t *testing.T, w *world) {
+		n := w.nodeOf(byQuery, defaults, plain)
+		held, release := w.holdNextQuery()
+		slow := later(func() int64 { return n.stock(1) })
+		<-held
+		n.setStock(1, 50)
+		late := later(func() int64 { return n.stock(1) })
+		testutil.Eventually(t, "the late reader has missed", func() bool { return n.Stats().Misses == 2 })
+		release()
+		want(t, "the slow reader, the late one and the next", [3]int64{<-slow, <-late, n.stock(1)}, [3]int64{1, 50, 50})
+	})
+}
+
+func TestForeignKeyOfAnotherProcessInvalidatesItsTablesOnceItIsSeen(t *testing.T) {
+	onSimulatedClock(t, 3, func(t *testing.T, w *world, _ *testutil.Link) {
+		db, cache := w.open(defaults)
+		n := node{db: db}
+		check(t, w.outside.Exec("CREATE TABLE notes (item_id int); INSERT INTO notes VALUES (1)").Error)
+		notes := must(cacheaside.Query(cache, "notes", func(tx *gorm.DB, _ int) (n int64, err error) {
+			err = tx.Table("notes").Count(&n).Error
+			return n, err
+		}, plain))
+		must(notes.Get(t.Context(), 0))
+		n.setStock(2, 50) // it reads the keys
+		check(t, w.outside.Exec("DROP TABLE notes; CREATE TABLE notes (item_id int REFERENCES items ON DELETE CASCADE); INSERT INTO notes VALUES (1)").Error)
+		check(t, db.Unscoped().Delete(&item{}, 1).Error)
+		time.Sleep(dbschema.TTL)
+		n.setStock(2, 51)
+		want(t, "notes", must(notes.Get(t.Context(), 0)), 0)
+	})
+}
+
+func TestHandWrittenSavepointBeginsATransactionOnSQLite(t *testing.T) {
+	s := querytest.NewStore(t, testutil.SQLite, querytest.Deployment{}, 10)
+	page := s.Page(t, querytest.Raw("SELECT count(*) FROM votes"))
+	page.Reloads()
+	check(t, s.Writer().Connection(func(tx *gorm.DB) error {
+		return querytest.Exec(tx, "SAVEPOINT a; DELETE FROM products WHERE id = 8; RELEASE a")
+	}))
+	page.Reloads()
+}
+
+func TestQueryAsksTheDatabaseWhileItsFollowerLags(t *testing.T) {
+	w := onRedis(t, 1)
+	worker, _ := w.open(defaults)
+	w.redis = testutil.Client(t, w.redis.Options().Addr)
+	gate := testutil.NewGate("xread")
+	w.redis.AddHook(gate)
+	reader := w.nodeOf(byQuery, cacheaside.Options{Budget: time.Second}, plain)
+	testutil.Eventually(t, "it hits", func() bool { reader.stock(1); return reader.Stats().Hits > 0 })
+	defer gate.Shut()()
+	node{db: worker}.setStock(1, 50)
+	want(t, "stock", reader.stock(1), 50)
+}
+
+func TestQueryCachesNothingUntilEveryWorkerHasHeardOfItsTables(t *testing.T) {
+	w := onRedis(t, 3)
+	_, cache := w.open(cacheaside.Options{Budget: time.Second})
+	w.redis = testutil.Client(t, w.redis.Options().Addr)
+	gate := testutil.NewGate("info") // each heartbeat starts with it
+	w.redis.AddHook(gate)
+	worker, _ := w.open(defaults)
+	defer gate.Shut()()
+	stock := stockQuery(cache, plain)
+	must(stock.Get(t.Context(), 1))
+	node{db: worker}.setStock(1, 50)
+	want(t, "stock", must(stock.Get(t.Context(), 1)), 50)
 }
 
 func TestTransactionThatBeganBeforeAQuerysFirstLoadInvalidatesIt(t *testing.T) {

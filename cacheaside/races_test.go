@@ -48,65 +48,73 @@ func TestSlowReaderCannotStoreAnOldRow(t *testing.T) {
 }
 
 func TestSlowBackgroundRefreshCannotStoreAnOldRow(t *testing.T) {
-	onEither(t, 3, func(t *testing.T, w *world) {
-		n := w.node(defaults, cacheaside.Policy{TTL: time.Millisecond, HardTTL: time.Hour, Refresh: cacheaside.InBackground})
-		n.stock(1)
-		held, release := w.holdNextQuery()
-		testutil.Eventually(t, "a refresh starts", func() bool { n.stock(1); return w.queries.Load() > 1 })
-		<-held
-		n.setStock(1, 50)
-		release()
-		for range 200 {
-			want(t, "stock", n.stock(1), 50)
-		}
+	ofEitherKind(t, func(t *testing.T, declare kind) {
+		onEither(t, 3, func(t *testing.T, w *world) {
+			n := w.nodeOf(declare, defaults, cacheaside.Policy{TTL: time.Millisecond, HardTTL: time.Hour, Refresh: cacheaside.InBackground})
+			n.stock(1)
+			held, release := w.holdNextQuery()
+			testutil.Eventually(t, "a refresh starts", func() bool { n.stock(1); return w.queries.Load() > 1 })
+			<-held
+			n.setStock(1, 50)
+			release()
+			for range 200 {
+				want(t, "stock", n.stock(1), 50)
+			}
+		})
 	})
 }
 
 func TestUncommittedDataIsNeverSeen(t *testing.T) {
-	onEither(t, 3, func(t *testing.T, w *world) {
-		n := w.node(defaults, filtered)
-		for _, end := range []error{errors.New("roll back"), nil} {
-			err := n.db.Transaction(func(tx *gorm.DB) error {
-				check(t, errors.Join(tx.Model(&item{ID: 1}).Update("stock", 50).Error, tx.Create(&item{ID: 9, Stock: 9}).Error))
-				want(t, "before the end", [2]int64{n.stock(1), n.stock(9)}, [2]int64{1, missing})
-				return end
-			})
-			after := [2]int64{50, 9}
-			if end != nil {
-				after = [2]int64{1, missing}
+	ofEitherKind(t, func(t *testing.T, declare kind) {
+		onEither(t, 3, func(t *testing.T, w *world) {
+			n := w.nodeOf(declare, defaults, filtered)
+			for _, end := range []error{errors.New("roll back"), nil} {
+				err := n.db.Transaction(func(tx *gorm.DB) error {
+					check(t, errors.Join(tx.Model(&item{ID: 1}).Update("stock", 50).Error, tx.Create(&item{ID: 9, Stock: 9}).Error))
+					want(t, "before the end", [2]int64{n.stock(1), n.stock(9)}, [2]int64{1, missing})
+					return end
+				})
+				after := [2]int64{50, 9}
+				if end != nil {
+					after = [2]int64{1, missing}
+				}
+				want(t, "error", err, end)
+				want(t, "after the end", [2]int64{n.stock(1), n.stock(9)}, after)
 			}
-			want(t, "error", err, end)
-			want(t, "after the end", [2]int64{n.stock(1), n.stock(9)}, after)
-		}
+		})
 	})
 }
 
 func TestWriterThatDiesAfterItsCommitLeavesNoStaleRow(t *testing.T) {
-	w := onRedis(t, 3)
-	reader := w.node(defaults, filtered)
-	want(t, "before", [2]int64{reader.stock(1), reader.stock(9)}, [2]int64{1, missing})
+	ofEitherKind(t, func(t *testing.T, declare kind) {
+		w := onRedis(t, 3)
+		reader := w.nodeOf(declare, defaults, filtered)
+		want(t, "before", [2]int64{reader.stock(1), reader.stock(9)}, [2]int64{1, missing})
 
-	// The writer's connection to Redis ends at the instant of its commit.
-	client := testutil.Client(t, w.redis.Options().Addr)
-	db := cachetest.OverSQLite(t, w.handle(), &cachetest.HookedPool{AfterCommit: func() { client.Close() }})
-	cachetest.Open(t, db, client, defaults)
-	check(t, db.Transaction(func(tx *gorm.DB) error {
-		return errors.Join(tx.Model(&item{ID: 1}).Update("stock", 50).Error, tx.Create(&item{ID: 9, Stock: 9}).Error)
-	}))
-	want(t, "after", [2]int64{reader.stock(1), reader.stock(9)}, [2]int64{50, 9})
+		// The writer's connection to Redis ends at the instant of its commit.
+		client := testutil.Client(t, w.redis.Options().Addr)
+		db := cachetest.OverSQLite(t, w.handle(), &cachetest.HookedPool{AfterCommit: func() { client.Close() }})
+		cachetest.Open(t, db, client, defaults)
+		check(t, db.Transaction(func(tx *gorm.DB) error {
+			return errors.Join(tx.Model(&item{ID: 1}).Update("stock", 50).Error, tx.Create(&item{ID: 9, Stock: 9}).Error)
+		}))
+		want(t, "after", [2]int64{reader.stock(1), reader.stock(9)}, [2]int64{50, 9})
+	})
 }
 
 func TestLookupDeclaredDuringATransaction(t *testing.T) {
-	w := onRedis(t, 3)
-	worker, _ := w.open(defaults)
-	var reader node
-	check(t, worker.Transaction(func(tx *gorm.DB) error {
-		check(t, errors.Join(tx.Model(&item{ID: 1}).Update("stock", 50).Error, tx.Create(&item{ID: 9, Stock: 9}).Error))
-		reader = w.node(defaults, filtered)
-		want(t, "before the commit", [2]int64{reader.stock(1), reader.stock(9)}, [2]int64{1, missing})
-		return nil
-	}))
-	want(t, "after the commit", [2]int64{reader.stock(1), reader.stock(9)}, [2]int64{50, 9})
+	ofEitherKind(t, func(t *testing.T, declare kind) {
+		w := onRedis(t, 3)
+		worker, _ := w.open(defaults)
+		var reader node
+		check(t, worker.Transaction(func(tx *gorm.DB) error {
+			check(t, errors.Join(tx.Model(&item{ID: 1}).Update("stock", 50).Error, tx.Create(&item{ID: 9, Stock: 9}).Error))
+			reader = w.nodeOf(declare, defaults, filtered)
+			want(t, "before the commit", [2]int64{reader.stock(1), reader.stock(9)}, [2]int64{1, missing})
+			return nil
+		}))
+		want(t, "after the commit", [2]int64{reader.stock(1), reader.stock(9)}, [2]int64{50, 9})
+	})
 }
 
 func TestNewLookupCachesNothingUntilEveryWorkerHasHeardOfIt(t *testing.T) {

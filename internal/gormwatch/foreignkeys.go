@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
-	"errors"
-	"time"
 
 	"gorm.io/gorm"
 
@@ -15,77 +13,59 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// besideTimeout bounds the work on a second connection. That takes no row lock,
-// but it could queue behind a migration which is waiting for the writer.
-const besideTimeout = time.Second
-
-var errNoConnection = errors.New("no connection is free to read them on")
-
-// beside runs reads on a second connection of a transaction's pool, which sees what has been committed.
-func beside(ctx context.Context, tx gorm.ConnPool, read func(context.Context, gorm.ConnPool) error) error {
-	db, err := sqlDB(tx)
-	if err != nil {
-		return err
-	}
-	if stats := db.Stats(); stats.MaxOpenConnections > 0 && stats.InUse >= stats.MaxOpenConnections {
-		return errNoConnection
-	}
-	ctx, cancel := context.WithTimeout(ctx, besideTimeout)
-	defer cancel()
-	second, err := db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
-	if err != nil {
-		return err
-	}
-	defer second.Rollback() //nolint:errcheck // it has only read
-	return read(ctx, second)
+// keysOf names a set of foreign keys. DB is nil for a pool that has none.
+type keysOf struct {
+	db     *sql.DB
+	schema string
 }
 
-// foreignKeys returns those of conn's database. It reads them on conn, which is in no transaction, if they are due.
-func (p *Plugin) foreignKeys(ctx context.Context, conn gorm.ConnPool) (dbschema.ForeignKeys, error) {
-	db, _ := sqlDB(conn) // nil will do as the key of a pool that has none
-	return p.keys.Get(db, func() (dbschema.ForeignKeys, error) {
-		return dbschema.ReadForeignKeys(ctx, conn, p.database.Dialect)
+// keysOn returns the foreign keys of a schema of conn's database. If they are due, it calls on
+// for a connection to read them on.
+//
+// Another process may have added a key since they were last read, and writes here may
+// have cascaded through it unnoticed. So the tables behind a new key are invalidated.
+func (p *Plugin) keysOn(conn gorm.ConnPool, schema string, on func(reading) error) (dbschema.ForeignKeys, error) {
+	db, _ := sqlDB(conn)
+	if p.database.Dialect == sqlscan.Postgres {
+		schema = "" // one read gives them all
+	}
+	return p.keys.Get(keysOf{db, schema}, func(old dbschema.ForeignKeys) (keys dbschema.ForeignKeys, err error) {
+		err = on(func(ctx context.Context, conn gorm.ConnPool) error {
+			keys, err = dbschema.ReadForeignKeys(ctx, conn, p.database.Dialect, schema)
+			return err
+		})
+		if cache := p.cache.Load(); err == nil && old != nil && cache != nil {
+			missed := newChanges(cache)
+			missed.recordTables(missed.note(sqlscan.Write{Tables: cascade.Through(keys.Since(old), keys)}), false)
+			_ = cache.Invalidator.Invalidate(&missed.set) // a failure leaves a flush pending
+		}
+		return keys, err
 	})
 }
 
 // beforeTransaction reads the foreign keys if they are due, since that is harder inside one.
 func (p *Plugin) beforeTransaction(ctx context.Context, conn gorm.ConnPool) {
 	if cache := p.cache.Load(); cache != nil && len(cache.Catalog().Tables) > 0 && p.canReadSchema() && !p.handWrittenBegin.Load() {
-		_, _ = p.foreignKeys(ctx, conn) // a statement that needs them tries again
+		_, _ = p.keysOn(conn, "", func(read reading) error { return read(ctx, conn) }) // a statement that needs them tries again
 	}
 }
 
-// foreignKeys is Plugin.foreignKeys for a statement, which may be in a transaction.
-// A read there would fix its snapshot on MySQL, and abort it on PostgreSQL if it failed.
+// foreignKeys returns those that the statement may set off. They are not read inside its
+// transaction, which would fix its snapshot on MySQL, and abort it on PostgreSQL if it failed.
 func (s *statement) foreignKeys(ctx context.Context, w sqlscan.Write) (dbschema.ForeignKeys, error) {
-	p := s.plugin
-	if s.tx == nil && !p.handWrittenBegin.Load() {
-		return p.foreignKeys(ctx, s.ConnPool)
+	p, schema := s.plugin, ""
+	if w.Plain != nil {
+		schema = w.Plain.Schema
 	}
-	db, _ := sqlDB(s.ConnPool)
-	return p.keys.Get(db, func() (keys dbschema.ForeignKeys, err error) {
-		read := func(ctx context.Context, conn gorm.ConnPool) error {
-			keys, err = dbschema.ReadForeignKeys(ctx, conn, p.database.Dialect)
-			return err
+	return p.keysOn(s.ConnPool, schema, func(read reading) error {
+		switch inTransaction := s.tx != nil || p.handWrittenBegin.Load(); {
+		case inTransaction && p.database.Dialect != sqlscan.SQLite:
+			return s.beside(ctx, read)
+		case inTransaction && !s.holdsWriteLock(ctx, w):
+			return errNoConnection
 		}
-		switch {
-		case p.database.Dialect != sqlscan.SQLite:
-			err = beside(ctx, p.poolOf(s.ConnPool), read)
-		case s.holdsWriteLock(ctx, w):
-			err = read(ctx, s.ConnPool)
-		default:
-			err = errNoConnection
-		}
-		return keys, err
+		return read(ctx, s.ConnPool)
 	})
-}
-
-// poolOf returns conn, or the plugin's own pool if conn is a bare connection that does not tell its pool.
-func (p *Plugin) poolOf(conn gorm.ConnPool) gorm.ConnPool {
-	if _, err := sqlDB(conn); err != nil {
-		return p.pool
-	}
-	return conn
 }
 
 // holdsWriteLock takes SQLite's lock if it can. If that times out, the statement fails without a second wait.
@@ -146,7 +126,7 @@ func (s *statement) traceCascade(ctx context.Context, c *cascade.Cascade, w sqls
 	}
 	s.afterwards = func() {
 		// What an untracked transaction has updated is not known.
-		if s.tracked == nil || beside(ctx, s.tx, trace) != nil {
+		if s.tracked == nil || s.beside(ctx, trace) != nil {
 			s.changes.record(c.Widen())
 		}
 	}

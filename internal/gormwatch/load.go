@@ -140,7 +140,9 @@ func (c *loadConn) before(ctx context.Context, query string, args []any) (readse
 	watch, err := l.Recorder.Select(readset.Select{
 		SQL: query, Args: args, Dialect: dialect, InTransaction: unprepared(conn) != nil || c.plugin.handWrittenBegin.Load(),
 		Describe: func(table sqlscan.Table) (*dbschema.Table, error) {
-			return c.plugin.tables.Get(table, func() (*dbschema.Table, error) { return dbschema.ReadTable(ctx, conn, dialect, table) })
+			return c.plugin.tables.Get(table, func(*dbschema.Table) (*dbschema.Table, error) {
+				return dbschema.ReadTable(ctx, conn, dialect, table)
+			})
 		},
 	})
 	if err != nil {

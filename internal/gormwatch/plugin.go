@@ -16,7 +16,6 @@
 package gormwatch
 
 import (
-	"database/sql"
 	"errors"
 	"log/slog"
 	"sync"
@@ -48,7 +47,7 @@ type Plugin struct {
 	pool     gorm.ConnPool
 	database rowdiff.Database
 
-	keys       dbschema.Memo[*sql.DB, dbschema.ForeignKeys]
+	keys       dbschema.Memo[keysOf, dbschema.ForeignKeys]
 	tables     dbschema.Memo[sqlscan.Table, *dbschema.Table]
 	warnOfKeys sync.Once
 

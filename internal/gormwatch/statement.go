@@ -114,6 +114,9 @@ func (s *statement) before(ctx context.Context, query string, args []any) (gorm.
 	if s.tx = unprepared(s.ConnPool); w.Begins && s.tx == nil {
 		s.plugin.handWrittenBegin.Store(true)
 	}
+	if tx, ok := s.tx.(*transaction); ok && w.Configures {
+		tx.alone.Store(true)
+	}
 	s.alters = w.Alters
 	commits := w.Commits && dialect == sqlscan.MySQL
 	if len(w.Tables) == 0 && !w.Anything && !commits {

@@ -23,6 +23,8 @@ type transaction struct {
 	plugin  *Plugin
 	diffTx  rowdiff.Tx
 	altered atomic.Bool // it has run DDL
+	// alone is true if a second connection is of no use to it. One has failed, or would lack its settings.
+	alone atomic.Bool
 
 	// writing lets one write at a time use the connection, which takes no
 	// statement while the plugin has rows open on it. It guards the next two.

@@ -34,7 +34,7 @@ func actionsOf(w sqlscan.Write) (actions []action) {
 // through returns what the action causes in a key's child table, if anything.
 func (a action) through(key *dbschema.ForeignKey) (child action, ok bool) {
 	child = action{table: key.Child, key: key}
-	rule, triggered := key.OnUpdate, a.set == nil
+	rule, triggered := key.OnUpdate, a.set == nil || key.Derived
 	if a.deletes {
 		rule = key.OnDelete
 	}
@@ -45,9 +45,9 @@ func (a action) through(key *dbschema.ForeignKey) (child action, ok bool) {
 	child.set = map[string]sqlscan.Value{}
 	for i, column := range key.Columns {
 		value, assigned := a.set[strings.ToLower(key.References[i])]
-		if rule == dbschema.SetNull {
+		if rule == dbschema.SetNull && len(key.Columns) == 1 { // of several, PostgreSQL may set only some
 			value = sqlscan.Value{Origin: sqlscan.Given}
-		} else if rule == dbschema.SetDefault || value.Origin != sqlscan.Given {
+		} else if rule != dbschema.Cascade || value.Origin != sqlscan.Given {
 			value = sqlscan.Value{Origin: sqlscan.Computed}
 		}
 		child.set[strings.ToLower(column)], triggered = value, triggered || assigned

@@ -58,6 +58,20 @@ func Of(stmt Statement) *Cascade {
 	return &Cascade{stmt, reach(stmt.Keys, actionsOf(stmt.Write)...)}
 }
 
+// Through returns the tables that any write may have changed through some keys.
+func Through(changed []*dbschema.ForeignKey, all dbschema.ForeignKeys) (tables []string) {
+	for _, key := range changed {
+		for _, cause := range []action{{deletes: true}, {}} {
+			if child, ok := cause.through(key); ok {
+				for _, a := range append(reach(all, child), child) {
+					tables = append(tables, a.table)
+				}
+			}
+		}
+	}
+	return tables
+}
+
 // Tables returns those within reach, cached or not.
 func (c *Cascade) Tables() []string {
 	tables := make([]string, len(c.caused))
@@ -75,8 +89,7 @@ func (c *Cascade) Matters() bool { return slices.ContainsFunc(c.caused, c.isCach
 // Traceable reports whether the statement's rows can be selected by its own condition.
 func (c *Cascade) Traceable() bool {
 	p := c.stmt.Plain
-	// Only PostgreSQL's foreign keys are known for every schema.
-	return p != nil && p.Where.Repeatable() && (p.Schema == "" || c.stmt.Dialect == sqlscan.Postgres)
+	return p != nil && p.Where.Repeatable()
 }
 
 func (c *Cascade) diff(a action) *rowdiff.Diff {

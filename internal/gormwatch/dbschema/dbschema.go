@@ -34,10 +34,10 @@ type fact[V any] struct {
 	until time.Time
 }
 
-// Get returns the fact under a key, and calls read if there is none or it is due.
-// Meanwhile other callers get the old one. If read fails, the old one stands, and
-// the error is returned only if there is none.
-func (m *Memo[K, V]) Get(key K, read func() (V, error)) (V, error) {
+// Get returns the fact under a key, and calls read if there is none or it is due, with
+// the old one or the zero V. Meanwhile other callers get the old one. If read fails,
+// the old one stands, and the error is returned only if there is none.
+func (m *Memo[K, V]) Get(key K, read func(old V) (V, error)) (V, error) {
 	m.mu.Lock()
 	old, known := m.facts[key]
 	due, age := !time.Now().Before(old.until), m.age
@@ -48,7 +48,7 @@ func (m *Memo[K, V]) Get(key K, read func() (V, error)) (V, error) {
 	if !due {
 		return old.value, nil
 	}
-	value, err := read()
+	value, err := read(old.value)
 	if err != nil && known {
 		return old.value, nil
 	} else if err == nil {
@@ -74,6 +74,8 @@ func (m *Memo[K, V]) Forget() {
 	defer m.mu.Unlock()
 	m.facts, m.age = nil, m.age+1
 }
+
+func nullIfEmpty(text string) sql.NullString { return sql.NullString{String: text, Valid: text != ""} }
 
 // query returns rows of texts, with "" for NULL.
 func query(ctx context.Context, conn gorm.ConnPool, text string, args ...any) (all [][]string, err error) {

@@ -17,14 +17,14 @@ import (
 func TestMemo(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var m Memo[string, int]
-		expect := func(when string, want int, read func() (int, error)) {
+		expect := func(when string, want int, read func(int) (int, error)) {
 			t.Helper()
 			if got, err := m.Get("key", read); got != want || (err != nil) != (want == 0) {
 				t.Errorf("%s: got %d, %v", when, got, err)
 			}
 		}
-		giving := func(n int) func() (int, error) { return func() (int, error) { return n, nil } }
-		failing := func() (int, error) { return 0, errors.New("no") }
+		giving := func(n int) func(int) (int, error) { return func(int) (int, error) { return n, nil } }
+		failing := func(int) (int, error) { return 0, errors.New("no") }
 
 		expect("a failure with no fact", 0, failing)
 		expect("the first read", 1, giving(1))
@@ -32,7 +32,7 @@ func TestMemo(t *testing.T) {
 		time.Sleep(TTL)
 		expect("a failure with an old fact", 1, failing)
 		time.Sleep(time.Second)
-		expect("a read that DDL overtakes", 3, func() (int, error) { m.Forget(); return 3, nil })
+		expect("a read that DDL overtakes", 3, func(old int) (int, error) { m.Forget(); return old + 2, nil })
 		expect("after that", 4, giving(4))
 	})
 }
@@ -66,7 +66,7 @@ func TestReadTable(t *testing.T) {
 func TestReadForeignKeys(t *testing.T) {
 	conn := sqliteWith(t, `CREATE TABLE pairs (a int, b int, PRIMARY KEY (b, a));
 		CREATE TABLE Notes (x int, y int, FOREIGN KEY (x, y) REFERENCES PAIRS ON DELETE CASCADE ON UPDATE SET NULL)`)
-	keys, err := ReadForeignKeys(t.Context(), conn, sqlscan.SQLite)
+	keys, err := ReadForeignKeys(t.Context(), conn, sqlscan.SQLite, "")
 	if err != nil || len(keys["pairs"]) != 1 {
 		t.Fatal(keys, err)
 	}

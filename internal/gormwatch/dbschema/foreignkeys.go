@@ -1,7 +1,11 @@
 package dbschema
 
 import (
+	"cmp"
 	"context"
+	"fmt"
+	"reflect"
+	"slices"
 	"strings"
 
 	"gorm.io/gorm"
@@ -17,6 +21,8 @@ type ForeignKey struct {
 	OnDelete, OnUpdate  Action
 	// Hidden is true if a SELECT may not see every row that an action reaches.
 	Hidden bool
+	// Derived is true if a column that it refers to can change without being assigned.
+	Derived bool
 }
 
 // Action is what the database does to a child when its parent is deleted, or its key is updated.
@@ -37,29 +43,43 @@ var actions = map[string]Action{"CASCADE": Cascade, "SET NULL": SetNull, "SET DE
 type ForeignKeys map[string][]*ForeignKey
 
 // Each query gives a row for each column of each key: the key's name; the child's
-// schema, table and column; the parent's; the two actions; and whether rows are hidden.
+// schema, table and column; the parent's; the two actions; Hidden; and Derived.
 var foreignKeysSQL = map[sqlscan.Dialect]string{
-	sqlscan.SQLite: `SELECT f.id, '', m.name, f."from", '', f."table",
-		COALESCE(f."to", (SELECT name FROM pragma_table_info(f."table") WHERE pk = f.seq + 1)), f.on_delete, f.on_update, 0
-		FROM sqlite_master m, pragma_foreign_key_list(m.name) f WHERE m.type = 'table'`,
+	sqlscan.SQLite: `SELECT f.id, ?1, m.name, f."from", ?1, f."table",
+		COALESCE(f."to", (SELECT name FROM pragma_table_info(f."table", ?1) WHERE pk = f.seq + 1)), f.on_delete, f.on_update, 0,
+		(SELECT hidden > 1 FROM pragma_table_xinfo(f."table", ?1) WHERE name = f."to" COLLATE NOCASE)
+		FROM %s.sqlite_master m, pragma_foreign_key_list(m.name, ?1) f WHERE m.type = 'table'`,
 	sqlscan.Postgres: `SELECT k.conname, cs.nspname, c.relname, ca.attname, ps.nspname, p.relname, pa.attname,
-		k.confdeltype::text, k.confupdtype::text, (c.relrowsecurity OR p.relrowsecurity)::int
-		FROM pg_constraint k CROSS JOIN unnest(k.conkey, k.confkey) AS pair (child, parent)
+		k.confdeltype::text, k.confupdtype::text, (c.relrowsecurity OR p.relrowsecurity)::int, (pa.attgenerated <> '')::int
+		FROM pg_constraint k CROSS JOIN unnest(k.conkey, k.confkey) WITH ORDINALITY AS pair (child, parent, place)
 		JOIN pg_class c ON c.oid = k.conrelid JOIN pg_namespace cs ON cs.oid = c.relnamespace
 		JOIN pg_class p ON p.oid = k.confrelid JOIN pg_namespace ps ON ps.oid = p.relnamespace
 		JOIN pg_attribute ca ON ca.attrelid = c.oid AND ca.attnum = pair.child
 		JOIN pg_attribute pa ON pa.attrelid = p.oid AND pa.attnum = pair.parent
-		WHERE k.contype = 'f' AND NOT (c.relispartition AND k.conparentid <> 0)`,
+		WHERE k.contype = 'f' AND NOT (c.relispartition AND k.conparentid <> 0) ORDER BY pair.place`,
 	sqlscan.MySQL: `SELECT k.constraint_name, k.table_schema, k.table_name, k.column_name,
-		k.referenced_table_schema, k.referenced_table_name, k.referenced_column_name, r.delete_rule, r.update_rule, 0
+		k.referenced_table_schema, k.referenced_table_name, k.referenced_column_name, r.delete_rule, r.update_rule, 0,
+		(k.referenced_table_name, k.referenced_column_name) IN (SELECT table_name, column_name FROM information_schema.columns
+			WHERE table_schema = COALESCE(?, DATABASE()) AND ` + mysqlDerived + `)
 		FROM information_schema.key_column_usage k JOIN information_schema.referential_constraints r
 			ON r.table_name = k.table_name AND r.constraint_name = k.constraint_name
-		WHERE k.table_schema = DATABASE() AND r.constraint_schema = DATABASE() AND k.referenced_table_name IS NOT NULL`,
+		WHERE k.table_schema = COALESCE(?, DATABASE()) AND r.constraint_schema = COALESCE(?, DATABASE()) AND k.referenced_table_name IS NOT NULL
+		ORDER BY k.ordinal_position`,
 }
 
-// ReadForeignKeys returns those of the database that conn is connected to, with one query.
-func ReadForeignKeys(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialect) (ForeignKeys, error) {
-	rows, err := query(ctx, conn, foreignKeysSQL[dialect])
+// ReadForeignKeys returns those of a schema, or with "" of the connection's own, with one
+// query. On PostgreSQL it returns those of every schema.
+func ReadForeignKeys(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialect, schema string) (ForeignKeys, error) {
+	text := foreignKeysSQL[dialect]
+	var args []any
+	switch dialect {
+	case sqlscan.SQLite:
+		schema = cmp.Or(schema, "main")
+		text, args = fmt.Sprintf(text, dialect.Quote(schema)), []any{schema}
+	case sqlscan.MySQL:
+		args = []any{nullIfEmpty(schema), nullIfEmpty(schema), nullIfEmpty(schema)}
+	}
+	rows, err := query(ctx, conn, text, args...)
 	keys, byName := ForeignKeys{}, map[[3]string]*ForeignKey{}
 	for _, row := range rows {
 		name := [3]string(row)
@@ -73,6 +93,19 @@ func ReadForeignKeys(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Di
 			byName[name], keys[parent] = fk, append(keys[parent], fk)
 		}
 		fk.Columns, fk.References = append(fk.Columns, row[3]), append(fk.References, row[6])
+		fk.Derived = fk.Derived || row[10] == "1"
 	}
 	return keys, err
+}
+
+// Since returns the keys that are new, or that differ from the earlier ones.
+func (keys ForeignKeys) Since(earlier ForeignKeys) (changed []*ForeignKey) {
+	for parent, its := range keys {
+		for _, key := range its {
+			if !slices.ContainsFunc(earlier[parent], func(old *ForeignKey) bool { return reflect.DeepEqual(old, key) }) {
+				changed = append(changed, key)
+			}
+		}
+	}
+	return changed
 }

@@ -45,6 +45,8 @@ var (
 	textType    = regexp.MustCompile(`(?i)^(n?(var|bp)?char(acter)?|(tiny|medium|long|ci)?text|uuid|enum|bytea|varbinary|blob)\b`)
 )
 
+const mysqlDerived = "(extra LIKE '% generated%' OR extra LIKE '%on update%')"
+
 // Each query gives a row for each column: its name, its type, whether it is in the
 // primary key, whether it is derived, and one of the words in opaque or "view".
 var tableSQL = map[sqlscan.Dialect]string{
@@ -62,7 +64,7 @@ var tableSQL = map[sqlscan.Dialect]string{
 			WHEN c.relhasrules OR EXISTS (SELECT 1 FROM pg_trigger g WHERE g.tgrelid = c.oid AND NOT g.tgisinternal) THEN 'trigger' END
 		FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid JOIN pg_type t ON t.oid = a.atttypid
 		WHERE c.oid = to_regclass($1) AND a.attnum > 0 AND NOT a.attisdropped`,
-	sqlscan.MySQL: `SELECT column_name, data_type, column_key = 'PRI', extra LIKE '% generated%' OR extra LIKE '%on update%', (
+	sqlscan.MySQL: `SELECT column_name, data_type, column_key = 'PRI', ` + mysqlDerived + `, (
 		SELECT CASE WHEN table_type = 'VIEW' THEN 'view' WHEN table_type <> 'BASE TABLE' THEN 'special'
 			WHEN EXISTS (SELECT 1 FROM information_schema.triggers WHERE event_object_schema = COALESCE(?, DATABASE()) AND event_object_table = ?) THEN 'trigger' END
 		FROM information_schema.tables WHERE table_schema = COALESCE(?, DATABASE()) AND table_name = ?)
@@ -92,10 +94,7 @@ func ReadTable(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialect,
 	case sqlscan.Postgres:
 		args = []any{name.SQL}
 	case sqlscan.MySQL:
-		var schema *string
-		if name.Schema != "" {
-			schema = &name.Schema
-		}
+		schema := nullIfEmpty(name.Schema)
 		args = []any{schema, name.Exact, schema, name.Exact, schema, name.Exact}
 	default:
 		return &Table{View: true, Opaque: "this database's schema cannot be read, so it may be a view"}, nil

@@ -108,7 +108,7 @@ func (p *plan) noteDeciding(b *sqlscan.Block, refs []sqlscan.Ref, on *source) {
 		p.note(b, ref, true, on)
 		for in := b; in != nil && ref.Qualifier == ""; in = in.Outer {
 			for _, out := range in.Outputs {
-				for i := 0; out.Name == ref.Name && i < len(out.Refs); i++ {
+				for i := 0; out.MayBeCalled(ref.Name) && i < len(out.Refs); i++ {
 					p.note(in, out.Refs[i], true, on)
 				}
 			}
@@ -190,7 +190,7 @@ func (p *plan) isPaged(s *source) bool {
 	b, key := s.block, column{s, s.schema.Primary}
 	isKey := func(ref sqlscan.Ref) bool { c, ok := p.certain(b, ref); return ok && c == key }
 	shadowsKey := func(out sqlscan.Output) bool {
-		return b.SortedBy.Qualifier == "" && out.Name == b.SortedBy.Name && !(out.Plain && isKey(out.Refs[0]))
+		return b.SortedBy.Qualifier == "" && out.MayBeCalled(b.SortedBy.Name) && !(out.Plain && isKey(out.Refs[0]))
 	}
 	return !s.Left && key.class() == dbschema.Integer && isKey(b.SortedBy) && !slices.ContainsFunc(b.Outputs, shadowsKey) &&
 		(b.Offset || slices.ContainsFunc(b.Where.Refs, isKey))

@@ -16,6 +16,7 @@
 package readset
 
 import (
+	"maps"
 	"slices"
 	"sync"
 
@@ -34,6 +35,7 @@ type Recorder struct {
 	query   *Query
 	tracker depend.Tracker
 	began   depend.Position
+	early   map[depend.Need]depend.Stamp // those that were met before the load began
 
 	mu           sync.Mutex // guards the fields below
 	stamps       map[depend.Need]depend.Stamp
@@ -41,7 +43,8 @@ type Recorder struct {
 	plans        []*plan
 	versions     []depend.Rows
 	dependencies depend.Builder // less those of the plans, until End
-	// hasSnapshot is true once the loader has read in a transaction, whose later reads may be as of then.
+	// hasSnapshot is true if the loader has read in a transaction. Such a read may be as
+	// of any moment since the load began, so it can rely only on the early needs.
 	hasSnapshot bool
 	unreliable  bool  // a write could go unnoticed
 	unnamed     error // the load fails with it if it depends on no table
@@ -50,7 +53,8 @@ type Recorder struct {
 // Begin returns the Recorder of a load that is about to run.
 func (q *Query) Begin(tracker depend.Tracker) *Recorder {
 	r := &Recorder{query: q, tracker: tracker, began: tracker.Position(), stamps: map[depend.Need]depend.Stamp{}, needs: map[depend.Need]bool{}}
-	r.stamp(reporting(q.Declared)) // the loader may read them out of sight
+	r.stamp(append(q.usualNeeds(), reporting(q.Declared)...)) // the loader may read declared tables out of sight
+	r.early = maps.Clone(r.stamps)
 	return r
 }
 
@@ -70,9 +74,6 @@ func (r *Recorder) stamp(needs []depend.Need) {
 	}
 	r.query.noteNeeds(needs)
 	for i, stamp := range r.tracker.Require(needs) {
-		if r.hasSnapshot {
-			stamp = 0 // too late for this load, but the next will ask in time
-		}
 		r.stamps[needs[i]] = stamp
 	}
 }
@@ -120,6 +121,8 @@ func (r *Recorder) Entry(set depend.Set, versions ...string) {
 	for _, version := range versions {
 		r.versions = append(r.versions, depend.Version(version))
 	}
+	needs, _ := set.AllNeeds()
+	r.query.noteNeeds(needs)
 	for need, stamp := range set.Needs() {
 		if own, has := r.stamps[need]; has && own != stamp {
 			stamp = 0
@@ -143,7 +146,7 @@ func (r *Recorder) End() (depend.Set, error) {
 	r.addPlans()
 	stamps := map[depend.Need]depend.Stamp{}
 	for need := range r.needs {
-		if stamps[need] = r.stamps[need]; stamps[need] == 0 || r.unreliable {
+		if stamps[need] = r.stamps[need]; stamps[need] == 0 || r.unreliable || r.hasSnapshot && r.early[need] == 0 {
 			return "", nil
 		}
 	}

@@ -30,10 +30,7 @@ func (r *Recorder) Select(s Select) (Watch, error) {
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if s.InTransaction && !r.hasSnapshot {
-		r.stamp(r.query.usualNeeds())
-		defer func() { r.hasSnapshot = true }()
-	}
+	r.hasSnapshot = r.hasSnapshot || s.InTransaction
 	if r.unreliable = r.unreliable || !described; !described {
 		return nil, nil
 	}

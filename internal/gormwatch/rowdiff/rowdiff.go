@@ -77,7 +77,8 @@ type count struct {
 // New returns the Diff of a statement on a cached table, which is part of stmt.
 func New(plain *sqlscan.Plain, table *cluster.Table, dialect sqlscan.Dialect, stmt *gorm.Statement) *Diff {
 	d := &Diff{plain: plain, table: table, dialect: dialect, stmt: stmt, old: columnValues{}, new: columnValues{}, inModel: columnValues{}}
-	d.write = invalidate.Write{Table: table, Assigned: slices.Sorted(maps.Keys(plain.Set))}
+	d.dropIdleAssignments()
+	d.write = invalidate.Write{Table: table, Assigned: slices.Sorted(maps.Keys(d.plain.Set))}
 	switch plain.Verb {
 	case sqlscan.Update:
 		d.write.Effect = invalidate.Updates
@@ -144,12 +145,12 @@ func (d *Diff) After(o Outcome) (*invalidate.ChangeSet, []*ReadBack) {
 }
 
 func (d *Diff) record(o *Outcome, n count) {
-	d.set.Touch(d.write)
 	if d.inserts() {
 		d.recordInsert(o, n)
 	} else {
 		d.recordUpdateOrDelete(n)
 	}
+	d.set.Touch(d.write)
 }
 
 // count judges the driver's count, which is often not the number of rows changed.

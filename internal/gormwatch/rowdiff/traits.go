@@ -28,7 +28,7 @@ func (tx Tx) describe(plain *sqlscan.Plain) traits {
 	case sqlscan.MySQL: // its triggers cannot redirect, and it locks a partitioned table as one
 		return traits{}
 	}
-	t, _ := tx.traits.Get(plain.TableSQL, func() (traits, error) {
+	t, _ := tx.traits.Get(plain.TableSQL, func(traits) (traits, error) {
 		rows, _ := tx.try(query, name)
 		if len(rows) == 0 {
 			return traits{redirects: true, partitioned: true}, errNoTraits

@@ -78,6 +78,7 @@ func (d *Diff) recordUpdateOrDelete(n count) {
 	if !d.oldCovers(n) {
 		clear(d.old)
 	}
+	d.dropUnchangedColumns()
 	for _, c := range d.spared {
 		d.set.ChangedUnknown(d.write, c)
 	}
@@ -102,7 +103,6 @@ func (d *Diff) recordUpdateOrDelete(n count) {
 		if !known {
 			fresh, known = d.new.texts(c)
 		}
-		// Save assigns every column, most often the value that it has.
 		if unchanged := len(old) == 1 && slices.Equal(fresh, old); known && !unchanged {
 			d.set.Added(d.write, c, fresh...)
 		} else if !known {

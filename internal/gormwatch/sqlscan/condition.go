@@ -89,12 +89,24 @@ func (c Condition) Columns() (names []string) {
 func (c Condition) AfterUpdate(set map[string]Value) (Condition, bool) {
 	assigned := func(column string) bool { _, ok := set[column]; return ok }
 	c.terms = slices.DeleteFunc(slices.Clone(c.terms), func(term tokens) bool {
-		column, rest, _ := term.path()
-		rest, isNullTest := rest.cut("is", "null")
-		return assigned(column) && isNullTest && len(rest) == 0
+		return assigned(term.nullColumn())
 	})
 	// Every name counts, since a column may be called "end".
 	return c, c.Repeatable() && !slices.ContainsFunc(slices.Concat(c.terms...), func(t token) bool { return t.isName() && assigned(t.name()) })
+}
+
+// RequiresNull reports whether the condition has the term "column IS NULL".
+func (c Condition) RequiresNull(column string) bool {
+	return slices.ContainsFunc(c.terms, func(term tokens) bool { return term.nullColumn() == column })
+}
+
+// nullColumn returns the column of the term "column IS NULL", and "" for any other.
+func (ts tokens) nullColumn() string {
+	column, rest, _ := ts.path()
+	if rest, ok := rest.cut("is", "null"); !ok || len(rest) > 0 {
+		return ""
+	}
+	return column
 }
 
 // SQL returns the condition on its own, with its arguments numbered from one.

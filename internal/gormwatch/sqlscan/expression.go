@@ -81,6 +81,8 @@ func (p *selectParser) refs(b *Block, ts tokens) (refs []Ref) {
 			rest = ts[1:]
 		case r.Qualifier == "" && first.is("select", "table", "with", "into", "match", "sql_calc_found_rows"):
 			p.unexpected(first)
+		case previous.is("in") && p.dialect == SQLite:
+			p.fail("it has IN before the table %s", r.Name)
 		case previous.is("as", "collate") || previous.is(":") && strings.HasSuffix(p.sql[:previous.end], "::"): // an alias, or a type
 		case rest.at(0).is("("):
 			p.call(b, r)

@@ -144,14 +144,15 @@ func (p *Plain) parseSet(s source, ts tokens) bool {
 	for _, part := range ts.split(",") {
 		column, rest, named := part.path()
 		expr, assigned := rest.cut("=")
-		if _, twice := p.Set[column]; !named || !assigned || twice || column == "rowid" {
+		isField := s.dialect == Postgres && part.at(1).is(".") // of a column with a composite type
+		if _, twice := p.Set[column]; !named || !assigned || twice || column == "rowid" || isField {
 			return false
 		}
 		switch name, after, isName := expr.path(); {
 		case isName && name == column && len(after) == 0 && expr[0].name() == "excluded",
 			len(expr) == 4 && expr[0].is("values") && expr[2].name() == column:
 			p.Set[column] = Value{Origin: Incoming}
-		case isName && name == column && len(expr) == 1: // "id = id" changes nothing
+		case isName && name == column && len(expr) == 1 && s.sql[expr[0].start] != '"': // id = id changes nothing, but MySQL's "id" is a text
 		default:
 			p.Set[column] = s.value(expr)
 		}

@@ -24,6 +24,8 @@ type Block struct {
 	// SortedBy is the first term of ORDER BY, if that is a name.
 	SortedBy   Ref
 	Descending bool
+
+	combined bool // by UNION or its kin
 }
 
 // Source is one item of a FROM clause.
@@ -43,10 +45,18 @@ type Filter struct {
 // Output is one item of a select list.
 type Output struct {
 	Refs []Ref
-	// Name is what it may be called in the result and in other clauses.
+	// Name is its alias if it has one, and else its last word.
 	Name string
 	// Plain is true if it is Refs[0] itself, which is a column or a star.
 	Plain bool
+
+	unnamed string // its SQL in lower case, if it is computed and has no AS
+}
+
+// MayBeCalled reports whether another clause may mean this item by a name.
+// A database names an item that has no alias after some part of its SQL.
+func (o Output) MayBeCalled(name string) bool {
+	return name == o.Name || strings.Contains(o.unnamed, name)
 }
 
 // Select returns the blocks of a query that is to run with args, the outermost first.
@@ -81,9 +91,9 @@ func (p *selectParser) unexpected(t token) { p.fail("it has %s", strings.ToUpper
 
 // query reads blocks that are joined by UNION and its kin.
 func (p *selectParser) query(ts tokens, outer *Block) {
-	for alone := true; p.err == nil; alone = false {
+	for first := true; p.err == nil; first = false {
 		end := ts.find("union", "intersect", "except")
-		p.block(ts[:end], outer, outer == nil && alone && end == len(ts))
+		p.block(ts[:end], outer, !first || end < len(ts))
 		if end == len(ts) {
 			return
 		}
@@ -91,13 +101,13 @@ func (p *selectParser) query(ts tokens, outer *Block) {
 	}
 }
 
-func (p *selectParser) block(ts tokens, outer *Block, direct bool) {
+func (p *selectParser) block(ts tokens, outer *Block, combined bool) {
 	ts, ok := ts.cut("select")
 	if !ok {
 		p.unexpected(ts.at(0))
 		return
 	}
-	b := &Block{Outer: outer, Direct: direct && !ts.at(0).is("distinct", "distinctrow"), Offset: ts.has("offset")}
+	b := &Block{Outer: outer, Direct: outer == nil && !combined && !ts.at(0).is("distinct", "distinctrow"), Offset: ts.has("offset"), combined: combined}
 	p.blocks = append(p.blocks, b)
 
 	order := ts.clause("group", "having", "order", "limit")
@@ -127,8 +137,11 @@ func (p *selectParser) output(b *Block, ts tokens) Output {
 		out.Plain = len(rest) == 0 || len(rest) == 2 && rest[0].is("as")
 	}
 	// EXISTS reads nothing of the rows that it finds.
-	if last.is("*") && !ts.at(len(ts)-2).is(".") && !p.testsExistence(ts[0]) {
+	if last.is("*") && !ts.at(len(ts)-2).is(".") && (b.combined || !p.testsExistence(last)) {
 		out.Refs, out.Plain = append(out.Refs, Ref{Name: "*"}), len(ts) == 1
+	}
+	if !out.Plain && !ts.has("as") {
+		out.unnamed = strings.ToLower(p.sql[ts[0].start:last.end])
 	}
 	return out
 }

@@ -18,8 +18,10 @@ type Write struct {
 	Deletes, Updates, Truncates bool
 	// Alters is true for DDL.
 	Alters bool
-	// Begins is true for BEGIN, and Commits for what MySQL commits implicitly.
+	// Begins is true for what can begin a transaction, and Commits for what MySQL commits implicitly.
 	Begins, Commits bool
+	// Configures is true for SET, which changes how the connection reads later SQL.
+	Configures bool
 	// Plain is set for one INSERT, UPDATE or DELETE of a recognised shape.
 	Plain *Plain
 }
@@ -49,9 +51,10 @@ func Writes(sql string, args []any, dialect Dialect) (w Write) {
 
 func (w *Write) add(ts tokens, alone bool) {
 	first := ts[0]
-	w.Begins = w.Begins || first.is("begin", "start")
+	w.Begins = w.Begins || first.is("begin", "start", "savepoint")
 	w.Commits = w.Commits || first.is("begin", "start", "commit", "lock", "alter", "drop", "truncate", "rename", "create", "analyze", "optimize")
 	w.Alters = w.Alters || first.is("alter", "drop", "rename", "create")
+	w.Configures = w.Configures || first.is("set")
 	w.Truncates = w.Truncates || first.is("truncate") && ts.has("cascade")
 	for i, t := range ts {
 		w.Deletes = w.Deletes || t.is("delete", "drop") || t.is("replace") && !ts.at(i+1).is("(")
@@ -64,7 +67,7 @@ func (w *Write) add(ts tokens, alone bool) {
 		first.is("drop") && ts.at(1).is("schema", "database"):
 		w.Anything = true
 	case first.is("alter", "drop", "truncate", "rename", "copy", "load", "refresh"),
-		first.is("create") && ts[:min(len(ts), 4)].has("table", "view"):
+		first.is("create") && ts[:ts.find("(", "on", "as")].has("table", "view", "trigger", "rule", "policy"):
 		w.Tables = append(w.Tables, ts.names()...)
 	case first.is("create"):
 	default:

@@ -65,6 +65,7 @@ func testServer(t *testing.T, s server) {
 	t.Run("SameLocks", func(t *testing.T) { testSameLocks(t, s) })
 	t.Run("Deadlocks", func(t *testing.T) { testDeadlocks(t, s.database) })
 	t.Run("ConcurrentForms", func(t *testing.T) { testConcurrentForms(t, s.database) })
+	t.Run("CascadeBesideAMigration", func(t *testing.T) { testCascadeBesideAMigration(t, s.database) })
 	t.Run("LockTimeout", func(t *testing.T) { testLockTimeoutIsWaitedOnce(t, s) })
 	t.Run("OpenRows", func(t *testing.T) { testCommitBesideOpenRows(t, s.database) })
 }
@@ -75,6 +76,8 @@ func TestPostgres(t *testing.T) {
 	t.Run("TransactionIDs", func(t *testing.T) { testOneTransactionID(t, database) })
 	t.Run("ChangedType", func(t *testing.T) { testColumnThatChangesType(t, database) })
 	t.Run("KeyOfBytes", func(t *testing.T) { testKeyOfBytes(t, database) })
+	t.Run("CascadeUnderOwnLock", func(t *testing.T) { testCascadeUnderTheWritersOwnLock(t, database) })
+	t.Run("CascadeInAnotherTimeZone", func(t *testing.T) { testCascadeInAnotherTimeZone(t, database) })
 	t.Run("Partitions", func(t *testing.T) { testOtherPartitionsAreLeftAlone(t, database) })
 	t.Run("Rights", func(t *testing.T) { testWriterWithFewRights(t, database) })
 	t.Run("Redirected", func(t *testing.T) { testRedirectedWrite(t, database) })

@@ -112,6 +112,7 @@ func (in *Instance) itemQueries() map[string]func(*gorm.DB, int64) (Item, error)
 		},
 		"range": func(tx *gorm.DB, id int64) (item Item, err error) {
 			err = tx.Take(&item, "id BETWEEN ? AND ?", id, id).Error
+			time.Sleep(5 * time.Millisecond) // so that writes overtake some loads
 			return item, err
 		},
 		"aggregate": func(tx *gorm.DB, id int64) (item Item, err error) {

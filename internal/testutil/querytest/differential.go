@@ -76,6 +76,7 @@ func Run(t *testing.T, database cachetest.Database, rounds uint64) {
 	d := Deployment{Redis: testutil.Client(t, testutil.AnyRedis(t))}
 	t.Run("Precision", func(t *testing.T) { Precision(t, database, d) })
 	t.Run("Opaque", func(t *testing.T) { Opaque(t, database, d) })
+	t.Run("Unusual", func(t *testing.T) { Unusual(t, database, d) })
 	t.Run("Cascades", func(t *testing.T) { Cascades(t, database, d) })
 	t.Run("Differential", func(t *testing.T) { Differential(t, database, d, rounds) })
 }

@@ -45,8 +45,9 @@ func Opaque(t *testing.T, database cachetest.Database, d Deployment) {
 			saysWhy(t, page, "brands", "view")
 		},
 		"a trigger": func(t *testing.T, s *Store) {
-			cachetest.Check(t, s.Truth.Exec(shoutTrigger[s.Truth.Name()]).Error)
 			page := s.Page(t, Raw("SELECT name FROM brands WHERE id = 1"))
+			page.Reloads()
+			cachetest.Check(t, s.Writers[0].Exec(shoutTrigger[s.Truth.Name()]).Error)
 			page.ReloadsAfter("UPDATE brands SET country = 'es' WHERE id = 1")
 			saysWhy(t, page, "brands", "trigger")
 		},

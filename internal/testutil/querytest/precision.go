@@ -174,6 +174,7 @@ func Precision(t *testing.T, database cachetest.Database, d Deployment) {
 				return answer, err
 			})
 			page.Reloads()
+			page.Reloads() // a loader that has its own transaction is cached from its second load on
 			if !wholeTables {
 				page.StaysAfter(c.stays...)
 			}
@@ -192,6 +193,30 @@ func Precision(t *testing.T, database cachetest.Database, d Deployment) {
 		})
 	}
 	t.Run("other lookups", func(t *testing.T) { testOtherLookups(t, NewStore(t, database, d, 60), wholeTables) })
+	if !wholeTables {
+		t.Run("Save", func(t *testing.T) { testSave(t, NewStore(t, database, d, 60)) })
+	}
+}
+
+// testSave has writes assign columns the values that they have.
+func testSave(t *testing.T, s *Store) {
+	var product Product
+	var review Review
+	cachetest.Check(t, errors.Join(s.Truth.Take(&product, 13).Error, s.Truth.Take(&review, 3).Error))
+	for _, name := range []string{"the newest of a category", "the first page of all", "a count"} {
+		page := s.Page(t, precision[name].load)
+		page.Reloads()
+		product.Stock, review.Body = product.Stock+1, name
+		cachetest.Check(t, errors.Join(s.Writer().Save(&product).Error, s.Writer().Save(&review).Error,
+			s.Writer().Model(&Product{}).Where("id = ?", 13).Updates(Product{ID: 13, Name: name}).Error))
+		if page.Reloads() {
+			t.Errorf("%s was reloaded", name)
+		}
+		review.ProductID = 7 + 8 - review.ProductID
+		if cachetest.Check(t, s.Writer().Save(&review).Error); page.Reloads() != (name == "a count") {
+			t.Errorf("%s, after a review has moved", name)
+		}
+	}
 }
 
 // testOtherLookups has a loader get hits from other lookups, and so run no SQL of its own.

@@ -1,0 +1,68 @@
+package gormwatch
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"time"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+const (
+	besideTimeout = time.Second
+	// besideShare is the part of a caller's remaining time that a second connection may use.
+	besideShare = 8
+)
+
+var errNoConnection = errors.New("no connection is free to read them on")
+
+// reading is some reads on a connection.
+type reading func(context.Context, gorm.ConnPool) error
+
+// beside runs reads on a second connection, which sees what has been committed.
+//
+// They take no row lock, but they can still wait for the writer itself:
+//
+//  1. The writer's transaction has written to a table.
+//  2. A migration asks for that table's exclusive lock, and waits.
+//  3. The second connection queues behind the migration.
+//
+// So they get only a moment, and after one failure the transaction does without them.
+func (s *statement) beside(ctx context.Context, read reading) (err error) {
+	if s.tracked != nil {
+		if s.tracked.alone.Load() {
+			return errNoConnection
+		}
+		defer func() { s.tracked.alone.Store(err != nil) }()
+	}
+	db, err := sqlDB(s.ConnPool)
+	if err != nil { // a bare connection does not tell its pool
+		if db, err = sqlDB(s.plugin.pool); err != nil {
+			return err
+		}
+	}
+	if stats := db.Stats(); stats.MaxOpenConnections > 0 && stats.InUse >= stats.MaxOpenConnections {
+		return errNoConnection
+	}
+	timeout := besideTimeout
+	if deadline, ok := ctx.Deadline(); ok {
+		timeout = min(timeout, time.Until(deadline)/besideShare)
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	second, err := db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+	if err != nil {
+		return err
+	}
+	defer second.Rollback() //nolint:errcheck // it has only read
+	// There the writer may hold an exclusive lock of its own, after TRUNCATE or LOCK.
+	if s.plugin.database.Dialect == sqlscan.Postgres {
+		if _, err := second.ExecContext(ctx, "SET LOCAL lock_timeout = 1"); err != nil {
+			return err
+		}
+	}
+	return read(ctx, second)
+}

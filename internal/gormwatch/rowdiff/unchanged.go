@@ -1,0 +1,49 @@
+package rowdiff
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// Save assigns every column, most often the value that it has. If all of those counted
+// as changed, it would invalidate each list that its row's category or parent scopes.
+
+// dropIdleAssignments drops those that the condition shows to change nothing, as in
+// "SET deleted_at = NULL, id = 7 WHERE deleted_at IS NULL AND id = 7". A text may
+// equal another by its collation, and so is not among them.
+func (d *Diff) dropIdleAssignments() {
+	plain := *d.plain
+	plain.Set = maps.Clone(plain.Set)
+	maps.DeleteFunc(plain.Set, func(name string, v sqlscan.Value) bool {
+		_, kind := colkey.Exact(v.Arg)
+		return v.Origin == sqlscan.Given && kind == colkey.Null && plain.Where.RequiresNull(name)
+	})
+	for _, c := range d.table.Columns {
+		if values, ok := d.bound(c); ok && c.Integer && d.assignsOwnValue(c, argsOf(values)) {
+			delete(plain.Set, c.Lower())
+		}
+	}
+	d.plain = &plain
+}
+
+// dropUnchangedColumns leaves out of the change those whose old values turn out to equal the new.
+func (d *Diff) dropUnchangedColumns() {
+	for _, c := range d.table.Columns {
+		if d.assignsOwnValue(c, d.old[c.Name]) {
+			d.write.Assigned = slices.DeleteFunc(d.write.Assigned, func(name string) bool { return name == c.Lower() })
+		}
+	}
+}
+
+// assignsOwnValue reports whether rows with these values in a column get the very same.
+func (d *Diff) assignsOwnValue(c cluster.Column, old []any) bool {
+	fresh, given := givenTexts(c, d.plain.Set[c.Lower()])
+	return given && len(old) > 0 && !slices.ContainsFunc(old, func(value any) bool {
+		had, ok := textsOf([]any{value})
+		return !ok || !slices.Equal(had, fresh)
+	})
+}
