@@ -23,7 +23,7 @@ func (g generator) write(db *gorm.DB) error {
 }
 
 func (g generator) statement(db *gorm.DB) error {
-	forms := []func(*gorm.DB, table) error{g.insert, g.insert, g.insert, g.update, g.update, g.update, g.update, g.upsert, g.delete, g.throughModel}
+	forms := []func(*gorm.DB, table) error{g.insert, g.insert, g.insert, g.update, g.update, g.update, g.update, g.upsert, g.delete, g.throughModel, g.save}
 	return oneOf(g, forms...)(db, g.table())
 }
 
@@ -106,6 +106,23 @@ func (g generator) delete(db *gorm.DB, t table) error {
 		where = format("id = %s", g.argument(t, "id"))
 	}
 	return db.Exec("DELETE FROM "+t.name+" WHERE "+where.sql, where.args...).Error
+}
+
+// save changes one field of a row, and assigns the others the values that they have.
+func (g generator) save(db *gorm.DB, _ table) error {
+	var review Review
+	if err := db.Take(&review, g.id("reviews")).Error; err != nil {
+		return err
+	}
+	switch g.IntN(3) {
+	case 0:
+		review.ProductID = g.id("products")
+	case 1:
+		review.AuthorID = oneOf(g, nil, new(g.id("authors")))
+	default:
+		review.Rating = g.Int64N(5)
+	}
+	return db.Save(&review).Error
 }
 
 func (g generator) throughModel(db *gorm.DB, _ table) error {
