@@ -19,7 +19,9 @@ type stored struct {
 	tables []string
 	// judged is true if the tracker knows of every write that had returned by then.
 	judged bool
-	now    int64
+	// filterIsCurrent is true if the filter has every key that was announced by then.
+	filterIsCurrent bool
+	now             int64
 }
 
 // fromStore reads the shared versions, each key's version and entry, and for the
@@ -49,7 +51,7 @@ func (rd *reader[V, K]) fromStore(who caller, reads []keyRead[V, K]) {
 		found.tables, found.judged = found.tables[len(names.sharedVersions)-1:], rd.tracker.CatchUp(values[headAt])
 	}
 	found.now = time.Now().UnixMilli()
-	feedCaughtUp := anyAbsent && (found.judged || coordinator.Feed.CaughtUp(values[headAt]))
+	found.filterIsCurrent = anyAbsent && (found.judged || coordinator.Feed.CaughtUp(values[headAt]))
 	values = values[common:]
 	for i := range reads {
 		r := &reads[i]
@@ -58,18 +60,23 @@ func (rd *reader[V, K]) fromStore(who caller, reads []keyRead[V, K]) {
 		}
 		version, sealedEntry := values[0], values[1]
 		values, r.snapshot, r.judged = values[2:], found.shared.With(version), found.judged
-		e, err := rd.open(who, r, found, version, sealedEntry)
-		if err == nil {
-			err = rd.takeEntry(who, r, e, found)
-		}
-		if errors.Is(err, sealed.ErrCorrupt) {
-			rd.counts.corrupt.Add(1)
-		}
-		// A commit in progress has not announced its keys yet.
-		if err != nil && r.absent && feedCaughtUp && !invalidate.ParseShared(found.tables).CommitInProgress(version) && rd.filter.Absent(r.names.folded) {
-			rd.counts.filtered.Add(1)
-			r.fail(gorm.ErrRecordNotFound)
-		}
+		rd.answerFrom(found, who, r, version, sealedEntry)
+	}
+}
+
+// answerFrom answers one key by its entry if it can, or else by the filter.
+func (rd *reader[V, K]) answerFrom(found stored, who caller, r *keyRead[V, K], version, sealedEntry string) {
+	e, err := rd.open(who, r, found, version, sealedEntry)
+	if err == nil {
+		err = rd.takeEntry(who, r, e, found)
+	}
+	if errors.Is(err, sealed.ErrCorrupt) {
+		rd.counts.corrupt.Add(1)
+	}
+	// A commit in progress has not announced its keys yet.
+	if err != nil && r.absent && found.filterIsCurrent && !invalidate.ParseShared(found.tables).CommitInProgress(version) && rd.filter.Absent(r.names.folded) {
+		rd.counts.filtered.Add(1)
+		r.fail(gorm.ErrRecordNotFound)
 	}
 }
 

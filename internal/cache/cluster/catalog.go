@@ -30,7 +30,7 @@ type Watch struct {
 
 const watchFormat = 1
 
-// AnyTable, as the table of an item, stands for every table.
+// AnyTable stands for every table, as the table of an item.
 const AnyTable = "*"
 
 // ItemFor returns the item that asks writers to meet a need.

@@ -190,7 +190,7 @@ func (p *plan) isPaged(s *source) bool {
 	b, key := s.block, column{s, s.schema.Primary}
 	isKey := func(ref sqlscan.Ref) bool { c, ok := p.certain(b, ref); return ok && c == key }
 	shadowsKey := func(out sqlscan.Output) bool {
-		return b.SortedBy.Qualifier == "" && out.MayBeCalled(b.SortedBy.Name) && !(out.Plain && isKey(out.Refs[0]))
+		return b.SortedBy.Qualifier == "" && out.MayBeCalled(b.SortedBy.Name) && (!out.Plain || !isKey(out.Refs[0]))
 	}
 	return !s.Left && key.class() == dbschema.Integer && isKey(b.SortedBy) && !slices.ContainsFunc(b.Outputs, shadowsKey) &&
 		(b.Offset || slices.ContainsFunc(b.Where.Refs, isKey))
