@@ -25,7 +25,7 @@ mysql: .bin/mysql # for the lab, from conda-forge, since Debian has none
 	micromamba create -qy -p $(CURDIR)/$@ -c conda-forge mysql-server=8.4 || { rm -rf $@; exit 1; }
 
 lab: # PostgreSQL, MariaDB, MySQL, faults of Redis, the last release, the page in Chromium
-	go test $(LAB) -p 1 -timeout 30m ./...
+	go test $(LAB) -p 1 -timeout 45m ./...
 
 lint: $(LINT) apidiff
 	CGO_ENABLED=0 go build $(PUBLIC:%=./%)
@@ -61,7 +61,7 @@ history: # 1,000,000 concurrent operations on each database
 
 BENCH := .
 bench:
-	go test $(LAB) ./bench -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 30m
+	go test $(LAB) ./bench -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 1h
 
 bench-filter: # the filter at 100,000,000 keys
 	go test $(LAB) ./bench -run '^$$' -bench Filter -benchtime 1x -timeout 30m -filter-keys 100000000
