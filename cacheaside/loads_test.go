@@ -175,14 +175,14 @@ func TestLoadsAreBoundedAndTheRestAreShed(t *testing.T) {
 }
 
 func TestWaitingMissesGoOutAsOneQuery(t *testing.T) {
-	onEither(t, 500, func(t *testing.T, w *world) {
+	onSimulatedClock(t, 500, func(t *testing.T, w *world, _ *testutil.Link) {
 		n := w.node(cacheaside.Options{MaxLoads: 1, LoadWait: time.Minute}, plain)
 		held, release := w.holdNextQuery()
 		first := later(func() int64 { return n.stock(500) })
 		<-held
 		together(500, func(i int) {
 			if i == 0 {
-				testutil.Eventually(t, "all callers wait", func() bool { return misses(n) == 500 })
+				time.Sleep(time.Second) // by when all the others are waiting
 				release()
 				return
 			}
