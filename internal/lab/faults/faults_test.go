@@ -65,8 +65,8 @@ func TestOneRedis(t *testing.T) {
 		"SCRIPT FLUSH":  func(s single) { s.repeat("script", "flush") },
 		"eviction": func(s single) {
 			s.do("config", "set", "maxmemory-policy", "allkeys-random", "maxmemory", "4mb")
-			for range 6 {
-				s.do("eval", "for i = 1, 300 do redis.call('set', 'junk' .. math.random(1e9) .. ARGV[1], string.rep('x', 10000)) end return 1", 0, time.Now().UnixNano())
+			for range 6 { // the DEL lets the script go on when eviction cannot free enough
+				s.do("eval", "redis.call('del', 'junk') for i = 1, 300 do redis.call('set', 'junk' .. math.random(1e9) .. ARGV[1], string.rep('x', 10000)) end return 1", 0, time.Now().UnixNano())
 				time.Sleep(phase / 6)
 			}
 			s.do("config", "set", "maxmemory", "0")

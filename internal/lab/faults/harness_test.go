@@ -31,6 +31,8 @@ const (
 	// blocked tells a wait for the client's own timeouts from a busy machine. The
 	// budget itself is asserted on a simulated clock, beside each component.
 	blocked = 2 * time.Second
+	// lockTTL is how long readers wait for the load of an instance that has been cut off.
+	lockTTL = blocked / 2
 	// phase is how long the load runs before a fault, during it and after it.
 	phase = 1200 * time.Millisecond
 )
@@ -61,7 +63,7 @@ func newFleet(t *testing.T, client func() redis.UniversalClient) *fleet {
 		rdb, router := client(), gin.New()
 		guard := cachetest.Must(middleware.New(rdb, middleware.Options{Logger: testutil.Quiet}))
 		router.GET("/", guard.Blacklist(), guard.PerIP("site", ratelimit.PerSecond(1000)))
-		f.caches = append(f.caches, cachetest.NewInstance(t, testutil.Connect(t, connect(), gorm.Config{}), rdb, cacheaside.Options{Budget: budget}))
+		f.caches = append(f.caches, cachetest.NewInstance(t, testutil.Connect(t, connect(), gorm.Config{}), rdb, cacheaside.Options{Budget: budget, LockTTL: lockTTL}))
 		f.guards, f.routers, f.clients = append(f.guards, guard), append(f.routers, router), append(f.clients, rdb)
 	}
 	return f
