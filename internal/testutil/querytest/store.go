@@ -156,6 +156,8 @@ func NewStore(t testing.TB, database cachetest.Database, d Deployment, products 
 	Seed(t, s.Truth, products)
 	d.Options.Prefix = fmt.Sprint("p", stores.Add(1)) // the deployment's servers may be in use for other stores
 	s.Writers = []*gorm.DB{testutil.Connect(t, s.Connect(), gorm.Config{})}
+	// GORM has a data race when related models are first used side by side. This one leads to all the others.
+	cachetest.Check(t, (&gorm.Statement{DB: s.Writers[0]}).Parse(&Product{}))
 	s.Cache = cachetest.Open(t, s.Writers[0], d.Redis, d.Options)
 	if d.Redis != nil && d.Near == cacheaside.NearOff {
 		s.Writers = append(s.Writers, testutil.Connect(t, s.Connect(), gorm.Config{PrepareStmt: true, SkipDefaultTransaction: true}))
