@@ -19,7 +19,7 @@ const (
 
 var errNoConnection = errors.New("no connection is free to read them on")
 
-// reading is some reads on a connection.
+// A reading runs one or more SELECTs on the connection that it is given.
 type reading func(context.Context, gorm.ConnPool) error
 
 // beside runs reads on a second connection, which sees what has been committed.

@@ -19,8 +19,8 @@ type keysOf struct {
 	schema string
 }
 
-// keysOn returns the foreign keys of a schema of conn's database. If they are due, it calls on
-// for a connection to read them on.
+// keysOn returns the foreign keys of a schema of conn's database. When they have to be read
+// again, it passes that read to the function on, which chooses the connection and runs it.
 //
 // Another process may have added a key since they were last read, and writes here may
 // have cascaded through it unnoticed. So the tables behind a new key are invalidated.
