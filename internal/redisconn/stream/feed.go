@@ -30,13 +30,22 @@ var ErrGap = errors.New("feed: events are missing")
 // Lua defines publish(event) for a script whose first two keys are Feed.Keys.
 // It starts with a DEL because Redis lets a script that has written go on even
 // when memory is full, and the stream is bounded.
+//
+// A stream that starts afresh would number its first event 0 within the millisecond,
+// as the lost one may have done, and a follower of that one would see no gap. So
+// the first number comes from the microsecond, which leaves room for 4,000 events in each.
 const Lua = `
 local function publish(event)
   local prev = redis.pcall('GET', KEYS[2])
   if type(prev) ~= 'string' then prev = '' end
   redis.call('DEL', KEYS[2])
-  if prev == '' then redis.call('DEL', KEYS[1]) end
-  local id = redis.call('XADD', KEYS[1], 'MAXLEN', '~', 10000, '*', 'p', prev, 'e', event)
+  local id = '*'
+  if prev == '' then
+    redis.call('DEL', KEYS[1])
+    local now = redis.call('TIME')
+    id = string.format('%d%03d-%d', now[1], math.floor(now[2] / 1000), (now[2] % 1000 + 1) * 4000)
+  end
+  id = redis.call('XADD', KEYS[1], 'MAXLEN', '~', 10000, id, 'p', prev, 'e', event)
   redis.call('SET', KEYS[2], id)
   return id
 end

@@ -16,6 +16,36 @@ func publish(f *Feed, messages ...string) error {
 	return err
 }
 
+func newFeed(t *testing.T) (*Feed, *redis.Client) {
+	rdb := testutil.Client(t, testutil.Redis(t).Addr)
+	conn, err := redisconn.New(rdb, redisconn.Config{Prefix: "p", Budget: testutil.Patient, Logger: testutil.Quiet}, "test")
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(conn.Close)
+	return New(conn, "{p}"), rdb
+}
+
+func TestRestartedFeedReusesNoID(t *testing.T) {
+	f, rdb := newFeed(t)
+	// One script loses the feed many times in each millisecond.
+	ids, err := rdb.Eval(t.Context(), Lua+`
+local ids = {}
+for i = 1, 300 do
+  if i % 3 == 0 then redis.call('DEL', KEYS[2]) end
+  ids[i] = publish('event')
+end
+return ids`, f.Keys()).StringSlice()
+	if err != nil {
+		t.Fatal(err)
+	}
+	for i := 1; i < len(ids); i++ {
+		if ID(ids[i]).Ordinal() <= ID(ids[i-1]).Ordinal() {
+			t.Fatalf("%s came after %s", ids[i], ids[i-1])
+		}
+	}
+}
+
 func TestFollowerNoticesEveryGap(t *testing.T) {
 	losses := map[string]func(context.Context, *redis.Client, *Feed) error{
 		"trimmed": func(ctx context.Context, rdb *redis.Client, f *Feed) error {
@@ -31,13 +61,9 @@ func TestFollowerNoticesEveryGap(t *testing.T) {
 	}
 	for name, lose := range losses {
 		t.Run(name, func(t *testing.T) {
-			ctx, rdb := t.Context(), testutil.Client(t, testutil.Redis(t).Addr)
-			l, err := redisconn.New(rdb, redisconn.Config{Prefix: "p", Budget: testutil.Patient, Logger: testutil.Quiet}, "test")
-			if err != nil {
-				t.Fatal(err)
-			}
-			defer l.Close()
-			f, heard := New(l, "{p}"), ""
+			f, rdb := newFeed(t)
+			ctx, heard := t.Context(), ""
+			var err error
 			follower := f.Follow(func(_ ID, event string) { heard += event + " " }, func(ID) error { heard += "reset "; return nil })
 			catchUp := func(event string) {
 				for follower.Position() == "" && err == nil {
