@@ -36,6 +36,7 @@ func Example() {
 	db, err := gorm.Open(sqlite.Open("file:/quickstart?vfs=memdb"))
 	check(err)
 	check(db.AutoMigrate(&Product{}))
+	check(cacheaside.InstallJournal(db))
 	gin.SetMode(gin.ReleaseMode)
 	router := gin.New()
 	auth := func(c *gin.Context) { c.Set("userID", 7) }

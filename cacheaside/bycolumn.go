@@ -64,7 +64,7 @@ func byColumn[T any, K comparable](cache *Cache, policy Policy, choose func(*sch
 	if policy.Bloom.Column != "" {
 		return nil, errors.New("policy: Bloom.Column is only for Query")
 	}
-	model, err := cache.parse(new(T))
+	model, err := parseModel(cache.db, new(T))
 	if err != nil {
 		return nil, err
 	}

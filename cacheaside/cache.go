@@ -3,7 +3,8 @@
 //
 // Once a write through the *gorm.DB has committed and returned, no Get that
 // starts later, on any instance, returns the older value or misses the new
-// row. Writes that bypass it show after the TTL, or after Invalidate.
+// row. Writes that bypass it show within a second on tables that have been given
+// to InstallTriggers, and otherwise after the TTL or after Invalidate.
 // docs/consistency.md has the guarantees in full, with their limits.
 package cacheaside
 
@@ -20,6 +21,8 @@ import (
 	"github.com/ginshield/ginshield/internal/cache"
 	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/journal"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 	"github.com/ginshield/ginshield/internal/metrics"
 	"github.com/ginshield/ginshield/internal/redisconn"
 )
@@ -29,12 +32,15 @@ import (
 // was not asked. Answer it with 503.
 var ErrOverloaded = load.ErrOverloaded
 
+var errNilDB = errors.New("the *gorm.DB is nil")
+
 // Cache is the connection between one *gorm.DB and its lookups. It is safe for
 // concurrent use.
 type Cache struct {
 	db          *gorm.DB
 	coordinator *cache.Coordinator
 	plugin      *gormwatch.Plugin
+	journal     *journal.Journal
 	loads       *load.Env
 	readers     *registry
 	maxLoads    int
@@ -57,34 +63,45 @@ func Open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 
 func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) {
 	if db == nil {
-		return nil, errors.New("the *gorm.DB is nil")
+		return nil, errNilDB
 	}
 	cfg, cfgErr := redisconn.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
 	opts, err := opts.resolve()
 	if err = errors.Join(err, cfgErr, db.Error); err != nil {
 		return nil, err
 	}
-	coordinator, err := cache.New(cache.Config{Config: cfg, Redis: rdb, Memcached: opts.Memcached, MaxBytes: opts.MaxBytes})
+	pool, _ := db.DB() // nil if it is not database/sql's, and then there is no journal
+	c := &Cache{journal: journal.Open(pool, sqlscan.Dialect(db.Name()), cfg.Logger), readers: newRegistry(), maxLoads: opts.MaxLoads}
+	c.coordinator, err = cache.New(cache.Config{Config: cfg, Redis: rdb, Memcached: opts.Memcached, MaxBytes: opts.MaxBytes, Journal: c.journal})
 	if err != nil {
 		return nil, err
 	}
-	c := &Cache{coordinator: coordinator, readers: newRegistry(), maxLoads: opts.MaxLoads, loads: &load.Env{
+	coordinator := c.coordinator
+	c.loads = &load.Env{
 		Store: coordinator.Store, Trusted: coordinator.Heartbeat.Trusted, Slots: load.NewSlots(opts.MaxLoads),
 		Tasks: coordinator.Tasks, Logger: cfg.Logger,
 		LoadWait: opts.LoadWait, LoadTimeout: opts.LoadTimeout, LockTTL: opts.LockTTL, MaxValueBytes: opts.MaxValueBytes,
-	}}
-	c.plugin, err = gormwatch.Attach(db, &gormwatch.Cache{Catalog: coordinator.Heartbeat.Catalog, Invalidator: coordinator.Invalidator, Tasks: coordinator.Tasks, Logger: cfg.Logger})
+	}
+	c.startJournal(cfg.Prefix)
+	c.plugin, err = gormwatch.Attach(db, &gormwatch.Cache{Invalidator: coordinator.Invalidator, Journal: c.journal, Tasks: coordinator.Tasks, Logger: cfg.Logger})
 	if err != nil {
-		coordinator.Close()
+		c.stop()
 		return nil, err
 	}
 	c.db = db.Session(&gorm.Session{NewDB: true, Context: context.Background()})
 	if c.stopMetrics, err = metrics.Register(opts.MeterProvider, c.metrics()...); err != nil {
-		c.plugin.Detach()
-		coordinator.Close()
+		c.stop()
 		return nil, err
 	}
 	return c, nil
+}
+
+func (c *Cache) stop() {
+	if c.plugin != nil {
+		c.plugin.Detach()
+	}
+	c.coordinator.Close()
+	c.journal.Close()
 }
 
 // Ready waits until every lookup caches and every filter is built. Lookups
@@ -104,7 +121,7 @@ func (c *Cache) Ready(ctx context.Context) error {
 }
 
 func (c *Cache) ready() bool {
-	if !c.coordinator.Connected() {
+	if _, up := c.coordinator.Health(); !up {
 		return !c.coordinator.Tasks.Stopped()
 	}
 	for _, rd := range c.readers.all() {
@@ -116,11 +133,10 @@ func (c *Cache) ready() bool {
 }
 
 // Close cancels loads and stops the Cache's goroutines. It leaves the database
-// and the clients open. Call it after the last write: later ones invalidate nothing.
+// and the clients open. Call it after the last write: later ones count as another program's.
 func (c *Cache) Close() (err error) {
 	c.closing.Do(func() {
-		c.plugin.Detach()
-		c.coordinator.Close()
+		c.stop()
 		err = c.stopMetrics()
 	})
 	return err

@@ -34,7 +34,7 @@ func (l *Lookup[V, K]) Invalidate(ctx context.Context, keys ...K) error {
 			texts = append(texts, names.exact)
 		}
 	}
-	var set invalidate.ChangeSet
+	set := rd.cache.coordinator.Invalidator.NewChangeSet()
 	set.Entries(rd.source.scope, texts...)
 	var err error
 	if col := rd.source.column; col != nil {
@@ -42,10 +42,11 @@ func (l *Lookup[V, K]) Invalidate(ctx context.Context, keys ...K) error {
 		own := cluster.Column{Name: col.field.DBName, Integer: col.integer(), Filtered: true}
 		set.Added(invalidate.Write{Table: &cluster.Table{Name: col.table()}}, own, texts...)
 		if rd.source.byColumn {
-			err = invalidateRows(ctx, rd.cache, col, keys, texts, &set)
+			set.Wrote(col.table())
+			err = invalidateRows(ctx, rd.cache, col, keys, texts, set)
 		}
 	}
-	return notHeard(errors.Join(err, rd.cache.coordinator.Invalidator.Invalidate(&set)))
+	return notHeard(errors.Join(err, rd.cache.coordinator.Invalidator.Invalidate(set)))
 }
 
 // invalidateRows covers the entries that other lookups may hold of the rows
@@ -53,7 +54,7 @@ func (l *Lookup[V, K]) Invalidate(ctx context.Context, keys ...K) error {
 // read from the database. What they had before is not known, and is left to the
 // row log.
 func invalidateRows[K comparable](ctx context.Context, c *Cache, by *column, keys []K, texts []string, set *invalidate.ChangeSet) (err error) {
-	table := c.coordinator.Heartbeat.Catalog().Table(by.table())
+	table := set.Catalog().Table(by.table())
 	if table == nil {
 		return nil
 	}
@@ -86,21 +87,18 @@ func (l *Lookup[V, K]) InvalidateAll(ctx context.Context) error {
 	if err := rd.cache.usable(ctx); err != nil {
 		return err
 	}
-	var set invalidate.ChangeSet
+	set := coordinator.Invalidator.NewChangeSet()
 	tables := rd.source.tables
 	if !rd.source.byColumn {
 		set.AllEntries(rd.source.scope)
 		tables = rd.source.reads.Tables()
 	}
-	// Its own items too, which the catalog lacks if Redis has not been reached yet.
-	for _, known := range []*cluster.Catalog{cluster.NewCatalog(rd.items()), coordinator.Heartbeat.Catalog()} {
-		for _, name := range tables {
-			if table := known.Table(name); table != nil {
-				set.Anything(table)
-			}
+	for _, name := range tables {
+		if set.Wrote(name); set.Catalog().Table(name) != nil {
+			set.Anything(set.Catalog().Table(name))
 		}
 	}
-	return notHeard(coordinator.Invalidator.Invalidate(&set))
+	return notHeard(coordinator.Invalidator.Invalidate(set))
 }
 
 func (c *Cache) usable(ctx context.Context) error {

@@ -14,8 +14,8 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-func (c *Cache) parse(model any) (*schema.Schema, error) {
-	stmt := &gorm.Statement{DB: c.db}
+func parseModel(db *gorm.DB, model any) (*schema.Schema, error) {
+	stmt := &gorm.Statement{DB: db}
 	if err := stmt.Parse(model); err != nil {
 		return nil, fmt.Errorf("%T is not a GORM model: %w", model, err)
 	}
@@ -34,7 +34,7 @@ func (c *Cache) dependencies(own *schema.Schema, dependsOn []any) (models []*sch
 			return nil, nil, errors.New("policy: DependsOn has an empty entry")
 		}
 		if !isName {
-			model, err := c.parse(dependency)
+			model, err := parseModel(c.db, dependency)
 			if err != nil {
 				return nil, nil, fmt.Errorf("policy: DependsOn: %w", err)
 			}
@@ -59,7 +59,7 @@ func modelOf[V any](c *Cache) *schema.Schema {
 	if t.Kind() != reflect.Struct || t.Name() == "" || !c.looksLikeModel(t) {
 		return nil
 	}
-	if model, err := c.parse(reflect.New(t).Interface()); err == nil && len(model.PrimaryFields) > 0 {
+	if model, err := parseModel(c.db, reflect.New(t).Interface()); err == nil && len(model.PrimaryFields) > 0 {
 		return model
 	}
 	return nil

@@ -4,6 +4,9 @@
 package cache
 
 import (
+	"log/slog"
+	"time"
+
 	"github.com/bradfitz/gomemcache/memcache"
 	"github.com/redis/go-redis/v9"
 
@@ -12,6 +15,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/recall"
 	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/redisconn/breaker"
@@ -28,6 +32,13 @@ type Config struct {
 	Redis     redis.UniversalClient
 	Memcached *memcache.Client
 	MaxBytes  int64 // of the store in process
+	Journal   Journal
+}
+
+// Journal is the cache's table in the database; see package journal.
+type Journal interface {
+	cluster.Journal
+	Keep(*invalidate.ChangeSet)
 }
 
 // Coordinator connects the parts to each other, and starts and stops them. It
@@ -46,12 +57,15 @@ type Coordinator struct {
 	redis   *redisconn.Conn // nil without Redis
 	memory  *store.Memory   // nil unless it is the Store
 	filters bloom.Registry
+	recall  *recall.Recall
 	changes changeLog
+	journal Journal
+	logger  *slog.Logger
 }
 
 // New starts a cache. It succeeds while its servers are down.
 func New(cfg Config) (*Coordinator, error) {
-	c := &Coordinator{Tasks: background.NewGroup()}
+	c := &Coordinator{Tasks: background.NewGroup(), journal: cfg.Journal, logger: cfg.Logger}
 	if err := c.connect(cfg); err != nil {
 		return nil, err
 	}
@@ -66,28 +80,39 @@ func New(cfg Config) (*Coordinator, error) {
 	if cfg.Memcached != nil {
 		maxKeys = maxMemcachedKeys
 	}
-	c.Invalidator = invalidate.New(invalidate.Config{
-		Store:     c.Store,
-		Prefix:    cfg.Prefix,
-		MaxKeys:   maxKeys,
-		Publish:   c.Feed.publish,
-		Apply:     c.apply,
-		OnPending: func() { c.Heartbeat.Wake() },
-		Tasks:     c.Tasks,
-	})
 	c.Heartbeat = cluster.NewHeartbeat(cluster.Config{
-		Redis:       c.redis,
-		Servers:     c.servers,
-		Invalidator: c.Invalidator,
-		WakePeers:   func() error { return c.Feed.tell(invalidate.WantHeartbeat, "") },
-		Tasks:       c.Tasks,
-		Logger:      cfg.Logger,
+		Redis:     c.redis,
+		Servers:   c.servers,
+		Journal:   cfg.Journal,
+		OnView:    func(v cluster.View, asked time.Time) { c.recall.OnView(v, asked) },
+		WakePeers: func() error { return c.Feed.tell(invalidate.WantHeartbeat, "") },
+		Tasks:     c.Tasks,
+		Logger:    cfg.Logger,
+	})
+	c.recall = recall.New(recall.Config{
+		Member:       c.Heartbeat.ID(),
+		Journal:      cfg.Journal,
+		Publish:      c.Feed.send,
+		AsOf:         func() time.Time { return c.Feed.follower.AsOf() },
+		ResetFilters: func() { c.filters.Each("", (*bloom.Filter).Reset) },
+		Tasks:        c.Tasks,
+	})
+	c.Invalidator = invalidate.New(invalidate.Config{
+		Store:   c.Store,
+		Prefix:  cfg.Prefix,
+		MaxKeys: maxKeys,
+		Publish: c.publish,
+		Apply:   c.apply,
+		Member:  c.Heartbeat,
+		Shared:  c.redis != nil,
+		Journal: cfg.Journal.Keep,
+		Tasks:   c.Tasks,
 	})
 	if c.redis != nil {
 		c.Tasks.Go(func() { c.Feed.follower.Run(c.Tasks.Context()) })
 		c.Tasks.Go(c.awaitOlderWriters)
 	}
-	c.Heartbeat.Start()
+	c.Heartbeat.Start(c.Invalidator)
 	return c, nil
 }
 
@@ -109,9 +134,18 @@ func (c *Coordinator) connect(cfg Config) (err error) {
 	return nil
 }
 
+// publish sends the events of a change.
+func (c *Coordinator) publish(events ...invalidate.Event) (depend.Position, error) {
+	if c.redis != nil {
+		defer c.recall.Remember(events)()
+	}
+	return c.Feed.publish(events...)
+}
+
 // apply passes an event, from the feed or from this instance, to the part that it concerns.
 func (c *Coordinator) apply(e invalidate.Event) {
 	c.changes.apply(e)
+	c.recall.Apply(e)
 	switch e.Kind {
 	case invalidate.Changed:
 		for _, name := range e.Keys {
@@ -123,7 +157,11 @@ func (c *Coordinator) apply(e invalidate.Event) {
 		c.filters.Each(e.Scope, (*bloom.Filter).Reset)
 	case invalidate.Flushed:
 		c.Versions.Of(invalidate.Epoch).Add(1)
-		c.filters.Each("", (*bloom.Filter).Reset)
+		if e.Scope == invalidate.DataLost {
+			c.recall.Begin()
+		} else {
+			c.filters.Each("", (*bloom.Filter).Reset)
+		}
 	case invalidate.WantSnapshot:
 		c.filters.Each(e.Scope, (*bloom.Filter).Want)
 	case invalidate.WantHeartbeat:
@@ -133,7 +171,7 @@ func (c *Coordinator) apply(e invalidate.Event) {
 
 // resynchronise starts afresh at the feed's head, when any event may have been missed.
 func (c *Coordinator) resynchronise(head stream.ID) {
-	c.apply(invalidate.Event{Kind: invalidate.Flushed})
+	c.apply(invalidate.Event{Kind: invalidate.Flushed, Scope: invalidate.DataLost})
 	c.Heartbeat.Wake()
 	c.changes.rebuild(head)
 }
@@ -141,10 +179,11 @@ func (c *Coordinator) resynchronise(head stream.ID) {
 // Filter starts the filter for a scope, or returns the one that has the same
 // cfg.Key. It fills in cfg's Ready, Locks and Shared.
 func (c *Coordinator) Filter(scope string, d *cluster.Declaration, cfg bloom.Config) *bloom.Filter {
-	cfg.Ready = func() bool { return d.Ready() && c.Heartbeat.Trusted() }
-	cfg.Locks = c.Store
+	cfg.Ready = func() bool { return d.Ready() && c.Heartbeat.Trusted() && !c.recall.Suspended() }
+	cfg.Locks = c.Locks()
 	if c.redis != nil {
-		cfg.Locks, cfg.Shared = store.Redis{Conn: c.redis}, c.Feed.share(scope, c.Heartbeat.HasPeers)
+		cfg.Shared = c.Feed.share(scope, c.Heartbeat.HasPeers)
+		cfg.Shared.Suspended = c.recall.Suspended
 	}
 	f, isNew := c.filters.Add(scope, cfg)
 	if isNew {
@@ -153,11 +192,19 @@ func (c *Coordinator) Filter(scope string, d *cluster.Declaration, cfg bloom.Con
 	return f
 }
 
-// Connected reports whether every server answers.
-func (c *Coordinator) Connected() bool {
-	_, up := c.servers.Health()
-	return up
+// Locks returns where the instances take turns: in Redis if there is one.
+func (c *Coordinator) Locks() store.Store {
+	if c.redis != nil {
+		return store.Redis{Conn: c.redis}
+	}
+	return c.Store
 }
+
+// Health counts the servers' outages, and reports whether they all answer.
+func (c *Coordinator) Health() (outages uint64, up bool) { return c.servers.Health() }
+
+// HasRedis reports whether the instances know of each other.
+func (c *Coordinator) HasRedis() bool { return c.redis != nil }
 
 // MemcachedAlone reports whether instances share a store but have no feed.
 func (c *Coordinator) MemcachedAlone() bool { return c.memory == nil && c.redis == nil }
@@ -165,7 +212,9 @@ func (c *Coordinator) MemcachedAlone() bool { return c.memory == nil && c.redis 
 // Close stops every goroutine, and leaves the clients open.
 func (c *Coordinator) Close() {
 	c.Tasks.Stop()
-	c.Heartbeat.Leave(c.Invalidator.CommitsInProgress())
+	if !c.Heartbeat.Leave() && !c.journal.Usable() {
+		c.logger.Error("ginshield: the cache was closed before its last invalidations could be sent; cacheaside.InstallJournal would have kept them")
+	}
 	c.servers.Close()
 	c.Tasks.Wait()
 	if c.memory != nil {

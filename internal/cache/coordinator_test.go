@@ -11,6 +11,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
+	"github.com/ginshield/ginshield/internal/gormwatch/journal"
 	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
@@ -19,7 +20,7 @@ var item = cluster.Item{Table: "items", Near: true, Column: cluster.Column{Name:
 
 // start returns an instance whose filter is built. A scan would find key 1.
 func start(t *testing.T, link *testutil.Link) (*Coordinator, *bloom.Filter) {
-	c, err := New(Config{Config: redisconn.Config{Prefix: "p", Budget: time.Minute, Logger: testutil.Quiet}, Redis: link.Client})
+	c, err := New(Config{Config: redisconn.Config{Prefix: "p", Budget: time.Minute, Logger: testutil.Quiet}, Redis: link.Client, Journal: journal.Open(nil, "", testutil.Quiet)})
 	if err != nil {
 		t.Fatal(err)
 	}

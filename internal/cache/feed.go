@@ -78,10 +78,15 @@ func (f *Feed) publish(events ...invalidate.Event) (depend.Position, error) {
 	return positionOf(id), err
 }
 
-// tell publishes an event whose position does not matter.
-func (f *Feed) tell(kind invalidate.EventKind, scope string) error {
-	_, err := f.publish(invalidate.Event{Kind: kind, Scope: scope})
+// send publishes events whose position does not matter.
+func (f *Feed) send(events ...invalidate.Event) error {
+	_, err := f.publish(events...)
 	return err
+}
+
+// tell sends one that has no keys.
+func (f *Feed) tell(kind invalidate.EventKind, scope string) error {
+	return f.send(invalidate.Event{Kind: kind, Scope: scope})
 }
 
 // position returns one up to which every event has been applied, or was this instance's own.

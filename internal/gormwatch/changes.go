@@ -7,6 +7,8 @@ import (
 	"slices"
 	"sync"
 
+	"gorm.io/gorm"
+
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
@@ -14,56 +16,72 @@ import (
 )
 
 // changes is the change set of one transaction, or of one statement outside any.
-//
-// It also remembers which tables were written, cached or not, because a lookup
-// can be declared while a transaction is open:
-//
-//  1. A transaction updates a row of a table that nothing caches.
-//  2. An instance declares a lookup of that table, and caches the old row.
-//  3. The transaction commits, with nothing in its change set.
-//
-// So what the catalog has gained on a table since the first write is
-// invalidated whole.
 type changes struct {
 	cache  *Cache
-	intent *invalidate.Intent // set by prepare
+	intent *invalidate.Intent // from prepare until finish
 
-	mu       sync.Mutex       // guards the fields below
-	catalog  *cluster.Catalog // what set was recorded against
-	set      invalidate.ChangeSet
-	written  map[string]bool
-	anything bool // any table may have been written
+	mu  sync.Mutex // guards set
+	set *invalidate.ChangeSet
 }
 
 func newChanges(cache *Cache) *changes {
-	return &changes{cache: cache, catalog: cache.Catalog(), written: map[string]bool{}}
+	return &changes{cache: cache, set: cache.Invalidator.NewChangeSet()}
 }
 
-// around runs a commit between Prepare and Finish.
-func (c *changes) around(commit func() error) error {
+// matter reports whether they may concern cached data.
+func (c *changes) matter() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.cache.Invalidator.Matters(c.set)
+}
+
+// around commits a transaction between Prepare and Finish. Conn is the same
+// transaction, or nil if it can take no more statements.
+func (c *changes) around(tx gorm.TxCommitter, conn gorm.ConnPool) error {
 	c.prepare(invalidate.Tracked)
-	err := commit()
+	err := c.journal(conn)
+	if err == nil {
+		err = tx.Commit()
+	} else {
+		_ = tx.Rollback() // the database has done so already
+	}
 	c.finishAfter(err)
 	return err
 }
 
-// prepare places the write intents.
+// prepare places the write intents, unless they are in place.
 func (c *changes) prepare(commit invalidate.Tracking) {
-	c.record(c.newlyCached())
-	c.intent = c.cache.Invalidator.Prepare(&c.set, commit)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.intent == nil {
+		c.intent = c.cache.Invalidator.Prepare(c.set, commit)
+	}
 }
 
-// finish deletes them. The write has succeeded whatever happens here, and a
-// failure leaves a flush pending.
+// journal adds the change set to its transaction if Redis has not recorded it. An
+// error means that the transaction is lost.
+func (c *changes) journal(tx gorm.ConnPool) error {
+	if tx == nil || c.intent.Recorded() || !c.cache.hasJournalOn(tx) {
+		return nil
+	}
+	written, err := c.cache.Journal.Write(tx, c.set)
+	if written {
+		c.intent.Journaled()
+	}
+	return err
+}
+
+// finish deletes the intents. The write has succeeded whatever happens here, and what fails is sent later.
 func (c *changes) finish() {
-	_ = c.cache.Invalidator.Invalidate(c.newlyCached())
-	_ = c.intent.Finish()
+	intent := c.intent
+	c.intent = nil
+	_ = intent.Finish()
 }
 
 // finishAfter finishes at once after a definite answer to the commit. After a
 // broken connection or a cancelled context, the commit may still be on its way.
 func (c *changes) finishAfter(err error) {
-	if err == nil || c.set.Empty() || errors.Is(err, sql.ErrTxDone) || !mayStillRun(err) {
+	if err == nil || !c.matter() || errors.Is(err, sql.ErrTxDone) || !mayStillRun(err) {
 		c.finish()
 	} else {
 		c.finishWhen(func() bool { return true }, commitDelay)
@@ -74,17 +92,23 @@ func (c *changes) finishAfter(err error) {
 func (c *changes) note(w sqlscan.Write) (cached []*cluster.Table) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.anything = c.anything || w.Anything
+	catalog := c.set.Catalog()
 	for _, name := range w.Tables {
-		c.written[name] = true
-		if t := c.catalog.Table(name); t != nil {
+		switch {
+		case w.OnlyDeletes:
+			c.set.WroteOnly(name)
+		case w.Plain != nil && w.Plain.Verb != sqlscan.Insert:
+			c.set.WroteOnly(name, slices.Collect(maps.Keys(w.Plain.Set))...)
+		default:
+			c.set.Wrote(name)
+		}
+		if t := catalog.Table(name); t != nil {
 			cached = append(cached, t)
 		}
 	}
 	if w.Anything {
-		for _, t := range c.catalog.Tables {
-			cached = append(cached, t)
-		}
+		c.set.Wrote(cluster.AnyTable)
+		cached = slices.AppendSeq(cached, maps.Values(catalog.Tables))
 	}
 	return cached
 }
@@ -92,7 +116,7 @@ func (c *changes) note(w sqlscan.Write) (cached []*cluster.Table) {
 func (c *changes) currentCatalog() *cluster.Catalog {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.catalog
+	return c.set.Catalog()
 }
 
 func (c *changes) record(set *invalidate.ChangeSet) {
@@ -126,26 +150,6 @@ func (c *changes) widen(readBacks []*rowdiff.ReadBack) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, r := range readBacks {
-		r.Widen(&c.set)
+		r.Widen(c.set)
 	}
-}
-
-// newlyCached covers the written tables that have gained a lookup since the last call.
-func (c *changes) newlyCached() *invalidate.ChangeSet {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	late := &invalidate.ChangeSet{}
-	if now := c.cache.Catalog(); now != c.catalog {
-		names := slices.Collect(maps.Keys(c.written))
-		if c.anything {
-			names = slices.AppendSeq(names, maps.Keys(now.Tables))
-		}
-		for _, name := range names {
-			if gained := now.Table(name).Since(c.catalog.Table(name)); gained != nil {
-				late.Anything(gained)
-			}
-		}
-		c.catalog = now
-	}
-	return late
 }

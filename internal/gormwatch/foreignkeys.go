@@ -37,7 +37,7 @@ func (p *Plugin) keysOn(conn gorm.ConnPool, schema string, on func(reading) erro
 		if cache := p.cache.Load(); err == nil && old != nil && cache != nil {
 			missed := newChanges(cache)
 			missed.recordTables(missed.note(sqlscan.Write{Tables: cascade.Through(keys.Since(old), keys)}), false)
-			_ = cache.Invalidator.Invalidate(&missed.set) // a failure leaves a flush pending
+			_ = cache.Invalidator.Invalidate(missed.set) // what fails is sent later
 		}
 		return keys, err
 	})
@@ -45,7 +45,7 @@ func (p *Plugin) keysOn(conn gorm.ConnPool, schema string, on func(reading) erro
 
 // beforeTransaction reads the foreign keys if they are due, since that is harder inside one.
 func (p *Plugin) beforeTransaction(ctx context.Context, conn gorm.ConnPool) {
-	if cache := p.cache.Load(); cache != nil && len(cache.Catalog().Tables) > 0 && p.canReadSchema() && !p.handWrittenBegin.Load() {
+	if cache := p.cache.Load(); cache != nil && !cache.Invalidator.NothingIsCached() && p.canReadSchema() && !p.handWrittenBegin.Load() {
 		_, _ = p.keysOn(conn, "", func(read reading) error { return read(ctx, conn) }) // a statement that needs them tries again
 	}
 }
@@ -83,7 +83,7 @@ func (s *statement) planCascade(ctx context.Context, w sqlscan.Write) (c *cascad
 	if !w.Deletes && !w.Updates && !w.Truncates && !w.Alters || !p.canReadSchema() {
 		return nil, false
 	}
-	if len(catalog.Tables) == 0 {
+	if len(catalog.Tables) == 0 && s.cache.Invalidator.NothingIsCached() {
 		s.changes.note(sqlscan.Write{Anything: true})
 		return nil, false
 	}
@@ -98,7 +98,10 @@ func (s *statement) planCascade(ctx context.Context, w sqlscan.Write) (c *cascad
 		return nil, false
 	}
 	c = cascade.Of(cascade.Statement{Write: w, Dialect: p.database.Dialect, GORM: s.db.Statement, Keys: keys, Catalog: catalog})
-	s.changes.note(sqlscan.Write{Tables: c.Tables()})
+	for _, caused := range c.Writes() {
+		s.changes.note(caused)
+		s.cascadesInto = append(s.cascadesInto, caused.Tables...)
+	}
 	traceable = c.Traceable()
 	if s.tracked != nil && p.database.Dialect != sqlscan.SQLite {
 		traceable = traceable && !s.tracked.ended && !s.tracked.updates.Hide(c)

@@ -5,14 +5,16 @@
 //  2. Change set. Package rowdiff finds the keys of the changed rows, and they are
 //     added to the transaction's change set, in changes.go. So are those that its
 //     foreign keys reach, which package cascade finds.
-//  3. Prepare. Write intents stop those keys from being served or cached.
+//  3. Prepare. Write intents stop those keys from being served or cached, and the
+//     change set is recorded in Redis. If that fails, it goes into package journal's table.
 //  4. Commit. No GORM callback runs after an explicit one, so pool.go wraps the
 //     connection pool to see it.
 //  5. Finish. New keys are announced, and the intents are deleted.
 //
 // Steps 3 to 5 are changes.around. The plugin reads SQL rather than GORM's clauses,
 // so every write form, raw ones included, takes this one path. SQL that it does not
-// understand invalidates whole tables. Writes that bypass GORM are not seen.
+// understand invalidates whole tables. Writes that bypass GORM are seen only by the
+// journal's triggers.
 package gormwatch
 
 import (
@@ -24,9 +26,9 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/background"
-	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/journal"
 	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
@@ -35,8 +37,8 @@ const pluginName = "ginshield"
 
 // Cache is the cache as a writer sees it.
 type Cache struct {
-	Catalog     func() *cluster.Catalog
 	Invalidator *invalidate.Invalidator
+	Journal     *journal.Journal
 	Tasks       *background.Group
 	Logger      *slog.Logger
 }
@@ -94,6 +96,23 @@ func (p *Plugin) schemaChanged(in gorm.ConnPool) {
 	}
 	p.keys.Forget()
 	p.tables.Forget()
+	if cache := p.cache.Load(); cache != nil {
+		cache.Journal.SchemaChanged()
+	}
+}
+
+// JournalChanged tells the cache that is open on db, if there is one, that the journal
+// or its triggers were installed or removed. Inside a transaction it finds out later.
+func JournalChanged(db *gorm.DB) {
+	p, installed := db.Plugins[pluginName].(*Plugin)
+	if !installed {
+		return
+	}
+	tx := unprepared(db.Statement.ConnPool)
+	p.schemaChanged(tx)
+	if cache := p.cache.Load(); cache != nil && tx == nil {
+		cache.Journal.Refresh()
+	}
 }
 
 type chain interface {

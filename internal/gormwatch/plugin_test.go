@@ -17,6 +17,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
+	"github.com/ginshield/ginshield/internal/gormwatch/journal"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
 
@@ -32,6 +33,13 @@ type recording struct {
 	mu      sync.Mutex // guards steps
 	steps   []string
 }
+
+// It stands in for the membership too.
+func (r *recording) Catalog() *cluster.Catalog         { return r.catalog.Load() }
+func (*recording) Current() bool                       { return true }
+func (*recording) Wake()                               {}
+func (*recording) Record(string, string) (bool, error) { return true, nil }
+func (*recording) Erase(string) error                  { return nil }
 
 func (r *recording) Apply(ops []store.Op) error {
 	var keys []string
@@ -54,11 +62,11 @@ func watched(t *testing.T) (*gorm.DB, *recording) {
 	tasks := background.NewGroup()
 	t.Cleanup(func() { tasks.Stop(); tasks.Wait() })
 	inv := invalidate.New(invalidate.Config{
-		Store: r, Prefix: "p", MaxKeys: invalidate.MaxKeys, Tasks: tasks,
+		Store: r, Member: r, Prefix: "p", MaxKeys: invalidate.MaxKeys, Tasks: tasks,
 		Publish: func(...invalidate.Event) (depend.Position, error) { return 0, nil }, Apply: func(invalidate.Event) {},
 	})
 	err := db.Exec("CREATE TABLE items (id integer PRIMARY KEY, stock integer); INSERT INTO items VALUES (1, 0), (2, 0); CREATE TABLE notes (id integer)").Error
-	if _, attachErr := Attach(db, &Cache{Catalog: r.catalog.Load, Invalidator: inv, Tasks: tasks, Logger: testutil.Quiet}); errors.Join(err, attachErr) != nil {
+	if _, attachErr := Attach(db, &Cache{Invalidator: inv, Journal: journal.Open(nil, "", testutil.Quiet), Tasks: tasks, Logger: testutil.Quiet}); errors.Join(err, attachErr) != nil {
 		t.Fatal(err, attachErr)
 	}
 	return db, r

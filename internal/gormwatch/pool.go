@@ -26,7 +26,18 @@ func (p *Plugin) wrapPool(inner gorm.ConnPool) gorm.ConnPool {
 
 func (p *pool) BeginTx(ctx context.Context, opts *sql.TxOptions) (gorm.ConnPool, error) {
 	p.plugin.beforeTransaction(ctx, p.ConnPool)
-	return p.plugin.begin(ctx, p.ConnPool, opts)
+	cache := p.plugin.cache.Load()
+	if cache == nil {
+		return p.plugin.begin(ctx, p.ConnPool, opts)
+	}
+	ended := cache.Journal.Begin(ctx)
+	conn, err := p.plugin.begin(ctx, p.ConnPool, opts)
+	if tx, ok := unprepared(conn).(*transaction); ok {
+		tx.onEnd = ended
+	} else {
+		ended()
+	}
+	return conn, err
 }
 
 func (p *pool) GetDBConn() (*sql.DB, error) { return sqlDB(p.ConnPool) }

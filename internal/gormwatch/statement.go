@@ -1,6 +1,7 @@
 package gormwatch
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
@@ -33,9 +34,12 @@ type statement struct {
 	diff    *rowdiff.Diff    // nil unless the statement is followed in a transaction
 	result  sql.Result       // nil unless it was sent with Exec
 
-	afterwards func() // reads its cascade's rows once it has run; may be nil
-	lockErr    error  // the wait for SQLite's write lock has failed
-	alters     bool   // it is DDL
+	afterwards   func()   // reads its cascade's rows once it has run; may be nil
+	cascadesInto []string // the tables within reach of its cascade
+	muted        bool     // the journal's triggers are silent
+	lockErr      error    // the wait for SQLite's write lock has failed
+	alters       bool     // it is DDL
+	opens, ends  bool     // it is a hand-written BEGIN or its end, on the pool
 
 	tx       gorm.ConnPool // the transaction that it runs in, if any
 	tracked  *transaction  // the same, if the plugin will see its commit
@@ -61,12 +65,13 @@ func (p *Plugin) watch(db *gorm.DB, next func(*gorm.DB), leavesRowsOpen bool) {
 		if s.tracked != nil {
 			defer s.tracked.writing.Unlock()
 		}
-		if s.changes != nil {
+		if s.unmute(); s.changes != nil {
 			s.conclude(s.after(panicked))
 		}
 		if s.alters {
 			p.schemaChanged(s.tx)
 		}
+		s.resumeJournal()
 	}()
 	next(db)
 	panicked = false
@@ -118,6 +123,7 @@ func (s *statement) before(ctx context.Context, query string, args []any) (gorm.
 		tx.alone.Store(true)
 	}
 	s.alters = w.Alters
+	s.pauseJournal(w)
 	commits := w.Commits && dialect == sqlscan.MySQL
 	if len(w.Tables) == 0 && !w.Anything && !commits {
 		return s.ConnPool, nil
@@ -127,10 +133,11 @@ func (s *statement) before(ctx context.Context, query string, args []any) (gorm.
 	if conn, err := s.follow(ctx, w); conn != nil || err != nil {
 		return conn, err
 	}
-	if s.prepared = s.tx == nil && !s.changes.set.Empty(); s.prepared && s.leavesRowsOpen {
+	if s.prepared = s.tx == nil && s.changes.matter(); s.prepared && s.leavesRowsOpen {
 		s.changes.prepare(invalidate.Untracked) // it commits when its rows are closed
 	} else if s.prepared {
 		s.changes.prepare(invalidate.Tracked)
+		return s.beginForJournal(ctx, w), nil
 	}
 	return s.ConnPool, nil
 }
@@ -165,7 +172,8 @@ func (s *statement) follow(ctx context.Context, w sqlscan.Write) (gorm.ConnPool,
 	if s.lockErr != nil {
 		return nil, s.lockErr
 	}
-	conn, err := s.transactionFor(ctx, w, traceable || diff != nil && diff.NeedsRows())
+	mutable := s.mutableTables(w)
+	conn, err := s.transactionFor(ctx, w, traceable || len(mutable) > 0 || diff != nil && diff.NeedsRows())
 	if err != nil {
 		return nil, err
 	}
@@ -179,10 +187,12 @@ func (s *statement) follow(ctx context.Context, w sqlscan.Write) (gorm.ConnPool,
 	case conn == nil:
 		s.changes.record(diff.FromSQL())
 	default:
-		s.diff = diff
-		return conn, diff.Before(ctx, s.diffTx())
+		s.diff, err = diff, diff.Before(ctx, s.diffTx())
 	}
-	return conn, s.lockErr
+	if err = cmp.Or(err, s.lockErr); err != nil {
+		return conn, err
+	}
+	return conn, s.mute(ctx, mutable)
 }
 
 // transactionFor returns a connection in whose transaction the statement's rows
@@ -247,9 +257,11 @@ func (s *statement) conclude(tookEffect bool) {
 		s.endOwnTransaction(tx, tookEffect)
 	case s.tracked != nil && !s.tracked.ended:
 		// The usual case: transaction.Commit will do both.
-	case s.tracked == nil && s.tx != nil && !c.set.Empty():
+	case s.tracked == nil && s.tx != nil && c.matter():
 		// The transaction will commit out of sight, so the intents are placed now.
-		c.prepare(invalidate.Untracked)
+		if c.prepare(invalidate.Untracked); tookEffect && !s.leavesRowsOpen {
+			_ = s.db.AddError(c.journal(s.tx))
+		}
 		c.finishWhen(transactionEnded(s.tx), commitDelay)
 	case s.prepared && s.closed != nil:
 		// A lone statement that commits when the program closes its rows.
@@ -269,9 +281,12 @@ func (s *statement) endOwnTransaction(tx gorm.TxCommitter, commit bool) {
 	switch {
 	case !commit:
 		_ = tx.Rollback() // the statement's error is the one to report
+		if s.prepared {
+			s.changes.finish()
+		}
 	case s.tracked != nil:
 		_ = s.db.AddError(tx.Commit())
-	default: // the pool's transactions are of a type that cannot be wrapped
-		_ = s.db.AddError(s.changes.around(tx.Commit))
+	default: // it was begun for the journal, or is of a type that cannot be wrapped
+		_ = s.db.AddError(s.changes.around(tx, s.tx))
 	}
 }

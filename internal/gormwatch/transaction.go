@@ -22,6 +22,7 @@ type transaction struct {
 	gorm.Tx
 	plugin  *Plugin
 	diffTx  rowdiff.Tx
+	onEnd   func()      // may be nil
 	altered atomic.Bool // it has run DDL
 	// alone is true if a second connection is of no use to it. One has failed, or would lack its settings.
 	alone atomic.Bool
@@ -58,12 +59,12 @@ func (t *transaction) Commit() error {
 		return t.Tx.Commit()
 	}
 	// Commit closes any open rows, but a query beside them would break the connection.
-	if len(readBacks) > 0 && busy != nil && busy() {
+	if busy != nil && busy() {
 		c.widen(readBacks)
-	} else {
-		c.readBack(t.diffTx, readBacks)
+		return c.around(t.Tx, nil)
 	}
-	return c.around(t.Tx.Commit)
+	c.readBack(t.diffTx, readBacks)
+	return c.around(t.Tx, t.Tx)
 }
 
 func (t *transaction) Rollback() error {
@@ -72,6 +73,9 @@ func (t *transaction) Rollback() error {
 }
 
 func (t *transaction) end() {
+	if t.onEnd != nil {
+		t.onEnd()
+	}
 	if t.altered.Load() {
 		t.plugin.schemaChanged(nil)
 	}

@@ -10,6 +10,9 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
+// IsCluster reports whether the keys are spread over several servers.
+func (c *Conn) IsCluster() bool { return c.cluster != nil }
+
 func (c *Conn) eachMaster(ctx context.Context, fn func(context.Context, redis.UniversalClient) error) error {
 	if c.cluster == nil {
 		return fn(ctx, c.client)

@@ -11,7 +11,8 @@
 //
 // So a filter that is being built takes announcements from before its scan begins.
 // A row is then either committed early enough for the scan, or announced late
-// enough to be heard. When announcements may have been missed, the filter is reset.
+// enough to be heard. When announcements may have been missed, the filter is reset,
+// unless package recall can have them repeated.
 //
 // A Bloom filter cannot forget, so deleted keys pass until the next scan.
 package bloom
@@ -84,9 +85,17 @@ func (b *bits) full() bool { return b.count.Load() > int64(b.capacity) }
 // New returns a filter that says "maybe" until Run has built it.
 func New(cfg Config) *Filter { return &Filter{cfg: cfg, wake: make(chan struct{}, 1)} }
 
+// complete returns the generation in use, or nil if it may lack keys.
+func (f *Filter) complete() *bits {
+	if f.cfg.Shared != nil && f.cfg.Shared.Suspended() {
+		return nil
+	}
+	return f.live.Load()
+}
+
 // Absent reports whether the key is in no row whose announcement has been added.
 func (f *Filter) Absent(key string) bool {
-	b := f.live.Load()
+	b := f.complete()
 	if b == nil {
 		return false
 	}
@@ -160,7 +169,7 @@ type Stats struct {
 // Stats returns the current figures.
 func (f *Filter) Stats() Stats {
 	s := Stats{Scans: f.scans.Load()}
-	if b := f.live.Load(); b != nil {
+	if b := f.complete(); b != nil {
 		s.Built, s.Keys, s.Bytes = true, b.count.Load(), int64(b.bloom.Cap()/8)
 	}
 	return s

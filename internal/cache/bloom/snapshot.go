@@ -34,6 +34,8 @@ type Shared struct {
 	// Replay passes on the keys announced after a position. It fails if some
 	// are missing, or if the filter was reset since.
 	Replay func(ctx context.Context, from stream.ID, add func(keys []string)) error
+	// Suspended reports whether announcements may have been missed, and are being repeated.
+	Suspended func() bool
 	// AskPeers has the other instances call Want. It reports false if there are none.
 	AskPeers func() bool
 }
@@ -77,7 +79,7 @@ func (f *Filter) save(ctx context.Context) {
 	}
 	// In this order: a reset at or before the position has then emptied live.
 	m := manifest{ID: keytext.Random(), Position: f.cfg.Shared.Position()}
-	b := f.live.Load()
+	b := f.complete()
 	if b == nil || m.Position == "" {
 		return
 	}

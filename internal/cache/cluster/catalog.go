@@ -168,6 +168,24 @@ func (t *Table) equal(other *Table) bool {
 		slices.Equal(t.Columns, other.Columns) && slices.Equal(t.deciding, other.deciding)
 }
 
+// Items returns items that put the same duties on writers, as far as Since compares them.
+func (t *Table) Items() []Item {
+	if t == nil {
+		return nil
+	}
+	items := []Item{{Table: t.Name, Queried: t.Queried, Near: t.Near}}
+	if t.Watched {
+		items = append(items, Item{Table: t.Name, Watch: Watch{Format: watchFormat, Role: depend.ReportWrites}})
+	}
+	for _, c := range t.Columns {
+		items = append(items, Item{Table: t.Name, Column: c})
+		if c.Scoping {
+			items = append(items, Item{Table: t.Name, Watch: Watch{Format: watchFormat, Role: depend.GiveValues, Column: c.Name}})
+		}
+	}
+	return items
+}
+
 // Since returns the duties that writers have now and lacked under an earlier
 // entry of the table. Either may be nil. It returns nil if there are none.
 func (t *Table) Since(earlier *Table) *Table {

@@ -32,13 +32,13 @@ func (d *Declaration) Await(patience time.Duration) {
 
 // update works out from a view whether the declaration is ready. Once it is, a
 // member that joins does not undo that: it reads the catalog before it writes.
-func (d *Declaration) update(v view) (ready bool) {
+func (d *Declaration) update(v View) (ready bool) {
 	since, inForce := int64(1), true
 	for _, item := range d.items {
 		added, ok := v.items[item]
 		since, inForce = max(since, added), inForce && ok
 	}
-	if ready = inForce && (since <= v.applied || since == d.Since()); !ready {
+	if ready = inForce && (since <= v.Applied || since == d.Since()); !ready {
 		since = 0
 	}
 	d.since.Store(since)

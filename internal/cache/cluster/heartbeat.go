@@ -12,18 +12,17 @@
 // So each heartbeat reports the last view that its instance has applied, and a
 // lookup caches only when all of them have reached the view that holds it.
 //
-// May an invalidation have been lost? An instance that stops its heartbeats may
-// have committed a write that it could not report. So may one that was cut off
-// during an outage, and a Redis that was replaced may have forgotten reports.
-// Nobody knows which rows those were, so the whole cache is flushed. That is
-// what this package gives up: a crash costs one cold cache.
+// May an invalidation have been lost? After an outage, every instance sends what it
+// could not send before, and nobody trusts the store until all have. An instance that
+// stops its heartbeats has died or is cut off, and the two look alike. With a journal,
+// each of its commits was written down first: in Redis, from where another instance
+// replays it, or else in the database. Without one, nobody knows what it wrote, and the
+// whole cache is flushed. So it is when Redis has lost data, or has gone back in time.
 package cluster
 
 import (
 	"log/slog"
-	"maps"
 	"math"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -34,8 +33,6 @@ import (
 )
 
 const (
-	// longOutage is long enough for a writer to start, write and die unseen.
-	longOutage = time.Second
 	// startWait bounds how long a new instance or lookup waits for the others.
 	startWait = 2 * time.Second
 	// quickTick is the longest pause between ticks while something is awaited.
@@ -44,21 +41,29 @@ const (
 
 // Invalidator is what the heartbeat needs of package invalidate.
 type Invalidator interface {
-	// RequireFlush notes that invalidations may have been lost.
-	RequireFlush()
-	// FlushPending reports whether a flush is required and not yet done.
-	FlushPending() bool
-	// Flush invalidates the whole cache, if that is required.
-	Flush() error
-	// InvalidateTables invalidates all that is cached under the catalog's items.
+	RequireRetry(Flush)
+	Pending() bool
+	Retry() error
+	Replay(changeSet string) error
 	InvalidateTables(*Catalog) error
+	CommitsInProgress() bool
+}
+
+// Journal is what the heartbeat needs of package journal.
+type Journal interface {
+	Usable() bool
+	CaughtUp(outages uint64) bool
+	CountJoin() (number int64, ok bool)
+	Joins() (int64, bool)
 }
 
 // Config connects a Heartbeat to the rest of the cache.
 type Config struct {
-	Redis       *redisconn.Conn // nil without Redis, when this instance knows no other
-	Servers     breaker.Group
-	Invalidator Invalidator
+	Redis   *redisconn.Conn // nil without Redis, when this instance knows no other
+	Servers breaker.Group
+	Journal Journal
+	// OnView is called with each view that has been applied, and the time at which it was asked for.
+	OnView func(v View, asked time.Time)
 	// WakePeers asks the other instances to send their heartbeats now.
 	WakePeers func() error
 	Tasks     *background.Group
@@ -69,20 +74,29 @@ type Config struct {
 // decides when the store may be believed. It is safe for concurrent use.
 type Heartbeat struct {
 	cfg          Config
+	invalidator  Invalidator
 	member       *member // nil without Redis
 	declarations declarations
 	wake         chan struct{}
 
 	catalog atomic.Pointer[Catalog]
-	members atomic.Int64
+	lease   atomic.Pointer[lease]
 	// recovered is the count of outages that the whole fleet has recovered from.
 	recovered atomic.Uint64
 
 	mu         sync.Mutex // held through a tick, and guards the fields below; no request takes it
-	applied    view
-	outages    uint64 // those that a heartbeat has followed
-	resumedAt  int64  // when that heartbeat ran, until every member has applied a view as new
+	applied    View
+	join       int64  // this instance's number from the journal, or 0
+	outages    uint64 // those that an applied view has followed
+	resumedAt  int64  // the time of that view, until every member has applied one as new
 	peersWoken time.Time
+}
+
+// lease is the last heartbeat that Redis answered.
+type lease struct {
+	view    View
+	asked   time.Time
+	outages uint64
 }
 
 // NewHeartbeat returns a Heartbeat that trusts nothing until Start.
@@ -92,33 +106,55 @@ func NewHeartbeat(cfg Config) *Heartbeat {
 		h.member = newMember(cfg.Redis)
 	}
 	h.catalog.Store(NewCatalog(nil))
+	h.lease.Store(&lease{})
 	h.recovered.Store(math.MaxUint64)
 	return h
 }
 
-// Start sends the first heartbeat, and the others in the background.
-func (h *Heartbeat) Start() {
-	if _, err := h.tick(); err != nil {
-		h.cfg.Invalidator.RequireFlush() // without the catalog, this instance's writes go unreported
-	}
+// Start sends the first heartbeats, and the others in the background.
+func (h *Heartbeat) Start(invalidator Invalidator) {
+	h.invalidator = invalidator
+	_, _ = h.tickTwice() // the loop tries again
 	if len(h.cfg.Servers) > 0 {
 		h.cfg.Tasks.Go(h.loop)
 	}
+}
+
+// ID names this instance among View.Members. It is "" without Redis.
+func (h *Heartbeat) ID() string {
+	if h.member == nil {
+		return ""
+	}
+	return h.member.id
+}
+
+// View returns the last one that this instance was given.
+func (h *Heartbeat) View() View { return h.lease.Load().view }
+
+// Current reports whether this instance is surely in the membership still. Only then
+// does every new lookup wait for it, so that its catalog has all that is cached.
+func (h *Heartbeat) Current() bool {
+	if h.member == nil {
+		return true
+	}
+	l := h.lease.Load()
+	outages, up := h.cfg.Servers.Health()
+	return up && outages == l.outages && time.Since(l.asked) < Timeout/2
 }
 
 // Catalog returns what the fleet caches.
 func (h *Heartbeat) Catalog() *Catalog { return h.catalog.Load() }
 
 // HasPeers reports whether the last view held another instance.
-func (h *Heartbeat) HasPeers() bool { return h.members.Load() > 1 }
+func (h *Heartbeat) HasPeers() bool { return len(h.View().Members) > 1 }
 
 // Trusted reports whether entries in the store may be believed: every server
-// answers, no flush is pending, and since the last outage every other instance
-// has been heard from or found gone. A reader asks again after its read, in
-// case the server was replaced meanwhile.
+// answers, nothing is pending here, and since the last outage the journal has been
+// read and every other instance has been heard from or found gone. A reader asks
+// again after its read, in case the server was replaced meanwhile.
 func (h *Heartbeat) Trusted() bool {
 	outages, up := h.cfg.Servers.Health()
-	return up && outages == h.recovered.Load() && !h.cfg.Invalidator.FlushPending()
+	return up && outages == h.recovered.Load() && !h.invalidator.Pending() && h.cfg.Journal.CaughtUp(outages)
 }
 
 // Wake makes the next tick come now.
@@ -160,30 +196,42 @@ func (h *Heartbeat) Hurry() {
 }
 
 // Leave ends the membership of an instance whose Tasks have stopped, if it has
-// nothing left to report. Otherwise the others find it gone, and flush.
-func (h *Heartbeat) Leave(commitsInProgress bool) {
+// nothing left to report. Otherwise the others find it gone. It reports false if
+// invalidations are still pending.
+func (h *Heartbeat) Leave() (sent bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.flush() == nil && !commitsInProgress && h.member != nil {
-		_ = h.member.leave() // a failure costs a flush, no more
+	if h.invalidator.Pending() {
+		_, _ = h.beat() // Pending tells
 	}
+	sent = !h.invalidator.Pending()
+	if sent && !h.invalidator.CommitsInProgress() && h.member != nil {
+		_ = h.member.drop(h.member.id) // otherwise it is found gone
+	}
+	return sent
 }
 
 func (h *Heartbeat) loop() {
-	for backoff := time.Millisecond; !h.cfg.Tasks.Stopped(); {
-		// Twice: the second heartbeat tells the others that the first one's view is applied.
-		_, _ = h.tick() // a failure shows in the second too
-		if settled, _ := h.tick(); settled {
-			backoff = time.Millisecond
+	for backoff := time.Millisecond; !h.cfg.Tasks.Stopped(); backoff = min(2*backoff, quickTick) {
+		switch settled, err := h.tickTwice(); {
+		case err != nil:
+			h.cfg.Tasks.Sleep(backoff)
+		case settled:
 			h.pause(HeartbeatEvery)
-		} else {
+			backoff = time.Millisecond
+		default:
 			h.pause(backoff)
-			backoff = min(2*backoff, quickTick)
 		}
 	}
 }
 
-// pause waits for the next tick, which comes early at a Wake or when trust is lost.
+// tickTwice tells the others, with the second heartbeat, that the first one's view is applied.
+func (h *Heartbeat) tickTwice() (settled bool, err error) {
+	_, _ = h.tick() // a failure shows in the second too
+	return h.tick()
+}
+
+// pause waits for the next tick, which comes early at a Wake or an outage.
 func (h *Heartbeat) pause(length time.Duration) {
 	for ; length > 0; length -= quickTick {
 		select {
@@ -193,126 +241,8 @@ func (h *Heartbeat) pause(length time.Duration) {
 			return
 		case <-time.After(min(length, quickTick)):
 		}
-		if !h.Trusted() {
+		if outages, up := h.cfg.Servers.Health(); !up || outages != h.recovered.Load() {
 			return
 		}
-	}
-}
-
-// tick does any pending flush, sends a heartbeat and applies the view that
-// comes back. Settled means that nothing is awaited of other instances.
-func (h *Heartbeat) tick() (settled bool, err error) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if err := h.cfg.Tasks.Context().Err(); err != nil {
-		return false, err
-	}
-	declared := h.declarations.all()
-	if h.member == nil {
-		h.setCatalog(itemsOf(declared))
-		for _, d := range declared {
-			d.since.Store(1)
-		}
-	}
-	outages, _ := h.cfg.Servers.Health()
-	if h.cfg.Servers.TakeLongestOutage() >= longOutage {
-		h.cfg.Invalidator.RequireFlush()
-	}
-	// Before the heartbeat, which tells the others that nothing is pending here.
-	if err := h.flush(); err != nil {
-		return false, err
-	}
-	if h.member == nil {
-		h.recovered.Store(outages)
-		return true, nil
-	}
-	if err := h.exchange(itemsOf(declared), outages); err != nil {
-		return false, err
-	}
-	if h.resumedAt == 0 {
-		h.recovered.Store(outages)
-	}
-	settled = h.resumedAt == 0 && h.applied.flush == ""
-	for _, d := range declared {
-		settled = d.update(h.applied) && settled
-	}
-	return settled, h.wakePeersUnless(settled)
-}
-
-// exchange sends a heartbeat, and does all that the returned view asks for.
-func (h *Heartbeat) exchange(declared []Item, outages uint64) error {
-	resumed, first := outages != h.outages, h.applied.now == 0
-	v, err := h.member.heartbeat(declared, h.applied, resumed)
-	if err != nil {
-		h.cfg.Redis.Trip(err) // without heartbeats, nobody would notice a writer that is gone
-		return err
-	}
-	h.setCatalog(slices.Collect(maps.Keys(v.items)))
-	h.members.Store(int64(v.members))
-	// An instance that started during an outage has been writing without the catalog.
-	if v.flush != "" || resumed && first {
-		h.cfg.Invalidator.RequireFlush()
-		if err := h.flush(); err != nil {
-			return err
-		}
-	}
-	if err := h.cleanUpRetired(v); err != nil {
-		return err
-	}
-	h.applied = v
-	switch {
-	case resumed:
-		// The others may have written during the outage. Wait until each has sent
-		// a heartbeat since, and so has flushed if it had to, or has been found gone.
-		h.outages, h.resumedAt = outages, v.now
-		if first {
-			h.resumedAt += startWait.Microseconds() // those that started beside it have not joined yet
-		}
-	case v.applied >= h.resumedAt:
-		h.resumedAt = 0
-	}
-	return nil
-}
-
-// flush does any pending flush. The one at a fleet's first start is not worth a log line.
-func (h *Heartbeat) flush() error {
-	if !h.cfg.Invalidator.FlushPending() {
-		return nil
-	}
-	err := h.cfg.Invalidator.Flush()
-	if err == nil && h.applied.now != 0 {
-		h.cfg.Logger.Info("ginshield: invalidated the whole cache, because writes may have gone unheard")
-	}
-	return err
-}
-
-// cleanUpRetired invalidates what was cached under retired items, since writers
-// no longer do, and then removes them. A lookup that comes back starts cold, and
-// the others are untouched.
-func (h *Heartbeat) cleanUpRetired(v view) error {
-	if len(v.retired) == 0 {
-		return nil
-	}
-	if err := h.cfg.Invalidator.InvalidateTables(v.abandoned()); err != nil {
-		return err
-	}
-	return h.member.remove(v.retired)
-}
-
-// wakePeersUnless spares an instance that waits for the others a whole period.
-func (h *Heartbeat) wakePeersUnless(settled bool) error {
-	if settled {
-		h.peersWoken = time.Time{}
-	} else if h.HasPeers() && time.Since(h.peersWoken) > HeartbeatEvery/2 {
-		h.peersWoken = time.Now()
-		return h.cfg.WakePeers()
-	}
-	return nil
-}
-
-// setCatalog keeps the old pointer if nothing changed, which is how writers tell.
-func (h *Heartbeat) setCatalog(items []Item) {
-	if next := NewCatalog(items); !maps.EqualFunc(next.Tables, h.Catalog().Tables, (*Table).equal) {
-		h.catalog.Store(next)
 	}
 }

@@ -26,14 +26,27 @@ var (
 type instance struct {
 	*Heartbeat
 	t           *testing.T
-	pending     bool
-	flushes     int
+	journal     bool
+	committing  bool
+	owed        Flush
+	flushed     Flush
+	replayed    []string
 	invalidated []Table
 }
 
-func (in *instance) RequireFlush()      { in.pending = true }
-func (in *instance) FlushPending() bool { return in.pending }
-func (in *instance) Flush() error       { in.pending, in.flushes = false, in.flushes+1; return nil }
+func (in *instance) RequireRetry(flush Flush) { in.owed = max(in.owed, flush) }
+func (in *instance) Pending() bool            { return in.owed != NoFlush }
+func (in *instance) Retry() error {
+	in.owed, in.flushed = NoFlush, max(in.flushed, in.owed)
+	return nil
+}
+func (in *instance) Replay(set string) error { in.replayed = append(in.replayed, set); return nil }
+func (in *instance) CommitsInProgress() bool { return in.committing }
+
+func (in *instance) Usable() bool          { return in.journal }
+func (*instance) CaughtUp(uint64) bool     { return true }
+func (*instance) CountJoin() (int64, bool) { return 1, true }
+func (*instance) Joins() (int64, bool)     { return 1, true }
 
 func (in *instance) InvalidateTables(c *Catalog) error {
 	for _, t := range c.Tables {
@@ -56,19 +69,22 @@ func (in *instance) declare(items ...Item) *Declaration {
 	return d
 }
 
-func join(t *testing.T, rdb *redis.Client) *instance {
+func join(t *testing.T, rdb *redis.Client) *instance { return joinWith(t, rdb, false) }
+
+func joinWith(t *testing.T, rdb *redis.Client, journal bool) *instance {
 	conn, err := redisconn.New(rdb, redisconn.Config{Prefix: "p", Budget: testutil.Patient, Logger: testutil.Quiet}, "test")
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(conn.Close)
-	in := &instance{t: t}
+	in := &instance{t: t, journal: journal}
 	in.Heartbeat = NewHeartbeat(Config{
-		Redis: conn, Servers: breaker.Group{conn.Breaker}, Invalidator: in, WakePeers: func() error { return nil },
+		Redis: conn, Servers: breaker.Group{conn.Breaker}, Journal: in, OnView: func(View, time.Time) {}, WakePeers: func() error { return nil },
 		Tasks: background.NewGroup(), Logger: testutil.Quiet,
 	})
+	in.invalidator = in
 	in.step()
-	in.flushes = 0 // the first instance on a Redis flushes
+	in.flushed = NoFlush // the first instance on a Redis flushes
 	return in
 }
 
@@ -89,31 +105,74 @@ func TestLookupIsReadyOnlyWhenEveryWriterKnowsIt(t *testing.T) {
 		t.Error("ready before the worker has heard")
 	}
 	worker.step()
-	if reader.step(); !d.Ready() || worker.Catalog().Tables["items"] == nil || reader.flushes+worker.flushes > 0 {
+	if reader.step(); !d.Ready() || worker.Catalog().Tables["items"] == nil || reader.flushed+worker.flushed > 0 {
 		t.Errorf("ready %v; the worker knows %v", d.Ready(), worker.Catalog().Tables)
 	}
 }
 
 func TestWhatCostsAFlush(t *testing.T) {
+	type event func(rdb *redis.Client, other *instance)
+	silence := func(rdb *redis.Client, other *instance) { expire(t, rdb, "m:"+other.ID()) }
+	records := func(in *instance) string { return in.member.keysOf(in.ID())[1] }
 	for name, c := range map[string]struct {
-		event   func(rdb *redis.Client, other *instance)
-		flushes bool
+		event
+		with, without Flush // a journal
 	}{
-		"an instance leaves":                  {func(_ *redis.Client, other *instance) { other.Leave(false) }, false},
-		"an instance joins":                   {func(rdb *redis.Client, _ *instance) { join(t, rdb) }, false},
-		"an instance goes silent":             {func(rdb *redis.Client, other *instance) { expire(t, rdb, other.member.id) }, true},
-		"an instance closes during a commit":  {func(rdb *redis.Client, other *instance) { other.Leave(true); expire(t, rdb, other.member.id) }, true},
-		"Redis loses its data":                {func(rdb *redis.Client, _ *instance) { rdb.FlushAll(t.Context()) }, true},
-		"another server holds the membership": {func(rdb *redis.Client, _ *instance) { rdb.HSet(t.Context(), key, "server", "x") }, true},
+		"an instance leaves":      {func(_ *redis.Client, other *instance) { other.Leave() }, NoFlush, NoFlush},
+		"an instance joins":       {func(rdb *redis.Client, _ *instance) { join(t, rdb) }, NoFlush, NoFlush},
+		"an instance goes silent": {silence, NoFlush, FlushAll},
+		"an instance closes during a commit": {func(rdb *redis.Client, other *instance) {
+			other.committing = true
+			other.Leave()
+			silence(rdb, other)
+		}, NoFlush, FlushAll},
+		"an instance goes silent, and its records are evicted": {func(rdb *redis.Client, other *instance) {
+			rdb.Del(t.Context(), records(other))
+			silence(rdb, other)
+		}, FlushAll, FlushAll},
+		"an instance of the last release goes silent": {func(rdb *redis.Client, _ *instance) { rdb.HSet(t.Context(), key, "m:old", "1 1") }, FlushAll, FlushAll},
+		"Redis loses its data":                        {func(rdb *redis.Client, _ *instance) { rdb.FlushAll(t.Context()) }, FlushEntries, FlushEntries},
+		"Redis goes back in time": {func(rdb *redis.Client, other *instance) {
+			rdb.HIncrBy(t.Context(), records(other), "mark", -1)
+			other.step()
+		}, FlushEntries, FlushEntries},
+		"an unknown server holds the membership": {func(rdb *redis.Client, _ *instance) { rdb.HSet(t.Context(), key, "server", "x") }, FlushEntries, FlushEntries},
 	} {
-		rdb := testutil.Client(t, testutil.Redis(t).Addr)
-		in, other := join(t, rdb), join(t, rdb)
-		other.declare(byID)
-		in.step()
-		c.event(rdb, other)
-		if in.step(); (in.flushes > 0) != c.flushes || !in.Trusted() || in.Catalog().Tables["items"] == nil {
-			t.Errorf("%s: %d flushes, trusted %v, catalog %v", name, in.flushes, in.Trusted(), in.Catalog().Tables)
+		for journal, want := range map[bool]Flush{true: c.with, false: c.without} {
+			rdb := testutil.Client(t, testutil.Redis(t).Addr)
+			in, other := joinWith(t, rdb, journal), joinWith(t, rdb, journal)
+			other.declare(byID)
+			in.step()
+			c.event(rdb, other)
+			if in.step(); max(in.flushed, other.flushed) != want || !in.Trusted() || in.Catalog().Tables["items"] == nil {
+				t.Errorf("%s, journal %v: flush %d, trusted %v, catalog %v", name, journal, in.flushed, in.Trusted(), in.Catalog().Tables)
+			}
 		}
+	}
+}
+
+func TestRecordsOfAnInstanceThatIsGoneAreReplayedOnceAndDeleted(t *testing.T) {
+	rdb := testutil.Client(t, testutil.Redis(t).Addr)
+	in, other := joinWith(t, rdb, true), joinWith(t, rdb, true)
+	for _, name := range []string{"finished", "unfinished"} {
+		if recorded, err := other.Record(name, name+" rows"); !recorded || err != nil {
+			t.Fatal(recorded, err)
+		}
+	}
+	if err := other.Erase("finished"); err != nil {
+		t.Fatal(err)
+	}
+	expire(t, rdb, "m:"+other.ID())
+	in.step()
+	if left := testutil.Keys(t, rdb, "*records*"); fmt.Sprint(in.replayed) != "[unfinished rows]" || len(left) != 1 {
+		t.Errorf("replayed %q, and left %q", in.replayed, left)
+	}
+	if recorded, _ := other.Record("late", "rows"); recorded {
+		t.Error("it recorded a change where nobody will look")
+	}
+	other.lease.Load().asked = time.Now().Add(-Timeout)
+	if other.step(); other.flushed+in.flushed != NoFlush || !other.Trusted() {
+		t.Errorf("its return cost flushes %d and %d", in.flushed, other.flushed)
 	}
 }
 
@@ -138,13 +197,13 @@ func TestRetiredItemInvalidatesOnlyWhatNobodyElseCachesAndIsDeleted(t *testing.T
 	nearID := byID
 	nearID.Near = true
 	job.declare(nearID, bySKU)
-	job.Leave(false)
+	job.Leave()
 	expire(t, rdb, `"near"`)
 	expire(t, rdb, `"sku"`)
 
 	server.step()
-	if want := []Column{{Name: "id"}, bySKU.Column}; len(server.invalidated) != 1 || !slices.Equal(server.invalidated[0].Columns, want) || server.flushes > 0 {
-		t.Errorf("%d flushes, and invalidated %+v", server.flushes, server.invalidated)
+	if want := []Column{{Name: "id"}, bySKU.Column}; len(server.invalidated) != 1 || !slices.Equal(server.invalidated[0].Columns, want) || server.flushed > 0 {
+		t.Errorf("%d flushes, and invalidated %+v", server.flushed, server.invalidated)
 	}
 	if fields := fmt.Sprint(rdb.HKeys(t.Context(), key).Val()); strings.Count(fields, "i:{") != 1 {
 		t.Errorf("left: %s", fields)
@@ -156,7 +215,7 @@ func TestItemThatIsDeclaredWhileRetiredIsCleanedUpFirst(t *testing.T) {
 	job := join(t, rdb)
 	rdb.HSet(t.Context(), key, `i:{"table":"items","column":"sku","keyed":true,"filtered":true}`, "5 0")
 	d := job.declare(bySKU)
-	if job.step(); !d.Ready() || len(job.invalidated) != 1 || job.flushes > 0 {
-		t.Errorf("ready %v, %d flushes, invalidated %+v", d.Ready(), job.flushes, job.invalidated)
+	if job.step(); !d.Ready() || len(job.invalidated) != 1 || job.flushed > 0 {
+		t.Errorf("ready %v, %d flushes, invalidated %+v", d.Ready(), job.flushed, job.invalidated)
 	}
 }

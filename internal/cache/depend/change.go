@@ -1,6 +1,7 @@
 package depend
 
 import (
+	"encoding/json"
 	"iter"
 	"maps"
 	"slices"
@@ -138,4 +139,32 @@ func (cs *Changes) All() iter.Seq2[string, Change] {
 			}
 		}
 	}
+}
+
+// storedChanges has the Words of each change: by version key, then by aspects.
+type storedChanges map[string]map[string][]string
+
+// MarshalJSON implements json.Marshaler.
+func (cs Changes) MarshalJSON() ([]byte, error) {
+	stored := storedChanges{}
+	for version, c := range cs.All() {
+		if stored[version] == nil {
+			stored[version] = map[string][]string{}
+		}
+		aspects, rows := c.Words()
+		stored[version][aspects] = rows
+	}
+	return json.Marshal(stored)
+}
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (cs *Changes) UnmarshalJSON(data []byte) error {
+	var stored storedChanges
+	err := json.Unmarshal(data, &stored)
+	for version, changes := range stored {
+		for aspects, rows := range changes {
+			cs.Add(version, ParseChange(aspects, rows))
+		}
+	}
+	return err
 }

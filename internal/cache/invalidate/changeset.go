@@ -29,6 +29,7 @@ type ChangeSet struct {
 	near   bool // some instance may hold a copy in process
 	scopes map[string]*scopeChange
 	rows   depend.Changes
+	footprint
 }
 
 // Write is one statement's effect on one table.
@@ -55,38 +56,9 @@ func (w Write) keeps(c cluster.Column) bool {
 
 // scopeChange is the change to one column, or to a table as queries see it.
 type scopeChange struct {
-	changed keySet
-	added   keySet
+	Changed keySet `json:"changed,omitzero"`
+	Added   keySet `json:"added,omitzero"`
 }
-
-// keySet is a bounded set that stands for every key once it has overflowed.
-type keySet struct {
-	keys map[string]bool
-	all  bool
-}
-
-func (s *keySet) add(key string, most int) {
-	if s.all {
-		return
-	}
-	if s.keys == nil {
-		s.keys = map[string]bool{}
-	}
-	if s.keys[key] = true; len(s.keys) > most {
-		*s = everyKey
-	}
-}
-
-func (s *keySet) merge(other keySet, most int) {
-	if other.all {
-		*s = everyKey
-	}
-	for key := range other.keys {
-		s.add(key, most)
-	}
-}
-
-var everyKey = keySet{all: true}
 
 func (s *ChangeSet) scope(name string) *scopeChange {
 	if s.scopes == nil {
@@ -118,7 +90,7 @@ func (s *ChangeSet) publish(w Write, rows ...depend.Rows) {
 // Touch records that a write changed some rows. The four methods below say which.
 func (s *ChangeSet) Touch(w Write) {
 	if w.Table.Queried {
-		s.column(w.Table, cluster.Column{}).changed = everyKey
+		s.column(w.Table, cluster.Column{}).Changed = everyKey
 	}
 	s.publish(w, depend.InTable(w.Table.Name))
 }
@@ -128,7 +100,7 @@ func (s *ChangeSet) Changed(w Write, c cluster.Column, values ...string) {
 	if c.Keyed && len(values) > 0 {
 		change := s.column(w.Table, c)
 		for _, value := range values {
-			change.changed.add(colkey.Of(value), MaxKeys)
+			change.Changed.add(colkey.Of(value), MaxKeys)
 		}
 	}
 	if c.Scoping {
@@ -147,7 +119,7 @@ func (s *ChangeSet) Added(w Write, c cluster.Column, values ...string) {
 		change := s.column(w.Table, c)
 		for _, value := range values {
 			for _, key := range colkey.AppendFilterKeys(nil, value, c.Integer) {
-				change.added.add(key, maxAdded)
+				change.Added.add(key, maxAdded)
 			}
 		}
 	}
@@ -156,7 +128,7 @@ func (s *ChangeSet) Added(w Write, c cluster.Column, values ...string) {
 // ChangedUnknown records that the values which the rows had in the column are not known.
 func (s *ChangeSet) ChangedUnknown(w Write, c cluster.Column) {
 	if c.Keyed {
-		s.column(w.Table, c).changed = everyKey
+		s.column(w.Table, c).Changed = everyKey
 	}
 	if c.Scoping {
 		s.publish(w, depend.OldUnknown(w.Table.Name, c.Name))
@@ -169,10 +141,10 @@ func (s *ChangeSet) ChangedUnknown(w Write, c cluster.Column) {
 // AddedUnknown records that the column may hold new values that are not known.
 func (s *ChangeSet) AddedUnknown(w Write, c cluster.Column) {
 	if c.Keyed {
-		s.column(w.Table, c).changed = everyKey
+		s.column(w.Table, c).Changed = everyKey
 	}
 	if c.Filtered {
-		s.column(w.Table, c).added = everyKey
+		s.column(w.Table, c).Added = everyKey
 	}
 	if c.Scoping {
 		s.publish(w, depend.NewUnknown(w.Table.Name, c.Name))
@@ -209,7 +181,7 @@ func (s *ChangeSet) Entries(scope string, values ...string) {
 	s.near = true
 	rows := make([]depend.Rows, len(values))
 	for i, value := range values {
-		s.scope(scope).changed.add(colkey.Of(value), MaxKeys)
+		s.scope(scope).Changed.add(colkey.Of(value), MaxKeys)
 		rows[i] = depend.Version(KeyVersion(scope, colkey.Of(value)))
 	}
 	s.rows.Add(ScopeVersion(scope), depend.Change{Aspects: depend.AddingOrRemoving(), Rows: rows})
@@ -217,32 +189,32 @@ func (s *ChangeSet) Entries(scope string, values ...string) {
 
 // AllEntries is Entries for every key.
 func (s *ChangeSet) AllEntries(scope string) {
-	s.near, s.scope(scope).changed = true, everyKey
+	s.near, s.scope(scope).Changed = true, everyKey
 	s.rows.AddWhole(ScopeVersion(scope))
 }
 
-// Merge adds other to s.
+// Merge adds other's changes to s, but not its footprint.
 func (s *ChangeSet) Merge(other *ChangeSet) {
 	s.near = s.near || other.near
 	for name, from := range other.scopes {
 		to := s.scope(name)
-		to.changed.merge(from.changed, MaxKeys)
-		to.added.merge(from.added, maxAdded)
+		to.Changed.merge(from.Changed, MaxKeys)
+		to.Added.merge(from.Added, maxAdded)
 	}
 	s.rows.Merge(&other.rows)
 }
 
-// Empty reports whether nothing was recorded.
+// Empty reports whether nothing is to be invalidated.
 func (s *ChangeSet) Empty() bool { return len(s.scopes) == 0 && s.rows.Empty() }
 
 // Versions names the version keys to delete. A scope with more keys than most is named whole.
 func (s *ChangeSet) Versions(most int) (names []string) {
 	for scope, change := range s.scopes {
-		if change.changed.all || len(change.changed.keys) > most {
+		if change.Changed.all || len(change.Changed.keys) > most {
 			names = append(names, ScopeVersion(scope))
 			continue
 		}
-		for key := range change.changed.keys {
+		for key := range change.Changed.keys {
 			names = append(names, KeyVersion(scope, key))
 		}
 	}
@@ -252,10 +224,10 @@ func (s *ChangeSet) Versions(most int) (names []string) {
 // Events returns what filters and near caches must hear of the change.
 func (s *ChangeSet) Events() (events []Event) {
 	for scope, change := range s.scopes {
-		if change.added.all {
+		if change.Added.all {
 			events = append(events, Event{Kind: KeysLost, Scope: scope})
-		} else if len(change.added.keys) > 0 {
-			events = append(events, Event{Kind: Added, Scope: scope, Keys: slices.Collect(maps.Keys(change.added.keys))})
+		} else if len(change.Added.keys) > 0 {
+			events = append(events, Event{Kind: Added, Scope: scope, Keys: slices.Collect(maps.Keys(change.Added.keys))})
 		}
 	}
 	if s.near {

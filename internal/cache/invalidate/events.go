@@ -25,9 +25,13 @@ const (
 	Changed       EventKind = "changed" // Keys are version keys that were deleted
 	Added         EventKind = "added"   // Keys are new keys of the scope
 	KeysLost      EventKind = "lost"    // the scope has new keys that nobody knows
-	Flushed       EventKind = "all"     // anything may have changed
+	Flushed       EventKind = "all"     // anything may have changed; see DataLost
 	WantSnapshot  EventKind = "want"    // an instance would like a snapshot of the scope's filter
 	WantHeartbeat EventKind = "beat"    // an instance is waiting for the others' heartbeats
+
+	// For package recall.
+	WantKeys     EventKind = "recall"   // the members in Keys are to announce their recent keys again
+	KeysRepeated EventKind = "recalled" // the member that is the Scope has, for the requests in Keys
 
 	// For package depend. Change reads the first two.
 	Writing  EventKind = "writing"  // a write intent covers a change
@@ -35,6 +39,10 @@ const (
 	Finished EventKind = "finished" // the intent, which is the Scope, has ended
 	LogSaved EventKind = "saved"    // an instance has saved a snapshot of its log
 )
+
+// DataLost is the Scope of a Flushed event whose only cause is that Redis lost data.
+// Every writer is still accounted for, so filters may yet be proved complete.
+const DataLost = "data"
 
 // withRows is the Scope of a Changed event whose writer also sends Writing and
 // Written. To a release that does not, it looks like one more version key.

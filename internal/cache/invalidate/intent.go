@@ -3,7 +3,10 @@ package invalidate
 import (
 	"context"
 	"errors"
+	"maps"
+	"slices"
 	"strings"
+	"sync"
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/store"
@@ -11,7 +14,7 @@ import (
 )
 
 // IntentTTL outlasts the time that the fleet needs to notice a dead writer, so
-// that keys which it never announced are covered until the filters are reset.
+// that keys which it never announced are covered until another instance has done that.
 const IntentTTL = 2 * cluster.Timeout
 
 // Tracking says whether a writer will see its own commit.
@@ -41,6 +44,9 @@ const (
 // Queries have no version keys for their rows, so for them the intent is also
 // published on the feed, with the same steps.
 //
+// Beside the intents, Prepare records the whole change set in Redis, and Finish erases
+// it. If the writer dies, another instance reports the change from that record.
+//
 // The price is a round trip before each commit and one after it. A table that a
 // query reads makes it four, two of them before the commit. New keys for a filter
 // make it three at least, and a near cache five.
@@ -48,9 +54,14 @@ type Intent struct {
 	inv         *Invalidator
 	set         *ChangeSet
 	versions    []string
-	name        string
+	name        string // "" if the set is empty
 	commit      Tracking
+	recorded    bool // Prepare has succeeded
+	journaled   bool
 	stopRenewal func()
+
+	mu       sync.Mutex // held through a renewal, and guards finished
+	finished bool
 }
 
 // An intent's name starts with one of these, unless an older release made it.
@@ -70,49 +81,102 @@ func HasOlderIntent(value string) bool {
 	return store.HasIntent(value) && older > 0
 }
 
-// Prepare stops the changed data from being served or cached, until Finish. The
-// set must not change in between.
-func (inv *Invalidator) Prepare(set *ChangeSet, commit Tracking) *Intent {
-	in := &Intent{inv: inv, set: set, commit: commit}
-	if set.Empty() {
-		return in
-	}
-	in.name, in.versions = briefIntent+keytext.Random(), set.Versions(inv.cfg.MaxKeys)
-	inv.intents.Add(1)
+func (inv *Invalidator) newIntent(set *ChangeSet, commit Tracking) *Intent {
+	in := &Intent{inv: inv, set: set, commit: commit, name: briefIntent + keytext.Random(), versions: set.Versions(inv.cfg.MaxKeys)}
 	if commit == Untracked {
 		in.name = longIntent + keytext.Random()
-		inv.untracked.Add(1)
-	}
-	writing := set.rowEvents(Writing, in.name)
-	err := in.apply(store.AddIntent)
-	stop := store.Renew(IntentTTL, func() { _, _ = in.apply(store.AddIntent), inv.broadcast(writing...) })
-	forget := context.AfterFunc(inv.cfg.Tasks.Context(), stop)
-	in.stopRenewal = func() { forget(); stop() }
-	var news []Event
-	// Near caches do not see intents, and the writer may not live to tell them later.
-	if commit == Untracked || set.near {
-		news = set.Events()
-	}
-	err = errors.Join(err, inv.broadcast(append(news, writing...)...))
-	// After a tracked commit, Finish makes good a failure before the write returns.
-	if commit == Untracked {
-		_ = inv.flushLaterIf(err)
 	}
 	return in
 }
 
+// Prepare stops the changed data from being served or cached, until Finish. The
+// set must not change in between.
+func (inv *Invalidator) Prepare(set *ChangeSet, commit Tracking) *Intent {
+	current := inv.CatalogIsCurrent() // before the catalog is read
+	if set.rebase(inv.cfg.Member.Catalog()); set.Empty() {
+		return &Intent{inv: inv, set: set, recorded: current || len(set.written) == 0}
+	}
+	in := inv.newIntent(set, commit)
+	inv.setOpen(in, true)
+	stop := store.Renew(IntentTTL, func() { _ = in.renew() }) // the outage that fails it is followed by Retry
+	forget := context.AfterFunc(inv.cfg.Tasks.Context(), stop)
+	in.stopRenewal = func() { forget(); stop() }
+	recorded, err := in.place()
+	// After a tracked commit, Finish makes good a failure before the write returns.
+	if in.recorded = recorded && err == nil && current; err != nil && commit == Untracked {
+		inv.RequireRetry(cluster.NoFlush)
+	}
+	return in
+}
+
+// Recorded reports whether the fleet will hear of the change even if this process dies now.
+func (in *Intent) Recorded() bool { return in.recorded || in.journaled }
+
+// Journaled notes that the change set is in the journal, in the transaction that is about to commit.
+func (in *Intent) Journaled() { in.journaled = true }
+
 // Finish lets the changed data be cached again. Call it once, when the
-// transaction has ended, however it ended. After an error a flush is pending.
+// transaction has ended, however it ended. After an error the change is pending.
 func (in *Intent) Finish() error {
-	if in.set.Empty() {
+	inv, set := in.inv, in.set
+	current := inv.CatalogIsCurrent()
+	err := inv.Forward(set.gained(inv.cfg.Member.Catalog()))
+	if in.name != "" {
+		defer inv.setOpen(in, false)
+		in.stopRenewal()
+		in.mu.Lock()
+		in.finished = true
+		in.mu.Unlock()
+		err = errors.Join(err, in.report(in.recorded))
+	}
+	if err == nil && (current || len(set.written) == 0) {
 		return nil
 	}
-	inv := in.inv
-	defer inv.intents.Add(-1)
-	if in.commit == Untracked {
-		defer inv.untracked.Add(-1)
+	if err == nil { // only what the catalog may have gained is left
+		set = &ChangeSet{footprint: set.footprint}
 	}
-	in.stopRenewal()
+	if inv.oweSet(set); !in.journaled {
+		inv.cfg.Journal(set)
+	}
+	return err
+}
+
+// place announces the intent, and records its change set.
+func (in *Intent) place() (recorded bool, err error) {
+	if !in.inv.cfg.Shared {
+		return true, in.announce()
+	}
+	err = together(in.announce, func() (err error) {
+		recorded, err = in.inv.cfg.Member.Record(in.name, in.set.Encode())
+		return err
+	})
+	return recorded, err
+}
+
+// renew places the intent again, unless it has been finished.
+func (in *Intent) renew() (err error) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if !in.finished {
+		_, err = in.place()
+	}
+	return err
+}
+
+// announce puts the intent in the store and on the feed.
+func (in *Intent) announce() error {
+	err := in.apply(store.AddIntent)
+	var news []Event
+	// Near caches do not see intents, and the writer may not live to tell them later.
+	if in.commit == Untracked || in.set.near {
+		news = in.set.Events()
+	}
+	return errors.Join(err, in.inv.broadcast(append(news, in.set.rowEvents(Writing, in.name)...)...))
+}
+
+// report publishes the committed change, and deletes the intent and its record.
+// InPlace is true if the store is known to have taken the intent.
+func (in *Intent) report(inPlace bool) error {
 	// If the intents failed or were evicted, a near cache could refill from the
 	// store between the two steps below.
 	if in.set.near {
@@ -123,11 +187,32 @@ func (in *Intent) Finish() error {
 		events = append(append(events, written...), Event{Kind: Finished, Scope: in.name})
 	}
 	// The intents stay if the announcement fails: they keep filters from hiding the rows.
-	err := inv.broadcast(events...)
+	err := in.inv.broadcast(events...)
 	if err == nil {
-		err = in.apply(store.RemoveIntent)
+		err = in.remove(inPlace)
 	}
-	return inv.flushLaterIf(err)
+	if err != nil {
+		in.inv.abandon(&Intent{inv: in.inv, name: in.name, versions: in.versions})
+	}
+	return err
+}
+
+// remove deletes the intent from the store, and erases its record. The record must
+// outlive the old versions, which are gone already if the intent is in place.
+func (in *Intent) remove(inPlace bool) error {
+	remove, erase := func() error { return in.apply(store.RemoveIntent) }, func() error { return in.inv.cfg.Member.Erase(in.name) }
+	if inPlace && in.inv.cfg.Shared {
+		return together(remove, erase)
+	}
+	if err := remove(); err != nil {
+		return err
+	}
+	return erase()
+}
+
+// withdraw takes back an intent whose change has been reported by other means.
+func (in *Intent) withdraw() error {
+	return errors.Join(in.inv.broadcast(Event{Kind: Finished, Scope: in.name}), in.remove(true))
 }
 
 func (in *Intent) apply(verb store.Verb) error {
@@ -136,4 +221,30 @@ func (in *Intent) apply(verb store.Verb) error {
 		ops[i] = store.Op{Verb: verb, Key: in.inv.StoreKey(name), Value: in.name, TTL: IntentTTL}
 	}
 	return in.inv.cfg.Store.Apply(ops)
+}
+
+// together runs two calls side by side, so that they wait for one round trip.
+func together(first, second func() error) error {
+	done := make(chan error)
+	go func() { done <- second() }()
+	return errors.Join(first(), <-done)
+}
+
+func (inv *Invalidator) setOpen(in *Intent, open bool) {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	step := int64(1)
+	if inv.open[in] = true; !open {
+		delete(inv.open, in)
+		step = -1
+	}
+	if in.commit == Untracked {
+		inv.untracked.Add(step)
+	}
+}
+
+func (inv *Invalidator) openIntents() []*Intent {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	return slices.Collect(maps.Keys(inv.open))
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -72,25 +73,54 @@ func TestEventsComeBackWholeFromBoundedMessages(t *testing.T) {
 	}
 }
 
-// world is an Invalidator on a store in process, with a feed that can fail.
+// world is an Invalidator on a store in process, with a feed that can fail. It is its own Member.
 type world struct {
 	*Invalidator
 	feedDown  bool
 	published []string
+	catalog   *cluster.Catalog
+	journaled int
+
+	mu      sync.Mutex // intents are renewed side by side
+	records map[string]string
+}
+
+func (w *world) Catalog() *cluster.Catalog { return w.catalog }
+func (w *world) Current() bool             { return !w.feedDown }
+func (*world) Wake()                       {}
+
+func (w *world) Erase(name string) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	delete(w.records, name)
+	return nil
+}
+
+func (w *world) Record(name, changeSet string) (bool, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.records[name] = changeSet
+	return true, nil
+}
+
+func (w *world) publish(events ...Event) (depend.Position, error) {
+	if w.feedDown {
+		return 0, errors.New("down")
+	}
+	w.published = append(w.published, EncodeEvents(events...)...)
+	return depend.Position(len(w.published)), nil
 }
 
 func inWorld(t *testing.T, test func(t *testing.T, w *world)) {
 	synctest.Test(t, func(t *testing.T) {
-		memory, tasks, w := store.NewMemory(1<<20), background.NewGroup(), &world{}
+		memory, tasks := store.NewMemory(64<<20), background.NewGroup()
 		defer memory.Close()
 		defer tasks.Stop()
-		w.Invalidator = New(Config{Store: memory, Prefix: "p", MaxKeys: MaxKeys, Tasks: tasks, Apply: func(Event) {}, OnPending: func() {}, Publish: func(events ...Event) (depend.Position, error) {
-			if w.feedDown {
-				return 0, errors.New("down")
-			}
-			w.published = append(w.published, EncodeEvents(events...)...)
-			return depend.Position(len(w.published)), nil
-		}})
+		w := &world{catalog: cluster.NewCatalog(items.Items()), records: map[string]string{}}
+		w.Invalidator = New(Config{
+			Store: memory, Prefix: "p", MaxKeys: MaxKeys, Tasks: tasks, Member: w, Shared: true,
+			Apply: func(Event) {}, Publish: w.publish, Journal: func(*ChangeSet) { w.journaled++ },
+		})
 		test(t, w)
 	})
 }
@@ -112,9 +142,10 @@ func (w *world) row(key string) Snapshot {
 }
 
 func insertOfRow7() *ChangeSet {
-	var set ChangeSet
+	set := NewChangeSet(cluster.NewCatalog(items.Items()))
+	set.Wrote("items")
 	set.Added(write, id, "7")
-	return &set
+	return set
 }
 
 func TestNothingIsCachedBetweenPrepareAndFinish(t *testing.T) {
@@ -145,18 +176,72 @@ func TestDeadWritersIntentExpiresAndLeavesANewVersion(t *testing.T) {
 	})
 }
 
-func TestFailedReportKeepsItsIntentsAndIsMadeGoodByAFlush(t *testing.T) {
+func TestFailedReportIsSentLaterAndCostsOnlyItsRows(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
-		other := w.row("8")
+		written, other := w.row("7"), w.row("8")
 		w.feedDown = true
-		if w.Invalidate(insertOfRow7()) == nil || w.row("7").Cacheable() || w.Flush() == nil || !w.FlushPending() {
+		if w.Invalidate(insertOfRow7()) == nil || w.row("7").Cacheable() || w.Retry() == nil || !w.Pending() || w.journaled != 1 {
 			t.Error("the failure was forgotten")
 		}
 		w.feedDown = false
-		if err := w.Flush(); err != nil || w.FlushPending() || w.row("8") == other || fmt.Sprint(w.published) != "[all]" {
-			t.Errorf("%v, %q", err, w.published)
+		if err := w.Retry(); err != nil || w.Pending() || w.published[0] != "added items:id 7" || len(w.records) > 0 {
+			t.Errorf("%v, %q, records %v", err, w.published, w.records)
+		}
+		if now := w.row("7"); !now.Cacheable() || now == written || w.row("8") != other {
+			t.Errorf("row 7 has %+v, and row 8 %+v", now, w.row("8"))
 		}
 	})
+}
+
+func TestTooManyPendingRowsWidenToTheirColumn(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		other := w.row("0")
+		w.feedDown = true
+		for part := range slices.Chunk(numbers(MaxKeys+1), 5000) {
+			set := w.NewChangeSet()
+			set.Wrote("items")
+			set.Added(write, id, part...)
+			_ = w.Invalidate(set)
+		}
+		w.feedDown = false
+		if err := w.Retry(); err != nil || w.row("0") == other || slices.Contains(w.published, "all") {
+			t.Errorf("%v, %+v", err, w.row("0"))
+		}
+	})
+}
+
+func TestRecordOfADeadWriterAnnouncesItsRows(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		if in := w.Prepare(insertOfRow7(), Tracked); !in.Recorded() || len(w.records) != 1 {
+			t.Fatalf("records %v", w.records)
+		}
+		for _, record := range w.records {
+			if err := w.Replay(record); err != nil || fmt.Sprint(w.published) != "[added items:id 7]" {
+				t.Errorf("%v, %q", err, w.published)
+			}
+		}
+	})
+}
+
+func TestStoredChangeSetCoversWhatItsWriterDidNotKnowOf(t *testing.T) {
+	for name, c := range map[string]struct{ stored, versions, events string }{
+		"format 1": {
+			`{"format":1,"scopes":{"items:id":{"changed":["7"],"added":["7"]}},"written":{"items":null},"catalog":[` +
+				`{"table":"items","queried":true},{"table":"items","column":"id","keyed":true,"filtered":true},{"table":"items","column":"sku","keyed":true}]}`,
+			"k:items:id:7", "added items:id 7",
+		},
+		"an update, with no catalog": {`{"format":1,"written":{"items":["stock"]}}`, "g:items g:items:id g:items:sku", ""},
+		"an insert, with no catalog": {`{"format":1,"written":{"items":null}}`, "g:items g:items:id g:items:sku", "lost items:id"},
+		"another table":              {`{"format":1,"written":{"notes":null}}`, "", ""},
+		"a later format":             {`{"format":2}`, "g:items g:items:id g:items:sku", "lost items:id"},
+	} {
+		var set ChangeSet
+		set.Absorb(Decode(Decode(c.stored).Encode()), cluster.NewCatalog(items.Items()))
+		versions, events := strings.Join(slices.Sorted(slices.Values(set.Versions(MaxKeys))), " "), strings.Join(EncodeEvents(set.Events()...), "|")
+		if versions != c.versions || events != c.events {
+			t.Errorf("%s: %q and %q", name, versions, events)
+		}
+	}
 }
 
 func TestRowLogNamesRowsWithoutANewVersionUntilItIsFull(t *testing.T) {

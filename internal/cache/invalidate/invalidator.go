@@ -1,6 +1,7 @@
 package invalidate
 
 import (
+	"sync"
 	"sync/atomic"
 
 	"github.com/ginshield/ginshield/internal/background"
@@ -8,6 +9,15 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/store"
 )
+
+// Member is this instance's place in the fleet; see cluster.Heartbeat.
+type Member interface {
+	Catalog() *cluster.Catalog
+	Current() bool
+	Wake()
+	Record(name, changeSet string) (recorded bool, err error)
+	Erase(name string) error
+}
 
 // Config connects an Invalidator to the rest of the cache.
 type Config struct {
@@ -19,27 +29,27 @@ type Config struct {
 	// last. Apply acts on one here.
 	Publish func(...Event) (depend.Position, error)
 	Apply   func(Event)
-	// OnPending is called when an invalidation has failed, and Flush is needed.
-	OnPending func()
-	Tasks     *background.Group
+	Member  Member
+	// Shared is true if other instances can find this one gone, and read its records.
+	Shared bool
+	// Journal writes down a committed change that the others may not have heard of.
+	Journal func(*ChangeSet)
+	Tasks   *background.Group
 }
 
-// Invalidator reports changes to the store and to the other instances.
-//
-// A report that fails never fails the write. It becomes a pending invalidation:
-// this instance stops trusting the store, and flushes the whole cache as soon as
-// it can, by deleting the epoch. A flush makes good any number of failures, so
-// no list of them is kept. An Invalidator is safe for concurrent use.
+// Invalidator reports changes to the store and to the other instances. A report
+// that fails never fails the write; see pending. It is safe for concurrent use.
 type Invalidator struct {
-	cfg Config
-	// A flush is pending while these differ.
-	failures, flushed atomic.Uint64
-	intents           atomic.Int64 // prepared and not finished
-	untracked         atomic.Int64 // those of them whose commit will not be observed
+	cfg       Config
+	pending   pending
+	untracked atomic.Int64 // open intents whose commit will not be observed
+
+	mu   sync.Mutex // guards open
+	open map[*Intent]bool
 }
 
 // New returns an Invalidator with nothing pending.
-func New(cfg Config) *Invalidator { return &Invalidator{cfg: cfg} }
+func New(cfg Config) *Invalidator { return &Invalidator{cfg: cfg, open: map[*Intent]bool{}} }
 
 // StoreKey returns the key in the store for a name, such as a version key's.
 func (inv *Invalidator) StoreKey(name string) string { return inv.cfg.Prefix + ":" + name }
@@ -47,54 +57,55 @@ func (inv *Invalidator) StoreKey(name string) string { return inv.cfg.Prefix + "
 // MaxKeys returns the most keys of one scope that are invalidated one by one.
 func (inv *Invalidator) MaxKeys() int { return inv.cfg.MaxKeys }
 
-// Invalidate reports a change that has already committed. After an error a flush is pending.
+// NewChangeSet returns an empty set for the present catalog.
+func (inv *Invalidator) NewChangeSet() *ChangeSet { return NewChangeSet(inv.cfg.Member.Catalog()) }
+
+// CatalogIsCurrent reports whether the catalog has all that any instance may have cached.
+func (inv *Invalidator) CatalogIsCurrent() bool { return inv.cfg.Member.Current() }
+
+// NothingIsCached reports whether the catalog is both current and empty.
+func (inv *Invalidator) NothingIsCached() bool {
+	return inv.CatalogIsCurrent() && len(inv.cfg.Member.Catalog().Tables) == 0
+}
+
+// Matters reports whether a set may concern cached data.
+func (inv *Invalidator) Matters(set *ChangeSet) bool {
+	return !set.Empty() || len(set.written) > 0 && !inv.CatalogIsCurrent()
+}
+
+// Invalidate reports a change that has already committed. After an error it is pending.
 func (inv *Invalidator) Invalidate(set *ChangeSet) error { return inv.Prepare(set, Tracked).Finish() }
 
-// InvalidateTables reports that anything in a catalog's tables may have changed.
+// Forward reports a committed change that is written down elsewhere. After an
+// error it is not pending, and the caller must try again.
+func (inv *Invalidator) Forward(set *ChangeSet) error {
+	set.rebase(inv.cfg.Member.Catalog())
+	if set.Empty() {
+		return nil
+	}
+	in := inv.newIntent(set, Tracked)
+	_ = in.announce() // a failure shows in the next step too
+	return in.report(false)
+}
+
+// Replay is Forward for an encoded set.
+func (inv *Invalidator) Replay(encoded string) error { return inv.Forward(Decode(encoded)) }
+
+// InvalidateTables is Forward for any change to a catalog's tables.
 func (inv *Invalidator) InvalidateTables(c *cluster.Catalog) error {
 	var set ChangeSet
 	for _, t := range c.Tables {
 		set.Anything(t)
 	}
-	return inv.Invalidate(&set)
+	return inv.Forward(&set)
 }
 
 // CommitsInProgress reports whether any write intent of this instance is unfinished.
-func (inv *Invalidator) CommitsInProgress() bool { return inv.intents.Load() > 0 }
+func (inv *Invalidator) CommitsInProgress() bool { return len(inv.openIntents()) > 0 }
 
 // NoUntrackedCommits reports whether the filters here have every key that this
 // instance has committed.
 func (inv *Invalidator) NoUntrackedCommits() bool { return inv.untracked.Load() == 0 }
-
-// RequireFlush notes that invalidations may have been lost.
-func (inv *Invalidator) RequireFlush() { inv.failures.Add(1) }
-
-// FlushPending reports whether a flush is required and not yet done.
-func (inv *Invalidator) FlushPending() bool { return inv.failures.Load() != inv.flushed.Load() }
-
-// Flush invalidates the whole cache, if that is required. Calls must not overlap.
-func (inv *Invalidator) Flush() error {
-	failures := inv.failures.Load()
-	if failures == inv.flushed.Load() {
-		return nil
-	}
-	if err := inv.cfg.Store.Apply([]store.Op{{Verb: store.Remove, Key: inv.StoreKey(Epoch)}}); err != nil {
-		return err
-	}
-	if err := inv.broadcast(Event{Kind: Flushed}); err != nil {
-		return err
-	}
-	inv.flushed.Store(failures)
-	return nil
-}
-
-func (inv *Invalidator) flushLaterIf(err error) error {
-	if err != nil {
-		inv.RequireFlush()
-		inv.cfg.OnPending()
-	}
-	return err
-}
 
 // broadcast sends events to the others, and applies them here without waiting
 // for the feed to bring them back. The order matters: a filter that is loading a

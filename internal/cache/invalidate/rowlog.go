@@ -72,5 +72,10 @@ func (inv *Invalidator) LogRows(t *cluster.Table, under, by string, values []str
 	if err == nil && t.Near {
 		err = inv.broadcast(changedEvent(version))
 	}
-	return inv.flushLaterIf(err)
+	if err != nil {
+		var set ChangeSet
+		set.ChangedUnknown(Write{Table: t}, cluster.Column{Name: under, Keyed: true})
+		return inv.Invalidate(&set)
+	}
+	return nil
 }

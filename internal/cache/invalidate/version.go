@@ -3,7 +3,7 @@
 //
 // Version keys (version.go) tie an entry to the moment before its load began.
 // Write intents (intent.go) cover the time around a commit. Pending
-// invalidations (invalidator.go) cover the reports that did not reach the store.
+// invalidations (pending.go) cover the reports that did not reach the store.
 //
 // A version key holds a random version. Every entry depends on a few: the epoch,
 // one for its column or its query, and one for its own key.

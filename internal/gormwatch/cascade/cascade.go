@@ -72,13 +72,13 @@ func Through(changed []*dbschema.ForeignKey, all dbschema.ForeignKeys) (tables [
 	return tables
 }
 
-// Tables returns those within reach, cached or not.
-func (c *Cascade) Tables() []string {
-	tables := make([]string, len(c.caused))
+// Writes returns statements that would do as much to the tables within reach, cached or not.
+func (c *Cascade) Writes() []sqlscan.Write {
+	writes := make([]sqlscan.Write, len(c.caused))
 	for i, a := range c.caused {
-		tables[i] = a.table
+		writes[i] = sqlscan.Write{Tables: []string{a.table}, Plain: a.plain()}
 	}
-	return tables
+	return writes
 }
 
 func (c *Cascade) isCached(a action) bool { return c.stmt.Catalog.Table(a.table) != nil }

@@ -36,7 +36,11 @@ func TestTablesWithinReach(t *testing.T) {
 		"DELETE FROM likes":                        "",
 		"TRUNCATE users CASCADE":                   "bills diffs edits likes posts",
 	} {
-		if got := strings.Join(slices.Compact(slices.Sorted(slices.Values(of(sql).Tables()))), " "); got != want {
+		var tables []string
+		for _, w := range of(sql).Writes() {
+			tables = append(tables, w.Tables...)
+		}
+		if got := strings.Join(slices.Compact(slices.Sorted(slices.Values(tables))), " "); got != want {
 			t.Errorf("%s: got %q, want %q", sql, got, want)
 		}
 	}

@@ -9,6 +9,7 @@ package dbschema
 import (
 	"context"
 	"database/sql"
+	"strings"
 	"sync"
 	"time"
 
@@ -77,8 +78,11 @@ func (m *Memo[K, V]) Forget() {
 
 func nullIfEmpty(text string) sql.NullString { return sql.NullString{String: text, Valid: text != ""} }
 
-// query returns rows of texts, with "" for NULL.
-func query(ctx context.Context, conn gorm.ConnPool, text string, args ...any) (all [][]string, err error) {
+// IsBusy reports whether SQLite has given up waiting for a lock.
+func IsBusy(err error) bool { return err != nil && strings.Contains(err.Error(), "locked") }
+
+// Query returns rows of texts, with "" for NULL.
+func Query(ctx context.Context, conn gorm.ConnPool, text string, args ...any) (all [][]string, err error) {
 	rows, err := conn.QueryContext(ctx, text, args...)
 	if err != nil {
 		return nil, err

@@ -16,6 +16,7 @@ import (
 // ForeignKey is a constraint by which a child table refers to a parent.
 type ForeignKey struct {
 	Child               string   // as sqlscan reports it
+	Parent              string   // as the database has it
 	ChildSQL, ParentSQL string   // with schema and quotes
 	Columns, References []string // in the child and in the parent
 	OnDelete, OnUpdate  Action
@@ -79,14 +80,14 @@ func ReadForeignKeys(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Di
 	case sqlscan.MySQL:
 		args = []any{nullIfEmpty(schema), nullIfEmpty(schema), nullIfEmpty(schema)}
 	}
-	rows, err := query(ctx, conn, text, args...)
+	rows, err := Query(ctx, conn, text, args...)
 	keys, byName := ForeignKeys{}, map[[3]string]*ForeignKey{}
 	for _, row := range rows {
 		name := [3]string(row)
 		fk := byName[name]
 		if fk == nil {
 			fk = &ForeignKey{
-				Child: strings.ToLower(row[2]), ChildSQL: dialect.Quote(row[1], row[2]), ParentSQL: dialect.Quote(row[4], row[5]),
+				Child: strings.ToLower(row[2]), Parent: row[5], ChildSQL: dialect.Quote(row[1], row[2]), ParentSQL: dialect.Quote(row[4], row[5]),
 				OnDelete: actions[row[7]], OnUpdate: actions[row[8]], Hidden: row[9] == "1",
 			}
 			parent := strings.ToLower(row[5])
@@ -108,4 +109,17 @@ func (keys ForeignKeys) Since(earlier ForeignKeys) (changed []*ForeignKey) {
 		}
 	}
 	return changed
+}
+
+// CascadingInto returns the tables whose writes change a child directly, sorted.
+func (keys ForeignKeys) CascadingInto(child string) (parents []string) {
+	for _, its := range keys {
+		for _, key := range its {
+			if key.Child == child && (key.OnDelete != NoAction || key.OnUpdate != NoAction) {
+				parents = append(parents, key.Parent)
+			}
+		}
+	}
+	slices.Sort(parents)
+	return parents
 }

@@ -47,13 +47,18 @@ var (
 
 const mysqlDerived = "(extra LIKE '% generated%' OR extra LIKE '%on update%')"
 
+// UsersTrigger returns the condition that a trigger is not one of package journal's, which change no table of the user's.
+func UsersTrigger(nameColumn string) string {
+	return "substr(" + nameColumn + ", 1, 10) <> 'ginshield_'"
+}
+
 // Each query gives a row for each column: its name, its type, whether it is in the
 // primary key, whether it is derived, and one of the words in opaque or "view".
 var tableSQL = map[sqlscan.Dialect]string{
 	sqlscan.SQLite: `SELECT name, type, pk > 0, hidden > 1, (
 		SELECT CASE WHEN type = 'view' THEN 'view' WHEN type = 'trigger' THEN 'trigger'
 			WHEN sql LIKE 'create virtual%' THEN 'special' WHEN sql LIKE '%conflict%replace%' THEN 'replace' ELSE '' END AS kind
-		FROM sqlite_master WHERE lower(tbl_name) = ?1 ORDER BY kind DESC LIMIT 1)
+		FROM sqlite_master WHERE lower(tbl_name) = ?1 AND (type <> 'trigger' OR ` + UsersTrigger("name") + `) ORDER BY kind DESC LIMIT 1)
 		FROM pragma_table_xinfo(?1)`,
 	sqlscan.Postgres: `SELECT a.attname, CASE t.typtype WHEN 'e' THEN 'enum' ELSE t.typname END,
 		EXISTS (SELECT 1 FROM pg_constraint k WHERE k.conrelid = c.oid AND k.contype = 'p' AND a.attnum = ANY (k.conkey))::int,
@@ -61,12 +66,13 @@ var tableSQL = map[sqlscan.Dialect]string{
 		CASE WHEN c.relkind = 'v' THEN 'view'
 			WHEN c.relkind NOT IN ('r', 'p') OR c.relkind = 'r' AND c.relhassubclass THEN 'special'
 			WHEN c.relrowsecurity THEN 'policy'
-			WHEN c.relhasrules OR EXISTS (SELECT 1 FROM pg_trigger g WHERE g.tgrelid = c.oid AND NOT g.tgisinternal) THEN 'trigger' END
+			WHEN c.relhasrules OR EXISTS (SELECT 1 FROM pg_trigger g WHERE g.tgrelid = c.oid AND NOT g.tgisinternal AND ` + UsersTrigger("g.tgname") + `) THEN 'trigger' END
 		FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid JOIN pg_type t ON t.oid = a.atttypid
 		WHERE c.oid = to_regclass($1) AND a.attnum > 0 AND NOT a.attisdropped`,
 	sqlscan.MySQL: `SELECT column_name, data_type, column_key = 'PRI', ` + mysqlDerived + `, (
 		SELECT CASE WHEN table_type = 'VIEW' THEN 'view' WHEN table_type <> 'BASE TABLE' THEN 'special'
-			WHEN EXISTS (SELECT 1 FROM information_schema.triggers WHERE event_object_schema = COALESCE(?, DATABASE()) AND event_object_table = ?) THEN 'trigger' END
+			WHEN EXISTS (SELECT 1 FROM information_schema.triggers WHERE event_object_schema = COALESCE(?, DATABASE()) AND event_object_table = ?
+				AND ` + UsersTrigger("trigger_name") + `) THEN 'trigger' END
 		FROM information_schema.tables WHERE table_schema = COALESCE(?, DATABASE()) AND table_name = ?)
 		FROM information_schema.columns WHERE table_schema = COALESCE(?, DATABASE()) AND table_name = ?`,
 }
@@ -99,7 +105,7 @@ func ReadTable(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialect,
 	default:
 		return &Table{View: true, Opaque: "this database's schema cannot be read, so it may be a view"}, nil
 	}
-	rows, err := query(ctx, conn, tableSQL[dialect], args...)
+	rows, err := Query(ctx, conn, tableSQL[dialect], args...)
 	if err != nil || len(rows) == 0 {
 		return &Table{Opaque: "it is not in the database's schema"}, err
 	}
@@ -109,7 +115,7 @@ func ReadTable(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialect,
 	for _, row := range rows {
 		c := Column{Name: row[0], Derived: row[3] == "1"}
 		if !c.Derived {
-			c.Class = classOf(dialect, row[1])
+			c.Class = ClassOf(dialect, row[1])
 		}
 		if t.Columns[strings.ToLower(c.Name)] = c; row[2] == "1" {
 			primary = append(primary, strings.ToLower(c.Name))
@@ -121,7 +127,8 @@ func ReadTable(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialect,
 	return t, nil
 }
 
-func classOf(dialect sqlscan.Dialect, typeName string) Class {
+// ClassOf returns the class of a column's type.
+func ClassOf(dialect sqlscan.Dialect, typeName string) Class {
 	switch {
 	case integerType.MatchString(typeName):
 		return Integer

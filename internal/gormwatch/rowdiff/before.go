@@ -3,12 +3,12 @@ package rowdiff
 import (
 	"context"
 	"slices"
-	"strings"
 
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
@@ -45,7 +45,7 @@ func (d *Diff) readOldUnderWriteLock(ctx context.Context) error {
 // its transaction may read first. One that has read without the lock fails at once when it
 // meets another writer, where the statement would have waited. An error is the statement's own.
 func TakeWriteLock(ctx context.Context, conn gorm.ConnPool, plain *sqlscan.Plain) (locked bool, err error) {
-	if _, err = conn.ExecContext(ctx, "DELETE FROM "+plain.TableSQL+" WHERE 0"); err != nil && !strings.Contains(err.Error(), "locked") {
+	if _, err = conn.ExecContext(ctx, "DELETE FROM "+plain.TableSQL+" WHERE 0"); err != nil && !dbschema.IsBusy(err) {
 		return false, nil
 	}
 	return err == nil, err

@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
@@ -38,5 +39,5 @@ func (tx Tx) describe(plain *sqlscan.Plain) traits {
 	return t
 }
 
-const sqliteTraitsSQL = `SELECT count(*), 0 FROM sqlite_master
-	WHERE type = 'trigger' AND lower(tbl_name) = ? AND (sql LIKE '%instead%' OR sql LIKE '%ignore%')`
+var sqliteTraitsSQL = `SELECT count(*), 0 FROM sqlite_master
+	WHERE type = 'trigger' AND lower(tbl_name) = ? AND (sql LIKE '%instead%' OR sql LIKE '%ignore%') AND ` + dbschema.UsersTrigger("name")

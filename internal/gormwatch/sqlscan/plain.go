@@ -35,6 +35,24 @@ type Plain struct {
 
 	Returns   bool     // there is a RETURNING clause
 	Returning []string // the columns of a RETURNING clause that lists only columns
+
+	rest tokens // what follows the table's name
+}
+
+// harmless holds words that stand before a parenthesis in a write, and change no table.
+var harmless = wordSet("conflict gen_random_uuid nextval returning select set uuid value values where")
+
+// CallsUnknownFunction reports whether it calls one that is not known to be built in.
+func (p *Plain) CallsUnknownFunction() bool {
+	for i, t := range p.rest {
+		if !t.isName() || !p.rest.at(i+1).is("(") {
+			continue
+		}
+		if name := t.name(); p.rest.at(i-1).is(".") || !harmless[name] && !syntax[name] && !scalars[name] && !aggregates[name] {
+			return true
+		}
+	}
+	return false
 }
 
 // Origin says where a value comes from.
@@ -121,6 +139,7 @@ func parsePlain(s source, ts tokens) *Plain {
 func (p *Plain) cutTable(s source, ts tokens) tokens {
 	table, rest, _ := ts.table(s.sql)
 	p.Table, p.Schema, p.TableSQL = table.Name, table.Schema, table.SQL
+	p.rest = rest
 	return rest
 }
 

@@ -40,6 +40,37 @@ func TestWrites(t *testing.T) {
 	}
 }
 
+func TestTransactionControl(t *testing.T) {
+	for sql, want := range map[string][2]bool{
+		"BEGIN IMMEDIATE":                  {true, false},
+		"COMMIT; START TRANSACTION":        {true, true},
+		"BEGIN; DELETE FROM t; COMMIT":     {false, true},
+		"END":                              {false, true},
+		"ROLLBACK":                         {false, true},
+		"ROLLBACK TO SAVEPOINT a":          {},
+		"START REPLICA":                    {},
+		"BEGIN NOT ATOMIC SELECT 1; END":   {},
+		"CREATE TRIGGER g BEGIN a; b; END": {},
+	} {
+		if w := Writes(sql, nil, SQLite); [2]bool{w.Opens, w.Ends} != want {
+			t.Errorf("%s: opens %v, ends %v", sql, w.Opens, w.Ends)
+		}
+	}
+}
+
+func TestCallsUnknownFunction(t *testing.T) {
+	for sql, want := range map[string]bool{
+		"INSERT INTO t (a) VALUES (1), (now()) ON CONFLICT (a) DO UPDATE SET a = 2 RETURNING a": false,
+		"UPDATE t SET a = COALESCE(a, 0) WHERE (a IN (1, 2) AND NOT (b))":                       false,
+		"UPDATE t SET a = a + take(3)":            true,
+		"DELETE FROM t WHERE mine.lower(a) = 'x'": true,
+	} {
+		if got := Writes(sql, nil, Postgres).Plain.CallsUnknownFunction(); got != want {
+			t.Errorf("%s: got %v", sql, got)
+		}
+	}
+}
+
 func TestBound(t *testing.T) {
 	for where, want := range map[string]string{
 		"id = 7":                              "[7]",

@@ -20,6 +20,10 @@ type Write struct {
 	Alters bool
 	// Begins is true for what can begin a transaction, and Commits for what MySQL commits implicitly.
 	Begins, Commits bool
+	// Opens is true if a BEGIN leaves a transaction open, and Ends if one is committed or rolled back.
+	Opens, Ends bool
+	// Several is true for more than one statement.
+	Several bool
 	// Configures is true for SET, which changes how the connection reads later SQL.
 	Configures bool
 	// Plain is set for one INSERT, UPDATE or DELETE of a recognised shape.
@@ -42,17 +46,17 @@ func Writes(sql string, args []any, dialect Dialect) (w Write) {
 			return Write{Tables: []string{p.Table}, Plain: p, Deletes: p.Verb == Delete, Updates: len(p.Set) > 0}
 		}
 	}
+	w.Several = len(statements) > 1
 	for _, ts := range statements {
-		w.add(ts, len(statements) == 1)
+		w.add(ts)
 	}
 	w.OnlyDeletes = len(statements) == 1 && statements[0][0].is("delete")
 	return w
 }
 
-func (w *Write) add(ts tokens, alone bool) {
+func (w *Write) add(ts tokens) {
 	first := ts[0]
-	w.Begins = w.Begins || first.is("begin", "start", "savepoint")
-	w.Commits = w.Commits || first.is("begin", "start", "commit", "lock", "alter", "drop", "truncate", "rename", "create", "analyze", "optimize")
+	w.addControl(ts)
 	w.Alters = w.Alters || first.is("alter", "drop", "rename", "create")
 	w.Configures = w.Configures || first.is("set")
 	w.Truncates = w.Truncates || first.is("truncate") && ts.has("cascade")
@@ -63,7 +67,7 @@ func (w *Write) add(ts tokens, alone bool) {
 	switch {
 	case first.is("select"):
 	case first.is("call", "do", "exec", "execute"),
-		first.is("commit"), first.is("end") && alone, // ends a transaction that began out of sight
+		first.is("commit"), first.is("end") && !w.Several, // ends a transaction that began out of sight
 		first.is("drop") && ts.at(1).is("schema", "database"):
 		w.Anything = true
 	case first.is("alter", "drop", "truncate", "rename", "copy", "load", "refresh"),
@@ -75,6 +79,17 @@ func (w *Write) add(ts tokens, alone bool) {
 			w.Tables = append(w.Tables, ts.targets(i)...)
 		}
 	}
+}
+
+// addControl notes what a statement does to the transaction that it is in.
+func (w *Write) addControl(ts tokens) {
+	first := ts[0]
+	ends := first.is("commit", "abort", "end", "rollback") && !ts.has("to")
+	mayCloseBody := first.is("end") && w.Several // of a trigger or a procedure
+	w.Begins = w.Begins || first.is("begin", "start", "savepoint")
+	w.Opens = (w.Opens || first.is("begin") || first.is("start") && ts.at(1).is("transaction")) && !ends
+	w.Ends = w.Ends || ends && !mayCloseBody
+	w.Commits = w.Commits || first.is("begin", "start", "commit", "lock", "alter", "drop", "truncate", "rename", "create", "analyze", "optimize")
 }
 
 // targets returns the names that the write verb at i is aimed at, if it is one.

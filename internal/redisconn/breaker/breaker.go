@@ -45,7 +45,6 @@ type Breaker struct {
 	end     context.CancelFunc
 	period  atomic.Pointer[period] // nil while down
 	outages atomic.Uint64
-	longest atomic.Int64
 	flaps   atomic.Int64 // short healthy periods in a row
 
 	mu      sync.Mutex // orders Go against Close, and guards closed
@@ -81,9 +80,6 @@ func (b *Breaker) Up() bool { return b.period.Load() != nil }
 
 // Outages counts the trips so far.
 func (b *Breaker) Outages() uint64 { return b.outages.Load() }
-
-// TakeLongestOutage returns the longest outage that has ended since the last call.
-func (b *Breaker) TakeLongestOutage() time.Duration { return time.Duration(b.longest.Swap(0)) }
 
 // Trip ends the healthy period, if there is one.
 func (b *Breaker) Trip(cause error) {
@@ -126,9 +122,7 @@ func (b *Breaker) recover(wasUpFor time.Duration) {
 		}
 		select {
 		case <-healthy:
-			lasted := time.Since(began)
-			b.longest.Store(max(b.longest.Load(), int64(lasted)))
-			b.cfg.Logger.Info("ginshield: server is back", "server", b.cfg.Server, "after", lasted.Round(time.Millisecond))
+			b.cfg.Logger.Info("ginshield: server is back", "server", b.cfg.Server, "after", time.Since(began).Round(time.Millisecond))
 			b.Start()
 			return
 		case <-b.life.Done():

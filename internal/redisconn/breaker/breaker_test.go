@@ -52,7 +52,7 @@ func TestOneSlowCallTripsAndOnlyAQuickProbeRestores(t *testing.T) {
 		call("recovered", nil, 0)
 
 		group := Group{b, start(t, &s)}
-		if outages, up := group.Health(); outages != 1 || !up || group.TakeLongestOutage() < time.Minute || group.TakeLongestOutage() != 0 {
+		if outages, up := group.Health(); outages != 1 || !up {
 			t.Errorf("%d outages, up %v", outages, up)
 		}
 	})

@@ -1,7 +1,5 @@
 package breaker
 
-import "time"
-
 // Group is the breakers of the servers that one component needs. The empty
 // Group, of a component that works in process, is always up.
 type Group []*Breaker
@@ -14,16 +12,6 @@ func (g Group) Health() (outages uint64, up bool) {
 		outages += b.Outages()
 	}
 	return outages, up
-}
-
-// TakeLongestOutage is Breaker.TakeLongestOutage over the servers that are up.
-func (g Group) TakeLongestOutage() (longest time.Duration) {
-	for _, b := range g {
-		if b.Up() {
-			longest = max(longest, b.TakeLongestOutage())
-		}
-	}
-	return longest
 }
 
 // Close closes every breaker.

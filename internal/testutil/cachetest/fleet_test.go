@@ -12,7 +12,7 @@ import (
 // The checkers prove something only if they notice a write that the cache has missed.
 func TestCheckersNoticeWritesThatBypassTheCache(t *testing.T) {
 	f := NewFleet(t, testutil.SQLite, hotRows, gorm.Config{})
-	Check(t, f.Compare(universe))
+	Check(t, f.Compare(Universe))
 	bypassing := *f.Instances[0]
 	bypassing.DB = f.Truth
 
@@ -23,7 +23,7 @@ func TestCheckersNoticeWritesThatBypassTheCache(t *testing.T) {
 	if h.Stale.Load() == 0 || h.Hidden.Load() == 0 {
 		t.Errorf("the history found %d stale and %d hidden rows", h.Stale.Load(), h.Hidden.Load())
 	}
-	if f.Compare(universe) == nil {
+	if f.Compare(Universe) == nil {
 		t.Error("Compare found no difference")
 	}
 }

@@ -13,7 +13,8 @@ import (
 	"gorm.io/gorm"
 )
 
-var historyOps = flag.Int64("history-ops", 4000, "operations in the concurrent history")
+// HistoryOps is the length of a history.
+var HistoryOps = flag.Int64("history-ops", 4000, "operations in the concurrent history")
 
 // hotRows is few, so that readers and writers meet.
 const hotRows = 8
@@ -22,6 +23,10 @@ const hotRows = 8
 // grows, so "no older value" is one comparison: with the highest stock that any
 // write had returned before the read began. Other rows are born and then die.
 type History struct {
+	// Outside, if set, is a handle without the cache, which makes some of the writes. Those bind the reads only after Lag.
+	Outside *gorm.DB
+	Lag     time.Duration
+
 	Ops, Stale, Hidden, Dirty, Failed atomic.Int64
 	// LongestRead is in nanoseconds.
 	LongestRead atomic.Int64
@@ -41,14 +46,18 @@ type life struct {
 // Step runs one random operation on an instance whose table was seeded with at least 8 rows.
 func (h *History) Step(in *Instance, random *rand.Rand) {
 	id, slot := 1+random.Int64N(hotRows), &h.recent[random.IntN(len(h.recent))]
+	db := in.DB
+	if h.Outside != nil && id%2 == 0 { // these rows have no other writer, whose invalidations would hide a lost one
+		db = h.Outside
+	}
 	var err error
 	switch n := random.IntN(100); {
 	case n < 6:
-		err = h.increment(in.DB, id, n%2 == 0)
+		err = h.increment(db, id, n%2 == 0)
 	case n < 7:
-		err = h.rollBack(in.DB, id)
+		err = h.rollBack(db, id)
 	case n < 10:
-		err = h.replace(in.DB, slot)
+		err = h.replace(db, slot)
 	case n < 70:
 		err = h.readHot(in, id, n)
 	default:
@@ -57,6 +66,15 @@ func (h *History) Step(in *Instance, random *rand.Rand) {
 	if h.Ops.Add(1); err != nil {
 		h.Failed.Add(1)
 		h.FirstError.CompareAndSwap(nil, &err)
+	}
+}
+
+// expect notes a write that has returned, at the time from which every read must see it.
+func (h *History) expect(writer *gorm.DB, note func()) {
+	if writer == h.Outside {
+		time.AfterFunc(h.Lag, note)
+	} else {
+		note()
 	}
 }
 
@@ -76,7 +94,7 @@ func (h *History) increment(db *gorm.DB, id int64, bySKU bool) error {
 		return errors.Join(row.Update("stock", gorm.Expr("stock + 1")).Error, tx.Take(&item, id).Error)
 	})
 	if err == nil {
-		raise(&h.floors[id], item.Stock)
+		h.expect(db, func() { raise(&h.floors[id], item.Stock) })
 	}
 	return err
 }
@@ -92,14 +110,14 @@ func (h *History) rollBack(db *gorm.DB, id int64) (err error) {
 func (h *History) replace(db *gorm.DB, slot *atomic.Pointer[life]) error {
 	if old := slot.Load(); old != nil && !old.dying.Swap(true) {
 		err := db.Unscoped().Delete(&Item{}, old.id).Error
-		old.dead.Store(err == nil)
+		h.expect(db, func() { old.dead.Store(err == nil) })
 		return err
 	}
 	id := 1_000_000 + h.nextID.Add(1)
 	if err := db.Create(&Item{ID: id, SKU: SKU(id), Category: "new"}).Error; err != nil {
 		return err
 	}
-	slot.Store(&life{id: id})
+	h.expect(db, func() { slot.Store(&life{id: id}) })
 	return nil
 }
 
@@ -127,7 +145,7 @@ func (h *History) read(in *Instance, id int64, choice int) (item Item, err error
 	defer func(began time.Time) { raise(&h.LongestRead, int64(time.Since(began))) }(time.Now())
 	switch {
 	case choice%8 == 0 && id <= hotRows:
-		shelf, err := in.Shelf.Get(context.Background(), universe.Categories[1+(id-1)%3])
+		shelf, err := in.Shelf.Get(context.Background(), Universe.Categories[1+(id-1)%3])
 		if err != nil {
 			return item, err
 		}
@@ -201,7 +219,7 @@ func (h *History) Verify(t testing.TB) {
 func testHistory(t *testing.T, database Database) {
 	f := NewFleet(t, database, hotRows, gorm.Config{}, gorm.Config{PrepareStmt: true}, gorm.Config{SkipDefaultTransaction: true}, gorm.Config{})
 	var h History
-	h.Run(f.Instances, 3, func() bool { return h.Ops.Load() < *historyOps })
+	h.Run(f.Instances, 3, func() bool { return h.Ops.Load() < *HistoryOps })
 	h.Verify(t)
 	var cached int64
 	for _, in := range f.Instances {

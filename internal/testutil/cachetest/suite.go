@@ -16,9 +16,11 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil"
 )
 
-const suiteRows = 9
+// SuiteRows is the number of items that the forms are written for.
+const SuiteRows = 9
 
-var universe = func() (keys Keys) {
+// Universe has every key that the forms may write.
+var Universe = func() (keys Keys) {
 	for i := range int64(30) {
 		keys.IDs = append(keys.IDs, i, 500+i, 1000+i)
 		keys.SKUs = append(keys.SKUs, SKU(i), SKU(i)+"x")
@@ -44,34 +46,35 @@ var FormArgs = Args{ID: 1, Other: 2, NewID: 501, SKU: SKU(2), NewSKU: SKU(20), C
 func testForms(t *testing.T, database Database) {
 	for _, form := range FormsOn(testutil.Connect(t, database(t)(), gorm.Config{})) {
 		t.Run(form.Name, func(t *testing.T) {
-			f := NewFleet(t, database, suiteRows, gorm.Config{})
+			f := NewFleet(t, database, SuiteRows, gorm.Config{})
 			reader, worker := f.Instances[0], testutil.Connect(t, f.Connect(), gorm.Config{})
 			Open(t, worker, f.Redis, cacheaside.Options{})
 			twin := testutil.Connect(t, database(t)(), gorm.Config{})
-			Seed(t, twin, suiteRows)
+			Seed(t, twin, SuiteRows)
 			for _, db := range []*gorm.DB{worker, twin} {
 				Check(t, errors.Join(db.Delete(&Item{}, 5).Error, db.Model(&Item{ID: 1}).Association("Tags").Append(&Tag{ID: 1})))
 			}
-			Check(t, f.Compare(universe))
-			before := Must(reader.Shelf.GetMany(t.Context(), universe.Categories))
+			Check(t, f.Compare(Universe))
+			before := Must(reader.Shelf.GetMany(t.Context(), Universe.Categories))
 
 			Check(t, errors.Join(form.Write(worker, FormArgs), form.Write(twin, FormArgs)))
 
 			if form.Wide.exactOn(f.Truth) {
-				checkStillCached(t, reader, suiteRows)
+				CheckStillCached(t, reader, SuiteRows)
 			}
-			Check(t, f.Compare(universe))
+			Check(t, f.Compare(Universe))
 			if got, want := dump(f.Truth), dump(twin); got != want {
 				t.Errorf("the plugin changed the result:\n%s\nwithout it:\n%s", got, want)
 			}
-			if after := Must(reader.Shelf.GetMany(t.Context(), universe.Categories)); fmt.Sprint(after) == fmt.Sprint(before) {
+			if after := Must(reader.Shelf.GetMany(t.Context(), Universe.Categories)); fmt.Sprint(after) == fmt.Sprint(before) {
 				t.Error("the form changed nothing, so it tests nothing")
 			}
 		})
 	}
 }
 
-func checkStillCached(t *testing.T, in *Instance, id int64) {
+// CheckStillCached fails the test if an item has been invalidated, or the filter reset.
+func CheckStillCached(t *testing.T, in *Instance, id int64) {
 	t.Helper()
 	loads := func() int64 { return in.ByID.Stats().Loads + in.BySKU.Stats().Loads }
 	before := loads()
@@ -161,15 +164,15 @@ func testHandles(t *testing.T, database Database) {
 				continue // GORM cannot prepare on a bare connection
 			}
 			t.Run(fmt.Sprint(name, " prepared=", cfg.PrepareStmt), func(t *testing.T) {
-				f := NewFleet(t, database, suiteRows, gorm.Config{})
+				f := NewFleet(t, database, SuiteRows, gorm.Config{})
 				open := func(db *gorm.DB) { Open(t, db, f.Redis, cacheaside.Options{}) }
 				Check(t, handle(f, testutil.Connect(t, f.Connect(), cfg), open, func(db *gorm.DB) error {
-					Check(t, f.Compare(universe))
+					Check(t, f.Compare(Universe))
 					err := errors.Join(FormArgs.bump(db, 1), db.Create(new(FormArgs.fresh())).Error)
 					// A reader between the statements and the commit must not cache what it sees.
-					return errors.Join(err, f.Compare(universe))
+					return errors.Join(err, f.Compare(Universe))
 				}))
-				Check(t, f.Compare(universe))
+				Check(t, f.Compare(Universe))
 				if item := Must(f.Instances[0].BySKU.Get(t.Context(), FormArgs.NewSKU)); item.Stock != FormArgs.N {
 					t.Errorf("got %+v", item)
 				}
@@ -188,14 +191,14 @@ func testProperty(t *testing.T, database Database) {
 	id, sku := rapid.Int64Range(1, 14), rapid.Map(rapid.IntRange(1, 29), SKU)
 	succeeded := 0
 	rapid.Check(t, func(r *rapid.T) {
-		f := NewFleet(t, database, suiteRows, gorm.Config{}, gorm.Config{PrepareStmt: true, SkipDefaultTransaction: true})
+		f := NewFleet(t, database, SuiteRows, gorm.Config{}, gorm.Config{PrepareStmt: true, SkipDefaultTransaction: true})
 		forms := FormsOn(f.Truth)
 		write := func(db *gorm.DB) error {
 			form := forms[rapid.Uint32().Draw(r, "form")*2654435761>>8%uint32(len(forms))]
 			r.Log(form.Name)
 			err := form.Write(db, Args{
 				ID: id.Draw(r, "id"), Other: id.Draw(r, "other"), NewID: 500 + id.Draw(r, "new id"), SKU: sku.Draw(r, "sku"), NewSKU: sku.Draw(r, "new sku"),
-				Category: rapid.SampledFrom(universe.Categories).Draw(r, "category"), N: id.Draw(r, "n"),
+				Category: rapid.SampledFrom(Universe.Categories).Draw(r, "category"), N: id.Draw(r, "n"),
 			})
 			if err == nil { // others meet a taken key, which must be harmless too
 				succeeded++
@@ -211,11 +214,11 @@ func testProperty(t *testing.T, database Database) {
 						return err
 					}
 					_ = tx.Transaction(write)
-					Check(r, f.Compare(universe))
+					Check(r, f.Compare(Universe))
 					return rapid.SampledFrom([]error{nil, nil, errUndo}).Draw(r, "end")
 				})
 			},
-			"": func(r *rapid.T) { Check(r, f.Compare(universe)) },
+			"": func(r *rapid.T) { Check(r, f.Compare(Universe)) },
 		})
 		for _, in := range f.Instances {
 			Check(r, errors.Join(in.Cache.Close(), Must(in.DB.DB()).Close()))
@@ -227,16 +230,16 @@ func testProperty(t *testing.T, database Database) {
 }
 
 func testSharedTransaction(t *testing.T, database Database) {
-	f := NewFleet(t, database, suiteRows, gorm.Config{})
-	Check(t, f.Compare(universe))
+	f := NewFleet(t, database, SuiteRows, gorm.Config{})
+	Check(t, f.Compare(Universe))
 	Check(t, f.Instances[0].DB.Transaction(func(tx *gorm.DB) error {
 		var writers sync.WaitGroup
-		errs := make([]error, suiteRows)
+		errs := make([]error, SuiteRows)
 		for i := range errs {
 			writers.Go(func() { errs[i] = FormArgs.bump(tx, int64(i+1)) })
 		}
 		writers.Wait()
 		return errors.Join(errs...)
 	}))
-	Check(t, f.Compare(universe))
+	Check(t, f.Compare(Universe))
 }

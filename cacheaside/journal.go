@@ -1,0 +1,96 @@
+package cacheaside
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/journal"
+)
+
+// InstallJournal creates the table ginshield_journal, unless it exists. Call it with
+// your migrations. Every cache on the database uses the table from then on.
+//
+// A writer that cannot reach Redis records its changes there, in its own transaction.
+// So the others hear of them within a second, and an instance that dies costs only
+// the rows that it was writing. While Redis answers, writes add nothing to the table.
+// See docs/journal.md.
+func InstallJournal(db *gorm.DB) error {
+	return changeJournal("InstallJournal", db, nil, journal.Install)
+}
+
+// InstallTriggers makes the cache see, within a second, every write to some tables:
+// those of other programs, of db.DB(), and of your own triggers. Each table is a model
+// or a name. It installs the journal too.
+//
+// Call it after each migration. It replaces the triggers that are missing or out of date,
+// and otherwise only reads. The triggers of other tables stay as they are.
+func InstallTriggers(db *gorm.DB, tables ...any) error {
+	if len(tables) == 0 {
+		return errors.New("cacheaside: InstallTriggers: name at least one table")
+	}
+	return changeJournal("InstallTriggers", db, tables, journal.Install)
+}
+
+// RemoveJournal drops the journal and all its triggers.
+func RemoveJournal(db *gorm.DB) error {
+	return changeJournal("RemoveJournal", db, nil, func(db *gorm.DB, _ []string) error { return journal.Remove(db) })
+}
+
+// JournalSQL returns statements that do what InstallTriggers does, or with no tables what
+// InstallJournal does, for a migration tool of your own. It reads the tables' columns
+// from db, and changes nothing. The statements may be run more than once.
+func JournalSQL(db *gorm.DB, tables ...any) (statements []string, err error) {
+	names, err := tableNames(db, tables)
+	if err == nil {
+		statements, err = journal.SQL(db, names)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cacheaside: JournalSQL: %w", err)
+	}
+	return statements, nil
+}
+
+func changeJournal(function string, db *gorm.DB, tables []any, change func(*gorm.DB, []string) error) error {
+	names, err := tableNames(db, tables)
+	if err == nil {
+		err = change(db, names)
+		gormwatch.JournalChanged(db)
+	}
+	if err != nil {
+		return fmt.Errorf("cacheaside: %s: %w", function, err)
+	}
+	return nil
+}
+
+func tableNames(db *gorm.DB, tables []any) (names []string, err error) {
+	if db == nil {
+		return nil, errNilDB
+	}
+	for _, table := range tables {
+		name, isName := table.(string)
+		if !isName {
+			model, err := parseModel(db, table)
+			if err != nil {
+				return nil, err
+			}
+			name = model.Table
+		}
+		names = append(names, name)
+	}
+	return names, db.Error
+}
+
+func (c *Cache) startJournal(prefix string) {
+	cache := journal.Cache{
+		Invalidator: c.coordinator.Invalidator, Turns: c.coordinator.Locks(), Key: prefix + ":journal",
+		Health: c.coordinator.Health, OwnCatalog: !c.coordinator.HasRedis(), Tasks: c.coordinator.Tasks,
+	}
+	if c.coordinator.MemcachedAlone() {
+		cache.Startup = time.Second
+	}
+	c.journal.Start(cache)
+}

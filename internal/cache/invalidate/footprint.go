@@ -1,0 +1,106 @@
+package invalidate
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/ginshield/ginshield/internal/cache/cluster"
+)
+
+// maxWritten bounds a footprint's tables, and the columns of each.
+const maxWritten = 1000
+
+// footprint is the tables that a change set's writes touched, cached or not, and the
+// catalog that they were recorded against. It is needed because the catalog can grow
+// before the change is reported:
+//
+//  1. A transaction updates a row of a table that nothing caches.
+//  2. An instance declares a lookup of that table, and caches the old row.
+//  3. The transaction commits, with nothing in its change set.
+//
+// The same happens to a writer that is cut off from Redis, whose catalog is old. So
+// whoever reports a change set first invalidates, whole, what its tables have gained.
+type footprint struct {
+	catalog *cluster.Catalog
+	// written gives the columns that may hold new values, by table. It may have cluster.AnyTable.
+	written map[string]keySet
+}
+
+// NewChangeSet returns an empty set that is to be recorded against a catalog.
+func NewChangeSet(catalog *cluster.Catalog) *ChangeSet {
+	return &ChangeSet{footprint: footprint{catalog: catalog}}
+}
+
+// Catalog returns the one that the set is recorded against.
+func (s *ChangeSet) Catalog() *cluster.Catalog { return s.catalog }
+
+// Wrote notes that a table, or with cluster.AnyTable any table, may have changed in any way.
+func (s *ChangeSet) Wrote(table string) { s.note(table, everyKey) }
+
+// WroteOnly notes that a table's rows were deleted or updated, and that no columns
+// but these were assigned. Their names are in lower case.
+func (s *ChangeSet) WroteOnly(table string, assigned ...string) {
+	var columns keySet
+	for _, column := range assigned {
+		columns.add(column, maxWritten)
+	}
+	s.note(table, columns)
+}
+
+func (f *footprint) note(table string, assigned keySet) {
+	if f.written == nil {
+		f.written = map[string]keySet{}
+	}
+	if _, known := f.written[table]; !known && len(f.written) >= maxWritten {
+		table = cluster.AnyTable
+	}
+	columns := f.written[table]
+	columns.merge(assigned, maxWritten)
+	f.written[table] = columns
+}
+
+// tablesIn names the written tables. For cluster.AnyTable it names all of a catalog's.
+func (f *footprint) tablesIn(catalog *cluster.Catalog) []string {
+	names := slices.Collect(maps.Keys(f.written))
+	if _, anyTable := f.written[cluster.AnyTable]; anyTable {
+		names = slices.AppendSeq(names, maps.Keys(catalog.Tables))
+	}
+	return names
+}
+
+// gained returns the change that covers what the written tables have gained in a later catalog.
+func (f *footprint) gained(now *cluster.Catalog) *ChangeSet {
+	late := &ChangeSet{}
+	if now == f.catalog {
+		return late
+	}
+	for _, name := range f.tablesIn(now) {
+		t := now.Table(name).Since(f.catalog.Table(name))
+		if t == nil {
+			continue
+		}
+		late.Deleted(t)
+		for _, c := range t.Columns {
+			if f.written[name].has(c.Lower()) || f.written[cluster.AnyTable].has(c.Lower()) {
+				late.AddedUnknown(Write{Table: t}, c)
+			}
+		}
+	}
+	return late
+}
+
+// rebase makes the set complete for another catalog.
+func (s *ChangeSet) rebase(now *cluster.Catalog) {
+	s.Merge(s.gained(now))
+	s.catalog = now
+}
+
+// Absorb adds other to s with its footprint, and makes s complete for a catalog.
+func (s *ChangeSet) Absorb(other *ChangeSet, now *cluster.Catalog) {
+	s.rebase(now)
+	s.Merge(other)
+	s.Merge(other.gained(now))
+	for table, assigned := range other.written {
+		s.note(table, assigned)
+	}
+}

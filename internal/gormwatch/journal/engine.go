@@ -1,0 +1,94 @@
+package journal
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// engine is the SQL that differs between databases.
+type engine struct {
+	// locate gives one row, with the fields of a site from schema on.
+	locate string
+	// listTriggers gives the fields of every trigger, ours or not; see listTriggers. Whatever
+	// else makes a write change more than its SQL shows is listed as a trigger of the user's.
+	listTriggers string
+	// lock keeps other installers out until the transaction ends, or until unlock.
+	lock   []string
+	unlock string
+	// nextID is the id of a new row.
+	nextID string
+
+	createTable, dropTable func(site) []string
+	// prepareTriggers, which may be nil, creates what they all need.
+	prepareTriggers func(site) []string
+	// triggersFor returns those that report every change to a table, or none if there is no such table.
+	triggersFor func(ctx context.Context, conn gorm.ConnPool, s site, table string) ([]trigger, error)
+	dropTrigger func(trigger) string
+
+	mute   func(tables []string) string
+	unmute string
+}
+
+var engines = map[sqlscan.Dialect]*engine{sqlscan.SQLite: &sqlite, sqlscan.Postgres: &postgres, sqlscan.MySQL: &mysql}
+
+var errUnknownDatabase = errors.New("the journal needs SQLite, PostgreSQL, MySQL or MariaDB")
+
+// site is where the journal is, or would be created.
+type site struct {
+	*engine
+	dialect sqlscan.Dialect
+
+	schema   string // "" except on PostgreSQL
+	exists   bool
+	inMemory bool
+	// serializable is true where a plain SELECT could make other transactions fail.
+	serializable bool
+}
+
+func locate(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialect) (site, error) {
+	e := engines[dialect]
+	if e == nil {
+		return site{}, fmt.Errorf("%w, and this is %q", errUnknownDatabase, dialect)
+	}
+	rows, err := dbschema.Query(ctx, conn, e.locate)
+	if err != nil || len(rows) == 0 {
+		return site{}, fmt.Errorf("looking for the table %s: %w", tableName, err)
+	}
+	row := rows[0]
+	return site{e, dialect, row[0], row[1] == "1", row[2] == "1", row[3] == "1"}, nil
+}
+
+// table returns the journal's name as SQL.
+func (s site) table() string { return s.dialect.Quote(s.schema, tableName) }
+
+// insert starts a statement that adds rows. Their id and then the rest of the columns must follow.
+func (s site) insert() string {
+	return "INSERT INTO " + s.table() + " (id, format, kind, table_name, data)"
+}
+
+// insertRow returns a statement that adds one. Data is an expression.
+func (s site) insertRow(id string, k kind, table, data string) string {
+	return fmt.Sprintf("%s VALUES (%s, %d, '%s', %s, %s)", s.insert(), id, rowFormat, k, literal(table), data)
+}
+
+// placeholder stands for a statement's only argument.
+func (s site) placeholder() string {
+	if s.dialect == sqlscan.Postgres {
+		return "$1"
+	}
+	return "?"
+}
+
+// literal quotes a name that isPlain accepts.
+func literal(text string) string { return "'" + strings.ReplaceAll(text, "'", "''") + "'" }
+
+// isPlain reports whether a name can stand in a row's data, in a list of muted
+// tables, and in a string whose backslashes MySQL may or may not interpret.
+func isPlain(name string) bool { return !strings.ContainsAny(name, `,=\`) }

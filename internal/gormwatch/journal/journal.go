@@ -1,0 +1,78 @@
+// Package journal keeps the cache's one table in the database. A row in it says that
+// something has changed, and commits with that change, so no crash can part the two.
+//
+// Rows come from two kinds of writer. An instance that cannot reach Redis adds its
+// change set to the transaction (write.go). Triggers add the keys of the rows that
+// other programs change (install.go, and a file for each database). Writes that the
+// plugin follows are reported through Redis, and are kept from the triggers (mute.go).
+//
+// The instances take turns (turns.go) to read the table (reader.go). The reader
+// reports the changes as a writer would, and then deletes the rows. Whatever fails
+// leaves them there, and reporting a change twice costs only a load.
+package journal
+
+import (
+	"context"
+	"database/sql"
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	"github.com/ginshield/ginshield/internal/background"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+const (
+	// prefix starts the name of all that this package creates in a database.
+	prefix    = "ginshield_"
+	tableName = prefix + "journal"
+
+	// queryTimeout bounds work in the background, and startWait the work that a caller waits for at start-up.
+	queryTimeout = 30 * time.Second
+	startWait    = 2 * time.Second
+	// writeWait is how long a caller waits for a write outside its own transaction. That goes on without it.
+	writeWait = 250 * time.Millisecond
+)
+
+// Journal is one instance's use of the table, which may not exist. It is safe for concurrent use.
+type Journal struct {
+	db      *sql.DB // nil if the pool does not tell it
+	dialect sqlscan.Dialect
+	logger  *slog.Logger
+	writes  *background.Group // they outlive the cache's own tasks
+
+	state   atomic.Pointer[state]
+	altered atomic.Uint64 // how often DDL has run here
+	backlog backlog
+	joining chan int64 // the result of a CountJoin that was not waited for; only the heartbeat uses it
+	reader  reader
+
+	writeGate, poolGate gate // see Begin and Pause
+	resume              atomic.Pointer[func()]
+}
+
+// Open looks for the table. It never fails: without one, the cache does as it can.
+func Open(db *sql.DB, dialect sqlscan.Dialect, logger *slog.Logger) *Journal {
+	j := &Journal{db: db, dialect: dialect, logger: logger, writes: background.NewGroup()}
+	j.reader.Journal = j
+	j.state.Store(&state{})
+	ctx, cancel := context.WithTimeout(context.Background(), startWait)
+	defer cancel()
+	if j.survey(ctx); !j.state.Load().exists {
+		logger.Info("ginshield: the database has no journal; with cacheaside.InstallJournal a crash would not empty the cache, " +
+			"and with cacheaside.InstallTriggers it would see other programs' writes")
+	}
+	return j
+}
+
+// Usable reports whether the table exists, and this instance may read and write it.
+func (j *Journal) Usable() bool { return j.state.Load().usable }
+
+// Serves reports whether the table is usable, and is in the database of this pool.
+func (j *Journal) Serves(db *sql.DB) bool { return db == j.db && j.Usable() }
+
+// Close waits for the writes that have begun.
+func (j *Journal) Close() {
+	j.writes.Stop()
+	j.writes.Wait()
+}

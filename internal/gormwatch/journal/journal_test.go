@@ -1,0 +1,10 @@
+package journal_test
+
+import (
+	"testing"
+
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/journaltest"
+)
+
+func TestSuiteOnSQLite(t *testing.T) { journaltest.Run(t, testutil.SQLite) }

@@ -1,0 +1,82 @@
+package gormwatch
+
+import (
+	"context"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// hasJournalOn reports whether a connection reaches the journal. One of dbresolver's may be to another database.
+func (c *Cache) hasJournalOn(conn gorm.ConnPool) bool {
+	if !c.Journal.Usable() {
+		return false
+	}
+	db, err := sqlDB(conn)
+	return err == nil && c.Journal.Serves(db)
+}
+
+// mutableTables returns those whose triggers need not report the statement, because the plugin will.
+func (s *statement) mutableTables(w sqlscan.Write) []string {
+	if w.Plain == nil || s.leavesRowsOpen || len(s.changes.currentCatalog().Tables) == 0 || !s.cache.hasJournalOn(s.ConnPool) {
+		return nil
+	}
+	if w.Plain.CallsUnknownFunction() { // which may write other rows
+		return nil
+	}
+	return s.cache.Journal.Mutable(append(s.cascadesInto, w.Plain.Table))
+}
+
+// mute silences those triggers, if the plugin will see the commit.
+func (s *statement) mute(ctx context.Context, tables []string) (err error) {
+	if len(tables) > 0 && s.tracked != nil && !s.tracked.ended {
+		s.muted, err = s.cache.Journal.Mute(ctx, s.tx, tables)
+	}
+	return err
+}
+
+func (s *statement) unmute() {
+	if !s.muted {
+		return
+	}
+	s.muted = false
+	if err := s.cache.Journal.Unmute(s.tx, s.ownTx); err != nil {
+		_ = s.db.AddError(err)
+		_ = s.tracked.Tx.Rollback() // the error above is the one to report
+	}
+}
+
+// beginForJournal gives a lone statement that Redis has not recorded a transaction, which the
+// journal's row can join. It returns the connection that the statement is to run on.
+func (s *statement) beginForJournal(ctx context.Context, w sqlscan.Write) gorm.ConnPool {
+	unfit := w.Several || w.Anything || w.Alters || w.Commits // it may end a transaction, or refuse to run in one
+	if unfit || s.plugin.handWrittenBegin.Load() || s.changes.intent.Recorded() || !s.cache.Journal.Usable() {
+		return s.ConnPool
+	}
+	conn, err := s.plugin.begin(ctx, s.ConnPool, nil)
+	if err != nil { // the statement reports what is wrong, or is journaled after it has run
+		return s.ConnPool
+	}
+	s.tx, s.ownTx = unprepared(conn), true
+	return conn
+}
+
+// pauseJournal keeps its reader off the pool from a hand-written BEGIN on.
+func (s *statement) pauseJournal(w sqlscan.Write) {
+	if !w.Opens && !w.Ends || s.tx != nil {
+		return
+	}
+	if _, err := sqlDB(s.ConnPool); err != nil { // it has a connection to itself
+		return
+	}
+	if s.opens, s.ends = w.Opens, !w.Opens; s.opens {
+		s.cache.Journal.Pause()
+	}
+}
+
+func (s *statement) resumeJournal() {
+	if s.ends || s.opens && s.db.Error != nil {
+		s.cache.Journal.Resume()
+	}
+}
