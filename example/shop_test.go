@@ -9,6 +9,9 @@ import (
 	"syscall"
 	"testing"
 
+	"gorm.io/driver/sqlite"
+	"gorm.io/gorm"
+
 	"github.com/ginshield/ginshield/example/shop"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
@@ -121,6 +124,18 @@ func TestShop(t *testing.T) {
 		play(t, shops, step{"GET /admin/bans", admin, "", 200, `"127.0.0.1"`}, step{"DELETE /admin/bans?subject=127.0.0.1", admin, "", 204, ""})
 		play(t, shops[1:], step{"GET /products/1", "", "", 200, ""})
 		testutil.Eventually(t, "200", func() bool { status, _ := shops[0].Do("GET /products/1", "", ""); return status == 200 })
+	})
+
+	t.Run("another program's writes show", func(t *testing.T) {
+		file := filepath.Join(t.TempDir(), "db")
+		s := []testutil.Shop{start("-products", "200", "-db", file, "-ip-limit", "100000/s")}
+		play(t, s, contract[0], contract[2], contract[3])
+		other := testutil.Connect(t, sqlite.Open(file+"?_busy_timeout=30000"), gorm.Config{})
+		if err := other.Exec("INSERT INTO products (sku, category) VALUES ('lamp', 'new'); DELETE FROM products WHERE id = 1").Error; err != nil {
+			t.Fatal(err)
+		}
+		testutil.Eventually(t, "404", func() bool { status, _ := s[0].Do("GET /products/1", "", ""); return status == 404 })
+		play(t, s, contract[6:9]...)
 	})
 
 	t.Run("a hit is no query", func(t *testing.T) {

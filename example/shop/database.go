@@ -13,6 +13,8 @@ import (
 	"gorm.io/driver/sqlite"
 	"gorm.io/gorm"
 	"gorm.io/gorm/logger"
+
+	"github.com/ginshield/ginshield/cacheaside"
 )
 
 // installation has one row, which tells this database from any other.
@@ -63,7 +65,7 @@ func (d *Database) limitConnections() error {
 func (d *Database) migrate() error {
 	return d.Transaction(func(tx *gorm.DB) error {
 		var this installation
-		if err := tx.AutoMigrate(&Brand{}, &Details{}, &Review{}, &this); err != nil {
+		if err := errors.Join(tx.AutoMigrate(&Brand{}, &Details{}, &Review{}, &this), cacheaside.InstallJournal(tx)); err != nil {
 			return err
 		}
 		err := tx.Attrs(installation{ID: rand.Text()[:12]}).FirstOrCreate(&this).Error

@@ -1,6 +1,6 @@
 // Package shop is a small shop on Gin, GORM and SQLite, written to be copied.
-// This file holds all its use of ginshield's set-up. The handlers have no
-// invalidation code: writes through GORM invalidate by themselves.
+// This file holds its set-up of ginshield, but for one line in migrate. The handlers
+// have no invalidation code: writes through GORM invalidate by themselves.
 package shop
 
 import (
@@ -109,6 +109,10 @@ func (s *Shop) open(ctx context.Context, cfg Config) (err error) {
 
 	if err := s.DB.Seed(ctx, cfg.Products); err != nil {
 		return fmt.Errorf("seeding %s: %w", cfg.DBFile, err)
+	}
+	// So that other programs' writes show too. Before the seed, they would journal its every row.
+	if err := cacheaside.InstallTriggers(s.DB.DB, &Product{}, &Brand{}, &Tag{}, "product_tags", &Review{}, &Author{}); err != nil {
+		return err
 	}
 	return s.declareLookups(cfg)
 }
