@@ -18,6 +18,7 @@ import (
 	"github.com/ginshield/ginshield/internal/lab/servers"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+	"github.com/ginshield/ginshield/internal/testutil/journaltest"
 	"github.com/ginshield/ginshield/internal/testutil/querytest"
 )
 
@@ -56,6 +57,8 @@ type server struct {
 func testServer(t *testing.T, s server) {
 	cachetest.Run(t, s.database)
 	t.Run("Queries", func(t *testing.T) { querytest.Run(t, s.database, querySeeds) })
+	t.Run("Journal", func(t *testing.T) { journaltest.Run(t, s.database) })
+	t.Run("LastInsertID", func(t *testing.T) { testTriggersLeaveTheLastInsertID(t, s.database) })
 	t.Run("AddedSelects", func(t *testing.T) { testAddedSelects(t, s.database, s.over) })
 	t.Run("Phantom", func(t *testing.T) { testPhantom(t, s) })
 	t.Run("DroppedColumn", func(t *testing.T) { testDroppedColumn(t, s.database) })
@@ -80,6 +83,8 @@ func TestPostgres(t *testing.T) {
 	t.Run("CascadeInAnotherTimeZone", func(t *testing.T) { testCascadeInAnotherTimeZone(t, database) })
 	t.Run("Partitions", func(t *testing.T) { testOtherPartitionsAreLeftAlone(t, database) })
 	t.Run("Rights", func(t *testing.T) { testWriterWithFewRights(t, database) })
+	t.Run("JournalRights", func(t *testing.T) { testJournalRightsOnPostgres(t, database) })
+	t.Run("JournalPartitions", func(t *testing.T) { testTriggersOnPartitions(t, database) })
 	t.Run("Redirected", func(t *testing.T) { testRedirectedWrite(t, database) })
 	t.Run("UUID", func(t *testing.T) { testGeneratedUUID(t, database) })
 	t.Run("SequenceBehind", func(t *testing.T) {

@@ -2,17 +2,12 @@ package faults
 
 import (
 	"errors"
-	"os"
-	"os/exec"
-	"strings"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
 	"github.com/bradfitz/gomemcache/memcache"
 	"github.com/redis/go-redis/v9"
-	"gorm.io/driver/sqlite"
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
@@ -75,16 +70,18 @@ func TestOneRedis(t *testing.T) {
 		"writes refused": func(s single) { s.during("min-replicas-to-write", "1", "0") },
 		"writes paused":  func(s single) { s.do("client", "pause", phase.Milliseconds(), "write"); time.Sleep(phase) },
 	} {
-		t.Run(name, func(t *testing.T) {
-			s := single{testutil.Redis(t), t}
-			survive(t, clientsOf(s.Addr), false, func() { fault(s) })
-		})
+		for database, c := range map[string]conditions{"journal": {}, "no journal": {noJournal: true}} {
+			t.Run(name+", "+database, func(t *testing.T) {
+				s := single{testutil.Redis(t), t}
+				survive(t, clientsOf(s.Addr), c, func() { fault(s) })
+			})
+		}
 	}
 }
 
 func TestBusyRedisDoesNotTrip(t *testing.T) {
 	s := single{testutil.Redis(t, "--enable-debug-command", "local"), t}
-	f := survive(t, clientsOf(s.Addr), false, func() {
+	f := survive(t, clientsOf(s.Addr), conditions{}, func() {
 		for range 40 {
 			s.do("debug", "sleep", "0.02")
 			time.Sleep(5 * time.Millisecond)
@@ -106,7 +103,7 @@ func TestSilentLink(t *testing.T) {
 				}
 				return clientsOf(s.Addr)()
 			}
-			f := survive(t, client, cutOff < instances, func() {
+			f := survive(t, client, conditions{lossy: cutOff < instances}, func() {
 				relay.Silent.Store(true)
 				time.Sleep(2 * blocked)
 				relay.Silent.Store(false)
@@ -121,7 +118,7 @@ func TestSilentLink(t *testing.T) {
 func TestCluster(t *testing.T) {
 	t.Run("slots moved", func(t *testing.T) {
 		c := servers.NewCluster(t)
-		survive(t, c.Client, false, func() {
+		survive(t, c.Client, conditions{}, func() {
 			for _, key := range []string{"{cache}", "{bans}", "ginshield:epoch", "ginshield:k:items:id:1"} {
 				cachetest.Check(t, c.MoveSlot(key))
 				time.Sleep(phase / 4)
@@ -130,19 +127,19 @@ func TestCluster(t *testing.T) {
 	})
 	t.Run("one master frozen", func(t *testing.T) {
 		c := servers.NewCluster(t)
-		survive(t, c.Client, false, func() { c.Masters[2].Freeze(); time.Sleep(2 * blocked); c.Masters[2].Thaw() })
+		survive(t, c.Client, conditions{}, func() { c.Masters[2].Freeze(); time.Sleep(2 * blocked); c.Masters[2].Thaw() })
 	})
 }
 
 func TestSentinelFailover(t *testing.T) {
 	master, client := servers.Sentinel(t)
-	survive(t, client, true, func() { master.Kill(); time.Sleep(phase) })
+	survive(t, client, conditions{lossy: true}, func() { master.Kill(); time.Sleep(phase) })
 }
 
 func TestStartWhileRedisIsDown(t *testing.T) {
 	s := testutil.Redis(t)
 	s.Kill()
-	f := newFleet(t, clientsOf(s.Addr))
+	f := newFleet(t, clientsOf(s.Addr), true)
 	f.history.Run(f.caches, 1, func() bool { return f.history.Ops.Load() < 300 })
 	s.Restart()
 	var load sync.WaitGroup
@@ -172,49 +169,5 @@ func TestMemcachedBesideRedis(t *testing.T) {
 	f.history.Verify(t)
 	if entries := testutil.Keys(t, rdb, "*:e:*"); len(entries) > 0 || f.caches[0].ByID.Stats().Hits == 0 || f.caches[0].Cache.Stats().Degraded {
 		t.Errorf("%d entries in Redis; %+v", len(entries), f.caches[0].Cache.Stats())
-	}
-}
-
-// TestWriterProcess is the child of TestKilledWriter.
-func TestWriterProcess(t *testing.T) {
-	args := strings.Split(os.Getenv("WRITER"), "\n")
-	if len(args) != 3 {
-		return
-	}
-	rdb := testutil.Client(t, args[1])
-	pool := &cachetest.HookedPool{DB: cachetest.Must(testutil.Connect(t, sqlite.Open(args[0]), gorm.Config{}).DB())}
-	db := testutil.Connect(t, sqlite.Dialector{Conn: pool}, gorm.Config{})
-	cachetest.Open(t, db, rdb, cacheaside.Options{})
-	if args[2] == "cut off" {
-		rdb.Close()
-	}
-	pool.AfterCommit = func() { cachetest.Check(t, syscall.Kill(os.Getpid(), syscall.SIGKILL)); select {} }
-	cachetest.Check(t, db.Transaction(func(tx *gorm.DB) error {
-		return errors.Join(tx.Delete(&cachetest.Item{}, 1).Error, tx.Create(&cachetest.Item{SKU: "new"}).Error)
-	}))
-}
-
-func TestKilledWriter(t *testing.T) {
-	for _, mode := range []string{"connected", "cut off"} {
-		t.Run(mode, func(t *testing.T) {
-			f, keys := cachetest.NewFleet(t, testutil.SQLite, 3, gorm.Config{}), cachetest.Keys{IDs: []int64{1, 4}}
-			cachetest.Check(t, f.Compare(keys))
-			writer := exec.Command(os.Args[0], "-test.run", "TestWriterProcess")
-			writer.Env = append(os.Environ(), "TMPDIR="+t.TempDir(), "WRITER="+f.Connect().(*sqlite.Dialector).DSN+"\n"+f.Redis.Options().Addr+"\n"+mode)
-			if out, err := writer.CombinedOutput(); err == nil || !strings.Contains(err.Error(), "killed") {
-				t.Fatalf("the writer ended with %v: %s", err, out)
-			}
-			if mode == "cut off" {
-				testutil.Eventually(t, "the writer is found gone", func() bool { return f.Compare(keys) == nil })
-				return
-			}
-			// Right at once, and still right when the intents have expired.
-			testutil.Eventually(t, "the intents expire", func() bool {
-				cachetest.Check(t, f.Compare(keys))
-				time.Sleep(50 * time.Millisecond)
-				return !strings.HasPrefix(f.Redis.Get(t.Context(), "ginshield:k:items:id:4").Val(), "pending:")
-			})
-			cachetest.Check(t, f.Compare(keys))
-		})
 	}
 }

@@ -56,9 +56,12 @@ type fleet struct {
 	sawDegraded, stop atomic.Bool
 }
 
-func newFleet(t *testing.T, client func() redis.UniversalClient) *fleet {
+func newFleet(t *testing.T, client func() redis.UniversalClient, journal bool) *fleet {
 	f, connect := &fleet{t: t}, testutil.SQLite(t)
-	cachetest.Seed(t, testutil.Connect(t, connect(), gorm.Config{}), 8)
+	db := testutil.Connect(t, connect(), gorm.Config{})
+	if cachetest.Seed(t, db, 8); journal {
+		cachetest.Check(t, cacheaside.InstallJournal(db))
+	}
 	for range instances {
 		rdb, router := client(), gin.New()
 		guard := cachetest.Must(middleware.New(rdb, middleware.Options{Logger: testutil.Quiet}))
@@ -116,11 +119,16 @@ func (f *fleet) awaitRecovery() {
 	}
 }
 
-// survive runs the load through a fault. Where a stated limit lets reads be
-// wrong while the fault lasts, lossy is true, and they must be right after it.
-func survive(t *testing.T, client func() redis.UniversalClient, lossy bool, fault func()) *fleet {
+type conditions struct {
+	noJournal bool
+	// lossy is true where a stated limit lets reads be wrong while the fault lasts. They must be right after it.
+	lossy bool
+}
+
+// survive runs the load through a fault.
+func survive(t *testing.T, client func() redis.UniversalClient, c conditions, fault func()) *fleet {
 	before := goleak.IgnoreCurrent()
-	f := newFleet(t, client)
+	f := newFleet(t, client, !c.noJournal)
 	f.ban("203.0.113.1")
 	var load sync.WaitGroup
 	load.Go(func() { f.history.Run(f.caches, 2, f.more) })
@@ -131,7 +139,7 @@ func survive(t *testing.T, client func() redis.UniversalClient, lossy bool, faul
 	time.Sleep(phase / 2)
 	fault()
 	f.awaitRecovery()
-	if lossy {
+	if c.lossy {
 		time.Sleep(phase) // a round of heartbeats, by which every instance has noticed
 		t.Logf("within the stated limit: %d stale, %d hidden", f.history.Stale.Swap(0), f.history.Hidden.Swap(0))
 	}

@@ -4,6 +4,7 @@ package release
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"path/filepath"
@@ -15,9 +16,11 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/example/shop"
 	"github.com/ginshield/ginshield/internal/lab/servers"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+	"github.com/ginshield/ginshield/ratelimit"
 )
 
 const admin = testutil.AdminToken
@@ -69,6 +72,7 @@ func TestMixedFleet(t *testing.T) {
 	old.shows("/products/sku/SKU-000001", `"id":1`)
 	old.shows("/products?category=books", `"id":1`)
 	old.expect("POST /admin/bans", admin, `{"subject": "user:99"}`, http.StatusCreated, "")
+	migrate(t, file)
 	current := instance{startNew(flags...), t}
 
 	// What the release stored opens whole: entries, filter snapshots and bans.
@@ -96,6 +100,14 @@ func TestMixedFleet(t *testing.T) {
 	if n := old.queries(); n != 0 {
 		t.Errorf("the release made %d queries", n)
 	}
+}
+
+// migrate does to the database what the present shop does at its first start. It leaves out the
+// one invalidation that follows new triggers, so that the release's entries are put to use.
+func migrate(t *testing.T, file string) {
+	limit := ratelimit.PerSecond(1)
+	s := cachetest.Must(shop.New(t.Context(), shop.Config{DBFile: file, IPLimit: limit, UserLimit: limit, AdminToken: admin, Logger: testutil.Quiet}))
+	cachetest.Check(t, errors.Join(s.DB.Exec("DELETE FROM ginshield_journal WHERE id > 0").Error, s.Close()))
 }
 
 func checkWritesAreSeen(writer, reader instance, id int) {

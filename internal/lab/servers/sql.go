@@ -77,14 +77,14 @@ func MariaDB(t testing.TB) cachetest.Database {
 }
 
 // MySQL starts MySQL, without fsync. Debian has none, so it is the one that "make mysql" installs.
-func MySQL(t testing.TB) cachetest.Database {
+func MySQL(t testing.TB, options ...string) cachetest.Database {
 	server := filepath.Join(testutil.ModuleDir(t), ".bin", "mysql", "bin", "mysqld")
 	if _, err := os.Stat(server); err != nil {
 		testutil.Missing(t, "MySQL is not installed: run `make mysql`")
 	}
 	command := slices.Concat([]string{server}, innoDBOptions(t), []string{"--skip-log-bin", "--mysqlx=0", "--innodb-doublewrite=0", "--performance-schema=0"})
 	run(t, append(command, "--initialize-insecure")...)
-	return startInnoDB(t, command)
+	return startInnoDB(t, append(command, options...))
 }
 
 func innoDBOptions(t testing.TB) []string {

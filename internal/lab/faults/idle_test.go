@@ -1,0 +1,55 @@
+package faults
+
+import (
+	"database/sql"
+	"database/sql/driver"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"gorm.io/driver/sqlite"
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+)
+
+var statements atomic.Int64
+
+// countingDriver counts statements. Its connections can run none without preparing it.
+type countingDriver struct{ driver.Driver }
+
+type countingConn struct{ driver.Conn }
+
+func (d countingDriver) Open(dsn string) (driver.Conn, error) {
+	conn, err := d.Driver.Open(dsn)
+	return countingConn{conn}, err
+}
+
+func (c countingConn) Prepare(query string) (driver.Stmt, error) {
+	statements.Add(1)
+	return c.Conn.Prepare(query)
+}
+
+func init() {
+	sql.Register("counting", countingDriver{cachetest.Must(sql.Open(sqlite.DriverName, "")).Driver()})
+}
+
+func TestIdleLoadOnTheDatabase(t *testing.T) {
+	f := cachetest.NewFleet(t, testutil.SQLite, 8)
+	cachetest.Check(t, cacheaside.InstallTriggers(f.Truth, &cachetest.Item{}))
+	counted := sqlite.Dialector{DriverName: "counting", DSN: f.Connect().(*sqlite.Dialector).DSN}
+	for _, size := range []int{1, 16} {
+		for len(f.Instances) < size {
+			f.Instances = append(f.Instances, cachetest.NewInstance(t, testutil.Connect(t, counted, gorm.Config{}), f.Redis, cacheaside.Options{}))
+		}
+		statements.Store(0)
+		began := time.Now()
+		time.Sleep(15 * time.Second)
+		rate := float64(statements.Load()) / time.Since(began).Seconds()
+		if t.Logf("%d instances: %.1f statements a second", size, rate); rate == 0 || rate > 6 {
+			t.Error("want a few")
+		}
+	}
+}
