@@ -94,8 +94,9 @@ func (l *Lookup[V, K]) InvalidateAll(ctx context.Context) error {
 		tables = rd.source.reads.Tables()
 	}
 	for _, name := range tables {
-		if set.Wrote(name); set.Catalog().Table(name) != nil {
-			set.Anything(set.Catalog().Table(name))
+		set.Wrote(name)
+		if table := set.Catalog().Table(name); table != nil {
+			set.Anything(table)
 		}
 	}
 	return notHeard(coordinator.Invalidator.Invalidate(set))

@@ -97,7 +97,7 @@ func (inv *Invalidator) Prepare(set *ChangeSet, commit Tracking) *Intent {
 		return &Intent{inv: inv, set: set, recorded: current || len(set.written) == 0}
 	}
 	in := inv.newIntent(set, commit)
-	inv.setOpen(in, true)
+	inv.addOpen(in)
 	stop := store.Renew(IntentTTL, func() { _ = in.renew() }) // the outage that fails it is followed by Retry
 	forget := context.AfterFunc(inv.cfg.Tasks.Context(), stop)
 	in.stopRenewal = func() { forget(); stop() }
@@ -122,7 +122,7 @@ func (in *Intent) Finish() error {
 	current := inv.CatalogIsCurrent()
 	err := inv.Forward(set.gained(inv.cfg.Member.Catalog()))
 	if in.name != "" {
-		defer inv.setOpen(in, false)
+		defer inv.removeOpen(in)
 		in.stopRenewal()
 		in.mu.Lock()
 		in.finished = true
@@ -230,16 +230,21 @@ func together(first, second func() error) error {
 	return errors.Join(first(), <-done)
 }
 
-func (inv *Invalidator) setOpen(in *Intent, open bool) {
+func (inv *Invalidator) addOpen(in *Intent) {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
-	step := int64(1)
-	if inv.open[in] = true; !open {
-		delete(inv.open, in)
-		step = -1
-	}
+	inv.open[in] = true
 	if in.commit == Untracked {
-		inv.untracked.Add(step)
+		inv.untracked.Add(1)
+	}
+}
+
+func (inv *Invalidator) removeOpen(in *Intent) {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	delete(inv.open, in)
+	if in.commit == Untracked {
+		inv.untracked.Add(-1)
 	}
 }
 

@@ -114,10 +114,11 @@ func (h *history) take() (events []invalidate.Event, requests []string) {
 		if a.doneOrNow().Before(h.since) {
 			continue
 		}
-		place, found := places[[2]string{string(a.Kind), a.Scope}]
+		topic := [2]string{string(a.Kind), a.Scope}
+		place, found := places[topic]
 		if !found {
 			place, events = len(events), append(events, invalidate.Event{Kind: a.Kind, Scope: a.Scope})
-			places[[2]string{string(a.Kind), a.Scope}] = place
+			places[topic] = place
 		}
 		events[place].Keys = append(events[place].Keys, a.Keys...)
 	}

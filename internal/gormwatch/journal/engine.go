@@ -92,3 +92,11 @@ func literal(text string) string { return "'" + strings.ReplaceAll(text, "'", "'
 // isPlain reports whether a name can stand in a row's data, in a list of muted
 // tables, and in a string whose backslashes MySQL may or may not interpret.
 func isPlain(name string) bool { return !strings.ContainsAny(name, `,=\`) }
+
+func mapped[T any](list []T, text func(T) string) []string {
+	texts := make([]string, len(list))
+	for i, item := range list {
+		texts[i] = text(item)
+	}
+	return texts
+}

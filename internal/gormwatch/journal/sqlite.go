@@ -143,11 +143,3 @@ func (t *sqliteTable) conflicts(k kind) string {
 		return equal("other", "=")
 	}), " OR ")
 }
-
-func mapped[T any](list []T, text func(T) string) []string {
-	texts := make([]string, len(list))
-	for i, item := range list {
-		texts[i] = text(item)
-	}
-	return texts
-}
