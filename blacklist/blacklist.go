@@ -95,7 +95,7 @@ func build(rdb redis.UniversalClient, opts Options) (*Blacklist, error) {
 		b.syncer = newSyncer(b, conn)
 	}
 	b.start()
-	if b.stopMetrics, err = metrics.Register(opts.MeterProvider, b.metrics()...); err != nil {
+	if b.stopMetrics, err = metrics.Register(opts.MeterProvider, metrics.Owner{Component: "blacklist", Prefix: cfg.Prefix}, b.metrics()...); err != nil {
 		b.halt()
 		return nil, err
 	}

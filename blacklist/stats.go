@@ -52,17 +52,17 @@ func (b *Blacklist) degraded() bool { return b.syncer != nil && !b.syncer.conn.U
 func (b *Blacklist) metrics() []metrics.Metric {
 	return []metrics.Metric{
 		metrics.Health("blacklist", b.degraded),
-		{Name: "bans.active", Help: "Bans in force.", Gauge: true, Read: func(report metrics.Report) {
+		{Name: "bans.active", Unit: "{ban}", Help: "Bans in force.", Gauge: true, Read: func(report metrics.Report) {
 			s := b.Stats()
 			report(int64(s.Manual), "kind", "manual")
 			report(int64(s.Automatic), "kind", "automatic")
 			report(int64(s.Imported), "kind", "imported")
 		}},
-		{Name: "bans.made", Help: "Bans made on this instance.", Read: func(report metrics.Report) {
+		{Name: "bans.made", Unit: "{ban}", Help: "Bans made on this instance.", Read: func(report metrics.Report) {
 			report(b.counts.manual.Load(), "kind", "manual")
 			report(b.counts.automatic.Load(), "kind", "automatic")
 		}},
-		{Name: "strikes", Help: "Strikes counted on this instance.", Read: func(report metrics.Report) {
+		{Name: "strikes", Unit: "{strike}", Help: "Strikes counted on this instance.", Read: func(report metrics.Report) {
 			report(b.counts.strikes.Load())
 		}},
 	}

@@ -1,14 +1,17 @@
 package cacheaside
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"reflect"
 	"slices"
+	"strings"
 
 	"gorm.io/gorm/schema"
 
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 )
 
 // maxIn is the most keys in one IN query.
@@ -85,20 +88,39 @@ func byColumn[T any, K comparable](cache *Cache, policy Policy, choose func(*sch
 	if policy, err = policy.resolve(); err != nil {
 		return nil, err
 	}
+	secret, secretErr := col.fieldsNamed("SecretColumns", policy.SecretColumns)
+	ignored, ignoreErr := col.fieldsNamed("IgnoreColumns", policy.IgnoreColumns)
+	if err = cmp.Or(secretErr, ignoreErr); err != nil {
+		return nil, err
+	}
+	q := rowQuery[T, K]{col, secret}
 	src := source[T, K]{
+		kind:     ofRows,
 		name:     col.table() + "." + col.field.DBName,
 		identity: model.Table + " by " + col.field.DBName,
 		scope:    col.scope(),
 		column:   col,
-		byColumn: true,
 		tables:   sortedSet(append(queried, col.table())...),
 		queried:  sortedSet(queried...),
 		maxBatch: maxIn,
-		query:    rowQuery[T, K]{col}.load,
-		namedIn: func(log invalidate.RowLog, row T) bool {
-			return log.Names(func(name string) (string, bool) { return col.siblingTextIn(&row, name) })
-		},
+		query:    q.load,
+		namedIn:  q.namedIn,
 	}
-	src.padded = paddedKeys(cache, src, policy)
+	src.padded = paddedKeys(cache, src, q, policy)
+	if policy.lenient() || policy.SecretKeys {
+		src.trackReads(ignored)
+	}
 	return declare(cache, src, policy)
+}
+
+// trackReads has a source of rows invalidated as a QueryMany is. A row's version key
+// cannot say which columns were written, or when, and its name shows the row's key.
+func (src *source[V, K]) trackReads(ignored []*schema.Field) {
+	table := src.column.table()
+	src.reads = &readset.Query{Declared: src.tables, HasDependsOn: true, KeyColumns: readset.Columns{table + "." + strings.ToLower(src.column.field.DBName)}}
+	for _, field := range ignored {
+		src.reads.Ignored = append(src.reads.Ignored, table+"."+strings.ToLower(field.DBName))
+	}
+	src.identity, src.scope = src.identity+" tracked", invalidate.LookupScope(src.scope)
+	src.queried, src.namedIn = nil, nil
 }

@@ -1,7 +1,7 @@
-// Package cacheaside caches typed lookups over GORM, and invalidates them from
-// GORM's own writes.
+// Package cacheaside caches GORM's reads, and invalidates them from GORM's own
+// writes. A Scope caches a query where it stands, and a Lookup gives a typed Get.
 //
-// Once a write through the *gorm.DB has committed and returned, no Get that
+// Once a write through the *gorm.DB has committed and returned, no read that
 // starts later, on any instance, returns the older value or misses the new
 // row. Writes that bypass it show within a second on tables that have been given
 // to InstallTriggers, and otherwise after the TTL or after Invalidate.
@@ -13,12 +13,14 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/cache"
+	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/gormwatch"
 	"github.com/ginshield/ginshield/internal/gormwatch/journal"
@@ -43,6 +45,10 @@ type Cache struct {
 	journal     *journal.Journal
 	loads       *load.Env
 	readers     *registry
+	scopes      *scopes
+	history     entry.History
+	checks      chan struct{} // holds a value for each sampled check in progress
+	off         atomic.Bool
 	maxLoads    int
 	stopMetrics func() error
 	closing     sync.Once
@@ -82,6 +88,8 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 		Tasks: coordinator.Tasks, Logger: cfg.Logger,
 		LoadWait: opts.LoadWait, LoadTimeout: opts.LoadTimeout, LockTTL: opts.LockTTL, MaxValueBytes: opts.MaxValueBytes,
 	}
+	c.scopes, c.checks = newScopes(c.loads, opts.MaxScopeBytes), make(chan struct{}, maxChecks)
+	c.SetOff(opts.Off)
 	c.startJournal(cfg.Prefix)
 	c.plugin, err = gormwatch.Attach(db, &gormwatch.Cache{Invalidator: coordinator.Invalidator, Journal: c.journal, Tasks: coordinator.Tasks, Logger: cfg.Logger})
 	if err != nil {
@@ -89,7 +97,7 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 		return nil, err
 	}
 	c.db = db.Session(&gorm.Session{NewDB: true, Context: context.Background()})
-	if c.stopMetrics, err = metrics.Register(opts.MeterProvider, c.metrics()...); err != nil {
+	if c.stopMetrics, err = metrics.Register(opts.MeterProvider, metrics.Owner{Component: "cacheaside", Prefix: cfg.Prefix}, c.metrics()...); err != nil {
 		c.stop()
 		return nil, err
 	}
@@ -102,6 +110,7 @@ func (c *Cache) stop() {
 	}
 	c.coordinator.Close()
 	c.journal.Close()
+	c.scopes.close()
 }
 
 // Ready waits until every lookup caches and every filter is built. Lookups

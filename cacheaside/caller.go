@@ -3,7 +3,9 @@ package cacheaside
 import (
 	"context"
 	"errors"
-	"sync"
+	"net/http"
+	"reflect"
+	"slices"
 
 	"go.opentelemetry.io/otel/trace"
 
@@ -14,6 +16,15 @@ import (
 // ginContextKey is the key under which a *gin.Context returns itself.
 const ginContextKey = "_gin-gonic/gin/contextkey"
 
+// contextKey is the type of this package's own.
+type contextKey int
+
+const (
+	bypassKey     contextKey = iota
+	selectArgKey             // a scope's load finds its *gormwatch.Select under it
+	transcriptKey            // a load finds its gormwatch.Load.Transcribe under it
+)
+
 // caller is all that a load may learn from the context of a Get. The context
 // itself is never kept: a *gin.Context is reused for the next user's request,
 // and one caller's values must not shape a result that others share.
@@ -21,6 +32,7 @@ type caller struct {
 	tenant  string
 	values  []contextValue  // those that Policy.Partition read
 	parent  *gormwatch.Load // set if the Get comes from inside a load
+	passing string          // why the read goes past the cache, if it does
 	warming bool
 }
 
@@ -31,33 +43,98 @@ func (v contextValue) isContext() bool {
 	return isContext || v.key == ginContextKey && v.value != nil
 }
 
-// callerOf examines the context of a read.
-func callerOf(ctx context.Context, partition func(context.Context) string) (c caller, err error) {
+// callerOf examines the context of a read, and returns the one to go on with.
+func (c *Cache) callerOf(ctx context.Context, partition func(context.Context) string) (_ context.Context, who caller, err error) {
 	if err := ctx.Err(); err != nil {
-		return c, err
+		return ctx, who, err
 	}
-	if c.parent = gormwatch.LoadOf(ctx); partition == nil {
-		return c, nil
+	ctx, who.parent = c.originOf(ctx)
+	if c.off.Load() {
+		who.passing = whenOff
+	} else if ctx.Value(bypassKey) != nil {
+		who.passing = whenBypassed
+	}
+	if partition == nil {
+		return ctx, who, nil
 	}
 	r := &recorder{Context: ctx}
-	c.tenant = partition(r)
-	c.values = r.values
-	for _, v := range c.values {
-		if v.isContext() {
-			return c, errors.New("cacheaside: Policy.Partition read a whole context, which a load may not keep: read the tenant's own key")
-		}
+	who.tenant = partition(r)
+	who.values = r.values
+	if slices.ContainsFunc(who.values, contextValue.isContext) {
+		return ctx, who, errors.New("cacheaside: Policy.Partition read a whole context, which a load may not keep: read the tenant's own key")
 	}
-	return c, nil
+	return ctx, who, nil
 }
 
-// forLoad describes the caller to the cache that has this plugin.
-func (c caller) forLoad(ctx context.Context, plugin *gormwatch.Plugin) load.Caller {
-	span, values := trace.SpanFromContext(ctx), c.values
+// originOf finds the load that a read comes from, or else adds the values of its Gin request to its context.
+func (c *Cache) originOf(ctx context.Context) (context.Context, *gormwatch.Load) {
+	if parent := gormwatch.LoadOf(ctx); parent != nil {
+		return ctx, parent
+	}
+	if request := ginRequest(ctx); request != nil {
+		return withRequest{ctx, request.Context()}, nil
+	}
+	if ctx.Done() == nil { // perhaps a loader has passed context.Background()
+		if parent := gormwatch.Running(); parent.RecordsFor(c.plugin) {
+			return ctx, parent
+		}
+	}
+	return ctx, nil
+}
+
+// ginRequest returns the Request of the *gin.Context that ctx is, or is made from.
+func ginRequest(ctx context.Context) *http.Request {
+	c := reflect.ValueOf(ctx.Value(ginContextKey))
+	if c.Kind() != reflect.Pointer || c.Elem().Kind() != reflect.Struct {
+		return nil
+	}
+	field := c.Elem().FieldByName("Request")
+	if !field.IsValid() {
+		return nil
+	}
+	request, _ := reflect.TypeAssert[*http.Request](field)
+	return request
+}
+
+// withRequest is a *gin.Context with the values of its request, which Gin hides unless its engine has ContextWithFallback.
+type withRequest struct {
+	context.Context
+	request context.Context
+}
+
+func (c withRequest) Value(key any) any {
+	if value := c.Context.Value(key); value != nil {
+		return value
+	}
+	return c.request.Value(key)
+}
+
+// holdsSlot reports whether the caller is a load, and so must not wait for a second slot.
+func (c caller) holdsSlot(plugin *gormwatch.Plugin) bool {
+	if c.parent != nil && c.parent.Owner == plugin {
+		return true
+	}
+	running := gormwatch.Running()
+	if running == nil || running.Owner != plugin {
+		return false
+	}
+	if c.parent == nil {
+		running.Uncacheable.Store(true) // it has not passed its context, and is not told what it depends on
+	}
+	return true
+}
+
+// forLoad describes a caller to the reader's loader.
+func (rd *reader[V, K]) forLoad(ctx context.Context, who caller) load.Caller {
+	span := trace.SpanFromContext(ctx)
 	return load.Caller{
-		Tenant: c.tenant,
-		Nested: c.parent != nil && c.parent.Owner == plugin,
+		Tenant: who.tenant,
+		Nested: who.holdsSlot(rd.cache.plugin),
 		Context: func(ctx context.Context) context.Context {
-			for _, v := range values {
+			if rd.asked != nil {
+				ctx = asking{ctx, rd.asked}
+			}
+			for _, v := range who.values {
 				ctx = context.WithValue(ctx, v.key, v.value)
 			}
 			return trace.ContextWithSpan(ctx, span)
@@ -75,40 +152,4 @@ func (r *recorder) Value(key any) any {
 	value := r.Context.Value(key)
 	r.values = append(r.values, contextValue{key, value})
 	return value
-}
-
-// borrowed is a context for a query that a caller waits for. It has the caller's
-// values and ends with the caller's context, but lets go of that when the call
-// returns: database/sql watches a context from goroutines that can outlive the call.
-type borrowed struct {
-	context.Context
-	mu   sync.RWMutex // guards from
-	from context.Context
-}
-
-func borrow(from context.Context) (ctx context.Context, giveBack func()) {
-	own, cancel := context.WithCancel(context.Background())
-	b, done := &borrowed{Context: own, from: from}, from.Done()
-	go func() {
-		select {
-		case <-done:
-			cancel()
-		case <-own.Done():
-		}
-	}()
-	return b, func() {
-		cancel()
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		b.from = context.Background()
-	}
-}
-
-func (b *borrowed) Value(key any) any {
-	b.mu.RLock()
-	defer b.mu.RUnlock()
-	if v := (contextValue{key, b.from.Value(key)}); !v.isContext() {
-		return v.value
-	}
-	return nil
 }

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"reflect"
 	"regexp"
+	"slices"
+	"strings"
 
 	"gorm.io/gorm/clause"
 	"gorm.io/gorm/schema"
@@ -13,6 +15,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
@@ -55,6 +58,18 @@ func holdsKeys(field *schema.Field) bool {
 	_, kind := colkey.Exact(reflect.Zero(t).Interface())
 	return field.Serializer == nil && kind != colkey.Other && t.Comparable() &&
 		field.GORMDataType != schema.Time && field.GORMDataType != schema.Float && field.GORMDataType != schema.Bool
+}
+
+// fieldsNamed returns the fields of the column's model that a policy's list names.
+func (c *column) fieldsNamed(list string, names []string) (fields []*schema.Field, err error) {
+	for _, name := range names {
+		i := slices.IndexFunc(c.model.DBNames, func(column string) bool { return readset.Columns{name}.Has(c.table(), strings.ToLower(column)) })
+		if i < 0 {
+			return nil, fmt.Errorf("policy: %s: model %s has no column %q", list, c.model.Name, name)
+		}
+		fields = append(fields, c.model.FieldsByDBName[c.model.DBNames[i]])
+	}
+	return fields, nil
 }
 
 func (c *column) table() string { return sqlscan.TableName(c.model.Table) }

@@ -24,7 +24,7 @@ const maxRead = 10_000
 //
 // Get reads committed data. Inside a transaction, read through the transaction.
 func (l *Lookup[V, K]) Get(ctx context.Context, key K) (value V, err error) {
-	who, err := callerOf(ctx, l.partition)
+	ctx, who, err := l.reader.cache.callerOf(ctx, l.partition)
 	if err != nil {
 		return value, err
 	}
@@ -37,9 +37,9 @@ func (l *Lookup[V, K]) Get(ctx context.Context, key K) (value V, err error) {
 
 // GetMany returns the values of the keys that have one. Hits take one round
 // trip. The misses of a ByID or ByColumn lookup take one IN query for each
-// 1,000; those of a Query are loaded side by side.
+// 1,000, and those of a QueryMany one load for each 100. Others are loaded side by side.
 func (l *Lookup[V, K]) GetMany(ctx context.Context, keys []K) (map[K]V, error) {
-	who, err := callerOf(ctx, l.partition)
+	ctx, who, err := l.reader.cache.callerOf(ctx, l.partition)
 	if err != nil {
 		return nil, err
 	}
@@ -90,13 +90,14 @@ type keyRead[V any, K comparable] struct {
 	snapshot invalidate.Snapshot // as seen in the store
 	dueAt    int64               // the RefreshAt of the entry that answered, if it should be reloaded
 	judged   bool                // as in stored
+	miss     miss                // why the store has not answered
 
 	answered bool
 	value    V
 	err      error
-	// What a load that uses the answer must know of it.
-	dependencies depend.Set
-	uncacheable  bool
+	entry    entry.Entry // that holds the answer, unless the filter has given it
+	// uncacheable is true if a load that uses the answer may not be cached.
+	uncacheable bool
 }
 
 func (r *keyRead[V, K]) answer(value V, err error) { r.answered, r.value, r.err = true, value, err }
@@ -105,7 +106,10 @@ func (r *keyRead[V, K]) fail(err error) { r.answer(*new(V), err) }
 
 // read answers some keys. An error is about the whole call, and not about one key.
 func (rd *reader[V, K]) read(ctx context.Context, who caller, reads []keyRead[V, K]) error {
-	if who.parent != nil {
+	switch {
+	case who.passing != "":
+		return rd.passThrough(ctx, who, reads)
+	case who.parent != nil:
 		return rd.readForLoad(ctx, who, reads)
 	}
 	return rd.readLayers(ctx, who, reads)
@@ -113,16 +117,48 @@ func (rd *reader[V, K]) read(ctx context.Context, who caller, reads []keyRead[V,
 
 // readLayers is the read path. Each step answers the keys that it can, and leaves the rest to the next.
 func (rd *reader[V, K]) readLayers(ctx context.Context, who caller, reads []keyRead[V, K]) error {
-	coordinator, now := rd.cache.coordinator, time.Now()
-	if coordinator.Tasks.Stopped() {
+	now := time.Now()
+	if rd.cache.coordinator.Tasks.Stopped() {
 		return load.ErrClosed
 	}
+	if rd.fromCache(who, reads, now); rd.policy.CheckRate > 0 && !who.warming {
+		rd.sample(ctx, who, reads)
+	}
+
+	// 4. The database, for misses and for entries that are due. Package load
+	// takes them through: slot, version snapshot, lock, second check, query, fill.
+	if anyNeedsLoad(reads) {
+		rd.rationSpellings(ctx, who, reads, now)
+		if err := rd.fromDatabase(ctx, who, reads, now); err != nil {
+			return err
+		}
+	}
+	if rd.asked == nil {
+		return nil
+	}
+	return rd.checkTenancy(ctx, who, reads[0].key)
+}
+
+func (r *keyRead[V, K]) needsLoad() bool { return !r.answered || r.dueAt != 0 }
+
+func anyNeedsLoad[V any, K comparable](reads []keyRead[V, K]) bool {
+	for i := range reads {
+		if reads[i].needsLoad() {
+			return true
+		}
+	}
+	return false
+}
+
+// fromCache is the steps of the read path that do not reach the database.
+func (rd *reader[V, K]) fromCache(who caller, reads []keyRead[V, K], now time.Time) {
+	coordinator := rd.cache.coordinator
 
 	// 1. The near cache. It may lag by a second, so it is not for a load, whose
 	// result would outlast that, nor for a warm-up, which is to fill the store.
 	useNear := rd.near != nil && who.parent == nil && !who.warming && rd.caching() && coordinator.Feed.NearCacheFresh(now)
 	if rd.fromNearCache(who, reads, useNear, now) {
-		return nil
+		return
 	}
 
 	// 2. The filter. It too may lag. With a near cache that is accepted, and a key
@@ -134,14 +170,6 @@ func (rd *reader[V, K]) readLayers(ctx context.Context, who caller, reads []keyR
 	if rd.caching() {
 		rd.fromStore(who, reads)
 	}
-
-	// 4. The database, for misses and for entries that are due. Package load
-	// takes them through: slot, version snapshot, lock, second check, query, fill.
-	if !slices.ContainsFunc(reads, func(r keyRead[V, K]) bool { return !r.answered || r.dueAt != 0 }) {
-		return nil
-	}
-	rd.rationSpellings(ctx, who, reads, now)
-	return rd.fromDatabase(ctx, who, reads, now)
 }
 
 // fromNearCache also counts the keys towards the hot ones. It reports whether all are answered.
@@ -154,12 +182,12 @@ func (rd *reader[V, K]) fromNearCache(who caller, reads []keyRead[V, K], inUse b
 		if inUse {
 			e = rd.near.get(key)
 		}
-		if e == nil || r.lifetime.Due(e.Entry, r.hot, now.UnixMilli()) || rd.tracker != nil && rd.tracker.Judge(e.Dependencies) != depend.Current {
+		if e == nil || r.lifetime.Due(e.Entry, r.hot, now.UnixMilli()) || !rd.judge(r, e.Entry, now.UnixMilli()).Holds() {
 			all = false
 			continue
 		}
 		rd.counts.nearHits.Add(1)
-		if rd.values.Flat && !e.Null {
+		if r.entry = e.Entry; rd.values.Flat && !e.Null {
 			r.answer(e.decoded, nil)
 		} else {
 			r.answer(rd.decode(e.Entry))
@@ -178,7 +206,7 @@ func (rd *reader[V, K]) askFilter(who caller, reads []keyRead[V, K], believe boo
 		var possible bool
 		if r.names, r.key, possible = rd.names.of(who.tenant, r.key); !possible {
 			r.fail(gorm.ErrRecordNotFound)
-		} else if r.absent = rd.filter != nil && rd.filter.Absent(r.names.folded); r.absent && believe {
+		} else if r.absent = rd.filter != nil && rd.filter.Absent(r.names.filterKey); r.absent && believe {
 			rd.counts.filtered.Add(1)
 			r.fail(gorm.ErrRecordNotFound)
 		} else if rd.near != nil && (r.hot || rd.policy.Near == NearAll) {
@@ -193,18 +221,18 @@ func (rd *reader[V, K]) fromDatabase(ctx context.Context, who caller, reads []ke
 	var places []int // of each request among the reads
 	for i := range reads {
 		r := &reads[i]
-		if r.answered && r.dueAt == 0 {
+		if !r.needsLoad() {
 			continue
 		}
 		if !r.answered && !who.warming {
-			rd.counts.misses.Add(1)
+			rd.counts.countMiss(r.miss)
 		}
 		places, requests = append(places, i), append(requests, load.Request[K]{
 			Key: r.key, EntryKey: r.names.entryKey, VersionKey: r.names.versionKey, Seen: r.snapshot, Since: rd.settled(r),
 			Lifetime: r.lifetime, Replaces: r.dueAt, Optional: r.answered && !who.warming,
 		})
 	}
-	for i, flight := range rd.loader.Load(who.forLoad(ctx, rd.cache.plugin), requests) {
+	for i, flight := range rd.loader.Load(rd.forLoad(ctx, who), requests) {
 		r, optional := &reads[places[i]], requests[i].Optional
 		reloadsItself := rd.policy.Refresh == ByOneCaller && !r.lifetime.Endless && now.UnixMilli() >= r.dueAt
 		if flight == nil || optional && !reloadsItself {
@@ -217,8 +245,9 @@ func (rd *reader[V, K]) fromDatabase(ctx context.Context, who caller, reads []ke
 		}
 		switch {
 		case flight.Err == nil:
-			r.dependencies, r.uncacheable = flight.Entry.Dependencies, flight.Uncacheable
+			r.entry, r.uncacheable = flight.Entry, flight.Uncacheable
 			if r.answer(rd.decode(flight.Entry)); flight.Stored {
+				rd.cache.history.Note(r.names.entryKey, flight.Entry)
 				rd.keepNear(who, r, flight.Entry)
 			}
 		case optional && (rd.policy.StaleOnError || errors.Is(flight.Err, ErrOverloaded)): // the stale value stands
@@ -227,6 +256,14 @@ func (rd *reader[V, K]) fromDatabase(ctx context.Context, who caller, reads []ke
 		}
 	}
 	return nil
+}
+
+// judge says whether the writes on the feed leave an entry to be served.
+func (rd *reader[V, K]) judge(r *keyRead[V, K], e entry.Entry, now int64) depend.Judgement {
+	if rd.tracker == nil || r.lifetime.Young(e, now) {
+		return depend.Judgement{}
+	}
+	return rd.tracker.Judge(e.Dependencies)
 }
 
 // settled returns the position from which on a load of a Query has every write that the caller must see.

@@ -1,6 +1,7 @@
 package cacheaside
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,8 +10,10 @@ import (
 	"gorm.io/gorm/clause"
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/load"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 // Invalidate tells every instance that another program has changed, added or
@@ -21,39 +24,46 @@ import (
 // table. After an error the cache makes it good when Redis is back, as it does
 // for a write.
 func (l *Lookup[V, K]) Invalidate(ctx context.Context, keys ...K) error {
-	rd := l.reader
+	return l.reader.invalidate(ctx, keys)
+}
+
+func (rd *reader[V, K]) invalidate(ctx context.Context, keys []K) error {
 	if err := rd.cache.usable(ctx); err != nil || len(keys) == 0 {
 		return err
 	}
-	if !rd.source.byColumn && len(keys) > rd.cache.coordinator.Invalidator.MaxKeys() {
-		return l.InvalidateAll(ctx)
+	src, invalidator := &rd.source, rd.cache.coordinator.Invalidator
+	if src.kind != ofRows && len(keys) > invalidator.MaxKeys() {
+		return rd.invalidateAll()
 	}
+	set := invalidator.NewChangeSet()
 	var texts []string
 	for _, key := range keys {
 		if names, _, ok := rd.names.of("", key); ok {
-			texts = append(texts, names.exact)
+			set.Entries(src.scope, names.exact)
+			texts = append(texts, colkey.TextOf(key))
 		}
 	}
-	set := rd.cache.coordinator.Invalidator.NewChangeSet()
-	set.Entries(rd.source.scope, texts...)
 	var err error
-	if col := rd.source.column; col != nil {
-		// Other instances may have a filter on the column, whether or not this one has.
-		own := cluster.Column{Name: col.field.DBName, Integer: col.integer(), Filtered: true}
-		set.Added(invalidate.Write{Table: &cluster.Table{Name: col.table()}}, own, texts...)
-		if rd.source.byColumn {
+	if col := src.column; col != nil {
+		// Other instances may have a filter on the column, or rows under it, whether or not this one has.
+		own := cluster.Column{Name: col.field.DBName, Integer: col.integer(), Filtered: true, Keyed: src.kind == ofRows}
+		if !rd.policy.SecretKeys {
+			set.Added(invalidate.Write{Table: &cluster.Table{Name: col.table(), Near: true}}, own, texts...)
+		}
+		if src.kind == ofRows {
 			set.Wrote(col.table())
-			err = invalidateRows(ctx, rd.cache, col, keys, texts, set)
+			err = invalidateRows(ctx, rd, keys, texts, set)
 		}
 	}
-	return notHeard(errors.Join(err, rd.cache.coordinator.Invalidator.Invalidate(set)))
+	return notHeard(errors.Join(err, invalidator.Invalidate(set)))
 }
 
 // invalidateRows covers the entries that other lookups may hold of the rows
 // under some keys of one column. What those rows have in another column now is
 // read from the database. What they had before is not known, and is left to the
 // row log.
-func invalidateRows[K comparable](ctx context.Context, c *Cache, by *column, keys []K, texts []string, set *invalidate.ChangeSet) (err error) {
+func invalidateRows[V any, K comparable](ctx context.Context, rd *reader[V, K], keys []K, texts []string, set *invalidate.ChangeSet) (err error) {
+	c, by := rd.cache, rd.source.column
 	table := set.Catalog().Table(by.table())
 	if table == nil {
 		return nil
@@ -61,6 +71,9 @@ func invalidateRows[K comparable](ctx context.Context, c *Cache, by *column, key
 	set.Queries(table)
 	write := invalidate.Write{Table: table}
 	for _, other := range table.Columns {
+		if other.Name == by.field.DBName && rd.policy.SecretKeys {
+			set.Added(write, other, texts...) // which sends them only if another lookup of the column does
+		}
 		if other.Name == by.field.DBName || !other.Keyed && !other.Filtered {
 			continue
 		}
@@ -71,7 +84,9 @@ func invalidateRows[K comparable](ctx context.Context, c *Cache, by *column, key
 				set.AddedUnknown(write, other)
 			}
 		}
-		if other.Keyed {
+		if other.Keyed && rd.policy.SecretKeys { // the log would show them
+			set.ChangedUnknown(write, other)
+		} else if other.Keyed {
 			err = errors.Join(err, c.coordinator.Invalidator.LogRows(table, other.Name, by.field.DBName, texts))
 		}
 	}
@@ -83,24 +98,64 @@ func invalidateRows[K comparable](ctx context.Context, c *Cache, by *column, key
 // those tables, and their filters say "maybe" until they are rebuilt. For a Query,
 // the tables are the declared ones and those that it has read on this instance.
 func (l *Lookup[V, K]) InvalidateAll(ctx context.Context) error {
-	rd, coordinator := l.reader, l.reader.cache.coordinator
-	if err := rd.cache.usable(ctx); err != nil {
+	if err := l.reader.cache.usable(ctx); err != nil {
 		return err
 	}
-	set := coordinator.Invalidator.NewChangeSet()
-	tables := rd.source.tables
-	if !rd.source.byColumn {
+	return l.reader.invalidateAll()
+}
+
+func (rd *reader[V, K]) invalidateAll() error {
+	set, tables := rd.cache.coordinator.Invalidator.NewChangeSet(), rd.source.tables
+	if !rd.source.keyed() {
 		set.AllEntries(rd.source.scope)
+	}
+	if rd.source.reads != nil {
 		tables = rd.source.reads.Tables()
 	}
-	for _, name := range tables {
+	return rd.cache.invalidateTables(set, tables)
+}
+
+// purge invalidates the lookup's entries, and no other lookup's but those of the same column.
+func (rd *reader[V, K]) purge() error {
+	set := rd.cache.coordinator.Invalidator.NewChangeSet()
+	set.AllEntries(rd.source.scope)
+	return notHeard(rd.cache.coordinator.Invalidator.Invalidate(set))
+}
+
+// InvalidateTables tells every instance that another program may have changed anything
+// in some tables, each a model or a name. It invalidates all that scopes and lookups
+// hold of them, and their filters say "maybe" until they are rebuilt.
+func (c *Cache) InvalidateTables(ctx context.Context, tables ...any) error {
+	if err := c.usable(ctx); err != nil {
+		return err
+	}
+	names, err := tableNames(c.db, tables)
+	if err != nil {
+		return fmt.Errorf("cacheaside: InvalidateTables: %w", err)
+	}
+	for i, name := range names {
+		names[i] = sqlscan.TableName(name)
+	}
+	return c.invalidateTables(c.coordinator.Invalidator.NewChangeSet(), names)
+}
+
+func (c *Cache) invalidateTables(set *invalidate.ChangeSet, names []string) (err error) {
+	for _, name := range names {
 		set.Wrote(name)
 		if table := set.Catalog().Table(name); table != nil {
 			set.Anything(table)
 		}
 	}
-	return notHeard(coordinator.Invalidator.Invalidate(set))
+	for _, rd := range c.readers.all() {
+		if len(names) > 0 && rd.outlivesWrites() { // what it reads may be known only on another instance
+			err = cmp.Or(rd.purge(), err)
+		}
+	}
+	return cmp.Or(notHeard(c.coordinator.Invalidator.Invalidate(set)), err)
 }
+
+// outlivesWrites reports whether the reader may go on serving an entry after its table has been invalidated.
+func (rd *reader[V, K]) outlivesWrites() bool { return rd.policy.MaxStale > 0 }
 
 func (c *Cache) usable(ctx context.Context) error {
 	if err := ctx.Err(); err != nil || !c.coordinator.Tasks.Stopped() {

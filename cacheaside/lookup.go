@@ -18,8 +18,8 @@ import (
 
 // Lookup reads values of type V by keys of type K, through the cache. The
 // callers that miss a key, on any number of instances, share one load, and each
-// gets its own copy of the result. Make a Lookup once, with ByID, ByColumn or
-// Query. It is safe for concurrent use.
+// gets its own copy of the result. Make a Lookup once, with ByID, ByColumn,
+// Query, QueryMany or Func. It is safe for concurrent use.
 type Lookup[V any, K comparable] struct {
 	reader    *reader[V, K]
 	partition func(context.Context) string
@@ -54,7 +54,8 @@ type reader[V any, K comparable] struct {
 	near      *nearCache[V, K]
 	filter    *bloom.Filter
 	spellings *spellingLimit
-	tracker   depend.Tracker // nil unless it is a Query's
+	tracker   depend.Tracker // nil unless the source has reads
+	asked     *askedKeys     // nil with Policy.Partition
 	loader    *load.Loader[K]
 }
 
@@ -72,12 +73,14 @@ func newReader[V any, K comparable](c *Cache, src source[V, K], policy Policy) (
 	switch {
 	case c.coordinator.MemcachedAlone() && (policy.Bloom.Keys > 0 || policy.Near != NearOff):
 		return nil, errors.New("policy: Bloom and Near need Redis beside memcached, to hear of other instances' writes")
+	case c.coordinator.MemcachedAlone() && len(policy.IgnoreColumns) > 0:
+		return nil, errors.New("policy: IgnoreColumns needs Redis beside memcached, to hear which columns are written")
 	case !keys.Flat && (policy.HotKeys > 0 || policy.Near != NearOff):
 		return nil, errors.New("policy: HotKeys and Near need a key without pointers")
 	}
 	return &reader[V, K]{
 		cache: c, source: src, policy: policy, values: values, counts: &counts{},
-		names:          newNamer(c.coordinator.Invalidator.StoreKey, &src, policy.Partition != nil, values.Signature, keys),
+		names:          newNamer(c.coordinator.Invalidator.StoreKey, &src, policy, values.Signature, keys),
 		lifetime:       policy.lifetime(policy.Refresh),
 		pinnedLifetime: policy.lifetime(NeverExpire),
 	}, nil
@@ -87,9 +90,12 @@ func newReader[V any, K comparable](c *Cache, src source[V, K], policy Policy) (
 func (rd *reader[V, K]) start() {
 	coordinator, policy := rd.cache.coordinator, rd.policy
 	rd.declaration = coordinator.Heartbeat.Declare(rd.items())
-	if !rd.source.byColumn {
+	if rd.source.reads != nil {
 		rd.tracker = coordinator.Tracker
 		coordinator.Feed.AwaitStart()
+	}
+	if policy.Partition == nil {
+		rd.asked = newAskedKeys()
 	}
 	if policy.HotKeys > 0 {
 		rd.hot = hotkeys.New[tenantKey[K]](policy.HotKeys)
@@ -103,25 +109,43 @@ func (rd *reader[V, K]) start() {
 			rd.spellings = newSpellingLimit(rd.filter)
 		}
 	}
-	rd.loader = load.New(rd.cache.loads, load.Source[K]{
-		Name: rd.source.name,
-		Query: func(ctx context.Context, keys []K) []load.Result {
-			return rd.source.run(ctx, rd.cache, rd.values, keys)
-		},
+	rd.loader = rd.newLoader()
+}
+
+func (rd *reader[V, K]) newLoader() *load.Loader[K] {
+	env, src := *rd.cache.loads, load.Source[K]{
+		Name:           rd.source.name,
+		Query:          rd.load,
 		MaxBatch:       rd.source.maxBatch,
 		Decodes:        func(value string) bool { return rd.values.Decode(value, new(V)) == nil },
 		SharedVersions: rd.names.sharedVersions,
 		Caching:        rd.caching,
 		Tracker:        rd.tracker,
 		Counts:         &rd.counts.load,
-	})
+	}
+	switch rd.source.kind {
+	case ofScope:
+		src.Quota = rd.cache.scopes.quota
+	case ofFunc:
+		env.Slots = load.NewSlots(rd.cache.maxLoads) // a slow service must not hold up the database's loads
+	}
+	return load.New(&env, src)
+}
+
+func (rd *reader[V, K]) load(ctx context.Context, keys []K) []load.Result {
+	results := rd.source.run(ctx, rd.cache, rd.values, keys)
+	for i := 0; rd.asked != nil && rd.asked.mistaken.Load() && i < len(results); i++ {
+		results[i].Uncacheable = true // an instance that has not found the mistake would serve it to any tenant
+	}
+	return results
 }
 
 // items tells writers what the lookup needs of them.
 func (rd *reader[V, K]) items() (items []cluster.Item) {
 	src := &rd.source
 	switch {
-	case src.byColumn:
+	case src.kind == ofFunc:
+	case src.keyed():
 		for _, table := range src.tables {
 			items = append(items, cluster.Item{Table: table, Queried: slices.Contains(src.queried, table), Near: rd.policy.Near != NearOff})
 		}
@@ -132,8 +156,8 @@ func (rd *reader[V, K]) items() (items []cluster.Item) {
 			items = append(items, cluster.ItemFor(depend.Need{Role: depend.ReportWrites, Table: table}))
 		}
 	}
-	if src.column != nil {
-		items = append(items, src.column.items(src.byColumn, rd.policy.Bloom.Keys > 0)...)
+	if src.keyed() || rd.policy.Bloom.Keys > 0 {
+		items = append(items, src.column.items(src.keyed(), rd.policy.Bloom.Keys > 0)...)
 	}
 	return items
 }

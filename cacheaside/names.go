@@ -17,8 +17,9 @@ type tenantKey[K comparable] struct {
 
 // keyNames is what one key is called in each place.
 type keyNames struct {
-	exact      string // as the database or the codec has it
-	folded     string // in the filter
+	exact      string // as the database or the codec has it, or the digest of that if it is secret
+	folded     string // the same for all its spellings
+	filterKey  string // in the filter
 	entryKey   string // in the store
 	versionKey string // in the store
 }
@@ -27,26 +28,27 @@ type keyNames struct {
 // so the versions of a rolling deploy keep their own entries. A version key's
 // name holds none, so each one's writes invalidate both.
 type namer[K comparable] struct {
-	keys                       *codec.Codec[K]
-	inColumn, perTenant        bool
-	entryPrefix, versionPrefix string
-	sharedVersions             []string // the store's keys for source.sharedVersions
+	keys                        *codec.Codec[K]
+	inColumn, perTenant, secret bool
+	entryPrefix, versionPrefix  string
+	sharedVersions              []string // the store's keys for source.sharedVersions
 	// tableVersions is those of a Query's declared tables. They show a commit to its filter,
 	// and an entry in format 1 depends on them.
 	tableVersions []string
 }
 
-func newNamer[V any, K comparable](storeKey func(string) string, src *source[V, K], perTenant bool, valueSignature string, keys *codec.Codec[K]) *namer[K] {
-	fingerprint := keytext.Digest(fmt.Sprint(src.identity, src.tables, valueSignature, keys.Signature, perTenant))
+func newNamer[V any, K comparable](storeKey func(string) string, src *source[V, K], policy Policy, valueSignature string, keys *codec.Codec[K]) *namer[K] {
+	perTenant := policy.Partition != nil
+	fingerprint := keytext.Digest(fmt.Sprint(src.identity+policy.identity(), src.tables, valueSignature, keys.Signature, perTenant))
 	n := &namer[K]{
-		keys: keys, inColumn: src.column != nil, perTenant: perTenant,
+		keys: keys, inColumn: src.column != nil, perTenant: perTenant, secret: policy.SecretKeys,
 		entryPrefix:   storeKey("e:" + keytext.Safe(src.name) + ":{" + fingerprint[:12] + ":"),
 		versionPrefix: storeKey(invalidate.KeyVersion(src.scope, "")),
 	}
 	for _, name := range src.sharedVersions() {
 		n.sharedVersions = append(n.sharedVersions, storeKey(name))
 	}
-	if !src.byColumn {
+	if !src.keyed() {
 		for _, name := range tableVersions(src.tables) {
 			n.tableVersions = append(n.tableVersions, storeKey(name))
 		}
@@ -57,18 +59,29 @@ func newNamer[V any, K comparable](storeKey func(string) string, src *source[V, 
 // of also returns a copy of the key that the caller cannot change while a load
 // uses it. It reports false for a key that no row can have, such as NULL.
 func (n *namer[K]) of(tenant string, key K) (names keyNames, own K, ok bool) {
-	if own = key; n.inColumn {
+	own = key
+	statement, isSelect := any(&key).(*selectKey)
+	switch {
+	case isSelect:
+		names.exact = statement.digest
+	case n.inColumn:
 		var kind colkey.Kind
 		if names.exact, kind = colkey.Exact(key); kind == colkey.Null || kind == colkey.Other {
 			return names, own, false
 		}
-	} else {
+	default:
 		names.exact, own = n.encode(key)
+	}
+	if n.secret {
+		names.exact = keytext.Digest(names.exact)
 	}
 	if n.perTenant {
 		tenant = keytext.Safe(tenant) + ":"
 	}
 	names.folded = colkey.Of(names.exact)
+	if names.filterKey = names.folded; isSelect {
+		names.filterKey = statement.filterKey
+	}
 	names.entryKey = n.entryPrefix + tenant + keytext.Safe(names.exact) + "}"
 	names.versionKey = n.versionPrefix + names.folded
 	return names, own, true

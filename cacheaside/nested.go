@@ -16,7 +16,11 @@ import (
 // the cache, with no SQL for that load to record, so it is told what they depend on.
 func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []keyRead[V, K]) error {
 	parent := who.parent
-	records := parent.Recorder != nil && parent.Owner == rd.cache.plugin
+	records := parent.RecordsFor(rd.cache.plugin)
+	for i := 0; rd.policy.MaxStale > 0 && i < len(reads); i++ {
+		strict := *reads[i].lifetime
+		strict.MaxStale, reads[i].lifetime = 0, &strict // the load's result would outlast it
+	}
 	var err error
 	if records {
 		rd.recordRows(parent, reads)
@@ -30,12 +34,12 @@ func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []key
 		switch r := &reads[i]; {
 		case r.uncacheable || r.err != nil && !errors.Is(r.err, gorm.ErrRecordNotFound):
 			parent.Uncacheable.Store(true)
-		case r.dependencies == "": // its rows are recorded above
+		case r.entry.Dependencies == "" && rd.source.kind != ofFunc: // its rows are recorded above
 		case records:
 			scope := rd.source.scope
-			parent.Recorder.Entry(r.dependencies, invalidate.ScopeVersion(scope), invalidate.KeyVersion(scope, r.names.folded))
+			parent.Recorder.Entry(r.entry.Dependencies, invalidate.ScopeVersion(scope), invalidate.KeyVersion(scope, r.names.folded))
 		default:
-			err = parent.Reads(r.dependencies.Tables()...)
+			err = parent.Reads(r.entry.Dependencies.Tables()...)
 		}
 	}
 	if err != nil {
@@ -47,7 +51,7 @@ func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []key
 // recordRows records the rows under the keys. For a Query that is what its filter depends on, if it has one.
 func (rd *reader[V, K]) recordRows(parent *gormwatch.Load, reads []keyRead[V, K]) {
 	col := rd.source.column
-	if col == nil {
+	if col == nil || rd.source.kind == ofRows && !rd.source.keyed() && rd.filter == nil {
 		return
 	}
 	texts := make([]string, len(reads))
@@ -55,7 +59,7 @@ func (rd *reader[V, K]) recordRows(parent *gormwatch.Load, reads []keyRead[V, K]
 		texts[i] = colkey.TextOf(reads[i].key)
 	}
 	aspects := depend.Reading(col.field.DBName)
-	if rd.source.byColumn {
+	if rd.source.keyed() {
 		aspects = depend.ReadingAll()
 	}
 	parent.Recorder.Rows(col.values(), aspects, texts)

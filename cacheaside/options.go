@@ -12,6 +12,9 @@ import (
 
 // Options configures a Cache. The zero value is ready to use.
 type Options struct {
+	// Off starts the cache switched off; see Cache.SetOff. Default: false.
+	Off bool
+
 	// MaxLoads bounds the loads that this instance runs at once, over all
 	// lookups. Default: 16.
 	MaxLoads int
@@ -33,6 +36,10 @@ type Options struct {
 
 	// MaxBytes bounds the store in process, used without Redis and memcached. Default: 128 MiB.
 	MaxBytes int64
+
+	// MaxScopeBytes bounds what this instance's scopes keep in the store, together. Past it,
+	// the entries that are read least are removed. Default: 64 MiB.
+	MaxScopeBytes int64
 
 	// Memcached holds entries and locks in place of Redis. Filters and near
 	// caches need Redis as well. Default: none.
@@ -59,7 +66,10 @@ func (o Options) resolve() (Options, error) {
 	o.LockTTL = cmp.Or(o.LockTTL, 3*time.Second)
 	o.MaxValueBytes = cmp.Or(o.MaxValueBytes, 512<<10)
 	o.MaxBytes = cmp.Or(o.MaxBytes, 128<<20)
+	o.MaxScopeBytes = cmp.Or(o.MaxScopeBytes, 64<<20)
 	switch {
+	case o.MaxScopeBytes < 0:
+		return o, fmt.Errorf("option MaxScopeBytes %d: must not be negative", o.MaxScopeBytes)
 	case o.MaxLoads < 0 || o.MaxValueBytes < 0 || o.MaxBytes < 0:
 		return o, fmt.Errorf("options MaxLoads %d, MaxValueBytes %d and MaxBytes %d: must not be negative", o.MaxLoads, o.MaxValueBytes, o.MaxBytes)
 	case o.LoadWait < 0 || o.LoadTimeout < 0:

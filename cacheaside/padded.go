@@ -32,15 +32,18 @@ type padding[T any] struct {
 }
 
 // paddedKeys returns source.padded for the source of a ByID or ByColumn lookup.
-func paddedKeys[T any, K comparable](cache *Cache, rows source[T, K], policy Policy) func(context.Context, caller, K) (loaded[T], bool) {
+func paddedKeys[T any, K comparable](cache *Cache, rows source[T, K], q rowQuery[T, K], policy Policy) func(context.Context, caller, K) (loaded[T], bool) {
 	if policy.Bloom.Keys == 0 || reflect.TypeFor[K]().Kind() != reflect.String {
 		return nil
 	}
+	policy.IgnoreColumns, policy.MaxStale, policy.CheckRate = nil, 0, 0
 	src := source[padding[T], string]{
-		name: rows.name, identity: rows.identity + " padded", scope: rows.scope, column: rows.column, byColumn: true,
+		kind: ofRows, name: rows.name, identity: rows.identity + " padded", scope: rows.scope, column: rows.column,
 		tables: rows.tables, queried: rows.queried, maxBatch: 1,
 		query: func(tx *gorm.DB, keys []string) []loaded[padding[T]] {
-			return []loaded[padding[T]]{queryPadding[T](tx, rows.column, keys[0])}
+			answer := queryPadding[T](q.withoutSecrets(tx), rows.column, keys[0])
+			q.hideKey(&answer.value.Row)
+			return []loaded[padding[T]]{answer}
 		},
 		namedIn: func(log invalidate.RowLog, p padding[T]) bool { return rows.namedIn(log, p.Row) },
 	}

@@ -5,13 +5,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
+	"strings"
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/entry"
 )
 
-// Policy configures one lookup. The zero value is ready to use. Nothing in it
-// ever serves an invalidated value: "stale" means only past its TTL.
+// Policy configures one lookup or scope. The zero value is ready to use. Only
+// IgnoreColumns and MaxStale serve a value that a write has outdated: elsewhere
+// "stale" means only past its TTL.
 type Policy struct {
 	// TTL is how long an entry is fresh, at most. Default: 5 minutes.
 	TTL time.Duration
@@ -50,7 +53,8 @@ type Policy struct {
 
 	// Partition returns the tenant that a caller belongs to. Each tenant has
 	// its own entries. A load's context holds the values that Partition read
-	// from the caller's, and no others. Default: none.
+	// from the caller's, and no others. Without it, a read fails if a value in
+	// its context would change what is loaded. Default: none.
 	Partition func(context.Context) string
 
 	// DependsOn lists, as models or table names, the tables that a Query reads
@@ -59,6 +63,28 @@ type Policy struct {
 	// ByID and ByColumn it lists the other tables that the model's hooks read.
 	// Many-to-many tables between listed models are included. Default: none.
 	DependsOn []any
+
+	// IgnoreColumns names columns, as "column" or "table.column", whose updates do not
+	// invalidate, such as a count of views. An entry shows their old values, and the
+	// order that those gave, until its TTL. Default: none.
+	IgnoreColumns []string
+
+	// MaxStale serves an entry up to this age whatever has been written since, so that a
+	// key is reloaded at most once in that time. Invalidate still acts at once. Default: 0.
+	MaxStale time.Duration
+
+	// SecretColumns names columns, as IgnoreColumns does, that must stay out of the cache.
+	// ByID and ByColumn leave their fields zero. A Query that selects one fails, and a
+	// scope sends such a query to the database. Default: none.
+	SecretColumns []string
+
+	// SecretKeys keeps keys, such as API keys, out of the store and of Stats. Only
+	// hashes of them are sent. It cannot go with Bloom. Default: false.
+	SecretKeys bool
+
+	// CheckRate is the share of hits, from 0 to 1, that are compared with the database
+	// in the background. Differences are counted and logged. Default: 0.
+	CheckRate float64
 }
 
 // NoJitter is the Policy.Jitter that gives every entry its full TTL.
@@ -115,6 +141,7 @@ func (p Policy) lifetime(refresh Refresh) *entry.Lifetime {
 	return &entry.Lifetime{
 		TTL: p.TTL, HardTTL: p.HardTTL, NullTTL: p.NullTTL, Jitter: p.Jitter,
 		ServesStale: refresh != OnMiss, KeepsOnError: p.StaleOnError || refresh == NeverExpire, Endless: refresh == NeverExpire,
+		MaxStale: p.MaxStale,
 	}
 }
 
@@ -125,6 +152,17 @@ func (p Policy) fingerprint() string {
 	p.Partition, p.DependsOn = nil, nil
 	return fmt.Sprintf("%+v %t", p, partitioned)
 }
+
+// identity is the part of a resolved policy that decides what an entry holds, or when it counts.
+func (p Policy) identity() string {
+	if len(p.IgnoreColumns) == 0 && len(p.SecretColumns) == 0 && !p.SecretKeys {
+		return ""
+	}
+	return fmt.Sprintf(" %q %q %t", p.IgnoreColumns, p.SecretColumns, p.SecretKeys)
+}
+
+// lenient reports whether an entry may outlive a write that changes its answer.
+func (p Policy) lenient() bool { return len(p.IgnoreColumns) > 0 || p.MaxStale > 0 }
 
 func (p Policy) resolve() (Policy, error) {
 	keepsStale := p.Refresh == ByOneCaller || p.Refresh == InBackground
@@ -144,9 +182,24 @@ func (p Policy) resolve() (Policy, error) {
 	if p.Near == NearHot {
 		p.HotKeys = cmp.Or(p.HotKeys, 100)
 	}
-	var err error
-	p.Bloom, err = p.Bloom.resolve()
-	return p, cmp.Or(p.validate(keepsStale), err)
+	var bloomErr, ignoreErr, secretErr error
+	p.Bloom, bloomErr = p.Bloom.resolve()
+	p.IgnoreColumns, ignoreErr = columnNames("IgnoreColumns", p.IgnoreColumns)
+	p.SecretColumns, secretErr = columnNames("SecretColumns", p.SecretColumns)
+	return p, cmp.Or(p.validate(keepsStale), bloomErr, ignoreErr, secretErr)
+}
+
+var validColumn = regexp.MustCompile(`^([\pL\pN_$]+\.)?[\pL\pN_$]+$`)
+
+// columnNames returns a sorted copy of some names, in lower case.
+func columnNames(what string, names []string) (lower []string, err error) {
+	for _, name := range names {
+		if !validColumn.MatchString(name) {
+			return nil, fmt.Errorf(`policy: %s has %q: want "column" or "table.column"`, what, name)
+		}
+		lower = append(lower, strings.ToLower(name))
+	}
+	return sortedSet(lower...), nil
 }
 
 func (p Policy) validate(keepsStale bool) (err error) {
@@ -163,6 +216,20 @@ func (p Policy) validate(keepsStale bool) (err error) {
 		err = fmt.Errorf("policy: Near %d with NearBytes %d: want NearOff, NearHot or NearAll, and a positive size", p.Near, p.NearBytes)
 	case p.HotKeys < 0 || p.HotKeys > 10_000:
 		err = fmt.Errorf("policy: HotKeys %d must be between 0 and 10,000", p.HotKeys)
+	default:
+		err = p.validateOptIns()
+	}
+	return err
+}
+
+func (p Policy) validateOptIns() (err error) {
+	switch {
+	case p.MaxStale != 0 && (p.MaxStale < time.Millisecond || p.MaxStale > p.TTL):
+		err = fmt.Errorf("policy: MaxStale %v must be between 1ms and the TTL, %v", p.MaxStale, p.TTL)
+	case !(p.CheckRate >= 0 && p.CheckRate <= 1):
+		err = fmt.Errorf("policy: CheckRate %v must be between 0 and 1", p.CheckRate)
+	case p.SecretKeys && p.Bloom != Bloom{}:
+		err = errors.New("policy: SecretKeys cannot go with Bloom, for which writers send each new key through Redis")
 	}
 	return err
 }

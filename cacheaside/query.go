@@ -3,6 +3,7 @@ package cacheaside
 import (
 	"errors"
 	"fmt"
+	"reflect"
 	"regexp"
 	"slices"
 	"strings"
@@ -10,11 +11,19 @@ import (
 	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
 
+	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-var validName = regexp.MustCompile(`^[\w.-]{1,40}$`)
+// maxQueryBatch is small, since each key's entry holds what the whole batch has read besides its rows.
+const maxQueryBatch = 100
+
+var (
+	validName       = regexp.MustCompile(`^[\w.-]{1,40}$`)
+	errNameOrLoader = errors.New("it needs a loader, and a name of 1 to 40 letters, digits and _.-")
+)
 
 // Query returns a lookup of whatever load returns: a list, a count, a row with
 // preloads. The key may be a struct. It learns what each entry depends on from
@@ -22,21 +31,101 @@ var validName = regexp.MustCompile(`^[\w.-]{1,40}$`)
 // answer it can change. Only views and functions need Policy.DependsOn.
 //
 // Load must query through tx, and pass tx.Statement.Context to any lookup
-// that it calls. Its gorm.ErrRecordNotFound is cached; other errors are not.
+// that it calls. Its gorm.ErrRecordNotFound is cached. Other errors are not, and
+// nor is a load in which a statement has failed.
 //
 // The name identifies the entries across instances. Change it when a deploy
 // changes what load returns without changing V.
 func Query[V any, K comparable](cache *Cache, name string, load func(tx *gorm.DB, key K) (V, error), policy Policy) (*Lookup[V, K], error) {
-	l, err := query(cache, name, load, policy)
+	l, err := query(cache, name, oneByOne(load), policy, 1, nil)
 	if err != nil {
 		return nil, fmt.Errorf("cacheaside: Query %q: %w", name, err)
 	}
 	return l, nil
 }
 
-func query[V any, K comparable](cache *Cache, name string, load func(*gorm.DB, K) (V, error), policy Policy) (*Lookup[V, K], error) {
+// QueryMany is Query with a loader for up to 100 keys at once, so that the misses of a
+// GetMany take one GROUP BY, say. A key that load leaves out is not found. A key's value
+// must be the same whichever other keys are loaded with it.
+//
+// KeyColumns names, as "table.column", each column that load matches the keys against with
+// IN. A write to the rows of one key then invalidates that key alone. Whatever else load
+// reads counts for all the keys of its batch. It may be empty only if no column can hold a
+// key, as with a struct.
+func QueryMany[V any, K comparable](cache *Cache, name string, load func(tx *gorm.DB, keys []K) (map[K]V, error), policy Policy, keyColumns ...string) (*Lookup[V, K], error) {
+	columns, err := keyColumnsFor[K](keyColumns)
+	var l *Lookup[V, K]
+	if err == nil {
+		l, err = query(cache, name, allAtOnce(load), policy, maxQueryBatch, columns)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cacheaside: QueryMany %q: %w", name, err)
+	}
+	return l, nil
+}
+
+func keyColumnsFor[K comparable](names []string) (columns readset.Columns, err error) {
+	_, kind := colkey.Exact(*new(K))
+	if fits := kind != colkey.Other; fits && len(names) == 0 {
+		return nil, errors.New(`name the column that holds the keys, as "table.column"`)
+	} else if !fits && len(names) > 0 {
+		return nil, fmt.Errorf("no column can hold a key of type %v: name none", reflect.TypeFor[K]())
+	}
+	for _, name := range names {
+		if !validColumn.MatchString(name) || !strings.Contains(name, ".") {
+			return nil, fmt.Errorf(`key column %q: want "table.column"`, name)
+		}
+		columns = append(columns, strings.ToLower(name))
+	}
+	return columns, nil
+}
+
+// loader is a source's query.
+type loader[V any, K comparable] = func(tx *gorm.DB, keys []K) []loaded[V]
+
+func oneByOne[V any, K comparable](load func(*gorm.DB, K) (V, error)) loader[V, K] {
+	if load == nil {
+		return nil
+	}
+	return func(tx *gorm.DB, keys []K) []loaded[V] {
+		value, err := load(tx, keys[0])
+		return []loaded[V]{{value: value, err: err}}
+	}
+}
+
+func allAtOnce[V any, K comparable](load func(*gorm.DB, []K) (map[K]V, error)) loader[V, K] {
+	if load == nil {
+		return nil
+	}
+	return func(tx *gorm.DB, keys []K) []loaded[V] {
+		var distinct []K // and a copy, which load may sort
+		for _, key := range keys {
+			if !slices.Contains(distinct, key) {
+				distinct = append(distinct, key)
+			}
+		}
+		values, err := load(tx, distinct)
+		if errors.Is(err, gorm.ErrRecordNotFound) { // it would be cached for keys that have a value too
+			err = fmt.Errorf("the loader says %q of a whole batch: leave the keys that have no value out of its map", err.Error())
+		}
+		answers := make([]loaded[V], len(keys))
+		for i, key := range keys {
+			value, found := values[key]
+			if answers[i] = (loaded[V]{value: value, err: err}); err == nil && !found {
+				answers[i].err = gorm.ErrRecordNotFound
+			}
+		}
+		return answers
+	}
+}
+
+func query[V any, K comparable](cache *Cache, name string, load loader[V, K], policy Policy, maxBatch int, keyColumns readset.Columns) (*Lookup[V, K], error) {
 	if !validName.MatchString(name) || load == nil {
-		return nil, errors.New("it needs a loader, and a name of 1 to 40 letters, digits and _.-")
+		return nil, errNameOrLoader
+	}
+	policy, err := policy.resolve()
+	if err != nil {
+		return nil, err
 	}
 	own := modelOf[V](cache)
 	models, tables, err := cache.dependencies(own, policy.DependsOn)
@@ -48,21 +137,15 @@ func query[V any, K comparable](cache *Cache, name string, load func(*gorm.DB, K
 	}
 	tables = sortedSet(tables...)
 	src := source[V, K]{
-		name: name, identity: "query " + name, scope: "=" + name, tables: tables, maxBatch: 1,
-		reads: &readset.Query{Declared: tables, HasDependsOn: len(policy.DependsOn) > 0},
-		query: func(tx *gorm.DB, keys []K) []loaded[V] {
-			value, err := load(tx, keys[0])
-			return []loaded[V]{{value: value, err: err}}
-		},
+		kind: ofQuery, name: name, identity: "query " + name, scope: invalidate.LookupScope(name), tables: tables,
+		reads:  &readset.Query{Declared: tables, HasDependsOn: len(policy.DependsOn) > 0, Ignored: policy.IgnoreColumns, KeyColumns: keyColumns},
+		secret: policy.SecretColumns, maxBatch: maxBatch, query: load,
 	}
 	if policy.Bloom != (Bloom{}) {
 		if src.column, err = filterColumn[K](models, policy.Bloom.Column); err != nil {
 			return nil, fmt.Errorf("policy: Bloom.Column: %w", err)
 		}
 		src.identity += " filtered"
-	}
-	if policy, err = policy.resolve(); err != nil {
-		return nil, err
 	}
 	return declare(cache, src, policy)
 }

@@ -1,11 +1,15 @@
 package cacheaside
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
 	"reflect"
 	"sync"
+
+	"github.com/ginshield/ginshield/internal/cache/bloom"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 // maxVariants bounds the differently declared lookups of one column that a Cache keeps.
@@ -15,6 +19,10 @@ const maxVariants = 64
 type anyReader interface {
 	stats() LookupStats
 	ready() bool
+	filterOn(table sqlscan.Table, column string) (*column, *bloom.Filter)
+	purge() error
+	purgeKey(ctx context.Context, text string) error
+	outlivesWrites() bool
 }
 
 // readerID is equal for two declarations that can share a reader.
@@ -24,9 +32,9 @@ type readerID struct {
 	policy           string
 }
 
-// registry holds a cache's readers. A program may declare a ByID or ByColumn
-// lookup again and again, even in a handler, so an equal declaration gets the
-// reader that there is.
+// registry holds a cache's readers. A program may declare a scope, or a ByID
+// or ByColumn lookup, again and again, even in a handler, so an equal declaration
+// gets the reader that there is.
 type registry struct {
 	// declaring is held while a reader is made and started, which can wait for Redis.
 	declaring sync.Mutex
@@ -79,9 +87,10 @@ func declare[V any, K comparable](c *Cache, src source[V, K], policy Policy) (*L
 		return nil, errors.New("the cache is closed")
 	}
 	id := readerID{reflect.TypeFor[reader[V, K]](), src.identity, fmt.Sprint(src.tables, src.queried), policy.fingerprint()}
+	repeatable := src.kind == ofRows || src.kind == ofScope // it has no loader of the program's
 	existing := func() (*Lookup[V, K], bool) {
 		rd, ok := c.readers.find(id).(*reader[V, K])
-		return &Lookup[V, K]{reader: rd, partition: policy.Partition}, ok && src.byColumn
+		return &Lookup[V, K]{reader: rd, partition: policy.Partition}, ok && repeatable
 	}
 	if l, ok := existing(); ok {
 		return l, nil
@@ -94,11 +103,11 @@ func declare[V any, K comparable](c *Cache, src source[V, K], policy Policy) (*L
 	}
 
 	most := 1
-	if src.byColumn {
+	if repeatable {
 		most = maxVariants
 	}
 	name, kept := c.readers.freeName(src.name, most)
-	if !kept && !src.byColumn {
+	if !kept && !repeatable {
 		return nil, errors.New("the name is taken")
 	}
 	// So many variants mean a policy that changes with each call. This one is not

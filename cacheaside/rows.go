@@ -1,10 +1,12 @@
 package cacheaside
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
 	"math"
+	"reflect"
 	"slices"
 	"strconv"
 	"strings"
@@ -12,17 +14,60 @@ import (
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
+	"gorm.io/gorm/schema"
 
+	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
 )
 
 // rowQuery loads rows by a unique column, for a batch of keys. The number of
 // its queries does not grow with the batch, whatever the keys and the rows are.
-type rowQuery[T any, K comparable] struct{ *column }
+type rowQuery[T any, K comparable] struct {
+	*column
+	secret []*schema.Field
+}
 
 func (q rowQuery[T, K]) load(tx *gorm.DB, keys []K) []loaded[T] {
+	results := q.find(q.withoutSecrets(tx), keys)
+	for i := range results {
+		q.hideKey(&results[i].value)
+	}
+	return results
+}
+
+// withoutSecrets returns a handle that selects none of them but the key, by which rows are matched.
+func (q rowQuery[T, K]) withoutSecrets(tx *gorm.DB) *gorm.DB {
+	var omitted []string
+	for _, field := range q.secret {
+		if field != q.field {
+			omitted = append(omitted, field.DBName)
+		}
+	}
+	if len(omitted) == 0 {
+		return tx
+	}
+	return tx.Omit(omitted...).Session(&gorm.Session{})
+}
+
+func (q rowQuery[T, K]) hideKey(row *T) {
+	if slices.Contains(q.secret, q.field) {
+		q.field.ReflectValueOf(context.Background(), reflect.ValueOf(row).Elem()).SetZero()
+	}
+}
+
+// namedIn reports whether a log may name a row.
+func (q rowQuery[T, K]) namedIn(log invalidate.RowLog, row T) bool {
+	return log.Names(func(name string) (string, bool) {
+		text, held := q.siblingTextIn(&row, name)
+		return text, held && !slices.ContainsFunc(q.secret, func(f *schema.Field) bool { return cluster.ColumnScope(f.DBName) == name })
+	})
+}
+
+func (q rowQuery[T, K]) find(tx *gorm.DB, keys []K) []loaded[T] {
 	var rows []T
-	err := tx.Where(inClause(q.clause(), keys)).Find(&rows).Error
+	statement := tx.Where(inClause(q.clause(), keys)).Find(&rows)
+	err := statement.Error
 	if err == nil {
 		return q.match(tx, keys, rows)
 	}
@@ -31,13 +76,14 @@ func (q rowQuery[T, K]) load(tx *gorm.DB, keys []K) []loaded[T] {
 		return results // a database that is failing is not asked again
 	}
 	// One caller's malformed UUID, say, must not fail those that it was batched with.
+	statement.Error = nil // nor keep them from being cached
 	byShape := map[keyShape][]int{}
 	for i, key := range keys {
 		byShape[shapeOf(key)] = append(byShape[shapeOf(key)], i)
 	}
 	if len(byShape) > 1 {
 		for places := range maps.Values(byShape) {
-			for i, result := range q.load(tx, pick(keys, places)) {
+			for i, result := range q.find(tx, pick(keys, places)) {
 				results[places[i]] = result
 			}
 		}

@@ -8,31 +8,48 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/cache/codec"
+	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/gormwatch"
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 )
 
-// source is where a lookup's values come from, and so all that tells ByColumn from Query.
+// source is where a lookup's values come from, and so all that tells one kind of lookup from another.
 type source[V any, K comparable] struct {
+	kind     kind
 	name     string
 	identity string   // all else that shapes a value
 	scope    string   // of the keys' versions
-	column   *column  // holds the keys; nil for a Query without a filter
-	byColumn bool     // rows are cached under the column's values
-	tables   []string // the model's own and Policy.DependsOn, which is all that ByColumn may read
-	queried  []string // for ByColumn, those of them where any write matters
-	// reads learns what a Query's loads read. It is nil for ByColumn.
+	column   *column  // holds the keys; nil unless they are rows', or have a filter
+	tables   []string // the model's own and Policy.DependsOn, which is all that a keyed source may read
+	queried  []string // for a keyed source, those of them where any write matters
+	// reads learns what each load reads. It is nil if the source is keyed, or of a Func.
 	reads    *readset.Query
+	secret   readset.Columns
 	maxBatch int
 	query    func(tx *gorm.DB, keys []K) []loaded[V]
 
-	// namedIn reports whether a log may name a value's row. It is nil for a Query.
+	// namedIn reports whether a log may name a value's row. It is nil unless the source is keyed.
 	namedIn func(log invalidate.RowLog, value V) bool
 	// padded answers for a key with trailing spaces, if it can; see padded.go. It may be nil.
 	padded func(ctx context.Context, who caller, key K) (answer loaded[V], ok bool)
 }
+
+// kind is the function that has declared a lookup.
+type kind int
+
+const (
+	ofRows  kind = iota // ByID or ByColumn
+	ofQuery             // Query or QueryMany
+	ofScope
+	ofFunc
+)
+
+// keyed reports whether writers delete the version keys of its rows. Otherwise an entry
+// holds what it depends on, and is judged by the writes on the feed.
+func (src *source[V, K]) keyed() bool { return src.kind == ofRows && src.reads == nil }
 
 // loaded is the result of a query for one key.
 type loaded[V any] struct {
@@ -43,7 +60,7 @@ type loaded[V any] struct {
 
 // sharedVersions names the version keys that every entry depends on.
 func (src *source[V, K]) sharedVersions() []string {
-	if !src.byColumn {
+	if !src.keyed() {
 		return []string{invalidate.ScopeVersion(src.scope), invalidate.Epoch}
 	}
 	return append([]string{invalidate.Epoch, invalidate.ScopeVersion(src.scope)}, tableVersions(src.queried)...)
@@ -59,19 +76,31 @@ func tableVersions(tables []string) []string {
 
 // run queries the primary database for a load, and encodes what it finds.
 func (src *source[V, K]) run(ctx context.Context, c *Cache, values *codec.Codec[V], keys []K) []load.Result {
-	watched := &gormwatch.Load{Owner: c.plugin, Tables: append([]string{}, src.tables...)}
-	if src.reads != nil {
-		watched.Recorder = src.reads.Begin(c.coordinator.Tracker)
+	texts := src.keyTexts(keys)
+	watched := src.newLoad(c, texts)
+	watched.Transcribe, _ = ctx.Value(transcriptKey).(func(string, []any))
+	var answers []loaded[V]
+	if tx := watched.Session(ctx, c.db); src.kind == ofFunc {
+		answers = src.query(tx, keys)
+	} else {
+		watched.Run(func() { answers = src.query(tx, keys) })
 	}
-	answers := src.query(watched.Session(ctx, c.db), keys)
-	common := load.Result{Err: watched.Err(), Uncacheable: watched.Uncacheable.Load()}
+
+	common := load.Result{Err: watched.Err(), Uncacheable: watched.Uncacheable.Load() || watched.StatementFailed()}
+	var dependenciesOf func(key string) depend.Set
 	if src.reads != nil && common.Err == nil {
-		common.Dependencies, common.Err = watched.Recorder.End()
-		common.Uncacheable = common.Uncacheable || common.Dependencies == ""
+		dependenciesOf, common.Err = watched.Recorder.End()
+		common.Uncacheable = common.Uncacheable || dependenciesOf == nil
 	}
 	results := slices.Repeat([]load.Result{common}, len(keys))
 	for i, answer := range answers {
-		switch result := &results[i]; {
+		result := &results[i]
+		if dependenciesOf != nil {
+			result.Dependencies = dependenciesOf(texts[i])
+		}
+		switch {
+		case errors.Is(answer.err, load.ErrDeclined):
+			result.Err = answer.err
 		case common.Err != nil:
 		case errors.Is(answer.err, gorm.ErrRecordNotFound):
 			result.Null = true
@@ -83,4 +112,24 @@ func (src *source[V, K]) run(ctx context.Context, c *Cache, values *codec.Codec[
 		}
 	}
 	return results
+}
+
+// keyTexts returns the keys as their column has them, if a batch is split by one, and else empty texts.
+func (src *source[V, K]) keyTexts(keys []K) []string {
+	texts := make([]string, len(keys))
+	for i := 0; src.reads != nil && len(src.reads.KeyColumns) > 0 && i < len(keys); i++ {
+		texts[i] = colkey.TextOf(keys[i])
+	}
+	return texts
+}
+
+func (src *source[V, K]) newLoad(c *Cache, keyTexts []string) *gormwatch.Load {
+	if src.kind == ofFunc {
+		return &gormwatch.Load{} // it may read any table, and holds none of the database's slots
+	}
+	watched := &gormwatch.Load{Owner: c.plugin, Tables: append([]string{}, src.tables...), Secret: src.secret}
+	if src.reads != nil {
+		watched.Recorder = src.reads.Begin(c.coordinator.Tracker, keyTexts)
+	}
+	return watched
 }

@@ -94,7 +94,7 @@ func (rd *reader[V, K]) rationSpellings(ctx context.Context, who caller, reads [
 			admitted[r.names.folded] = rd.source.maxBatch > 1
 			continue
 		}
-		rd.counts.misses.Add(1)
+		rd.counts.countMiss(r.miss)
 		if rd.source.padded != nil {
 			if answer, ok := rd.source.padded(ctx, who, r.key); ok {
 				r.answer(answer.value, answer.err)

@@ -6,15 +6,15 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
-	"github.com/ginshield/ginshield/internal/cache/sealed"
 )
 
 // stored is what one read of the store says, besides each key's version and entry.
 type stored struct {
 	shared invalidate.Shared
+	// versions is the values of the shared version keys.
+	versions []string
 	// tables is the values of the epoch and of the versions of the lookup's tables.
 	tables []string
 	// judged is true if the tracker knows of every write that had returned by then.
@@ -46,7 +46,8 @@ func (rd *reader[V, K]) fromStore(who caller, reads []keyRead[V, K]) {
 		return
 	}
 
-	found := stored{shared: invalidate.ParseShared(values[:len(names.sharedVersions)]), tables: values[:common]}
+	found := stored{versions: values[:len(names.sharedVersions)], tables: values[:common]}
+	found.shared = invalidate.ParseShared(found.versions)
 	if rd.tracker != nil { // the epoch is the last of a Query's shared versions
 		found.tables, found.judged = found.tables[len(names.sharedVersions)-1:], rd.tracker.CatchUp(values[headAt])
 	}
@@ -66,58 +67,71 @@ func (rd *reader[V, K]) fromStore(who caller, reads []keyRead[V, K]) {
 
 // answerFrom answers one key by its entry if it can, or else by the filter.
 func (rd *reader[V, K]) answerFrom(found stored, who caller, r *keyRead[V, K], version, sealedEntry string) {
-	e, err := rd.open(who, r, found, version, sealedEntry)
-	if err == nil {
-		err = rd.takeEntry(who, r, e, found)
+	if e, valid := rd.open(who, r, found, version, sealedEntry); valid && rd.takeEntry(who, r, e, found) {
+		return
 	}
-	if errors.Is(err, sealed.ErrCorrupt) {
+	if r.miss.reason == missCorrupt {
 		rd.counts.corrupt.Add(1)
 	}
 	// A commit in progress has not announced its keys yet.
-	if err != nil && r.absent && found.filterIsCurrent && !invalidate.ParseShared(found.tables).CommitInProgress(version) && rd.filter.Absent(r.names.folded) {
+	if r.absent && found.filterIsCurrent && !invalidate.ParseShared(found.tables).CommitInProgress(version) && rd.filter.Absent(r.names.filterKey) {
 		rd.counts.filtered.Add(1)
 		r.fail(gorm.ErrRecordNotFound)
 	}
 }
 
-// open returns a key's entry if no write has invalidated it.
-func (rd *reader[V, K]) open(who caller, r *keyRead[V, K], found stored, version, sealedEntry string) (entry.Entry, error) {
+// open returns a key's entry if no write has invalidated it, and otherwise notes why it is a miss.
+func (rd *reader[V, K]) open(who caller, r *keyRead[V, K], found stored, version, sealedEntry string) (_ entry.Entry, valid bool) {
 	e, err := entry.Open(r.names.entryKey, sealedEntry, r.snapshot, found.now)
-	switch {
-	case rd.tracker == nil:
-	case err == nil && (!found.judged || rd.tracker.Judge(e.Dependencies) != depend.Current):
-		err = entry.ErrOutdated
-	case errors.Is(err, entry.ErrOutdated) && who.parent == nil:
+	if errors.Is(err, entry.ErrInvalidated) && rd.tracker != nil && who.parent == nil {
 		// An entry in format 1 depends on whole tables, by their version keys. It
 		// does not say so, which a near cache and a calling load would need.
-		if e, err = entry.Open(r.names.entryKey, sealedEntry, invalidate.ParseShared(found.tables).With(version), found.now); err == nil {
+		if older, err := entry.Open(r.names.entryKey, sealedEntry, invalidate.ParseShared(found.tables).With(version), found.now); err == nil {
 			r.near = nil
+			return older, true
 		}
 	}
-	return e, err
+	if err != nil {
+		r.miss = rd.missOf(r, found, e, err)
+		return e, false
+	}
+	if rd.tracker != nil && !found.judged {
+		return e, false
+	}
+	judgement := rd.judge(r, e, found.now)
+	if !judgement.Holds() {
+		r.miss = missJudged(judgement)
+	}
+	return e, judgement.Holds()
 }
 
 // takeEntry answers from an entry if it may be served, and notes whether it is due.
-func (rd *reader[V, K]) takeEntry(who caller, r *keyRead[V, K], e entry.Entry, found stored) error {
+func (rd *reader[V, K]) takeEntry(who caller, r *keyRead[V, K], e entry.Entry, found stored) (served bool) {
 	now := found.now
 	if !r.lifetime.Servable(e, now) {
-		return entry.ErrOutdated
+		r.miss.reason = missExpired
+		return false
 	}
 	value, err := rd.decode(e)
 	if err != nil && !e.Null {
-		return err
+		r.miss.reason = missCorrupt
+		return false
 	}
 	if log := found.shared.Rows.Since(e.Logged); log != "" && !e.Null && rd.source.namedIn(log, value) {
-		return entry.ErrOutdated
+		r.miss = miss{missInvalidated, rd.source.column.table()}
+		return false
 	}
-	r.dependencies = e.Dependencies
+	r.entry = e
 	if r.answer(value, err); r.lifetime.Due(e, r.hot, now) {
 		r.dueAt = e.RefreshAt
 	} else {
 		rd.keepNear(who, r, e)
 	}
+	if rd.cache.history.Note(r.names.entryKey, e); rd.source.kind == ofScope {
+		rd.cache.scopes.quota.Touch(r.names.entryKey)
+	}
 	if !who.warming {
 		rd.counts.countHit(e, now)
 	}
-	return nil
+	return true
 }

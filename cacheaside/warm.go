@@ -31,7 +31,7 @@ type WarmUp[K comparable] struct {
 // writes. Cancelling ctx stops it, and keeps what it has loaded.
 func (l *Lookup[V, K]) Warm(ctx context.Context, what WarmUp[K]) (found int, err error) {
 	src := &l.reader.source
-	who, err := callerOf(ctx, l.partition)
+	ctx, who, err := l.reader.cache.callerOf(ctx, l.partition)
 	if err != nil {
 		return 0, err
 	}
@@ -62,7 +62,7 @@ func (rd *reader[V, K]) keysToWarm(ctx context.Context, what WarmUp[K]) ([]K, er
 	if what.Scope == nil {
 		return what.Keys, nil
 	}
-	if !rd.source.byColumn {
+	if rd.source.kind != ofRows {
 		return nil, errors.New("a Query has no table to take keys from: give Keys, not Scope")
 	}
 	ctx, giveBack := borrow(ctx)

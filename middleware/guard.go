@@ -15,6 +15,7 @@ import (
 
 	"github.com/ginshield/ginshield/blacklist"
 	"github.com/ginshield/ginshield/internal/metrics"
+	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
@@ -63,7 +64,8 @@ func New(rdb redis.UniversalClient, opts Options) (*Guard, error) {
 	if g.bans, err = blacklist.New(rdb, opts.blacklist(g.refill)); err != nil {
 		return nil, errors.Join(err, g.limiter.Close())
 	}
-	if g.stopMetrics, err = metrics.Register(opts.MeterProvider, g.metrics()...); err != nil {
+	owner := metrics.Owner{Component: "middleware", Prefix: cmp.Or(opts.Prefix, redisconn.DefaultPrefix)}
+	if g.stopMetrics, err = metrics.Register(opts.MeterProvider, owner, g.metrics()...); err != nil {
 		return nil, errors.Join(fmt.Errorf("middleware: %w", err), g.limiter.Close(), g.bans.Close())
 	}
 	return g, nil

@@ -36,14 +36,14 @@ func (g *Guard) ruleStats() map[string]RuleStats {
 
 func (g *Guard) metrics() []metrics.Metric {
 	return []metrics.Metric{
-		{Name: "requests", Help: "Requests decided, by rule.", Read: func(report metrics.Report) {
+		{Name: "requests", Unit: "{request}", Help: "Requests decided, by rule.", Read: func(report metrics.Report) {
 			for name, s := range g.ruleStats() {
 				report(s.Allowed, "rule", name, "result", "allowed")
 				report(s.Refused, "rule", name, "result", "refused")
 				report(s.Shadowed, "rule", name, "result", "shadowed")
 			}
 		}},
-		{Name: "requests.banned", Help: "Requests refused by a ban.", Read: func(report metrics.Report) {
+		{Name: "requests.banned", Unit: "{request}", Help: "Requests refused by a ban.", Read: func(report metrics.Report) {
 			report(g.banned.Load())
 		}},
 	}

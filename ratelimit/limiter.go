@@ -63,7 +63,7 @@ func New(rdb redis.UniversalClient, opts Options) (*Limiter, error) {
 		}
 		l.shared = newSharedBuckets(conn, maxKeys, opts.Lease)
 	}
-	if l.stopMetrics, err = metrics.Register(opts.MeterProvider, l.metrics()...); err != nil {
+	if l.stopMetrics, err = metrics.Register(opts.MeterProvider, metrics.Owner{Component: "ratelimit", Prefix: cfg.Prefix}, l.metrics()...); err != nil {
 		l.disconnect()
 		return nil, fmt.Errorf("ratelimit: %w", err)
 	}

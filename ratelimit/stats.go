@@ -52,12 +52,12 @@ func (l *Limiter) Stats() Stats {
 func (l *Limiter) metrics() []metrics.Metric {
 	return []metrics.Metric{
 		metrics.Health("ratelimit", func() bool { return l.Stats().Degraded }),
-		{Name: "limiter.decisions", Help: "Token bucket decisions.", Read: func(report metrics.Report) {
+		{Name: "limiter.decisions", Unit: "{decision}", Help: "Token bucket decisions.", Read: func(report metrics.Report) {
 			s := l.Stats()
 			report(s.Allowed, "result", "allowed")
 			report(s.Refused, "result", "refused")
 		}},
-		{Name: "limiter.fallbacks", Help: "Decisions made without Redis.", Read: func(report metrics.Report) {
+		{Name: "limiter.fallbacks", Unit: "{decision}", Help: "Decisions made without Redis.", Read: func(report metrics.Report) {
 			report(l.Stats().Fallbacks)
 		}},
 	}

@@ -83,8 +83,8 @@ func TestQueriesWaitOutTheIntentOfAnOlderWriter(t *testing.T) {
 		judge := func() depend.Verdict {
 			time.Sleep(time.Second)
 			var b depend.Builder
-			b.Add(depend.On(depend.ReadingAll(), depend.Version(version)))
-			return c.Tracker.Judge(b.Set(c.Tracker.Position(), nil))
+			b.Add(depend.On("items", depend.ReadingAll(), depend.Version(version)))
+			return c.Tracker.Judge(b.Set(depend.Start{Position: c.Tracker.Position()}, nil)).Verdict
 		}
 		intent := func(verb store.Verb) error {
 			return c.Store.Apply([]store.Op{{Verb: verb, Key: c.Invalidator.StoreKey(version), Value: "OLD", TTL: time.Minute}})

@@ -81,11 +81,11 @@ func (t *rowTracker) CatchUp(head string) bool {
 
 func (t *rowTracker) Settled() depend.Position { return t.c.changes.log.Load().Settled() }
 
-func (t *rowTracker) Judge(set depend.Set) depend.Verdict {
+func (t *rowTracker) Judge(set depend.Set) depend.Judgement {
 	declared := *t.declared.Load()
 	for need, stamp := range set.Needs() {
 		if d := declared[need]; (d == nil || depend.Stamp(d.Since()) != stamp) && !stampsHold(t, set) {
-			return depend.Changed
+			return depend.Judgement{Verdict: depend.Changed}
 		}
 	}
 	return t.c.changes.log.Load().Judge(set)
@@ -138,13 +138,16 @@ func (tableTracker) CatchUp(string) bool { return true }
 
 func (tableTracker) Settled() depend.Position { return depend.Never }
 
-func (t tableTracker) Judge(set depend.Set) depend.Verdict {
+func (t tableTracker) Judge(set depend.Set) depend.Judgement {
 	needs, then := set.AllNeeds()
-	switch now, known := t.stamps(needs); {
-	case !known:
-		return depend.Unknown
-	case !slices.Equal(now, then):
-		return depend.Changed
+	now, known := t.stamps(needs)
+	if !known {
+		return depend.Judgement{Verdict: depend.Unknown}
 	}
-	return depend.Current
+	for i, need := range needs {
+		if now[i] != then[i] {
+			return depend.Judgement{Verdict: depend.Changed, Table: need.Table}
+		}
+	}
+	return depend.Judgement{}
 }

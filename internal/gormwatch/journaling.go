@@ -62,8 +62,8 @@ func (s *statement) beginForJournal(ctx context.Context, w sqlscan.Write) gorm.C
 	return conn
 }
 
-// pauseJournal keeps its reader off the pool from a hand-written BEGIN on.
-func (s *statement) pauseJournal(w sqlscan.Write) {
+// noteBegin keeps the journal's reader off the pool, and scopes off the cache, from a hand-written BEGIN until noteEnd.
+func (s *statement) noteBegin(w sqlscan.Write) {
 	if !w.Opens && !w.Ends || s.tx != nil {
 		return
 	}
@@ -71,12 +71,14 @@ func (s *statement) pauseJournal(w sqlscan.Write) {
 		return
 	}
 	if s.opens, s.ends = w.Opens, !w.Opens; s.opens {
+		s.plugin.inHandWritten.Store(true)
 		s.cache.Journal.Pause()
 	}
 }
 
-func (s *statement) resumeJournal() {
+func (s *statement) noteEnd() {
 	if s.ends || s.opens && s.db.Error != nil {
+		s.plugin.inHandWritten.Store(false)
 		s.cache.Journal.Resume()
 	}
 }

@@ -2,17 +2,16 @@ package gormwatch
 
 import (
 	"context"
-	"database/sql"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
+	"sync"
 	"sync/atomic"
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
-	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 // Load marks a context as a cache load's. Its queries go to the primary database.
@@ -23,10 +22,16 @@ type Load struct {
 	Owner    *Plugin
 	Tables   []string          // nil allows any
 	Recorder *readset.Recorder // nil unless it is a Query's
+	Secret   readset.Columns   // which no result may have
+	// Transcribe is given each SELECT. It may be nil.
+	Transcribe func(sql string, args []any)
 
 	// Uncacheable is set when the load has used an answer that a write might not invalidate.
 	Uncacheable atomic.Bool
 	err         atomic.Pointer[error]
+
+	mu       sync.Mutex     // guards outcomes
+	outcomes []func() error // of its statements
 }
 
 type loadKey struct{}
@@ -48,12 +53,22 @@ func (l *Load) Session(ctx context.Context, db *gorm.DB) *gorm.DB {
 	return tx
 }
 
-func loadOn(db *gorm.DB) *Load {
+// loadOn returns the load that a statement belongs to, if any.
+func (p *Plugin) loadOn(db *gorm.DB) *Load {
 	if l, ok := db.Plugins[loadPlugin].(*Load); ok {
 		return l
 	}
-	return LoadOf(db.Statement.Context)
+	if l := LoadOf(db.Statement.Context); l != nil {
+		return l
+	}
+	if l := Running(); l.RecordsFor(p) {
+		return l
+	}
+	return nil
 }
+
+// RecordsFor reports whether it is the load of a Query in this plugin's cache. L may be nil.
+func (l *Load) RecordsFor(p *Plugin) bool { return l != nil && l.Recorder != nil && l.Owner == p }
 
 // LoadOf returns the load that ctx belongs to, if any.
 func LoadOf(ctx context.Context) *Load {
@@ -90,73 +105,20 @@ func (l *Load) Err() error {
 	return nil
 }
 
-// around returns a query callback that shows its SQL to the load.
-func (l *Load) around(p *Plugin, next func(*gorm.DB)) func(*gorm.DB) {
-	return func(db *gorm.DB) {
-		conn := db.Statement.ConnPool
-		defer func() { db.Statement.ConnPool = conn }()
-		db.Statement.ConnPool = &loadConn{ConnPool: conn, load: l, plugin: p}
-		next(db)
-	}
+// expect takes a function that tells, once the loader has returned, how one of its statements
+// has ended. That is not known when the statement is sent, since its rows can fail too.
+func (l *Load) expect(outcome func() error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.outcomes = append(l.outcomes, outcome)
 }
 
-// loadConn stands in for the connection during one of a load's queries.
-type loadConn struct {
-	gorm.ConnPool
-	load   *Load
-	plugin *Plugin
-}
-
-func (c *loadConn) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
-	watch, err := c.before(ctx, query, args)
-	if err != nil {
-		return nil, err
-	}
-	rows, err := c.ConnPool.QueryContext(ctx, query, args...)
-	if err != nil || watch == nil {
-		return rows, err
-	}
-	return watch(ctx, rows)
-}
-
-func (c *loadConn) QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row {
-	_, _ = c.before(ctx, query, args) // a row cannot be given an error, but Err has it
-	return c.ConnPool.QueryRowContext(ctx, query, args...)
-}
-
-func (c *loadConn) before(ctx context.Context, query string, args []any) (readset.Watch, error) {
-	l, dialect := c.load, c.plugin.database.Dialect
-	if l.Recorder == nil || l.Owner != c.plugin {
-		var tables []string
-		for _, table := range sqlscan.Reads(query, dialect) {
-			tables = append(tables, table.Name)
-		}
-		return nil, l.Reads(tables...)
-	}
-	conn := c.ConnPool
-	if s, isRaw := conn.(*statement); isRaw {
-		conn = s.ConnPool
-	}
-	watch, err := l.Recorder.Select(readset.Select{
-		SQL: query, Args: args, Dialect: dialect, InTransaction: unprepared(conn) != nil || c.plugin.handWrittenBegin.Load(),
-		Describe: func(table sqlscan.Table) (*dbschema.Table, error) {
-			return c.plugin.tables.Get(table, func(*dbschema.Table) (*dbschema.Table, error) {
-				return dbschema.ReadTable(ctx, conn, dialect, table)
-			})
-		},
+// StatementFailed reports whether one has, which the loader may have ignored.
+func (l *Load) StatementFailed() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.ContainsFunc(l.outcomes, func(outcome func() error) bool {
+		err := outcome()
+		return err != nil && !errors.Is(err, gorm.ErrRecordNotFound)
 	})
-	if err != nil {
-		return nil, l.fail(err)
-	}
-	return watch, nil
-}
-
-// preferPrimary does what dbresolver.Write does, without importing it. A
-// replica's lag would be cached for a whole TTL.
-func preferPrimary(db *gorm.DB) {
-	if resolve := db.Callback().Query().Get("gorm:db_resolver"); resolve != nil {
-		db.Statement.Settings.Delete("gorm:db_resolver:read")
-		db.Statement.Settings.Store("gorm:db_resolver:write", struct{}{})
-		resolve(db)
-	}
 }

@@ -56,6 +56,7 @@ type Plugin struct {
 	// handWrittenBegin is true once the program has sent its own BEGIN. Any
 	// connection may then be in a transaction, so the plugin starts none.
 	handWrittenBegin atomic.Bool
+	inHandWritten    atomic.Bool // that transaction, on the pool, is still open
 }
 
 // Name implements gorm.Plugin.
@@ -140,18 +141,26 @@ func (p *Plugin) install(db *gorm.DB) (err error) {
 }
 
 func (p *Plugin) aroundWrite(next func(*gorm.DB)) func(*gorm.DB) {
-	return func(db *gorm.DB) { p.watch(db, next, false) }
+	return func(db *gorm.DB) {
+		if load := p.loadOn(db); load != nil {
+			load.expect(func() error { return db.Error })
+		}
+		p.watch(db, next, false)
+	}
 }
 
-// aroundRead follows loaders, and watches raw SQL, which may write.
+// aroundRead follows loaders, offers queries to their scopes, and watches raw SQL, which may write.
 // In the Row chain the rows are still open when the callback returns.
 func (p *Plugin) aroundRead(leavesRowsOpen bool) func(func(*gorm.DB)) func(*gorm.DB) {
 	return func(next func(*gorm.DB)) func(*gorm.DB) {
 		return func(db *gorm.DB) {
 			next := next
-			if load := loadOn(db); load != nil {
-				preferPrimary(db)
-				next = load.around(p, next)
+			if load := p.loadOn(db); load != nil {
+				load.expect(func() error { return db.Error })
+				db.Statement.ConnPool = primaryOf(db)
+				next = p.showing(load, next)
+			} else if scope := ScopeOn(db); scope != nil && scope.Owner == p {
+				next = p.offering(scope, next, leavesRowsOpen)
 			}
 			if tx, ok := unprepared(db.Statement.ConnPool).(*transaction); ok && leavesRowsOpen {
 				defer func() { tx.noteOpenRows(db.Statement.Dest) }()

@@ -71,7 +71,7 @@ func (p *Plugin) watch(db *gorm.DB, next func(*gorm.DB), leavesRowsOpen bool) {
 		if s.alters {
 			p.schemaChanged(s.tx)
 		}
-		s.resumeJournal()
+		s.noteEnd()
 	}()
 	next(db)
 	panicked = false
@@ -123,7 +123,7 @@ func (s *statement) before(ctx context.Context, query string, args []any) (gorm.
 		tx.alone.Store(true)
 	}
 	s.alters = w.Alters
-	s.pauseJournal(w)
+	s.noteBegin(w)
 	commits := w.Commits && dialect == sqlscan.MySQL
 	if len(w.Tables) == 0 && !w.Anything && !commits {
 		return s.ConnPool, nil

@@ -5,10 +5,16 @@ package metrics
 import (
 	"context"
 	"errors"
+	"fmt"
+	"sync"
+	"time"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 )
+
+// Seconds is the Unit of a counter of time. Its values are reported in nanoseconds.
+const Seconds = "s"
 
 // Report records one value. Labels are pairs of name and value.
 type Report func(value int64, labels ...string)
@@ -16,25 +22,44 @@ type Report func(value int64, labels ...string)
 // Metric is one instrument and the function that reads it.
 type Metric struct {
 	Name, Help string
-	Gauge      bool // false: a counter
+	Unit       string // Seconds, or what is counted, in braces
+	Gauge      bool   // false: a counter
 	Read       func(Report)
 }
 
-// Register publishes metrics until the returned function is called. A nil
-// provider publishes nothing.
-func Register(provider metric.MeterProvider, metrics ...Metric) (stop func() error, err error) {
+// Owner is the limiter, blacklist, guard or cache that some metrics describe.
+type Owner struct{ Component, Prefix string }
+
+// owners holds those that are registered in this process, so that no two share a series.
+var owners sync.Map
+
+// claim returns the owner under a prefix of its own, which is numbered if it repeats.
+func (o Owner) claim() Owner {
+	for n, own := 2, o; ; n++ {
+		if _, taken := owners.LoadOrStore(own, true); !taken {
+			return own
+		}
+		own.Prefix = fmt.Sprintf("%s#%d", o.Prefix, n)
+	}
+}
+
+// Register publishes metrics, each with the label "prefix", until the returned
+// function is called. A nil provider publishes nothing.
+func Register(provider metric.MeterProvider, owner Owner, metrics ...Metric) (stop func() error, err error) {
+	if provider == nil {
+		return func() error { return nil }, nil
+	}
+	owner = owner.claim()
 	var registered []metric.Registration
-	stop = func() (err error) {
+	stop = sync.OnceValue(func() (err error) {
 		for _, r := range registered {
 			err = errors.Join(err, r.Unregister())
 		}
+		owners.Delete(owner)
 		return err
-	}
-	if provider == nil {
-		return stop, nil
-	}
+	})
 	for _, m := range metrics {
-		r, err := m.register(provider.Meter("github.com/ginshield/ginshield"))
+		r, err := m.register(provider.Meter("github.com/ginshield/ginshield"), owner)
 		if err != nil {
 			return nil, errors.Join(err, stop())
 		}
@@ -43,23 +68,34 @@ func Register(provider metric.MeterProvider, metrics ...Metric) (stop func() err
 	return stop, nil
 }
 
-func (m Metric) register(meter metric.Meter) (r metric.Registration, err error) {
-	var instrument metric.Int64Observable
-	if m.Gauge {
-		instrument, err = meter.Int64ObservableGauge("ginshield."+m.Name, metric.WithDescription(m.Help))
-	} else {
-		instrument, err = meter.Int64ObservableCounter("ginshield."+m.Name, metric.WithDescription(m.Help))
+func (m Metric) instrument(meter metric.Meter) (metric.Observable, error) {
+	name, help, unit := "ginshield."+m.Name, metric.WithDescription(m.Help), metric.WithUnit(m.Unit)
+	switch {
+	case m.Unit == Seconds:
+		return meter.Float64ObservableCounter(name, help, unit)
+	case m.Gauge:
+		return meter.Int64ObservableGauge(name, help, unit)
 	}
+	return meter.Int64ObservableCounter(name, help, unit)
+}
+
+func (m Metric) register(meter metric.Meter, owner Owner) (metric.Registration, error) {
+	instrument, err := m.instrument(meter)
 	if err != nil {
 		return nil, err
 	}
 	return meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
 		m.Read(func(value int64, labels ...string) {
-			var attrs []attribute.KeyValue
+			attrs := []attribute.KeyValue{attribute.String("prefix", owner.Prefix)}
 			for i := 0; i+1 < len(labels); i += 2 {
 				attrs = append(attrs, attribute.String(labels[i], labels[i+1]))
 			}
-			o.ObserveInt64(instrument, value, metric.WithAttributes(attrs...))
+			switch instrument := instrument.(type) {
+			case metric.Float64Observable:
+				o.ObserveFloat64(instrument, time.Duration(value).Seconds(), metric.WithAttributes(attrs...))
+			case metric.Int64Observable:
+				o.ObserveInt64(instrument, value, metric.WithAttributes(attrs...))
+			}
 		})
 		return nil
 	}, instrument)
@@ -67,7 +103,7 @@ func (m Metric) register(meter metric.Meter) (r metric.Registration, err error) 
 
 // Health is the gauge that says whether a component is working without its server.
 func Health(component string, degraded func() bool) Metric {
-	return Metric{Name: "degraded", Help: "1 while the component works without Redis or memcached.", Gauge: true, Read: func(report Report) {
+	return Metric{Name: "degraded", Help: "1 while the component works without Redis or memcached.", Unit: "{component}", Gauge: true, Read: func(report Report) {
 		var value int64
 		if degraded() {
 			value = 1

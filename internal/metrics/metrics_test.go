@@ -2,7 +2,9 @@ package metrics
 
 import (
 	"fmt"
+	"slices"
 	"testing"
+	"time"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/sdk/metric"
@@ -24,6 +26,8 @@ func collect(t *testing.T, reader metric.Reader) (lines []string) {
 			switch values := m.Data.(type) {
 			case metricdata.Sum[int64]:
 				add("counter", m.Name, values.DataPoints)
+			case metricdata.Sum[float64]:
+				lines = append(lines, fmt.Sprint(m.Name, " ", values.DataPoints[0].Value, " ", m.Unit))
 			case metricdata.Gauge[int64]:
 				add("gauge", m.Name, values.DataPoints)
 			}
@@ -34,17 +38,57 @@ func collect(t *testing.T, reader metric.Reader) (lines []string) {
 
 func TestValuesAreReadAtEachCollectionUntilStop(t *testing.T) {
 	reader, hits := metric.NewManualReader(), int64(0)
-	stop, err := Register(metric.NewMeterProvider(metric.WithReader(reader)),
+	stop, err := Register(metric.NewMeterProvider(metric.WithReader(reader)), Owner{"cache", "app"},
 		Metric{Name: "reads", Read: func(report Report) { report(hits, "result", "hit") }},
 		Health("cache", func() bool { return true }))
 	if err != nil {
 		t.Fatal(err)
 	}
 	hits = 7
-	if got := fmt.Sprint(collect(t, reader)); got != "[counter ginshield.reads result=hit 7 gauge ginshield.degraded component=cache 1]" {
+	if got := fmt.Sprint(collect(t, reader)); got != "[counter ginshield.reads prefix=app,result=hit 7 gauge ginshield.degraded component=cache,prefix=app 1]" {
 		t.Error(got)
 	}
 	if err := stop(); err != nil || len(collect(t, reader)) > 0 {
 		t.Errorf("after stop: %v, %v", collect(t, reader), err)
+	}
+}
+
+func TestTwoOwnersNeverShareASeries(t *testing.T) {
+	reader := metric.NewManualReader()
+	provider := metric.NewMeterProvider(metric.WithReader(reader))
+	register := func(value int64) func() error {
+		stop, err := Register(provider, Owner{"cache", "app"}, Metric{Name: "reads", Read: func(report Report) { report(value) }})
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(func() { _ = stop() })
+		return stop
+	}
+	stopFirst := register(1)
+	register(2)
+	_ = stopFirst() // which frees its name
+	register(3)
+	if got := fmt.Sprint(slices.Sorted(slices.Values(collect(t, reader)))); got != "[counter ginshield.reads prefix=app 3 counter ginshield.reads prefix=app#2 2]" {
+		t.Error(got)
+	}
+}
+
+func TestTimeIsPublishedInSeconds(t *testing.T) {
+	reader := metric.NewManualReader()
+	stop, _ := Register(metric.NewMeterProvider(metric.WithReader(reader)), Owner{},
+		Metric{Name: "time", Unit: Seconds, Read: func(report Report) { report(int64(1500 * time.Millisecond)) }})
+	if got := fmt.Sprint(collect(t, reader), stop()); got != "[ginshield.time 1.5 s] <nil>" {
+		t.Error(got)
+	}
+}
+
+func TestTallyKeepsABoundedNumberOfNames(t *testing.T) {
+	var tally Tally
+	for n := range 2 * maxNames {
+		tally.Add(fmt.Sprint(n))
+		tally.Add("0")
+	}
+	if counts := tally.Counts(); len(counts) != maxNames+1 || counts["0"] != 2*maxNames+1 || counts[Others] != maxNames {
+		t.Error(counts)
 	}
 }

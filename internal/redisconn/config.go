@@ -12,6 +12,9 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
+// DefaultPrefix starts every key, unless the program has chosen another.
+const DefaultPrefix = "ginshield"
+
 // Config holds the options that every public package has.
 type Config struct {
 	Prefix string
@@ -27,7 +30,7 @@ var validPrefix = regexp.MustCompile(`^[A-Za-z0-9_.:/-]{1,48}$`)
 
 // Resolve fills in the defaults and checks the result.
 func (c Config) Resolve() (Config, error) {
-	c.Prefix = cmp.Or(c.Prefix, "ginshield")
+	c.Prefix = cmp.Or(c.Prefix, DefaultPrefix)
 	c.Budget = cmp.Or(c.Budget, 100*time.Millisecond)
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	if !validPrefix.MatchString(c.Prefix) {

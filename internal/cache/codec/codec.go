@@ -31,8 +31,9 @@ type Codec[T any] struct {
 }
 
 // For returns the codec for T, or an error naming a field that cannot be stored.
-func For[T any]() (*Codec[T], error) {
-	t := reflect.TypeFor[T]()
+func For[T any]() (*Codec[T], error) { return compile[T](reflect.TypeFor[T]()) }
+
+func compile[T any](t reflect.Type) (*Codec[T], error) {
 	c := &compiler{plans: map[planKey]*plan{}, flat: true}
 	root, err := c.compile(t, strings.TrimPrefix(t.String(), "*"), false)
 	if err != nil {
@@ -56,4 +57,24 @@ func (c *Codec[T]) Decode(data string, into *T) error {
 		return errCorrupt
 	}
 	return nil
+}
+
+// Dynamic is a codec for a type that is known only at run time. Its methods take a
+// pointer to a value of that type, and must be given no other.
+type Dynamic struct{ codec *Codec[struct{}] }
+
+// ForType is For with such a type.
+func ForType(t reflect.Type) (Dynamic, error) {
+	c, err := compile[struct{}](t)
+	return Dynamic{c}, err
+}
+
+// Append is as in Codec.
+func (d Dynamic) Append(buffer []byte, pointer reflect.Value) ([]byte, error) {
+	return d.codec.Append(buffer, (*struct{})(pointer.UnsafePointer()))
+}
+
+// Decode is as in Codec.
+func (d Dynamic) Decode(data string, pointer reflect.Value) error {
+	return d.codec.Decode(data, (*struct{})(pointer.UnsafePointer()))
 }

@@ -125,6 +125,9 @@ func (cs *Changes) Merge(other *Changes) {
 // Empty reports whether nothing was recorded.
 func (cs *Changes) Empty() bool { return len(cs.tables) == 0 }
 
+// Versions yields the version keys of the tables that have changes.
+func (cs *Changes) Versions() iter.Seq[string] { return maps.Keys(cs.tables) }
+
 // All yields each change, with the version key of its table.
 func (cs *Changes) All() iter.Seq2[string, Change] {
 	return func(yield func(string, Change) bool) {

@@ -20,7 +20,7 @@ func setOf(at Position, dependencies ...Dependency) Set {
 	for _, d := range dependencies {
 		b.Add(d)
 	}
-	return b.Set(at, nil)
+	return b.Set(Start{Position: at}, nil)
 }
 
 // Entries and the feed hold these, and are shared with every release that may run beside this one.
@@ -30,20 +30,20 @@ func TestStoredForms(t *testing.T) {
 		t.Errorf("a change reads %q", got)
 	}
 	var b Builder
-	b.Add(On(ReadingAll(), row(7)))
+	b.Add(On("items", ReadingAll(), row(7)))
 	need := Need{Role: GiveValues, Table: "items", Column: "id", Integer: true, Primary: true}
-	set := b.Set(5, map[Need]Stamp{need: 9})
-	if got := fmt.Sprintf("%x", set); got != "050000000000000012090000000000000031056974656d7302696408558272b81a881ef909087cdb8e8a2977e77b" {
+	set := b.Set(Start{5, 6}, map[Need]Stamp{need: 9})
+	if got := fmt.Sprintf("%x", set); got != "0500000000000000060000000000000012090000000000000031056974656d73026964056974656d7308558272b81a881ef909087cdb8e8a2977e77b" {
 		t.Errorf("a set reads %q", got)
 	}
-	if needs, stamps := set.AllNeeds(); set.Position() != 5 || !slices.Equal(needs, []Need{need}) || stamps[0] != 9 {
+	if needs, stamps := set.AllNeeds(); set.Position() != 5 || set.Time() != 6 || !slices.Equal(needs, []Need{need}) || stamps[0] != 9 {
 		t.Errorf("it opens as %v, %v", needs, stamps)
 	}
 }
 
 func TestChangeCountsIfItIsLaterAndSharesAnAspectInEveryScope(t *testing.T) {
 	lamps, red := Where("items", "category", "Lamps"), Where("items", "colour", "red")
-	set := setOf(10, Dependency{Reading("price"), [][]Rows{{lamps}, {red}}})
+	set := setOf(10, Dependency{"items", Reading("price"), [][]Rows{{lamps}, {red}}})
 	for name, c := range map[string]struct {
 		at     Position
 		change Change
@@ -57,7 +57,7 @@ func TestChangeCountsIfItIsLaterAndSharesAnAspectInEveryScope(t *testing.T) {
 	} {
 		log := NewLog(0, ttl)
 		log.Record(c.at, ParseChange(c.change.Words()))
-		if got := log.Judge(set); got != c.want {
+		if got := log.Judge(set).Verdict; got != c.want {
 			t.Errorf("%s: got %v", name, got)
 		}
 	}
@@ -65,10 +65,10 @@ func TestChangeCountsIfItIsLaterAndSharesAnAspectInEveryScope(t *testing.T) {
 
 func TestOpenIntentBlocksItsRowsUntilItIsClosedOrExpires(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		log, seven, eight := NewLog(0, ttl), setOf(5, On(ReadingAll(), row(7))), setOf(5, On(ReadingAll(), row(8)))
+		log, seven, eight := NewLog(0, ttl), setOf(5, On("items", ReadingAll(), row(7))), setOf(5, On("items", ReadingAll(), row(8)))
 		expect := func(when string, want Verdict) {
 			t.Helper()
-			if got := log.Judge(seven); got != want || log.Judge(eight) != Current || (log.Settled() == Never) == (want == Current) {
+			if got := log.Judge(seven).Verdict; got != want || !log.Judge(eight).Holds() || (log.Settled() == Never) == (want == Current) {
 				t.Errorf("%s: got %v, settled at %d", when, got, log.Settled())
 			}
 		}
@@ -90,7 +90,9 @@ func TestFullLogCallsTheEntriesThatItCannotJudgeChanged(t *testing.T) {
 		log.Record(Position(n), update("stock", row(n)))
 	}
 	for _, log := range []*Log{log, RestoreLog(string(log.AppendSnapshot(nil)), ttl)} {
-		judge := func(loadedAt Position, id int) Verdict { return log.Judge(setOf(loadedAt, On(ReadingAll(), row(id)))) }
+		judge := func(loadedAt Position, id int) Verdict {
+			return log.Judge(setOf(loadedAt, On("items", ReadingAll(), row(id)))).Verdict
+		}
 		if len(log.last) > Capacity || judge(1, 2) != Changed || judge(Capacity-1, Capacity) != Changed || judge(Capacity-1000, 2) != Current {
 			t.Errorf("%d subjects from position %d", len(log.last), log.floor)
 		}
@@ -130,13 +132,13 @@ func TestRangesUpToAKeyHoldEveryEarlierKeyAndFewOthers(t *testing.T) {
 }
 
 func FuzzStoredForms(f *testing.F) {
-	f.Add(string(setOf(1, On(ReadingAll(), row(7)))))
+	f.Add(string(setOf(1, On("items", ReadingAll(), row(7)))))
 	f.Fuzz(func(t *testing.T, stored string) {
 		log := RestoreLog(stored, ttl)
 		log.Record(Never, update("stock", row(7)))
 		var b Builder
 		b.Include(Set(stored))
-		if Set(stored).AllNeeds(); log.Judge(b.Set(Set(stored).Position(), nil)) != log.Judge(Set(stored)) {
+		if Set(stored).AllNeeds(); log.Judge(b.Set(Start{Position: Set(stored).Position()}, nil)) != log.Judge(Set(stored)) {
 			t.Error("a copy is judged otherwise")
 		}
 	})

@@ -181,19 +181,25 @@ func (l *Log) Settled() Position {
 }
 
 // Judge says whether the writes in the log leave an entry's answer as it was.
-func (l *Log) Judge(set Set) Verdict {
+func (l *Log) Judge(set Set) Judgement {
 	l.rLock()
 	defer l.mu.RUnlock()
-	loadedAt := set.Position()
-	switch {
-	case len(l.blocked) > 0 && set.touched(func(s subject) bool { return l.blocked[s].all > 0 }):
-		if set.touched(func(s subject) bool { return l.blocked[s].long > 0 }) {
-			return Unknown
+	if len(l.blocked) > 0 {
+		if table, open := set.touched(func(s subject) bool { return l.blocked[s].all > 0 }); open {
+			if _, long := set.touched(func(s subject) bool { return l.blocked[s].long > 0 }); long {
+				return Judgement{Unknown, table}
+			}
+			return Judgement{Committing, table}
 		}
-		return Committing
-	case loadedAt < l.floor,
-		loadedAt < l.latest && set.touched(func(s subject) bool { return l.last[s] > loadedAt }):
-		return Changed
 	}
-	return Current
+	loadedAt := set.Position()
+	if loadedAt < l.floor {
+		return Judgement{Verdict: Changed}
+	}
+	if loadedAt < l.latest {
+		if table, changed := set.touched(func(s subject) bool { return l.last[s] > loadedAt }); changed {
+			return Judgement{Changed, table}
+		}
+	}
+	return Judgement{}
 }

@@ -18,12 +18,24 @@ const Never Position = math.MaxUint64
 // whose product_id a writer did not know. Every row that matters is in all the
 // scopes, so the answer holds while any one of them is free of changes to the aspects.
 type Dependency struct {
+	Table   string // only to say why an entry has gone; "" if it is about no table
 	Aspects []Aspect
 	Scopes  [][]Rows
 }
 
-// On returns the dependency on some aspects of any of these sets of rows.
-func On(aspects []Aspect, rows ...Rows) Dependency { return Dependency{aspects, [][]Rows{rows}} }
+// On returns the dependency on some aspects of any of these sets of a table's rows.
+func On(table string, aspects []Aspect, rows ...Rows) Dependency {
+	return Dependency{table, aspects, [][]Rows{rows}}
+}
+
+// OnWhole returns the dependency on every write to a table.
+func OnWhole(table string) Dependency { return On(table, ReadingAll(), InTable(table)) }
+
+// Start is when a load began, on the feed and on the clock.
+type Start struct {
+	Position Position
+	Time     int64 // Unix milliseconds
+}
 
 // Need is something that writers must do for a query's sake.
 type Need struct {
@@ -53,9 +65,9 @@ type Stamp uint64
 
 // Set is all that one entry depends on, in its stored form, which is read in place:
 //
-//	position      8 bytes
+//	start         8 bytes for its position, and 8 for its time
 //	needs         a field; for each, its stamp, a byte of flags, and the fields table and column
-//	dependencies  to the end; for each, a field of aspects, and a field with one for each scope
+//	dependencies  to the end; for each, the fields table and aspects, and a field with one for each scope
 //
 // A field is a varint length and that many bytes. Hashes and stamps have 8 bytes.
 // The empty Set is none, as in an entry that depends on version keys alone.
@@ -73,9 +85,16 @@ func (s Set) Position() Position {
 	return Position(c.uint64())
 }
 
-func (s Set) parts() (needs, dependencies cursor) {
+// Time returns when the entry's load began, in Unix milliseconds.
+func (s Set) Time() int64 {
 	c := cursor(s)
 	c.uint64()
+	return int64(c.uint64())
+}
+
+func (s Set) parts() (needs, dependencies cursor) {
+	c := cursor(s)
+	c.take(16)
 	needs = c.field()
 	return needs, c
 }
@@ -112,18 +131,26 @@ func (s Set) Tables() (tables []string) {
 	return tables
 }
 
-// touched reports whether some dependency has, in each of its scopes, a subject that passes the test.
-func (s Set) touched(test func(subject) bool) bool {
+// Widened returns the set with a dependency on every write to its tables.
+func (s Set) Widened() Set {
+	for _, table := range s.Tables() {
+		s += Set(OnWhole(table).encode())
+	}
+	return s
+}
+
+// touched finds a dependency that has, in each of its scopes, a subject that passes the test.
+func (s Set) touched(test func(subject) bool) (table string, found bool) {
 	for _, c := s.parts(); c != ""; {
-		aspects, scopes, inAll := c.field(), c.field(), true
+		table, aspects, scopes, inAll := c.field(), c.field(), c.field(), true
 		for inAll && scopes != "" {
 			inAll = scopes.field().anySubject(aspects, test)
 		}
 		if inAll {
-			return true
+			return string(table), true
 		}
 	}
-	return false
+	return "", false
 }
 
 // cursor is the unread part of a stored form. Past its end, it gives zeros.
@@ -182,21 +209,24 @@ type Builder struct {
 	seen    map[cursor]bool
 }
 
-// Add adds a dependency.
-func (b *Builder) Add(d Dependency) {
+func (d Dependency) encode() cursor {
 	var scopes []byte
 	for _, scope := range d.Scopes {
 		scopes = appendHashes(scopes, scope)
 	}
-	b.add(cursor(appendField(appendHashes(nil, d.Aspects), scopes)))
+	return cursor(appendField(appendHashes(appendField(nil, d.Table), d.Aspects), scopes))
 }
+
+// Add adds a dependency.
+func (b *Builder) Add(d Dependency) { b.add(d.encode()) }
 
 // Include adds the dependencies of another entry.
 func (b *Builder) Include(s Set) {
 	for _, c := s.parts(); c != ""; {
 		start := c
-		c.field()
-		c.field()
+		for range 3 {
+			c.field()
+		}
 		b.add(start[:len(start)-len(c)])
 	}
 }
@@ -213,8 +243,8 @@ func (b *Builder) add(dependency cursor) {
 // Len returns the size of the dependencies in bytes.
 func (b *Builder) Len() int { return len(b.encoded) }
 
-// Set returns the Set of a load that began at a position.
-func (b *Builder) Set(at Position, needs map[Need]Stamp) Set {
+// Set returns the Set of a load, with some further dependencies that the Builder does not keep.
+func (b *Builder) Set(start Start, needs map[Need]Stamp, further ...Dependency) Set {
 	var encoded []byte
 	for need, stamp := range needs {
 		flags := byte(need.Role)
@@ -227,5 +257,10 @@ func (b *Builder) Set(at Position, needs map[Need]Stamp) Set {
 		encoded = append(binary.LittleEndian.AppendUint64(encoded, uint64(stamp)), flags)
 		encoded = appendField(appendField(encoded, need.Table), need.Column)
 	}
-	return Set(append(appendField(binary.LittleEndian.AppendUint64(nil, uint64(at)), encoded), b.encoded...))
+	set := binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(nil, uint64(start.Position)), uint64(start.Time))
+	set = append(appendField(set, encoded), b.encoded...)
+	for _, d := range further {
+		set = append(set, d.encode()...)
+	}
+	return Set(set)
 }

@@ -18,8 +18,17 @@ type Tracker interface {
 	Settled() Position
 
 	// Judge says whether an entry still counts.
-	Judge(Set) Verdict
+	Judge(Set) Judgement
 }
+
+// Judgement is a verdict, and the table whose write has led to it, if there is one.
+type Judgement struct {
+	Verdict Verdict
+	Table   string
+}
+
+// Holds reports whether the entry still counts.
+func (j Judgement) Holds() bool { return j.Verdict == Current }
 
 // Verdict is what has become of an entry.
 type Verdict int

@@ -14,7 +14,7 @@ import (
 // Entry is a value, or a null marker, which says that there is no such row.
 //
 // Stored, it is sealed and reads: a byte of flags, two 8-byte times, the 2-byte
-// length of the snapshot, the snapshot, and the encoded value. In format 2, the
+// length of the snapshot, the snapshot, and the encoded value. In format 3, the
 // dependencies and their 4-byte length follow the value.
 type Entry struct {
 	Null      bool
@@ -23,6 +23,8 @@ type Entry struct {
 	ExpiresAt int64
 	Logged    int // the length of the invalidate.RowLog before the load; set by Open
 	Value     string
+	// Snapshot is the stored form of the versions that it was loaded under; set by Open.
+	Snapshot string
 	// Dependencies is what the entry of a Query depends on, besides its versions.
 	Dependencies depend.Set
 }
@@ -34,11 +36,15 @@ const (
 	headerLen = 1 + 8 + 8 + 2
 
 	withoutDependencies sealed.Format = 1
-	withDependencies    sealed.Format = 2
+	withDependencies    sealed.Format = 3 // 2 is in no release
 )
 
-// ErrOutdated says that there is no entry to serve, though nothing is wrong.
-var ErrOutdated = errors.New("the entry is missing, invalidated or expired")
+// These say why there is no entry to serve, though nothing is wrong.
+var (
+	ErrMissing     = errors.New("there is no entry")
+	ErrExpired     = errors.New("the entry has expired")
+	ErrInvalidated = errors.New("the entry has been invalidated")
+)
 
 // Seal returns the stored form of an entry that was loaded under the snapshot.
 func (e Entry) Seal(key string, s invalidate.Snapshot) string {
@@ -78,12 +84,13 @@ func unseal(key, stored string) (body string, dependencies depend.Set, err error
 }
 
 // Open returns the entry if it has the snapshot's versions and has not expired.
-// Its error is ErrOutdated or sealed.ErrCorrupt. If the entry's Logged is less
-// than the snapshot's, the caller must check the rest of the log. If it has
-// Dependencies, the caller must have them judged.
+// Its error is sealed.ErrCorrupt or one of the three above, and with ErrInvalidated
+// it returns the entry's Snapshot. If the entry's Logged is less than the snapshot's,
+// the caller must check the rest of the log. If it has Dependencies, the caller must
+// have them judged.
 func Open(key, stored string, s invalidate.Snapshot, now int64) (Entry, error) {
 	if stored == "" {
-		return Entry{}, ErrOutdated
+		return Entry{}, ErrMissing
 	}
 	body, dependencies, err := unseal(key, stored)
 	if err != nil || len(body) < headerLen {
@@ -100,12 +107,16 @@ func Open(key, stored string, s invalidate.Snapshot, now int64) (Entry, error) {
 		RefreshAt: int64(binary.LittleEndian.Uint64(header[1:])),
 		ExpiresAt: int64(binary.LittleEndian.Uint64(header[9:])),
 		Value:     body[valueAt:],
+		Snapshot:  body[headerLen:valueAt],
 
 		Dependencies: dependencies,
 	}
+	if now >= e.ExpiresAt {
+		return Entry{}, ErrExpired
+	}
 	var current bool
-	if e.Logged, current = s.Matches(body[headerLen:valueAt]); !current || now >= e.ExpiresAt {
-		return Entry{}, ErrOutdated
+	if e.Logged, current = s.Matches(e.Snapshot); !current {
+		return Entry{Snapshot: e.Snapshot}, ErrInvalidated
 	}
 	return e, nil
 }

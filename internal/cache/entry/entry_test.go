@@ -22,10 +22,10 @@ func TestStoredFormatOne(t *testing.T) {
 	}
 }
 
-func TestStoredFormatTwo(t *testing.T) {
-	e := Entry{RefreshAt: 5, ExpiresAt: 9, Value: "value", Dependencies: "rows"}
+func TestStoredFormatThree(t *testing.T) {
+	e := Entry{RefreshAt: 5, ExpiresAt: 9, Value: "value", Snapshot: "sharedkey", Dependencies: "rows"}
 	stored := e.Seal("k", snapshot)
-	if got, err := sealed.Format(2).Open("k", stored); err != nil || got[headerLen:] != "sharedkeyvaluerows\x04\x00\x00\x00" {
+	if got, err := sealed.Format(3).Open("k", stored); err != nil || got[headerLen:] != "sharedkeyvaluerows\x04\x00\x00\x00" {
 		t.Errorf("%q, %v", got, err)
 	}
 	if got, err := Open("k", stored, snapshot, 1); err != nil || got != e {
@@ -34,7 +34,7 @@ func TestStoredFormatTwo(t *testing.T) {
 }
 
 func TestEntryCountsOnlyUnderItsVersionsAndUntilItExpires(t *testing.T) {
-	e := Entry{RefreshAt: 5, ExpiresAt: 9, Value: "value"}
+	e := Entry{RefreshAt: 5, ExpiresAt: 9, Value: "value", Snapshot: "sharedkey"}
 	stored := e.Seal("k", snapshot)
 	for name, c := range map[string]struct {
 		key, stored string
@@ -43,15 +43,15 @@ func TestEntryCountsOnlyUnderItsVersionsAndUntilItExpires(t *testing.T) {
 		want        error
 	}{
 		"unchanged":              {"k", stored, snapshot, 8, nil},
-		"expired":                {"k", stored, snapshot, 9, ErrOutdated},
-		"missing":                {"k", "", snapshot, 1, ErrOutdated},
-		"a new key version":      {"k", stored, invalidate.Snapshot{Shared: "shared", Key: "new"}, 1, ErrOutdated},
-		"a new shared version":   {"k", stored, invalidate.Snapshot{Shared: "SHARED", Key: "key"}, 1, ErrOutdated},
-		"no snapshot":            {"k", stored, invalidate.Snapshot{}, 1, ErrOutdated},
+		"expired":                {"k", stored, snapshot, 9, ErrExpired},
+		"missing":                {"k", "", snapshot, 1, ErrMissing},
+		"a new key version":      {"k", stored, invalidate.Snapshot{Shared: "shared", Key: "new"}, 1, ErrInvalidated},
+		"a new shared version":   {"k", stored, invalidate.Snapshot{Shared: "SHARED", Key: "key"}, 1, ErrInvalidated},
+		"no snapshot":            {"k", stored, invalidate.Snapshot{}, 1, ErrInvalidated},
 		"under another key":      {"other", stored, snapshot, 1, sealed.ErrCorrupt},
 		"cut short":              {"k", stored[:len(stored)-1], snapshot, 1, sealed.ErrCorrupt},
 		"the row log has grown":  {"k", stored, invalidate.Snapshot{Shared: "shared", Key: "key", Logged: 7}, 1, nil},
-		"a log taken as version": {"k", e.Seal("k", invalidate.Snapshot{Shared: "shared;1:id:7", Key: "key"}), snapshot, 1, ErrOutdated},
+		"a log taken as version": {"k", e.Seal("k", invalidate.Snapshot{Shared: "shared;1:id:7", Key: "key"}), snapshot, 1, ErrInvalidated},
 	} {
 		if got, err := Open(c.key, c.stored, c.snapshot, c.now); !errors.Is(err, c.want) || err == nil && got != e {
 			t.Errorf("%s: got %+v, %v", name, got, err)

@@ -21,6 +21,8 @@ type Lifetime struct {
 	KeepsOnError bool
 	// Endless entries have no HardTTL.
 	Endless bool
+	// MaxStale is the age up to which an entry counts whatever has been written since its load.
+	MaxStale time.Duration
 }
 
 // SetTimes gives a new entry its times.
@@ -52,4 +54,13 @@ func (l *Lifetime) Due(e Entry, hot bool, now int64) bool {
 		now += int64(float64(l.TTL.Milliseconds()) * (1 - l.Jitter) / 5)
 	}
 	return now >= e.RefreshAt
+}
+
+// Young reports whether an entry is within MaxStale. One from a clock that is ahead is not.
+func (l *Lifetime) Young(e Entry, now int64) bool {
+	if l.MaxStale == 0 {
+		return false
+	}
+	age := now - e.Dependencies.Time()
+	return 0 <= age && age < l.MaxStale.Milliseconds()
 }

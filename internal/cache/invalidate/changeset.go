@@ -3,6 +3,7 @@ package invalidate
 import (
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
@@ -206,6 +207,17 @@ func (s *ChangeSet) Merge(other *ChangeSet) {
 
 // Empty reports whether nothing is to be invalidated.
 func (s *ChangeSet) Empty() bool { return len(s.scopes) == 0 && s.rows.Empty() }
+
+// tables names those that the set invalidates something of, as they are named in a scope.
+func (s *ChangeSet) tables() map[string]bool {
+	tables := map[string]bool{}
+	for _, version := range slices.AppendSeq(s.Versions(0), s.rows.Versions()) {
+		if table, _, _ := strings.Cut(strings.TrimPrefix(version, ScopeVersion("")), ":"); !strings.HasPrefix(table, LookupScope("")) {
+			tables[table] = true
+		}
+	}
+	return tables
+}
 
 // Versions names the version keys to delete. A scope with more keys than most is named whole.
 func (s *ChangeSet) Versions(most int) (names []string) {

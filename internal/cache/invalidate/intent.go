@@ -193,8 +193,12 @@ func (in *Intent) report(inPlace bool) error {
 	}
 	if err != nil {
 		in.inv.abandon(&Intent{inv: in.inv, name: in.name, versions: in.versions})
+		return err
 	}
-	return err
+	for table := range in.set.tables() {
+		in.inv.byTable.Add(table)
+	}
+	return nil
 }
 
 // remove deletes the intent from the store, and erases its record. The record must

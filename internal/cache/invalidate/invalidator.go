@@ -8,6 +8,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/store"
+	"github.com/ginshield/ginshield/internal/metrics"
 )
 
 // Member is this instance's place in the fleet; see cluster.Heartbeat.
@@ -43,6 +44,7 @@ type Invalidator struct {
 	cfg       Config
 	pending   pending
 	untracked atomic.Int64 // open intents whose commit will not be observed
+	byTable   metrics.Tally
 
 	mu   sync.Mutex // guards open
 	open map[*Intent]bool
@@ -99,6 +101,9 @@ func (inv *Invalidator) InvalidateTables(c *cluster.Catalog) error {
 	}
 	return inv.Forward(&set)
 }
+
+// Reported counts, by table, the change sets that this instance has reported.
+func (inv *Invalidator) Reported() map[string]int64 { return inv.byTable.Counts() }
 
 // CommitsInProgress reports whether any write intent of this instance is unfinished.
 func (inv *Invalidator) CommitsInProgress() bool { return len(inv.openIntents()) > 0 }

@@ -39,6 +39,9 @@ import (
 // Epoch names the version key that every entry depends on.
 const Epoch = "epoch"
 
+// LookupScope names the scope of a lookup whose keys no writer knows, such as a query.
+func LookupScope(name string) string { return "=" + name }
+
 // ScopeVersion names the version key of a whole table or column; see cluster.Scope.
 func ScopeVersion(scope string) string { return "g:" + scope }
 
@@ -76,6 +79,19 @@ func (s Snapshot) Matches(stored string) (logged int, ok bool) {
 	}
 	length, err := strconv.ParseUint(rest, 10, 16)
 	return int(length), err == nil
+}
+
+// FirstChanged returns the place of the first of some version keys' values that a stored
+// snapshot does not have there, or their number if it has them all.
+func FirstChanged(stored string, values []string) int {
+	for i, value := range values {
+		version, _ := cutRowLog(value)
+		var same bool
+		if stored, same = strings.CutPrefix(stored, version); !same || version == "" {
+			return i
+		}
+	}
+	return len(values)
 }
 
 // Shared is the state of the version keys that all of a lookup's entries depend on.

@@ -6,9 +6,9 @@
 //   - An instance runs a bounded number of loads at once: slots.go.
 //   - Of all instances, one loads a key while the others wait: lock.go.
 //
-// This file runs them in order, and fill.go stores the result. All four only
-// save work. What keeps a stale row out of the cache is the version snapshot;
-// see package invalidate.
+// This file runs them in order, fill.go stores the result, and quota.go bounds what
+// is stored. All four only save work. What keeps a stale row out of the cache is the
+// version snapshot; see package invalidate.
 package load
 
 import (
@@ -35,6 +35,19 @@ var (
 	// ErrClosed says that the cache has been closed.
 	ErrClosed = errors.New("cacheaside: the cache is closed")
 )
+
+// ErrDeclined is wrapped by the error of a source that leaves a key to its callers. That is no failure.
+var ErrDeclined = errors.New("the query cannot be cached")
+
+// Error is a load's failure.
+type Error struct {
+	Lookup string
+	Cause  error
+}
+
+func (e *Error) Error() string { return fmt.Sprintf("cacheaside: load %s: %v", e.Lookup, e.Cause) }
+
+func (e *Error) Unwrap() error { return e.Cause }
 
 // Env is what the loaders of one cache share.
 type Env struct {
@@ -63,6 +76,8 @@ type Source[K comparable] struct {
 	// Tracker judges entries that have dependencies. It is nil if none has.
 	Tracker depend.Tracker
 	Counts  *Counts
+	// Quota bounds what is stored. It may be nil.
+	Quota *Quota
 }
 
 // Result is what the database says of one key.
@@ -76,7 +91,10 @@ type Result struct {
 }
 
 // Counts is a lookup's figures.
-type Counts struct{ Loads, Errors, Panics, Shed, Oversized atomic.Int64 }
+type Counts struct {
+	Loads, Errors, Panics, Shed, Oversized atomic.Int64
+	Nanoseconds                            atomic.Int64 // spent in loads
+}
 
 // Caller is whom a load is for.
 type Caller struct {
@@ -209,6 +227,11 @@ func (l *Loader[K]) attempt(caller Caller, flights []*Flight[K], releaseSlot fun
 	fills := l.filler.fills(mine)
 	stopRenewal()
 	locks.release(mine, fills)
+	for _, f := range mine {
+		if f.Stored && l.source.Quota != nil {
+			l.source.Quota.add(f.request.EntryKey, f.request.VersionKey, f.snapshot, f.Entry)
+		}
+	}
 	l.flights.complete(mine...)
 	return elsewhere
 }
@@ -228,10 +251,10 @@ func (l *Loader[K]) catchUp() (since depend.Position, caching bool) {
 func (l *Loader[K]) usable(f *Flight[K], stored string) (entry.Entry, bool) {
 	now := time.Now().UnixMilli()
 	e, err := entry.Open(f.request.EntryKey, stored, f.snapshot, now)
-	if err == nil && l.source.Tracker != nil {
+	if err == nil && l.source.Tracker != nil && !f.request.Lifetime.Young(e, now) {
 		// One that has changed since is still right for callers who came before its load.
 		// Without that, they might never get a query that is invalidated all the time.
-		f.verdict = l.source.Tracker.Judge(e.Dependencies)
+		f.verdict = l.source.Tracker.Judge(e.Dependencies).Verdict
 		if f.verdict != depend.Current && e.Dependencies.Position() < f.since {
 			return e, false
 		}
@@ -239,10 +262,26 @@ func (l *Loader[K]) usable(f *Flight[K], stored string) (entry.Entry, bool) {
 	return e, err == nil && e.Logged >= f.snapshot.Logged && f.request.Lifetime.Servable(e, now) && (e.Null || l.source.Decodes(e.Value))
 }
 
+// Aside loads one key within the bound on loads, and neither shares nor stores the result.
+func (l *Loader[K]) Aside(caller Caller, key K) Result {
+	release, err := l.takeSlot(caller)
+	if err != nil {
+		return Result{Err: err}
+	}
+	defer release()
+	ctx, cancel := l.contextFor(caller)
+	defer cancel()
+	return l.queryOrRecover(ctx, []K{key})[0]
+}
+
+func (l *Loader[K]) contextFor(caller Caller) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(caller.Context(l.env.Tasks.Context()), l.env.LoadTimeout)
+}
+
 // query asks the database, and sets each flight's entry or error. It calls
 // timedOut if the query outlasts its context.
 func (l *Loader[K]) query(caller Caller, flights []*Flight[K], timedOut func()) {
-	ctx, cancel := context.WithTimeout(caller.Context(l.env.Tasks.Context()), l.env.LoadTimeout)
+	ctx, cancel := l.contextFor(caller)
 	defer cancel()
 	defer context.AfterFunc(ctx, timedOut)()
 
@@ -251,15 +290,17 @@ func (l *Loader[K]) query(caller Caller, flights []*Flight[K], timedOut func()) 
 		keys[i] = f.request.Key
 	}
 	l.source.Counts.Loads.Add(1)
+	began := time.Now()
 	results := l.queryOrRecover(ctx, keys)
-	if slices.ContainsFunc(results, func(r Result) bool { return r.Err != nil }) {
+	l.source.Counts.Nanoseconds.Add(int64(time.Since(began)))
+	if slices.ContainsFunc(results, func(r Result) bool { return r.Err != nil && !errors.Is(r.Err, ErrDeclined) }) {
 		l.source.Counts.Errors.Add(1)
 	}
 	now := time.Now().UnixMilli()
 	for i, f := range flights {
 		result := results[i]
 		if result.Err != nil {
-			f.Err = fmt.Errorf("cacheaside: load %s: %w", l.source.Name, result.Err)
+			f.Err = &Error{l.source.Name, result.Err}
 			continue
 		}
 		f.Uncacheable = result.Uncacheable

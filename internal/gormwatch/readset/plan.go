@@ -10,6 +10,7 @@ import (
 // plan is what the text of one SELECT says of the tables that it reads.
 type plan struct {
 	sources []*source
+	limited bool // some block has a limit or an offset
 }
 
 // newPlan analyses a query's blocks. Schemas has each of their tables.
@@ -20,13 +21,14 @@ func newPlan(blocks []*sqlscan.Block, schemas map[sqlscan.Table]*dbschema.Table)
 			if s.Name != "" { // a subquery is a block of its own
 				p.sources = append(p.sources, &source{
 					Source: s, block: b, schema: schemas[s.Table],
-					read: map[string]bool{}, deciding: map[string]bool{}, scopes: map[string][]string{},
+					read: map[string]bool{}, deciding: map[string]bool{}, scopes: map[string][]string{}, origins: map[string]column{},
 				})
 			}
 		}
 	}
 	for _, b := range blocks {
 		p.noteColumns(b)
+		p.limited = p.limited || b.Limit > 0 || b.Offset
 	}
 	for p.addScopes(blocks) {
 		continue
@@ -153,15 +155,17 @@ func (p *plan) addScope(b *sqlscan.Block, e sqlscan.Equality, only *sqlscan.Sour
 		return false
 	}
 	var values []string
+	origin := c
 	if e.Values != nil {
 		values, ok = textsOf(c, e.Values)
 	} else if other, isColumn := p.certain(b, e.Other); isColumn && other.class() == c.class() {
 		values, ok = other.source.scopes[other.name]
+		origin = other.source.origins[other.name]
 	} else {
 		ok = false
 	}
 	if ok {
-		c.source.scopes[c.name] = values
+		c.source.scopes[c.name], c.source.origins[c.name] = values, origin
 	}
 	return ok
 }

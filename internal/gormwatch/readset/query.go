@@ -1,6 +1,7 @@
 package readset
 
 import (
+	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -13,12 +14,29 @@ const maxRemembered = 256
 
 const notRead = "it is declared, and the loader has not been seen to read it"
 
+// ErrNotOrdinary is for a table whose rows, as a query sees them, can change without a write to it.
+var ErrNotOrdinary = errors.New("it reads something other than an ordinary table")
+
+// Columns is names in lower case, each "table.column", or "column" for that of any table.
+type Columns []string
+
+// Has reports whether a table's column is among them.
+func (cs Columns) Has(table, column string) bool {
+	return slices.Contains(cs, column) || slices.Contains(cs, table+"."+column)
+}
+
 // Query is what is known of one lookup's loader from load to load. It is safe for concurrent use.
 type Query struct {
 	// Declared is the value's own table and those in Policy.DependsOn.
 	Declared []string
 	// HasDependsOn is true if the program has said what its views and functions read.
 	HasDependsOn bool
+	// Ignored is the columns whose updates do not count.
+	Ignored Columns
+	// KeyColumns is those that hold the keys of a batch; see batch.go.
+	KeyColumns Columns
+	// OrdinaryTablesOnly makes a load fail with ErrNotOrdinary before it reads a view or the like.
+	OrdinaryTablesOnly bool
 
 	mu       sync.Mutex // guards the fields below
 	analysed map[string]bool

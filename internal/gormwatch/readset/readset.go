@@ -19,6 +19,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
@@ -34,14 +35,16 @@ const NoTable = "*"
 type Recorder struct {
 	query   *Query
 	tracker depend.Tracker
-	began   depend.Position
+	began   depend.Start
 	early   map[depend.Need]depend.Stamp // those that were met before the load began
 
 	mu           sync.Mutex // guards the fields below
 	stamps       map[depend.Need]depend.Stamp
 	needs        map[depend.Need]bool // those of them that the entry relies on
 	plans        []*plan
+	batch        batch
 	versions     []depend.Rows
+	perKey       []func(key string) []depend.Dependency
 	dependencies depend.Builder // less those of the plans, until End
 	// hasSnapshot is true if the loader has read in a transaction. Such a read may be as
 	// of any moment since the load began, so it can rely only on the early needs.
@@ -50,9 +53,12 @@ type Recorder struct {
 	unnamed     error // the load fails with it if it depends on no table
 }
 
-// Begin returns the Recorder of a load that is about to run.
-func (q *Query) Begin(tracker depend.Tracker) *Recorder {
-	r := &Recorder{query: q, tracker: tracker, began: tracker.Position(), stamps: map[depend.Need]depend.Stamp{}, needs: map[depend.Need]bool{}}
+// Begin returns the Recorder of a load that is about to run. Keys is their exact texts, if the Query has KeyColumns.
+func (q *Query) Begin(tracker depend.Tracker, keys []string) *Recorder {
+	r := &Recorder{
+		query: q, tracker: tracker, began: depend.Start{Time: time.Now().UnixMilli(), Position: tracker.Position()},
+		batch: newBatch(keys, q.KeyColumns), stamps: map[depend.Need]depend.Stamp{}, needs: map[depend.Need]bool{},
+	}
 	r.stamp(append(q.usualNeeds(), reporting(q.Declared)...)) // the loader may read declared tables out of sight
 	r.early = maps.Clone(r.stamps)
 	return r
@@ -92,7 +98,7 @@ func (r *Recorder) rely(needs ...depend.Need) {
 func (r *Recorder) whole(tables []string, reason string) {
 	r.rely(reporting(tables)...)
 	for _, table := range tables {
-		r.dependencies.Add(depend.On(depend.ReadingAll(), depend.InTable(table)))
+		r.dependencies.Add(depend.OnWhole(table))
 		r.query.noteWhole(table, reason)
 	}
 }
@@ -110,10 +116,10 @@ func (r *Recorder) Rows(column depend.Need, aspects []depend.Aspect, values []st
 	defer r.mu.Unlock()
 	r.rely(column)
 	r.query.noteAnalysed(column.Table)
-	r.dependencies.Add(depend.On(aspects, depend.AmongOrUnknown(column.Table, column.Column, values)...))
+	r.dependencies.Add(depend.On(column.Table, aspects, depend.AmongOrUnknown(column.Table, column.Column, values)...))
 }
 
-// Entry records that the load has used another Query's entry, which is also invalidated with these version keys.
+// Entry records that the load has used another lookup's entry, which is also invalidated with these version keys.
 func (r *Recorder) Entry(set depend.Set, versions ...string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -132,29 +138,39 @@ func (r *Recorder) Entry(set depend.Set, versions ...string) {
 	}
 }
 
-// End returns all that the load depends on. The Set is empty if its result may not be cached.
-func (r *Recorder) End() (depend.Set, error) {
+// End returns a function that gives all that a key's answer depends on. It is nil if the load may not be cached.
+func (r *Recorder) End() (setOf func(key string) depend.Set, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.whole(slices.DeleteFunc(r.query.neverAnalysed(), func(table string) bool {
-		return r.needs[depend.Need{Role: depend.ReportWrites, Table: table}] // whole already, for a better reason
-	}), notRead)
+	if len(r.needs) > 0 || r.query.HasDependsOn { // a loader that works out of sight may read more than its value's table
+		r.whole(slices.DeleteFunc(r.query.neverAnalysed(), func(table string) bool {
+			return r.needs[depend.Need{Role: depend.ReportWrites, Table: table}] // whole already, for a better reason
+		}), notRead)
+	}
 	if len(r.needs) == 0 && !r.unreliable {
 		r.query.noteWhole(NoTable, "a load read no table through its *gorm.DB, and so was not cached")
-		return "", r.unnamed
+		return nil, r.unnamed
 	}
 	r.addPlans()
 	stamps := map[depend.Need]depend.Stamp{}
 	for need := range r.needs {
 		if stamps[need] = r.stamps[need]; stamps[need] == 0 || r.unreliable || r.hasSnapshot && r.early[need] == 0 {
-			return "", nil
+			return nil, nil
 		}
 	}
 	for _, table := range r.tables() {
-		r.versions = append(r.versions, depend.Version(invalidate.TableVersion(table)))
+		r.dependencies.Add(depend.On(table, depend.ReadingAll(), depend.Version(invalidate.TableVersion(table))))
 	}
-	r.dependencies.Add(depend.On(depend.ReadingAll(), r.versions...))
-	return r.dependencies.Set(r.began, stamps), nil
+	if len(r.versions) > 0 {
+		r.dependencies.Add(depend.On("", depend.ReadingAll(), r.versions...))
+	}
+	return func(key string) depend.Set {
+		var own []depend.Dependency
+		for _, of := range r.perKey {
+			own = append(own, of(key)...)
+		}
+		return r.dependencies.Set(r.began, stamps, own...)
+	}, nil
 }
 
 func (r *Recorder) tables() (tables []string) {
@@ -171,16 +187,18 @@ func (r *Recorder) addPlans() {
 	var hints []depend.Need
 	for _, p := range r.plans {
 		for _, source := range p.sources {
-			dependencies, its := source.dependencies()
-			for _, d := range dependencies {
+			if hints = append(hints, source.hints()...); source.splitBy != "" {
+				r.perKey = append(r.perKey, r.batch.dependencies(source))
+				continue
+			}
+			for _, d := range source.dependencies() {
 				r.dependencies.Add(d)
 			}
-			hints = append(hints, its...)
 		}
 	}
 	r.tracker.Require(hints)
 	if r.dependencies.Len() > maxBytes {
-		r.dependencies = depend.Builder{}
+		r.dependencies, r.perKey = depend.Builder{}, nil
 		r.whole(r.tables(), "the load reads too many rows to depend on them one by one")
 	}
 }

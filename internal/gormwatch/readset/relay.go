@@ -2,10 +2,8 @@ package readset
 
 import (
 	"cmp"
-	"context"
 	"database/sql"
 	"database/sql/driver"
-	"errors"
 	"io"
 	"reflect"
 	"sync"
@@ -16,7 +14,7 @@ import (
 // relay passes rows on to the loader unchanged, and shows some columns their values on the way.
 //
 // The loader's result may not keep its rows' keys, and *sql.Rows has no place for a
-// listener. Only a driver can make one. So relay is a driver, for a single query.
+// listener. So relay stands between two of them, as the driver's rows of the second.
 type relay struct {
 	from    *sql.Rows
 	names   []string
@@ -26,12 +24,12 @@ type relay struct {
 	into    []any // pointers to row
 }
 
+// Relay returns rows as a driver has them, so that they can be made into a *sql.Row.
+func Relay(from *sql.Rows) driver.Rows { return watch(from, nil) }
+
 // watch returns rows that stand in for from.
-func watch(ctx context.Context, from *sql.Rows, columns []*resultColumn) (*sql.Rows, error) {
-	names, err := from.Columns()
-	if err != nil {
-		return from, nil //nolint:nilerr // the loader meets the same error
-	}
+func watch(from *sql.Rows, columns []*resultColumn) driver.Rows {
+	names, _ := from.Columns() // Next meets the same error
 	r := &relay{from: from, names: names, types: sync.OnceValues(from.ColumnTypes), watched: map[*resultColumn]int{}, row: make([]any, len(names))}
 	for i := range r.row {
 		r.into = append(r.into, &r.row[i])
@@ -41,13 +39,7 @@ func watch(ctx context.Context, from *sql.Rows, columns []*resultColumn) (*sql.R
 			r.watched[c] = at
 		}
 	}
-	db := sql.OpenDB(relayConn{r})
-	defer db.Close() // rows that are open stay so
-	rows, err := db.QueryContext(ctx, "")
-	if err != nil {
-		return nil, errors.Join(err, from.Close())
-	}
-	return rows, nil
+	return r
 }
 
 func (r *relay) Columns() []string { return r.names }
@@ -88,20 +80,3 @@ func (r *relay) ColumnTypeNullable(i int) (nullable, ok bool) { return r.typeOf(
 func (r *relay) ColumnTypePrecisionScale(i int) (precision, scale int64, ok bool) {
 	return r.typeOf(i).DecimalSize()
 }
-
-// relayConn is the connector and the connection that database/sql wants on the way to rows.
-type relayConn struct{ rows *relay }
-
-func (c relayConn) Connect(context.Context) (driver.Conn, error) { return c, nil }
-
-func (c relayConn) QueryContext(context.Context, string, []driver.NamedValue) (driver.Rows, error) {
-	return c.rows, nil
-}
-
-func (relayConn) Driver() driver.Driver { return nil }
-
-func (relayConn) Prepare(string) (driver.Stmt, error) { return nil, errors.ErrUnsupported }
-
-func (relayConn) Begin() (driver.Tx, error) { return nil, errors.ErrUnsupported }
-
-func (relayConn) Close() error { return nil }

@@ -1,8 +1,8 @@
 package readset
 
 import (
-	"context"
 	"database/sql"
+	"database/sql/driver"
 	"fmt"
 	"slices"
 
@@ -21,7 +21,7 @@ type Select struct {
 }
 
 // Watch is to be given a Select's rows, and returns those for the loader to read.
-type Watch func(context.Context, *sql.Rows) (*sql.Rows, error)
+type Watch func(*sql.Rows) driver.Rows
 
 // Select records a query. Watch is nil if its rows do not matter. The error is for one that cannot be cached at all.
 func (r *Recorder) Select(s Select) (Watch, error) {
@@ -38,15 +38,17 @@ func (r *Recorder) Select(s Select) (Watch, error) {
 		return nil, err
 	}
 	p := newPlan(blocks, schemas)
+	r.batch.split(p)
 	var needs []depend.Need
 	for _, source := range p.sources {
+		source.ignore(r.query.Ignored)
 		needs = append(append(needs, source.needs()...), depend.Need{Role: depend.ReportWrites, Table: source.Name})
 		r.query.noteAnalysed(source.Name)
 	}
 	r.rely(needs...)
 	r.plans = append(r.plans, p)
 	if keys := p.keys(); len(keys) > 0 {
-		return func(ctx context.Context, rows *sql.Rows) (*sql.Rows, error) { return watch(ctx, rows, keys) }, nil
+		return func(rows *sql.Rows) driver.Rows { return watch(rows, keys) }, nil
 	}
 	return nil, nil
 }
@@ -79,6 +81,9 @@ func (r *Recorder) recordOpaque(schemas map[sqlscan.Table]*dbschema.Table, uncle
 	for table, schema := range schemas {
 		if tables = append(tables, table.Name); schema.Opaque != "" {
 			reason, readsOthers = max(reason, fmt.Sprintf("a SELECT reads %s, and %s", table.Name, schema.Opaque)), readsOthers || !schema.SelfContained
+		}
+		if !schema.SelfContained && r.query.OrdinaryTablesOnly {
+			return true, ErrNotOrdinary
 		}
 		if schema.View && !r.query.HasDependsOn && !slices.Contains(r.query.Declared, table.Name) {
 			return true, fmt.Errorf("the loader reads %q, and %s: list the tables behind it in Policy.DependsOn", table.Name, schema.Opaque)

@@ -24,6 +24,8 @@ type source struct {
 	read     map[string]bool     // the columns that the query uses in any way
 	deciding map[string]bool     // those that decide which rows it returns, and in what order
 	scopes   map[string][]string // for some columns, the values that the rows which matter have
+	// origins gives, for each of those, the column whose condition has named the values.
+	origins map[string]column
 	// usedBy is the other sources whose ON clauses use it, and nil for any other clause but the select list.
 	usedBy []*source
 
@@ -35,6 +37,8 @@ type source struct {
 	// paged is true if the query is a later page of a list that is sorted by this source's
 	// integer key. A list may have many of those, which an insert at its end leaves alone.
 	paged bool
+	// splitBy is the column that holds the keys of a batch, if one does; see batch.go.
+	splitBy string
 }
 
 // column is one of a source's.
@@ -57,6 +61,24 @@ func (s *source) use(name string, decides bool) {
 	}
 	if s.read[name] = true; decides {
 		s.deciding[name] = true
+	}
+}
+
+// ignore forgets that the query reads some columns.
+func (s *source) ignore(ignored Columns) {
+	for name := range s.schema.Columns {
+		if !ignored.Has(s.Name, name) {
+			continue
+		}
+		for _, columns := range []map[string]bool{s.read, s.deciding} {
+			for other := range s.schema.Columns {
+				if columns[allColumns] {
+					columns[other] = true
+				}
+			}
+			delete(columns, allColumns)
+			delete(columns, name)
+		}
 	}
 }
 
@@ -99,30 +121,37 @@ func (s *source) needs() (needs []depend.Need) {
 	return needs
 }
 
-// dependencies returns, once the rows have been read, how the source can change the
-// answer, and the hints that spare those dependencies from updates of other rows.
-func (s *source) dependencies() (dependencies []depend.Dependency, hints []depend.Need) {
+// dependencies returns, once the rows have been read, how the source can change the answer.
+func (s *source) dependencies() (dependencies []depend.Dependency) {
 	keys, known := s.key.values()
 	table, primary := s.Name, s.schema.Primary
 	if known && s.attached {
-		return []depend.Dependency{depend.On(s.aspects(s.read), depend.AmongOrUnknown(table, primary, keys)...)}, nil
+		return []depend.Dependency{depend.On(table, s.aspects(s.read), depend.AmongOrUnknown(table, primary, keys)...)}
 	}
+	if known && len(keys) > 0 {
+		dependencies = append(dependencies, depend.On(table, s.aspects(s.read), append(depend.Among(table, primary, keys), depend.OldUnknown(table, primary))...))
+	}
+	return append(dependencies, depend.Dependency{Table: table, Aspects: s.aspects(s.decidedBy(known)), Scopes: s.rowsThatMatter(known)})
+}
 
-	deciding := s.read
-	if known {
-		deciding = s.deciding
-		if len(keys) > 0 {
-			dependencies = append(dependencies, depend.On(s.aspects(s.read), append(depend.Among(table, primary, keys), depend.OldUnknown(table, primary))...))
-		}
+// decidedBy returns the columns whose updates matter in any row of the scope.
+func (s *source) decidedBy(keysKnown bool) map[string]bool {
+	if keysKnown {
+		return s.deciding
 	}
+	return s.read
+}
 
-	which := depend.Dependency{Aspects: s.aspects(deciding), Scopes: s.rowsThatMatter(known)}
-	if len(s.scopes) > 0 && !s.scopedByKey() {
-		for name := range deciding {
-			hints = append(hints, depend.Need{Role: depend.Decides, Table: table, Column: name})
-		}
+// hints returns those that spare the source's dependencies from updates of other rows.
+func (s *source) hints() (hints []depend.Need) {
+	_, known := s.key.values()
+	if known && s.attached || len(s.scopes) == 0 || s.scopedByKey() {
+		return nil
 	}
-	return append(dependencies, which), hints
+	for name := range s.decidedBy(known) {
+		hints = append(hints, depend.Need{Role: depend.Decides, Table: s.Name, Column: name})
+	}
+	return hints
 }
 
 // rowsThatMatter returns the scopes that hold every row which can decide what is returned.

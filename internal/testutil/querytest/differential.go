@@ -30,33 +30,45 @@ func Differential(t *testing.T, database cachetest.Database, d Deployment, round
 }
 
 func differential(t *testing.T, s *Store, g generator) {
-	const queries, writes = 60, 100
-	loaders, texts, keys := make([]Loader, queries), make([]string, queries), make([]int, queries)
-	for i := range loaders {
-		loaders[i], texts[i] = g.query()
-		keys[i] = i
+	const count, writes = 60, 100
+	queries, keys := make([]randomQuery, count), make([]int, count)
+	for i := range queries {
+		queries[i], keys[i] = g.query(), i
 	}
-	lookup := cachetest.Must(cacheaside.Query(s.Cache, "random", func(tx *gorm.DB, i int) (string, error) { return loaders[i](tx) }, s.Policy))
+	lookup := cachetest.Must(cacheaside.Query(s.Cache, "random", func(tx *gorm.DB, i int) (string, error) { return queries[i].load(tx) }, s.Policy))
+	scoped, batches := s.Cache.Scope(s.Policy).On(s.Writers[0]), newBatches(s)
 	log := statementLog{Interface: logger.Discard}
-	answers, changes := make([]string, queries), 0
+	same := func(what, cached, want string) {
+		if cached != want {
+			t.Fatalf("after%s\n%s\nis cached as\n%s\nand the database has\n%s", log.text, what, cached, want)
+		}
+	}
+	answers, changes := make([]string, count), 0
 	for range writes {
 		cached := cachetest.Must(lookup.GetMany(t.Context(), keys))
-		for i, load := range loaders {
-			want := cachetest.Must(load(s.Truth))
-			if cached[i] != want {
-				t.Fatalf("after%s\nthe query %s\nis cached as\n%s\nand the database has\n%s", log.text, texts[i], cached[i], want)
-			}
-			if answers[i] != want {
+		for i, q := range queries {
+			want := cachetest.Must(q.load(s.Truth))
+			if same("the query "+q.text, cached[i], want); answers[i] != want {
 				answers[i], changes = want, changes+1
 			}
+			if i%3 == 0 { // a scope's loads go one after another
+				same("in a scope, "+q.text, cachetest.Must(q.scoped(scoped)), cachetest.Must(q.scoped(s.Truth)))
+			}
+		}
+		for name, read := range batches {
+			cached, want := read(t.Context())
+			same(name, cached, want)
 		}
 		log.text = ""
 		_ = g.write(oneOf(g, s.Writers...).Session(&gorm.Session{Logger: &log})) // one that fails must be harmless too
 	}
-	stats := lookup.Stats()
-	t.Logf("%d reads, %d changed answers, %d loads", queries*writes, changes, stats.Loads)
-	if changes < queries+writes/2 || stats.Loads > queries*writes*2/3 || len(stats.WholeTables) > 0 {
+	stats, scope := lookup.Stats(), s.Cache.Stats().Lookups["(scope)"]
+	t.Logf("%d reads, %d changed answers, %d loads; a scope's %d hits and %d loads", count*writes, changes, stats.Loads, scope.Hits+scope.NearHits, scope.Loads)
+	if changes < count+writes/2 || stats.Loads > count*writes*2/3 || len(stats.WholeTables) > 0 {
 		t.Errorf("too few changes or hits to prove anything; whole tables: %v", stats.WholeTables)
+	}
+	if scope.Hits+scope.NearHits+scope.NullHits < scope.Loads/2 || len(scope.Uncached) > 0 {
+		t.Errorf("too few hits in the scope to prove anything: %+v", scope)
 	}
 }
 
@@ -77,6 +89,8 @@ func Run(t *testing.T, database cachetest.Database, rounds uint64) {
 	t.Run("Precision", func(t *testing.T) { Precision(t, database, d) })
 	t.Run("Opaque", func(t *testing.T) { Opaque(t, database, d) })
 	t.Run("Unusual", func(t *testing.T) { Unusual(t, database, d) })
+	t.Run("Scope", func(t *testing.T) { Scope(t, database, d) })
+	t.Run("Batches", func(t *testing.T) { Batches(t, database, d) })
 	t.Run("Cascades", func(t *testing.T) { Cascades(t, database, d) })
 	t.Run("Differential", func(t *testing.T) { Differential(t, database, d, rounds) })
 }

@@ -139,13 +139,19 @@ func (g generator) outputs(t table) string {
 	return oneOf(g, "a.*", "a.*", "a.id, a."+g.column(t), "a."+g.column(t), "a.id AS k, a."+g.column(t)+" AS id")
 }
 
-// query returns a loader, and a description of it.
-func (g generator) query() (Loader, string) {
+// randomQuery is one query, for a lookup and for a scope.
+type randomQuery struct {
+	load, scoped Loader
+	text         string
+}
+
+func (g generator) query() randomQuery {
 	if g.IntN(5) == 0 {
-		return g.modelQuery()
+		load, text := g.modelQuery()
+		return randomQuery{load, load, text}
 	}
 	f := oneOf(g, g.list, g.list, g.aggregate, g.join, g.join, g.subquery)(g.linkedTable())
-	return Raw(f.sql, f.args...), fmt.Sprint(f)
+	return randomQuery{Raw(f.sql, f.args...), Finding[[]map[string]any](func(tx *gorm.DB) *gorm.DB { return tx.Raw(f.sql, f.args...) }), fmt.Sprint(f)}
 }
 
 func (g generator) list(t table) fragment {

@@ -1,0 +1,113 @@
+package cacheaside
+
+import (
+	"context"
+	"encoding"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"reflect"
+	"strings"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// Handler returns an endpoint for operators. It ignores the path, and checks no
+// credentials: mount it behind your own authentication.
+//
+//	GET                              this instance's Stats, as JSON
+//	DELETE ?lookup=products.id&key=7 as Lookup.Invalidate
+//	DELETE ?lookup=products.id       all the entries of a lookup or a scope, named as in Stats
+//	DELETE ?table=products           as Cache.InvalidateTables
+//
+// A purge holds on every instance, and is answered with 204. A key is written as
+// text if it is a string or a UUID, and otherwise as JSON.
+func (c *Cache) Handler() http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Cache-Control", "no-store")
+		switch r.Method {
+		case http.MethodGet, http.MethodHead:
+			respond(w, http.StatusOK, c.Stats())
+		case http.MethodDelete:
+			if err := c.purge(r.Context(), r.URL.RawQuery); err != nil {
+				refuse(w, err)
+			} else {
+				w.WriteHeader(http.StatusNoContent)
+			}
+		default:
+			w.Header().Set("Allow", "GET, HEAD, DELETE")
+			refuse(w, refusal{http.StatusMethodNotAllowed, "want GET for stats, or DELETE for a purge"})
+		}
+	})
+}
+
+// refusal is an error in a request.
+type refusal struct {
+	status int
+	text   string
+}
+
+func (r refusal) Error() string { return r.text }
+
+func refuse(w http.ResponseWriter, err error) {
+	r, isRefusal := errors.AsType[refusal](err)
+	if !isRefusal {
+		r.status = http.StatusServiceUnavailable
+	}
+	respond(w, r.status, map[string]string{"error": err.Error()})
+}
+
+func respond[T any](w http.ResponseWriter, status int, body T) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(body) // the client has gone
+}
+
+// purge refuses a parameter that it does not know, since a misspelt "key" would empty a whole lookup.
+func (c *Cache) purge(ctx context.Context, rawQuery string) error {
+	if err := c.usable(ctx); err != nil {
+		return err
+	}
+	query, err := url.ParseQuery(rawQuery)
+	has := func(names ...string) bool {
+		for _, name := range names {
+			if len(query[name]) != 1 {
+				return false
+			}
+		}
+		return err == nil && len(query) == len(names)
+	}
+	switch table, rd := query.Get("table"), c.readers.all()[query.Get("lookup")]; {
+	case has("table") && c.coordinator.Heartbeat.Catalog().Table(sqlscan.TableName(table)) == nil:
+		return refusal{http.StatusNotFound, fmt.Sprintf("nothing is cached of table %.100q", table)}
+	case has("table"):
+		return c.InvalidateTables(ctx, table)
+	case !has("lookup") && !has("lookup", "key"):
+		return refusal{http.StatusBadRequest, "want ?table=, ?lookup=, or ?lookup= and &key=, each once"}
+	case rd == nil:
+		return refusal{http.StatusNotFound, fmt.Sprintf("there is no lookup %.100q: GET lists them", query.Get("lookup"))}
+	case has("lookup"):
+		return rd.purge()
+	default:
+		return rd.purgeKey(ctx, query.Get("key"))
+	}
+}
+
+func (rd *reader[V, K]) purgeKey(ctx context.Context, text string) error {
+	if rd.source.kind == ofScope {
+		return refusal{http.StatusBadRequest, "a scope has no keys to name: purge all of it, or a table"}
+	}
+	var key K
+	if _, isText := any(&key).(encoding.TextUnmarshaler); isText || reflect.TypeFor[K]().Kind() == reflect.String {
+		quoted, _ := json.Marshal(text) // a string cannot fail
+		text = string(quoted)
+	}
+	decoder := json.NewDecoder(strings.NewReader(text))
+	decoder.DisallowUnknownFields()
+	if err := decoder.Decode(&key); err != nil || !json.Valid([]byte(text)) {
+		return refusal{http.StatusBadRequest, fmt.Sprintf("the key is not a %v", reflect.TypeFor[K]())}
+	}
+	return rd.invalidate(ctx, []K{key})
+}

@@ -1,0 +1,130 @@
+package cacheaside
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/cache/load"
+	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/replay"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+	"github.com/ginshield/ginshield/internal/keytext"
+)
+
+// The obstacles that are found here.
+const (
+	unknownType sqlscan.Obstacle = "type that cannot be stored"
+	tooLarge    sqlscan.Obstacle = "result too large"
+	hasSecret   sqlscan.Obstacle = "secret column"
+)
+
+// maxResultBytes bounds the memory in which a load gathers a result. A larger one is left to its callers.
+const maxResultBytes = 16 << 20
+
+// selects answers a scope's queries. Underneath, a scope is a lookup whose key is a
+// SELECT, and whose value is the rows that the driver returned for it.
+type selects struct {
+	*Lookup[replay.Result, selectKey]
+}
+
+// selectKey stands for a SELECT with its arguments. The load finds those in its context.
+type selectKey struct {
+	digest    string
+	label     string // the start of the SQL
+	filterKey string // if a filter can tell that it finds nothing
+}
+
+// String gives HotKey.Key.
+func (k selectKey) String() string { return k.label }
+
+// declined is the error of a load that has met an obstacle.
+type declined struct{ obstacle sqlscan.Obstacle }
+
+func (d declined) Error() string { return load.ErrDeclined.Error() + ": " + string(d.obstacle) }
+
+func (declined) Unwrap() error { return load.ErrDeclined }
+
+// answer is a gormwatch.Scope's.
+func (s selects) answer(ctx context.Context, query gormwatch.Select) (_ replay.Result, answered bool, _ error) {
+	result, err := s.result(ctx, &query)
+	if err == nil {
+		return result, true, nil
+	}
+	if d, isDeclined := errors.AsType[declined](err); isDeclined {
+		s.reader.counts.uncached.Add(string(d.obstacle))
+		return "", false, nil
+	}
+	if s.reader.cache.coordinator.Tasks.Stopped() {
+		return "", false, nil // a handle outlives its cache
+	}
+	if failure, ofLoad := errors.AsType[*load.Error](err); ofLoad {
+		err = failure.Cause // as the driver has given it
+	}
+	return "", false, err
+}
+
+func (s selects) result(ctx context.Context, query *gormwatch.Select) (replay.Result, error) {
+	c := s.reader.cache
+	if query.Obstacle != "" {
+		return "", declined{query.Obstacle}
+	}
+	ctx, who, err := c.callerOf(ctx, s.partition)
+	if err != nil {
+		return "", err
+	} else if who.passing != "" {
+		return "", declined{sqlscan.Obstacle(who.passing)}
+	}
+	shape := c.scopes.shapeOf(s.reader, query)
+	if shape.obstacle != "" {
+		return "", declined{shape.obstacle}
+	}
+	text := replay.AppendText(replay.AppendText(make([]byte, 0, 512), query.SQL), query.Database)
+	var copied bool
+	if query.Args, text, copied = replay.CopyArgs(text, query.Args); !copied {
+		return "", declined{unknownType}
+	}
+	who.values = append(who.values, contextValue{selectArgKey, query})
+
+	rd, filterKey := shape.readerFor(query)
+	reads := [1]keyRead[replay.Result, selectKey]{{key: selectKey{keytext.Digest(string(text)), shape.label, filterKey}, lifetime: rd.lifetime}}
+	if err = rd.read(ctx, who, reads[:]); err == nil && !errors.Is(reads[0].err, gorm.ErrRecordNotFound) {
+		err = reads[0].err
+	}
+	if d, isDeclined := errors.AsType[declined](err); isDeclined && d.obstacle != tooLarge { // which depends on the arguments
+		c.scopes.noteObstacle(s.reader, query, d.obstacle)
+	}
+	return reads[0].value, err
+}
+
+// recordSelect is a scope's loader. A result without rows is cached as a null marker.
+func (c *Cache) recordSelect(tx *gorm.DB, _ selectKey) (result replay.Result, err error) {
+	ctx := tx.Statement.Context
+	query, _ := ctx.Value(selectArgKey).(*gormwatch.Select)
+	// A client may choose an argument. If that sent the query to the database, it would escape the bound on loads.
+	if slices.ContainsFunc(query.Args, func(arg any) bool { return sqlscan.SaysNow(colkey.TextOf(arg)) }) {
+		gormwatch.LoadOf(ctx).Uncacheable.Store(true)
+	}
+	rows, err := query.Send(ctx) //nolint:rowserrcheck // Record does
+	if err == nil {
+		result, err = replay.Record(rows, max(maxResultBytes, c.loads.MaxValueBytes))
+	}
+	_, secret := errors.AsType[gormwatch.SecretError](err)
+	switch {
+	case secret:
+		err = declined{hasSecret}
+	case errors.Is(err, readset.ErrNotOrdinary):
+		err = declined{sqlscan.NoOrdinaryTable}
+	case errors.Is(err, replay.ErrUnknownType):
+		err = declined{unknownType}
+	case errors.Is(err, replay.ErrTooLarge):
+		err = declined{tooLarge}
+	case err == nil && result == "":
+		err = gorm.ErrRecordNotFound
+	}
+	return result, err
+}

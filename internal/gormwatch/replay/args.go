@@ -1,0 +1,82 @@
+package replay
+
+import (
+	"database/sql/driver"
+	"encoding/binary"
+	"math"
+	"reflect"
+	"slices"
+	"time"
+)
+
+// CopyArgs returns a query's arguments in a form that their caller cannot change while a
+// load uses them, and appends to text what tells them from any others. It reports false
+// for one that only the driver understands.
+func CopyArgs(text []byte, args []any) (copied []any, _ []byte, ok bool) {
+	copied = make([]any, len(args))
+	for i, arg := range args {
+		if copied[i], ok = plain(arg); !ok {
+			return nil, nil, false
+		}
+		if text, ok = appendArg(text, copied[i]); !ok {
+			return nil, nil, false
+		}
+	}
+	return copied, text, true
+}
+
+// plain resolves Valuers and pointers. A named type stays, since a driver may go by it, as pgx does by time.Duration.
+func plain(arg any) (value any, ok bool) {
+	if _, isValuer := arg.(driver.Valuer); isValuer {
+		var err error
+		if arg, err = driver.DefaultParameterConverter.ConvertValue(arg); err != nil {
+			return nil, false
+		}
+	}
+	if b, isBytes := arg.([]byte); isBytes {
+		return slices.Clone(b), true
+	}
+	switch v := reflect.ValueOf(arg); {
+	case v.Kind() != reflect.Pointer:
+		return arg, true
+	case v.IsNil():
+		return nil, true
+	default:
+		return plain(v.Elem().Interface())
+	}
+}
+
+func appendArg(text []byte, arg any) (_ []byte, ok bool) {
+	v := reflect.ValueOf(arg)
+	if !v.IsValid() {
+		return AppendText(text, ""), true
+	}
+	text = AppendText(text, v.Type().String())
+	switch arg := arg.(type) {
+	case []byte:
+		if arg == nil {
+			return AppendText(text, ""), true
+		}
+		return AppendText(text, "="+string(arg)), true
+	case time.Time:
+		return AppendText(text, arg.Format(time.RFC3339Nano+" MST")), true
+	}
+	switch {
+	case v.CanInt():
+		return binary.AppendVarint(text, v.Int()), true
+	case v.CanUint():
+		return binary.AppendUvarint(text, v.Uint()), true
+	case v.CanFloat():
+		return binary.AppendUvarint(text, math.Float64bits(v.Float())), true
+	case v.Kind() == reflect.String:
+		return AppendText(text, v.String()), true
+	case v.Kind() == reflect.Bool && v.Bool():
+		return append(text, 1), true
+	}
+	return append(text, 0), v.Kind() == reflect.Bool
+}
+
+// AppendText appends a part of such a text, behind its length.
+func AppendText(text []byte, part string) []byte {
+	return append(binary.AppendUvarint(text, uint64(len(part))), part...)
+}

@@ -1,0 +1,134 @@
+package querytest
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"testing"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+)
+
+type batchLoader = func(tx *gorm.DB, ids []int64) (map[int64]string, error)
+
+// grouped returns the loader of some SQL that gives a key k and a value v for each id that has one.
+func grouped(query string) batchLoader {
+	return func(tx *gorm.DB, ids []int64) (map[int64]string, error) {
+		var rows []struct {
+			K int64
+			V string
+		}
+		err := tx.Raw(query, ids).Scan(&rows).Error
+		values := map[int64]string{}
+		for _, row := range rows {
+			values[row.K] += row.V + " "
+		}
+		return values, err
+	}
+}
+
+var reviewCounts = grouped("SELECT product_id AS k, count(*) AS v FROM reviews WHERE product_id IN ? AND rating > 0 GROUP BY product_id")
+
+// parents loads the rating of the review that each one answers. Its second list may happen to equal the keys.
+func parents(tx *gorm.DB, ids []int64) (map[int64]string, error) {
+	var reviews, answered []Review
+	err := tx.Where("parent_id IS NOT NULL").Find(&reviews, ids).Error
+	parentIDs := []int64{0}
+	for _, review := range reviews {
+		parentIDs = append(parentIDs, *review.ParentID)
+	}
+	if err == nil {
+		err = tx.Find(&answered, parentIDs).Error
+	}
+	values := map[int64]string{}
+	for _, review := range reviews {
+		for _, parent := range answered {
+			if parent.ID == *review.ParentID {
+				values[review.ID] = fmt.Sprint(parent.Rating)
+			}
+		}
+	}
+	return values, err
+}
+
+func idsUpTo(last int64) (ids []int64) {
+	for id := range last {
+		ids = append(ids, id+1)
+	}
+	return ids
+}
+
+func asJSON[T any](value T, err error) string {
+	return string(cachetest.Must(json.Marshal(cachetest.Must(value, err))))
+}
+
+// newBatches declares lookups that load many keys at once. Each function reads one, and the database beside it.
+func newBatches(s *Store) map[string]func(context.Context) (cached, want string) {
+	ids, reads := idsUpTo(14), map[string]func(context.Context) (string, string){}
+	for name, c := range map[string]struct {
+		column string
+		load   batchLoader
+	}{
+		"counts":  {"reviews.product_id", reviewCounts},
+		"joined":  {"products.id", grouped("SELECT p.id AS k, r.body AS v FROM products p JOIN reviews r ON r.product_id = p.id WHERE p.id IN ? ORDER BY r.id")},
+		"brands":  {"products.id", grouped("SELECT p.id AS k, coalesce(b.name, '') AS v FROM products p LEFT JOIN brands b ON b.id = p.brand_id WHERE p.id IN ?")},
+		"parents": {"reviews.id", parents},
+	} {
+		lookup := cachetest.Must(cacheaside.QueryMany(s.Cache, name, c.load, s.Policy, c.column))
+		reads["the batch "+name] = func(ctx context.Context) (string, string) {
+			return asJSON(lookup.GetMany(ctx, ids)), asJSON(c.load(s.Truth, ids))
+		}
+	}
+	policy, tokens := s.Policy, []string{"v1", "v2", "v3", "v13", "v14", "none"}
+	policy.SecretKeys = true
+	votes := cachetest.Must(cacheaside.ByColumn[Vote, string](s.Cache, "token", policy))
+	reads["votes by a secret token"] = func(ctx context.Context) (string, string) {
+		var rows []Vote
+		want, err := map[string]Vote{}, s.Truth.Find(&rows, "token IN ?", tokens).Error
+		for _, row := range rows {
+			want[row.Token] = row
+		}
+		return asJSON(votes.GetMany(ctx, tokens)), asJSON(want, err)
+	}
+	return reads
+}
+
+// Batches checks that the keys of a QueryMany are loaded together, and invalidated apart.
+func Batches(t *testing.T, database cachetest.Database, d Deployment) {
+	s := NewStore(t, database, d, 20)
+	missesAfter := func(lookup *cacheaside.Lookup[string, int64], load batchLoader, write string) (misses, loads int64) {
+		before := lookup.Stats()
+		cachetest.Check(t, Exec(s.Writer(), write))
+		if got, want := asJSON(lookup.GetMany(t.Context(), idsUpTo(20))), asJSON(load(s.Truth, idsUpTo(20))); got != want {
+			t.Errorf("after %s the cache has %s, and the database %s", write, got, want)
+		}
+		return lookup.Stats().Misses - before.Misses, lookup.Stats().Loads - before.Loads
+	}
+	counts := cachetest.Must(cacheaside.QueryMany(s.Cache, "counts", reviewCounts, s.Policy, "reviews.product_id"))
+	if misses, loads := missesAfter(counts, reviewCounts, "SELECT 1"); misses != 20 || loads != 1 {
+		t.Errorf("at first: %d misses, %d loads", misses, loads)
+	}
+	cachetest.Ready(t, s.Cache)
+	missesAfter(counts, reviewCounts, "SELECT 1") // the first load may have come before every writer knew of it
+	for _, c := range []struct {
+		write  string
+		misses int64
+	}{
+		{"INSERT INTO reviews (product_id) VALUES (3)", 1},
+		{"UPDATE reviews SET body = 'x' WHERE id = 1", 0},
+		{"DELETE FROM reviews WHERE product_id = 8", 1},
+		{"INSERT INTO reviews (product_id) VALUES (4), (5)", 2},
+	} {
+		if misses, loads := missesAfter(counts, reviewCounts, c.write); misses != c.misses || loads != min(misses, 1) {
+			t.Errorf("after %s: %d misses, %d loads", c.write, misses, loads)
+		}
+	}
+
+	answers := cachetest.Must(cacheaside.QueryMany(s.Cache, "parents", parents, s.Policy, "reviews.id"))
+	for _, write := range []string{"UPDATE reviews SET parent_id = 2 WHERE id = 1; UPDATE reviews SET parent_id = 1 WHERE id = 2", "SELECT 1", "UPDATE reviews SET rating = 9 WHERE id = 2"} {
+		missesAfter(answers, parents, write)
+	}
+}
