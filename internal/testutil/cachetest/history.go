@@ -151,7 +151,7 @@ func (h *History) read(in *Instance, id int64, choice int) (item Item, err error
 		}
 		return shelf[(id-1)/3], nil
 	case choice%3 == 0:
-		return in.queries[choice/3%len(in.queries)].Get(context.Background(), id)
+		return in.queries[choice/3%len(in.queries)](context.Background(), id)
 	case choice%2 == 0:
 		return in.BySKU.Get(context.Background(), SKU(id))
 	}

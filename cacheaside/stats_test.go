@@ -1,0 +1,85 @@
+package cacheaside_test
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"testing"
+	"time"
+
+	"go.opentelemetry.io/otel/sdk/metric"
+	"go.opentelemetry.io/otel/sdk/metric/metricdata"
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+)
+
+func TestEachMissHasItsReason(t *testing.T) {
+	ofEitherKind(t, func(t *testing.T, declare kind) {
+		w := onRedis(t, 3)
+		n := w.nodeOf(declare, defaults, plain)
+		brief := must(cacheaside.ByID[item, int64](n.cache, cacheaside.Policy{TTL: 20 * time.Millisecond}))
+		n.stock(1)
+		check(t, w.redis.Del(t.Context(), testutil.Keys(t, w.redis, "ginshield:e:*")...).Err())
+		n.stock(1)
+		n.setStock(1, 7)
+		n.stock(1)
+		want(t, "reasons", n.Stats().MissReasons, cacheaside.MissReasons{First: 1, Evicted: 1, Invalidated: 1})
+		want(t, "tables", fmt.Sprint(n.Stats().InvalidatedBy, n.cache.Stats().Invalidations), "map[items:1] map[items:1]")
+		want(t, "load time", n.Stats().LoadTime > 0, true)
+
+		testutil.Eventually(t, "an entry expires", func() bool { must(brief.Get(t.Context(), 2)); return brief.Stats().MissReasons.Expired > 0 })
+	})
+}
+
+func TestMissWhileRedisIsAwaySaysSo(t *testing.T) {
+	onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
+		n := w.node(cacheaside.Options{Budget: 100 * time.Millisecond}, plain)
+		defer link.Freeze()()
+		n.stock(1)
+		want(t, "reasons", n.Stats().MissReasons, cacheaside.MissReasons{Unavailable: 1})
+	})
+}
+
+func TestMissNamesTheTableThatWasWritten(t *testing.T) {
+	db, cache := inProcess(t, 3).open(defaults)
+	check(t, db.Exec("INSERT INTO item_tags (item_id, tag_id) VALUES (1, 1)").Error)
+	query := must(cacheaside.Query(cache, "tagged", func(tx *gorm.DB, id int64) (row item, err error) {
+		err = tx.Preload("Tags").Take(&row, id).Error
+		return row, err
+	}, plain))
+	byID := must(cacheaside.ByID[item, int64](cache, cacheaside.Policy{DependsOn: []any{&cachetest.Tag{}}}))
+	for _, write := range []string{"SELECT 1", "UPDATE tags SET name = 'a' WHERE id = 1", "UPDATE tags SET name = 'b' WHERE id = 1", "DELETE FROM item_tags", ""} {
+		if write == "" {
+			check(t, query.Invalidate(t.Context(), 1))
+		} else {
+			check(t, db.Exec(write).Exec("UPDATE items SET stock = 0 WHERE id = 2").Error)
+		}
+		must(query.Get(t.Context(), 1))
+		must(byID.Get(t.Context(), 1))
+	}
+	want(t, "a Query", fmt.Sprint(query.Stats().InvalidatedBy), "map[*:1 item_tags:1 tags:2]")
+	want(t, "ByID", fmt.Sprint(byID.Stats().InvalidatedBy), "map[item_tags:1 tags:2]")
+}
+
+func TestTwoCachesPublishSeriesOfTheirOwnWithUnits(t *testing.T) {
+	reader := metric.NewManualReader()
+	opts := cacheaside.Options{MeterProvider: metric.NewMeterProvider(metric.WithReader(reader))}
+	inProcess(t, 1).node(opts, plain).stock(1)
+	inProcess(t, 1).node(opts, plain).stock(1)
+	var data metricdata.ResourceMetrics
+	check(t, reader.Collect(t.Context(), &data))
+	firstReads := map[string]int64{}
+	for _, m := range data.ScopeMetrics[0].Metrics {
+		want(t, m.Name+" has a unit", m.Unit != "", true)
+		if sum, _ := m.Data.(metricdata.Sum[int64]); m.Name == "ginshield.cache.misses" {
+			for _, point := range sum.DataPoints {
+				prefix, _ := point.Attributes.Value("prefix")
+				firstReads[prefix.AsString()] += point.Value
+			}
+		}
+	}
+	want(t, "series", fmt.Sprint(slices.Sorted(maps.Keys(firstReads)), firstReads["ginshield"]), "[ginshield ginshield#2] 1")
+}
