@@ -4,7 +4,7 @@
 //
 //   - [github.com/ginshield/ginshield/middleware] limits each address and each
 //     user, and refuses the banned.
-//   - [github.com/ginshield/ginshield/cacheaside] caches typed lookups, and
+//   - [github.com/ginshield/ginshield/cacheaside] caches GORM's queries, and
 //     invalidates them from GORM's own writes. It stops keys that do not exist,
 //     a hot key that expires, and many keys that expire together.
 //   - [github.com/ginshield/ginshield/ratelimit] and

@@ -47,3 +47,28 @@ func Example() {
 	// [{1 rake garden [{1 new}]}] <nil>
 	// [{1 rake garden [{1 sale}]}] <nil>
 }
+
+// One line caches a query. Here must panics on an error.
+func ExampleScope() {
+	db := must(gorm.Open(sqlite.Open("file:/scope?vfs=memdb")))
+	defer must(db.DB()).Close()
+	must(0, db.AutoMigrate(&Product{}))
+	cache := must(cacheaside.Open(db, nil, cacheaside.Options{}))
+	defer cache.Close()
+	cached := cache.Scope(cacheaside.Policy{})
+
+	show := func() {
+		var n int64
+		db.Scopes(cached).Model(&Product{}).Where("category = ?", "garden").Count(&n)
+		fmt.Println("count:", n, "loads:", cache.Stats().Lookups["(scope)"].Loads)
+	}
+	show()
+	db.Create(&Product{SKU: "mug", Category: "kitchen"})
+	show()
+	db.Create(&Product{SKU: "rake", Category: "garden"})
+	show()
+	// Output:
+	// count: 0 loads: 1
+	// count: 0 loads: 1
+	// count: 1 loads: 2
+}

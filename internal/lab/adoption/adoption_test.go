@@ -1,0 +1,53 @@
+// Package adoption shows what it takes to cache an app that was written without ginshield: cache.patch.
+package adoption
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+)
+
+// printStats is put at the start of the patched app's Close, to show that the cache was at work.
+const printStats = `
+	s := a.cache.Stats().Lookups["(scope)"]
+	println("hits", s.Hits+s.NullHits, "off", s.Uncached["off"])
+`
+
+func TestBlogPassesItsOwnTestsWithTheCacheOnAndOff(t *testing.T) {
+	patch, app := cachetest.Must(filepath.Abs("cache.patch")), cachetest.Must(filepath.Abs("../blog/app.go"))
+	changed := regexp.MustCompile(`(?m)^[+-]([^+-]|$)`).FindAll(cachetest.Must(os.ReadFile(patch)), -1)
+	if t.Logf("the patch adds or removes %d lines", len(changed)); len(changed) > 20 {
+		t.Error("that is too many")
+	}
+
+	dir := t.TempDir()
+	patched, overlay := filepath.Join(dir, "app.go"), filepath.Join(dir, "overlay.json")
+	cachetest.Check(t, os.WriteFile(patched, cachetest.Must(os.ReadFile(app)), 0o600))
+	run(t, exec.Command("git", "-C", dir, "apply", patch))
+	source := strings.Replace(string(cachetest.Must(os.ReadFile(patched))), "Close() error {", "Close() error {"+printStats, 1)
+	cachetest.Check(t, os.WriteFile(patched, []byte(source), 0o600))
+	cachetest.Check(t, os.WriteFile(overlay, fmt.Appendf(nil, `{"Replace": {%q: %q}}`, app, patched), 0o600))
+
+	for state, want := range map[string]string{"on": `hits [3-9]\d off 0`, "off": `hits 0 off [1-9]\d`} {
+		t.Setenv("CACHE", state)
+		out := run(t, exec.Command("go", "test", "-v", "-count=1", "-overlay", overlay, "../blog"))
+		if t.Logf("with the cache %s:\n%s", state, out); !regexp.MustCompile(want).MatchString(out) {
+			t.Errorf("want %s", want)
+		}
+	}
+}
+
+func run(t *testing.T, command *exec.Cmd) string {
+	t.Helper()
+	out, err := command.CombinedOutput()
+	if err != nil {
+		t.Fatalf("%v: %v\n%s", command, err, out)
+	}
+	return string(out)
+}
