@@ -114,8 +114,9 @@ func (c *Cache) stop() {
 }
 
 // Ready waits until every lookup caches and every filter is built. Lookups
-// give right answers before that too; they only protect less. While Redis or
-// memcached is unavailable there is nothing to wait for, and it returns nil.
+// give right answers before that too; they only protect less. While the cache is
+// off, or Redis or memcached is unavailable, there is nothing to wait for, and
+// it returns nil.
 func (c *Cache) Ready(ctx context.Context) error {
 	for !c.ready() {
 		select {
@@ -130,7 +131,7 @@ func (c *Cache) Ready(ctx context.Context) error {
 }
 
 func (c *Cache) ready() bool {
-	if _, up := c.coordinator.Health(); !up {
+	if _, up := c.coordinator.Health(); !up || c.off.Load() {
 		return !c.coordinator.Tasks.Stopped()
 	}
 	for _, rd := range c.readers.all() {

@@ -29,7 +29,9 @@ func (c *column) filter(cache *Cache, d *cluster.Declaration, b Bloom) *bloom.Fi
 		Rate:   b.FalsePositiveRate,
 		Every:  b.RebuildEvery,
 		Logger: cache.loads.Logger.With("table", c.model.Table, "column", c.field.DBName),
-		Scan:   func(ctx context.Context, page func([]string)) error { return c.scan(ctx, cache, page) },
+		// While the cache is being rolled out, and so is off, instances without it insert keys unseen.
+		Ready: func() bool { return !cache.off.Load() },
+		Scan:  func(ctx context.Context, page func([]string)) error { return c.scan(ctx, cache, page) },
 	})
 }
 

@@ -177,9 +177,10 @@ func (c *Coordinator) resynchronise(head stream.ID) {
 }
 
 // Filter starts the filter for a scope, or returns the one that has the same
-// cfg.Key. It fills in cfg's Ready, Locks and Shared.
+// cfg.Key. It adds to cfg's Ready, and fills in Locks and Shared.
 func (c *Coordinator) Filter(scope string, d *cluster.Declaration, cfg bloom.Config) *bloom.Filter {
-	cfg.Ready = func() bool { return d.Ready() && c.Heartbeat.Trusted() && !c.recall.Suspended() }
+	wanted := cfg.Ready
+	cfg.Ready = func() bool { return wanted() && d.Ready() && c.Heartbeat.Trusted() && !c.recall.Suspended() }
 	cfg.Locks = c.Locks()
 	if c.redis != nil {
 		cfg.Shared = c.Feed.share(scope, c.Heartbeat.HasPeers)

@@ -27,7 +27,8 @@ func start(t *testing.T, link *testutil.Link) (*Coordinator, *bloom.Filter) {
 	t.Cleanup(c.Close)
 	f := c.Filter("items:id", c.Heartbeat.Declare([]cluster.Item{item}), bloom.Config{
 		Key: "p:filter", Keys: 100, Rate: 1e-6, Every: time.Hour, Logger: testutil.Quiet,
-		Scan: func(_ context.Context, page func([]string)) error { page([]string{"1"}); return nil },
+		Ready: func() bool { return true },
+		Scan:  func(_ context.Context, page func([]string)) error { page([]string{"1"}); return nil },
 	})
 	testutil.Eventually(t, "the filter is built", func() bool { return f.Stats().Built })
 	return c, f

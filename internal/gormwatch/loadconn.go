@@ -56,7 +56,8 @@ func (c *loadConn) QueryContext(ctx context.Context, query string, args ...any) 
 func (c *loadConn) QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row {
 	player := replay.NewPlayer()
 	defer player.Close()
-	rows, _, err := c.query(ctx, query, args) // a first row says nothing of the others' keys
+	// A first row says nothing of the others' keys, so there is nothing to watch.
+	rows, _, err := c.query(ctx, query, args) //nolint:rowserrcheck // query has the load check it
 	if err != nil {
 		return player.Row(nil, err)
 	}

@@ -33,7 +33,9 @@ func BenchmarkFilter(b *testing.B) {
 		coordinator := must(cache.New(cache.Config{Config: must(redisconn.Config{Logger: testutil.Quiet}.Resolve()), Redis: rdb}))
 		defer coordinator.Close()
 		before, began := heapMiB(), time.Now()
-		f := coordinator.Filter("t:id", coordinator.Heartbeat.Declare(nil), bloom.Config{Key: "filter", Keys: keys, Rate: 0.001, Every: time.Hour, Scan: scan, Logger: testutil.Quiet})
+		f := coordinator.Filter("t:id", coordinator.Heartbeat.Declare(nil), bloom.Config{
+			Key: "filter", Keys: keys, Rate: 0.001, Every: time.Hour, Ready: func() bool { return true }, Scan: scan, Logger: testutil.Quiet,
+		})
 		worst := worstWhile(func() {
 			for !f.Stats().Built || rdb.Exists(b.Context(), "filter").Val() == 0 {
 				time.Sleep(10 * time.Millisecond)
