@@ -41,7 +41,7 @@ func TestStoredForms(t *testing.T) {
 	}
 }
 
-func TestChangeCountsIfItIsLaterAndSharesAnAspectInEveryScope(t *testing.T) {
+func TestChangeCountsIfItIsLaterAndSharesAnAspectInEveryDomain(t *testing.T) {
 	lamps, red := Where("items", "category", "Lamps"), Where("items", "colour", "red")
 	set := setOf(10, Dependency{"items", Reading("price"), [][]Rows{{lamps}, {red}}})
 	for name, c := range map[string]struct {
@@ -53,7 +53,7 @@ func TestChangeCountsIfItIsLaterAndSharesAnAspectInEveryScope(t *testing.T) {
 		"a delete":       {11, Change{AddingOrRemoving(), []Rows{lamps, red}}, Changed},
 		"earlier":        {10, update("price", lamps, red), Current},
 		"another column": {11, update("stock", lamps, red), Current},
-		"one scope":      {11, update("price", lamps), Current},
+		"one domain":     {11, update("price", lamps), Current},
 	} {
 		log := NewLog(0, ttl)
 		log.Record(c.at, ParseChange(c.change.Words()))

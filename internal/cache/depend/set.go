@@ -14,13 +14,13 @@ const Never Position = math.MaxUint64
 
 // Dependency is one way in which a query's answer can change.
 //
-// A scope is a list of sets of rows, such as those with "product_id = 7" and those
+// A domain is a list of sets of rows, such as those with "product_id = 7" and those
 // whose product_id a writer did not know. Every row that matters is in all the
-// scopes, so the answer holds while any one of them is free of changes to the aspects.
+// domains, so the answer holds while any one of them is free of changes to the aspects.
 type Dependency struct {
 	Table   string // only to say why an entry has gone; "" if it is about no table
 	Aspects []Aspect
-	Scopes  [][]Rows
+	Domains [][]Rows
 }
 
 // On returns the dependency on some aspects of any of these sets of a table's rows.
@@ -67,7 +67,7 @@ type Stamp uint64
 //
 //	start         8 bytes for its position, and 8 for its time
 //	needs         a field; for each, its stamp, a byte of flags, and the fields table and column
-//	dependencies  to the end; for each, the fields table and aspects, and a field with one for each scope
+//	dependencies  to the end; for each, the fields table and aspects, and a field with one for each domain
 //
 // A field is a varint length and that many bytes. Hashes and stamps have 8 bytes.
 // The empty Set is none, as in an entry that depends on version keys alone.
@@ -139,12 +139,12 @@ func (s Set) Widened() Set {
 	return s
 }
 
-// touched finds a dependency that has, in each of its scopes, a subject that passes the test.
+// touched finds a dependency that has, in each of its domains, a subject that passes the test.
 func (s Set) touched(test func(subject) bool) (table string, found bool) {
 	for _, c := s.parts(); c != ""; {
-		table, aspects, scopes, inAll := c.field(), c.field(), c.field(), true
-		for inAll && scopes != "" {
-			inAll = scopes.field().anySubject(aspects, test)
+		table, aspects, domains, inAll := c.field(), c.field(), c.field(), true
+		for inAll && domains != "" {
+			inAll = domains.field().anySubject(aspects, test)
 		}
 		if inAll {
 			return string(table), true
@@ -210,11 +210,11 @@ type Builder struct {
 }
 
 func (d Dependency) encode() cursor {
-	var scopes []byte
-	for _, scope := range d.Scopes {
-		scopes = appendHashes(scopes, scope)
+	var domains []byte
+	for _, domain := range d.Domains {
+		domains = appendHashes(domains, domain)
 	}
-	return cursor(appendField(appendHashes(appendField(nil, d.Table), d.Aspects), scopes))
+	return cursor(appendField(appendHashes(appendField(nil, d.Table), d.Aspects), domains))
 }
 
 // Add adds a dependency.

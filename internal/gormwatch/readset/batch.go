@@ -38,14 +38,14 @@ func (b batch) split(p *plan) {
 	}
 	holdsKeys := map[column]bool{}
 	for _, s := range p.sources {
-		for name := range s.scopes {
+		for name := range s.domains {
 			if full := s.Name + "." + name; b.columns.Has(s.Name, name) && !b.seen[full] {
 				b.seen[full], holdsKeys[column{s, name}] = true, true
 			}
 		}
 	}
 	for _, s := range p.sources {
-		for _, name := range s.scopeColumns() {
+		for _, name := range s.domainColumns() {
 			// Under a limit, one key's rows can push another's out.
 			if (holdsKeys[column{s, name}] || holdsKeys[s.origins[name]]) && !p.limited {
 				s.splitBy, s.key = name, nil // the result does not say which of its rows are whose
@@ -56,11 +56,11 @@ func (b batch) split(p *plan) {
 
 // dependencies returns a function that gives those of a split source, for one key.
 func (b batch) dependencies(s *source) func(key string) []depend.Dependency {
-	others := slices.DeleteFunc(slices.Clone(s.scopes[s.splitBy]), func(value string) bool { return b.keys[colkey.Of(value)] })
+	others := slices.DeleteFunc(slices.Clone(s.domains[s.splitBy]), func(value string) bool { return b.keys[colkey.Of(value)] })
 	return func(key string) []depend.Dependency {
 		own := *s
-		own.scopes = maps.Clone(s.scopes)
-		own.scopes[s.splitBy] = append([]string{key}, others...)
+		own.domains = maps.Clone(s.domains)
+		own.domains[s.splitBy] = append([]string{key}, others...)
 		return own.dependencies()
 	}
 }

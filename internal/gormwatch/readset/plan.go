@@ -21,7 +21,7 @@ func newPlan(blocks []*sqlscan.Block, schemas map[sqlscan.Table]*dbschema.Table)
 			if s.Name != "" { // a subquery is a block of its own
 				p.sources = append(p.sources, &source{
 					Source: s, block: b, schema: schemas[s.Table],
-					read: map[string]bool{}, deciding: map[string]bool{}, scopes: map[string][]string{}, origins: map[string]column{},
+					read: map[string]bool{}, deciding: map[string]bool{}, domains: map[string][]string{}, origins: map[string]column{},
 				})
 			}
 		}
@@ -30,7 +30,7 @@ func newPlan(blocks []*sqlscan.Block, schemas map[sqlscan.Table]*dbschema.Table)
 		p.noteColumns(b)
 		p.limited = p.limited || b.Limit > 0 || b.Offset
 	}
-	for p.addScopes(blocks) {
+	for p.addDomains(blocks) {
 		continue
 	}
 	if blocks[0].Direct {
@@ -126,12 +126,12 @@ func (p *plan) note(b *sqlscan.Block, ref sqlscan.Ref, decides bool, on *source)
 	}
 }
 
-// addScopes confines columns to the values that = and IN give them, or that a column
+// addDomains confines columns to the values that = and IN give them, or that a column
 // which they equal has. It reports whether it has found more.
-func (p *plan) addScopes(blocks []*sqlscan.Block) (more bool) {
+func (p *plan) addDomains(blocks []*sqlscan.Block) (more bool) {
 	for _, b := range blocks {
 		for _, e := range b.Where.Equalities {
-			more = p.addScope(b, e, nil) || more
+			more = p.addDomain(b, e, nil) || more
 		}
 		for i, item := range b.Sources {
 			var only *sqlscan.Source // a LEFT JOIN's condition drops no row of another source
@@ -139,19 +139,19 @@ func (p *plan) addScopes(blocks []*sqlscan.Block) (more bool) {
 				only = &b.Sources[i]
 			}
 			for _, e := range item.On.Equalities {
-				more = p.addScope(b, e, only) || more
+				more = p.addDomain(b, e, only) || more
 			}
 		}
 	}
 	return more
 }
 
-func (p *plan) addScope(b *sqlscan.Block, e sqlscan.Equality, only *sqlscan.Source) bool {
+func (p *plan) addDomain(b *sqlscan.Block, e sqlscan.Equality, only *sqlscan.Source) bool {
 	c, ok := p.certain(b, e.Column)
 	if !ok || c.source.block != b || only != nil && c.source != p.joinedBy(b, *only) {
 		return false
 	}
-	if _, scoped := c.source.scopes[c.name]; scoped {
+	if _, confined := c.source.domains[c.name]; confined {
 		return false
 	}
 	var values []string
@@ -159,22 +159,22 @@ func (p *plan) addScope(b *sqlscan.Block, e sqlscan.Equality, only *sqlscan.Sour
 	if e.Values != nil {
 		values, ok = textsOf(c, e.Values)
 	} else if other, isColumn := p.certain(b, e.Other); isColumn && other.class() == c.class() {
-		values, ok = other.source.scopes[other.name]
+		values, ok = other.source.domains[other.name]
 		origin = other.source.origins[other.name]
 	} else {
 		ok = false
 	}
 	if ok {
-		c.source.scopes[c.name], c.source.origins[c.name] = values, origin
+		c.source.domains[c.name], c.source.origins[c.name] = values, origin
 	}
 	return ok
 }
 
 // findKeys chooses the columns of the result that tell which rows it holds. A source
-// that is scoped by its primary key needs none, since the SQL names its rows.
+// that is confined by its primary key needs none, since the SQL names its rows.
 func (p *plan) findKeys(b *sqlscan.Block) {
 	for _, s := range slices.Backward(p.sourcesOf(b)) { // a source is used only by later ones
-		if s.schema.Primary == "" || s.scopedByKey() {
+		if s.schema.Primary == "" || s.confinedByKey() {
 			continue
 		}
 		if pointer, ok := p.pointerTo(s); ok {

@@ -21,9 +21,9 @@ func tableOf(integers ...string) *dbschema.Table {
 
 var tables = map[string]*dbschema.Table{"posts": tableOf("id", "user_id", "score"), "users": tableOf("id")}
 
-// String gives a source's scopes, its deciding columns, and how its returned rows are known.
+// String gives a source's domains, its deciding columns, and how its returned rows are known.
 func (s *source) String() string {
-	text := fmt.Sprint(s.Alias, " ", strings.TrimPrefix(fmt.Sprint(s.scopes), "map"), " ", slices.Sorted(maps.Keys(s.deciding)))
+	text := fmt.Sprint(s.Alias, " ", strings.TrimPrefix(fmt.Sprint(s.domains), "map"), " ", slices.Sorted(maps.Keys(s.deciding)))
 	switch {
 	case s.attached:
 		return text + " attached by " + s.key.name

@@ -3,14 +3,14 @@
 // reads they are tracked apart (source.go):
 //
 //   - Which rows it returns, and in what order. The columns in its conditions, joins,
-//     order and aggregates decide that. Its scope is the rows that a top-level = or IN
-//     confines it to, or else the whole table. An insert or a delete within the scope
+//     order and aggregates decide that. Its domain is the rows that a top-level = or IN
+//     confines it to, or else the whole table. An insert or a delete within the domain
 //     changes the answer, and so does an update there of a deciding column.
 //   - What those rows hold. That depends on the returned rows by primary key, and on
 //     the columns that it reads. If the result does not show the keys, or is not made
 //     of single rows, every column that it reads counts as deciding.
 //
-// For each SELECT, in select.go, plan.go finds those columns and scopes in the SQL,
+// For each SELECT, in select.go, plan.go finds those columns and domains in the SQL,
 // and relay.go the keys in the result. SQL that is not understood depends on its
 // whole tables. Package depend matches all this against writes.
 package readset

@@ -23,7 +23,7 @@ type source struct {
 
 	read     map[string]bool     // the columns that the query uses in any way
 	deciding map[string]bool     // those that decide which rows it returns, and in what order
-	scopes   map[string][]string // for some columns, the values that the rows which matter have
+	domains  map[string][]string // for some columns, the values that the rows which matter have
 	// origins gives, for each of those, the column whose condition has named the values.
 	origins map[string]column
 	// usedBy is the other sources whose ON clauses use it, and nil for any other clause but the select list.
@@ -91,17 +91,17 @@ func (s *source) aspects(columns map[string]bool) []depend.Aspect {
 	return depend.ReadingAll()
 }
 
-// scopeColumns returns those worth scoping by. Beside the primary key, no other is.
-func (s *source) scopeColumns() []string {
-	if s.scopedByKey() {
+// domainColumns returns those whose domains are worth keeping. Beside the primary key, no other is.
+func (s *source) domainColumns() []string {
+	if s.confinedByKey() {
 		return []string{s.schema.Primary}
 	}
-	return slices.Sorted(maps.Keys(s.scopes))
+	return slices.Sorted(maps.Keys(s.domains))
 }
 
-func (s *source) scopedByKey() bool {
-	_, scoped := s.scopes[s.schema.Primary]
-	return scoped
+func (s *source) confinedByKey() bool {
+	_, confined := s.domains[s.schema.Primary]
+	return confined
 }
 
 func (s *source) valuesOf(name string) depend.Need {
@@ -111,7 +111,7 @@ func (s *source) valuesOf(name string) depend.Need {
 
 // needs returns what writers must do before the SELECT runs.
 func (s *source) needs() (needs []depend.Need) {
-	for _, name := range s.scopeColumns() {
+	for _, name := range s.domainColumns() {
 		needs = append(needs, s.valuesOf(name))
 	}
 	// Writers also find a row's other values by its primary key.
@@ -131,10 +131,10 @@ func (s *source) dependencies() (dependencies []depend.Dependency) {
 	if known && len(keys) > 0 {
 		dependencies = append(dependencies, depend.On(table, s.aspects(s.read), append(depend.Among(table, primary, keys), depend.OldUnknown(table, primary))...))
 	}
-	return append(dependencies, depend.Dependency{Table: table, Aspects: s.aspects(s.decidedBy(known)), Scopes: s.rowsThatMatter(known)})
+	return append(dependencies, depend.Dependency{Table: table, Aspects: s.aspects(s.decidedBy(known)), Domains: s.rowsThatMatter(known)})
 }
 
-// decidedBy returns the columns whose updates matter in any row of the scope.
+// decidedBy returns the columns whose updates matter in any row of the domain.
 func (s *source) decidedBy(keysKnown bool) map[string]bool {
 	if keysKnown {
 		return s.deciding
@@ -145,7 +145,7 @@ func (s *source) decidedBy(keysKnown bool) map[string]bool {
 // hints returns those that spare the source's dependencies from updates of other rows.
 func (s *source) hints() (hints []depend.Need) {
 	_, known := s.key.values()
-	if known && s.attached || len(s.scopes) == 0 || s.scopedByKey() {
+	if known && s.attached || len(s.domains) == 0 || s.confinedByKey() {
 		return nil
 	}
 	for name := range s.decidedBy(known) {
@@ -154,8 +154,8 @@ func (s *source) hints() (hints []depend.Need) {
 	return hints
 }
 
-// rowsThatMatter returns the scopes that hold every row which can decide what is returned.
-func (s *source) rowsThatMatter(keysKnown bool) (scopes [][]depend.Rows) {
+// rowsThatMatter returns the domains that hold every row which can decide what is returned.
+func (s *source) rowsThatMatter(keysKnown bool) (domains [][]depend.Rows) {
 	add := func(column string, rows []depend.Rows) {
 		rows = append(rows, depend.NewUnknown(s.Name, column))
 		// A row that leaves is noticed by its key if it was returned. If not, it matters
@@ -163,20 +163,20 @@ func (s *source) rowsThatMatter(keysKnown bool) (scopes [][]depend.Rows) {
 		if !keysKnown || s.block.Offset || s.Left {
 			rows = append(rows, depend.OldUnknown(s.Name, column))
 		}
-		scopes = append(scopes, rows)
+		domains = append(domains, rows)
 	}
-	for _, name := range s.scopeColumns() {
-		add(name, depend.Among(s.Name, name, s.scopes[name]))
+	for _, name := range s.domainColumns() {
+		add(name, depend.Among(s.Name, name, s.domains[name]))
 	}
-	if len(scopes) == 0 {
-		scopes = [][]depend.Rows{{depend.InTable(s.Name)}}
+	if len(domains) == 0 {
+		domains = [][]depend.Rows{{depend.InTable(s.Name)}}
 	}
 	if s.paged && keysKnown {
 		if last, full := s.key.lastOf(s.block.Limit); full {
 			add(s.schema.Primary, depend.UpTo(s.Name, s.schema.Primary, last, s.block.Descending))
 		}
 	}
-	return scopes
+	return domains
 }
 
 // textsOf returns the values that a condition compares a column with, if they can be compared outside the database.

@@ -82,7 +82,7 @@ func New(plain *sqlscan.Plain, table *cluster.Table, dialect sqlscan.Dialect, st
 	switch plain.Verb {
 	case sqlscan.Update:
 		d.write.Effect = invalidate.Updates
-		d.spareScopes()
+		d.spareDomains()
 	case sqlscan.Delete:
 		d.write.Effect = invalidate.Deletes
 	}

@@ -10,7 +10,7 @@ import (
 )
 
 // Save assigns every column, most often the value that it has. If all of those counted
-// as changed, it would invalidate each list that its row's category or parent scopes.
+// as changed, it would invalidate each list that its row's category or parent confines.
 
 // dropIdleAssignments drops those that the condition shows to change nothing, as in
 // "SET deleted_at = NULL, id = 7 WHERE deleted_at IS NULL AND id = 7". A text may

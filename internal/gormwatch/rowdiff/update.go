@@ -7,11 +7,11 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// spareScopes keeps an update of a counter, say, from costing a SELECT. If it assigns
+// spareDomains keeps an update of a counter, say, from costing a SELECT. If it assigns
 // no column that decides which rows a query returns, it concerns only the queries
 // that hold its rows, and those know them by their primary keys. Its values in the
-// columns that scope queries are then published as unknown.
-func (d *Diff) spareScopes() {
+// columns that give queries their domains are then published as unknown.
+func (d *Diff) spareDomains() {
 	if slices.ContainsFunc(d.write.Assigned, d.table.Decides) {
 		return
 	}

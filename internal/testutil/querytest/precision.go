@@ -128,7 +128,7 @@ var precision = map[string]struct {
 		[]string{"UPDATE reviews SET body = 'x' WHERE id = 1"},
 		[]string{"INSERT INTO reviews (product_id) VALUES (30)", "INSERT INTO reviews (product_id) VALUES (31)"},
 	},
-	"a subquery within a scope": {
+	"a subquery within a domain": {
 		Raw("SELECT p.name, (SELECT count(*) FROM reviews r WHERE r.product_id = p.id) FROM products p WHERE p.id = ?", 7),
 		[]string{"INSERT INTO reviews (product_id) VALUES (8)"},
 		[]string{"INSERT INTO reviews (product_id) VALUES (7)"},
