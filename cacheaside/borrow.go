@@ -15,15 +15,8 @@ type borrowed struct {
 }
 
 func borrow(from context.Context) (ctx context.Context, giveBack func()) {
-	own, cancel := context.WithCancel(context.Background())
-	b, done := &borrowed{Context: own, from: from}, from.Done()
-	go func() {
-		select {
-		case <-done:
-			cancel()
-		case <-own.Done():
-		}
-	}()
+	own, cancel := endingWith(context.Background(), from)
+	b := &borrowed{Context: own, from: from}
 	return b, func() {
 		cancel()
 		b.mu.Lock()
@@ -33,10 +26,24 @@ func borrow(from context.Context) (ctx context.Context, giveBack func()) {
 }
 
 func (b *borrowed) Value(key any) any {
+	if own := b.Context.Value(key); own != nil { // package context asks which one it can cancel
+		return own
+	}
 	b.mu.RLock()
 	defer b.mu.RUnlock()
-	if v := (contextValue{key, b.from.Value(key)}); !v.isContext() {
-		return v.value
-	}
-	return nil
+	return b.from.Value(key)
+}
+
+// endingWith returns a child of parent that also ends with a caller's context, and does not keep that.
+func endingWith(parent, caller context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(parent)
+	done := caller.Done()
+	go func() {
+		select {
+		case <-done:
+			cancel()
+		case <-ctx.Done():
+		}
+	}()
+	return ctx, cancel
 }

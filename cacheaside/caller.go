@@ -118,7 +118,7 @@ func (c caller) holdsSlot(plugin *gormwatch.Plugin) bool {
 	if running == nil || running.Owner != plugin {
 		return false
 	}
-	if c.parent == nil {
+	if c.parent == nil && running.Tables != nil { // a Func depends on nothing that it reads
 		running.Uncacheable.Store(true) // it has not passed its context, and is not told what it depends on
 	}
 	return true

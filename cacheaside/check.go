@@ -47,7 +47,8 @@ func (rd *reader[V, K]) sample(ctx context.Context, who caller, reads []keyRead[
 // again and the cache still serves the same entry.
 func (rd *reader[V, K]) check(tenant string, caller load.Caller, hit keyRead[V, K]) {
 	served := load.Result{Value: hit.entry.Value, Null: errors.Is(hit.err, gorm.ErrRecordNotFound)}
-	found := rd.loader.Aside(caller, hit.key)
+	ask := func() load.Result { return rd.loader.Aside(rd.cache.coordinator.Tasks.Context(), caller, hit.key) }
+	found := ask()
 	if found.Err != nil || hit.err != nil && !served.Null {
 		return
 	}
@@ -55,7 +56,7 @@ func (rd *reader[V, K]) check(tenant string, caller load.Caller, hit keyRead[V, 
 	if rd.sameResult(served, found) || !rd.cache.coordinator.Tasks.Sleep(checkDelay) {
 		return
 	}
-	if rd.sameResult(found, rd.loader.Aside(caller, hit.key)) && rd.stillServes(tenant, hit) {
+	if rd.sameResult(found, ask()) && rd.stillServes(tenant, hit) {
 		if n := rd.counts.differed.Add(1); n&(n-1) == 0 { // the first, second, fourth and so on
 			rd.cache.loads.Logger.Error("ginshield: a cached answer differs from the database's; has something written to it unseen?",
 				"lookup", rd.source.name, "tables", sortedSet(append(hit.entry.Dependencies.Tables(), rd.source.tables...)...),

@@ -14,6 +14,7 @@ import (
 // No write invalidates them: they last until their TTL, or Invalidate. Otherwise it is
 // like Query, and gorm.ErrRecordNotFound is cached as there. Each Func has its own
 // Options.MaxLoads, so that a slow service does not hold up the database's loads.
+// The lookups that it calls load within that bound.
 func Func[V any, K comparable](cache *Cache, name string, load func(ctx context.Context, key K) (V, error), policy Policy) (*Lookup[V, K], error) {
 	l, err := declareFunc(cache, name, load, policy)
 	if err != nil {

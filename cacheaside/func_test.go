@@ -56,6 +56,44 @@ func TestSlowFuncLeavesTheDatabaseItsSlots(t *testing.T) {
 	})
 }
 
+func TestLookupsThatAFuncCallsWaitForNoSlot(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := inProcess(t, 3).node(cacheaside.Options{MaxLoads: 1}, plain)
+		var sum *cacheaside.Lookup[int64, int64]
+		sum = must(cacheaside.Func(n.cache, "sum", func(ctx context.Context, upTo int64) (rest int64, err error) {
+			if time.Sleep(time.Second); upTo > 1 {
+				rest, err = sum.Get(ctx, upTo-1)
+			}
+			return n.stock(upTo) + rest, err // which does not pass the context on
+		}, plain))
+		outer := must(cacheaside.Query(n.cache, "outer", func(tx *gorm.DB, id int64) (int64, error) { return sum.Get(tx.Statement.Context, id) }, onItems))
+		direct := later(func() int64 { return must(sum.Get(t.Context(), 3)) })
+		synctest.Wait()
+		want(t, "a load that holds the only slot, and waits for the Func", must(outer.Get(t.Context(), 3)), 6)
+		want(t, "the Func's own caller", <-direct, 6)
+		want(t, "loads", sum.Stats().Loads, 3)
+	})
+}
+
+func TestInvalidateReachesAFuncsNearCache(t *testing.T) {
+	onSimulatedClock(t, 1, func(t *testing.T, w *world, _ *testutil.Link) {
+		var calls atomic.Int64
+		start := func() *cacheaside.Lookup[int64, int] {
+			_, cache := w.open(defaults)
+			return must(cacheaside.Func(cache, "calls", func(context.Context, int) (int64, error) { return calls.Add(1), nil }, cacheaside.Policy{Near: cacheaside.NearAll}))
+		}
+		here, there := start(), start()
+		for range 5 {
+			time.Sleep(time.Second)
+			must(here.Get(t.Context(), 1))
+		}
+		want(t, "it is kept in process", here.Stats().NearHits > 0, true)
+		check(t, there.Invalidate(t.Context(), 1))
+		time.Sleep(time.Second)
+		want(t, "after Invalidate", must(here.Get(t.Context(), 1)), 2)
+	})
+}
+
 func TestQueryManyRefusesWhatWouldMislead(t *testing.T) {
 	_, cache := inProcess(t, 3).open(defaults)
 	first := func(tx *gorm.DB, ids []int64) (map[int64]int, error) { return nil, tx.Take(&item{}, ids[0]).Error }

@@ -1,7 +1,6 @@
 package cacheaside
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -139,23 +138,18 @@ func (c *Cache) InvalidateTables(ctx context.Context, tables ...any) error {
 	return c.invalidateTables(c.coordinator.Invalidator.NewChangeSet(), names)
 }
 
-func (c *Cache) invalidateTables(set *invalidate.ChangeSet, names []string) (err error) {
+func (c *Cache) invalidateTables(set *invalidate.ChangeSet, names []string) error {
 	for _, name := range names {
 		set.Wrote(name)
 		if table := set.Catalog().Table(name); table != nil {
 			set.Anything(table)
 		}
 	}
-	for _, rd := range c.readers.all() {
-		if len(names) > 0 && rd.outlivesWrites() { // what it reads may be known only on another instance
-			err = cmp.Or(rd.purge(), err)
-		}
+	if len(names) > 0 {
+		set.AllEntries(maxStaleScope)
 	}
-	return cmp.Or(notHeard(c.coordinator.Invalidator.Invalidate(set)), err)
+	return notHeard(c.coordinator.Invalidator.Invalidate(set))
 }
-
-// outlivesWrites reports whether the reader may go on serving an entry after its table has been invalidated.
-func (rd *reader[V, K]) outlivesWrites() bool { return rd.policy.MaxStale > 0 }
 
 func (c *Cache) usable(ctx context.Context) error {
 	if err := ctx.Err(); err != nil || !c.coordinator.Tasks.Stopped() {

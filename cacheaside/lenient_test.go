@@ -75,6 +75,16 @@ func TestMaxStaleYieldsToInvalidateAndToLoaders(t *testing.T) {
 	})
 }
 
+func TestMaxStaleYieldsToAPurgeByAnInstanceWithoutTheScope(t *testing.T) {
+	w := onRedis(t, 3)
+	s := w.scoped(defaults, cacheaside.Policy{MaxStale: time.Minute})
+	_, worker := w.open(defaults)
+	testutil.Eventually(t, "a hit", func() bool { s.stock(1); return s.stats().Hits > 0 })
+	check(t, w.outside.Exec("UPDATE items SET stock = 7").Error)
+	check(t, worker.InvalidateTables(t.Context(), "items"))
+	want(t, "stock", s.stock(1), 7)
+}
+
 func TestBadOptInsAreRefused(t *testing.T) {
 	_, cache := inProcess(t, 1).open(defaults)
 	for cause, policy := range map[string]cacheaside.Policy{

@@ -101,7 +101,7 @@ func (rd *reader[V, K]) start() {
 		rd.hot = hotkeys.New[tenantKey[K]](policy.HotKeys)
 	}
 	if policy.Near != NearOff {
-		rd.near = newNearCache[V, K](&coordinator.Versions, rd.source.sharedVersions(), policy.NearBytes)
+		rd.near = newNearCache[V, K](&coordinator.Versions, rd.source.sharedVersions(policy), policy.NearBytes)
 	}
 	if policy.Bloom.Keys > 0 {
 		rd.filter = rd.source.column.filter(rd.cache, rd.declaration, policy.Bloom)

@@ -2,17 +2,11 @@ package cacheaside_test
 
 import (
 	"context"
-	"fmt"
-	"net/http"
-	"net/http/httptest"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/gin-gonic/gin"
 	"gorm.io/gorm"
-	"gorm.io/gorm/logger"
 
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
@@ -100,6 +94,20 @@ func TestLoaderThatQueriesThroughTheGlobalHandleIsFollowed(t *testing.T) {
 	}
 }
 
+func TestReadThroughTheGlobalHandleFailsNoLoader(t *testing.T) {
+	db, cache := inProcess(t, 3).open(defaults)
+	check(t, db.Exec("CREATE VIEW stocks AS SELECT id, stock FROM items").Error)
+	for name, query := range map[string]string{"view": "SELECT stock FROM stocks WHERE id = ?", "function": "SELECT likely(?)"} {
+		lookup := must(cacheaside.Query(cache, name, func(_ *gorm.DB, id int64) (stock int64, err error) {
+			err = db.Raw(query, id).Scan(&stock).Error
+			return stock, err
+		}, plain))
+		want(t, name, must(lookup.Get(t.Context(), 1))+must(lookup.Get(t.Context(), 1)), 2)
+		want(t, name+": loads", lookup.Stats().Loads, 2)
+		want(t, name+": stats say why", strings.Contains(lookup.Stats().WholeTables["*"], "not cached"), true)
+	}
+}
+
 func TestLoaderThatIsNotSeenToReadIsNotCached(t *testing.T) {
 	w := inProcess(t, 3)
 	db, cache := w.open(defaults)
@@ -111,84 +119,4 @@ func TestLoaderThatIsNotSeenToReadIsNotCached(t *testing.T) {
 	check(t, db.Exec("INSERT INTO item_tags (item_id, tag_id) VALUES (1, 1)").Error)
 	want(t, "tags", len(must(lookup.Get(t.Context(), 1)).Tags), 1)
 	want(t, "stats say why", strings.Contains(lookup.Stats().WholeTables["*"], "read no table"), true)
-}
-
-type typedKey string
-
-func asTenant(category string) context.Context {
-	return context.WithValue(context.Background(), typedKey("tenant"), category)
-}
-
-func categoryOf(ctx context.Context) string {
-	category, _ := ctx.Value(typedKey("tenant")).(string)
-	return category
-}
-
-// scopeByTenant confines each query to its context's category, if that has one.
-func scopeByTenant(t *testing.T, db *gorm.DB) {
-	check(t, db.Callback().Query().Before("gorm:query").Register("test:tenant", func(db *gorm.DB) {
-		if category := categoryOf(db.Statement.Context); category != "" {
-			db.Where("category = ?", category)
-		}
-	}))
-}
-
-func TestTenantWithoutPartitionIsAnError(t *testing.T) {
-	ofEitherKind(t, func(t *testing.T, declare kind) {
-		w := onRedis(t, 3)
-		n, other := w.nodeOf(declare, defaults, plain), w.nodeOf(declare, defaults, plain)
-		scopeByTenant(t, n.db)
-		scopeByTenant(t, other.db)
-		want(t, "a caller without a tenant, who fills the entry", n.stock(1), 1)
-		for _, instance := range []node{n, other} {
-			together(8, func(i int) {
-				_, err := instance.Get(asTenant(fmt.Sprint("c", i%2)), 1) // the row's own tenant too
-				wantError(t, err, "Policy.Partition")
-			})
-		}
-		want(t, "a caller without a tenant", n.stock(1), 1)
-	})
-}
-
-// requestLogger reads each statement's request ID, as many loggers do.
-type requestLogger struct{ logger.Interface }
-
-func (requestLogger) Trace(ctx context.Context, _ time.Time, _ func() (string, int64), _ error) {
-	ctx.Value(typedKey("request"))
-}
-
-func TestContextValueThatChangesNothingIsNoError(t *testing.T) {
-	w := inProcess(t, 3)
-	cache := cachetest.Open(t, w.handle().Session(&gorm.Session{Logger: requestLogger{logger.Discard}}), nil, defaults)
-	var runs atomic.Int64
-	for name, load := range map[string]func(tx *gorm.DB) int64{
-		"steady":   func(tx *gorm.DB) int64 { runs.Add(1); return stockIn(tx, 1) },
-		"changing": func(tx *gorm.DB) int64 { n := runs.Add(1); return n + stockIn(tx.Where("stock <> ?", -n), 1) },
-		"comment": func(tx *gorm.DB) int64 {
-			runs.Add(1)
-			return stockIn(tx.Where(fmt.Sprintf("1 /* %v */", tx.Statement.Context.Value(typedKey("request")))), 1)
-		},
-	} {
-		runs.Store(0)
-		lookup := must(cacheaside.Query(cache, name, func(tx *gorm.DB, _ int) (int64, error) { return load(tx), nil }, plain))
-		for request := range 10 {
-			must(lookup.Get(context.WithValue(t.Context(), typedKey("request"), request), 1))
-		}
-		want(t, name+": one load, and one trial", runs.Load() <= 4, true)
-	}
-}
-
-func TestValuesOfAGinRequestAreFound(t *testing.T) {
-	n := inProcess(t, 3).node(defaults, cacheaside.Policy{Partition: categoryOf})
-	scopeByTenant(t, n.db)
-	get := func(ctx context.Context) error {
-		c, _ := gin.CreateTestContext(httptest.NewRecorder())
-		c.Request = httptest.NewRequestWithContext(ctx, http.MethodGet, "/", nil)
-		_, err := n.Get(c, 1)
-		return err
-	}
-	want(t, "its own row", get(asTenant("c0")), nil)
-	want(t, "another's", get(asTenant("c1")), gorm.ErrRecordNotFound)
-	want(t, "another's, with a bypass", get(cacheaside.Bypass(asTenant("c1"))), gorm.ErrRecordNotFound)
-	want(t, "bypassed", n.Stats().Uncached["bypass"], 1)
 }

@@ -45,7 +45,7 @@ func newNamer[V any, K comparable](storeKey func(string) string, src *source[V, 
 		entryPrefix:   storeKey("e:" + keytext.Safe(src.name) + ":{" + fingerprint[:12] + ":"),
 		versionPrefix: storeKey(invalidate.KeyVersion(src.scope, "")),
 	}
-	for _, name := range src.sharedVersions() {
+	for _, name := range src.sharedVersions(policy) {
 		n.sharedVersions = append(n.sharedVersions, storeKey(name))
 	}
 	if !src.keyed() {

@@ -16,6 +16,9 @@ import (
 // the cache, with no SQL for that load to record, so it is told what they depend on.
 func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []keyRead[V, K]) error {
 	parent := who.parent
+	if parent.Transcribe != nil { // to a trial, another tenant's entry is as good as other SQL
+		parent.Transcribe(gormwatch.Sent{SQL: rd.source.name, Args: []any{who.tenant}})
+	}
 	records := parent.RecordsFor(rd.cache.plugin)
 	for i := 0; rd.policy.MaxStale > 0 && i < len(reads); i++ {
 		strict := *reads[i].lifetime

@@ -22,7 +22,6 @@ type anyReader interface {
 	filterOn(table sqlscan.Table, column string) (*column, *bloom.Filter)
 	purge() error
 	purgeKey(ctx context.Context, text string) error
-	outlivesWrites() bool
 }
 
 // readerID is equal for two declarations that can share a reader.

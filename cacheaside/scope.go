@@ -23,7 +23,9 @@ const scopeName = "(scope)"
 //	gorm.G[Product](db, cached).Where("id = ?", id).First(ctx)
 //
 // A query's final SQL and its arguments are its key, and a write invalidates it as it would
-// a Query. It gives what it would give uncached, hooks included, or else ErrOverloaded.
+// a Query. It gives what it would give uncached, hooks included, unless a miss runs into
+// Options.LoadWait or LoadTimeout.
+//
 // One that cannot be cached, such as one in a transaction, runs as usual, and
 // LookupStats.Uncached counts it with the reason. On a write a Scope has no effect.
 type Scope func(*gorm.DB) *gorm.DB

@@ -141,6 +141,20 @@ func TestConditionAddedByACallbackIsPartOfAScopesKey(t *testing.T) {
 	want(t, "loads", s.stats().Loads, 2)
 }
 
+func TestScopeStandsAsideOnAPoolThatACallbackHasChosen(t *testing.T) {
+	s, other := inProcess(t, 1).scoped(defaults, plain), inProcess(t, 3)
+	check(t, s.Callback().Query().Before("gorm:query").Register("test:pool", func(db *gorm.DB) {
+		if categoryOf(db.Statement.Context) == "other" {
+			db.Statement.ConnPool = other.outside.ConnPool
+		}
+	}))
+	for range 2 {
+		want(t, "in the other tenant's database", stockIn(s.WithContext(asTenant("other")), 3), 3)
+		want(t, "in the cache's", s.stock(3), missing)
+	}
+	want(t, "uncached", s.stats().Uncached["another connection pool"], 2)
+}
+
 func TestClientsCannotMakeScopesStoreWithoutBound(t *testing.T) {
 	w := onRedis(t, 3)
 	s := w.scoped(cacheaside.Options{MaxScopeBytes: 100 << 10}, plain)

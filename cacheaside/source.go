@@ -58,9 +58,16 @@ type loaded[V any] struct {
 	uncacheable bool // see load.Result
 }
 
+// maxStaleScope is shared by all lookups with Policy.MaxStale. Their entries outlive any
+// write, so a purge of tables, from whichever instance, reaches them by its version key.
+var maxStaleScope = invalidate.LookupScope("(max-stale)")
+
 // sharedVersions names the version keys that every entry depends on.
-func (src *source[V, K]) sharedVersions() []string {
-	if !src.keyed() {
+func (src *source[V, K]) sharedVersions(policy Policy) []string {
+	switch {
+	case policy.MaxStale > 0:
+		return []string{invalidate.ScopeVersion(src.scope), invalidate.ScopeVersion(maxStaleScope), invalidate.Epoch}
+	case !src.keyed():
 		return []string{invalidate.ScopeVersion(src.scope), invalidate.Epoch}
 	}
 	return append([]string{invalidate.Epoch, invalidate.ScopeVersion(src.scope)}, tableVersions(src.queried)...)
@@ -78,13 +85,9 @@ func tableVersions(tables []string) []string {
 func (src *source[V, K]) run(ctx context.Context, c *Cache, values *codec.Codec[V], keys []K) []load.Result {
 	texts := src.keyTexts(keys)
 	watched := src.newLoad(c, texts)
-	watched.Transcribe, _ = ctx.Value(transcriptKey).(func(string, []any))
+	watched.Transcribe, _ = ctx.Value(transcriptKey).(func(gormwatch.Sent))
 	var answers []loaded[V]
-	if tx := watched.Session(ctx, c.db); src.kind == ofFunc {
-		answers = src.query(tx, keys)
-	} else {
-		watched.Run(func() { answers = src.query(tx, keys) })
-	}
+	watched.Run(func() { answers = src.query(watched.Session(ctx, c.db), keys) })
 
 	common := load.Result{Err: watched.Err(), Uncacheable: watched.Uncacheable.Load() || watched.StatementFailed()}
 	var dependenciesOf func(key string) depend.Set
@@ -125,7 +128,7 @@ func (src *source[V, K]) keyTexts(keys []K) []string {
 
 func (src *source[V, K]) newLoad(c *Cache, keyTexts []string) *gormwatch.Load {
 	if src.kind == ofFunc {
-		return &gormwatch.Load{} // it may read any table, and holds none of the database's slots
+		return &gormwatch.Load{Owner: c.plugin} // it may read any table
 	}
 	watched := &gormwatch.Load{Owner: c.plugin, Tables: append([]string{}, src.tables...), Secret: src.secret}
 	if src.reads != nil {

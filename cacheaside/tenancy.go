@@ -4,22 +4,19 @@ import (
 	"context"
 	"fmt"
 	"reflect"
-	"regexp"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/load"
-	"github.com/ginshield/ginshield/internal/gormwatch/replay"
 )
 
 const (
 	maxAskedKeys = 32
-	// trialRounds is how often a value must be seen to make a difference, so that chance does not pass for one.
-	trialRounds = 3
-	// trialPause follows a trial that the database has failed.
+	// trialValues is how many values of a key are tried, since the first may mean "no tenant" or "all of them".
+	trialValues = 3
+	// trialPause follows a trial that the database has failed, or that its caller has given up.
 	trialPause = 10 * time.Second
 )
 
@@ -30,8 +27,8 @@ const (
 // ID asks the context just the same, and does no harm. To tell the two apart:
 //
 //  1. Loads note the keys that they ask their context for.
-//  2. The first caller that has a value under one of those runs a trial: it loads its key
-//     with and without its values, and compares the SQL, the arguments and the results.
+//  2. The first few callers that have a new value under one of those run a trial: they load
+//     their key with and without it, and compare the SQL, the arguments and the results.
 //  3. If they differ, every read that has such a value fails from then on, hit or miss.
 type askedKeys struct {
 	mu   sync.Mutex // held while keys is replaced
@@ -43,8 +40,20 @@ type askedKeys struct {
 }
 
 type askedKey struct {
-	key            any
-	tried, matters atomic.Bool
+	key           any
+	harmless      atomic.Pointer[[]any] // the values that have been found so
+	isTransaction atomic.Bool
+	matters       atomic.Bool
+}
+
+// untriedIn reports whether a context has a value under the key that needs a trial.
+func (k *askedKey) untriedIn(ctx context.Context) bool {
+	harmless := *k.harmless.Load()
+	if len(harmless) >= trialValues || k.isTransaction.Load() {
+		return false
+	}
+	value := ctx.Value(k.key)
+	return value != nil && (!reflect.ValueOf(value).Comparable() || !slices.Contains(harmless, value))
 }
 
 func newAskedKeys() *askedKeys {
@@ -64,22 +73,36 @@ func (a *askedKeys) note(key any) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if isNew() {
-		a.keys.Store(new(append(slices.Clone(*a.keys.Load()), &askedKey{key: key})))
+		k := &askedKey{key: key}
+		k.harmless.Store(new([]any))
+		a.keys.Store(new(append(slices.Clone(*a.keys.Load()), k)))
 	}
 }
 
-// untriedIn returns the keys that a context has a value for and that have had no trial, or an error for one that matters.
-func (a *askedKeys) untriedIn(ctx context.Context) (untried []*askedKey, err error) {
+// dueIn returns a key whose value in a context is due for a trial, or nil. The error is for one that matters.
+func (a *askedKeys) dueIn(ctx context.Context) (due *askedKey, err error) {
 	for _, k := range *a.keys.Load() {
-		switch tried, matters := k.tried.Load(), k.matters.Load(); {
-		case tried && !matters, ctx.Value(k.key) == nil:
-		case matters:
+		if k.matters.Load() && ctx.Value(k.key) != nil {
 			return nil, fmt.Errorf("what it loads depends on the caller's context value %T(%[1]v), which a shared load does not get: set Policy.Partition to a function that reads it", k.key)
-		default:
-			untried = append(untried, k)
+		}
+		if due == nil && k.untriedIn(ctx) && time.Now().UnixMilli() >= a.nextTrial.Load() {
+			due = k
 		}
 	}
-	return untried, nil
+	return due, nil
+}
+
+// upTo returns a context's values under a key and those that were asked for before it, since one may lead a load to the next.
+func (a *askedKeys) upTo(ctx context.Context, last *askedKey) (values []contextValue) {
+	for _, k := range *a.keys.Load() {
+		if value := ctx.Value(k.key); value != nil && !k.isTransaction.Load() {
+			values = append(values, contextValue{k.key, value})
+		}
+		if k == last {
+			break
+		}
+	}
+	return values
 }
 
 // asking is the root of a load's context, which is reached by the keys that it has no value for.
@@ -99,90 +122,49 @@ func (c asking) Value(key any) any {
 // checkTenancy follows the read of a key, and fails it if the caller's context would have changed the answer.
 func (rd *reader[V, K]) checkTenancy(ctx context.Context, who caller, key K) error {
 	for a := rd.asked; ; {
-		untried, err := a.untriedIn(ctx)
+		due, err := a.dueIn(ctx)
 		if err != nil {
 			return &load.Error{Lookup: rd.source.name, Cause: err}
 		}
-		if len(untried) == 0 || time.Now().UnixMilli() < a.nextTrial.Load() {
+		if due == nil {
 			return nil
 		}
 		if who.holdsSlot(rd.cache.plugin) { // a trial in progress may be waiting for that
-			rd.try(ctx, who, key, untried)
-			continue
+			rd.try(ctx, who, key, due)
+		} else {
+			rd.tryInTurn(ctx, who, key)
 		}
-		select {
-		case a.trying <- struct{}{}:
-		case <-ctx.Done():
-			return ctx.Err()
+		if err := ctx.Err(); err != nil {
+			return err
 		}
-		if untried, _ = a.untriedIn(ctx); len(untried) > 0 && time.Now().UnixMilli() >= a.nextTrial.Load() {
-			rd.try(ctx, who, key, untried)
-		}
-		<-a.trying
 	}
 }
 
-// try finds out whether the caller's values under some keys matter.
-func (rd *reader[V, K]) try(ctx context.Context, who caller, key K, untried []*askedKey) {
-	informed := who
-	for _, k := range *rd.asked.keys.Load() {
-		if value := ctx.Value(k.key); value != nil {
-			informed.values = append(slices.Clip(informed.values), contextValue{k.key, value})
-		}
+// tryInTurn waits for a trial in progress, which may make the caller's own needless.
+func (rd *reader[V, K]) tryInTurn(ctx context.Context, who caller, key K) {
+	select {
+	case rd.asked.trying <- struct{}{}:
+		defer func() { <-rd.asked.trying }()
+	case <-ctx.Done():
+		return
 	}
-	matter, before := true, rd.transcribe(ctx, who, key)
-	for round := 0; matter && round < trialRounds; round++ {
-		with := rd.transcribe(ctx, informed, key)
-		if before.undecided() || with.undecided() || before.Err != nil && with.Err != nil {
-			rd.asked.nextTrial.Store(time.Now().Add(trialPause).UnixMilli())
-			return
-		}
-		if matter = rd.differs(with, before, before); matter {
-			after := rd.transcribe(ctx, who, key)
-			matter, before = rd.differs(with, before, after), after
-		}
-	}
-	for _, k := range untried {
-		k.matters.Store(matter)
-		k.tried.Store(true)
-	}
-	if matter && !rd.asked.mistaken.Swap(true) {
-		_ = rd.purge() // so that other instances load it too, and find out; a failure is made good later
+	if due, _ := rd.asked.dueIn(ctx); due != nil {
+		rd.try(ctx, who, key, due)
 	}
 }
 
-// transcript is what one load has sent and found.
-type transcript struct {
-	load.Result
-	sent map[string]int // counts each SQL text and each argument
-}
-
-func (t transcript) undecided() bool { return t.Err == load.ErrOverloaded || t.Err == load.ErrClosed } //nolint:errorlint // it has had no slot
-
-var sqlComment = regexp.MustCompile(`(?s)/\*.*?\*/`) // which may hold a request's ID
-
-func (rd *reader[V, K]) transcribe(ctx context.Context, who caller, key K) transcript {
-	t := transcript{sent: map[string]int{}}
-	var mu sync.Mutex // a loader may query side by side
-	who.values = append(slices.Clip(who.values), contextValue{transcriptKey, func(sql string, args []any) {
-		mu.Lock()
-		defer mu.Unlock()
-		for _, part := range append([]any{strings.Join(strings.Fields(sqlComment.ReplaceAllString(sql, "")), " ")}, args...) {
-			_, text, _ := replay.CopyArgs(nil, []any{part})
-			t.sent[string(text)]++
-		}
-	}})
-	t.Result = rd.loader.Aside(rd.forLoad(ctx, who), key)
-	return t
-}
-
-// differs reports whether a load lacks something that the loads before and after it
-// agree on. What they do not agree on, such as the time, changes by itself.
-func (rd *reader[V, K]) differs(t, before, after transcript) bool {
-	for part, count := range before.sent {
-		if t.sent[part] < min(count, after.sent[part]) {
-			return true
+// try finds out whether the caller's value under a context key matters.
+func (rd *reader[V, K]) try(ctx context.Context, who caller, key K, asked *askedKey) {
+	switch rd.trial(ctx, who, key, rd.asked.upTo(ctx, asked)) {
+	case undecided:
+		rd.asked.nextTrial.Store(time.Now().Add(trialPause).UnixMilli())
+	case harmless:
+		asked.harmless.Store(new(append(slices.Clone(*asked.harmless.Load()), ctx.Value(asked.key))))
+	case callersTransaction:
+		asked.isTransaction.Store(true)
+	case changesTheLoad:
+		if asked.matters.Store(true); !rd.asked.mistaken.Swap(true) {
+			_ = rd.purge() // so that other instances load it too, and find out; a failure is made good later
 		}
 	}
-	return rd.sameResult(before.Result, after.Result) && !rd.sameResult(before.Result, t.Result)
 }

@@ -24,7 +24,7 @@ type Load struct {
 	Recorder *readset.Recorder // nil unless it is a Query's
 	Secret   readset.Columns   // which no result may have
 	// Transcribe is given each SELECT. It may be nil.
-	Transcribe func(sql string, args []any)
+	Transcribe func(Sent)
 
 	// Uncacheable is set when the load has used an answer that a write might not invalidate.
 	Uncacheable atomic.Bool
@@ -32,6 +32,13 @@ type Load struct {
 
 	mu       sync.Mutex     // guards outcomes
 	outcomes []func() error // of its statements
+}
+
+// Sent is a SELECT that a load has sent.
+type Sent struct {
+	SQL           string
+	Args          []any
+	InTransaction bool
 }
 
 type loadKey struct{}
@@ -53,18 +60,18 @@ func (l *Load) Session(ctx context.Context, db *gorm.DB) *gorm.DB {
 	return tx
 }
 
-// loadOn returns the load that a statement belongs to, if any.
-func (p *Plugin) loadOn(db *gorm.DB) *Load {
+// loadOn returns the load that a statement belongs to, if any. It is stray if only its goroutine tells.
+func (p *Plugin) loadOn(db *gorm.DB) (l *Load, stray bool) {
 	if l, ok := db.Plugins[loadPlugin].(*Load); ok {
-		return l
+		return l, false
 	}
 	if l := LoadOf(db.Statement.Context); l != nil {
-		return l
+		return l, false
 	}
 	if l := Running(); l.RecordsFor(p) {
-		return l
+		return l, true
 	}
-	return nil
+	return nil, false
 }
 
 // RecordsFor reports whether it is the load of a Query in this plugin's cache. L may be nil.

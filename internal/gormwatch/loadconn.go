@@ -32,8 +32,8 @@ func through(standIn gorm.ConnPool, db *gorm.DB, next func(*gorm.DB)) {
 }
 
 // showing returns a query callback that shows its SQL to a load.
-func (p *Plugin) showing(l *Load, next func(*gorm.DB)) func(*gorm.DB) {
-	return func(db *gorm.DB) { through(&loadConn{db.Statement.ConnPool, l, p}, db, next) }
+func (p *Plugin) showing(l *Load, stray bool, next func(*gorm.DB)) func(*gorm.DB) {
+	return func(db *gorm.DB) { through(&loadConn{db.Statement.ConnPool, l, p, stray}, db, next) }
 }
 
 // loadConn stands in for the connection during one of a load's queries.
@@ -41,6 +41,7 @@ type loadConn struct {
 	gorm.ConnPool
 	load   *Load
 	plugin *Plugin
+	stray  bool // see readset.Select
 }
 
 func (c *loadConn) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
@@ -66,7 +67,7 @@ func (c *loadConn) QueryRowContext(ctx context.Context, query string, args ...an
 
 func (c *loadConn) query(ctx context.Context, query string, args []any) (*sql.Rows, readset.Watch, error) {
 	if c.load.Transcribe != nil {
-		c.load.Transcribe(query, args)
+		c.load.Transcribe(Sent{query, args, unprepared(unwatched(c.ConnPool)) != nil})
 	}
 	watch, err := c.record(ctx, query, args)
 	if err != nil {
@@ -101,7 +102,8 @@ func (c *loadConn) record(ctx context.Context, query string, args []any) (readse
 	}
 	conn := unwatched(c.ConnPool)
 	watch, err := l.Recorder.Select(readset.Select{
-		SQL: query, Args: args, Dialect: dialect, InTransaction: unprepared(conn) != nil || c.plugin.handWrittenBegin.Load(),
+		SQL: query, Args: args, Dialect: dialect, Stray: c.stray,
+		InTransaction: unprepared(conn) != nil || c.plugin.handWrittenBegin.Load(),
 		Describe: func(table sqlscan.Table) (*dbschema.Table, error) {
 			return c.plugin.tables.Get(table, func(*dbschema.Table) (*dbschema.Table, error) {
 				return dbschema.ReadTable(ctx, conn, dialect, table)

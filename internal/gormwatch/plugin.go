@@ -142,7 +142,7 @@ func (p *Plugin) install(db *gorm.DB) (err error) {
 
 func (p *Plugin) aroundWrite(next func(*gorm.DB)) func(*gorm.DB) {
 	return func(db *gorm.DB) {
-		if load := p.loadOn(db); load != nil {
+		if load, _ := p.loadOn(db); load != nil {
 			load.expect(func() error { return db.Error })
 		}
 		p.watch(db, next, false)
@@ -155,10 +155,10 @@ func (p *Plugin) aroundRead(leavesRowsOpen bool) func(func(*gorm.DB)) func(*gorm
 	return func(next func(*gorm.DB)) func(*gorm.DB) {
 		return func(db *gorm.DB) {
 			next := next
-			if load := p.loadOn(db); load != nil {
+			if load, stray := p.loadOn(db); load != nil {
 				load.expect(func() error { return db.Error })
 				db.Statement.ConnPool = primaryOf(db)
-				next = p.showing(load, next)
+				next = p.showing(load, stray, next)
 			} else if scope := ScopeOn(db); scope != nil && scope.Owner == p {
 				next = p.offering(scope, next, leavesRowsOpen)
 			}

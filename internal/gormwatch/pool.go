@@ -55,17 +55,15 @@ func sqlDB(conn gorm.ConnPool) (*sql.DB, error) {
 	return (&gorm.DB{Config: &gorm.Config{ConnPool: conn}}).DB()
 }
 
-// plainPool returns the *sql.DB under a pool, unless something other than this
-// plugin and GORM's statement cache stands in between.
-func plainPool(conn gorm.ConnPool) (*sql.DB, bool) {
+// barePool returns a pool without this plugin's wrapper and GORM's statement cache.
+func barePool(conn gorm.ConnPool) gorm.ConnPool {
 	switch conn := conn.(type) {
 	case *pool:
-		return plainPool(conn.ConnPool)
+		return barePool(conn.ConnPool)
 	case *gorm.PreparedStmtDB:
-		return plainPool(conn.ConnPool)
+		return barePool(conn.ConnPool)
 	}
-	db, ok := conn.(*sql.DB)
-	return db, ok
+	return conn
 }
 
 func (p *Plugin) begin(ctx context.Context, on gorm.ConnPool, opts *sql.TxOptions) (tx gorm.ConnPool, err error) {

@@ -2,6 +2,7 @@ package gormwatch
 
 import (
 	"fmt"
+	"reflect"
 
 	"gorm.io/gorm"
 )
@@ -34,4 +35,25 @@ func databaseOf(db *gorm.DB) string {
 		return fmt.Sprint(using.Expression)
 	}
 	return ""
+}
+
+// isOwnPool reports whether a statement's connection is the handle's pool, or one of dbresolver's.
+func (p *Plugin) isOwnPool(db *gorm.DB, conn gorm.ConnPool) bool {
+	conn = barePool(unwatched(conn))
+	if !reflect.TypeOf(conn).Comparable() {
+		return false
+	}
+	if conn == barePool(p.pool) {
+		return true
+	}
+	var found bool
+	if pools, installed := db.Plugins[resolver].(interface {
+		Call(func(gorm.ConnPool) error) error
+	}); installed {
+		_ = pools.Call(func(pool gorm.ConnPool) error { // which has no errors but this function's
+			found = found || conn == barePool(pool)
+			return nil
+		})
+	}
+	return found
 }

@@ -18,6 +18,7 @@ import (
 const (
 	InTransaction sqlscan.Obstacle = "transaction"
 	Streamed      sqlscan.Obstacle = "Rows or Row"
+	OtherPool     sqlscan.Obstacle = "another connection pool"
 )
 
 const scopeKey = pluginName + ":scope"
@@ -73,7 +74,7 @@ type Select struct {
 
 // Send runs the query for the load that ctx belongs to. It may outlive the query's caller.
 func (s *Select) Send(ctx context.Context) (*sql.Rows, error) {
-	return (&loadConn{s.primary, LoadOf(ctx), s.plugin}).QueryContext(ctx, s.SQL, s.Args...)
+	return (&loadConn{ConnPool: s.primary, load: LoadOf(ctx), plugin: s.plugin}).QueryContext(ctx, s.SQL, s.Args...)
 }
 
 // scanLogger is the type of the logger that Scan puts in place. Nothing else tells Scan from Rows.
@@ -91,6 +92,8 @@ func (p *Plugin) offering(scope *Scope, next func(*gorm.DB), leavesRowsOpen bool
 		switch {
 		case ownConnection || unprepared(unwatched(c.ConnPool)) != nil || p.inHandWritten.Load():
 			c.query.Obstacle = InTransaction
+		case !p.isOwnPool(db, c.ConnPool): // one for each tenant, say, whose rows the same SQL must not mix up
+			c.query.Obstacle = OtherPool
 		case leavesRowsOpen && reflect.TypeOf(db.Logger) != scanLogger:
 			c.query.Obstacle = Streamed
 		}

@@ -71,7 +71,7 @@ func rowsClosed(rows *sql.Rows) bool {
 // queryRowWatched is QueryRowContext with a probe for the row's Scan. A *sql.Row
 // cannot be asked, so the query runs on a *sql.Conn, whose Close waits for it.
 func queryRowWatched(ctx context.Context, pool gorm.ConnPool, query string, args []any) (row *sql.Row, scanned func() bool) {
-	if db, ok := plainPool(pool); ok {
+	if db, ok := barePool(pool).(*sql.DB); ok {
 		if conn, err := db.Conn(ctx); err == nil {
 			row := conn.QueryRowContext(ctx, query, args...)
 			var closed atomic.Bool

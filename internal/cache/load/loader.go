@@ -159,14 +159,14 @@ func (l *Loader[K]) Load(caller Caller, requests []Request[K]) []*Flight[K] {
 // lock never waits for a slot behind those who wait for it.
 func (l *Loader[K]) run(b *batch[K]) {
 	deadline := time.Now().Add(l.env.LoadWait + l.env.LoadTimeout + l.env.LockTTL)
-	releaseSlot, err := l.takeSlot(b.caller)
+	releaseSlot, err := l.takeSlot(l.env.Tasks.Context(), b.caller)
 	pending := l.flights.start(b) // keys that came during that wait have joined the batch
 	for err == nil {
 		pending = l.attempt(b.caller, pending, releaseSlot)
 		if pending, err = l.awaitOthers(pending, deadline); err != nil || len(pending) == 0 {
 			break
 		}
-		releaseSlot, err = l.takeSlot(b.caller) // a lock came free without a result, or a commit may be over
+		releaseSlot, err = l.takeSlot(l.env.Tasks.Context(), b.caller) // a lock came free without a result, or a commit may be over
 	}
 	for _, f := range pending {
 		if f.Err = err; errors.Is(err, ErrOverloaded) {
@@ -176,11 +176,11 @@ func (l *Loader[K]) run(b *batch[K]) {
 	l.flights.complete(pending...)
 }
 
-func (l *Loader[K]) takeSlot(caller Caller) (release func(), err error) {
+func (l *Loader[K]) takeSlot(ctx context.Context, caller Caller) (release func(), err error) {
 	if caller.Nested {
 		return func() {}, nil
 	}
-	return l.env.Slots.acquire(l.env.Tasks.Context(), l.env.LoadWait)
+	return l.env.Slots.acquire(ctx, l.env.LoadWait)
 }
 
 // attempt completes the flights that it can, and returns those that wait for
@@ -263,25 +263,26 @@ func (l *Loader[K]) usable(f *Flight[K], stored string) (entry.Entry, bool) {
 }
 
 // Aside loads one key within the bound on loads, and neither shares nor stores the result.
-func (l *Loader[K]) Aside(caller Caller, key K) Result {
-	release, err := l.takeSlot(caller)
+// It gives up when ctx ends, which must hold no caller's values.
+func (l *Loader[K]) Aside(ctx context.Context, caller Caller, key K) Result {
+	release, err := l.takeSlot(ctx, caller)
 	if err != nil {
 		return Result{Err: err}
 	}
 	defer release()
-	ctx, cancel := l.contextFor(caller)
+	ctx, cancel := l.contextFor(ctx, caller)
 	defer cancel()
 	return l.queryOrRecover(ctx, []K{key})[0]
 }
 
-func (l *Loader[K]) contextFor(caller Caller) (context.Context, context.CancelFunc) {
-	return context.WithTimeout(caller.Context(l.env.Tasks.Context()), l.env.LoadTimeout)
+func (l *Loader[K]) contextFor(ctx context.Context, caller Caller) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(caller.Context(ctx), l.env.LoadTimeout)
 }
 
 // query asks the database, and sets each flight's entry or error. It calls
 // timedOut if the query outlasts its context.
 func (l *Loader[K]) query(caller Caller, flights []*Flight[K], timedOut func()) {
-	ctx, cancel := l.contextFor(caller)
+	ctx, cancel := l.contextFor(l.env.Tasks.Context(), caller)
 	defer cancel()
 	defer context.AfterFunc(ctx, timedOut)()
 

@@ -28,7 +28,7 @@ import (
 // maxBytes bounds the dependencies of one entry. Past it, the entry depends on whole tables.
 const maxBytes = 256 << 10
 
-// NoTable stands in WholeTables for a load that read none, and so was not cached.
+// NoTable stands in WholeTables for a load that was not cached, since its tables are not known.
 const NoTable = "*"
 
 // Recorder collects what one load depends on. It is safe for concurrent use.
@@ -187,7 +187,7 @@ func (r *Recorder) addPlans() {
 	var hints []depend.Need
 	for _, p := range r.plans {
 		for _, source := range p.sources {
-			if hints = append(hints, source.hints()...); source.splitBy != "" {
+			if hints = append(hints, source.hints()...); r.batch.splits(source) {
 				r.perKey = append(r.perKey, r.batch.dependencies(source))
 				continue
 			}

@@ -17,7 +17,10 @@ type Select struct {
 	Args          []any
 	Dialect       sqlscan.Dialect
 	InTransaction bool
-	Describe      func(sqlscan.Table) (*dbschema.Table, error)
+	// Stray is true if the loader has sent it past its handle and its context. Those are
+	// seen for safety's sake, and must not fail a loader that would work if they were not.
+	Stray    bool
+	Describe func(sqlscan.Table) (*dbschema.Table, error)
 }
 
 // Watch is to be given a Select's rows, and returns those for the loader to read.
@@ -34,11 +37,17 @@ func (r *Recorder) Select(s Select) (Watch, error) {
 	if r.unreliable = r.unreliable || !described; !described {
 		return nil, nil
 	}
-	if opaque, err := r.recordOpaque(schemas, unclear); opaque {
+	if opaque, err := r.recordOpaque(schemas, unclear); opaque && !s.Stray {
 		return nil, err
+	} else if opaque {
+		if r.unnamed = nil; err != nil {
+			r.unreliable = true
+			r.query.noteWhole(NoTable, "a load was not cached, because "+err.Error())
+		}
+		return nil, nil
 	}
 	p := newPlan(blocks, schemas)
-	r.batch.split(p)
+	r.batch.mark(p)
 	var needs []depend.Need
 	for _, source := range p.sources {
 		source.ignore(r.query.Ignored)

@@ -37,8 +37,8 @@ type source struct {
 	// paged is true if the query is a later page of a list that is sorted by this source's
 	// integer key. A list may have many of those, which an insert at its end leaves alone.
 	paged bool
-	// splitBy is the column that holds the keys of a batch, if one does; see batch.go.
-	splitBy string
+	// split is set if it is confined to the keys of a batch; see batch.go.
+	split split
 }
 
 // column is one of a source's.

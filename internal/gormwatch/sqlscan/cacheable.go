@@ -23,6 +23,8 @@ var (
 	// clockFunctions read the clock or chance, whatever their arguments.
 	clockFunctions = wordSet(`age clock_timestamp curdate curtime gen_random_uuid now rand random randomblob
 		statement_timestamp sysdate timeofday transaction_timestamp uuid`)
+	// clockTexts stand for a moment where a date is wanted.
+	clockTexts = []string{"now", "subsec", "subsecond", "today", "tomorrow", "yesterday"}
 	// defaultToNow gives the functions that read the clock if they get fewer arguments than this.
 	defaultToNow = map[string]int{"date": 1, "datetime": 1, "julianday": 1, "time": 1, "unix_timestamp": 1, "unixepoch": 1, "strftime": 2}
 	// sessionWords depend on the connection, and need no parentheses.
@@ -57,7 +59,7 @@ func ObstacleIn(sql string, dialect Dialect) Obstacle {
 
 func (ts tokens) obstacleAt(i int) Obstacle {
 	switch t, next := ts[i], ts.at(i+1); {
-	case t.kind == text && SaysNow(t.text):
+	case ts.mayBeText(i) && SaysNow(t.text):
 		return ClockOrChance
 	case t.isName() && next.is("("):
 		return ts.obstacleInCall(i)
@@ -72,6 +74,11 @@ func (ts tokens) obstacleAt(i int) Obstacle {
 		return UnknownFunction
 	}
 	return ""
+}
+
+// mayBeText includes a quoted name, which SQLite takes for a text if there is no such column.
+func (ts tokens) mayBeText(i int) bool {
+	return ts[i].kind == text || ts[i].kind == quoted && !ts.at(i-1).is(".")
 }
 
 func (ts tokens) obstacleInCall(i int) Obstacle {
@@ -94,7 +101,7 @@ func (ts tokens) obstacleInCall(i int) Obstacle {
 // SaysNow reports whether a database may take a text for a moment that depends on its clock.
 func SaysNow(text string) bool {
 	first, clock, _ := strings.Cut(strings.TrimSpace(text), " ") // as in "today 10:00"
-	return (clock == "" || strings.Contains(clock, ":")) && slices.ContainsFunc([]string{"now", "today", "tomorrow", "yesterday"}, func(word string) bool { return strings.EqualFold(first, word) })
+	return (clock == "" || strings.Contains(clock, ":")) && slices.ContainsFunc(clockTexts, func(word string) bool { return strings.EqualFold(first, word) })
 }
 
 // isSystem reports whether the database itself writes the table.
@@ -117,7 +124,8 @@ func Keys(sql string, args int, dialect Dialect) (keys []Key) {
 		places[i] = place(i)
 	}
 	blocks, err := Select(sql, places, dialect)
-	if err != nil || !blocks[0].Direct || len(blocks[0].Sources) == 0 {
+	// An aggregate in a subquery may be over the outer rows, and so make a row of none.
+	if err != nil || len(blocks) > 1 || !blocks[0].Direct || len(blocks[0].Sources) == 0 {
 		return nil
 	}
 	b := blocks[0]

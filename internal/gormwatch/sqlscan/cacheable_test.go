@@ -11,7 +11,7 @@ func TestObstacles(t *testing.T) {
 			"SELECT * FROM t WHERE a IN (?, ?) AND (b = ? OR NOT (c)) ORDER BY lower(d);",
 			"(SELECT a FROM t) UNION (SELECT a FROM u)",
 			"WITH c (n) AS (SELECT a FROM t) SELECT count(*), CAST(n AS decimal(9, 2)) FROM c RIGHT JOIN u USING (n)",
-			"SELECT `update`, t.now, date(a), strftime('%Y', a) FROM t WHERE b = 'now playing' /* FOR UPDATE */",
+			"SELECT `update`, t.`now`, date(a), strftime('%Y', a) FROM t WHERE b = 'now playing' /* FOR UPDATE */",
 			"SELECT rank() OVER (PARTITION BY (a)) FROM t FORCE INDEX (i) WHERE EXISTS (SELECT 1 FROM u)",
 		},
 		NotASelect: {"", "DELETE FROM t RETURNING *", "SELECT 1 FROM t; SELECT 2 FROM t", "WITH d AS (DELETE FROM t RETURNING a) SELECT * FROM d", "SELECT a INTO u FROM t"},
@@ -21,6 +21,7 @@ func TestObstacles(t *testing.T) {
 		},
 		ClockOrChance: {
 			"SELECT * FROM t WHERE a < NOW()", "SELECT * FROM t WHERE a < current_date", "SELECT * FROM t ORDER BY RAND()", "SELECT date() FROM t",
+			"SELECT date(`now`) FROM t", "SELECT unixepoch('subsec') FROM t",
 			"SELECT strftime('%s') FROM t", "SELECT datetime('NOW', '-1 day') FROM t", "SELECT * FROM t WHERE a > 'today 10:00'", "SELECT * FROM t TABLESAMPLE SYSTEM (1)",
 		},
 		UnknownFunction: {"SELECT nextval('s') FROM t", "SELECT app.lower(a) FROM t", "SELECT * FROM t WHERE a = @user", "SELECT * FROM t WHERE a = current_user"},
@@ -44,6 +45,7 @@ func TestKeysAreThoseWithoutWhichThereIsNoRow(t *testing.T) {
 		"SELECT * FROM t WHERE id IN (?, ?)":                           "",
 		"SELECT * FROM t WHERE id = ? + ?":                             "",
 		"SELECT count(*) FROM t WHERE a > ? AND id = ?":                "",
+		"SELECT (SELECT count(t.a)) FROM t WHERE a > ? AND id = ?":     "",
 		"SELECT * FROM t WHERE id = ? UNION SELECT * FROM t WHERE a=?": "",
 	} {
 		got := ""

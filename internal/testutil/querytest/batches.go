@@ -54,6 +54,23 @@ func parents(tx *gorm.DB, ids []int64) (map[int64]string, error) {
 	return values, err
 }
 
+// besideOthers loads each review's rating, after those of some fixed reviews.
+func besideOthers(others []int64) batchLoader {
+	ratings := grouped("SELECT id AS k, rating AS v FROM reviews WHERE id IN ?")
+	bodies := grouped("SELECT 0 AS k, body AS v FROM reviews WHERE id IN ? ORDER BY id")
+	return func(tx *gorm.DB, ids []int64) (map[int64]string, error) {
+		common, err := bodies(tx, others)
+		if err != nil {
+			return nil, err
+		}
+		values, err := ratings(tx, ids)
+		for id := range values {
+			values[id] += common[0]
+		}
+		return values, err
+	}
+}
+
 func idsUpTo(last int64) (ids []int64) {
 	for id := range last {
 		ids = append(ids, id+1)
@@ -130,5 +147,12 @@ func Batches(t *testing.T, database cachetest.Database, d Deployment) {
 	answers := cachetest.Must(cacheaside.QueryMany(s.Cache, "parents", parents, s.Policy, "reviews.id"))
 	for _, write := range []string{"UPDATE reviews SET parent_id = 2 WHERE id = 1; UPDATE reviews SET parent_id = 1 WHERE id = 2", "SELECT 1", "UPDATE reviews SET rating = 9 WHERE id = 2"} {
 		missesAfter(answers, parents, write)
+	}
+	for name, others := range map[string][]int64{"one-of-the-keys": {1}, "all-the-keys": idsUpTo(20)} {
+		load := besideOthers(others)
+		lookup := cachetest.Must(cacheaside.QueryMany(s.Cache, name, load, s.Policy, "reviews.id"))
+		for _, write := range []string{"SELECT 1", "SELECT 1", "UPDATE reviews SET body = '" + name + "' WHERE id = 1"} {
+			missesAfter(lookup, load, write)
+		}
 	}
 }
