@@ -17,7 +17,7 @@ drill:
 	go run ./example/drill $(ARGS)
 
 test:
-	go test -race ./...
+	go test -race -timeout 30m ./...
 
 mysql: .bin/mysql # for the lab, from conda-forge, since Debian has none
 

@@ -147,14 +147,17 @@ func (r *Recorder) End() (setOf func(key string) depend.Set, err error) {
 			return r.needs[depend.Need{Role: depend.ReportWrites, Table: table}] // whole already, for a better reason
 		}), notRead)
 	}
-	if len(r.needs) == 0 && !r.unreliable {
+	if r.unreliable {
+		return nil, nil
+	}
+	if len(r.needs) == 0 {
 		r.query.noteWhole(NoTable, "a load read no table through its *gorm.DB, and so was not cached")
 		return nil, r.unnamed
 	}
 	r.addPlans()
 	stamps := map[depend.Need]depend.Stamp{}
 	for need := range r.needs {
-		if stamps[need] = r.stamps[need]; stamps[need] == 0 || r.unreliable || r.hasSnapshot && r.early[need] == 0 {
+		if stamps[need] = r.stamps[need]; stamps[need] == 0 || r.hasSnapshot && r.early[need] == 0 {
 			return nil, nil
 		}
 	}
