@@ -55,8 +55,8 @@ func parents(tx *gorm.DB, ids []int64) (map[int64]string, error) {
 }
 
 // besideOthers loads each review's rating, after those of some fixed reviews.
-func besideOthers(others []int64) batchLoader {
-	ratings := grouped("SELECT id AS k, rating AS v FROM reviews WHERE id IN ?")
+func besideOthers(others []int64, key string) batchLoader {
+	ratings := grouped("SELECT id AS k, rating AS v FROM reviews WHERE " + key + " IN ?")
 	bodies := grouped("SELECT 0 AS k, body AS v FROM reviews WHERE id IN ? ORDER BY id")
 	return func(tx *gorm.DB, ids []int64) (map[int64]string, error) {
 		common, err := bodies(tx, others)
@@ -148,10 +148,14 @@ func Batches(t *testing.T, database cachetest.Database, d Deployment) {
 	for _, write := range []string{"UPDATE reviews SET parent_id = 2 WHERE id = 1; UPDATE reviews SET parent_id = 1 WHERE id = 2", "SELECT 1", "UPDATE reviews SET rating = 9 WHERE id = 2"} {
 		missesAfter(answers, parents, write)
 	}
-	for name, others := range map[string][]int64{"one-of-the-keys": {1}, "all-the-keys": idsUpTo(20)} {
-		load := besideOthers(others)
+	for name, load := range map[string]batchLoader{
+		"one-of-the-keys":   besideOthers([]int64{1}, "id"),
+		"all-the-keys":      besideOthers(idsUpTo(20), "id"),
+		"only-another-list": besideOthers([]int64{1}, "id + 0"),
+		"under-a-limit":     grouped("SELECT id AS k, body AS v FROM reviews WHERE id IN ? AND body <> 'under-a-limit' ORDER BY id LIMIT 3"),
+	} {
 		lookup := cachetest.Must(cacheaside.QueryMany(s.Cache, name, load, s.Policy, "reviews.id"))
-		for _, write := range []string{"SELECT 1", "SELECT 1", "UPDATE reviews SET body = '" + name + "' WHERE id = 1"} {
+		for _, write := range []string{"UPDATE reviews SET body = '' WHERE id = 1", "SELECT 1", "UPDATE reviews SET body = '" + name + "' WHERE id = 1"} {
 			missesAfter(lookup, load, write)
 		}
 	}
