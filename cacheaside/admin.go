@@ -1,6 +1,7 @@
 package cacheaside
 
 import (
+	"cmp"
 	"context"
 	"encoding"
 	"encoding/json"
@@ -19,7 +20,8 @@ import (
 //
 //	GET                              this instance's Stats, as JSON
 //	DELETE ?lookup=products.id&key=7 as Lookup.Invalidate
-//	DELETE ?lookup=products.id       all the entries of a lookup or a scope, named as in Stats
+//	DELETE ?lookup=products.id       all the entries of a lookup, named as in Stats
+//	DELETE ?lookup=(scope)           those of every scope
 //	DELETE ?table=products           as Cache.InvalidateTables
 //
 // A purge holds on every instance, and is answered with 204. A key is written as
@@ -85,14 +87,24 @@ func (c *Cache) purge(ctx context.Context, rawQuery string) error {
 	case has("table"):
 		return c.InvalidateTables(ctx, table)
 	case !has("lookup") && !has("lookup", "key"):
-		return refusal{http.StatusBadRequest, "want ?table=, ?lookup=, or ?lookup= and &key=, each once"}
+		return refusal{http.StatusBadRequest, "want the parameter table, or lookup, or lookup and key, each once"}
 	case rd == nil:
 		return refusal{http.StatusNotFound, fmt.Sprintf("there is no lookup %.100q: GET lists them", query.Get("lookup"))}
 	case has("lookup"):
-		return rd.purge()
+		return c.purgeVariants(query.Get("lookup"))
 	default:
 		return rd.purgeKey(ctx, query.Get("key"))
 	}
+}
+
+// purgeVariants purges a lookup, and those that Stats tells from it by a number.
+func (c *Cache) purgeVariants(lookup string) (err error) {
+	for name, rd := range c.readers.all() {
+		if name == lookup || strings.HasPrefix(name, lookup+"#") {
+			err = errors.Join(err, rd.purge())
+		}
+	}
+	return err
 }
 
 func (rd *reader[V, K]) purgeKey(ctx context.Context, text string) error {
@@ -106,8 +118,8 @@ func (rd *reader[V, K]) purgeKey(ctx context.Context, text string) error {
 	}
 	decoder := json.NewDecoder(strings.NewReader(text))
 	decoder.DisallowUnknownFields()
-	if err := decoder.Decode(&key); err != nil || !json.Valid([]byte(text)) {
-		return refusal{http.StatusBadRequest, fmt.Sprintf("the key is not a %v", reflect.TypeFor[K]())}
+	if err := cmp.Or(json.Unmarshal([]byte(text), new(json.RawMessage)), decoder.Decode(&key)); err != nil {
+		return refusal{http.StatusBadRequest, fmt.Sprintf("want a key of type %v: %.200v", reflect.TypeFor[K](), err)}
 	}
 	return rd.invalidate(ctx, []K{key})
 }

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"testing"
+	"time"
 
 	"gorm.io/gorm"
 
@@ -57,6 +58,20 @@ func TestHandlerPurgesOnEveryInstance(t *testing.T) {
 	} {
 		want(t, query, send(admin, http.MethodDelete, query).Code, status)
 	}
+}
+
+func TestHandlerPurgesEveryScopeOrOne(t *testing.T) {
+	w := inProcess(t, 1)
+	db, cache := w.open(defaults)
+	first, second := cache.Scope(cacheaside.Policy{TTL: time.Minute}).On(db), cache.Scope(cacheaside.Policy{TTL: time.Hour}).On(db)
+	read := func() string { return fmt.Sprint(stockIn(first, 1), stockIn(second, 1)) }
+	read()
+	check(t, w.outside.Exec("UPDATE items SET stock = 7").Error)
+	send(cache, http.MethodDelete, "lookup=(scope)%232")
+	want(t, "after a purge of the second", read(), "1 7")
+	check(t, w.outside.Exec("UPDATE items SET stock = 8").Error)
+	send(cache, http.MethodDelete, "lookup=(scope)")
+	want(t, "after a purge of all", read(), "8 8")
 }
 
 func TestHandlerGivesStats(t *testing.T) {

@@ -93,6 +93,9 @@ func byColumn[T any, K comparable](cache *Cache, policy Policy, choose func(*sch
 	if err = cmp.Or(secretErr, ignoreErr); err != nil {
 		return nil, err
 	}
+	if slices.Contains(secret, col.field) && !policy.SecretKeys {
+		return nil, fmt.Errorf("policy: SecretColumns has %q, which holds the keys: set SecretKeys too", col.field.DBName)
+	}
 	q := rowQuery[T, K]{col, secret}
 	src := source[T, K]{
 		kind:     ofRows,

@@ -10,6 +10,7 @@ import (
 
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 func TestIgnoredColumnShowsAfterTheTTLOrAnotherWrite(t *testing.T) {
@@ -85,6 +86,14 @@ func TestMaxStaleYieldsToAPurgeByAnInstanceWithoutTheScope(t *testing.T) {
 	want(t, "stock", s.stock(1), 7)
 }
 
+func TestFirstOrCreateInsertsOnceUnderMaxStale(t *testing.T) {
+	s := inProcess(t, 3).scoped(defaults, cacheaside.Policy{MaxStale: time.Minute})
+	var first, second cachetest.Maker
+	check(t, s.FirstOrCreate(&first, cachetest.Maker{Name: "new"}).Error)
+	check(t, s.FirstOrCreate(&second, cachetest.Maker{Name: "new"}).Error)
+	want(t, "the second id", second.ID, first.ID)
+}
+
 func TestBadOptInsAreRefused(t *testing.T) {
 	_, cache := inProcess(t, 1).open(defaults)
 	for cause, policy := range map[string]cacheaside.Policy{
@@ -93,6 +102,8 @@ func TestBadOptInsAreRefused(t *testing.T) {
 		"SecretKeys":             {SecretKeys: true, Bloom: filtered.Bloom},
 		`no column "views"`:      {IgnoreColumns: []string{"views"}},
 		`no column "tags.sku"`:   {SecretColumns: []string{"tags.sku"}},
+		"set SecretKeys too":     {SecretColumns: []string{"id"}},
+		"in lower case":          {SecretColumns: []string{"SKU"}},
 		`SecretColumns has "a,b`: {SecretColumns: []string{"a,b"}},
 	} {
 		_, err := cacheaside.ByID[item, int64](cache, policy)

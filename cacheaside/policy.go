@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
-	"strings"
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/entry"
@@ -64,13 +63,14 @@ type Policy struct {
 	// Many-to-many tables between listed models are included. Default: none.
 	DependsOn []any
 
-	// IgnoreColumns names columns, as "column" or "table.column", whose updates do not
-	// invalidate, such as a count of views. An entry shows their old values, and the
-	// order that those gave, until its TTL. Default: none.
+	// IgnoreColumns names columns, in lower case as "column" or "table.column", whose
+	// updates do not invalidate, such as a count of views. An entry shows their old
+	// values, and the order that those gave, until its TTL. Default: none.
 	IgnoreColumns []string
 
 	// MaxStale serves an entry up to this age whatever has been written since, so that a
-	// key is reloaded at most once in that time. Invalidate still acts at once. Default: 0.
+	// key is reloaded at most once in that time. It is at most the TTL. Invalidate still
+	// acts at once, and so does a write that outdates "no such row". Default: 0.
 	MaxStale time.Duration
 
 	// SecretColumns names columns, as IgnoreColumns does, that must stay out of the cache.
@@ -189,17 +189,17 @@ func (p Policy) resolve() (Policy, error) {
 	return p, cmp.Or(p.validate(keepsStale), bloomErr, ignoreErr, secretErr)
 }
 
-var validColumn = regexp.MustCompile(`^([\pL\pN_$]+\.)?[\pL\pN_$]+$`)
+// validColumn takes no capitals, so that a field's name is refused rather than never matched.
+var validColumn = regexp.MustCompile(`^([\p{Ll}\p{Lo}\pN_$]+\.)?[\p{Ll}\p{Lo}\pN_$]+$`)
 
-// columnNames returns a sorted copy of some names, in lower case.
-func columnNames(what string, names []string) (lower []string, err error) {
+// columnNames returns a sorted copy of some names.
+func columnNames(what string, names []string) ([]string, error) {
 	for _, name := range names {
 		if !validColumn.MatchString(name) {
-			return nil, fmt.Errorf(`policy: %s has %q: want "column" or "table.column"`, what, name)
+			return nil, fmt.Errorf(`policy: %s has %q: want the database's name in lower case, as "column" or "table.column"`, what, name)
 		}
-		lower = append(lower, strings.ToLower(name))
 	}
-	return sortedSet(lower...), nil
+	return sortedSet(names...), nil
 }
 
 func (p Policy) validate(keepsStale bool) (err error) {

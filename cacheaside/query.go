@@ -64,7 +64,7 @@ func QueryMany[V any, K comparable](cache *Cache, name string, load func(tx *gor
 	return l, nil
 }
 
-func keyColumnsFor[K comparable](names []string) (columns readset.Columns, err error) {
+func keyColumnsFor[K comparable](names []string) (readset.Columns, error) {
 	_, kind := colkey.Exact(*new(K))
 	if fits := kind != colkey.Other; fits && len(names) == 0 {
 		return nil, errors.New(`name the column that holds the keys, as "table.column"`)
@@ -73,11 +73,10 @@ func keyColumnsFor[K comparable](names []string) (columns readset.Columns, err e
 	}
 	for _, name := range names {
 		if !validColumn.MatchString(name) || !strings.Contains(name, ".") {
-			return nil, fmt.Errorf(`key column %q: want "table.column"`, name)
+			return nil, fmt.Errorf(`key column %q: want "table.column", in lower case`, name)
 		}
-		columns = append(columns, strings.ToLower(name))
 	}
-	return columns, nil
+	return slices.Clone(names), nil
 }
 
 // loader is a source's query.

@@ -164,6 +164,8 @@ func (rd *reader[V, K]) try(ctx context.Context, who caller, key K, asked *asked
 		asked.isTransaction.Store(true)
 	case changesTheLoad:
 		if asked.matters.Store(true); !rd.asked.mistaken.Swap(true) {
+			rd.cache.loads.Logger.Error("ginshield: what a lookup loads depends on its caller's context, so it fails those reads and caches nothing; set Policy.Partition",
+				"lookup", rd.source.name, "context_key", fmt.Sprintf("%T(%[1]v)", asked.key))
 			_ = rd.purge() // so that other instances load it too, and find out; a failure is made good later
 		}
 	}

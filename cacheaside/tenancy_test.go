@@ -15,6 +15,7 @@ import (
 	"gorm.io/gorm/logger"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
@@ -40,8 +41,8 @@ func scopeByTenant(t *testing.T, db *gorm.DB) {
 
 func TestTenantWithoutPartitionIsAnError(t *testing.T) {
 	ofEitherKind(t, func(t *testing.T, declare kind) {
-		w := onRedis(t, 3)
-		n, other := w.nodeOf(declare, defaults, plain), w.nodeOf(declare, defaults, plain)
+		w, log := onRedis(t, 3), &testutil.Log{}
+		n, other := w.nodeOf(declare, cacheaside.Options{Logger: log.Logger()}, plain), w.nodeOf(declare, defaults, plain)
 		scopeByTenant(t, n.db)
 		scopeByTenant(t, other.db)
 		want(t, "a caller without a tenant, who fills the entry", n.stock(1), 1)
@@ -52,6 +53,7 @@ func TestTenantWithoutPartitionIsAnError(t *testing.T) {
 			})
 		}
 		want(t, "a caller without a tenant", n.stock(1), 1)
+		want(t, "log lines", log.Count("Policy.Partition"), 1)
 	})
 }
 

@@ -57,8 +57,9 @@ func (l *Lifetime) Due(e Entry, hot bool, now int64) bool {
 }
 
 // Young reports whether an entry is within MaxStale. One from a clock that is ahead is not.
+// Nor is a null marker: a program that is told "no such row" may go on to insert it again.
 func (l *Lifetime) Young(e Entry, now int64) bool {
-	if l.MaxStale == 0 {
+	if l.MaxStale == 0 || e.Null {
 		return false
 	}
 	age := now - e.Dependencies.Time()
