@@ -16,7 +16,7 @@ import (
 func TestIgnoredColumnShowsAfterTheTTLOrAnotherWrite(t *testing.T) {
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		synctest.Test(t, func(t *testing.T) {
-			policy := cacheaside.Policy{TTL: time.Minute, IgnoreColumns: []string{"items.Stock", "updated_at"}}
+			policy := cacheaside.Policy{TTL: time.Minute, IgnoreColumns: []string{"items.stock", "updated_at"}}
 			n := inProcess(t, 3).nodeOf(declare, defaults, policy)
 			strict, scope := node{Lookup: must(cacheaside.ByID[item, int64](n.cache, plain))}, n.cache.Scope(policy).On(n.db)
 			all := func() string { return fmt.Sprint(n.stock(1), stockIn(scope, 1), strict.stock(1)) }

@@ -11,6 +11,8 @@ import (
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
+
+	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
 // Seconds is the Unit of a counter of time. Its values are reported in nanoseconds.
@@ -43,8 +45,8 @@ func (o Owner) claim() Owner {
 	}
 }
 
-// Register publishes metrics, each with the label "prefix", until the returned
-// function is called. A nil provider publishes nothing.
+// Register publishes metrics until the returned function is called. Each has the
+// label "prefix", unless that is the default. A nil provider publishes nothing.
 func Register(provider metric.MeterProvider, owner Owner, metrics ...Metric) (stop func() error, err error) {
 	if provider == nil {
 		return func() error { return nil }, nil
@@ -86,7 +88,10 @@ func (m Metric) register(meter metric.Meter, owner Owner) (metric.Registration, 
 	}
 	return meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
 		m.Read(func(value int64, labels ...string) {
-			attrs := []attribute.KeyValue{attribute.String("prefix", owner.Prefix)}
+			var attrs []attribute.KeyValue
+			if owner.Prefix != redisconn.DefaultPrefix {
+				attrs = append(attrs, attribute.String("prefix", owner.Prefix))
+			}
 			for i := 0; i+1 < len(labels); i += 2 {
 				attrs = append(attrs, attribute.String(labels[i], labels[i+1]))
 			}
