@@ -79,5 +79,5 @@ func TestTwoCachesPublishSeriesOfTheirOwnWithUnits(t *testing.T) {
 			}
 		}
 	}
-	want(t, "series", fmt.Sprint(firstReads), "map[:1 ginshield#2:1]")
+	want(t, "series", fmt.Sprint(firstReads), "map[:1 ginshield:1]")
 }

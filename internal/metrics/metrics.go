@@ -6,13 +6,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"sync"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
-
-	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
 // Seconds is the Unit of a counter of time. Its values are reported in nanoseconds.
@@ -32,36 +31,48 @@ type Metric struct {
 // Owner is the limiter, blacklist, guard or cache that some metrics describe.
 type Owner struct{ Component, Prefix string }
 
-// owners holds those that are registered in this process, so that no two share a series.
-var owners sync.Map
+// series stands for all that one owner publishes.
+type series struct {
+	provider         metric.MeterProvider
+	component, label string
+}
 
-// claim returns the owner under a prefix of its own, which is numbered if it repeats.
-func (o Owner) claim() Owner {
-	for n, own := 2, o; ; n++ {
-		if _, taken := owners.LoadOrStore(own, true); !taken {
+// taken holds those that are registered in this process.
+var taken sync.Map
+
+// claim returns series that no other owner has. The first of a component has no label,
+// and each further one has its prefix, which is numbered if it repeats.
+func (o Owner) claim(provider metric.MeterProvider) series {
+	own := series{component: o.Component}
+	if reflect.ValueOf(provider).Comparable() {
+		own.provider = provider
+	}
+	for n := 1; ; n++ {
+		if _, isTaken := taken.LoadOrStore(own, true); !isTaken {
 			return own
 		}
-		own.Prefix = fmt.Sprintf("%s#%d", o.Prefix, n)
+		if own.label = o.Prefix; n > 1 {
+			own.label = fmt.Sprintf("%s#%d", o.Prefix, n)
+		}
 	}
 }
 
-// Register publishes metrics until the returned function is called. Each has the
-// label "prefix", unless that is the default. A nil provider publishes nothing.
+// Register publishes metrics until the returned function is called. A nil provider publishes nothing.
 func Register(provider metric.MeterProvider, owner Owner, metrics ...Metric) (stop func() error, err error) {
 	if provider == nil {
 		return func() error { return nil }, nil
 	}
-	owner = owner.claim()
+	own := owner.claim(provider)
 	var registered []metric.Registration
 	stop = sync.OnceValue(func() (err error) {
 		for _, r := range registered {
 			err = errors.Join(err, r.Unregister())
 		}
-		owners.Delete(owner)
+		taken.Delete(own)
 		return err
 	})
 	for _, m := range metrics {
-		r, err := m.register(provider.Meter("github.com/ginshield/ginshield"), owner)
+		r, err := m.register(provider.Meter("github.com/ginshield/ginshield"), own.label)
 		if err != nil {
 			return nil, errors.Join(err, stop())
 		}
@@ -81,7 +92,7 @@ func (m Metric) instrument(meter metric.Meter) (metric.Observable, error) {
 	return meter.Int64ObservableCounter(name, help, unit)
 }
 
-func (m Metric) register(meter metric.Meter, owner Owner) (metric.Registration, error) {
+func (m Metric) register(meter metric.Meter, prefix string) (metric.Registration, error) {
 	instrument, err := m.instrument(meter)
 	if err != nil {
 		return nil, err
@@ -89,8 +100,8 @@ func (m Metric) register(meter metric.Meter, owner Owner) (metric.Registration, 
 	return meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
 		m.Read(func(value int64, labels ...string) {
 			var attrs []attribute.KeyValue
-			if owner.Prefix != redisconn.DefaultPrefix {
-				attrs = append(attrs, attribute.String("prefix", owner.Prefix))
+			if prefix != "" {
+				attrs = append(attrs, attribute.String("prefix", prefix))
 			}
 			for i := 0; i+1 < len(labels); i += 2 {
 				attrs = append(attrs, attribute.String(labels[i], labels[i+1]))

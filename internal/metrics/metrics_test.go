@@ -45,7 +45,7 @@ func TestValuesAreReadAtEachCollectionUntilStop(t *testing.T) {
 		t.Fatal(err)
 	}
 	hits = 7
-	if got := fmt.Sprint(collect(t, reader)); got != "[counter ginshield.reads prefix=app,result=hit 7 gauge ginshield.degraded component=cache,prefix=app 1]" {
+	if got := fmt.Sprint(collect(t, reader)); got != "[counter ginshield.reads result=hit 7 gauge ginshield.degraded component=cache 1]" {
 		t.Error(got)
 	}
 	if err := stop(); err != nil || len(collect(t, reader)) > 0 {
@@ -66,9 +66,10 @@ func TestTwoOwnersNeverShareASeries(t *testing.T) {
 	}
 	stopFirst := register(1)
 	register(2)
+	register(4)
 	_ = stopFirst() // which frees its name
 	register(3)
-	if got := fmt.Sprint(slices.Sorted(slices.Values(collect(t, reader)))); got != "[counter ginshield.reads prefix=app 3 counter ginshield.reads prefix=app#2 2]" {
+	if got := fmt.Sprint(slices.Sorted(slices.Values(collect(t, reader)))); got != "[counter ginshield.reads  3 counter ginshield.reads prefix=app 2 counter ginshield.reads prefix=app#2 4]" {
 		t.Error(got)
 	}
 }
