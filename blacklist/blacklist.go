@@ -88,7 +88,7 @@ func build(rdb redis.UniversalClient, opts Options) (*Blacklist, error) {
 		b.strikes = newStrikes(b, auto)
 	}
 	if !redisconn.IsNil(rdb) {
-		conn, err := redisconn.New(rdb, cfg, "blacklist")
+		conn, err := redisconn.New(rdb, cfg, needs)
 		if err != nil {
 			return nil, err
 		}
@@ -282,6 +282,7 @@ func (b *Blacklist) Close() error {
 func (b *Blacklist) halt() {
 	b.stop()
 	if b.syncer != nil {
+		b.syncer.follower.Interrupt()
 		b.syncer.conn.Close()
 	}
 	b.running.Wait()

@@ -64,7 +64,7 @@ func TestBanEarnedDuringAnOutageOutlivesAnExpiredOne(t *testing.T) {
 	expired := record{version: 5, kind: automatic, until: time.Now().Add(-20 * time.Second).UnixMilli()}
 	must(rdb.HSet(t.Context(), a.syncer.recordsKey(), "user:1", expired.String()).Result())
 	server.Freeze()
-	testutil.Eventually(t, "the outage is noticed", a.degraded)
+	testutil.Eventually(t, "the outage is noticed", func() bool { return a.status().Degraded })
 	strike(a, "user:1", 1)
 	server.Thaw()
 	awaitBanned(t, open(t, rdb, Options{}), "user:1", "user:1")

@@ -5,6 +5,11 @@ import (
 	"github.com/ginshield/ginshield/internal/redisconn/stream"
 )
 
+var needs = redisconn.Needs{
+	Component: "blacklist",
+	Commands:  stream.Commands + "EXPIRE HDEL HGET HLEN HMGET HSCAN HSET HSETNX PERSIST ZADD ZCOUNT ZRANGEBYSCORE ZREM",
+}
+
 // The scripts' keys are: the feed's two, the hash of records, the expiry times
 // of all timed records, those of automatic bans, and the subject's strikes.
 const luaRecords = stream.Lua + `

@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 
 	"github.com/ginshield/ginshield/internal/metrics"
+	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
 
 // Stats describes the bans in force, and what this instance has done since it started.
@@ -17,7 +18,10 @@ type Stats struct {
 	AutomaticMade int64 `json:"automatic_made"`
 	Capped        int64 `json:"capped"` // automatic bans not made because of AutoBan.MaxBans
 
-	Degraded bool `json:"degraded"` // Redis is unavailable now
+	// Degraded is true while Redis is unavailable or too slow, and for two seconds after it has refused a call.
+	Degraded bool `json:"degraded"`
+	// ServerErrors counts its outages and refusals.
+	ServerErrors int64 `json:"server_errors"`
 }
 
 type counts struct {
@@ -26,12 +30,14 @@ type counts struct {
 
 // Stats returns the current figures.
 func (b *Blacklist) Stats() Stats {
+	status := b.status()
 	s := Stats{
 		Strikes:       b.counts.strikes.Load(),
 		ManualMade:    b.counts.manual.Load(),
 		AutomaticMade: b.counts.automatic.Load(),
 		Capped:        b.counts.capped.Load(),
-		Degraded:      b.degraded(),
+		Degraded:      status.Degraded,
+		ServerErrors:  status.Errors,
 	}
 	records, lists := b.mirror.snapshot()
 	for _, r := range records {
@@ -47,11 +53,17 @@ func (b *Blacklist) Stats() Stats {
 	return s
 }
 
-func (b *Blacklist) degraded() bool { return b.syncer != nil && !b.syncer.conn.Up() }
+func (b *Blacklist) status() breaker.Status {
+	if b.syncer == nil {
+		return breaker.Status{}
+	}
+	return b.syncer.conn.Status()
+}
 
 func (b *Blacklist) metrics() []metrics.Metric {
 	return []metrics.Metric{
-		metrics.Health("blacklist", b.degraded),
+		metrics.Health("blacklist", b.status),
+		metrics.ServerErrors("blacklist", b.status),
 		{Name: "bans.active", Unit: "{ban}", Help: "Bans in force.", Gauge: true, Read: func(report metrics.Report) {
 			s := b.Stats()
 			report(int64(s.Manual), "kind", "manual")

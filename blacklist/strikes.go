@@ -9,6 +9,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/ginshield/ginshield/internal/boundedmap"
+	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
 const (
@@ -113,7 +114,7 @@ func (st *strikes) add(s Subject, reason string) {
 			t.queued = st.enqueue(r)
 		}
 	})
-	if r.earned && (st.owner.syncer == nil || !st.send([]report{r})) {
+	if r.earned && (st.owner.syncer == nil || !st.send(st.owner.syncer.requests, []report{r})) {
 		st.banLocally(r)
 	}
 }
@@ -140,11 +141,11 @@ func (st *strikes) sendQueued() {
 			reports = append(reports, r)
 		}
 	}
-	st.send(reports) // without Redis they still count on this instance
+	st.send(st.owner.syncer.conn, reports) // without Redis they still count on this instance
 }
 
 // send has Redis add up the strikes and decide on bans. It reports whether Redis answered.
-func (st *strikes) send(reports []report) bool {
+func (st *strikes) send(conn *redisconn.Conn, reports []report) bool {
 	syncer, p := st.owner.syncer, st.policy
 	cmds := make([]*redis.Cmd, len(reports))
 	for i, r := range reports {
@@ -152,7 +153,7 @@ func (st *strikes) send(reports []report) bool {
 		cmds[i] = strikeScript.Cmd(syncer.keys(field), field, r.reason, r.strikes, st.owner.mirror.record(r.subject).version,
 			p.Strikes, p.Window.Milliseconds(), p.Duration.Milliseconds(), p.MaxDuration.Milliseconds(), p.ForgetAfter.Milliseconds(), p.MaxBans)
 	}
-	if syncer.conn.Run(strikeScript, cmds...) != nil {
+	if conn.Run(strikeScript, cmds...) != nil {
 		return false
 	}
 	for i, r := range reports {

@@ -18,7 +18,10 @@ import (
 )
 
 const (
-	checkEvery   = 250 * time.Millisecond
+	checkEvery = 250 * time.Millisecond
+	// A loss of Redis's data that comes with no outage is noticed within these: of the feed, or of the records alone.
+	feedPeriod   = 3 * time.Second
+	epochEvery   = 5 * time.Second
 	startWait    = 10 * time.Second
 	writeBackRun = 100 // records to a pipeline
 )
@@ -31,23 +34,24 @@ const (
 // of what was missed.
 type syncer struct {
 	owner    *Blacklist
-	conn     *redisconn.Conn
+	conn     *redisconn.Conn // for background work
+	requests *redisconn.Conn // for what a caller waits for
 	base     string
 	feed     *stream.Feed
 	follower *stream.Follower
 
-	behind atomic.Bool // a reconcile is due
+	behind  atomic.Bool   // a reconcile is due
+	outages atomic.Uint64 // those that a reconcile has followed
 
-	mu      sync.Mutex // guards the fields below
-	epoch   string     // identifies the hash that the last reconcile saw; lost with it
-	outages uint64
-	wanted  map[string]record // lists heard of and not yet fetched, by source
+	mu     sync.Mutex        // guards the fields below
+	epoch  string            // identifies the hash that the last reconcile saw; lost with it
+	wanted map[string]record // lists heard of and not yet fetched, by source
 }
 
 func newSyncer(owner *Blacklist, conn *redisconn.Conn) *syncer {
-	sy := &syncer{owner: owner, conn: conn, base: conn.Prefix + ":{bans}", wanted: map[string]record{}}
-	sy.feed = stream.New(conn, sy.base)
-	sy.follower = sy.feed.Follow(func(_ stream.ID, event string) {
+	sy := &syncer{owner: owner, conn: conn.Background(), requests: conn, base: conn.Prefix + ":{bans}", wanted: map[string]record{}}
+	sy.feed = stream.New(sy.conn, sy.base)
+	sy.follower = sy.feed.Follow(feedPeriod, func(_ stream.ID, event string) {
 		field, stored, _ := strings.Cut(event, "\n")
 		sy.receive(field, stored)
 	}, func(stream.ID) error { return sy.reconcile() })
@@ -60,7 +64,8 @@ func (sy *syncer) start(ctx context.Context) {
 		sy.follower.Await("", checkEvery/10)
 	}
 	sy.fetchLists()
-	sy.owner.every(ctx, checkEvery, sy.check)
+	sy.owner.every(ctx, checkEvery, sy.catchUp)
+	sy.owner.every(ctx, epochEvery, sy.checkEpoch)
 	sy.owner.every(ctx, checkEvery/5, sy.fetchLists)
 	sy.owner.every(ctx, sweepEvery, sy.sweep)
 	sy.owner.every(ctx, sweepEvery/5, sy.restoreLists)
@@ -105,7 +110,7 @@ func (sy *syncer) receive(field, stored string) {
 func (sy *syncer) save(field string, rec record) (record, error) {
 	for range 5 {
 		cmd := saveScript.Cmd(sy.keys(field), field, rec.String())
-		if err := sy.conn.Run(saveScript, cmd); err != nil {
+		if err := sy.requests.Run(saveScript, cmd); err != nil {
 			return rec, sy.notStored(err)
 		}
 		stored, _ := cmd.Text()
@@ -126,19 +131,28 @@ func (sy *syncer) notStored(cause error) error {
 	return fmt.Errorf("%w: %w", ErrNotStored, cause)
 }
 
-// check notices unsent changes, and a record that was evicted without its feed.
-func (sy *syncer) check() {
+// catchUp reconciles after unsent changes, and after an outage: a failover may drop a ban that no follower has seen.
+func (sy *syncer) catchUp() {
+	if !sy.conn.Reachable() {
+		return
+	}
+	outages := sy.conn.Outages()
+	if sy.outages.Swap(outages) != outages || sy.behind.Load() {
+		_ = sy.reconcile() // a failure leaves it due
+	}
+}
+
+// checkEpoch notices that the records were evicted without their feed.
+func (sy *syncer) checkEpoch() {
 	cmd := redisconn.Cmd(1, "hget", sy.recordsKey(), epochField)
 	if sy.conn.Do(cmd) != nil {
 		return
 	}
 	epoch, _ := cmd.Text()
 	sy.mu.Lock()
-	lost := epoch != sy.epoch || sy.conn.Outages() != sy.outages // a failover may drop a ban that no follower has seen
-	sy.outages = sy.conn.Outages()
-	sy.mu.Unlock()
-	if lost || sy.behind.Load() {
-		_ = sy.reconcile() // a failure leaves it due
+	defer sy.mu.Unlock()
+	if epoch != sy.epoch {
+		sy.behind.Store(true)
 	}
 }
 

@@ -98,13 +98,14 @@ func (c *Cache) purge(ctx context.Context, rawQuery string) error {
 }
 
 // purgeVariants purges a lookup, and those that Stats tells from it by a number.
-func (c *Cache) purgeVariants(lookup string) (err error) {
+func (c *Cache) purgeVariants(lookup string) error {
+	var scopes []string
 	for name, rd := range c.readers.all() {
 		if name == lookup || strings.HasPrefix(name, lookup+"#") {
-			err = errors.Join(err, rd.purge())
+			scopes = append(scopes, rd.scope())
 		}
 	}
-	return err
+	return c.purgeScopes(scopes...)
 }
 
 func (rd *reader[V, K]) purgeKey(ctx context.Context, text string) error {
@@ -118,6 +119,7 @@ func (rd *reader[V, K]) purgeKey(ctx context.Context, text string) error {
 	}
 	decoder := json.NewDecoder(strings.NewReader(text))
 	decoder.DisallowUnknownFields()
+	// Only the decoder minds unknown fields, and only Unmarshal minds text after the value.
 	if err := cmp.Or(json.Unmarshal([]byte(text), new(json.RawMessage)), decoder.Decode(&key)); err != nil {
 		return refusal{http.StatusBadRequest, fmt.Sprintf("want a key of type %v: %.200v", reflect.TypeFor[K](), err)}
 	}

@@ -12,6 +12,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,6 +24,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/journal"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 	"github.com/ginshield/ginshield/internal/metrics"
@@ -33,6 +35,8 @@ import (
 // Options.LoadWait, or that is one of too many spellings of a key. The database
 // was not asked. Answer it with 503.
 var ErrOverloaded = load.ErrOverloaded
+
+const identifyWait = 2 * time.Second
 
 var errNilDB = errors.New("the *gorm.DB is nil")
 
@@ -78,7 +82,11 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	}
 	pool, _ := db.DB() // nil if it is not database/sql's, and then there is no journal
 	c := &Cache{journal: journal.Open(pool, sqlscan.Dialect(db.Name()), cfg.Logger), readers: newRegistry(), maxLoads: opts.MaxLoads}
-	c.coordinator, err = cache.New(cache.Config{Config: cfg, Redis: rdb, Memcached: opts.Memcached, MaxBytes: opts.MaxBytes, Journal: c.journal})
+	var database string
+	if !redisconn.IsNil(rdb) || opts.Memcached != nil {
+		database = identify(db, cfg.Logger)
+	}
+	c.coordinator, err = cache.New(cache.Config{Config: cfg, Redis: rdb, Memcached: opts.Memcached, MaxBytes: opts.MaxBytes, Journal: c.journal, Database: database})
 	if err != nil {
 		return nil, err
 	}
@@ -90,7 +98,7 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	}
 	c.scopes, c.checks = newScopes(c.loads, opts.MaxScopeBytes), make(chan struct{}, maxChecks)
 	c.SetOff(opts.Off)
-	c.startJournal(cfg.Prefix)
+	c.startJournal(cfg.Prefix + ":journal:" + database)
 	c.plugin, err = gormwatch.Attach(db, &gormwatch.Cache{Invalidator: coordinator.Invalidator, Journal: c.journal, Tasks: coordinator.Tasks, Logger: cfg.Logger})
 	if err != nil {
 		c.stop()
@@ -102,6 +110,16 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 		return nil, err
 	}
 	return c, nil
+}
+
+func identify(db *gorm.DB, logger *slog.Logger) string {
+	ctx, cancel := context.WithTimeout(context.Background(), identifyWait)
+	defer cancel()
+	identity, err := dbschema.Identity(ctx, db)
+	if err != nil {
+		logger.Warn("ginshield: the database did not say which it is, so this instance shares invalidations with the others, but no entries", "error", err)
+	}
+	return identity
 }
 
 func (c *Cache) stop() {
@@ -131,7 +149,7 @@ func (c *Cache) Ready(ctx context.Context) error {
 }
 
 func (c *Cache) ready() bool {
-	if _, up := c.coordinator.Health(); !up || c.off.Load() {
+	if _, up := c.coordinator.Servers().Health(); !up || c.off.Load() {
 		return !c.coordinator.Tasks.Stopped()
 	}
 	for _, rd := range c.readers.all() {

@@ -86,7 +86,7 @@ type keyRead[V any, K comparable] struct {
 	names    keyNames
 	hot      bool
 	absent   bool                // the filter does not have the key, though it may be behind
-	near     *nearEntry[V]       // to be filled with the answer, if it is kept in process
+	near     *nearEntry[V, K]    // to be filled with the answer, if it is kept in process
 	snapshot invalidate.Snapshot // as seen in the store
 	dueAt    int64               // the RefreshAt of the entry that answered, if it should be reloaded
 	judged   bool                // as in stored
@@ -178,7 +178,7 @@ func (rd *reader[V, K]) fromNearCache(who caller, reads []keyRead[V, K], inUse b
 	for i := range reads {
 		r, key := &reads[i], tenantKey[K]{who.tenant, reads[i].key}
 		r.hot = rd.hot != nil && !who.warming && rd.hot.Record(key, now)
-		var e *nearEntry[V]
+		var e *nearEntry[V, K]
 		if inUse {
 			e = rd.near.get(key)
 		}

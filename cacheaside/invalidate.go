@@ -114,11 +114,16 @@ func (rd *reader[V, K]) invalidateAll() error {
 	return rd.cache.invalidateTables(set, tables)
 }
 
-// purge invalidates the lookup's entries, and no other lookup's but those of the same column.
-func (rd *reader[V, K]) purge() error {
-	set := rd.cache.coordinator.Invalidator.NewChangeSet()
-	set.AllEntries(rd.source.scope)
-	return notHeard(rd.cache.coordinator.Invalidator.Invalidate(set))
+// scope names the version key of the lookup's entries, which only lookups of the same column share.
+func (rd *reader[V, K]) scope() string { return rd.source.scope }
+
+// purgeScopes invalidates the entries of some lookups.
+func (c *Cache) purgeScopes(scopes ...string) error {
+	set := c.coordinator.Invalidator.NewChangeSet()
+	for _, scope := range scopes {
+		set.AllEntries(scope)
+	}
+	return notHeard(c.coordinator.Invalidator.Invalidate(set))
 }
 
 // InvalidateTables tells every instance that another program may have changed anything

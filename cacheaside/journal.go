@@ -84,10 +84,10 @@ func tableNames(db *gorm.DB, tables []any) (names []string, err error) {
 	return names, db.Error
 }
 
-func (c *Cache) startJournal(prefix string) {
+func (c *Cache) startJournal(key string) {
 	cache := journal.Cache{
-		Invalidator: c.coordinator.Invalidator, Turns: c.coordinator.Locks(), Key: prefix + ":journal",
-		Health: c.coordinator.Health, OwnCatalog: !c.coordinator.HasRedis(), Tasks: c.coordinator.Tasks,
+		Invalidator: c.coordinator.Invalidator, Turns: c.coordinator.Locks(), Key: key,
+		Health: c.coordinator.Servers().Reach, OwnCatalog: !c.coordinator.HasRedis(), Tasks: c.coordinator.Tasks,
 	}
 	if c.coordinator.MemcachedAlone() {
 		cache.Startup = time.Second

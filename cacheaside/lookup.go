@@ -80,7 +80,7 @@ func newReader[V any, K comparable](c *Cache, src source[V, K], policy Policy) (
 	}
 	return &reader[V, K]{
 		cache: c, source: src, policy: policy, values: values, counts: &counts{},
-		names:          newNamer(c.coordinator.Invalidator.StoreKey, &src, policy, values.Signature, keys),
+		names:          newNamer(c.coordinator, &src, policy, values.Signature, keys),
 		lifetime:       policy.lifetime(policy.Refresh),
 		pinnedLifetime: policy.lifetime(NeverExpire),
 	}, nil

@@ -16,7 +16,8 @@ func (c *Cache) metrics() []metrics.Metric {
 		}}
 	}
 	return []metrics.Metric{
-		metrics.Health("cacheaside", c.degraded),
+		metrics.Health("cacheaside", c.status),
+		metrics.ServerErrors("cacheaside", c.status),
 		perLookup("cache.reads", "{key}", "Keys read, by the layer that answered.", "result", func(s LookupStats) byLabel {
 			return byLabel{"hit": s.Hits, "stale": s.StaleHits, "near": s.NearHits, "null": s.NullHits, "filtered": s.Filtered, "miss": s.Misses}
 		}),

@@ -3,6 +3,7 @@ package cacheaside
 import (
 	"fmt"
 
+	"github.com/ginshield/ginshield/internal/cache"
 	"github.com/ginshield/ginshield/internal/cache/codec"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
@@ -24,9 +25,9 @@ type keyNames struct {
 	versionKey string // in the store
 }
 
-// namer names a lookup's keys. An entry's name holds a fingerprint of the types,
-// so the versions of a rolling deploy keep their own entries. A version key's
-// name holds none, so each one's writes invalidate both.
+// namer names a lookup's keys. An entry's name holds a fingerprint of the types
+// and of the database, so the versions of a rolling deploy keep their own entries. A
+// version key's name holds none, so each one's writes invalidate both.
 type namer[K comparable] struct {
 	keys                        *codec.Codec[K]
 	inColumn, perTenant, secret bool
@@ -37,9 +38,9 @@ type namer[K comparable] struct {
 	tableVersions []string
 }
 
-func newNamer[V any, K comparable](storeKey func(string) string, src *source[V, K], policy Policy, valueSignature string, keys *codec.Codec[K]) *namer[K] {
-	perTenant := policy.Partition != nil
-	fingerprint := keytext.Digest(fmt.Sprint(src.identity+policy.identity(), src.tables, valueSignature, keys.Signature, perTenant))
+func newNamer[V any, K comparable](c *cache.Coordinator, src *source[V, K], policy Policy, valueSignature string, keys *codec.Codec[K]) *namer[K] {
+	storeKey, perTenant := c.Invalidator.StoreKey, policy.Partition != nil
+	fingerprint := keytext.Digest(fmt.Sprint(src.identity+policy.identity(), src.tables, valueSignature, keys.Signature, perTenant) + c.Keyspace)
 	n := &namer[K]{
 		keys: keys, inColumn: src.column != nil, perTenant: perTenant, secret: policy.SecretKeys,
 		entryPrefix:   storeKey("e:" + keytext.Safe(src.name) + ":{" + fingerprint[:12] + ":"),

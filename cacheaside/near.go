@@ -1,6 +1,7 @@
 package cacheaside
 
 import (
+	"hash/maphash"
 	"math"
 	"sync/atomic"
 	"unsafe"
@@ -23,27 +24,39 @@ import (
 // So events drop nothing, but advance the local counters of their version keys.
 // A reader notes those before step 1, and its entry holds while they are unchanged.
 type nearCache[V any, K comparable] struct {
-	entries  *otter.Cache[tenantKey[K], *nearEntry[V]]
+	// entries is by the hash of the key, and holds only *nearEntry[V, K]. With those types
+	// in its own, all of otter would be compiled again for each lookup of a program.
+	entries  *otter.Cache[uint64, weighed]
+	seed     maphash.Seed
 	versions *invalidate.LocalVersions
 	shared   []*atomic.Uint32
 }
 
-type nearEntry[V any] struct {
+type weighed interface{ weight() uint32 }
+
+func newNearEntries(maxBytes int64) *otter.Cache[uint64, weighed] {
+	return otter.Must(&otter.Options[uint64, weighed]{
+		MaximumWeight: uint64(maxBytes),
+		Weigher:       func(_ uint64, e weighed) uint32 { return e.weight() },
+	})
+}
+
+type nearEntry[V any, K comparable] struct {
 	entry.Entry
+	key     tenantKey[K]
 	decoded V // if V is flat, so that a copy of it is the caller's own
 	bytes   int
 	version *atomic.Uint32 // its key's counter
 	seen    uint32         // the sum of that and the shared ones
 }
 
+func (e *nearEntry[V, K]) weight() uint32 {
+	const overhead = 200 // otter's node, and the snapshot that the value's string keeps alive
+	return uint32(min(e.bytes+int(unsafe.Sizeof(*e))+overhead, math.MaxUint32))
+}
+
 func newNearCache[V any, K comparable](versions *invalidate.LocalVersions, shared []string, maxBytes int64) *nearCache[V, K] {
-	n := &nearCache[V, K]{versions: versions, entries: otter.Must(&otter.Options[tenantKey[K], *nearEntry[V]]{
-		MaximumWeight: uint64(maxBytes),
-		Weigher: func(_ tenantKey[K], e *nearEntry[V]) uint32 {
-			const overhead = 200 // otter's node, and the snapshot that the value's string keeps alive
-			return uint32(min(e.bytes+int(unsafe.Sizeof(*e))+overhead, math.MaxUint32))
-		},
-	})}
+	n := &nearCache[V, K]{versions: versions, entries: newNearEntries(maxBytes), seed: maphash.MakeSeed()}
 	for _, name := range shared {
 		n.shared = append(n.shared, versions.Of(name))
 	}
@@ -60,17 +73,21 @@ func (n *nearCache[V, K]) sum(own *atomic.Uint32) uint32 {
 }
 
 // get returns the key's entry, or nil if there is no valid one.
-func (n *nearCache[V, K]) get(key tenantKey[K]) *nearEntry[V] {
-	if e, ok := n.entries.GetIfPresent(key); ok && e.seen == n.sum(e.version) {
+func (n *nearCache[V, K]) get(key tenantKey[K]) *nearEntry[V, K] {
+	found, _ := n.entries.GetIfPresent(maphash.Comparable(n.seed, key))
+	if e, ok := found.(*nearEntry[V, K]); ok && e.key == key && e.seen == n.sum(e.version) {
 		return e
 	}
 	return nil
 }
 
 // reserve notes the counters in an empty entry. It must come before the read of the store.
-func (n *nearCache[V, K]) reserve(versionName string) *nearEntry[V] {
+func (n *nearCache[V, K]) reserve(versionName string) *nearEntry[V, K] {
 	version := n.versions.Of(versionName)
-	return &nearEntry[V]{version: version, seen: n.sum(version)}
+	return &nearEntry[V, K]{version: version, seen: n.sum(version)}
 }
 
-func (n *nearCache[V, K]) put(key tenantKey[K], e *nearEntry[V]) { n.entries.Set(key, e) }
+func (n *nearCache[V, K]) put(key tenantKey[K], e *nearEntry[V, K]) {
+	e.key = key
+	n.entries.Set(maphash.Comparable(n.seed, key), e)
+}

@@ -20,7 +20,7 @@ type anyReader interface {
 	stats() LookupStats
 	ready() bool
 	filterOn(table sqlscan.Table, column string) (*column, *bloom.Filter)
-	purge() error
+	scope() string
 	purgeKey(ctx context.Context, text string) error
 }
 

@@ -22,7 +22,7 @@ import (
 const scanPage = 10_000
 
 func (c *column) filter(cache *Cache, d *cluster.Declaration, b Bloom) *bloom.Filter {
-	shape := keytext.Digest(fmt.Sprint(c.model.Table, b.Keys, b.FalsePositiveRate))[:8]
+	shape := keytext.Digest(fmt.Sprint(c.model.Table, b.Keys, b.FalsePositiveRate) + cache.coordinator.Keyspace)[:8]
 	return cache.coordinator.Filter(c.scope(), d, bloom.Config{
 		Key:    cache.coordinator.Invalidator.StoreKey("filter:" + c.scope() + ":" + shape),
 		Keys:   b.Keys,

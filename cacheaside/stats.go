@@ -9,6 +9,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/keytext"
 	"github.com/ginshield/ginshield/internal/metrics"
+	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
 
 // Stats describes one instance since it started.
@@ -16,8 +17,12 @@ type Stats struct {
 	// Lookups are named "table.column", "(scope)", or as their Query or Func is. A name that repeats is numbered.
 	Lookups   map[string]LookupStats `json:"lookups"`
 	PeakLoads int64                  `json:"peak_loads"` // the most load slots in use at once
-	Degraded  bool                   `json:"degraded"`   // reads go past the store now
 	Off       bool                   `json:"off"`
+
+	// Degraded is true while reads go past the store, and for two seconds after a server has refused a call.
+	Degraded bool `json:"degraded"`
+	// ServerErrors counts the outages and refusals of Redis and memcached.
+	ServerErrors int64 `json:"server_errors"`
 
 	// Invalidations counts, by table, this instance's commits and calls that concerned cached data.
 	Invalidations map[string]int64 `json:"invalidations,omitempty"`
@@ -105,7 +110,8 @@ func (n *counts) countHit(e entry.Entry, now int64) {
 
 // Stats returns the current figures.
 func (c *Cache) Stats() Stats {
-	s := Stats{Lookups: map[string]LookupStats{}, PeakLoads: c.loads.Slots.Peak(), Degraded: c.degraded(), Off: c.off.Load()}
+	status := c.status()
+	s := Stats{Lookups: map[string]LookupStats{}, PeakLoads: c.loads.Slots.Peak(), Off: c.off.Load(), Degraded: status.Degraded, ServerErrors: status.Errors}
 	s.Invalidations, s.ScopeEvictions = c.coordinator.Invalidator.Reported(), c.scopes.quota.Removed.Load()
 	for name, rd := range c.readers.all() {
 		s.Lookups[name] = rd.stats()
@@ -113,7 +119,9 @@ func (c *Cache) Stats() Stats {
 	return s
 }
 
-func (c *Cache) degraded() bool { return !c.coordinator.Heartbeat.Trusted() }
+func (c *Cache) status() breaker.Status {
+	return c.coordinator.Servers().Status().Add(breaker.Status{Degraded: !c.coordinator.Heartbeat.Trusted()})
+}
 
 // Stats returns the current figures.
 func (l *Lookup[V, K]) Stats() LookupStats { return l.reader.stats() }

@@ -166,7 +166,7 @@ func (rd *reader[V, K]) try(ctx context.Context, who caller, key K, asked *asked
 		if asked.matters.Store(true); !rd.asked.mistaken.Swap(true) {
 			rd.cache.loads.Logger.Error("ginshield: what a lookup loads depends on its caller's context, so it fails those reads and caches nothing; set Policy.Partition",
 				"lookup", rd.source.name, "context_key", fmt.Sprintf("%T(%[1]v)", asked.key))
-			_ = rd.purge() // so that other instances load it too, and find out; a failure is made good later
+			_ = rd.cache.purgeScopes(rd.scope()) // so that other instances load it too, and find out; a failure is made good later
 		}
 	}
 }

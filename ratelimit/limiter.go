@@ -22,7 +22,7 @@ var ErrCost = errors.New("ratelimit: impossible cost")
 // Decision is the answer to one request. A refusal is a result, not an error.
 type Decision struct {
 	Allowed bool
-	// Degraded is true if Redis was unavailable and Options.OnOutage decided.
+	// Degraded is true if Redis was unavailable or refused the call, and Options.OnOutage decided.
 	Degraded bool
 	// Limit is the limit that was applied, with its Burst filled in.
 	Limit Limit
@@ -57,11 +57,11 @@ func New(rdb redis.UniversalClient, opts Options) (*Limiter, error) {
 	maxKeys := cmp.Or(opts.MaxKeys, 1_000_000)
 	l := &Limiter{local: newLocalBuckets(maxKeys), onOutage: opts.OnOutage, seed: maphash.MakeSeed()}
 	if !redisconn.IsNil(rdb) {
-		conn, err := redisconn.New(rdb, cfg, "ratelimit")
+		conn, err := redisconn.NewShards(rdb, cfg, needs)
 		if err != nil {
 			return nil, fmt.Errorf("ratelimit: %w", err)
 		}
-		l.shared = newSharedBuckets(conn, maxKeys, opts.Lease)
+		l.shared = newSharedBuckets(conn, cfg.Prefix, maxKeys, opts.Lease)
 	}
 	if l.stopMetrics, err = metrics.Register(opts.MeterProvider, metrics.Owner{Component: "ratelimit", Prefix: cfg.Prefix}, l.metrics()...); err != nil {
 		l.disconnect()

@@ -11,11 +11,13 @@ import (
 	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
+var needs = redisconn.Needs{Component: "ratelimit", Commands: "GET SET TIME"}
+
 // scripter is the client that redis_rate sees. It sends through redisconn, and
 // drops redis_rate's own key prefix so that every key starts with the user's.
 type scripter struct {
 	redis.Cmdable // nil: redis_rate calls only the methods below
-	conn          *redisconn.Conn
+	conn          *redisconn.Shards
 }
 
 func (s scripter) EvalSha(_ context.Context, hash string, keys []string, args ...any) *redis.Cmd {
@@ -27,8 +29,9 @@ func (s scripter) Eval(_ context.Context, source string, keys []string, args ...
 }
 
 func (s scripter) eval(verb, script string, keys []string, args []any) *redis.Cmd {
-	cmd := redisconn.EvalCmd(verb, script, []string{strings.TrimPrefix(keys[0], "rate:")}, args)
-	if err := s.conn.Do(cmd); err != nil {
+	key := strings.TrimPrefix(keys[0], "rate:")
+	cmd := redisconn.EvalCmd(verb, script, []string{key}, args)
+	if err := s.conn.Do(key, cmd); err != nil {
 		return redis.NewCmdResult(nil, err)
 	}
 	return cmd

@@ -21,7 +21,8 @@ import (
 // Neither shortcut admits a request that Redis would refuse. What they give up
 // is that a Reset on another instance can go unnoticed for refusalTTL.
 type sharedBuckets struct {
-	conn   *redisconn.Conn
+	conn   *redisconn.Shards
+	prefix string
 	rate   *redis_rate.Limiter
 	lease  time.Duration
 	cached *boundedmap.Map[uint64, cachedState]
@@ -41,8 +42,8 @@ type batch struct {
 // nobodyWaits marks a bucket whose call is on its way with no batch behind it.
 var nobodyWaits = &batch{}
 
-func newSharedBuckets(conn *redisconn.Conn, maxKeys int, lease time.Duration) *sharedBuckets {
-	return &sharedBuckets{conn: conn, rate: redis_rate.NewLimiter(scripter{conn: conn}), lease: lease, cached: boundedmap.New[uint64, cachedState](maxKeys)}
+func newSharedBuckets(conn *redisconn.Shards, prefix string, maxKeys int, lease time.Duration) *sharedBuckets {
+	return &sharedBuckets{conn: conn, prefix: prefix, rate: redis_rate.NewLimiter(scripter{conn: conn}), lease: lease, cached: boundedmap.New[uint64, cachedState](maxKeys)}
 }
 
 func (sb *sharedBuckets) take(b bucket, cost int) (Decision, error) {
@@ -56,7 +57,7 @@ func (sb *sharedBuckets) take(b bucket, cost int) (Decision, error) {
 		shard.Unlock()
 		return d, nil
 	}
-	if !sb.conn.Up() {
+	if sb.conn.AllDown() {
 		shard.Unlock()
 		return Decision{}, breaker.ErrDown
 	}
@@ -128,7 +129,7 @@ func (sb *sharedBuckets) lead(b bucket, s shape, callers *batch, ahead int) {
 // are left, so it asks again for the callers who fit, and refuses the others.
 func (sb *sharedBuckets) decide(b bucket, s shape, callers *batch, ahead int) (toFull int64, leased int) {
 	callers.decisions = make([]Decision, len(callers.costs))
-	key := b.redisKey(sb.conn.Prefix)
+	key := b.redisKey(sb.prefix)
 	for room := b.limit.Burst; ; ahead = 0 {
 		sum := callers.eachFitting(room, func(int, int) {})
 		if sum == 0 {
@@ -173,7 +174,8 @@ func (callers *batch) eachFitting(room int, visit func(place, sum int)) (sum int
 }
 
 func (sb *sharedBuckets) reset(b bucket) error {
-	err := sb.conn.Do(redisconn.Cmd(1, "del", b.redisKey(sb.conn.Prefix)))
+	key := b.redisKey(sb.prefix)
+	err := sb.conn.Do(key, redisconn.Cmd(1, "del", key))
 	shard := sb.cached.Lock(b.id)
 	defer shard.Unlock()
 	if state, found := shard.Get(b.id); found {

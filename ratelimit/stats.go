@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 
 	"github.com/ginshield/ginshield/internal/metrics"
+	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
 
 // Stats describes one instance since it started.
@@ -12,8 +13,12 @@ type Stats struct {
 	Refused    int64 `json:"refused"`
 	Fallbacks  int64 `json:"fallbacks"` // decisions made without Redis
 	RedisCalls int64 `json:"redis_calls"`
-	Keys       int   `json:"keys"`     // buckets and remembered answers in process
-	Degraded   bool  `json:"degraded"` // Redis is unavailable now
+	Keys       int   `json:"keys"` // buckets and remembered answers in process
+
+	// Degraded is true while Redis is unavailable or too slow, and for two seconds after it has refused a call.
+	Degraded bool `json:"degraded"`
+	// ServerErrors counts its outages and refusals.
+	ServerErrors int64 `json:"server_errors"`
 }
 
 // counts is striped so that cores do not fight over one cache line.
@@ -44,14 +49,24 @@ func (l *Limiter) Stats() Stats {
 	}
 	if l.shared != nil {
 		s.Keys += l.shared.cached.Len()
-		s.RedisCalls, s.Degraded = l.shared.calls.Load(), !l.shared.conn.Up()
+		s.RedisCalls = l.shared.calls.Load()
 	}
+	status := l.status()
+	s.Degraded, s.ServerErrors = status.Degraded, status.Errors
 	return s
+}
+
+func (l *Limiter) status() breaker.Status {
+	if l.shared == nil {
+		return breaker.Status{}
+	}
+	return l.shared.conn.Status()
 }
 
 func (l *Limiter) metrics() []metrics.Metric {
 	return []metrics.Metric{
-		metrics.Health("ratelimit", func() bool { return l.Stats().Degraded }),
+		metrics.Health("ratelimit", l.status),
+		metrics.ServerErrors("ratelimit", l.status),
 		{Name: "limiter.decisions", Unit: "{decision}", Help: "Token bucket decisions.", Read: func(report metrics.Report) {
 			s := l.Stats()
 			report(s.Allowed, "result", "allowed")

@@ -25,6 +25,8 @@ import (
 // maxMemcachedKeys stands in for invalidate.MaxKeys on memcached, where each key takes round trips of its own.
 const maxMemcachedKeys = 1000
 
+const commands = stream.Commands + "EXPIRE HDEL HEXISTS HGET HGETALL HSET HSETNX PTTL"
+
 // Config says where a cache lives: in Memcached if there is one, else in Redis,
 // else in process.
 type Config struct {
@@ -33,6 +35,7 @@ type Config struct {
 	Memcached *memcache.Client
 	MaxBytes  int64 // of the store in process
 	Journal   Journal
+	Database  string // tells it from others that share the store; see dbschema.Identity
 }
 
 // Journal is the cache's table in the database; see package journal.
@@ -52,15 +55,19 @@ type Coordinator struct {
 	Tasks       *background.Group
 	// Versions is what near caches check in place of the store's version keys.
 	Versions invalidate.LocalVersions
+	// Keyspace goes into the names of entries and filter snapshots, to keep databases apart. It does
+	// not go into those of version keys, so one database under two identities is invalidated under both.
+	Keyspace string
 
-	servers breaker.Group
-	redis   *redisconn.Conn // nil without Redis
-	memory  *store.Memory   // nil unless it is the Store
-	filters bloom.Registry
-	recall  *recall.Recall
-	changes changeLog
-	journal Journal
-	logger  *slog.Logger
+	background store.Store // the Store, for work that no request waits for
+	servers    breaker.Group
+	redis      *redisconn.Conn // nil without Redis
+	memory     *store.Memory   // nil unless it is the Store
+	filters    bloom.Registry
+	recall     *recall.Recall
+	changes    changeLog
+	journal    Journal
+	logger     *slog.Logger
 }
 
 // New starts a cache. It succeeds while its servers are down.
@@ -81,7 +88,8 @@ func New(cfg Config) (*Coordinator, error) {
 		maxKeys = maxMemcachedKeys
 	}
 	c.Heartbeat = cluster.NewHeartbeat(cluster.Config{
-		Redis:     c.redis,
+		Redis:     c.Feed.conn,
+		Database:  cfg.Database,
 		Servers:   c.servers,
 		Journal:   cfg.Journal,
 		OnView:    func(v cluster.View, asked time.Time) { c.recall.OnView(v, asked) },
@@ -98,48 +106,63 @@ func New(cfg Config) (*Coordinator, error) {
 		Tasks:        c.Tasks,
 	})
 	c.Invalidator = invalidate.New(invalidate.Config{
-		Store:   c.Store,
-		Prefix:  cfg.Prefix,
-		MaxKeys: maxKeys,
-		Publish: c.publish,
-		Apply:   c.apply,
-		Member:  c.Heartbeat,
-		Shared:  c.redis != nil,
-		Journal: cfg.Journal.Keep,
-		Tasks:   c.Tasks,
+		Requests:   c.route(c.Store, c.redis, c.Feed.requests),
+		Background: c.route(c.background, c.Feed.conn, c.Feed.stream),
+		Prefix:     cfg.Prefix,
+		MaxKeys:    maxKeys,
+		Apply:      c.apply,
+		Member:     c.Heartbeat,
+		Shared:     c.redis != nil,
+		Journal:    cfg.Journal.Keep,
+		Tasks:      c.Tasks,
 	})
 	if c.redis != nil {
 		c.Tasks.Go(func() { c.Feed.follower.Run(c.Tasks.Context()) })
 		c.Tasks.Go(c.awaitOlderWriters)
 	}
-	c.Heartbeat.Start(c.Invalidator)
+	if c.Heartbeat.Start(c.Invalidator); !c.Heartbeat.IsHeir() {
+		c.Keyspace = cfg.Database
+	}
 	return c, nil
 }
 
 func (c *Coordinator) connect(cfg Config) (err error) {
 	if !redisconn.IsNil(cfg.Redis) {
-		if c.redis, err = redisconn.New(cfg.Redis, cfg.Config, "cacheaside"); err != nil {
+		needs := redisconn.Needs{Component: "cacheaside", Commands: commands, ReadsManyKeys: cfg.Memcached == nil}
+		if c.redis, err = redisconn.New(cfg.Redis, cfg.Config, needs); err != nil {
 			return err
 		}
-		c.Store, c.servers = store.Redis{Conn: c.redis}, append(c.servers, c.redis.Breaker)
+		c.Store, c.background = store.Redis{Conn: c.redis}, store.Redis{Conn: c.redis.Background()}
+		c.servers = append(c.servers, c.redis.Breaker)
 	}
 	if cfg.Memcached != nil {
-		memcached := store.NewMemcached(cfg.Memcached, cfg.Config)
-		c.Store, c.servers = memcached, append(c.servers, memcached.Breaker)
+		memcached, err := store.NewMemcached(cfg.Memcached, cfg.Config)
+		if err != nil {
+			c.servers.Close()
+			return err
+		}
+		c.Store, c.background = memcached, memcached.Background()
+		c.servers = append(c.servers, memcached.Breaker)
 	}
 	if c.Store == nil {
 		c.memory = store.NewMemory(cfg.MaxBytes)
-		c.Store = c.memory
+		c.Store, c.background = c.memory, c.memory
 	}
 	return nil
 }
 
-// publish sends the events of a change.
-func (c *Coordinator) publish(events ...invalidate.Event) (depend.Position, error) {
-	if c.redis != nil {
-		defer c.recall.Remember(events)()
+// route returns a way for invalidations. Without Redis, conn and feed are nil.
+func (c *Coordinator) route(s store.Store, conn *redisconn.Conn, feed *stream.Feed) invalidate.Route {
+	return invalidate.Route{
+		Store: s,
+		Publish: func(events ...invalidate.Event) (depend.Position, error) {
+			if conn != nil {
+				defer c.recall.Remember(events)()
+			}
+			return c.Feed.publish(feed, events...)
+		},
+		Record: func(name, changeSet string) (bool, error) { return c.Heartbeat.Record(conn, name, changeSet) },
 	}
-	return c.Feed.publish(events...)
 }
 
 // apply passes an event, from the feed or from this instance, to the part that it concerns.
@@ -193,16 +216,16 @@ func (c *Coordinator) Filter(scope string, d *cluster.Declaration, cfg bloom.Con
 	return f
 }
 
-// Locks returns where the instances take turns: in Redis if there is one.
+// Locks returns where the instances take turns at background work: in Redis if there is one.
 func (c *Coordinator) Locks() store.Store {
 	if c.redis != nil {
-		return store.Redis{Conn: c.redis}
+		return store.Redis{Conn: c.Feed.conn}
 	}
-	return c.Store
+	return c.background
 }
 
-// Health counts the servers' outages, and reports whether they all answer.
-func (c *Coordinator) Health() (outages uint64, up bool) { return c.servers.Health() }
+// Servers returns the breakers of Redis and memcached.
+func (c *Coordinator) Servers() breaker.Group { return c.servers }
 
 // HasRedis reports whether the instances know of each other.
 func (c *Coordinator) HasRedis() bool { return c.redis != nil }
@@ -215,6 +238,9 @@ func (c *Coordinator) Close() {
 	c.Tasks.Stop()
 	if !c.Heartbeat.Leave() && !c.journal.Usable() {
 		c.logger.Error("ginshield: the cache was closed before its last invalidations could be sent; cacheaside.InstallJournal would have kept them")
+	}
+	if c.redis != nil {
+		c.Feed.follower.Interrupt()
 	}
 	c.servers.Close()
 	c.Tasks.Wait()

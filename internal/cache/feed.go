@@ -16,6 +16,8 @@ import (
 const (
 	// NearLag is how far behind other instances' writes a near cache may be.
 	NearLag = time.Second
+	// feedPeriod keeps the follower's AsOf within NearLag, with room for three round trips and a tick of Redis's timer.
+	feedPeriod = 650 * time.Millisecond
 	// followerWait is how long a reader waits for the feed before its filter says "maybe".
 	followerWait = 20 * time.Millisecond
 	startWait    = 2 * time.Second
@@ -34,8 +36,9 @@ const (
 //
 // Without Redis there is no other instance to hear from, and a Feed is always current.
 type Feed struct {
-	conn     *redisconn.Conn // nil without Redis, like the next two
-	stream   *stream.Feed
+	conn     *redisconn.Conn // for background work; nil without Redis, like the next three
+	stream   *stream.Feed    // on conn
+	requests *stream.Feed    // the same, for what a request waits for
 	follower *stream.Follower
 	headKey  string
 	count    atomic.Uint64 // of the messages so far, which is the position without Redis
@@ -46,7 +49,8 @@ func newFeed(conn *redisconn.Conn, holdsEntries bool, apply func(invalidate.Even
 	if conn == nil {
 		return &Feed{}
 	}
-	f := &Feed{conn: conn, stream: stream.New(conn, conn.Prefix+":{cache}")}
+	base := conn.Prefix + ":{cache}"
+	f := &Feed{conn: conn.Background(), stream: stream.New(conn.Background(), base), requests: stream.New(conn, base)}
 	if holdsEntries {
 		f.headKey = f.stream.HeadKey()
 	}
@@ -54,7 +58,7 @@ func newFeed(conn *redisconn.Conn, holdsEntries bool, apply func(invalidate.Even
 		f.count.Add(1)
 		decoded(apply)(id, message)
 	}
-	f.follower = f.stream.Follow(onMessage, func(head stream.ID) error { onGap(head); return nil })
+	f.follower = f.stream.Follow(feedPeriod, onMessage, func(head stream.ID) error { onGap(head); return nil })
 	return f
 }
 
@@ -70,17 +74,17 @@ func decoded(apply func(invalidate.Event)) func(stream.ID, string) {
 
 func positionOf(id stream.ID) depend.Position { return depend.Position(id.Ordinal()) }
 
-func (f *Feed) publish(events ...invalidate.Event) (depend.Position, error) {
+func (f *Feed) publish(via *stream.Feed, events ...invalidate.Event) (depend.Position, error) {
 	if f.conn == nil {
 		return depend.Position(f.count.Add(1)), nil
 	}
-	id, err := f.stream.Publish(invalidate.EncodeEvents(events...)...)
+	id, err := via.Publish(invalidate.EncodeEvents(events...)...)
 	return positionOf(id), err
 }
 
-// send publishes events whose position does not matter.
+// send publishes events whose position does not matter, as background work.
 func (f *Feed) send(events ...invalidate.Event) error {
-	_, err := f.publish(events...)
+	_, err := f.publish(f.stream, events...)
 	return err
 }
 
@@ -122,7 +126,7 @@ func (f *Feed) NearCacheFresh(now time.Time) bool {
 // await waits for the follower to reach head, or the present head if that is empty.
 func (f *Feed) await(head stream.ID, patience time.Duration) bool {
 	if head == "" {
-		head, _ = f.stream.Head() // empty again on an error
+		head, _ = f.requests.Head() // empty again on an error
 	}
 	return head != "" && f.follower.Await(head, patience)
 }

@@ -35,11 +35,9 @@ type recording struct {
 }
 
 // It stands in for the membership too.
-func (r *recording) Catalog() *cluster.Catalog         { return r.catalog.Load() }
-func (*recording) Current() bool                       { return true }
-func (*recording) Wake()                               {}
-func (*recording) Record(string, string) (bool, error) { return true, nil }
-func (*recording) Erase(string) error                  { return nil }
+func (r *recording) Catalog() *cluster.Catalog { return r.catalog.Load() }
+func (*recording) Current() bool               { return true }
+func (*recording) Wake()                       {}
 
 func (r *recording) Apply(ops []store.Op) error {
 	var keys []string
@@ -61,9 +59,13 @@ func watched(t *testing.T) (*gorm.DB, *recording) {
 	r.catalog.Store(cluster.NewCatalog([]cluster.Item{byID}))
 	tasks := background.NewGroup()
 	t.Cleanup(func() { tasks.Stop(); tasks.Wait() })
+	route := invalidate.Route{
+		Store:   r,
+		Publish: func(...invalidate.Event) (depend.Position, error) { return 0, nil },
+		Record:  func(string, string) (bool, error) { return true, nil },
+	}
 	inv := invalidate.New(invalidate.Config{
-		Store: r, Member: r, Prefix: "p", MaxKeys: invalidate.MaxKeys, Tasks: tasks,
-		Publish: func(...invalidate.Event) (depend.Position, error) { return 0, nil }, Apply: func(invalidate.Event) {},
+		Requests: route, Background: route, Member: r, Prefix: "p", MaxKeys: invalidate.MaxKeys, Tasks: tasks, Apply: func(invalidate.Event) {},
 	})
 	err := db.Exec("CREATE TABLE items (id integer PRIMARY KEY, stock integer); INSERT INTO items VALUES (1, 0), (2, 0); CREATE TABLE notes (id integer)").Error
 	if _, attachErr := Attach(db, &Cache{Invalidator: inv, Journal: journal.Open(nil, "", testutil.Quiet), Tasks: tasks, Logger: testutil.Quiet}); errors.Join(err, attachErr) != nil {
@@ -102,7 +104,7 @@ func TestEveryCommitComesBetweenOnePrepareAndOneFinish(t *testing.T) {
 		}, "prepare g:items:id at 0; finish g:items:id at 5"},
 		"a commit out of sight": {func(db *gorm.DB, _ *recording) error {
 			return db.Connection(func(conn *gorm.DB) error { return conn.Session(&gorm.Session{}).Transaction(restock) })
-		}, row1},
+		}, "prepare k:items:id:1 at 0; prepare k:items:id:1 at 5; finish k:items:id:1 at 5"}, // again, in case it was evicted
 		"rows that are read later": {func(db *gorm.DB, _ *recording) error {
 			row := db.Raw("UPDATE items SET stock = 5 WHERE id = 1 RETURNING id").Row()
 			return row.Scan(new(int))

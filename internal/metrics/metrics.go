@@ -12,6 +12,8 @@ import (
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
+
+	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
 
 // Seconds is the Unit of a counter of time. Its values are reported in nanoseconds.
@@ -118,12 +120,19 @@ func (m Metric) register(meter metric.Meter, prefix string) (metric.Registration
 }
 
 // Health is the gauge that says whether a component is working without its server.
-func Health(component string, degraded func() bool) Metric {
+func Health(component string, status func() breaker.Status) Metric {
 	return Metric{Name: "degraded", Help: "1 while the component works without Redis or memcached.", Unit: "{component}", Gauge: true, Read: func(report Report) {
 		var value int64
-		if degraded() {
+		if status().Degraded {
 			value = 1
 		}
 		report(value, "component", component)
+	}}
+}
+
+// ServerErrors is the counter of a component's outages, and of the calls that its server has refused.
+func ServerErrors(component string, status func() breaker.Status) Metric {
+	return Metric{Name: "server_errors", Help: "Outages of Redis or memcached, and calls that they refused.", Unit: "{error}", Read: func(report Report) {
+		report(status().Errors, "component", component)
 	}}
 }

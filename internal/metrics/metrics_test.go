@@ -9,6 +9,8 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/sdk/metric"
 	"go.opentelemetry.io/otel/sdk/metric/metricdata"
+
+	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
 
 func collect(t *testing.T, reader metric.Reader) (lines []string) {
@@ -40,7 +42,7 @@ func TestValuesAreReadAtEachCollectionUntilStop(t *testing.T) {
 	reader, hits := metric.NewManualReader(), int64(0)
 	stop, err := Register(metric.NewMeterProvider(metric.WithReader(reader)), Owner{"cache", "app"},
 		Metric{Name: "reads", Read: func(report Report) { report(hits, "result", "hit") }},
-		Health("cache", func() bool { return true }))
+		Health("cache", func() breaker.Status { return breaker.Status{Degraded: true} }))
 	if err != nil {
 		t.Fatal(err)
 	}

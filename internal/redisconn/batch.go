@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 )
@@ -43,15 +44,15 @@ func (b *batch) finish(values []any, err error) {
 }
 
 // send runs the batch. Its error is about the server, not about one command.
-func (c *Conn) send(ctx context.Context, b *batch) ([]any, error) {
-	reads := c.readCmds(b.keys)
-	if err := c.exec(ctx, append(b.cmds, reads...)); err != nil {
+func (l *link) send(ctx context.Context, b *batch) ([]any, error) {
+	reads := l.readCmds(b.keys)
+	if err := l.exec(ctx, append(b.cmds, reads...)); err != nil {
 		return nil, err
 	}
 	if len(reads) == 0 {
 		return nil, nil
 	}
-	if c.cluster == nil {
+	if l.cluster == nil {
 		return reads[0].Slice()
 	}
 	values := make([]any, len(reads))
@@ -65,32 +66,54 @@ func (c *Conn) send(ctx context.Context, b *batch) ([]any, error) {
 	return values, nil
 }
 
-func (c *Conn) exec(ctx context.Context, cmds []*redis.Cmd) (err error) {
-	if len(cmds) == 1 {
-		err = c.client.Process(ctx, once{cmds[0]})
-	} else {
-		pipe := c.client.Pipeline()
+// exec returns an error that concerns all the commands, and leaves the others in them.
+// Those for which the client had no connection are sent again, until the period ends.
+func (l *link) exec(period context.Context, cmds []*redis.Cmd) error {
+	for len(cmds) > 0 && period.Err() == nil {
+		pipe := l.client.Pipeline()
 		for _, cmd := range cmds {
-			_ = pipe.Process(ctx, once{cmd}) // only queues
+			cmd.SetErr(nil)
+			_ = pipe.Process(period, once{cmd}) // only queues
 		}
-		_, err = pipe.Exec(ctx)
-	}
-	if err == nil || unhealthy(err) {
-		return err
-	}
-	for _, cmd := range cmds {
-		if unhealthy(cmd.Err()) {
-			return cmd.Err()
+		if _, err := pipe.Exec(period); err == nil || unhealthy(err) {
+			return err
+		}
+		var unsent []*redis.Cmd
+		for _, cmd := range cmds {
+			if unhealthy(cmd.Err()) {
+				return cmd.Err()
+			} else if poolIsFull(cmd.Err()) {
+				unsent = append(unsent, cmd)
+			}
+		}
+		if cmds = unsent; len(unsent) > 0 {
+			l.poolRefusals.Add(1)
+			time.Sleep(retryPause)
 		}
 	}
-	return nil
+	return period.Err()
 }
 
-func (c *Conn) readCmds(keys []string) []*redis.Cmd {
+// pipeline sends commands past the queue, and returns the first error among them.
+func (l *link) pipeline(ctx context.Context, cmds ...redis.Cmder) error {
+	pipe := l.client.Pipeline()
+	for _, cmd := range cmds {
+		_ = pipe.Process(ctx, once{cmd}) // only queues
+	}
+	_, err := pipe.Exec(ctx)
+	return err
+}
+
+// once stops go-redis from sending a command again after a broken connection.
+type once struct{ redis.Cmder }
+
+func (once) NoRetry() bool { return true }
+
+func (l *link) readCmds(keys []string) []*redis.Cmd {
 	if len(keys) == 0 {
 		return nil
 	}
-	if c.cluster != nil { // MGET may not cross slots
+	if l.cluster != nil { // MGET may not cross slots
 		cmds := make([]*redis.Cmd, len(keys))
 		for i, key := range keys {
 			cmds[i] = Cmd(1, "get", key)
@@ -99,8 +122,8 @@ func (c *Conn) readCmds(keys []string) []*redis.Cmd {
 	}
 	args := make([]any, 1, 1+len(keys))
 	args[0] = "mget"
-	for i := range keys {
-		args = append(args, &keys[i]) // a pointer goes into an interface without allocating
+	for _, key := range keys {
+		args = append(args, key)
 	}
 	return []*redis.Cmd{Cmd(1, args...)}
 }

@@ -2,7 +2,6 @@ package redisconn
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"log/slog"
 	"reflect"
@@ -21,9 +20,6 @@ type Config struct {
 	Budget time.Duration
 	Logger *slog.Logger
 }
-
-// The followers of the two feeds each hold a connection, and pipelines need the rest.
-const minPoolSize = 4
 
 // Braces would move keys to other Cluster slots, and memcached takes no spaces.
 var validPrefix = regexp.MustCompile(`^[A-Za-z0-9_.:/-]{1,48}$`)
@@ -46,26 +42,4 @@ func (c Config) Resolve() (Config, error) {
 func IsNil(client redis.UniversalClient) bool {
 	v := reflect.ValueOf(client)
 	return !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil()
-}
-
-func checkClient(client redis.UniversalClient) error {
-	pool, caching := minPoolSize, false
-	switch c := client.(type) {
-	case *redis.Ring:
-		return errors.New("redis.Ring is not supported, because it moves keys between shards unannounced: use a Client, a failover client or a ClusterClient")
-	case *redis.ClusterClient:
-		if c.Options().ReadOnly {
-			return errors.New("the Redis client reads from replicas (ReadOnly, RouteByLatency or RouteRandomly), which lag: pass one that uses only masters")
-		}
-		pool, caching = c.Options().PoolSize, c.Options().ClientSideCacheConfig != nil
-	case *redis.Client:
-		pool, caching = c.Options().PoolSize, c.Options().ClientSideCacheConfig != nil || c.Options().ClientSideCache != nil
-	}
-	if caching {
-		return errors.New("the Redis client has client-side caching on, whose answers lag: pass one without it")
-	}
-	if pool < minPoolSize {
-		return fmt.Errorf("the Redis client's PoolSize is %d: at least %d is needed", pool, minPoolSize)
-	}
-	return nil
 }

@@ -10,8 +10,10 @@
 // probe finds the server healthy; see package breaker.
 //
 // Batching. Callers that arrive while a pipeline is on its way share the next one.
+// Even one command goes as a pipeline, because from version 9.23 go-redis keeps a pool
+// for those, which the program's own commands cannot fill.
 //
-// Nothing is ever sent twice, because a retry can repeat what has already run:
+// Nothing that may have run is ever sent twice, because a retry can repeat it:
 //
 //  1. Redis takes a token, and its answer is lost.
 //  2. The client sends the command again.
@@ -33,43 +35,62 @@ import (
 	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
 
-// slowLimit bounds a call that no request waits for.
-const slowLimit = time.Second
+// retryPause is the wait before a command that did not run is sent again.
+const retryPause = 2 * time.Millisecond
 
 // Conn is safe for concurrent use.
 type Conn struct {
+	*link
+	background bool
+}
+
+// link is what a Conn shares with its Background.
+type link struct {
 	*breaker.Breaker
 	Config
 	client  redis.UniversalClient
-	cluster *redis.ClusterClient // nil for a single server
-	queue   atomic.Pointer[queue]
+	cluster *topology // nil for a single server
+	needs   Needs
+	// probeKeys returns a key on each server that the link depends on.
+	probeKeys func(context.Context) ([]string, error)
+	queue     atomic.Pointer[queue] // nil until the first period
+	// poolRefusals counts the times that the client had no connection for a pipeline.
+	poolRefusals atomic.Uint32
 }
 
 // New connects. An unreachable server is not an error: the Conn starts down
-// and picks the server up later. A refused password is.
-func New(client redis.UniversalClient, cfg Config, component string) (*Conn, error) {
+// and picks the server up later. One that cannot meet the needs is.
+func New(client redis.UniversalClient, cfg Config, needs Needs) (*Conn, error) {
 	if err := checkClient(client); err != nil {
 		return nil, err
 	}
-	c := &Conn{Config: cfg, client: client}
-	c.cluster, _ = client.(*redis.ClusterClient)
-	c.Breaker = breaker.New(breaker.Config{
-		Server: "redis",
-		Budget: cfg.Budget,
-		Logger: cfg.Logger.With("component", component),
-		Probe:  c.probe,
-		OnUp:   func(period context.Context) { c.queue.Store(newQueue(period, c)) },
-	})
-	c.Start()
-	if err := c.Call(max(slowLimit, cfg.Budget), c.probe); err != nil {
-		if redis.IsAuthError(err) || redis.IsPermissionError(err) {
-			c.Close()
-			return nil, fmt.Errorf("redis refused the client: %w", err)
-		}
-		c.Trip(err)
+	c := newConn(client, cfg, needs, "redis")
+	if err := c.Start(misconfigured); err != nil {
+		return nil, fmt.Errorf("redis refused the client: %w", withAdvice(err))
 	}
 	return c, nil
 }
+
+func newConn(client redis.UniversalClient, cfg Config, needs Needs, server string) *Conn {
+	l := &link{Config: cfg, client: client, needs: needs}
+	if cluster, ok := client.(clusterClient); ok {
+		l.cluster = &topology{client: cluster}
+	}
+	l.probeKeys = l.keyOnEachServer
+	l.Breaker = breaker.New(breaker.Config{
+		Server:   server,
+		Budget:   cfg.Budget,
+		Logger:   cfg.Logger.With("component", needs.Component),
+		Connect:  l.connect,
+		Ping:     l.ping,
+		OnPeriod: func(p *breaker.Period) { l.queue.Store(newQueue(p, l)) },
+	})
+	return &Conn{link: l}
+}
+
+// Background returns the same connection, for work that no request waits for. It
+// goes on while Redis is too slow for requests.
+func (c *Conn) Background() *Conn { return &Conn{link: c.link, background: true} }
 
 // Cmd builds a command whose first key is args[keyAt].
 func Cmd(keyAt int8, args ...any) *redis.Cmd {
@@ -78,63 +99,115 @@ func Cmd(keyAt int8, args ...any) *redis.Cmd {
 	return cmd
 }
 
-// once stops go-redis from sending a command again after a broken connection.
-type once struct{ redis.Cmder }
-
-func (once) NoRetry() bool { return true }
+// Build returns a pipeline that is never sent, for building typed commands.
+func (c *Conn) Build() redis.Cmdable { return c.client.Pipeline() }
 
 // Do sends cmds in the next pipeline and returns the first error among them,
 // redis.Nil aside. After breaker.ErrDown the commands must not be read.
-func (c *Conn) Do(cmds ...*redis.Cmd) error {
-	if err := c.queue.Load().do(cmds); err != nil {
-		return err
-	}
-	return firstError(cmds)
-}
+func (c *Conn) Do(cmds ...*redis.Cmd) error { return c.Run(nil, cmds...) }
 
-func firstError(cmds []*redis.Cmd) error {
+// Run is Do for commands among which are calls of a script.
+func (c *Conn) Run(s *Script, cmds ...*redis.Cmd) error {
+	if err := c.exchange(s, cmds); err != nil {
+		return c.noted(err)
+	}
 	for _, cmd := range cmds {
 		if err := cmd.Err(); err != nil && !errors.Is(err, redis.Nil) {
-			return err
+			return c.noted(err)
 		}
 	}
 	return nil
 }
 
+// exchange sends cmds, and then again those that Redis has turned away without running
+// them. It does so with a script that it does not know, and with a command whose keys
+// are on two masters while their slot moves.
+func (c *Conn) exchange(s *Script, cmds []*redis.Cmd) error {
+	q, err := c.openQueue()
+	if err == nil {
+		err = q.do(cmds)
+	}
+	for waited := time.Duration(0); err == nil; waited += retryPause {
+		refused, again, moving := turnedAway(s, cmds)
+		if len(again) == 0 {
+			break
+		}
+		if moving != nil && waited >= c.Patience() {
+			q.trip(moving)
+		} else if moving != nil {
+			time.Sleep(retryPause)
+		}
+		err = q.do(again)
+		for i := 0; err == nil && i < len(again); i++ {
+			refused[i].SetVal(again[i].Val())
+			refused[i].SetErr(again[i].Err())
+		}
+	}
+	return err
+}
+
+// turnedAway returns the commands that did not run, a copy of each to send instead, and the error of a moving slot.
+func turnedAway(s *Script, cmds []*redis.Cmd) (refused, again []*redis.Cmd, moving error) {
+	for _, cmd := range cmds {
+		err := cmd.Err()
+		switch {
+		case err == nil:
+			continue
+		case redis.HasErrorPrefix(err, "TRYAGAIN"): // only our scripts have several keys
+			moving = err
+		case s == nil || !redis.HasErrorPrefix(err, "NOSCRIPT"):
+			continue
+		}
+		refused, again = append(refused, cmd), append(again, s.withSource(cmd))
+	}
+	return refused, again, moving
+}
+
 // Get reads string keys into values, "" for a missing one. Callers in one
 // pipeline share one read, which is sent after all of them have asked.
 func (c *Conn) Get(keys, values []string) error {
-	return c.queue.Load().get(keys, values)
+	q, err := c.openQueue()
+	if err != nil {
+		return err
+	}
+	return c.noted(q.get(keys, values))
 }
 
-// Aside sends a blocking or bulky command on a connection of its own, outside
-// the pipelines that requests wait for. It may take block and a second more.
+func (c *Conn) openQueue() (*queue, error) {
+	if q := c.queue.Load(); q != nil && (c.background || !q.period.Slow) {
+		return q, nil
+	}
+	return nil, breaker.ErrDown
+}
+
+// Aside sends a blocking or bulky command of background work, outside the pipelines
+// that requests wait for. It may take block and a second more. Lateness does not trip
+// the breaker, since the command may only be waiting for a connection.
 func (c *Conn) Aside(block time.Duration, cmd redis.Cmder) error {
-	return c.Call(block+max(slowLimit, c.Budget), func(period context.Context) error {
-		err := c.client.Process(period, once{cmd})
+	return c.noted(c.Call(block+c.Patience(), func(period context.Context) error {
+		var err error
+		if block == 0 || c.pipelinesCanBlock(block) {
+			err = c.pipeline(period, cmd)
+		} else {
+			err = c.client.Process(period, once{cmd})
+		}
 		if unhealthy(err) && period.Err() == nil {
 			c.Trip(err)
-			return breaker.ErrDown
 		}
 		return err
-	})
+	}))
 }
 
-// Build returns a pipeline that is never sent, for building typed commands.
-func (c *Conn) Build() redis.Cmdable { return c.client.Pipeline() }
+// pipelinesCanBlock reports whether the client's ReadTimeout, which it stretches only for a lone command, is long enough.
+func (l *link) pipelinesCanBlock(block time.Duration) bool {
+	s, known := settingsOf(l.client)
+	return known && (s.readTimeout <= 0 || s.readTimeout > block+time.Second)
+}
 
-// unhealthy tells a sick server or connection from an answer about one command.
-func unhealthy(err error) bool {
-	if err == nil || errors.Is(err, redis.Nil) {
-		return false
+// noted returns an error, after counting it if it is one that makes a component fall back.
+func (l *link) noted(err error) error {
+	if err != nil && !errors.Is(err, breaker.ErrDown) && !errors.Is(err, redis.Nil) && !redis.HasErrorPrefix(err, "NOSCRIPT") {
+		l.Refused(withAdvice(err))
 	}
-	if _, answered := errors.AsType[redis.Error](err); !answered {
-		return true
-	}
-	for _, prefix := range []string{"LOADING", "NOREPLICAS", "MISCONF", "READONLY", "CLUSTERDOWN", "MASTERDOWN", "BUSY ", "UNBLOCKED", "NOAUTH", "WRONGPASS"} {
-		if redis.HasErrorPrefix(err, prefix) {
-			return true
-		}
-	}
-	return false
+	return err
 }

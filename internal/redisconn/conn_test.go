@@ -18,7 +18,7 @@ func withConn(t *testing.T, test func(t *testing.T, c *Conn, link *testutil.Link
 	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
 		link := connect()
 		cfg, _ := Config{Logger: testutil.Quiet}.Resolve()
-		c, err := New(link.Client, cfg, "test")
+		c, err := New(link.Client, cfg, Needs{})
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -1,28 +1,21 @@
 package redisconn
 
 import (
-	"context"
-	"fmt"
-	"runtime"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/redis/go-redis/v9"
 
 	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
 
-const (
-	workers      = 2 // pipelines in flight at once
-	budgetChecks = 5 // checks that the watchdog makes within one budget
-)
+const workers = 2 // pipelines in flight at once
 
-// queue feeds batches to the workers during one healthy period. A lone caller
+// queue feeds batches to the workers during one period of the breaker. A lone caller
 // goes straight out; callers that arrive meanwhile share the next pipeline.
 type queue struct {
-	conn     *Conn
-	period   context.Context
+	link     *link
+	period   *breaker.Period
 	wake     chan struct{}
 	inFlight [workers]atomic.Pointer[batch]
 
@@ -32,10 +25,10 @@ type queue struct {
 	lastKeys int // in the last batch, as a guess at the next one's size
 }
 
-func newQueue(period context.Context, c *Conn) *queue {
-	q := &queue{conn: c, period: period, wake: make(chan struct{}, workers)}
+func newQueue(period *breaker.Period, l *link) *queue {
+	q := &queue{link: l, period: period, wake: make(chan struct{}, workers)}
 	for worker := range workers {
-		c.Go(func() { q.runWorker(worker) })
+		l.Go(func() { q.runWorker(worker) })
 	}
 	go q.watch()
 	return q
@@ -111,7 +104,7 @@ func (q *queue) next(worker int) *batch {
 func (q *queue) runWorker(worker int) {
 	for {
 		for b := q.next(worker); b != nil; b = q.next(worker) {
-			values, err := q.conn.send(q.period, b)
+			values, err := q.link.send(q.period.Context, b)
 			if unhealthy(err) {
 				q.trip(err)
 				return
@@ -127,39 +120,8 @@ func (q *queue) runWorker(worker int) {
 }
 
 func (q *queue) trip(cause error) {
-	if q.period.Err() == nil {
-		q.conn.Trip(cause)
-	}
+	q.link.TripIn(q.period, cause)
 	q.end()
-}
-
-// watch trips when a pipeline has gone unanswered for the budget. It counts
-// its own checks rather than reading a clock, so that a pause of this process
-// or a long run queue is not held against the server.
-func (q *queue) watch() {
-	var seen [workers]*batch
-	var checks [workers]int
-	timer := time.NewTimer(q.conn.Budget / budgetChecks)
-	defer timer.Stop()
-	for {
-		select {
-		case <-q.period.Done():
-			q.end()
-			return
-		case <-timer.C:
-		}
-		runtime.Gosched()
-		for worker := range workers {
-			if b := q.inFlight[worker].Load(); b == nil || b != seen[worker] {
-				seen[worker], checks[worker] = b, 0
-			}
-			if checks[worker]++; checks[worker] == budgetChecks {
-				q.trip(fmt.Errorf("no answer in %v", q.conn.Budget))
-				return
-			}
-		}
-		timer.Reset(q.conn.Budget / budgetChecks)
-	}
 }
 
 // end releases every caller. A worker that is blocked on the server is left behind.

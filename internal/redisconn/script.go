@@ -29,28 +29,12 @@ func EvalCmd(verb, script string, keys []string, args []any) *redis.Cmd {
 	return Cmd(3, append(all, args...)...)
 }
 
-// Run is Do for commands among which are calls of s. Those that the server
-// refused for not knowing the script did not run, and are sent with its source.
-func (c *Conn) Run(s *Script, cmds ...*redis.Cmd) error {
-	if err := c.queue.Load().do(cmds); err != nil {
-		return err
+// withSource returns a copy of a script's call that does not need the server to know the script.
+// Without a Script, as for one of redis_rate's, it is a plain copy.
+func (s *Script) withSource(call *redis.Cmd) *redis.Cmd {
+	args := slices.Clone(call.Args())
+	if s != nil {
+		args[0], args[1] = "eval", s.source
 	}
-	var refused, again []*redis.Cmd
-	for _, cmd := range cmds {
-		if err := cmd.Err(); err != nil && redis.HasErrorPrefix(err, "NOSCRIPT") {
-			args := slices.Clone(cmd.Args())
-			args[0], args[1] = "eval", s.source
-			refused, again = append(refused, cmd), append(again, Cmd(3, args...))
-		}
-	}
-	if len(again) > 0 {
-		if err := c.queue.Load().do(again); err != nil {
-			return err
-		}
-		for i, cmd := range refused {
-			cmd.SetVal(again[i].Val())
-			cmd.SetErr(again[i].Err())
-		}
-	}
-	return firstError(cmds)
+	return Cmd(3, args...)
 }

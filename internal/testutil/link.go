@@ -36,7 +36,11 @@ type Link struct {
 	Client *redis.Client
 	trips  atomic.Int64
 	thawed atomic.Pointer[chan struct{}] // nil unless frozen
+	delay  atomic.Int64
 }
+
+// Delay makes each round trip take some time from now on, those of a new connection's greetings too.
+func (l *Link) Delay(roundTrip time.Duration) { l.delay.Store(int64(roundTrip)) }
 
 // Freeze holds every call back until thaw is called.
 func (l *Link) Freeze() (thaw func()) {
@@ -88,31 +92,35 @@ func (l *Link) send(first redis.Cmder) {
 	if thawed := l.thawed.Load(); thawed != nil {
 		<-*thawed
 	}
+	time.Sleep(time.Duration(l.delay.Load()))
 }
 
-// ProcessHook implements redis.Hook. It turns a blocking XREAD into polls, since
-// the simulated clock stands still while a goroutine waits on a socket.
-func (l *Link) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
+// process turns a blocking XREAD into polls, since the simulated clock stands still while a goroutine waits on a socket.
+func (l *Link) process(ctx context.Context, first redis.Cmder, next func() error) error {
 	const pollEvery = 10 * time.Millisecond
+	args, deadline := first.Args(), time.Now()
+	if at := slices.Index(args, "block"); first.Name() == "xread" && at > 0 {
+		deadline = deadline.Add(time.Duration(args[at+1].(int64)) * time.Millisecond)
+		args[at], args[at+1] = args[at-2], args[at-1] // its COUNT, a second time
+	}
+	for l.send(first); ; time.Sleep(pollEvery) {
+		if err := next(); !errors.Is(err, redis.Nil) || !time.Now().Before(deadline) || ctx.Err() != nil {
+			return err
+		}
+	}
+}
+
+// ProcessHook implements redis.Hook.
+func (l *Link) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
 	return func(ctx context.Context, cmd redis.Cmder) error {
-		args, deadline := cmd.Args(), time.Now()
-		if at := slices.Index(args, "block"); cmd.Name() == "xread" && at > 0 {
-			deadline = deadline.Add(time.Duration(args[at+1].(int64)) * time.Millisecond)
-			args[at], args[at+1] = args[at-2], args[at-1] // its COUNT, a second time
-		}
-		for l.send(cmd); ; time.Sleep(pollEvery) {
-			if err := next(ctx, cmd); !errors.Is(err, redis.Nil) || !time.Now().Before(deadline) || ctx.Err() != nil {
-				return err
-			}
-		}
+		return l.process(ctx, cmd, func() error { return next(ctx, cmd) })
 	}
 }
 
 // ProcessPipelineHook implements redis.Hook.
 func (l *Link) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
 	return func(ctx context.Context, cmds []redis.Cmder) error {
-		l.send(cmds[0])
-		return next(ctx, cmds)
+		return l.process(ctx, cmds[0], func() error { return next(ctx, cmds) })
 	}
 }
 

@@ -59,9 +59,11 @@ type Journal interface {
 
 // Config connects a Heartbeat to the rest of the cache.
 type Config struct {
-	Redis   *redisconn.Conn // nil without Redis, when this instance knows no other
+	Redis   *redisconn.Conn // for background work; nil without Redis, when this instance knows no other
 	Servers breaker.Group
-	Journal Journal
+	// Database identifies this instance's.
+	Database string
+	Journal  Journal
 	// OnView is called with each view that has been applied, and the time at which it was asked for.
 	OnView func(v View, asked time.Time)
 	// WakePeers asks the other instances to send their heartbeats now.
@@ -138,9 +140,16 @@ func (h *Heartbeat) Current() bool {
 		return true
 	}
 	l := h.lease.Load()
-	outages, up := h.cfg.Servers.Health()
-	return up && outages == l.outages && time.Since(l.asked) < Timeout/2
+	outages, reachable := h.cfg.Servers.Reach()
+	return reachable && outages == l.outages && time.Since(l.asked) < Timeout/2
 }
+
+// IsHeir reports whether this instance's database has taken over an older release's entries.
+//
+// Those do not say which database they are from. So they go to the database of the first
+// instance that finds a membership which only older releases have written, and to no other.
+// In a membership that this release has made, nobody is heir.
+func (h *Heartbeat) IsHeir() bool { return h.member != nil && h.View().heir == h.cfg.Database }
 
 // Catalog returns what the fleet caches.
 func (h *Heartbeat) Catalog() *Catalog { return h.catalog.Load() }
@@ -212,13 +221,18 @@ func (h *Heartbeat) Leave() (sent bool) {
 }
 
 func (h *Heartbeat) loop() {
+	routine := false
 	for backoff := time.Millisecond; !h.cfg.Tasks.Stopped(); backoff = min(2*backoff, quickTick) {
-		switch settled, err := h.tickTwice(); {
+		tick := h.tickTwice
+		if routine { // nobody is waiting to hear that the view is applied
+			tick = h.tick
+		}
+		settled, err := tick()
+		switch routine = false; {
 		case err != nil:
 			h.cfg.Tasks.Sleep(backoff)
 		case settled:
-			h.pause(HeartbeatEvery)
-			backoff = time.Millisecond
+			routine, backoff = h.pause(HeartbeatEvery), time.Millisecond
 		default:
 			h.pause(backoff)
 		}
@@ -231,18 +245,19 @@ func (h *Heartbeat) tickTwice() (settled bool, err error) {
 	return h.tick()
 }
 
-// pause waits for the next tick, which comes early at a Wake or an outage.
-func (h *Heartbeat) pause(length time.Duration) {
+// pause waits for the next tick. It reports false if that comes early, at a Wake or an outage.
+func (h *Heartbeat) pause(length time.Duration) (whole bool) {
 	for ; length > 0; length -= quickTick {
 		select {
 		case <-h.cfg.Tasks.Context().Done():
-			return
+			return false
 		case <-h.wake:
-			return
+			return false
 		case <-time.After(min(length, quickTick)):
 		}
-		if outages, up := h.cfg.Servers.Health(); !up || outages != h.recovered.Load() {
-			return
+		if outages, reachable := h.cfg.Servers.Reach(); !reachable || outages != h.recovered.Load() {
+			return false
 		}
 	}
+	return true
 }

@@ -72,7 +72,7 @@ func (in *instance) declare(items ...Item) *Declaration {
 func join(t *testing.T, rdb *redis.Client) *instance { return joinWith(t, rdb, false) }
 
 func joinWith(t *testing.T, rdb *redis.Client, journal bool) *instance {
-	conn, err := redisconn.New(rdb, redisconn.Config{Prefix: "p", Budget: testutil.Patient, Logger: testutil.Quiet}, "test")
+	conn, err := redisconn.New(rdb, redisconn.Config{Prefix: "p", Budget: testutil.Patient, Logger: testutil.Quiet}, redisconn.Needs{})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -155,11 +155,11 @@ func TestRecordsOfAnInstanceThatIsGoneAreReplayedOnceAndDeleted(t *testing.T) {
 	rdb := testutil.Client(t, testutil.Redis(t).Addr)
 	in, other := joinWith(t, rdb, true), joinWith(t, rdb, true)
 	for _, name := range []string{"finished", "unfinished"} {
-		if recorded, err := other.Record(name, name+" rows"); !recorded || err != nil {
+		if recorded, err := other.Record(other.cfg.Redis, name, name+" rows"); !recorded || err != nil {
 			t.Fatal(recorded, err)
 		}
 	}
-	if err := other.Erase("finished"); err != nil {
+	if _, err := other.Record(other.cfg.Redis, "finished", ""); err != nil {
 		t.Fatal(err)
 	}
 	expire(t, rdb, "m:"+other.ID())
@@ -167,7 +167,7 @@ func TestRecordsOfAnInstanceThatIsGoneAreReplayedOnceAndDeleted(t *testing.T) {
 	if left := testutil.Keys(t, rdb, "*records*"); fmt.Sprint(in.replayed) != "[unfinished rows]" || len(left) != 1 {
 		t.Errorf("replayed %q, and left %q", in.replayed, left)
 	}
-	if recorded, _ := other.Record("late", "rows"); recorded {
+	if recorded, _ := other.Record(other.cfg.Redis, "late", "rows"); recorded {
 		t.Error("it recorded a change where nobody will look")
 	}
 	other.lease.Load().asked = time.Now().Add(-Timeout)

@@ -24,13 +24,14 @@ const (
 //	m:<member>  "<deadline> <time of the last view that the member applied>"
 //	w:<member>  the server that holds its records if it has a journal, or "". It outlives m: until those are replayed
 //	i:<item>    "<deadline> <time it was added>", or 0 for that time once it is retired
-//	server      the identity of the Redis that holds the hash
+//	server      the identity of the Redis that holds the hash, or "" if no member may ask for it
+//	heir        the database that may use an older release's entries, or ""; see Heartbeat.IsHeir
 //	beat        "<time of the last heartbeat of any member> 0"
 //	joins       View.Joins
 //	flush       a time, while the whole cache must be invalidated
 //	lost        the same time, if the only reason is that data was lost
 //
-// Older releases share the hash. They ignore w:, joins and lost.
+// Older releases share the hash. They ignore w:, heir, joins and lost.
 //
 // heartbeatScript renews one member and its items, removes the members that have
 // gone silent, retires the items that nobody renews, and returns the hash.
@@ -39,6 +40,7 @@ local hash, records, id, server, formerServer, flushed = KEYS[1], KEYS[2], ARGV[
 local resumed, suspect, lapsed, journaled = ARGV[5] == '1', ARGV[6] == '1', ARGV[7] == '1', ARGV[8] == '1'
 local applied, mark, joins = tonumber(ARGV[9]), tonumber(ARGV[10]), ARGV[11]
 local timeout, life, declared = tonumber(ARGV[12]), tonumber(ARGV[13]), tonumber(ARGV[14])
+local database = ARGV[15]
 local clock = redis.call('TIME')
 local now = clock[1] * 1000000 + clock[2]
 local function get(field) return redis.call('HGET', hash, field) end
@@ -55,21 +57,25 @@ end
 if get('flush') == flushed then redis.call('HDEL', hash, 'flush', 'lost') end
 
 -- Has Redis lost what this member wrote? If so, put back what it knew.
-local present, moved = get('m:' .. id), get('server') ~= server
+-- A member that may not ask for the server's identity has no opinion on it.
+local present, storedServer = get('m:' .. id), get('server')
+local moved = not storedServer or server ~= '' and storedServer ~= '' and storedServer ~= server
 local storedMark = tonumber(redis.call('HGET', records, 'mark')) or 0
-local lost = suspect or moved and (mark == 0 or get('server') ~= formerServer)
+local lost = suspect or moved and (mark == 0 or storedServer ~= formerServer)
   or present and storedMark < mark or not present and mark > 0 and not lapsed
 if lost then
-  for i = 15 + declared, #ARGV do
+  for i = 16 + declared, #ARGV do
     redis.call('HSETNX', hash, ARGV[i], string.sub(ARGV[i], 1, 1) == 'm' and pair(now + timeout, 0) or pair(now + life, now))
   end
 end
 
 mark = math.max(mark, storedMark) + 1
 redis.call('HSET', records, 'mark', string.format('%.0f', mark))
-redis.call('HSET', hash, 'server', server, 'm:' .. id, pair(now + timeout, applied), 'w:' .. id, journaled and server or '')
+redis.call('HSET', hash, 'server', server == '' and storedServer or server)
+redis.call('HSETNX', hash, 'heir', storedServer and database or '')
+redis.call('HSET', hash, 'm:' .. id, pair(now + timeout, applied), 'w:' .. id, journaled and server or '')
 if tonumber(joins) > (tonumber(get('joins')) or 0) then redis.call('HSET', hash, 'joins', joins) end
-for i = 15, 14 + declared do
+for i = 16, 15 + declared do
   local _, added = split(get(ARGV[i]))
   -- A retired item can come back only after a member has cleaned up and removed it.
   if added ~= 0 then redis.call('HSET', hash, ARGV[i], pair(now + life, added or now)) end
@@ -131,6 +137,7 @@ type report struct {
 	last     View // the last view that it was given
 	applied  View // the last that it has acted on in full, flush included
 	server   string
+	database string
 	joins    int64
 
 	resumed   bool // an outage has just ended
@@ -143,7 +150,7 @@ type report struct {
 func (m *member) heartbeat(r report) (View, error) {
 	args := []any{
 		m.id, r.server, r.last.server, r.applied.flushAt, r.resumed, r.suspect, r.lapsed, r.journaled,
-		r.applied.Now, m.mark.Load(), r.joins, Timeout.Microseconds(), itemLife.Microseconds(), len(r.declared),
+		r.applied.Now, m.mark.Load(), r.joins, Timeout.Microseconds(), itemLife.Microseconds(), len(r.declared), r.database,
 	}
 	for _, item := range r.declared {
 		text, _ := json.Marshal(item) // strings and booleans always encode

@@ -47,15 +47,16 @@ func (m *member) keysOf(id string) []string {
 	return []string{m.key, m.conn.Prefix + ":{cache}:records:" + id}
 }
 
-// Record writes down the change set of a commit that is about to happen. It reports
-// false if Redis answers but would not keep the record where the others look for it.
-func (h *Heartbeat) Record(name, changeSet string) (recorded bool, err error) {
+// Record writes down the change set of a commit that is about to happen, or erases the record
+// if that is empty. It reports false if Redis answers but would not keep the record where the
+// others look for it.
+func (h *Heartbeat) Record(via *redisconn.Conn, name, changeSet string) (recorded bool, err error) {
 	m := h.member
 	if m == nil || m.mark.Load() == 0 {
 		return false, nil
 	}
 	cmd := recordScript.Cmd(m.keysOf(m.id)[1:], m.mark.Load(), name, changeSet)
-	if err := m.conn.Run(recordScript, cmd); err != nil {
+	if err := via.Run(recordScript, cmd); err != nil {
 		return false, err
 	}
 	mark, _ := cmd.Int64()
@@ -63,12 +64,6 @@ func (h *Heartbeat) Record(name, changeSet string) (recorded bool, err error) {
 		h.Wake()
 	}
 	return mark > 0, nil
-}
-
-// Erase deletes a record if there is one, and moves the mark past all that this instance has sent.
-func (h *Heartbeat) Erase(name string) error {
-	_, err := h.Record(name, "")
-	return err
 }
 
 func (m *member) confirm(mark int64) {

@@ -28,9 +28,9 @@ func (h *Heartbeat) beat() (settled bool, err error) {
 			d.since.Store(1)
 		}
 	}
-	outages, up := h.cfg.Servers.Health()
+	outages, reachable := h.cfg.Servers.Reach()
 	switch {
-	case !up: // an instance that cannot invalidate must not seem well
+	case !reachable: // an instance that cannot invalidate must not seem well
 		return false, breaker.ErrDown
 	case h.member == nil:
 		return h.recoverAlone(outages)
@@ -76,10 +76,10 @@ func (h *Heartbeat) renew(declared []*Declaration, outages uint64) (*lease, erro
 	}
 	last := h.lease.Load()
 	r := report{
-		declared: itemsOf(declared), last: last.view, applied: h.applied, server: server, joins: max(h.join, last.view.Joins),
+		declared: itemsOf(declared), last: last.view, applied: h.applied, server: server, database: h.cfg.Database, joins: max(h.join, last.view.Joins),
 		resumed: outages != last.outages, journaled: h.cfg.Journal.Usable(),
 	}
-	moved := last.view.Now != 0 && server != last.view.server
+	moved := server != "" && last.view.server != "" && server != last.view.server
 	r.suspect = r.resumed && server == "" || moved && !h.marksWouldShowLoss(r)
 	r.lapsed = !moved && server != "" && time.Since(last.asked) >= Timeout-HeartbeatEvery
 	next := &lease{asked: time.Now(), outages: outages}

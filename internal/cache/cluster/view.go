@@ -29,7 +29,7 @@ type View struct {
 	// Joins is the highest number that the journal has given to a member.
 	Joins int64
 
-	server string
+	server, heir string
 	// items gives the time at which each item in force was added.
 	items   map[Item]int64
 	retired []retiredItem
@@ -74,6 +74,8 @@ func (v *View) parseField(field, value string) {
 		v.Joins = number
 	case kind == "server":
 		v.server = value
+	case kind == "heir":
+		v.heir = value
 	case kind == "flush":
 		v.flushAt = value
 	case kind == "lost":

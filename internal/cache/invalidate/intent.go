@@ -98,10 +98,10 @@ func (inv *Invalidator) Prepare(set *ChangeSet, commit Tracking) *Intent {
 	}
 	in := inv.newIntent(set, commit)
 	inv.addOpen(in)
-	stop := store.Renew(IntentTTL, func() { _ = in.renew() }) // the outage that fails it is followed by Retry
+	stop := store.Renew(IntentTTL, func() { _ = in.Renew() }) // the outage that fails it is followed by Retry
 	forget := context.AfterFunc(inv.cfg.Tasks.Context(), stop)
 	in.stopRenewal = func() { forget(); stop() }
-	recorded, err := in.place()
+	recorded, err := in.place(&inv.cfg.Requests)
 	// After a tracked commit, Finish makes good a failure before the write returns.
 	if in.recorded = recorded && err == nil && current; err != nil && commit == Untracked {
 		inv.RequireRetry(cluster.NoFlush)
@@ -118,16 +118,16 @@ func (in *Intent) Journaled() { in.journaled = true }
 // Finish lets the changed data be cached again. Call it once, when the
 // transaction has ended, however it ended. After an error the change is pending.
 func (in *Intent) Finish() error {
-	inv, set := in.inv, in.set
+	inv, set, via := in.inv, in.set, &in.inv.cfg.Requests
 	current := inv.CatalogIsCurrent()
-	err := inv.Forward(set.gained(inv.cfg.Member.Catalog()))
+	err := inv.forward(via, set.gained(inv.cfg.Member.Catalog()))
 	if in.name != "" {
 		defer inv.removeOpen(in)
 		in.stopRenewal()
 		in.mu.Lock()
 		in.finished = true
 		in.mu.Unlock()
-		err = errors.Join(err, in.report(in.recorded))
+		err = errors.Join(err, in.report(via, in.recorded))
 	}
 	if err == nil && (current || len(set.written) == 0) {
 		return nil
@@ -142,54 +142,55 @@ func (in *Intent) Finish() error {
 }
 
 // place announces the intent, and records its change set.
-func (in *Intent) place() (recorded bool, err error) {
+func (in *Intent) place(via *Route) (recorded bool, err error) {
 	if !in.inv.cfg.Shared {
-		return true, in.announce()
+		return true, in.announce(via)
 	}
-	err = together(in.announce, func() (err error) {
-		recorded, err = in.inv.cfg.Member.Record(in.name, in.set.Encode())
+	err = together(func() error { return in.announce(via) }, func() (err error) {
+		recorded, err = via.Record(in.name, in.set.Encode())
 		return err
 	})
 	return recorded, err
 }
 
-// renew places the intent again, unless it has been finished.
-func (in *Intent) renew() (err error) {
+// Renew places the intent again, as background work, unless it has been finished. That
+// invalidates whatever was cached while the store lacked it.
+func (in *Intent) Renew() (err error) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	if !in.finished {
-		_, err = in.place()
+	if !in.finished && in.name != "" {
+		_, err = in.place(&in.inv.cfg.Background)
 	}
 	return err
 }
 
 // announce puts the intent in the store and on the feed.
-func (in *Intent) announce() error {
-	err := in.apply(store.AddIntent)
+func (in *Intent) announce(via *Route) error {
+	err := in.apply(via, store.AddIntent)
 	var news []Event
 	// Near caches do not see intents, and the writer may not live to tell them later.
 	if in.commit == Untracked || in.set.near {
 		news = in.set.Events()
 	}
-	return errors.Join(err, in.inv.broadcast(append(news, in.set.rowEvents(Writing, in.name)...)...))
+	return errors.Join(err, in.inv.broadcast(via, append(news, in.set.rowEvents(Writing, in.name)...)...))
 }
 
 // report publishes the committed change, and deletes the intent and its record.
 // InPlace is true if the store is known to have taken the intent.
-func (in *Intent) report(inPlace bool) error {
+func (in *Intent) report(via *Route, inPlace bool) error {
 	// If the intents failed or were evicted, a near cache could refill from the
 	// store between the two steps below.
 	if in.set.near {
-		_ = in.apply(store.AddIntent) // a failure shows in those steps
+		_ = in.apply(via, store.AddIntent) // a failure shows in those steps
 	}
 	events := in.set.Events()
 	if written := in.set.rowEvents(Written, in.name); len(written) > 0 {
 		events = append(append(events, written...), Event{Kind: Finished, Scope: in.name})
 	}
 	// The intents stay if the announcement fails: they keep filters from hiding the rows.
-	err := in.inv.broadcast(events...)
+	err := in.inv.broadcast(via, events...)
 	if err == nil {
-		err = in.remove(inPlace)
+		err = in.remove(via, inPlace)
 	}
 	if err != nil {
 		in.inv.abandon(&Intent{inv: in.inv, name: in.name, versions: in.versions})
@@ -203,8 +204,8 @@ func (in *Intent) report(inPlace bool) error {
 
 // remove deletes the intent from the store, and erases its record. The record must
 // outlive the old versions, which are gone already if the intent is in place.
-func (in *Intent) remove(inPlace bool) error {
-	remove, erase := func() error { return in.apply(store.RemoveIntent) }, func() error { return in.inv.cfg.Member.Erase(in.name) }
+func (in *Intent) remove(via *Route, inPlace bool) error {
+	remove, erase := func() error { return in.apply(via, store.RemoveIntent) }, func() error { return via.erase(in.name) }
 	if inPlace && in.inv.cfg.Shared {
 		return together(remove, erase)
 	}
@@ -216,22 +217,16 @@ func (in *Intent) remove(inPlace bool) error {
 
 // withdraw takes back an intent whose change has been reported by other means.
 func (in *Intent) withdraw() error {
-	return errors.Join(in.inv.broadcast(Event{Kind: Finished, Scope: in.name}), in.remove(true))
+	via := &in.inv.cfg.Background
+	return errors.Join(in.inv.broadcast(via, Event{Kind: Finished, Scope: in.name}), in.remove(via, true))
 }
 
-func (in *Intent) apply(verb store.Verb) error {
+func (in *Intent) apply(via *Route, verb store.Verb) error {
 	ops := make([]store.Op, len(in.versions))
 	for i, name := range in.versions {
 		ops[i] = store.Op{Verb: verb, Key: in.inv.StoreKey(name), Value: in.name, TTL: IntentTTL}
 	}
-	return in.inv.cfg.Store.Apply(ops)
-}
-
-// together runs two calls side by side, so that they wait for one round trip.
-func together(first, second func() error) error {
-	done := make(chan error)
-	go func() { done <- second() }()
-	return errors.Join(first(), <-done)
+	return via.Store.Apply(ops)
 }
 
 func (inv *Invalidator) addOpen(in *Intent) {

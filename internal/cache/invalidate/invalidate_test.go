@@ -89,21 +89,18 @@ func (w *world) Catalog() *cluster.Catalog { return w.catalog }
 func (w *world) Current() bool             { return !w.feedDown }
 func (*world) Wake()                       {}
 
-func (w *world) Erase(name string) error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	delete(w.records, name)
-	return nil
-}
-
 func (w *world) Record(name, changeSet string) (bool, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.records[name] = changeSet
+	if w.records[name] = changeSet; changeSet == "" {
+		delete(w.records, name)
+	}
 	return true, nil
 }
 
 func (w *world) publish(events ...Event) (depend.Position, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	if w.feedDown {
 		return 0, errors.New("down")
 	}
@@ -117,9 +114,10 @@ func inWorld(t *testing.T, test func(t *testing.T, w *world)) {
 		defer memory.Close()
 		defer tasks.Stop()
 		w := &world{catalog: cluster.NewCatalog(items.Items()), records: map[string]string{}}
+		route := Route{Store: memory, Publish: w.publish, Record: w.Record}
 		w.Invalidator = New(Config{
-			Store: memory, Prefix: "p", MaxKeys: MaxKeys, Tasks: tasks, Member: w, Shared: true,
-			Apply: func(Event) {}, Publish: w.publish, Journal: func(*ChangeSet) { w.journaled++ },
+			Requests: route, Background: route, Prefix: "p", MaxKeys: MaxKeys, Tasks: tasks, Member: w, Shared: true,
+			Apply: func(Event) {}, Journal: func(*ChangeSet) { w.journaled++ },
 		})
 		test(t, w)
 	})
@@ -131,7 +129,7 @@ func (w *world) read(scope, key string) (Snapshot, Shared) {
 	for _, name := range []string{Epoch, ScopeVersion(scope), KeyVersion(scope, key)} {
 		ops = append(ops, store.Op{Verb: store.Add, Key: w.StoreKey(name), Value: keytext.Random()})
 	}
-	_ = w.cfg.Store.Apply(ops) // it cannot fail in process
+	_ = w.cfg.Requests.Store.Apply(ops) // it cannot fail in process
 	shared := ParseShared([]string{ops[0].Current, ops[1].Current})
 	return shared.With(ops[2].Current), shared
 }

@@ -6,8 +6,6 @@ import (
 
 	"github.com/ginshield/ginshield/internal/background"
 	"github.com/ginshield/ginshield/internal/cache/cluster"
-	"github.com/ginshield/ginshield/internal/cache/depend"
-	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/metrics"
 )
 
@@ -16,21 +14,17 @@ type Member interface {
 	Catalog() *cluster.Catalog
 	Current() bool
 	Wake()
-	Record(name, changeSet string) (recorded bool, err error)
-	Erase(name string) error
 }
 
 // Config connects an Invalidator to the rest of the cache.
 type Config struct {
-	Store  store.Store
-	Prefix string
+	Requests, Background Route
+	Prefix               string
 	// MaxKeys is the most version keys of one scope that the store is to delete one by one.
 	MaxKeys int
-	// Publish sends events to the other instances, and returns the position of the
-	// last. Apply acts on one here.
-	Publish func(...Event) (depend.Position, error)
-	Apply   func(Event)
-	Member  Member
+	// Apply acts on an event here.
+	Apply  func(Event)
+	Member Member
 	// Shared is true if other instances can find this one gone, and read its records.
 	Shared bool
 	// Journal writes down a committed change that the others may not have heard of.
@@ -78,16 +72,18 @@ func (inv *Invalidator) Matters(set *ChangeSet) bool {
 // Invalidate reports a change that has already committed. After an error it is pending.
 func (inv *Invalidator) Invalidate(set *ChangeSet) error { return inv.Prepare(set, Tracked).Finish() }
 
-// Forward reports a committed change that is written down elsewhere. After an
-// error it is not pending, and the caller must try again.
-func (inv *Invalidator) Forward(set *ChangeSet) error {
+// Forward reports a committed change that is written down elsewhere, as background
+// work. After an error it is not pending, and the caller must try again.
+func (inv *Invalidator) Forward(set *ChangeSet) error { return inv.forward(&inv.cfg.Background, set) }
+
+func (inv *Invalidator) forward(via *Route, set *ChangeSet) error {
 	set.rebase(inv.cfg.Member.Catalog())
 	if set.Empty() {
 		return nil
 	}
 	in := inv.newIntent(set, Tracked)
-	_ = in.announce() // a failure shows in the next step too
-	return in.report(false)
+	_ = in.announce(via) // a failure shows in the next step too
+	return in.report(via, false)
 }
 
 // Replay is Forward for an encoded set.
@@ -115,11 +111,11 @@ func (inv *Invalidator) NoUntrackedCommits() bool { return inv.untracked.Load() 
 // broadcast sends events to the others, and applies them here without waiting
 // for the feed to bring them back. The order matters: a filter that is loading a
 // snapshot replays the feed only as far as it then goes.
-func (inv *Invalidator) broadcast(events ...Event) error {
+func (inv *Invalidator) broadcast(via *Route, events ...Event) error {
 	if len(events) == 0 {
 		return nil
 	}
-	at, err := inv.cfg.Publish(events...)
+	at, err := via.Publish(events...)
 	for _, e := range events {
 		e.At = at
 		inv.cfg.Apply(e)

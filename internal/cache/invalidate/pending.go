@@ -89,10 +89,8 @@ func (inv *Invalidator) pay(d *debt) error {
 	if !inv.CatalogIsCurrent() {
 		return errOldCatalog
 	}
-	for _, in := range inv.openIntents() {
-		if err := in.renew(); err != nil {
-			return err
-		}
+	if err := forEach(inv.openIntents(), (*Intent).Renew); err != nil {
+		return err
 	}
 	if err := inv.flush(d.flush); err != nil {
 		return err
@@ -102,12 +100,16 @@ func (inv *Invalidator) pay(d *debt) error {
 		return err
 	}
 	d.set = ChangeSet{}
-	for ; len(d.abandoned) > 0; d.abandoned = d.abandoned[1:] {
-		if err := d.abandoned[0].withdraw(); err != nil {
-			return err
-		}
+	return forEach(d.abandoned, (*Intent).withdraw)
+}
+
+// forEach does not go one by one, which would hold up the heartbeat of an instance that is far from Redis.
+func forEach(intents []*Intent, do func(*Intent) error) error {
+	calls := make([]func() error, len(intents))
+	for i, in := range intents {
+		calls[i] = func() error { return do(in) }
 	}
-	return nil
+	return together(calls...)
 }
 
 // flush invalidates the whole cache, by deleting the epoch.
@@ -119,8 +121,9 @@ func (inv *Invalidator) flush(kind cluster.Flush) error {
 	case cluster.FlushEntries:
 		e.Scope = DataLost
 	}
-	if err := inv.cfg.Store.Apply([]store.Op{{Verb: store.Remove, Key: inv.StoreKey(Epoch)}}); err != nil {
+	via := &inv.cfg.Background
+	if err := via.Store.Apply([]store.Op{{Verb: store.Remove, Key: inv.StoreKey(Epoch)}}); err != nil {
 		return err
 	}
-	return errors.Join(inv.broadcast(e), inv.cfg.Member.Erase(""))
+	return errors.Join(inv.broadcast(via, e), via.erase(""))
 }

@@ -68,9 +68,9 @@ func (inv *Invalidator) LogRows(t *cluster.Table, under, by string, values []str
 		items.WriteString(rowLogSeparator + rowLogFormat + cluster.ColumnScope(by) + ":" + colkey.Of(value))
 	}
 	version := ScopeVersion(cluster.Scope(t.Name, under))
-	err := inv.cfg.Store.Apply([]store.Op{{Verb: store.Append, Key: inv.StoreKey(version), Value: items.String()}})
+	err := inv.cfg.Requests.Store.Apply([]store.Op{{Verb: store.Append, Key: inv.StoreKey(version), Value: items.String()}})
 	if err == nil && t.Near {
-		err = inv.broadcast(changedEvent(version))
+		err = inv.broadcast(&inv.cfg.Requests, changedEvent(version))
 	}
 	if err != nil {
 		var set ChangeSet

@@ -3,6 +3,7 @@ package store
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -28,31 +29,59 @@ var errContended = errors.New("memcached: a key kept changing")
 // Expiry is rounded up to seconds, and an item's flags hold its deadline.
 type Memcached struct {
 	*breaker.Breaker
-	client *memcache.Client
-	budget time.Duration
-	calls  chan struct{}
+	client     *memcache.Client
+	limit      time.Duration // of one round trip
+	background bool
+	calls      chan struct{}
 }
 
-// NewMemcached returns a store that waits at most the budget for a frozen server.
-func NewMemcached(client *memcache.Client, cfg redisconn.Config) *Memcached {
-	m := &Memcached{client: client, budget: cfg.Budget, calls: make(chan struct{}, maxCalls)}
-	m.Breaker = breaker.New(breaker.Config{
-		Server: "memcached", Budget: cfg.Budget, Logger: cfg.Logger,
-		Probe: func(context.Context) error { return client.Ping() },
-	})
-	m.Start()
-	return m
+// NewMemcached returns a store that waits at most the budget for a frozen server. One that
+// is unreachable is no error, but a client that has none is.
+func NewMemcached(client *memcache.Client, cfg redisconn.Config) (*Memcached, error) {
+	probe := func(context.Context) error {
+		if _, err := client.Get(cfg.Prefix + ":probe"); errors.Is(err, memcache.ErrNoServers) { // which Ping does not mind
+			return err
+		}
+		return client.Ping()
+	}
+	ping := func(context.Context) error {
+		_, err := client.GetMulti([]string{cfg.Prefix + ":probe"})
+		return err
+	}
+	m := &Memcached{client: client, limit: cfg.Budget, calls: make(chan struct{}, maxCalls)}
+	m.Breaker = breaker.New(breaker.Config{Server: "memcached", Budget: cfg.Budget, Logger: cfg.Logger, Connect: probe, Ping: ping})
+	if err := m.Start(func(err error) bool { return errors.Is(err, memcache.ErrNoServers) }); err != nil {
+		return nil, fmt.Errorf("option Memcached: %w: memcache.New keeps none if one address is not a host:port that resolves", err)
+	}
+	return m, nil
 }
 
+// Background returns the same store, for work that no request waits for.
+func (m *Memcached) Background() *Memcached {
+	return &Memcached{Breaker: m.Breaker, client: m.client, limit: m.Patience(), background: true, calls: make(chan struct{}, maxCalls)}
+}
+
+// call makes one round trip.
 func (m *Memcached) call(fn func() error) error {
 	m.calls <- struct{}{}
 	defer func() { <-m.calls }()
-	err := m.Call(m.budget, func(context.Context) error { return fn() })
-	// A value that is too large, or full memory, is an answer from a healthy server.
-	if err != nil && !errors.Is(err, breaker.ErrDown) && !errors.Is(err, errContended) && !strings.Contains(err.Error(), "SERVER_ERROR") {
+	if !m.background && !m.Up() {
+		return breaker.ErrDown
+	}
+	err := m.Call(m.limit, func(context.Context) error { return fn() })
+	switch {
+	case err == nil || lostRace(err):
+	case strings.Contains(err.Error(), "SERVER_ERROR"): // a value that is too large, or full memory
+		m.Refused(err)
+	default:
 		m.Trip(err)
 	}
 	return err
+}
+
+// lostRace reports whether a key was missing, or had changed since it was read.
+func lostRace(err error) bool {
+	return errors.Is(err, memcache.ErrNotStored) || errors.Is(err, memcache.ErrCASConflict) || errors.Is(err, memcache.ErrCacheMiss)
 }
 
 // Read implements Store.
@@ -76,27 +105,23 @@ func (m *Memcached) Read(keys, values []string) error {
 
 // Apply implements Store.
 func (m *Memcached) Apply(ops []Op) error {
-	for part := range slices.Chunk(ops, 4) {
-		own := slices.Clone(part) // a call that times out goes on running
-		if err := m.call(func() error {
-			for i := range own {
-				if err := m.apply(&own[i]); err != nil {
-					return err
-				}
-			}
-			return nil
-		}); err != nil {
+	for i := range ops {
+		if err := m.apply(&ops[i]); err != nil {
 			return err
 		}
-		copy(part, own)
 	}
 	return nil
 }
 
 func (m *Memcached) apply(op *Op) error {
+	key := op.Key // a call that times out goes on running
 	for range maxSwaps {
-		item, err := m.client.Get(op.Key)
-		if err != nil && !errors.Is(err, memcache.ErrCacheMiss) {
+		var item *memcache.Item
+		err := m.call(func() (err error) {
+			item, err = m.client.Get(key)
+			return err
+		})
+		if err != nil && !lostRace(err) {
 			return err
 		}
 		old, now := cellOf(item), time.Now().UnixMilli()
@@ -104,11 +129,11 @@ func (m *Memcached) apply(op *Op) error {
 		case next == old:
 			return nil
 		case item == nil:
-			err = m.client.Add(next.into(&memcache.Item{Key: op.Key}, now))
+			err = m.call(func() error { return m.client.Add(next.into(&memcache.Item{Key: key}, now)) })
 		default:
-			err = m.client.CompareAndSwap(next.into(item, now))
+			err = m.call(func() error { return m.client.CompareAndSwap(next.into(item, now)) })
 		}
-		if !errors.Is(err, memcache.ErrNotStored) && !errors.Is(err, memcache.ErrCASConflict) && !errors.Is(err, memcache.ErrCacheMiss) {
+		if !lostRace(err) {
 			return err
 		}
 	}

@@ -9,12 +9,18 @@ import (
 )
 
 // opScript is Op.applyTo in Lua. A key of another type counts as missing. An
-// invalidation starts with DEL, after which Redis lets the script write even when
-// its memory is full: it must not depend on free memory.
+// invalidation starts by making the key expire, after which Redis lets the script write
+// even when its memory is full: it must not depend on free memory. For why that is not
+// a DEL, see stream.Lua.
 var opScript = redisconn.NewScript(`
 local verb, value, ttl = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local current = redis.pcall('GET', KEYS[1])
 if type(current) ~= 'string' then current = '' end
+local function replace(with, ...)
+  if not with then return redis.call('DEL', KEYS[1]) end
+  redis.call('PEXPIRE', KEYS[1], 1)
+  redis.call('SET', KEYS[1], with, ...)
+end
 
 if verb == 'set' or verb == 'add' and current == '' then
   if ttl > 0 then redis.call('SET', KEYS[1], value, 'PX', ARGV[3]) else redis.call('SET', KEYS[1], value) end
@@ -27,8 +33,7 @@ elseif verb == 'remove' then
   return ''
 elseif verb == 'append' then
   if current ~= '' and string.sub(current, 1, 8) ~= 'pending:' then
-    redis.call('DEL', KEYS[1])
-    if #current + #value <= ` + strconv.Itoa(MaxAppended) + ` then redis.call('SET', KEYS[1], current .. value) end
+    replace(#current + #value <= ` + strconv.Itoa(MaxAppended) + ` and current .. value)
   end
   return ''
 elseif verb == 'add-intent' or verb == 'remove-intent' then
@@ -46,8 +51,7 @@ elseif verb == 'add-intent' or verb == 'remove-intent' then
     end
   end
   if verb == 'add-intent' then keep(value, now + ttl) end
-  redis.call('DEL', KEYS[1])
-  if intents ~= '' then redis.call('SET', KEYS[1], 'pending:' .. intents, 'PX', string.format('%.0f', last - now)) end
+  replace(intents ~= '' and 'pending:' .. intents, 'PX', string.format('%.0f', last - now))
   return ''
 end
 return current

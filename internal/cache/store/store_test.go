@@ -23,7 +23,7 @@ func TestMemory(t *testing.T) {
 }
 
 func TestRedis(t *testing.T) {
-	l, err := redisconn.New(testutil.Client(t, testutil.Redis(t).Addr), config, "test")
+	l, err := redisconn.New(testutil.Client(t, testutil.Redis(t).Addr), config, redisconn.Needs{})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -32,7 +32,10 @@ func TestRedis(t *testing.T) {
 }
 
 func TestMemcached(t *testing.T) {
-	m := NewMemcached(memcache.New(testutil.Memcached(t).Addr), config)
+	m, err := NewMemcached(memcache.New(testutil.Memcached(t).Addr), config)
+	if err != nil {
+		t.Fatal(err)
+	}
 	defer m.Close()
 	suite(t, m)
 	if err := m.Apply([]Op{{Verb: Set, Key: "huge", Value: strings.Repeat("x", 2<<20)}}); err == nil || !m.Up() {

@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	// One instance reads the table every readEvery, and one surveys the database every surveyEvery.
+	// One instance reads the table every readEvery, or every second one, and one surveys the database every surveyEvery.
 	readEvery   = 300 * time.Millisecond
 	surveyEvery = 5 * time.Second
 
@@ -35,7 +35,7 @@ type Cache struct {
 	// Turns holds the keys, starting with Key, by which the instances take turns.
 	Turns store.Store
 	Key   string
-	// Health counts the outages of the cache's servers.
+	// Health counts the outages of the cache's servers, and reports whether background work can reach them.
 	Health func() (outages uint64, up bool)
 	// OwnCatalog is true without Redis, where the catalog has only this instance's lookups.
 	OwnCatalog bool
@@ -59,6 +59,7 @@ type reader struct {
 	mu       sync.Mutex // held through a step, and guards the fields below
 	surveyed time.Time
 	failing  bool
+	rested   bool // it did not ask for the turn at the last step
 	outages  uint64
 	after    int64 // the last id that was read
 	reported reported

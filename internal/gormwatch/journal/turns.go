@@ -12,6 +12,7 @@ import (
 
 // The instances take turns, so that the load on the database does not grow with the fleet. A
 // turn is a key that expires. It only spares the database: two readers at once do no harm.
+// To spare Redis too, an instance that has no rows in hand asks only at every second step.
 
 // takeTurn returns the name of the instance whose turn it is, and the note that it has left.
 func (r *reader) takeTurn(verb store.Verb, job, note string, length time.Duration) (holder, itsNote string) {
@@ -39,6 +40,9 @@ func (r *reader) readInTurn(ctx context.Context, s *state) error {
 	outages, up := r.cache.Health()
 	caughtUp := r.CaughtUp(outages)
 	if !up || time.Since(r.started) < r.cache.Startup || r.hasNoLookups() && (caughtUp || r.cache.Startup > 0) {
+		return nil
+	}
+	if r.rested = !r.rested && !r.cache.OwnCatalog && caughtUp && len(r.reported.ids) == 0; r.rested {
 		return nil
 	}
 	holder, note := r.name, ""

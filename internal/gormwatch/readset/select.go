@@ -37,14 +37,16 @@ func (r *Recorder) Select(s Select) (Watch, error) {
 	if r.unreliable = r.unreliable || !described; !described {
 		return nil, nil
 	}
-	if opaque, err := r.recordOpaque(schemas, unclear); opaque && !s.Stray {
-		return nil, err
-	} else if opaque {
-		if r.unnamed = nil; err != nil {
-			r.unreliable = true
-			r.query.noteWhole(NoTable, "a load was not cached, because "+err.Error())
-		}
+	switch opaque, err := r.recordOpaque(schemas, unclear); {
+	case err != nil && s.Stray:
+		r.unreliable = true
+		r.query.noteWhole(NoTable, "a load was not cached, because "+err.Error())
 		return nil, nil
+	case opaque:
+		if err == nil && unclear != nil && !s.Stray {
+			r.unnamed = fmt.Errorf("a SELECT is not analysed, because %w: list the tables that it reads in Policy.DependsOn", unclear)
+		}
+		return nil, err
 	}
 	p := newPlan(blocks, schemas)
 	r.batch.mark(p)
@@ -100,7 +102,6 @@ func (r *Recorder) recordOpaque(schemas map[sqlscan.Table]*dbschema.Table, uncle
 	}
 	if unclear != nil {
 		reason = "a SELECT is not analysed, because " + unclear.Error()
-		r.unnamed = fmt.Errorf("%s: list the tables that it reads in Policy.DependsOn", reason)
 	}
 	if readsOthers {
 		tables = append(tables, r.query.Declared...)

@@ -49,6 +49,7 @@ type fleet struct {
 	guards  []*middleware.Guard
 	routers []*gin.Engine
 	clients []redis.UniversalClient
+	logs    []*testutil.Log
 
 	history           cachetest.History
 	requests, wrong   atomic.Int64
@@ -62,14 +63,22 @@ func newFleet(t *testing.T, client func() redis.UniversalClient, journal bool) *
 	if cachetest.Seed(t, db, 8); journal {
 		cachetest.Check(t, cacheaside.InstallJournal(db))
 	}
+	t.Cleanup(f.showLogsOfFailure)
 	for range instances {
-		rdb, router := client(), gin.New()
-		guard := cachetest.Must(middleware.New(rdb, middleware.Options{Logger: testutil.Quiet}))
+		rdb, router, log := client(), gin.New(), &testutil.Log{}
+		f.logs = append(f.logs, log)
+		guard := cachetest.Must(middleware.New(rdb, middleware.Options{Logger: log.Logger()}))
 		router.GET("/", guard.Blacklist(), guard.PerIP("site", ratelimit.PerSecond(1000)))
-		f.caches = append(f.caches, cachetest.NewInstance(t, testutil.Connect(t, connect(), gorm.Config{}), rdb, cacheaside.Options{Budget: budget, LockTTL: lockTTL}))
+		f.caches = append(f.caches, cachetest.NewInstance(t, testutil.Connect(t, connect(), gorm.Config{}), rdb, cacheaside.Options{Budget: budget, LockTTL: lockTTL, Logger: log.Logger()}))
 		f.guards, f.routers, f.clients = append(f.guards, guard), append(f.routers, router), append(f.clients, rdb)
 	}
 	return f
+}
+
+func (f *fleet) showLogsOfFailure() {
+	for i := 0; f.t.Failed() && i < len(f.logs); i++ {
+		f.t.Logf("instance %d:\n%s", i, f.logs[i])
+	}
 }
 
 func (f *fleet) status(instance int, from string) int {

@@ -1,11 +1,14 @@
 // Package breaker is a circuit breaker: it keeps requests away from a server that
-// has stopped answering.
+// has stopped answering, or that answers too late for them.
 //
-// A Breaker is up or down. A failure trips it, and every call then returns ErrDown
-// at once. A usual breaker lets a request through now and then to test the server,
-// and that request pays the timeout. Here a background goroutine probes instead,
-// until the server answers within the budget. What this gives up is patience: one
-// failure is enough to trip it.
+// A Breaker is up, slow or down. A failure trips it, and every call then returns
+// ErrDown at once. A usual breaker lets a request through now and then to test the
+// server, and that request pays the timeout. Here a background goroutine probes
+// instead; see recover.go. What this gives up is patience: one failure is enough to
+// trip it.
+//
+// A server that answers, but not well within the budget, is slow. Requests do without
+// it, while background work goes on, so that the other instances still hear from this one.
 package breaker
 
 import (
@@ -21,114 +24,111 @@ import (
 // ErrDown is returned in place of a call to a server that is not answering.
 var ErrDown = errors.New("server unavailable")
 
-const (
-	probeEvery  = 100 * time.Millisecond
-	maxProbes   = 8 // probes that may hang at once, each on its own connection
-	shortPeriod = time.Second
-	closeWait   = 500 * time.Millisecond
-)
+const closeWait = 500 * time.Millisecond
 
 // Config describes the server behind a Breaker.
 type Config struct {
 	Server string // for logs
 	Budget time.Duration
 	Logger *slog.Logger
-	Probe  func(context.Context) error
-	// OnUp, if set, runs before each healthy period. The context ends with the period.
-	OnUp func(context.Context)
+	// Connect opens connections, and proves that the server does all that is needed. It is not timed.
+	Connect func(context.Context) error
+	// Ping makes one round trip.
+	Ping func(context.Context) error
+	// OnPeriod, if set, runs before each period in which calls may go to the server.
+	OnPeriod func(*Period)
+}
+
+// Patience is the longest wait of background work, which no request waits for.
+func (c Config) Patience() time.Duration { return max(time.Second, c.Budget) }
+
+// Period is a time in which the server is up throughout, or slow throughout.
+type Period struct {
+	context.Context // ends with the period
+	Slow            bool
+
+	end   context.CancelFunc
+	began time.Time
 }
 
 // Breaker is safe for concurrent use.
 type Breaker struct {
-	cfg     Config
-	life    context.Context
-	end     context.CancelFunc
-	period  atomic.Pointer[period] // nil while down
-	outages atomic.Uint64
-	flaps   atomic.Int64 // short healthy periods in a row
+	cfg      Config
+	life     context.Context
+	end      context.CancelFunc
+	period   atomic.Pointer[Period] // nil while down
+	outages  atomic.Uint64
+	flaps    atomic.Int64 // short periods up, in a row
+	refusals refusals
 
 	mu      sync.Mutex // orders Go against Close, and guards closed
 	closed  bool
 	running sync.WaitGroup
 }
 
-type period struct {
-	ctx   context.Context
-	end   context.CancelFunc
-	began time.Time
-}
-
-// New returns a Breaker that is down until Start.
+// New returns a Breaker that is down until Start or StartUp.
 func New(cfg Config) *Breaker {
 	b := &Breaker{cfg: cfg}
+	b.cfg.Logger = cfg.Logger.With("server", cfg.Server)
 	b.life, b.end = context.WithCancel(context.Background())
 	return b
 }
 
-// Start begins the first healthy period.
-func (b *Breaker) Start() {
-	p := &period{began: time.Now()}
-	p.ctx, p.end = context.WithCancel(b.life)
-	if b.cfg.OnUp != nil {
-		b.cfg.OnUp(p.ctx)
+// StartUp takes the server to be healthy, without asking it.
+func (b *Breaker) StartUp() { b.begin(false) }
+
+func (b *Breaker) begin(slow bool) *Period {
+	p := &Period{Slow: slow, began: time.Now()}
+	p.Context, p.end = context.WithCancel(b.life)
+	if b.cfg.OnPeriod != nil {
+		b.cfg.OnPeriod(p)
 	}
 	b.period.Store(p)
+	return p
 }
 
-// Up reports whether calls may go to the server.
-func (b *Breaker) Up() bool { return b.period.Load() != nil }
-
-// Outages counts the trips so far.
-func (b *Breaker) Outages() uint64 { return b.outages.Load() }
-
-// Trip ends the healthy period, if there is one.
-func (b *Breaker) Trip(cause error) {
-	p := b.period.Swap(nil)
-	if p == nil {
-		return
+// finish ends a period, and reports false if it had ended already.
+func (b *Breaker) finish(p *Period) bool {
+	if p == nil || !b.period.CompareAndSwap(p, nil) {
+		return false
 	}
 	b.outages.Add(1)
 	p.end()
-	b.Go(func() {
-		b.cfg.Logger.Warn("ginshield: server unavailable, working without it", "server", b.cfg.Server, "cause", cause)
-		b.recover(time.Since(p.began))
-	})
+	return true
 }
 
-func (b *Breaker) recover(wasUpFor time.Duration) {
-	began := time.Now()
-	if wasUpFor >= shortPeriod {
-		b.flaps.Store(0)
-	} else if b.flaps.Add(1) > 3 { // the probe passes and requests do not
-		select {
-		case <-time.After(3 * probeEvery):
-		case <-b.life.Done():
-		}
+// Up reports whether requests may go to the server.
+func (b *Breaker) Up() bool {
+	p := b.period.Load()
+	return p != nil && !p.Slow && p.Err() == nil
+}
+
+// Reachable reports whether background work may.
+func (b *Breaker) Reachable() bool {
+	p := b.period.Load()
+	return p != nil && p.Err() == nil
+}
+
+// Outages counts the periods that have ended.
+func (b *Breaker) Outages() uint64 { return b.outages.Load() }
+
+// Patience is that of the Config.
+func (b *Breaker) Patience() time.Duration { return b.cfg.Patience() }
+
+// Trip ends the present period, if there is one. ErrDown is no cause, since it tells of an earlier period.
+func (b *Breaker) Trip(cause error) {
+	if !errors.Is(cause, ErrDown) {
+		b.TripIn(b.period.Load(), cause)
 	}
-	healthy := make(chan struct{}, maxProbes)
-	var hanging atomic.Int32
-	tick := time.NewTicker(probeEvery)
-	defer tick.Stop()
-	for {
-		if hanging.Load() < maxProbes {
-			hanging.Add(1)
-			b.Go(func() {
-				defer hanging.Add(-1)
-				sent := time.Now()
-				if b.cfg.Probe(b.life) == nil && time.Since(sent) < b.cfg.Budget {
-					healthy <- struct{}{}
-				}
-			})
-		}
-		select {
-		case <-healthy:
-			b.cfg.Logger.Info("ginshield: server is back", "server", b.cfg.Server, "after", time.Since(began).Round(time.Millisecond))
-			b.Start()
-			return
-		case <-b.life.Done():
-			return
-		case <-tick.C:
-		}
+}
+
+// TripIn is Trip for a failure in a given period.
+func (b *Breaker) TripIn(p *Period, cause error) {
+	if !b.finish(p) {
+		return
+	}
+	if b.refusals.count.Add(1); !p.Slow { // otherwise recover is still running
+		b.Go(func() { b.recover(cause, b.trialAfter(time.Since(p.began))) })
 	}
 }
 
@@ -141,23 +141,34 @@ func (b *Breaker) Go(fn func()) {
 	}
 }
 
-// Call runs fn on a goroutine of its own and trips if it takes longer than
-// limit. After an error fn may still be running, so what it writes must not be read.
+// Timeout is the error of a call that has outlasted its limit.
+type Timeout time.Duration
+
+func (t Timeout) Error() string { return fmt.Sprint("no answer in ", time.Duration(t)) }
+
+// Call runs fn in the present period, and waits for it no longer than limit. After an
+// error fn may still be running, so what it writes must not be read.
 func (b *Breaker) Call(limit time.Duration, fn func(context.Context) error) error {
 	p := b.period.Load()
 	if p == nil {
 		return ErrDown
 	}
+	return b.within(p, limit, fn)
+}
+
+func (b *Breaker) within(ctx context.Context, limit time.Duration, fn func(context.Context) error) error {
 	result := make(chan error, 1)
-	b.Go(func() { result <- fn(p.ctx) })
+	b.Go(func() { result <- fn(ctx) })
 	timer := time.NewTimer(limit)
 	defer timer.Stop()
 	select {
 	case err := <-result:
-		return err
+		if ctx.Err() == nil {
+			return err
+		}
 	case <-timer.C:
-		b.Trip(fmt.Errorf("no answer in %v", limit))
-	case <-p.ctx.Done():
+		return Timeout(limit)
+	case <-ctx.Done():
 	}
 	return ErrDown
 }

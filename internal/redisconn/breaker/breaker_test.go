@@ -3,64 +3,131 @@ package breaker
 import (
 	"context"
 	"errors"
-	"log/slog"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 const budget = 100 * time.Millisecond
 
-// server answers probes after its delay.
-type server struct{ delay atomic.Int64 }
+// server answers after its round trip. Connecting takes five.
+type server struct {
+	*Breaker
+	log       testutil.Log
+	roundTrip atomic.Int64
+}
 
-func (s *server) answer(ctx context.Context) error {
+func (s *server) answer(ctx context.Context, trips int64) error {
 	select {
-	case <-time.After(time.Duration(s.delay.Load())):
+	case <-time.After(time.Duration(trips * s.roundTrip.Load())):
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()
 	}
 }
 
-func start(t *testing.T, s *server) *Breaker {
-	b := New(Config{Budget: budget, Logger: slog.New(slog.DiscardHandler), Probe: s.answer})
-	b.Start()
-	t.Cleanup(b.Close)
-	return b
+func (s *server) moveTo(roundTrip time.Duration) { s.roundTrip.Store(int64(roundTrip)) }
+
+func withServer(t *testing.T, roundTrip time.Duration, test func(t *testing.T, s *server)) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &server{}
+		s.moveTo(roundTrip)
+		s.Breaker = New(Config{
+			Budget: budget, Logger: s.log.Logger(),
+			Connect: func(ctx context.Context) error { return s.answer(ctx, 5) },
+			Ping:    func(ctx context.Context) error { return s.answer(ctx, 1) },
+		})
+		if err := s.Start(func(error) bool { return false }); err != nil {
+			t.Fatal(err)
+		}
+		defer s.Close()
+		test(t, s)
+	})
 }
 
-func TestOneSlowCallTripsAndOnlyAQuickProbeRestores(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		var s server
-		b := start(t, &s)
-		call := func(what string, wantErr error, wantWait time.Duration) {
-			t.Helper()
-			began := time.Now()
-			if err := b.Call(budget, s.answer); !errors.Is(err, wantErr) || time.Since(began) != wantWait {
-				t.Errorf("%s: %v after %v", what, err, time.Since(began))
-			}
-		}
-		call("healthy", nil, 0)
-		s.delay.Store(int64(2 * budget))
-		call("the call that trips", ErrDown, budget)
-		time.Sleep(time.Minute)
-		call("while probes pass, but slowly", ErrDown, 0)
-		s.delay.Store(0)
-		time.Sleep(probeEvery + time.Millisecond)
-		call("recovered", nil, 0)
+func (s *server) want(t *testing.T, when string, up, reachable bool) {
+	t.Helper()
+	if s.Up() != up || s.Reachable() != reachable || s.Status().Degraded == up {
+		t.Errorf("%s: up %v, reachable %v, %+v", when, s.Up(), s.Reachable(), s.Status())
+	}
+}
 
-		group := Group{b, start(t, &s)}
-		if outages, up := group.Health(); outages != 1 || !up {
-			t.Errorf("%d outages, up %v", outages, up)
+var errBroken = errors.New("broken")
+
+func TestTimeToConnectDoesNotCount(t *testing.T) {
+	withServer(t, 60*time.Millisecond, func(t *testing.T, s *server) {
+		s.want(t, "at the start", true, true)
+		s.Trip(errBroken)
+		s.want(t, "after a failure", false, false)
+		time.Sleep(400 * time.Millisecond)
+		s.want(t, "six round trips later", true, true)
+		if outages, up := (Group{s.Breaker}).Health(); outages != 1 || !up || s.Status().Errors != 1 {
+			t.Errorf("%d outages, up %v, %+v", outages, up, s.Status())
 		}
 	})
 }
 
-func TestErrorFromTheServerDoesNotTrip(t *testing.T) {
-	b, refusal := start(t, &server{}), errors.New("no such script")
-	if err := b.Call(time.Minute, func(context.Context) error { return refusal }); !errors.Is(err, refusal) || !b.Up() {
-		t.Errorf("%v, up %v", err, b.Up())
+func TestSlowServerServesBackgroundWorkOnly(t *testing.T) {
+	for _, roundTrip := range []time.Duration{80 * time.Millisecond, 95 * time.Millisecond, 150 * time.Millisecond, 400 * time.Millisecond} {
+		withServer(t, roundTrip, func(t *testing.T, s *server) {
+			time.Sleep(time.Minute)
+			s.want(t, "while it is far", false, true)
+			if s.Outages() != 1 || s.log.Count("budget=100ms") != 1 || s.log.Count("\n") != 2 {
+				t.Errorf("%d outages, and the log:\n%s", s.Outages(), &s.log)
+			}
+			s.moveTo(time.Millisecond)
+			time.Sleep(slowTrial / 2)
+			s.want(t, "on trial", false, true)
+			time.Sleep(slowTrial)
+			s.want(t, "near again", true, true)
+		})
 	}
+}
+
+func TestShortStallOpensNoSlowPeriod(t *testing.T) {
+	withServer(t, 0, func(t *testing.T, s *server) {
+		s.moveTo(budget)
+		s.Trip(errBroken)
+		time.Sleep(slowAfter)
+		s.want(t, "in the stall", false, false)
+		s.moveTo(0)
+		time.Sleep(3 * probeEvery)
+		s.want(t, "after it", true, true)
+	})
+}
+
+func TestServerThatPassesProbesAndFailsRequestsIsSeldomTried(t *testing.T) {
+	withServer(t, 0, func(t *testing.T, s *server) {
+		for range 600 {
+			s.Trip(errBroken)
+			time.Sleep(100 * time.Millisecond)
+		}
+		if n := s.Outages(); n < 10 || n > 25 {
+			t.Errorf("%d outages in a minute", n)
+		}
+	})
+}
+
+func TestErrorOfAnEarlierPeriodDoesNotTrip(t *testing.T) {
+	withServer(t, 0, func(t *testing.T, s *server) {
+		s.Trip(ErrDown)
+		s.want(t, "afterwards", true, true)
+	})
+}
+
+func TestRefusalsDegradeAndAreLoggedOnce(t *testing.T) {
+	withServer(t, 0, func(t *testing.T, s *server) {
+		for range 100 {
+			s.Refused(errBroken)
+			time.Sleep(time.Second)
+		}
+		if status := s.Status(); status != (Status{true, 100}) || !s.Up() || s.log.Count("cause=broken") != 1 {
+			t.Errorf("%+v, and the log:\n%s", status, &s.log)
+		}
+		time.Sleep(degradedFor)
+		s.want(t, "when they have stopped", true, true)
+	})
 }

@@ -4,14 +4,27 @@ package breaker
 // Group, of a component that works in process, is always up.
 type Group []*Breaker
 
-// Health returns the trips so far, and whether every server answers now.
-func (g Group) Health() (outages uint64, up bool) {
-	up = true
+// Health returns the outages so far, and whether requests may go to every server now.
+func (g Group) Health() (outages uint64, up bool) { return g.all((*Breaker).Up) }
+
+// Reach is Health for background work, for which a slow server is good enough.
+func (g Group) Reach() (outages uint64, reachable bool) { return g.all((*Breaker).Reachable) }
+
+func (g Group) all(holds func(*Breaker) bool) (outages uint64, all bool) {
+	all = true
 	for _, b := range g {
-		up = b.Up() && up
+		all = holds(b) && all
 		outages += b.Outages()
 	}
-	return outages, up
+	return outages, all
+}
+
+// Status sums those of the breakers.
+func (g Group) Status() (sum Status) {
+	for _, b := range g {
+		sum = sum.Add(b.Status())
+	}
+	return sum
 }
 
 // Close closes every breaker.

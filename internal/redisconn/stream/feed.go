@@ -18,6 +18,7 @@ import (
 	"errors"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -28,8 +29,10 @@ import (
 var ErrGap = errors.New("feed: events are missing")
 
 // Lua defines publish(event) for a script whose first two keys are Feed.Keys.
-// It starts with a DEL because Redis lets a script that has written go on even
-// when memory is full, and the stream is bounded.
+// It starts by making the head expire, for two reasons. Redis lets a script that has
+// written go on even when memory is full, and the stream is bounded. And a script that
+// fails halfway leaves no head. A DEL would do both, but a Cluster that is moving the
+// slot does not let a deleted key be set again.
 //
 // A stream that starts afresh would number its first event 0 within the millisecond,
 // as the lost one may have done, and a follower of that one would see no gap. So
@@ -38,7 +41,7 @@ const Lua = `
 local function publish(event)
   local prev = redis.pcall('GET', KEYS[2])
   if type(prev) ~= 'string' then prev = '' end
-  redis.call('DEL', KEYS[2])
+  redis.call('PEXPIRE', KEYS[2], 1)
   local id = '*'
   if prev == '' then
     redis.call('DEL', KEYS[1])
@@ -50,6 +53,9 @@ local function publish(event)
   return id
 end
 `
+
+// Commands lists what a feed needs of Redis; see redisconn.Needs.
+const Commands = "GET MGET PEXPIRE SET TIME XADD XREAD "
 
 var publishScript = redisconn.NewScript(Lua + `return publish(ARGV[1])`)
 
@@ -118,7 +124,7 @@ func (f *Feed) Head() (ID, error) {
 
 // Oldest returns the ID of the first event that is still kept, or "" if there is none.
 func (f *Feed) Oldest(ctx context.Context) (ID, error) {
-	messages, err := f.read(ctx, "0", false)
+	messages, err := f.read(ctx, "0", 0)
 	if len(messages) == 0 {
 		return "", err
 	}
@@ -132,7 +138,7 @@ func (f *Feed) Replay(ctx context.Context, from ID, apply func(id ID, event stri
 		return err
 	}
 	for reached := from == head; !reached; {
-		messages, err := f.read(ctx, from, false)
+		messages, err := f.read(ctx, from, 0)
 		if err != nil {
 			return err
 		}
@@ -147,16 +153,16 @@ func (f *Feed) Replay(ctx context.Context, from ID, apply func(id ID, event stri
 	return nil
 }
 
-func (f *Feed) read(ctx context.Context, after ID, wait bool) ([]redis.XMessage, error) {
+func (f *Feed) read(ctx context.Context, after ID, block time.Duration) ([]redis.XMessage, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
 	args := &redis.XReadArgs{Streams: []string{f.stream, string(after)}, Count: pageSize, Block: -1}
-	if wait {
-		args.Block = longestRead
+	if block > 0 {
+		args.Block = block
 	}
 	cmd := f.conn.Build().XRead(ctx, args)
-	if err := f.conn.Aside(longestRead, cmd); errors.Is(err, redis.Nil) {
+	if err := f.conn.Aside(block, cmd); errors.Is(err, redis.Nil) {
 		return nil, nil
 	} else if redis.HasErrorPrefix(err, "WRONGTYPE") || redis.HasErrorPrefix(err, "Invalid stream ID") {
 		// Something overwrote a key. Without its head the feed starts afresh.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -18,7 +19,7 @@ func publish(f *Feed, messages ...string) error {
 
 func newFeed(t *testing.T) (*Feed, *redis.Client) {
 	rdb := testutil.Client(t, testutil.Redis(t).Addr)
-	conn, err := redisconn.New(rdb, redisconn.Config{Prefix: "p", Budget: testutil.Patient, Logger: testutil.Quiet}, "test")
+	conn, err := redisconn.New(rdb, redisconn.Config{Prefix: "p", Budget: testutil.Patient, Logger: testutil.Quiet}, redisconn.Needs{Commands: Commands})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -64,7 +65,7 @@ func TestFollowerNoticesEveryGap(t *testing.T) {
 			f, rdb := newFeed(t)
 			ctx, heard := t.Context(), ""
 			var err error
-			follower := f.Follow(func(_ ID, event string) { heard += event + " " }, func(ID) error { heard += "reset "; return nil })
+			follower := f.Follow(100*time.Millisecond, func(_ ID, event string) { heard += event + " " }, func(ID) error { heard += "reset "; return nil })
 			catchUp := func(event string) {
 				for follower.Position() == "" && err == nil {
 					err = follower.step(ctx)

@@ -7,17 +7,15 @@ import (
 	"time"
 )
 
-const (
-	longestRead = 200 * time.Millisecond // longest wait of one blocking read
-	retryAfter  = 50 * time.Millisecond
-)
+const retryAfter = 50 * time.Millisecond
 
 // Follower applies a feed's events in order. Its methods are safe for concurrent use.
 type Follower struct {
-	feed  *Feed
-	apply func(id ID, event string)
-	reset func(head ID) error
-	state atomic.Pointer[progress]
+	feed   *Feed
+	period time.Duration
+	apply  func(id ID, event string)
+	reset  func(head ID) error
+	state  atomic.Pointer[progress]
 }
 
 type progress struct {
@@ -28,13 +26,16 @@ type progress struct {
 
 // Follow returns a Follower for Run. It calls reset at the start and after
 // every gap, and then apply for every event after the head that reset was given.
-func (f *Feed) Follow(apply func(id ID, event string), reset func(head ID) error) *Follower {
-	fl := &Follower{feed: f, apply: apply, reset: reset}
+//
+// Events arrive at once. While there are none, it proves once in each period that none
+// was lost, which costs two commands.
+func (f *Feed) Follow(period time.Duration, apply func(id ID, event string), reset func(head ID) error) *Follower {
+	fl := &Follower{feed: f, period: period, apply: apply, reset: reset}
 	fl.state.Store(&progress{moved: make(chan struct{})})
 	return fl
 }
 
-// Run follows until ctx ends.
+// Run follows until ctx ends. It may then be waiting for an event still; see Interrupt.
 func (fl *Follower) Run(ctx context.Context) {
 	for ctx.Err() == nil {
 		err := fl.step(ctx)
@@ -50,12 +51,21 @@ func (fl *Follower) Run(ctx context.Context) {
 	}
 }
 
+// Interrupt ends the blocking read of a Run whose context has ended, by sending an empty event.
+func (fl *Follower) Interrupt() {
+	if fl.feed.conn.Up() {
+		_, _ = fl.feed.Publish("") // otherwise the read ends within a period
+	}
+}
+
 func (fl *Follower) step(ctx context.Context) error {
 	last, asked := fl.state.Load(), time.Now()
 	if last.at == "" {
 		return fl.start()
 	}
-	messages, err := fl.feed.read(ctx, last.at, true)
+	// The read ends when AsOf is a period old. An event that ends it sooner may have been slow on its way.
+	block := max(0, fl.period-asked.Sub(last.asOf)).Truncate(time.Millisecond)
+	messages, err := fl.feed.read(ctx, last.at, block)
 	if err != nil {
 		return err
 	}
@@ -67,7 +77,7 @@ func (fl *Follower) step(ctx context.Context) error {
 			return err
 		}
 		if head != last.at {
-			if messages, err = fl.feed.read(ctx, last.at, false); err != nil {
+			if messages, err = fl.feed.read(ctx, last.at, 0); err != nil {
 				return err
 			} else if len(messages) == 0 {
 				return ErrGap

@@ -94,7 +94,7 @@ type Instance struct {
 	Shelf *cacheaside.Lookup[[]Item, string]
 
 	// More queries of one item, by its id, for the History.
-	queries []func(context.Context, int64) (Item, error)
+	queries []way
 }
 
 func shelf(tx *gorm.DB, category string) (items []Item, err error) {
@@ -112,12 +112,12 @@ func NewInstance(t testing.TB, db *gorm.DB, rdb redis.UniversalClient, opts cach
 	in.ByID = Must(cacheaside.ByID[Item, int64](in.Cache, policy))
 	in.BySKU = Must(cacheaside.ByColumn[Item, string](in.Cache, "sku", policy))
 	for name, load := range in.itemQueries() {
-		in.queries = append(in.queries, Must(cacheaside.Query(in.Cache, name, load, cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour})).Get)
+		in.queries = append(in.queries, way{"the query " + name, Must(cacheaside.Query(in.Cache, name, load, cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour})).Get})
 	}
 	cached := in.Cache.Scope(cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour})
-	in.queries = append(in.queries, func(ctx context.Context, id int64) (Item, error) {
+	in.queries = append(in.queries, way{"a scope", func(ctx context.Context, id int64) (Item, error) {
 		return gorm.G[Item](db, cached).Where("id = ?", id).Take(ctx) // by way of ByID's filter
-	})
+	}})
 	policy.Bloom.Column = "category"
 	in.Shelf = Must(cacheaside.Query(in.Cache, "shelf", shelf, policy))
 	Ready(t, in.Cache)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"flag"
+	"fmt"
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
@@ -31,6 +32,8 @@ type History struct {
 	// LongestRead is in nanoseconds.
 	LongestRead atomic.Int64
 	FirstError  atomic.Pointer[error]
+	// FirstWrong says which read first broke a guarantee, and when.
+	FirstWrong atomic.Pointer[string]
 
 	floors [hotRows + 1]atomic.Int64
 	nextID atomic.Int64
@@ -141,34 +144,52 @@ func (in *Instance) itemQueries() map[string]func(*gorm.DB, int64) (Item, error)
 	}
 }
 
-func (h *History) read(in *Instance, id int64, choice int) (item Item, err error) {
-	defer func(began time.Time) { raise(&h.LongestRead, int64(time.Since(began))) }(time.Now())
+// way is one of the ways to read an item by its id.
+type way struct {
+	name string
+	get  func(context.Context, int64) (Item, error)
+}
+
+func (in *Instance) chooseWay(id int64, choice int) way {
 	switch {
 	case choice%8 == 0 && id <= hotRows:
-		shelf, err := in.Shelf.Get(context.Background(), Universe.Categories[1+(id-1)%3])
-		if err != nil {
-			return item, err
-		}
-		return shelf[(id-1)/3], nil
+		return way{"shelf", func(ctx context.Context, id int64) (Item, error) {
+			shelf, err := in.Shelf.Get(ctx, Universe.Categories[1+(id-1)%3])
+			if err != nil {
+				return Item{}, err
+			}
+			return shelf[(id-1)/3], nil
+		}}
 	case choice%3 == 0:
-		return in.queries[choice/3%len(in.queries)](context.Background(), id)
+		return in.queries[choice/3%len(in.queries)]
 	case choice%2 == 0:
-		return in.BySKU.Get(context.Background(), SKU(id))
+		return way{"ByColumn", func(ctx context.Context, id int64) (Item, error) { return in.BySKU.Get(ctx, SKU(id)) }}
 	}
-	return in.ByID.Get(context.Background(), id)
+	return way{"ByID", in.ByID.Get}
+}
+
+func (h *History) read(by way, id int64) (Item, error) {
+	defer func(began time.Time) { raise(&h.LongestRead, int64(time.Since(began))) }(time.Now())
+	return by.get(context.Background(), id)
+}
+
+func (h *History) countWrong(count *atomic.Int64, by way, id int64) {
+	count.Add(1)
+	what := fmt.Sprintf("row %d by %s, at %s", id, by.name, time.Now().Format("15:04:05.000"))
+	h.FirstWrong.CompareAndSwap(nil, &what)
 }
 
 func (h *History) readHot(in *Instance, id int64, choice int) error {
-	floor := h.floors[id].Load()
-	switch item, err := h.read(in, id, choice); {
+	floor, by := h.floors[id].Load(), in.chooseWay(id, choice)
+	switch item, err := h.read(by, id); {
 	case errors.Is(err, gorm.ErrRecordNotFound):
-		h.Hidden.Add(1)
+		h.countWrong(&h.Hidden, by, id)
 	case err != nil:
 		return err
 	case item.Stock < 0:
-		h.Dirty.Add(1)
+		h.countWrong(&h.Dirty, by, id)
 	case item.Stock < floor:
-		h.Stale.Add(1)
+		h.countWrong(&h.Stale, by, id)
 	}
 	return nil
 }
@@ -178,12 +199,12 @@ func (h *History) readRecent(in *Instance, row *life, choice int) error {
 		row = &life{id: 1_000_000 + h.nextID.Load() + 1}
 		row.dying.Store(true)
 	}
-	wasDead := row.dead.Load()
-	switch _, err := h.read(in, row.id, choice); {
+	wasDead, by := row.dead.Load(), in.chooseWay(row.id, choice)
+	switch _, err := h.read(by, row.id); {
 	case err == nil && wasDead:
-		h.Stale.Add(1)
+		h.countWrong(&h.Stale, by, row.id)
 	case errors.Is(err, gorm.ErrRecordNotFound) && !row.dying.Load():
-		h.Hidden.Add(1)
+		h.countWrong(&h.Hidden, by, row.id)
 	case !errors.Is(err, gorm.ErrRecordNotFound):
 		return err
 	}
@@ -209,7 +230,7 @@ func (h *History) Verify(t testing.TB) {
 	t.Logf("%d operations: %d stale, %d hidden, %d uncommitted, %d failed; longest read %v",
 		h.Ops.Load(), h.Stale.Load(), h.Hidden.Load(), h.Dirty.Load(), h.Failed.Load(), time.Duration(h.LongestRead.Load()).Round(time.Millisecond))
 	if h.Stale.Load()+h.Hidden.Load()+h.Dirty.Load() > 0 {
-		t.Error("a read broke the guarantees")
+		t.Errorf("reads broke the guarantees, first of %s", *h.FirstWrong.Load())
 	}
 	if err := h.FirstError.Load(); err != nil {
 		t.Errorf("first failure: %v", *err)

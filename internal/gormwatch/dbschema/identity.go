@@ -1,0 +1,60 @@
+package dbschema
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"os"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+	"github.com/ginshield/ginshield/internal/keytext"
+)
+
+// identityQueries each return one column of facts that tell a database from others. They are
+// apart because a server that only speaks the dialect may not know all of them.
+var identityQueries = map[sqlscan.Dialect][]string{
+	sqlscan.SQLite: {"SELECT file FROM pragma_database_list WHERE name = 'main'"},
+	sqlscan.Postgres: {
+		"SELECT concat_ws(' ', current_database(), current_schemas(false))",
+		"SELECT system_identifier::text FROM pg_control_system()",
+		"SELECT concat_ws(' ', inet_server_addr(), current_setting('port'))", // a physical copy differs only in this
+	},
+	sqlscan.MySQL: {
+		"SELECT concat_ws(' ', database(), @@hostname, @@port)",
+		"SELECT @@server_uuid", // MySQL
+		"SELECT @@server_uid",  // MariaDB
+	},
+}
+
+// Identity returns a text that is the same for all who reach one database in the same way.
+//
+// It asks the server, since a connection string would not do: "db:5432/shop" can mean one
+// server in staging and another in production. After an error the text is random.
+func Identity(ctx context.Context, db *gorm.DB) (string, error) {
+	dialect, pool := sqlscan.Dialect(db.Name()), db.ConnPool
+	if bare, err := db.DB(); err == nil {
+		pool = bare // which prepares no statement
+	}
+	queries, known := identityQueries[dialect]
+	if !known {
+		return keytext.Digest(db.Name() + " " + db.WithContext(ctx).Migrator().CurrentDatabase()), nil
+	}
+	var facts string
+	for i, query := range queries {
+		var fact sql.NullString
+		if err := pool.QueryRowContext(ctx, query).Scan(&fact); err != nil && (i == 0 || errors.Is(err, ctx.Err())) {
+			return keytext.Random(), err
+		}
+		facts += fact.String + "\n"
+	}
+	if dialect == sqlscan.SQLite {
+		if facts == "\n" { // it is in memory
+			return keytext.Random(), nil
+		}
+		host, _ := os.Hostname() // without it the path must do
+		facts += host
+	}
+	return keytext.Digest(facts), nil
+}
