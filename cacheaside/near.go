@@ -10,6 +10,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/weighted"
 )
 
 // nearCache holds entries in process, so that a hit needs no round trip. It
@@ -26,7 +27,7 @@ import (
 type nearCache[V any, K comparable] struct {
 	// entries is by the hash of the key, and holds only *nearEntry[V, K]. With those types
 	// in its own, all of otter would be compiled again for each lookup of a program.
-	entries  *otter.Cache[uint64, weighed]
+	entries  weighted.Cache[uint64, weighed]
 	seed     maphash.Seed
 	versions *invalidate.LocalVersions
 	shared   []*atomic.Uint32
@@ -34,7 +35,8 @@ type nearCache[V any, K comparable] struct {
 
 type weighed interface{ weight() uint32 }
 
-func newNearEntries(maxBytes int64) *otter.Cache[uint64, weighed] {
+//go:noinline // which would compile otter in the caller's package too
+func newNearEntries(maxBytes int64) weighted.Cache[uint64, weighed] {
 	return otter.Must(&otter.Options[uint64, weighed]{
 		MaximumWeight: uint64(maxBytes),
 		Weigher:       func(_ uint64, e weighed) uint32 { return e.weight() },

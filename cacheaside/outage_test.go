@@ -4,6 +4,8 @@ import (
 	"testing"
 	"time"
 
+	"gorm.io/gorm"
+
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
@@ -68,5 +70,49 @@ func TestWritesDuringAnOutageAreMadeGood(t *testing.T) {
 	testutil.Eventually(t, "the cache is in use again", func() bool {
 		want(t, "after", read(), [3]int64{50, 60, 9})
 		return t.Failed() || reader.Stats().Hits > hits
+	})
+}
+
+func TestEvictedIntentIsPlacedAgainWhenItsTransactionIsSeenToEnd(t *testing.T) {
+	onSimulatedClock(t, 1, func(t *testing.T, w *world, _ *testutil.Link) {
+		writer, reader := w.node(defaults, plain), w.node(defaults, plain)
+		check(t, writer.db.Connection(func(conn *gorm.DB) error {
+			return conn.Transaction(func(tx *gorm.DB) error {
+				node{db: tx}.setStock(1, 50)
+				time.Sleep(time.Second)
+				check(t, w.redis.Del(t.Context(), "ginshield:k:items:id:1").Err())
+				want(t, "before the commit", reader.stock(1)+reader.stock(1), 2)
+				return nil
+			})
+		}))
+		want(t, "hits of the old row", reader.Stats().Hits, 1)
+		time.Sleep(250 * time.Millisecond)
+		want(t, "after it", reader.stock(1), 50)
+	})
+}
+
+func TestWriteOfAnInstanceTooFarForItsBudgetIsHeardWithinASecond(t *testing.T) {
+	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
+		w, link, log := inProcess(t, 1), connect(), &testutil.Log{}
+		w.redis = connect().Client
+		near := w.node(defaults, plain)
+		w.redis = link.Client
+		link.Delay(150 * time.Millisecond)
+		far := w.node(cacheaside.Options{Budget: testutil.DefaultBudget, Logger: log.Logger()}, plain)
+		time.Sleep(10 * time.Second)
+		for stock := range int64(20) {
+			hits := near.Stats().Hits
+			near.stock(1)
+			near.stock(1)
+			want(t, "it is cached", near.Stats().Hits > hits, true)
+			began := time.Now()
+			far.setStock(1, stock)
+			want(t, "the wait of the write", time.Since(began), 0)
+			time.Sleep(time.Second)
+			want(t, "stock", near.stock(1), stock)
+			time.Sleep(time.Second + time.Duration(stock)*50*time.Millisecond)
+		}
+		want(t, "lines that name the budget", log.Count("budget=100ms"), 1)
+		want(t, "recoveries", log.Count("server is back"), 0)
 	})
 }

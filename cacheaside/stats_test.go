@@ -2,14 +2,14 @@ package cacheaside_test
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
-	"go.opentelemetry.io/otel/sdk/metric"
-	"go.opentelemetry.io/otel/sdk/metric/metricdata"
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/metrics/promtext"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
@@ -62,22 +62,12 @@ func TestMissNamesTheTableThatWasWritten(t *testing.T) {
 	want(t, "ByID", fmt.Sprint(byID.Stats().InvalidatedBy), "map[item_tags:1 tags:2]")
 }
 
-func TestTwoCachesPublishSeriesOfTheirOwnWithUnits(t *testing.T) {
-	reader := metric.NewManualReader()
-	opts := cacheaside.Options{MeterProvider: metric.NewMeterProvider(metric.WithReader(reader))}
-	inProcess(t, 1).node(opts, plain).stock(1)
-	inProcess(t, 1).node(opts, plain).stock(1)
-	var data metricdata.ResourceMetrics
-	check(t, reader.Collect(t.Context(), &data))
-	firstReads := map[string]int64{}
-	for _, m := range data.ScopeMetrics[0].Metrics {
-		want(t, m.Name+" has a unit", m.Unit != "", true)
-		if sum, _ := m.Data.(metricdata.Sum[int64]); m.Name == "ginshield.cache.misses" {
-			for _, point := range sum.DataPoints {
-				prefix, _ := point.Attributes.Value("prefix")
-				firstReads[prefix.AsString()] += point.Value
-			}
-		}
+func TestTwoCachesPublishSeriesOfTheirOwn(t *testing.T) {
+	provider := &promtext.Provider{}
+	for range 2 {
+		inProcess(t, 1).node(cacheaside.Options{MeterProvider: provider}, plain).stock(1)
 	}
-	want(t, "series", fmt.Sprint(firstReads), "map[:1 ginshield:1]")
+	for _, labels := range []string{`lookup="items.id"`, `lookup="items.id",prefix="ginshield"`} {
+		want(t, labels, strings.Count(provider.String(), "ginshield_cache_misses_total{"+labels+`,reason="first"} 1`), 1)
+	}
 }

@@ -17,6 +17,7 @@ import (
 
 	"github.com/ginshield/ginshield/blacklist"
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/metrics/promtext"
 	"github.com/ginshield/ginshield/middleware"
 	"github.com/ginshield/ginshield/ratelimit"
 )
@@ -51,7 +52,7 @@ type Shop struct {
 	reviewCount *cacheaside.Lookup[int64, int64]
 	catalog     *cacheaside.Lookup[[]Product, int]
 
-	metrics  *metrics
+	metrics  promtext.Provider // in your program, the OpenTelemetry SDK's provider
 	requests atomic.Int64
 	ready    atomic.Bool
 	closers  []func() error
@@ -75,17 +76,12 @@ func New(ctx context.Context, cfg Config) (*Shop, error) {
 }
 
 func (s *Shop) open(ctx context.Context, cfg Config) (err error) {
-	if s.metrics, err = newMetrics(); err != nil {
-		return err
-	}
-	s.closers = append(s.closers, s.metrics.close)
-
 	s.Guard, err = middleware.New(cfg.Redis, middleware.Options{
 		TrustedProxies: cfg.TrustedProxies,
 		User:           middleware.UserFromContext(userKey),
 		AutoBan:        blacklist.AutoBan{Strikes: cfg.BanAfter},
 		Logger:         cfg.Logger,
-		MeterProvider:  s.metrics.provider,
+		MeterProvider:  &s.metrics,
 	})
 	if err != nil {
 		return err
@@ -100,7 +96,7 @@ func (s *Shop) open(ctx context.Context, cfg Config) (err error) {
 	s.Cache, err = cacheaside.Open(s.DB.DB, cfg.Redis, cacheaside.Options{
 		Prefix:        "ginshield:" + s.DB.id, // shops on different files may share a Redis
 		Logger:        cfg.Logger,
-		MeterProvider: s.metrics.provider,
+		MeterProvider: &s.metrics,
 	})
 	if err != nil {
 		return err
@@ -146,7 +142,7 @@ func (s *Shop) route(cfg Config) {
 	s.Router.UseRawPath = true // a sku may hold an escaped slash
 	s.Router.Use(gin.Recovery())
 	s.Router.GET("/healthz", s.health)
-	s.Router.GET("/metrics", gin.WrapH(s.metrics.handler))
+	s.Router.GET("/metrics", gin.WrapH(&s.metrics))
 
 	public := s.Router.Group("",
 		func(*gin.Context) { s.requests.Add(1) },

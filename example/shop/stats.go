@@ -1,14 +1,9 @@
 package shop
 
 import (
-	"context"
 	"net/http"
 
 	"github.com/gin-gonic/gin"
-	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
-	exporter "go.opentelemetry.io/otel/exporters/prometheus"
-	"go.opentelemetry.io/otel/sdk/metric"
 
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/middleware"
@@ -28,23 +23,3 @@ func (s *Shop) stats(c *gin.Context) {
 	stats.DBQueries, stats.DBPeak = s.DB.Queries()
 	c.JSON(http.StatusOK, stats)
 }
-
-// metrics serves OpenTelemetry metrics as Prometheus text.
-type metrics struct {
-	provider *metric.MeterProvider
-	handler  http.Handler
-}
-
-func newMetrics() (*metrics, error) {
-	registry := prometheus.NewRegistry()
-	reader, err := exporter.New(exporter.WithRegisterer(registry), exporter.WithoutScopeInfo())
-	if err != nil {
-		return nil, err
-	}
-	return &metrics{
-		provider: metric.NewMeterProvider(metric.WithReader(reader)),
-		handler:  promhttp.HandlerFor(registry, promhttp.HandlerOpts{}),
-	}, nil
-}
-
-func (m *metrics) close() error { return m.provider.Shutdown(context.Background()) }

@@ -3,61 +3,39 @@ package metrics
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
-	"go.opentelemetry.io/otel/attribute"
-	"go.opentelemetry.io/otel/sdk/metric"
-	"go.opentelemetry.io/otel/sdk/metric/metricdata"
-
+	"github.com/ginshield/ginshield/internal/metrics/promtext"
 	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
 
-func collect(t *testing.T, reader metric.Reader) (lines []string) {
-	var data metricdata.ResourceMetrics
-	if err := reader.Collect(t.Context(), &data); err != nil {
-		t.Fatal(err)
-	}
-	add := func(kind, name string, points []metricdata.DataPoint[int64]) {
-		for _, p := range points {
-			lines = append(lines, fmt.Sprint(kind, " ", name, " ", p.Attributes.Encoded(attribute.DefaultEncoder()), " ", p.Value))
-		}
-	}
-	for _, scope := range data.ScopeMetrics {
-		for _, m := range scope.Metrics {
-			switch values := m.Data.(type) {
-			case metricdata.Sum[int64]:
-				add("counter", m.Name, values.DataPoints)
-			case metricdata.Sum[float64]:
-				lines = append(lines, fmt.Sprint(m.Name, " ", values.DataPoints[0].Value, " ", m.Unit))
-			case metricdata.Gauge[int64]:
-				add("gauge", m.Name, values.DataPoints)
-			}
-		}
-	}
-	return lines
+// samples leaves out the comments.
+func samples(provider *promtext.Provider) string {
+	lines := slices.Collect(strings.Lines(provider.String()))
+	return strings.Join(slices.DeleteFunc(lines, func(line string) bool { return line[0] == '#' }), "")
 }
 
 func TestValuesAreReadAtEachCollectionUntilStop(t *testing.T) {
-	reader, hits := metric.NewManualReader(), int64(0)
-	stop, err := Register(metric.NewMeterProvider(metric.WithReader(reader)), Owner{"cache", "app"},
+	provider, hits := &promtext.Provider{}, int64(0)
+	stop, err := Register(provider, Owner{"cache", "app"},
 		Metric{Name: "reads", Read: func(report Report) { report(hits, "result", "hit") }},
 		Health("cache", func() breaker.Status { return breaker.Status{Degraded: true} }))
 	if err != nil {
 		t.Fatal(err)
 	}
 	hits = 7
-	if got := fmt.Sprint(collect(t, reader)); got != "[counter ginshield.reads result=hit 7 gauge ginshield.degraded component=cache 1]" {
+	if got := samples(provider); got != "ginshield_degraded{component=\"cache\"} 1\nginshield_reads_total{result=\"hit\"} 7\n" {
 		t.Error(got)
 	}
-	if err := stop(); err != nil || len(collect(t, reader)) > 0 {
-		t.Errorf("after stop: %v, %v", collect(t, reader), err)
+	if err := stop(); err != nil || samples(provider) != "" {
+		t.Errorf("after stop: %v, %v", samples(provider), err)
 	}
 }
 
 func TestTwoOwnersNeverShareASeries(t *testing.T) {
-	reader := metric.NewManualReader()
-	provider := metric.NewMeterProvider(metric.WithReader(reader))
+	provider := &promtext.Provider{}
 	register := func(value int64) func() error {
 		stop, err := Register(provider, Owner{"cache", "app"}, Metric{Name: "reads", Read: func(report Report) { report(value) }})
 		if err != nil {
@@ -71,17 +49,20 @@ func TestTwoOwnersNeverShareASeries(t *testing.T) {
 	register(4)
 	_ = stopFirst() // which frees its name
 	register(3)
-	if got := fmt.Sprint(slices.Sorted(slices.Values(collect(t, reader)))); got != "[counter ginshield.reads  3 counter ginshield.reads prefix=app 2 counter ginshield.reads prefix=app#2 4]" {
+	const want = `ginshield_reads_total 3
+ginshield_reads_total{prefix="app"} 2
+ginshield_reads_total{prefix="app#2"} 4
+`
+	if got := samples(provider); got != want {
 		t.Error(got)
 	}
 }
 
 func TestTimeIsPublishedInSeconds(t *testing.T) {
-	reader := metric.NewManualReader()
-	stop, _ := Register(metric.NewMeterProvider(metric.WithReader(reader)), Owner{},
-		Metric{Name: "time", Unit: Seconds, Read: func(report Report) { report(int64(1500 * time.Millisecond)) }})
-	if got := fmt.Sprint(collect(t, reader), stop()); got != "[ginshield.time 1.5 s] <nil>" {
-		t.Error(got)
+	provider := &promtext.Provider{}
+	stop, _ := Register(provider, Owner{}, Metric{Name: "time", Unit: Seconds, Read: func(report Report) { report(int64(1500 * time.Millisecond)) }})
+	if got, err := samples(provider), stop(); got != "ginshield_time_seconds_total 1.5\n" || err != nil {
+		t.Error(got, err)
 	}
 }
 

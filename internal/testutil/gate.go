@@ -22,22 +22,30 @@ func (g *Gate) Shut() (open func()) {
 	return g.shut.Unlock
 }
 
+func (g *Gate) pass(cmd redis.Cmder) {
+	if cmd.Name() == g.command {
+		g.shut.RLock()
+		defer g.shut.RUnlock()
+	}
+}
+
 // ProcessHook implements redis.Hook.
 func (g *Gate) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
 	return func(ctx context.Context, cmd redis.Cmder) error {
-		err := next(ctx, cmd)
-		if cmd.Name() == g.command {
-			g.shut.RLock()
-			defer g.shut.RUnlock()
+		defer g.pass(cmd)
+		return next(ctx, cmd)
+	}
+}
+
+// ProcessPipelineHook implements redis.Hook. It lets by a pipeline that has other commands too.
+func (g *Gate) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(ctx context.Context, cmds []redis.Cmder) error {
+		if len(cmds) == 1 {
+			defer g.pass(cmds[0])
 		}
-		return err
+		return next(ctx, cmds)
 	}
 }
 
 // DialHook implements redis.Hook.
 func (*Gate) DialHook(next redis.DialHook) redis.DialHook { return next }
-
-// ProcessPipelineHook implements redis.Hook.
-func (*Gate) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
-	return next
-}

@@ -22,12 +22,16 @@ var Quiet = slog.New(slog.DiscardHandler)
 // Redis starts redis-server from PATH, without persistence unless args ask for it.
 func Redis(t testing.TB, args ...string) *Server {
 	t.Helper()
-	port := FreePort(t)
-	s := Start(t, port, append([]string{
+	return RedisOn(t, FreePort(t), args...)
+}
+
+// RedisOn is Redis on a given port.
+func RedisOn(t testing.TB, port string, args ...string) *Server {
+	t.Helper()
+	return Start(t, port, append([]string{
 		Need(t, "redis-server", "redis-server"),
 		"--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", t.TempDir(),
 	}, args...)...)
-	return s
 }
 
 // AnyRedis returns the address of a real Redis, or of miniredis where none is installed.

@@ -10,6 +10,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
+	"github.com/ginshield/ginshield/internal/weighted"
 )
 
 // entryOverhead is about what an entry costs besides its bytes: two keys in the store, and its place in a Quota.
@@ -22,7 +23,7 @@ const entryOverhead = 700
 // own, which evicts those that are read least, and removes each evicted one from the
 // store. An entry whose removal fails expires as usual. It is safe for concurrent use.
 type Quota struct {
-	stored  *otter.Cache[string, charge] // by the entry's key
+	stored  weighted.Cache[string, charge] // by the entry's key
 	Removed atomic.Int64
 }
 

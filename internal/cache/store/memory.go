@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/maypok86/otter/v2"
+
+	"github.com/ginshield/ginshield/internal/weighted"
 )
 
 // entryOverhead is about what otter spends on an entry besides its bytes.
@@ -12,7 +14,7 @@ const entryOverhead = 120
 
 // Memory is a Store in process.
 type Memory struct {
-	cells *otter.Cache[string, cell]
+	cells weighted.Cache[string, cell]
 }
 
 // NewMemory returns a store of about maxBytes.

@@ -15,6 +15,7 @@ import (
 	"gorm.io/gorm/schema"
 
 	"github.com/ginshield/ginshield/internal/cache/codec"
+	"github.com/ginshield/ginshield/internal/weighted"
 )
 
 const (
@@ -29,7 +30,7 @@ const (
 // It is safe for concurrent use.
 type Scans struct {
 	seed    maphash.Seed
-	scanned *otter.Cache[scanID, scan]
+	scanned weighted.Cache[scanID, scan]
 	codecs  sync.Map // a *codec.Dynamic by type; nil if a value of it cannot be copied
 }
 

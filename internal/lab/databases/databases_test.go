@@ -40,7 +40,7 @@ func TestSQLite(t *testing.T) {
 }
 
 func TestQueriesOnRedisCluster(t *testing.T) {
-	d := querytest.Deployment{Redis: servers.NewCluster(t).Client()}
+	d := querytest.Deployment{Redis: servers.NewCluster(t, 3).Client()}
 	t.Cleanup(func() { check(t, d.Redis.Close()) })
 	querytest.Precision(t, testutil.SQLite, d)
 	querytest.Differential(t, testutil.SQLite, d, 2)
@@ -87,6 +87,19 @@ func TestPostgres(t *testing.T) {
 	t.Run("JournalPartitions", func(t *testing.T) { testTriggersOnPartitions(t, database) })
 	t.Run("Redirected", func(t *testing.T) { testRedirectedWrite(t, database) })
 	t.Run("UUID", func(t *testing.T) { testGeneratedUUID(t, database) })
+	t.Run("TwoNames", func(t *testing.T) {
+		f := cachetest.NewFleet(t, database, 3, gorm.Config{})
+		otherwise := postgres.Open(f.Connect().(*postgres.Dialector).DSN + " search_path=public,pg_catalog")
+		f.Instances = append(f.Instances, cachetest.NewInstance(t, testutil.Connect(t, otherwise, gorm.Config{}), f.Redis, cacheaside.Options{}))
+		for i, in := range f.Instances {
+			check(t, f.Compare(cachetest.Universe))
+			check(t, errors.Join(in.DB.Delete(&item{}, i+1).Error, in.DB.Create(&item{SKU: cachetest.SKU(10 + i)}).Error))
+		}
+		check(t, f.Compare(cachetest.Universe))
+		if f.Instances[1].ByID.Stats().FilterScans == 0 {
+			t.Error("the two were taken for one, so nothing was tested")
+		}
+	})
 	t.Run("SequenceBehind", func(t *testing.T) {
 		f := cachetest.NewFleet(t, database, 3, gorm.Config{})
 		keys := cachetest.Keys{SKUs: []string{"p1"}}

@@ -1,8 +1,6 @@
 package faults
 
 import (
-	"errors"
-	"sync"
 	"testing"
 	"time"
 
@@ -15,10 +13,6 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
-
-func clientsOf(addr string) func() redis.UniversalClient {
-	return func() redis.UniversalClient { return redis.NewClient(&redis.Options{Addr: addr}) }
-}
 
 // single is one Redis and the means to harm it.
 type single struct {
@@ -59,7 +53,8 @@ func TestOneRedis(t *testing.T) {
 		"FLUSHALL":      func(s single) { s.repeat("flushall") },
 		"SCRIPT FLUSH":  func(s single) { s.repeat("script", "flush") },
 		"eviction": func(s single) {
-			s.do("config", "set", "maxmemory-policy", "allkeys-random", "maxmemory", "4mb")
+			s.do("config", "set", "maxmemory-policy", "allkeys-random")
+			s.do("config", "set", "maxmemory", "4mb")
 			for range 6 { // the DEL lets the script go on when eviction cannot free enough
 				s.do("eval", "redis.call('del', 'junk') for i = 1, 300 do redis.call('set', 'junk' .. math.random(1e9) .. ARGV[1], string.rep('x', 10000)) end return 1", 0, time.Now().UnixNano())
 				time.Sleep(phase / 6)
@@ -73,37 +68,35 @@ func TestOneRedis(t *testing.T) {
 		for database, c := range map[string]conditions{"journal": {}, "no journal": {noJournal: true}} {
 			t.Run(name+", "+database, func(t *testing.T) {
 				s := single{testutil.Redis(t), t}
-				survive(t, clientsOf(s.Addr), c, func() { fault(s) })
+				survive(t, clientsOf(s.Addr), c, func(*fleet) { fault(s) })
 			})
 		}
 	}
 }
 
 func TestBusyRedisDoesNotTrip(t *testing.T) {
-	s := single{testutil.Redis(t, "--enable-debug-command", "local"), t}
-	f := survive(t, clientsOf(s.Addr), conditions{}, func() {
+	s := testutil.Redis(t)
+	f := survive(t, clientsOf(s.Addr), conditions{}, func(*fleet) {
 		for range 40 {
-			s.do("debug", "sleep", "0.02")
+			s.Freeze()
+			time.Sleep(budget / 5)
+			s.Thaw()
 			time.Sleep(5 * time.Millisecond)
 		}
 	})
-	if fallbacks := f.guards[0].Stats().Limiter.Fallbacks; fallbacks > 0 || f.sawDegraded.Load() {
-		t.Errorf("it tripped: %d fallbacks", fallbacks)
-	}
+	f.expectNoLogOf(logTripped)
 }
 
 func TestSilentLink(t *testing.T) {
-	for name, cutOff := range map[string]int{"every instance": instances, "one instance": 1} {
+	for name, alone := range map[string]bool{"every instance": false, "one instance": true} {
 		t.Run(name, func(t *testing.T) {
 			s := testutil.Redis(t)
-			relay, made := servers.NewRelay(t, s.Addr), 0
-			client := func() redis.UniversalClient {
-				if made++; made <= cutOff {
-					return clientsOf(relay.Addr)()
-				}
-				return clientsOf(s.Addr)()
+			relay := servers.NewRelay(t, s.Addr)
+			client := clientsOf(relay.Addr)
+			if alone {
+				client = firstAndRest(client, clientsOf(s.Addr))
 			}
-			f := survive(t, client, conditions{lossy: cutOff < instances}, func() {
+			f := survive(t, client, conditions{lossy: alone}, func(*fleet) {
 				relay.Silent.Store(true)
 				time.Sleep(2 * blocked)
 				relay.Silent.Store(false)
@@ -115,59 +108,59 @@ func TestSilentLink(t *testing.T) {
 	}
 }
 
-func TestCluster(t *testing.T) {
-	t.Run("slots moved", func(t *testing.T) {
-		c := servers.NewCluster(t)
-		survive(t, c.Client, conditions{}, func() {
-			for _, key := range []string{"{cache}", "{bans}", "ginshield:epoch", "ginshield:k:items:id:1"} {
-				cachetest.Check(t, c.MoveSlot(key))
-				time.Sleep(phase / 4)
-			}
-		})
-	})
-	t.Run("one master frozen", func(t *testing.T) {
-		c := servers.NewCluster(t)
-		survive(t, c.Client, conditions{}, func() { c.Masters[2].Freeze(); time.Sleep(2 * blocked); c.Masters[2].Thaw() })
-	})
-}
-
 func TestSentinelFailover(t *testing.T) {
 	master, client := servers.Sentinel(t)
-	survive(t, client, conditions{lossy: true}, func() { master.Kill(); time.Sleep(phase) })
+	survive(t, client, conditions{lossy: true}, func(*fleet) { master.Kill(); time.Sleep(phase) })
 }
 
 func TestStartWhileRedisIsDown(t *testing.T) {
 	s := testutil.Redis(t)
 	s.Kill()
 	f := newFleet(t, clientsOf(s.Addr), true)
-	f.history.Run(f.caches, 1, func() bool { return f.history.Ops.Load() < 300 })
+	f.history.Run(f.caches(), 1, func() bool { return f.history.Ops.Load() < 300 })
 	s.Restart()
-	var load sync.WaitGroup
-	load.Go(func() { f.history.Run(f.caches, 1, f.more) })
+	stop := f.startLoad()
+	defer stop()
 	f.awaitRecovery()
-	f.ban("203.0.113.1")
-	f.stop.Store(true)
-	load.Wait()
+	stop()
 	f.history.Verify(t)
-	for i, guard := range f.guards {
-		cachetest.Check(t, errors.Join(guard.Close(), f.caches[i].Cache.Close(), f.clients[i].Close()))
-	}
 }
 
 func TestMemcachedBesideRedis(t *testing.T) {
-	mc, rdb, connect := testutil.Memcached(t), testutil.Client(t, testutil.Redis(t).Addr), testutil.SQLite(t)
-	cachetest.Seed(t, testutil.Connect(t, connect(), gorm.Config{}), 8)
-	f := &fleet{t: t}
+	mc, rdb, connect := testutil.Memcached(t), testutil.Client(t, testutil.Redis(t).Addr), newDatabase(t, false)
+	var caches []*cachetest.Instance
 	for range instances {
-		f.caches = append(f.caches, cachetest.NewInstance(t, testutil.Connect(t, connect(), gorm.Config{}), rdb, cacheaside.Options{Budget: budget, Memcached: memcache.New(mc.Addr)}))
+		caches = append(caches, cachetest.NewInstance(t, testutil.Connect(t, connect(), gorm.Config{}), rdb, cacheaside.Options{Budget: budget, Memcached: memcache.New(mc.Addr)}))
 	}
+	f := &fleet{t: t}
 	for _, fault := range []func(){func() {}, mc.Freeze, mc.Thaw, mc.Kill, mc.Restart} {
 		fault()
 		until := time.Now().Add(phase)
-		f.history.Run(f.caches, 2, func() bool { return f.more() && time.Now().Before(until) })
+		f.history.Run(caches, 2, func() bool { return f.more() && time.Now().Before(until) })
 	}
 	f.history.Verify(t)
-	if entries := testutil.Keys(t, rdb, "*:e:*"); len(entries) > 0 || f.caches[0].ByID.Stats().Hits == 0 || f.caches[0].Cache.Stats().Degraded {
-		t.Errorf("%d entries in Redis; %+v", len(entries), f.caches[0].Cache.Stats())
+	testutil.Eventually(t, "it recovers", func() bool { return !caches[0].Cache.Stats().Degraded })
+	if entries := testutil.Keys(t, rdb, "*:e:*"); len(entries) > 0 || caches[0].ByID.Stats().Hits == 0 {
+		t.Errorf("%d entries in Redis; %+v", len(entries), caches[0].Cache.Stats())
+	}
+}
+
+func TestIntentEvictedBeforeACommitThatCannotBeSeen(t *testing.T) {
+	s := single{testutil.Redis(t), t}
+	f := newFleet(t, clientsOf(s.Addr), false)
+	writer, reader := f.apps[0], f.apps[1]
+	f.awaitRecovery()
+	cachetest.Check(t, writer.DB.Connection(func(conn *gorm.DB) error {
+		return conn.Transaction(func(tx *gorm.DB) error {
+			err := tx.Model(&cachetest.Item{ID: 8}).Update("stock", 0).Error
+			s.do("del", "ginshield:k:items:id:8")
+			reader.stock(8)
+			return err
+		})
+	}))
+	committed := time.Now()
+	testutil.Eventually(t, "the write is seen", func() bool { return reader.stock(8) == 0 })
+	if t.Log("seen after", time.Since(committed).Round(time.Millisecond)); time.Since(committed) > blocked {
+		t.Error("it was seen only when its intent was removed")
 	}
 }

@@ -1,55 +1,35 @@
 package faults
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"net/http"
-	"net/http/httptest"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/gin-gonic/gin"
 	"github.com/redis/go-redis/v9"
-	"github.com/redis/go-redis/v9/logging"
 	"go.uber.org/goleak"
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/blacklist"
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
-	"github.com/ginshield/ginshield/middleware"
-	"github.com/ginshield/ginshield/ratelimit"
 )
 
 const (
 	instances = 3
-	budget    = 100 * time.Millisecond // the default
 	// blocked tells a wait for the client's own timeouts from a busy machine. The
 	// budget itself is asserted on a simulated clock, beside each component.
-	blocked = 2 * time.Second
-	// lockTTL is how long readers wait for the load of an instance that has been cut off.
-	lockTTL = blocked / 2
+	blocked = 2 * lockTTL
 	// phase is how long the load runs before a fault, during it and after it.
 	phase = 1200 * time.Millisecond
 )
 
-func init() {
-	logging.Disable()
-	gin.SetMode(gin.TestMode)
-}
-
-// fleet is three applications under load, each with a Redis client of default options.
+// fleet is three apps on one database, and a load for them.
 type fleet struct {
-	t       *testing.T
-	caches  []*cachetest.Instance
-	guards  []*middleware.Guard
-	routers []*gin.Engine
-	clients []redis.UniversalClient
-	logs    []*testutil.Log
+	t    *testing.T
+	apps []*app
 
 	history           cachetest.History
 	requests, wrong   atomic.Int64
@@ -57,46 +37,59 @@ type fleet struct {
 	sawDegraded, stop atomic.Bool
 }
 
-func newFleet(t *testing.T, client func() redis.UniversalClient, journal bool) *fleet {
-	f, connect := &fleet{t: t}, testutil.SQLite(t)
+// newDatabase returns a way to connect to one with eight items.
+func newDatabase(t *testing.T, journal bool) (connect func() gorm.Dialector) {
+	connect = testutil.SQLite(t)
 	db := testutil.Connect(t, connect(), gorm.Config{})
 	if cachetest.Seed(t, db, 8); journal {
 		cachetest.Check(t, cacheaside.InstallJournal(db))
 	}
-	t.Cleanup(f.showLogsOfFailure)
+	return connect
+}
+
+func newFleet(t *testing.T, client func() redis.UniversalClient, journal bool) *fleet {
+	f, connect := &fleet{t: t}, newDatabase(t, journal)
 	for range instances {
-		rdb, router, log := client(), gin.New(), &testutil.Log{}
-		f.logs = append(f.logs, log)
-		guard := cachetest.Must(middleware.New(rdb, middleware.Options{Logger: log.Logger()}))
-		router.GET("/", guard.Blacklist(), guard.PerIP("site", ratelimit.PerSecond(1000)))
-		f.caches = append(f.caches, cachetest.NewInstance(t, testutil.Connect(t, connect(), gorm.Config{}), rdb, cacheaside.Options{Budget: budget, LockTTL: lockTTL, Logger: log.Logger()}))
-		f.guards, f.routers, f.clients = append(f.guards, guard), append(f.routers, router), append(f.clients, rdb)
+		f.apps = append(f.apps, newApp(t, connect(), client()))
 	}
 	return f
 }
 
-func (f *fleet) showLogsOfFailure() {
-	for i := 0; f.t.Failed() && i < len(f.logs); i++ {
-		f.t.Logf("instance %d:\n%s", i, f.logs[i])
+func (f *fleet) caches() (caches []*cachetest.Instance) {
+	for _, a := range f.apps {
+		caches = append(caches, a.Instance)
+	}
+	return caches
+}
+
+// logged counts a text in all the logs.
+func (f *fleet) logged(text string) (count int) {
+	for _, a := range f.apps {
+		count += a.log.Count(text)
+	}
+	return count
+}
+
+func (f *fleet) expectNoLogOf(texts ...string) {
+	f.t.Helper()
+	for _, text := range texts {
+		if n := f.logged(text); n > 0 {
+			f.t.Errorf("%q was logged %d times", text, n)
+		}
 	}
 }
 
-func (f *fleet) status(instance int, from string) int {
-	request, response := httptest.NewRequest(http.MethodGet, "/", nil), httptest.NewRecorder()
-	request.RemoteAddr = from + ":1"
+func (f *fleet) status(a *app, from string) int {
 	began := time.Now()
-	f.routers[instance].ServeHTTP(response, request)
+	status := a.status("/", from)
 	f.longestRequest.Store(max(f.longestRequest.Load(), int64(time.Since(began))))
-	return response.Code
+	return status
 }
 
 func (f *fleet) ban(address string) {
-	_, err := f.guards[0].Bans().Ban(context.Background(), cachetest.Must(blacklist.ParseSubject(address)), blacklist.Permanent, "")
-	if !errors.Is(err, blacklist.ErrNotStored) {
-		cachetest.Check(f.t, err)
-	}
-	for i := range f.routers {
-		testutil.Eventually(f.t, "the ban spreads", func() bool { return f.status(i, address) == http.StatusForbidden })
+	f.apps[0].ban(f.t, address)
+	for _, a := range f.apps {
+		testutil.Eventually(f.t, "the ban spreads", func() bool { return f.status(a, address) == http.StatusForbidden })
 	}
 }
 
@@ -108,24 +101,29 @@ func (f *fleet) more() bool {
 
 func (f *fleet) sendRequests() {
 	for n := 0; f.more(); n++ {
-		if f.status(n%instances, fmt.Sprint("198.51.100.", n%200)) != http.StatusOK || f.status(n%instances, "203.0.113.1") != http.StatusForbidden {
+		a := f.apps[n%instances]
+		if f.status(a, fmt.Sprint("198.51.100.", n%200)) != http.StatusOK || f.status(a, "203.0.113.1") != http.StatusForbidden {
 			f.wrong.Add(1)
 		}
 		f.requests.Add(2)
-		f.sawDegraded.CompareAndSwap(false, f.caches[n%instances].Cache.Stats().Degraded)
+		f.sawDegraded.CompareAndSwap(false, a.Cache.Stats().Degraded)
 	}
 }
 
-// awaitRecovery waits until every instance uses Redis and its filters again.
 func (f *fleet) awaitRecovery() {
-	for i, in := range f.caches {
-		before := in.ByID.Stats()
-		testutil.Eventually(f.t, "the instance recovers", func() bool {
-			_, _ = in.ByID.Get(context.Background(), -time.Now().UnixNano()) // for the filter to reject
-			now, guard := in.ByID.Stats(), f.guards[i].Stats()
-			return now.Hits > before.Hits && now.Filtered > before.Filtered && !in.Cache.Stats().Degraded && !guard.Limiter.Degraded && !guard.Blacklist.Degraded
-		})
+	f.t.Helper()
+	for _, a := range f.apps {
+		a.awaitRecovery(f.t)
 	}
+}
+
+// startLoad sends reads, writes and limited requests to every app.
+func (f *fleet) startLoad() (stop func()) {
+	f.ban("203.0.113.1")
+	var load sync.WaitGroup
+	load.Go(func() { f.history.Run(f.caches(), 2, f.more) })
+	load.Go(f.sendRequests)
+	return func() { f.stop.Store(true); load.Wait() }
 }
 
 type conditions struct {
@@ -135,18 +133,14 @@ type conditions struct {
 }
 
 // survive runs the load through a fault.
-func survive(t *testing.T, client func() redis.UniversalClient, c conditions, fault func()) *fleet {
+func survive(t *testing.T, client func() redis.UniversalClient, c conditions, fault func(*fleet)) *fleet {
 	before := goleak.IgnoreCurrent()
 	f := newFleet(t, client, !c.noJournal)
-	f.ban("203.0.113.1")
-	var load sync.WaitGroup
-	load.Go(func() { f.history.Run(f.caches, 2, f.more) })
-	load.Go(f.sendRequests)
-	stop := func() { f.stop.Store(true); load.Wait() }
+	stop := f.startLoad()
 	defer stop()
 
 	time.Sleep(phase / 2)
-	fault()
+	fault(f)
 	f.awaitRecovery()
 	if c.lossy {
 		time.Sleep(phase) // a round of heartbeats, by which every instance has noticed
@@ -162,8 +156,8 @@ func survive(t *testing.T, client func() redis.UniversalClient, c conditions, fa
 	if f.wrong.Load() > 0 || max(longest, time.Duration(f.history.LongestRead.Load())) > blocked {
 		t.Error("a request was answered wrongly, or blocked on Redis")
 	}
-	for i, in := range f.caches {
-		cachetest.Check(t, errors.Join(in.Cache.Close(), f.guards[i].Close(), f.clients[i].Close()))
+	for _, a := range f.apps {
+		cachetest.Check(t, a.close())
 	}
 	var leaked error
 	ignored := append(testutil.ClientGoroutines(), before, goleak.IgnoreTopFunction("database/sql.(*DB).connectionOpener"))

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"gorm.io/driver/sqlite"
 	"gorm.io/gorm"
 
@@ -36,7 +37,27 @@ func init() {
 	sql.Register("counting", countingDriver{cachetest.Must(sql.Open(sqlite.DriverName, "")).Driver()})
 }
 
+func TestIdleLoadOnRedis(t *testing.T) {
+	t.Parallel()
+	var commands atomic.Int64
+	client := hookedClientsOf(testutil.Redis(t).Addr, func(cmds ...redis.Cmder) { commands.Add(int64(len(cmds))) })
+	f := newFleet(t, client, true)
+	f.awaitRecovery()
+	time.Sleep(2 * phase) // the instances come to know of each other
+	rate := ratePerSecond(&commands) / instances
+	if t.Logf("%.1f commands a second from each instance", rate); rate == 0 || rate > 8 {
+		t.Error("want at most 8")
+	}
+}
+
+func ratePerSecond(count *atomic.Int64) float64 {
+	before, began := count.Load(), time.Now()
+	time.Sleep(15 * time.Second)
+	return float64(count.Load()-before) / time.Since(began).Seconds()
+}
+
 func TestIdleLoadOnTheDatabase(t *testing.T) {
+	t.Parallel()
 	f := cachetest.NewFleet(t, testutil.SQLite, 8)
 	cachetest.Check(t, cacheaside.InstallTriggers(f.Truth, &cachetest.Item{}))
 	counted := sqlite.Dialector{DriverName: "counting", DSN: f.Connect().(*sqlite.Dialector).DSN}
@@ -44,10 +65,7 @@ func TestIdleLoadOnTheDatabase(t *testing.T) {
 		for len(f.Instances) < size {
 			f.Instances = append(f.Instances, cachetest.NewInstance(t, testutil.Connect(t, counted, gorm.Config{}), f.Redis, cacheaside.Options{}))
 		}
-		statements.Store(0)
-		began := time.Now()
-		time.Sleep(15 * time.Second)
-		rate := float64(statements.Load()) / time.Since(began).Seconds()
+		rate := ratePerSecond(&statements)
 		if t.Logf("%d instances: %.1f statements a second", size, rate); rate == 0 || rate > 6 {
 			t.Error("want a few")
 		}

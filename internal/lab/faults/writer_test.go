@@ -1,7 +1,6 @@
 package faults
 
 import (
-	"context"
 	"database/sql"
 	"encoding/json"
 	"errors"
@@ -61,24 +60,6 @@ func (w writer) run(t *testing.T, f *cachetest.Fleet) (killed bool) {
 	return wait()
 }
 
-// beforeCalls is a go-redis hook.
-type beforeCalls func()
-
-func (beforeCalls) DialHook(next redis.DialHook) redis.DialHook { return next }
-
-func (step beforeCalls) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
-	return func(ctx context.Context, cmd redis.Cmder) error {
-		if cmd.Name() != "xread" { // following the feed is no step of a commit
-			step()
-		}
-		return next(ctx, cmd)
-	}
-}
-
-func (step beforeCalls) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
-	return func(ctx context.Context, cmds []redis.Cmder) error { step(); return next(ctx, cmds) }
-}
-
 // TestWriterProcess is the writer's main function.
 func TestWriterProcess(t *testing.T) {
 	var w writer
@@ -97,7 +78,11 @@ func TestWriterProcess(t *testing.T) {
 	}
 	rdb := redis.NewClient(&redis.Options{Addr: w.Redis})
 	if !w.CutOff { // its tries to reconnect would upset the count
-		rdb.AddHook(beforeCalls(step))
+		rdb.AddHook(onCommand(func(cmds ...redis.Cmder) {
+			if cmds[0].Name() != "xread" { // following the feed is no step of a commit
+				step()
+			}
+		}))
 	}
 	pool := &cachetest.HookedPool{Statement: func(string) { step() }, BeforeCommit: func(*sql.Tx) { step() }, AfterCommit: step}
 	if w.AfterCommit {

@@ -1,19 +1,22 @@
 package servers
 
 import (
+	"bytes"
 	"io"
 	"net"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
-// Relay forwards loopback connections, and can go silent like a failed network:
-// connections stay open, and one that has lost bytes never speaks again.
+// Relay forwards loopback connections like a network that can be long, or can fail.
 type Relay struct {
-	Addr   string
-	Silent atomic.Bool
+	Addr string
+	// While Silent, connections stay open, and one that has lost bytes never speaks again.
+	Silent    atomic.Bool
+	roundTrip atomic.Int64
 }
 
 // NewRelay starts a relay to a server that the test started.
@@ -40,20 +43,37 @@ func NewRelay(t testing.TB, target string) *Relay {
 	return r
 }
 
+// Delay adds to each round trip from now on, half in each direction.
+func (r *Relay) Delay(roundTrip time.Duration) { r.roundTrip.Store(int64(roundTrip)) }
+
+type packet struct {
+	data []byte
+	due  time.Time
+}
+
+// wire is one direction of a connection.
+type wire struct {
+	relay   *Relay
+	dead    *atomic.Bool
+	packets chan packet
+}
+
 func (r *Relay) forward(from, to net.Conn, dead *atomic.Bool) {
-	defer from.Close()
 	defer to.Close()
-	_, _ = io.Copy(lossy{to, &r.Silent, dead}, from) // ends when either side closes
-}
-
-type lossy struct {
-	to           io.Writer
-	silent, dead *atomic.Bool
-}
-
-func (l lossy) Write(p []byte) (int, error) {
-	if l.dead.CompareAndSwap(false, l.silent.Load()); l.dead.Load() {
-		return len(p), nil
+	w := wire{r, dead, make(chan packet, 1024)}
+	go func() {
+		defer close(w.packets)
+		_, _ = io.Copy(w, from) // ends when either side closes
+	}()
+	for p := range w.packets {
+		time.Sleep(time.Until(p.due))
+		_, _ = to.Write(p.data) // the other direction sees a closed connection too
 	}
-	return l.to.Write(p)
+}
+
+func (w wire) Write(p []byte) (int, error) {
+	if w.dead.CompareAndSwap(false, w.relay.Silent.Load()); !w.dead.Load() {
+		w.packets <- packet{bytes.Clone(p), time.Now().Add(time.Duration(w.relay.roundTrip.Load()) / 2)}
+	}
+	return len(p), nil
 }

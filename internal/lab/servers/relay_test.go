@@ -23,3 +23,16 @@ func TestSilentRelayLosesBytesWithoutClosing(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestRelayDelaysEachRoundTrip(t *testing.T) {
+	const roundTrip = 30 * time.Millisecond
+	relay := NewRelay(t, testutil.Redis(t).Addr)
+	client := testutil.Client(t, relay.Addr)
+	for _, delay := range []time.Duration{0, roundTrip} {
+		relay.Delay(delay)
+		began := time.Now()
+		if err := client.Ping(t.Context()).Err(); err != nil || time.Since(began) < delay {
+			t.Errorf("%v after %v", err, time.Since(began))
+		}
+	}
+}

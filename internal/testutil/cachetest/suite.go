@@ -35,6 +35,7 @@ func Run(t *testing.T, database Database) {
 	t.Run("Handles", func(t *testing.T) { testHandles(t, database) })
 	t.Run("Property", func(t *testing.T) { testProperty(t, database) })
 	t.Run("History", func(t *testing.T) { testHistory(t, database) })
+	t.Run("TwoDatabases", func(t *testing.T) { testTwoDatabasesOnOnePrefix(t, database) })
 	t.Run("SharedTransaction", func(t *testing.T) { testSharedTransaction(t, database) })
 }
 
@@ -242,4 +243,21 @@ func testSharedTransaction(t *testing.T, database Database) {
 		return errors.Join(errs...)
 	}))
 	Check(t, f.Compare(Universe))
+}
+
+func testTwoDatabasesOnOnePrefix(t *testing.T, database Database) {
+	production := NewFleet(t, database, 3, gorm.Config{}, gorm.Config{})
+	Must(production.Instances[0].ByID.Get(t.Context(), 1))
+	Must(production.Instances[1].ByID.Get(t.Context(), 1))
+	if s := production.Instances[1].ByID.Stats(); s.Hits != 1 || s.FilterScans != 0 {
+		t.Errorf("the instances of one database do not share entries and filters: %+v", s)
+	}
+	Check(t, production.Compare(Universe))
+
+	connect := database(t)
+	staging := &Fleet{Truth: testutil.Connect(t, connect(), gorm.Config{})}
+	Seed(t, staging.Truth, SuiteRows) // more than production's filters know
+	Check(t, staging.Truth.Exec("UPDATE items SET stock = -stock").Error)
+	staging.Instances = []*Instance{NewInstance(t, testutil.Connect(t, connect(), gorm.Config{}), production.Redis, cacheaside.Options{})}
+	Check(t, errors.Join(staging.Compare(Universe), production.Compare(Universe)))
 }

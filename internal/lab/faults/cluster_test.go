@@ -1,0 +1,126 @@
+package faults
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/lab/servers"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+	"github.com/ginshield/ginshield/middleware"
+	"github.com/ginshield/ginshield/ratelimit"
+)
+
+func TestClusterSlotsMoved(t *testing.T) {
+	c := servers.NewCluster(t, 3)
+	survive(t, c.Client, conditions{}, func(*fleet) {
+		// Halfway, the keys of one script are on two masters, and Redis runs it on neither.
+		for _, key := range []string{"ginshield:{cache}:head", "ginshield:{bans}:head", "ginshield:epoch", "ginshield:k:items:id:1"} {
+			cachetest.Check(t, c.MoveSlot(key, func() { time.Sleep(3 * budget) }))
+			time.Sleep(phase / 4)
+		}
+	})
+}
+
+func TestClusterWithAFrozenMaster(t *testing.T) {
+	c := servers.NewCluster(t, 3)
+	survive(t, c.Client, conditions{}, func(*fleet) { c.Masters[2].Freeze(); time.Sleep(2 * blocked); c.Masters[2].Thaw() })
+}
+
+func TestClusterFailover(t *testing.T) {
+	for name, harm := range map[string]func(*testutil.Server){"killed": (*testutil.Server).Kill, "frozen": (*testutil.Server).Freeze} {
+		t.Run(name, func(t *testing.T) {
+			c := servers.NewCluster(t, 3).AddReplicas()
+			survive(t, c.Client, conditions{lossy: true}, func(f *fleet) {
+				master := c.MasterOf("{cache}")
+				harm(c.Masters[master].Server)
+				c.AwaitFailover(master)
+				failedOver := time.Now()
+				for _, a := range f.apps {
+					testutil.Eventually(t, "it is back on Redis", func() bool { return a.degraded() == 0 })
+				}
+				t.Logf("back on Redis %v after the failover", time.Since(failedOver).Round(time.Millisecond))
+			})
+		})
+	}
+}
+
+func TestLimiterFallsBackOnlyForTheKeysOfASickMaster(t *testing.T) {
+	const keys = 300
+	c, limit := servers.NewCluster(t, 3), ratelimit.PerSecond(1000)
+	client := c.Client()
+	defer client.Close()
+	limiter := cachetest.Must(ratelimit.New(client, ratelimit.Options{Budget: 5 * budget, Logger: testutil.Quiet}))
+	defer limiter.Close()
+	fallbacks := func() (count int) {
+		for key := range keys {
+			if cachetest.Must(limiter.Allow(t.Context(), fmt.Sprint(key), limit)).Degraded {
+				count++
+			}
+		}
+		return count
+	}
+	before := fallbacks()
+	c.Masters[1].Freeze()
+	if during := fallbacks(); before > 0 || during < keys/4 || during > keys/2 || !limiter.Stats().Degraded {
+		t.Errorf("of %d keys, %d fell back before and %d meanwhile; %+v", keys, before, during, limiter.Stats())
+	}
+	c.Masters[1].Thaw()
+	testutil.Eventually(t, "no key falls back", func() bool { return fallbacks() == 0 && !limiter.Stats().Degraded })
+}
+
+// embedding is how a program adds methods to its client, and hiding how it passes one to a library that should see no more.
+type (
+	embedding struct{ *redis.ClusterClient }
+	hiding    struct{ redis.UniversalClient }
+)
+
+func TestClusterClientInAnotherTypeWorks(t *testing.T) {
+	c := servers.NewCluster(t, 3)
+	client := func() redis.UniversalClient {
+		return embedding{redis.NewClusterClient(&redis.ClusterOptions{Addrs: c.Addrs()})}
+	}
+	survive(t, client, conditions{}, func(*fleet) {}).expectNoLogOf(logRefused, logEmptied)
+}
+
+func TestClusterBehindAnotherClientIsRefusedOrWorks(t *testing.T) {
+	one, three := servers.NewCluster(t, 1), servers.NewCluster(t, 3)
+	for name, c := range map[string]struct {
+		client     redis.UniversalClient
+		guardWorks bool // since it sends no command with keys of two slots
+	}{
+		"a Client, and one master":    {clientsOf(one.Masters[0].Addr)(), true},
+		"a Client, and three masters": {clientsOf(three.Masters[0].Addr)(), false},
+		"a hidden ClusterClient":      {hiding{three.Client()}, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			defer c.client.Close()
+			isAdvice := func(err error) bool {
+				return err != nil && strings.Contains(err.Error(), "pass a *redis.ClusterClient")
+			}
+			if _, err := cacheaside.Open(testutil.Connect(t, newDatabase(t, false)(), gorm.Config{}), c.client, cacheaside.Options{}); !isAdvice(err) {
+				t.Errorf("the cache: %v", err)
+			}
+			guard, err := middleware.New(c.client, middleware.Options{Logger: testutil.Quiet, Budget: testutil.Patient})
+			if !c.guardWorks {
+				if !isAdvice(err) {
+					t.Errorf("the guard: %v", err)
+				}
+				return
+			}
+			cachetest.Check(t, err)
+			a := &app{guard: guard, router: routes(guard)}
+			defer guard.Close()
+			a.ban(t, "203.0.113.1")
+			if admitted, s := logins("198.51.100.1", a), guard.Stats(); admitted != loginLimit || s.Limiter.ServerErrors+s.Blacklist.ServerErrors > 0 {
+				t.Errorf("%d admitted; %+v", admitted, s)
+			}
+		})
+	}
+}
