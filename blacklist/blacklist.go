@@ -19,6 +19,7 @@ import (
 	"github.com/gaissmai/bart"
 	"github.com/redis/go-redis/v9"
 
+	"github.com/ginshield/ginshield/internal/ipset"
 	"github.com/ginshield/ginshield/internal/metrics"
 	"github.com/ginshield/ginshield/internal/redisconn"
 )
@@ -256,7 +257,7 @@ func (b *Blacklist) All() iter.Seq[Ban] {
 	return func(yield func(Ban) bool) {
 		records, lists := b.mirror.snapshot()
 		subjects := slices.SortedFunc(maps.Keys(records), func(x, y Subject) int {
-			return cmp.Or(cmp.Compare(x.user, y.user), x.network.Compare(y.network))
+			return cmp.Or(cmp.Compare(x.user, y.user), ipset.Compare(x.network, y.network))
 		})
 		for _, s := range subjects {
 			if r := records[s]; r.bans() && !yield(r.ban(s)) {

@@ -54,8 +54,8 @@ type refusal struct {
 func (r refusal) Error() string { return r.text }
 
 func refuse(w http.ResponseWriter, err error) {
-	r, isRefusal := errors.AsType[refusal](err)
-	if !isRefusal {
+	var r refusal
+	if !errors.As(err, &r) {
 		r.status = http.StatusServiceUnavailable
 	}
 	respond(w, r.status, map[string]string{"error": err.Error()})

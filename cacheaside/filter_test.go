@@ -75,7 +75,7 @@ func TestRowInsertedAroundARebuildIsFound(t *testing.T) {
 		}))
 		want(t, "committed after the scan", n.stock(8), 8)
 
-		duringScan.Store(new(func() { check(t, db.Create(&item{ID: 9, SKU: "9", Stock: 9}).Error) }))
+		duringScan.Store(testutil.Ptr(func() { check(t, db.Create(&item{ID: 9, SKU: "9", Stock: 9}).Error) }))
 		rebuild()
 		want(t, "committed during the scan", n.stock(9), 9)
 		want(t, "the filter is on", n.stock(1000) == missing && n.Stats().Filtered == 1, true)

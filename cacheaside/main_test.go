@@ -153,7 +153,7 @@ func want[T comparable](t *testing.T, what string, got, want T) {
 func (w *world) holdNextQuery() (held <-chan struct{}, release func()) {
 	reached, resume := make(chan struct{}), make(chan struct{})
 	var taken atomic.Bool
-	w.afterQuery.Store(new(func() {
+	w.afterQuery.Store(testutil.Ptr(func() {
 		if !taken.Swap(true) {
 			close(reached)
 			<-resume

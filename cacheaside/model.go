@@ -106,7 +106,8 @@ func (c *Cache) hasForeignKey(owner reflect.Type, ownerFields []*schema.Field, a
 }
 
 func embeddedTypeNames(t reflect.Type) (names []string) {
-	for f := range t.Fields() {
+	for i := range t.NumField() {
+		f := t.Field(i)
 		inner := elemType(f.Type)
 		if embedded := f.Anonymous || strings.Contains(strings.ToLower(f.Tag.Get("gorm")), "embedded"); embedded && inner.Kind() == reflect.Struct {
 			names = append(append(names, inner.Name()), embeddedTypeNames(inner)...)
@@ -118,7 +119,8 @@ func embeddedTypeNames(t reflect.Type) (names []string) {
 // fieldsOf has GORM read a struct one field at a time, which resolves no association.
 func (c *Cache) fieldsOf(t reflect.Type) (fields []*schema.Field) {
 	holder, _ := schema.Parse(&struct{}{}, &sync.Map{}, c.db.NamingStrategy) // an empty struct always parses
-	for f := range t.Fields() {
+	for i := range t.NumField() {
+		f := t.Field(i)
 		if !f.IsExported() {
 			continue
 		}

@@ -25,7 +25,7 @@ type member struct {
 func withMembers(t *testing.T) (w *world, dump func() string) {
 	w = onRedis(t, 1)
 	check(t, w.outside.AutoMigrate(&member{}))
-	check(t, w.outside.Create(&member{Name: "ann", PasswordHash: "hunter2", APIKey: "key-hunter3", InviterID: new(int64(1))}).Error)
+	check(t, w.outside.Create(&member{Name: "ann", PasswordHash: "hunter2", APIKey: "key-hunter3", InviterID: testutil.Ptr(int64(1))}).Error)
 	return w, func() (all string) {
 		for _, key := range testutil.Keys(t, w.redis, "*") {
 			ctx := t.Context()

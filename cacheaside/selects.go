@@ -49,20 +49,30 @@ func (d declined) Error() string { return load.ErrDeclined.Error() + ": " + stri
 
 func (declined) Unwrap() error { return load.ErrDeclined }
 
+// obstacleOf is empty unless err is declined.
+func obstacleOf(err error) sqlscan.Obstacle {
+	if err == nil {
+		return "" // without the allocation of d
+	}
+	var d declined
+	errors.As(err, &d)
+	return d.obstacle
+}
+
 // answer is a gormwatch.Scope's.
 func (s selects) answer(ctx context.Context, query gormwatch.Select) (_ replay.Result, answered bool, _ error) {
 	result, err := s.result(ctx, &query)
 	if err == nil {
 		return result, true, nil
 	}
-	if d, isDeclined := errors.AsType[declined](err); isDeclined {
-		s.reader.counts.uncached.Add(string(d.obstacle))
+	if met := obstacleOf(err); met != "" {
+		s.reader.counts.uncached.Add(string(met))
 		return "", false, nil
 	}
 	if s.reader.cache.coordinator.Tasks.Stopped() {
 		return "", false, nil // a handle outlives its cache
 	}
-	if failure, ofLoad := errors.AsType[*load.Error](err); ofLoad {
+	if failure := (*load.Error)(nil); errors.As(err, &failure) {
 		err = failure.Cause // as the driver has given it
 	}
 	return "", false, err
@@ -95,8 +105,8 @@ func (s selects) result(ctx context.Context, query *gormwatch.Select) (replay.Re
 	if err = rd.read(ctx, who, reads[:]); err == nil && !errors.Is(reads[0].err, gorm.ErrRecordNotFound) {
 		err = reads[0].err
 	}
-	if d, isDeclined := errors.AsType[declined](err); isDeclined && d.obstacle != tooLarge { // which depends on the arguments
-		c.scopes.noteObstacle(s.reader, query, d.obstacle)
+	if met := obstacleOf(err); met != "" && met != tooLarge { // which depends on the arguments
+		c.scopes.noteObstacle(s.reader, query, met)
 	}
 	return reads[0].value, err
 }
@@ -113,9 +123,8 @@ func (c *Cache) recordSelect(tx *gorm.DB, _ selectKey) (result replay.Result, er
 	if err == nil {
 		result, err = replay.Record(rows, max(maxResultBytes, c.loads.MaxValueBytes))
 	}
-	_, secret := errors.AsType[gormwatch.SecretError](err)
 	switch {
-	case secret:
+	case errors.As(err, new(gormwatch.SecretError)):
 		err = declined{hasSecret}
 	case errors.Is(err, readset.ErrNotOrdinary):
 		err = declined{sqlscan.NoOrdinaryTable}

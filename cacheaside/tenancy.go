@@ -75,7 +75,8 @@ func (a *askedKeys) note(key any) {
 	if isNew() {
 		k := &askedKey{key: key}
 		k.harmless.Store(new([]any))
-		a.keys.Store(new(append(slices.Clone(*a.keys.Load()), k)))
+		keys := append(slices.Clone(*a.keys.Load()), k)
+		a.keys.Store(&keys)
 	}
 }
 
@@ -159,7 +160,8 @@ func (rd *reader[V, K]) try(ctx context.Context, who caller, key K, asked *asked
 	case undecided:
 		rd.asked.nextTrial.Store(time.Now().Add(trialPause).UnixMilli())
 	case harmless:
-		asked.harmless.Store(new(append(slices.Clone(*asked.harmless.Load()), ctx.Value(asked.key))))
+		harmless := append(slices.Clone(*asked.harmless.Load()), ctx.Value(asked.key))
+		asked.harmless.Store(&harmless)
 	case callersTransaction:
 		asked.isTransaction.Store(true)
 	case changesTheLoad:

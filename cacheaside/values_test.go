@@ -18,6 +18,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
@@ -46,7 +47,7 @@ func TestHitEqualsTheQueryAndIsTheCallersOwn(t *testing.T) {
 		onEither(t, 1, func(t *testing.T, w *world) {
 			db, cache := w.open(defaults)
 			row := awkward{
-				ID: uuid.New(), Hidden: "bad \xff utf-8", Zero: new(0), Secret: secret{"hunter2"}, Bytes: []byte{0, 1}, Address: netip.MustParseAddr("10.1.2.3"),
+				ID: uuid.New(), Hidden: "bad \xff utf-8", Zero: testutil.Ptr(0), Secret: secret{"hunter2"}, Bytes: []byte{0, 1}, Address: netip.MustParseAddr("10.1.2.3"),
 				Settings: map[string]any{"list": []any{1, "two", nil}}, Tags: []cachetest.Tag{{Name: "a"}, {Name: "b"}},
 				At: time.Date(2026, 3, 4, 5, 6, 7, 123456789, time.FixedZone("", 5*3600+1800)),
 			}

@@ -62,7 +62,7 @@ func run() (err error) {
 	}
 	if *redisURL != "" {
 		opts, err := redis.ParseURL(*redisURL)
-		if malformed, ok := errors.AsType[*url.Error](err); ok {
+		if malformed := (*url.Error)(nil); errors.As(err, &malformed) {
 			err = malformed.Err // without the URL, which may hold a password
 		}
 		if err != nil {

@@ -169,7 +169,7 @@ func readBody[T any](c *gin.Context) (body T, ok bool) {
 
 // failed answers for a non-nil error of the blacklist.
 func (g *Guard) failed(c *gin.Context, err error) bool {
-	_, bodyTooLarge := errors.AsType[*http.MaxBytesError](err)
+	bodyTooLarge := errors.As(err, new(*http.MaxBytesError))
 	switch {
 	case err == nil:
 		return false

@@ -27,7 +27,8 @@ const (
 	NoHeaders
 )
 
-type outcomeKey struct{}
+// outcomeKey is a string because Gin takes no other key before version 1.11.
+const outcomeKey = "ginshield.outcome"
 
 // outcome is what the Guard has done to one request. It also holds the header
 // values, which saves an allocation for each.
@@ -39,7 +40,7 @@ type outcome struct {
 }
 
 func findOutcome(c *gin.Context) *outcome {
-	stored, _ := c.Get(outcomeKey{})
+	stored, _ := c.Get(outcomeKey)
 	o, _ := stored.(*outcome)
 	return o
 }
@@ -50,7 +51,7 @@ func outcomeOf(c *gin.Context, keep bool) *outcome {
 	o := findOutcome(c)
 	if o == nil {
 		if o = new(outcome); keep {
-			c.Set(outcomeKey{}, o)
+			c.Set(outcomeKey, o)
 		}
 	}
 	return o

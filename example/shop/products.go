@@ -113,7 +113,7 @@ func productID(c *gin.Context) (int64, bool) {
 func bind[T any](c *gin.Context, into *T) bool {
 	c.Request.Body = http.MaxBytesReader(c.Writer, c.Request.Body, maxBody)
 	err := c.ShouldBindJSON(into)
-	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+	if errors.As(err, new(*http.MaxBytesError)) {
 		fail(c, http.StatusRequestEntityTooLarge, "the body is over 64 KiB")
 	} else if err != nil {
 		fail(c, http.StatusBadRequest, "body: "+err.Error())

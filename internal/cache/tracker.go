@@ -49,14 +49,15 @@ func (t *rowTracker) declare(needs []depend.Need) map[depend.Need]*cluster.Decla
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	declared = maps.Clone(*t.declared.Load())
+	grown := maps.Clone(*t.declared.Load())
+	declared = grown
 	for _, need := range needs {
 		if isNew(need) {
 			declared[need] = t.c.Heartbeat.Add(cluster.ItemFor(need))
 		}
 	}
 	t.c.Heartbeat.Hurry()
-	t.declared.Store(new(declared))
+	t.declared.Store(&grown)
 	return declared
 }
 

@@ -92,8 +92,7 @@ func queryRowWatched(ctx context.Context, pool gorm.ConnPool, query string, args
 
 // mayStillRun tells a lost answer from the server's refusal.
 func mayStillRun(err error) bool {
-	_, network := errors.AsType[net.Error](err)
-	return network || errors.Is(err, context.Canceled) || errors.Is(err, driver.ErrBadConn) ||
+	return errors.As(err, new(net.Error)) || errors.Is(err, context.Canceled) || errors.Is(err, driver.ErrBadConn) ||
 		errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) ||
 		strings.Contains(err.Error(), "invalid connection") || strings.Contains(err.Error(), "conn closed")
 }

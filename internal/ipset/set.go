@@ -1,6 +1,7 @@
 package ipset
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"iter"
@@ -29,9 +30,14 @@ type Set struct {
 	touched *[1 << 18]uint64
 }
 
+// Compare orders canonical networks by address, and then from wide to narrow.
+func Compare(a, b netip.Prefix) int {
+	return cmp.Or(a.Addr().Compare(b.Addr()), cmp.Compare(a.Bits(), b.Bits()))
+}
+
 // NewSet builds a set of canonical networks. It reorders the slice.
 func NewSet(networks []netip.Prefix) *Set {
-	slices.SortFunc(networks, netip.Prefix.Compare)
+	slices.SortFunc(networks, Compare)
 	s := &Set{}
 	for part := range slices.Chunk(slices.Compact(networks), chunkEntries) {
 		var chunk []byte

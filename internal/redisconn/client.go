@@ -3,6 +3,8 @@ package redisconn
 import (
 	"errors"
 	"fmt"
+	"reflect"
+	"slices"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -23,12 +25,20 @@ func settingsOf(client redis.UniversalClient) (s settings, known bool) {
 	switch c := client.(type) {
 	case interface{ Options() *redis.ClusterOptions }:
 		o := c.Options()
-		return settings{o.PoolSize, o.MaxActiveConns, o.ReadTimeout, o.ReadOnly, o.ClientSideCacheConfig != nil}, true
+		return settings{o.PoolSize, o.MaxActiveConns, o.ReadTimeout, o.ReadOnly, cachesAnswers(o)}, true
 	case interface{ Options() *redis.Options }:
 		o := c.Options()
-		return settings{o.PoolSize, o.MaxActiveConns, o.ReadTimeout, false, o.ClientSideCacheConfig != nil || o.ClientSideCache != nil}, true
+		return settings{o.PoolSize, o.MaxActiveConns, o.ReadTimeout, false, cachesAnswers(o)}, true
 	}
 	return s, false
+}
+
+// cachesAnswers looks the options up by name, since go-redis has them only from version 9.22.
+func cachesAnswers[O redis.Options | redis.ClusterOptions](options *O) bool {
+	return slices.ContainsFunc([]string{"ClientSideCacheConfig", "ClientSideCache"}, func(name string) bool {
+		field := reflect.ValueOf(options).Elem().FieldByName(name)
+		return field.IsValid() && !field.IsZero()
+	})
 }
 
 func checkClient(client redis.UniversalClient) error {

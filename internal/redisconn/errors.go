@@ -28,7 +28,7 @@ func unhealthy(err error) bool {
 	if err == nil || errors.Is(err, redis.Nil) || poolIsFull(err) {
 		return false
 	}
-	_, answered := errors.AsType[redis.Error](err)
+	answered := errors.As(err, new(redis.Error))
 	return !answered || says(err.Error(), sickWords)
 }
 

@@ -62,7 +62,8 @@ func (s *Shards) Do(key string, cmd *redis.Cmd) error {
 		}
 	}
 	if err = sh.Do(cmd); err != nil {
-		sh.key.Store(new(key))
+		failed := key // a copy, so that only a failure allocates
+		sh.key.Store(&failed)
 	}
 	return err
 }

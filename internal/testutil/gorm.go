@@ -32,3 +32,6 @@ func Connect(t testing.TB, dialector gorm.Dialector, cfg gorm.Config) *gorm.DB {
 	t.Cleanup(func() { pool.Close() })
 	return db
 }
+
+// Ptr returns a pointer to a copy of v.
+func Ptr[T any](v T) *T { return &v }

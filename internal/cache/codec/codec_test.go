@@ -7,6 +7,8 @@ import (
 	"testing"
 	"time"
 	"unique"
+
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 type date time.Time
@@ -34,7 +36,7 @@ func newSample(t testing.TB) sample {
 	}
 	at := time.Unix(1_800_000_000, 123456789)
 	return sample{
-		private: -128, Text: "\xff", Float: math.MaxFloat32, Flags: [2]bool{false, true}, Zero: new(uint64(0)), Empty: []string{},
+		private: -128, Text: "\xff", Float: math.MaxFloat32, Flags: [2]bool{false, true}, Zero: testutil.Ptr(uint64(0)), Empty: []string{},
 		Counts: map[string][]int{"a": {-1}, "": nil}, Nothing: make([]struct{}, 3), Day: date(at.UTC()),
 		Times:    []time.Time{{}, at, at.UTC(), at.In(zone), at.In(time.FixedZone("X", -3601))},
 		Settings: map[string]any{"a": []any{1.5, nil, map[string]any{"b": true}}}, Next: &sample{Text: "next"},
@@ -101,7 +103,7 @@ func TestSignatureSeesInsideTypesOfOneName(t *testing.T) {
 
 func FuzzDecode(f *testing.F) {
 	c, _ := For[sample]()
-	seed, _ := c.Append(nil, new(newSample(f)))
+	seed, _ := c.Append(nil, testutil.Ptr(newSample(f)))
 	f.Add(string(seed))
 	f.Fuzz(func(t *testing.T, data string) {
 		var value sample

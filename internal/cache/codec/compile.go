@@ -65,7 +65,8 @@ func (c *compiler) structPlan(t reflect.Type, path string, scanned bool) (plan, 
 		plan   *plan
 	}
 	var fields []field
-	for f := range t.Fields() {
+	for i := range t.NumField() {
+		f := t.Field(i)
 		fmt.Fprintf(&c.signature, "%s %q ", f.Name, f.Tag)
 		tag := strings.ToLower(f.Tag.Get("gorm"))
 		p, err := c.compile(f.Type, path+"."+f.Name, scanned || strings.Contains(tag, "serializer:"))

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/bradfitz/gomemcache/memcache"
+	"github.com/maypok86/otter/v2"
 
 	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/testutil"
@@ -49,8 +50,9 @@ func TestMemoryIsBounded(t *testing.T) {
 	for i := range 20_000 {
 		tester{t, m}.do(Set, strconv.Itoa(i), strings.Repeat("x", 1000), time.Hour)
 	}
-	if m.cells.CleanUp(); m.cells.EstimatedSize() > 1100 {
-		t.Errorf("%d entries are kept", m.cells.EstimatedSize())
+	cells := m.cells.(*otter.Cache[string, cell])
+	if cells.CleanUp(); cells.EstimatedSize() > 1100 {
+		t.Errorf("%d entries are kept", cells.EstimatedSize())
 	}
 }
 

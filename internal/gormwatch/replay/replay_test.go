@@ -10,13 +10,15 @@ import (
 	"time"
 
 	"gorm.io/gorm/schema"
+
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 func TestDifferentArgumentsHaveDifferentTexts(t *testing.T) {
 	at, seen := time.Unix(5, 0).UTC(), map[string][]any{}
 	for _, args := range [][]any{
 		{}, {nil}, {nil, nil}, {""}, {"a", "b"}, {"ab"}, {"ab", ""}, {[]byte("ab")}, {[]byte{}}, {[]byte(nil)}, {1}, {"1"}, {1.0}, {uint(1)}, {-1},
-		{time.Duration(1)}, {true}, {false}, {at}, {at.Add(1)}, {at.In(time.FixedZone("", 3600))}, {new(2)}, {sql.NullString{String: "c", Valid: true}},
+		{time.Duration(1)}, {true}, {false}, {at}, {at.Add(1)}, {at.In(time.FixedZone("", 3600))}, {testutil.Ptr(2)}, {sql.NullString{String: "c", Valid: true}},
 	} {
 		_, text, ok := CopyArgs(nil, args)
 		if other, taken := seen[string(text)]; !ok || taken {

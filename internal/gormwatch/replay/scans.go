@@ -112,7 +112,8 @@ func needsScan(at place, seen map[place]bool) bool {
 	case reflect.Pointer, reflect.Slice, reflect.Array, reflect.Map:
 		return needsScan(place{t.Elem(), inScanner}, seen)
 	case reflect.Struct:
-		for field := range t.Fields() {
+		for i := range t.NumField() {
+			field := t.Field(i)
 			if hasOwnSerializer(field) || needsScan(place{field.Type, inScanner}, seen) {
 				return true
 			}

@@ -120,3 +120,11 @@ func TestMistypedMemcachedAddressIsNamed(t *testing.T) {
 		t.Errorf("another port: %s", told)
 	}
 }
+
+func TestClientSideCachingIsRefused(t *testing.T) {
+	client := redis.NewClient(&redis.Options{Addr: testutil.Redis(t).Addr, ClientSideCacheConfig: &redis.ClientSideCacheConfig{}})
+	defer client.Close()
+	if _, err := middleware.New(client, middleware.Options{}); err == nil || !strings.Contains(err.Error(), "client-side caching") {
+		t.Errorf("got %v", err)
+	}
+}

@@ -8,6 +8,8 @@ import (
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
+
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 // Args is what a write form works on.
@@ -79,7 +81,7 @@ func onSKU(columns ...string) clause.OnConflict {
 }
 
 var forms = []Form{
-	{"create", Exact, func(db *gorm.DB, a Args) error { return db.Create(new(a.fresh())).Error }},
+	{"create", Exact, func(db *gorm.DB, a Args) error { return db.Create(testutil.Ptr(a.fresh())).Error }},
 	{"create with id", Exact, func(db *gorm.DB, a Args) error {
 		return db.Create(&Item{ID: a.NewID, SKU: a.NewSKU, Category: a.Category}).Error
 	}},
@@ -172,7 +174,9 @@ var forms = []Form{
 	{"rename tags", Exact, func(db *gorm.DB, a Args) error {
 		return db.Model(&Tag{}).Where("id < 3").Update("name", a.NewSKU).Error
 	}},
-	{"generic create", Exact, func(db *gorm.DB, a Args) error { return gorm.G[Item](db).Create(context.Background(), new(a.fresh())) }},
+	{"generic create", Exact, func(db *gorm.DB, a Args) error {
+		return gorm.G[Item](db).Create(context.Background(), testutil.Ptr(a.fresh()))
+	}},
 	{"generic update", Exact, func(db *gorm.DB, a Args) error {
 		_, err := gorm.G[Item](db).Where("id = ?", a.ID).Update(context.Background(), "stock", a.N)
 		return err

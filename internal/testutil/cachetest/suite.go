@@ -169,7 +169,7 @@ func testHandles(t *testing.T, database Database) {
 				open := func(db *gorm.DB) { Open(t, db, f.Redis, cacheaside.Options{}) }
 				Check(t, handle(f, testutil.Connect(t, f.Connect(), cfg), open, func(db *gorm.DB) error {
 					Check(t, f.Compare(Universe))
-					err := errors.Join(FormArgs.bump(db, 1), db.Create(new(FormArgs.fresh())).Error)
+					err := errors.Join(FormArgs.bump(db, 1), db.Create(testutil.Ptr(FormArgs.fresh())).Error)
 					// A reader between the statements and the commit must not cache what it sees.
 					return errors.Join(err, f.Compare(Universe))
 				}))

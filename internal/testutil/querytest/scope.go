@@ -14,6 +14,7 @@ import (
 	"gorm.io/gorm/clause"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
@@ -105,7 +106,7 @@ var cachedForms = map[string]form{
 		return db.Table("tags").MapColumns(map[string]string{"name": "category"}).Order("id")
 	}),
 	"named arguments": finding[[]Tag](func(db *gorm.DB) *gorm.DB {
-		return db.Where("name = @n OR id = @i", sql.Named("n", "a"), sql.Named("i", new(3))).Order("id")
+		return db.Where("name = @n OR id = @i", sql.Named("n", "a"), sql.Named("i", testutil.Ptr(3))).Order("id")
 	}),
 	"a subquery": finding[[]Product](func(db *gorm.DB) *gorm.DB {
 		return db.Where("id IN (?)", db.Session(&gorm.Session{NewDB: true}).Model(&Review{}).Select("product_id")).Order("id")
@@ -196,7 +197,7 @@ func Scope(t *testing.T, database cachetest.Database, d Deployment) {
 	at := time.Date(2026, 3, 4, 5, 6, 7, 0, time.UTC)
 	cachetest.Check(t, s.Truth.AutoMigrate(&sample{}))
 	cachetest.Check(t, s.Truth.Create([]sample{
-		{Flag: true, Small: -3, Ratio: 0.1, Amount: 12.5, Label: "ü\"'", Maybe: new(""), Null: sql.NullInt64{Int64: 4, Valid: true}, Blob: []byte{0, 255}, At: at, Options: map[string]any{"a": 1}},
+		{Flag: true, Small: -3, Ratio: 0.1, Amount: 12.5, Label: "ü\"'", Maybe: testutil.Ptr(""), Null: sql.NullInt64{Int64: 4, Valid: true}, Blob: []byte{0, 255}, At: at, Options: map[string]any{"a": 1}},
 		{Blob: []byte{}, At: at}, {Label: "refused", At: at},
 	}).Error)
 	db, cached := s.Writers[0], s.Cache.Scope(s.Policy)

@@ -117,14 +117,14 @@ func Seed(t testing.TB, db *gorm.DB, products int64) {
 	rows := make([]Product, products)
 	for i := range rows {
 		id := int64(i + 1)
-		rows[i] = Product{Name: fmt.Sprint("p", id), Category: []string{"desks", "lamps"}[id%2], Price: 10 * id, Stock: 5, BrandID: new(1 + id%3)}
+		rows[i] = Product{Name: fmt.Sprint("p", id), Category: []string{"desks", "lamps"}[id%2], Price: 10 * id, Stock: 5, BrandID: testutil.Ptr(1 + id%3)}
 	}
 	cachetest.Check(t, db.CreateInBatches(rows, 1000).Error)
 	cachetest.Check(t, Exec(db, "INSERT INTO product_tags VALUES (7, 1), (7, 2), (8, 3)"))
 	for id := int64(1); id <= 15; id++ {
-		review := Review{ProductID: 7 + id/13, AuthorID: new(1 + id%2), Rating: id % 5}
+		review := Review{ProductID: 7 + id/13, AuthorID: testutil.Ptr(1 + id%2), Rating: id % 5}
 		if id <= 2 {
-			review.AuthorID = new(int64(4))
+			review.AuthorID = testutil.Ptr(int64(4))
 		}
 		cachetest.Check(t, db.Create(&review).Error)
 		cachetest.Check(t, db.Create(&Vote{ReviewID: id, Token: fmt.Sprint("v", id)}).Error)

@@ -7,6 +7,8 @@ import (
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
+
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 // write makes a random change, alone or among others in a transaction. It may well break a constraint.
@@ -118,7 +120,7 @@ func (g generator) save(db *gorm.DB, _ table) error {
 	case 0:
 		review.ProductID = g.id("products")
 	case 1:
-		review.AuthorID = oneOf(g, nil, new(g.id("authors")))
+		review.AuthorID = oneOf(g, nil, testutil.Ptr(g.id("authors")))
 	default:
 		review.Rating = g.Int64N(5)
 	}
@@ -133,7 +135,7 @@ func (g generator) throughModel(db *gorm.DB, _ table) error {
 	case 1:
 		return db.Unscoped().Model(oneOf[any](g, &Product{}, &Review{})).Where("deleted_at IS NOT NULL").Update("deleted_at", nil).Error
 	case 2:
-		product.Category, product.BrandID = oneOf(g, "lamps", "desks"), new(g.id("brands"))
+		product.Category, product.BrandID = oneOf(g, "lamps", "desks"), testutil.Ptr(g.id("brands"))
 		return db.Save(product).Error
 	case 3:
 		return db.Create(&Review{ProductID: product.ID, Author: &Author{ID: g.id("authors")}}).Error
