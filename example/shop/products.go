@@ -69,11 +69,11 @@ func (s *Shop) createProduct(c *gin.Context) {
 func (s *Shop) updateProduct(c *gin.Context) {
 	// GORM leaves out the fields that are nil, and writes the others even if zero.
 	var patch struct {
-		SKU      *string `json:"sku" binding:"omitnil,min=1,max=200"`
+		SKU      *string `json:"sku" binding:"omitempty,min=1,max=200"`
 		Name     *string `json:"name"`
 		Category *string `json:"category"`
-		Price    *int64  `json:"price" binding:"omitnil,min=0"`
-		Stock    *int64  `json:"stock" binding:"omitnil,min=0"`
+		Price    *int64  `json:"price" binding:"omitempty,min=0"`
+		Stock    *int64  `json:"stock" binding:"omitempty,min=0"`
 	}
 	id, ok := productID(c)
 	if !ok || !bind(c, &patch) {

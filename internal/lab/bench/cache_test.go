@@ -32,8 +32,8 @@ type row struct {
 
 var onRows = cacheaside.Policy{DependsOn: []any{&row{}}}
 
-func openCache(b *testing.B, rdb *redis.Client) (*gorm.DB, *cacheaside.Cache) {
-	db := testutil.Connect(b, testutil.SQLite(b)(), gorm.Config{})
+func openCache(b *testing.B, database gorm.Dialector, rdb *redis.Client) (*gorm.DB, *cacheaside.Cache) {
+	db := testutil.Connect(b, database, gorm.Config{})
 	must(0, db.AutoMigrate(&row{}))
 	return db, cachetest.Open(b, db, rdb, cacheaside.Options{})
 }
@@ -41,7 +41,7 @@ func openCache(b *testing.B, rdb *redis.Client) (*gorm.DB, *cacheaside.Cache) {
 func BenchmarkCacheHit(b *testing.B) {
 	const keys = 10_000
 	ctx, rdb := context.Background(), testutil.Client(b, testutil.Redis(b).Addr)
-	db, cache := openCache(b, rdb)
+	db, cache := openCache(b, testutil.SQLite(b)(), rdb)
 	rows, ids, names := make([]row, keys), make([]int64, keys), make([]string, keys)
 	for i := range rows {
 		ids[i], names[i] = int64(i+1), "row:"+strconv.Itoa(i)
@@ -68,7 +68,7 @@ func BenchmarkCacheHit(b *testing.B) {
 }
 
 func BenchmarkColdKey(b *testing.B) {
-	ctx, addr := context.Background(), testutil.Redis(b).Addr
+	ctx, addr, connect := context.Background(), testutil.Redis(b).Addr, testutil.SQLite(b)
 	var loads [2]atomic.Int64
 	var gets [2][8]func(key string)
 	load := func(side int) string {
@@ -77,7 +77,7 @@ func BenchmarkColdKey(b *testing.B) {
 		return "value"
 	}
 	for i := range 8 {
-		_, cache := openCache(b, testutil.Client(b, addr))
+		_, cache := openCache(b, connect(), testutil.Client(b, addr))
 		lookup := must(cacheaside.Query(cache, "cold", func(*gorm.DB, string) (string, error) { return load(0), nil }, onRows))
 		peer := must(rueidisaside.NewClient(rueidisaside.ClientOption{ClientOption: rueidis.ClientOption{InitAddress: []string{addr}}}))
 		defer peer.Close()
@@ -104,14 +104,14 @@ func BenchmarkColdKey(b *testing.B) {
 
 func BenchmarkHotKeyAcrossTenExpiries(b *testing.B) {
 	const loadTime = 200 * time.Millisecond
-	rdb := testutil.Client(b, testutil.Redis(b).Addr)
+	rdb, connect := testutil.Client(b, testutil.Redis(b).Addr), testutil.SQLite(b)
 	for name, refresh := range map[string]cacheaside.Refresh{"OnMiss": cacheaside.OnMiss, "ByOneCaller": cacheaside.ByOneCaller, "InBackground": cacheaside.InBackground} {
 		var loads, reads, waited atomic.Int64
 		var longest [8]time.Duration
 		var readers sync.WaitGroup
 		policy := cacheaside.Policy{TTL: 500 * time.Millisecond, Refresh: refresh, DependsOn: onRows.DependsOn}
 		for instance := range 2 {
-			_, cache := openCache(b, rdb)
+			_, cache := openCache(b, connect(), rdb)
 			lookup := must(cacheaside.Query(cache, name, func(*gorm.DB, int) (int64, error) {
 				time.Sleep(loadTime)
 				return loads.Add(1), nil

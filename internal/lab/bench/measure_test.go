@@ -33,13 +33,18 @@ func median[T float64 | time.Duration](samples []T) T {
 	return slices.Sorted(slices.Values(samples))[len(samples)/2]
 }
 
-func redisCPU(rdb *redis.Client) (seconds float64) {
-	for line := range strings.Lines(must(rdb.Info(context.Background(), "cpu").Result())) {
-		if name, value, _ := strings.Cut(strings.TrimSpace(line), ":"); name == "used_cpu_sys" || name == "used_cpu_user" {
-			seconds += must(strconv.ParseFloat(value, 64))
+// redisInfo sums some of the figures in INFO.
+func redisInfo(rdb *redis.Client, names ...string) (sum float64) {
+	for line := range strings.Lines(must(rdb.Info(context.Background()).Result())) {
+		if name, value, _ := strings.Cut(strings.TrimSpace(line), ":"); slices.Contains(names, name) {
+			sum += must(strconv.ParseFloat(value, 64))
 		}
 	}
-	return seconds
+	return sum
+}
+
+func redisCPU(rdb *redis.Client) (seconds float64) {
+	return redisInfo(rdb, "used_cpu_sys", "used_cpu_user")
 }
 
 func throughput(goroutines int, length time.Duration, w worker) (ops, seconds float64) {

@@ -109,8 +109,9 @@ func TestSilentLink(t *testing.T) {
 }
 
 func TestSentinelFailover(t *testing.T) {
-	master, client := servers.Sentinel(t)
-	survive(t, client, conditions{lossy: true}, func(*fleet) { master.Kill(); time.Sleep(phase) })
+	s := servers.NewSentinel(t, 500*time.Millisecond)
+	client := func() redis.UniversalClient { return redis.NewFailoverClient(servers.FailoverOptions(s.Addr)) }
+	survive(t, client, conditions{lossy: true}, func(*fleet) { s.Master.Kill(); time.Sleep(phase) })
 }
 
 func TestStartWhileRedisIsDown(t *testing.T) {
@@ -132,7 +133,7 @@ func TestMemcachedBesideRedis(t *testing.T) {
 	for range instances {
 		caches = append(caches, cachetest.NewInstance(t, testutil.Connect(t, connect(), gorm.Config{}), rdb, cacheaside.Options{Budget: budget, Memcached: memcache.New(mc.Addr)}))
 	}
-	f := &fleet{t: t}
+	f := &fleet{t: t, history: cachetest.NewHistory()}
 	for _, fault := range []func(){func() {}, mc.Freeze, mc.Thaw, mc.Kill, mc.Restart} {
 		fault()
 		until := time.Now().Add(phase)

@@ -31,7 +31,7 @@ type fleet struct {
 	t    *testing.T
 	apps []*app
 
-	history           cachetest.History
+	history           *cachetest.History
 	requests, wrong   atomic.Int64
 	longestRequest    atomic.Int64
 	sawDegraded, stop atomic.Bool
@@ -48,7 +48,7 @@ func newDatabase(t *testing.T, journal bool) (connect func() gorm.Dialector) {
 }
 
 func newFleet(t *testing.T, client func() redis.UniversalClient, journal bool) *fleet {
-	f, connect := &fleet{t: t}, newDatabase(t, journal)
+	f, connect := &fleet{t: t, history: cachetest.NewHistory()}, newDatabase(t, journal)
 	for range instances {
 		f.apps = append(f.apps, newApp(t, connect(), client()))
 	}

@@ -44,7 +44,7 @@ func TestDocumentedACLIsEnough(t *testing.T) {
 		bans := f.apps[0].guard.Bans()
 		cachetest.Must(bans.Import(t.Context(), "list", strings.NewReader("192.0.2.0/24")))
 		f.ban("192.0.2.1")
-		cachetest.Must(bans.Unban(t.Context(), cachetest.Must(blacklist.ParseSubject("192.0.2.1"))))
+		cachetest.Check(t, bans.Unban(t.Context(), cachetest.Must(blacklist.ParseSubject("192.0.2.1"))))
 		logins("198.51.100.250", f.apps...)
 		s.repeat("flushall") // for all that recovery sends
 	})

@@ -129,7 +129,7 @@ func TestWritersKilledAtEveryStep(t *testing.T) {
 		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
 			t.Parallel()
 			f, keys := newWarmFleet(t, rows, c.journal), keysOf(rows)
-			var history cachetest.History
+			history := cachetest.NewHistory()
 			compare := func() error {
 				until := history.Ops.Load() + 100
 				history.Run(f.Instances, 1, func() bool { return history.Ops.Load() < until })

@@ -22,12 +22,6 @@ const (
 	busOffset = 10_000
 )
 
-// Node is one server of a Cluster.
-type Node struct {
-	*testutil.Server
-	Admin *redis.Client
-}
-
 // Cluster is a Redis Cluster. Each master has an equal range of the slots, in order.
 type Cluster struct {
 	Masters, Replicas []Node
@@ -67,11 +61,11 @@ func (c *Cluster) nodes() []Node { return slices.Concat(c.Masters, c.Replicas) }
 
 func (c *Cluster) startNode() Node {
 	port := nodePort()
-	s := testutil.RedisOn(c.t, port, "--cluster-enabled", "yes", "--repl-diskless-sync-delay", "0", "--repl-ping-replica-period", "1")
+	node := newNode(c.t, port, "--cluster-enabled", "yes")
 	for _, other := range c.nodes() {
 		cachetest.Check(c.t, other.Admin.ClusterMeet(context.Background(), "127.0.0.1", port).Err())
 	}
-	return Node{s, testutil.Client(c.t, s.Addr)}
+	return node
 }
 
 // nodePort returns a free port whose bus port is free too. Both are below those of outgoing connections.
@@ -90,11 +84,6 @@ func isFree(port int) bool {
 
 func (n Node) id() string { return n.Admin.ClusterMyID(context.Background()).Val() }
 
-// Says reports whether the node's INFO has a text.
-func (n Node) Says(text string) bool {
-	return strings.Contains(n.Admin.Info(context.Background()).Val(), text)
-}
-
 // Serves reports whether the node takes the Cluster to be up.
 func (n Node) Serves() bool {
 	return strings.Contains(n.Admin.ClusterInfo(context.Background()).Val(), "cluster_state:ok")
@@ -108,7 +97,7 @@ func (c *Cluster) AwaitHealth() {
 		})
 	}
 	for _, replica := range c.Replicas {
-		testutil.Eventually(c.t, "the replica is in sync", func() bool { return replica.Says("master_link_status:up") })
+		replica.awaitSync(c.t)
 	}
 }
 

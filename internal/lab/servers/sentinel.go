@@ -6,8 +6,8 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"strings"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -15,25 +15,60 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
-// Sentinel starts a master, a replica and one sentinel.
-func Sentinel(t testing.TB) (master *testutil.Server, client func() redis.UniversalClient) {
-	ctx := context.Background()
-	master = testutil.Redis(t, "--repl-diskless-sync-delay", "0")
-	host, port, _ := net.SplitHostPort(master.Addr)
-	replica := testutil.Client(t, testutil.Redis(t, "--replicaof", host, port).Addr)
-	testutil.Eventually(t, "the replica is in sync", func() bool { return strings.Contains(replica.Info(ctx).Val(), "master_link_status:up") })
+const masterName = "main"
 
+// Sentinel is a master, its replica, and one sentinel that watches them.
+type Sentinel struct {
+	Addr            string
+	Master, Replica Node
+	t               testing.TB
+	admin           *redis.SentinelClient
+}
+
+// NewSentinel starts one that fails over by itself when the master has been silent for downAfter.
+func NewSentinel(t testing.TB, downAfter time.Duration) *Sentinel {
+	s := &Sentinel{t: t, Master: newNode(t, testutil.FreePort(t)), Replica: newNode(t, testutil.FreePort(t))}
+	s.Replicate()
+
+	host, port, _ := net.SplitHostPort(s.Master.Addr)
 	own, config := testutil.FreePort(t), filepath.Join(t.TempDir(), "sentinel.conf")
-	cachetest.Check(t, os.WriteFile(config, fmt.Appendf(nil,
-		"bind 127.0.0.1\nport %s\nsentinel monitor main %s %s 1\nsentinel down-after-milliseconds main 500\nsentinel failover-timeout main 3000\n", own, host, port), 0o600))
-	s := testutil.Start(t, own, "redis-server", config, "--sentinel")
-	sentinel := redis.NewSentinelClient(&redis.Options{Addr: s.Addr})
-	defer sentinel.Close()
+	cachetest.Check(t, os.WriteFile(config, fmt.Appendf(nil, `bind 127.0.0.1
+port %[1]s
+sentinel monitor %[2]s %[3]s %[4]s 1
+sentinel down-after-milliseconds %[2]s %[5]d
+sentinel failover-timeout %[2]s 10000
+`, own, masterName, host, port, downAfter.Milliseconds()), 0o600))
+	s.Addr = testutil.Start(t, own, "redis-server", config, "--sentinel").Addr
+	s.admin = redis.NewSentinelClient(&redis.Options{Addr: s.Addr})
+	t.Cleanup(func() { s.admin.Close() })
 	testutil.Eventually(t, "the sentinel knows the replica", func() bool {
-		replicas := sentinel.Replicas(ctx, "main").Val()
+		replicas := s.admin.Replicas(context.Background(), masterName).Val()
 		return len(replicas) == 1 && replicas[0]["master-link-status"] == "ok"
 	})
-	return master, func() redis.UniversalClient {
-		return redis.NewFailoverClient(&redis.FailoverOptions{MasterName: "main", SentinelAddrs: []string{s.Addr}})
-	}
+	return s
+}
+
+// FailoverOptions are the default ones for the sentinel at an address.
+func FailoverOptions(addr string) *redis.FailoverOptions {
+	return &redis.FailoverOptions{MasterName: masterName, SentinelAddrs: []string{addr}}
+}
+
+// Replicate has the replica follow the master, which a restart makes it forget.
+func (s *Sentinel) Replicate() {
+	host, port, _ := net.SplitHostPort(s.Master.Addr)
+	testutil.Eventually(s.t, "the replica has loaded its data", func() bool {
+		return s.Replica.Admin.Do(context.Background(), "replicaof", host, port).Err() == nil
+	})
+	s.Replica.awaitSync(s.t)
+}
+
+// FailOver promotes the replica, whether or not the master runs, and swaps the two.
+func (s *Sentinel) FailOver() {
+	ctx := context.Background()
+	testutil.Eventually(s.t, "the failover starts", func() bool { return s.admin.Failover(ctx, masterName).Err() == nil })
+	testutil.Eventually(s.t, "the failover ends", func() bool {
+		master := s.admin.Master(ctx, masterName).Val()
+		return net.JoinHostPort(master["ip"], master["port"]) == s.Replica.Addr
+	})
+	s.Master, s.Replica = s.Replica, s.Master
 }

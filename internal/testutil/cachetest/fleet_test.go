@@ -16,7 +16,7 @@ func TestCheckersNoticeWritesThatBypassTheCache(t *testing.T) {
 	bypassing := *f.Instances[0]
 	bypassing.DB = f.Truth
 
-	var h History
+	h := NewHistory()
 	for random := rand.New(rand.NewPCG(1, 1)); h.Ops.Load() < 1000; {
 		h.Step(&bypassing, random)
 	}

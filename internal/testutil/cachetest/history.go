@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/cacheaside"
 )
 
 // HistoryOps is the length of a history.
@@ -24,27 +26,49 @@ const hotRows = 8
 // grows, so "no older value" is one comparison: with the highest stock that any
 // write had returned before the read began. Other rows are born and then die.
 type History struct {
-	// Outside, if set, is a handle without the cache, which makes some of the writes. Those bind the reads only after Lag.
+	*Ledger
+	// Outside, if set, is a handle without the cache, which makes some of the writes.
 	Outside *gorm.DB
-	Lag     time.Duration
+	// Lag, if set, says how long after it has returned a write binds the reads. It is asked before and after the write.
+	Lag func(writer *gorm.DB) time.Duration
 
+	firstError, firstWrong atomic.Pointer[string]
+}
+
+// NewHistory returns one with a ledger of its own.
+func NewHistory() *History { return &History{Ledger: &Ledger{}} }
+
+// Ledger is what a History knows of the rows, and its counts. It has no pointers, so processes can share one.
+type Ledger struct {
 	Ops, Stale, Hidden, Dirty, Failed atomic.Int64
+	// Lagged counts the Writes that did not bind the reads at once.
+	Writes, Lagged atomic.Int64
 	// LongestRead is in nanoseconds.
 	LongestRead atomic.Int64
-	FirstError  atomic.Pointer[error]
-	// FirstWrong says which read first broke a guarantee, and when.
-	FirstWrong atomic.Pointer[string]
 
 	floors [hotRows + 1]atomic.Int64
 	nextID atomic.Int64
-	recent [16]atomic.Pointer[life]
+	recent [16]atomic.Int64 // each is a life
 }
 
-// life is a row that was inserted. Dying is set before its delete starts, and dead after it returns.
-type life struct {
-	id          int64
-	dying, dead atomic.Bool
-}
+// Wrong counts the reads that broke a guarantee.
+func (l *Ledger) Wrong() int64 { return l.Stale.Load() + l.Hidden.Load() + l.Dirty.Load() }
+
+// life is the id of an inserted row and its stage, in one number. Zero is no row.
+type life int64
+
+const (
+	uncertain life = iota // a read may find the row or not
+	alive
+	dead
+	stages
+)
+
+func lifeOf(id int64, stage life) life { return life(id)*stages + stage }
+
+func (l life) id() int64 { return int64(l / stages) }
+
+func (l life) is(stage life) bool { return l%stages == stage }
 
 // Step runs one random operation on an instance whose table was seeded with at least 8 rows.
 func (h *History) Step(in *Instance, random *rand.Rand) {
@@ -64,21 +88,36 @@ func (h *History) Step(in *Instance, random *rand.Rand) {
 	case n < 70:
 		err = h.readHot(in, id, n)
 	default:
-		err = h.readRecent(in, slot.Load(), n)
+		err = h.readRecent(in, slot, n)
 	}
 	if h.Ops.Add(1); err != nil {
 		h.Failed.Add(1)
-		h.FirstError.CompareAndSwap(nil, &err)
+		what := "failure: " + err.Error()
+		h.firstError.CompareAndSwap(nil, &what)
 	}
 }
 
-// expect notes a write that has returned, at the time from which every read must see it.
-func (h *History) expect(writer *gorm.DB, note func()) {
-	if writer == h.Outside {
-		time.AfterFunc(h.Lag, note)
+// write makes a change, and notes it at the time from which every read must see it.
+func (h *History) write(db *gorm.DB, change func() error, note func()) error {
+	before := h.lagOf(db)
+	if err := change(); err != nil {
+		return err
+	}
+	h.Writes.Add(1)
+	if lag := max(before, h.lagOf(db)); lag > 0 {
+		h.Lagged.Add(1)
+		time.AfterFunc(lag, note)
 	} else {
 		note()
 	}
+	return nil
+}
+
+func (h *History) lagOf(writer *gorm.DB) time.Duration {
+	if h.Lag == nil {
+		return 0
+	}
+	return h.Lag(writer)
 }
 
 func raise(mark *atomic.Int64, to int64) {
@@ -89,17 +128,14 @@ func raise(mark *atomic.Int64, to int64) {
 
 func (h *History) increment(db *gorm.DB, id int64, bySKU bool) error {
 	var item Item
-	err := db.Transaction(func(tx *gorm.DB) error {
+	change := func(tx *gorm.DB) error {
 		row := items(tx).Where("id = ?", id)
 		if bySKU {
 			row = items(tx).Where("sku = ?", SKU(id))
 		}
 		return errors.Join(row.Update("stock", gorm.Expr("stock + 1")).Error, tx.Take(&item, id).Error)
-	})
-	if err == nil {
-		h.expect(db, func() { raise(&h.floors[id], item.Stock) })
 	}
-	return err
+	return h.write(db, func() error { return db.Transaction(change) }, func() { raise(&h.floors[id], item.Stock) })
 }
 
 func (h *History) rollBack(db *gorm.DB, id int64) (err error) {
@@ -110,18 +146,15 @@ func (h *History) rollBack(db *gorm.DB, id int64) (err error) {
 	return err
 }
 
-func (h *History) replace(db *gorm.DB, slot *atomic.Pointer[life]) error {
-	if old := slot.Load(); old != nil && !old.dying.Swap(true) {
-		err := db.Unscoped().Delete(&Item{}, old.id).Error
-		h.expect(db, func() { old.dead.Store(err == nil) })
-		return err
+// replace deletes the row in a slot if that is alive, or else inserts one for the slot.
+func (h *History) replace(db *gorm.DB, slot *atomic.Int64) error {
+	move := func(from, to life) bool { return slot.CompareAndSwap(int64(from), int64(to)) }
+	if old := life(slot.Load()); old.is(alive) && move(old, lifeOf(old.id(), uncertain)) {
+		id := old.id()
+		return h.write(db, func() error { return db.Unscoped().Delete(&Item{}, id).Error }, func() { move(lifeOf(id, uncertain), lifeOf(id, dead)) })
 	}
 	id := 1_000_000 + h.nextID.Add(1)
-	if err := db.Create(&Item{ID: id, SKU: SKU(id), Category: "new"}).Error; err != nil {
-		return err
-	}
-	h.expect(db, func() { slot.Store(&life{id: id}) })
-	return nil
+	return h.write(db, func() error { return db.Create(&Item{ID: id, SKU: SKU(id), Category: "new"}).Error }, func() { slot.Store(int64(lifeOf(id, alive))) })
 }
 
 // itemQueries find an item in ways that depend on it differently.
@@ -175,8 +208,8 @@ func (h *History) read(by way, id int64) (Item, error) {
 
 func (h *History) countWrong(count *atomic.Int64, by way, id int64) {
 	count.Add(1)
-	what := fmt.Sprintf("row %d by %s, at %s", id, by.name, time.Now().Format("15:04:05.000"))
-	h.FirstWrong.CompareAndSwap(nil, &what)
+	what := fmt.Sprintf("wrong read: row %d by %s, at %s", id, by.name, time.Now().Format("15:04:05.000"))
+	h.firstWrong.CompareAndSwap(nil, &what)
 }
 
 func (h *History) readHot(in *Instance, id int64, choice int) error {
@@ -194,17 +227,17 @@ func (h *History) readHot(in *Instance, id int64, choice int) error {
 	return nil
 }
 
-func (h *History) readRecent(in *Instance, row *life, choice int) error {
-	if row == nil || choice%5 == 0 { // ask for a row before its birth, to leave a null marker in its way
-		row = &life{id: 1_000_000 + h.nextID.Load() + 1}
-		row.dying.Store(true)
+func (h *History) readRecent(in *Instance, slot *atomic.Int64, choice int) error {
+	row := life(slot.Load())
+	if row == 0 || choice%5 == 0 { // ask for a row before its birth, to leave a null marker in its way
+		row = lifeOf(1_000_000+h.nextID.Load()+1, uncertain)
 	}
-	wasDead, by := row.dead.Load(), in.chooseWay(row.id, choice)
-	switch _, err := h.read(by, row.id); {
-	case err == nil && wasDead:
-		h.countWrong(&h.Stale, by, row.id)
-	case errors.Is(err, gorm.ErrRecordNotFound) && !row.dying.Load():
-		h.countWrong(&h.Hidden, by, row.id)
+	by := in.chooseWay(row.id(), choice)
+	switch _, err := h.read(by, row.id()); {
+	case err == nil && row.is(dead):
+		h.countWrong(&h.Stale, by, row.id())
+	case errors.Is(err, gorm.ErrRecordNotFound) && row.is(alive) && life(slot.Load()) == row:
+		h.countWrong(&h.Hidden, by, row.id())
 	case !errors.Is(err, gorm.ErrRecordNotFound):
 		return err
 	}
@@ -214,9 +247,10 @@ func (h *History) readRecent(in *Instance, row *life, choice int) error {
 // Run has workers take steps on every instance for as long as more says.
 func (h *History) Run(instances []*Instance, workersEach int, more func() bool) {
 	var workers sync.WaitGroup
+	seed := uint64(1 + h.Ops.Load()) // so that a further run takes other steps
 	for i := range len(instances) * workersEach {
 		workers.Go(func() {
-			for random := rand.New(rand.NewPCG(1, uint64(i))); more(); {
+			for random := rand.New(rand.NewPCG(seed, uint64(i))); more(); {
 				h.Step(instances[i%len(instances)], random)
 			}
 		})
@@ -229,24 +263,37 @@ func (h *History) Verify(t testing.TB) {
 	t.Helper()
 	t.Logf("%d operations: %d stale, %d hidden, %d uncommitted, %d failed; longest read %v",
 		h.Ops.Load(), h.Stale.Load(), h.Hidden.Load(), h.Dirty.Load(), h.Failed.Load(), time.Duration(h.LongestRead.Load()).Round(time.Millisecond))
-	if h.Stale.Load()+h.Hidden.Load()+h.Dirty.Load() > 0 {
-		t.Errorf("reads broke the guarantees, first of %s", *h.FirstWrong.Load())
+	if firsts := h.TakeFirsts(); h.Wrong()+h.Failed.Load() > 0 {
+		t.Errorf("not every operation was right; the first: %q", firsts)
 	}
-	if err := h.FirstError.Load(); err != nil {
-		t.Errorf("first failure: %v", *err)
+}
+
+// TakeFirsts describes the first wrong read and the first failure since it was last called.
+func (h *History) TakeFirsts() (firsts []string) {
+	for _, what := range []*string{h.firstWrong.Swap(nil), h.firstError.Swap(nil)} {
+		if what != nil {
+			firsts = append(firsts, *what)
+		}
 	}
+	return firsts
+}
+
+// Answered counts the reads that a cache has answered without the database.
+func Answered(stats cacheaside.Stats) (reads int64) {
+	for _, s := range stats.Lookups {
+		reads += s.Hits + s.NullHits + s.Filtered
+	}
+	return reads
 }
 
 func testHistory(t *testing.T, database Database) {
 	f := NewFleet(t, database, hotRows, gorm.Config{}, gorm.Config{PrepareStmt: true}, gorm.Config{SkipDefaultTransaction: true}, gorm.Config{})
-	var h History
+	h := NewHistory()
 	h.Run(f.Instances, 3, func() bool { return h.Ops.Load() < *HistoryOps })
 	h.Verify(t)
 	var cached int64
 	for _, in := range f.Instances {
-		for _, s := range in.Cache.Stats().Lookups {
-			cached += s.Hits + s.NullHits + s.Filtered
-		}
+		cached += Answered(in.Cache.Stats())
 	}
 	if t.Logf("%d reads were answered without the database", cached); cached < h.Ops.Load()/10 {
 		t.Error("too few for the history to prove anything")

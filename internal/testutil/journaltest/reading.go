@@ -24,8 +24,14 @@ func testHistory(t *testing.T, database cachetest.Database) {
 	for _, cfg := range []gorm.Config{{PrepareStmt: true}, {SkipDefaultTransaction: true}} {
 		f.Instances = append(f.Instances, cachetest.NewInstance(t, testutil.Connect(t, f.Connect(), cfg), f.Redis, cacheaside.Options{}))
 	}
-	h, began := cachetest.History{Outside: f.Truth, Lag: *outsideLag}, time.Now()
-	h.Run(f.Instances, 2, func() bool { return h.Ops.Load() < *cachetest.HistoryOps || time.Since(began) < 2*h.Lag })
+	h, began := cachetest.NewHistory(), time.Now()
+	h.Outside, h.Lag = f.Truth, func(writer *gorm.DB) time.Duration {
+		if writer == f.Truth {
+			return *outsideLag
+		}
+		return 0
+	}
+	h.Run(f.Instances, 2, func() bool { return h.Ops.Load() < *cachetest.HistoryOps || time.Since(began) < 2**outsideLag })
 	h.Verify(t)
 	f.Await()
 	f.AwaitPruned()
