@@ -22,10 +22,19 @@ func OnSimulatedClock(t *testing.T, test func(t *testing.T, connect func() *Link
 	addr, now := Redis(t).Addr, time.Now()
 	synctest.Test(t, func(t *testing.T) {
 		time.Sleep(time.Until(now)) // start in step with Redis's own clock
+		var links []*Link
+		defer func() {
+			// The clock stands still while a goroutine waits for a mutex, as Close may for one that is held through a round trip.
+			for _, l := range links {
+				time.Sleep(time.Duration(l.delay.Swap(0)))
+			}
+		}()
 		test(t, func() *Link {
-			l := &Link{Client: redis.NewClient(&redis.Options{Addr: addr, ReadTimeout: time.Minute})}
+			// Nobody may wait for the pool, since go-redis passes the timers for that from one simulated clock to the next.
+			l := &Link{Client: redis.NewClient(&redis.Options{Addr: addr, ReadTimeout: time.Minute, PoolSize: 1000})}
 			l.Client.AddHook(l)
 			t.Cleanup(func() { l.Client.Close() })
+			links = append(links, l)
 			return l
 		})
 	})

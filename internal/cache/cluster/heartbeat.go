@@ -88,6 +88,7 @@ type Heartbeat struct {
 
 	mu         sync.Mutex // held through a tick, and guards the fields below; no request takes it
 	applied    View
+	settled    bool   // as of the last tick
 	join       int64  // this instance's number from the journal, or 0
 	outages    uint64 // those that an applied view has followed
 	resumedAt  int64  // the time of that view, until every member has applied one as new

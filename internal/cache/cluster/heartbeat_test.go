@@ -55,12 +55,15 @@ func (in *instance) InvalidateTables(c *Catalog) error {
 	return nil
 }
 
-func (in *instance) step() {
-	for range 2 {
-		if _, err := in.tick(); err != nil {
-			in.t.Fatal(err)
-		}
+func (in *instance) tickOnce() {
+	if _, err := in.tick(); err != nil {
+		in.t.Fatal(err)
 	}
+}
+
+func (in *instance) step() {
+	in.tickOnce()
+	in.tickOnce()
 }
 
 func (in *instance) declare(items ...Item) *Declaration {
@@ -130,7 +133,7 @@ func TestWhatCostsAFlush(t *testing.T) {
 			rdb.Del(t.Context(), records(other))
 			silence(rdb, other)
 		}, FlushAll, FlushAll},
-		"an instance of the last release goes silent": {func(rdb *redis.Client, _ *instance) { rdb.HSet(t.Context(), key, "m:old", "1 1") }, FlushAll, FlushAll},
+		"an instance of the last release goes silent": {func(rdb *redis.Client, _ *instance) { rdb.HSet(t.Context(), key, "m:old", "1 1", "beat", "1 0") }, FlushAll, FlushAll},
 		"Redis loses its data":                        {func(rdb *redis.Client, _ *instance) { rdb.FlushAll(t.Context()) }, FlushEntries, FlushEntries},
 		"Redis goes back in time": {func(rdb *redis.Client, other *instance) {
 			rdb.HIncrBy(t.Context(), records(other), "mark", -1)
@@ -213,9 +216,65 @@ func TestRetiredItemInvalidatesOnlyWhatNobodyElseCachesAndIsDeleted(t *testing.T
 func TestItemThatIsDeclaredWhileRetiredIsCleanedUpFirst(t *testing.T) {
 	rdb := testutil.Client(t, testutil.Redis(t).Addr)
 	job := join(t, rdb)
-	rdb.HSet(t.Context(), key, `i:{"table":"items","column":"sku","keyed":true,"filtered":true}`, "5 0")
+	rdb.HSet(t.Context(), key, `i:{"table":"items","column":"sku","keyed":true,"filtered":true}`, "5 0", "beat", "1 0")
 	d := job.declare(bySKU)
 	if job.step(); !d.Ready() || len(job.invalidated) != 1 || job.flushed > 0 {
 		t.Errorf("ready %v, %d flushes, invalidated %+v", d.Ready(), job.flushed, job.invalidated)
+	}
+}
+
+// settledPair returns two instances that have no news, of which the second has just gone through the hash.
+func settledPair(t *testing.T, rdb *redis.Client) (in, other *instance) {
+	in, other = join(t, rdb), join(t, rdb)
+	other.declare(bySKU)
+	for range 2 {
+		in.step()
+		other.step()
+	}
+	return in, other
+}
+
+func TestHeartbeatWithoutNewsDoesNotGoThroughTheHash(t *testing.T) {
+	rdb := testutil.Client(t, testutil.Redis(t).Addr)
+	in, _ := settledPair(t, rdb)
+	before := in.View()
+	rdb.ConfigResetStat(t.Context())
+	in.tickOnce()
+	if stats := rdb.Info(t.Context(), "commandstats").Val(); strings.Contains(stats, "hgetall") {
+		t.Error(stats)
+	}
+	if v := in.View(); v.Now <= before.Now || v.mark != before.mark+1 || len(v.Members) != 2 || len(v.items) != 1 {
+		t.Errorf("%+v, and then %+v", before, v)
+	}
+}
+
+func TestBriefHeartbeatHearsNewsAtOnce(t *testing.T) {
+	for name, add := range map[string]func(*redis.Client, *instance){
+		"from this release": func(_ *redis.Client, other *instance) { other.declare(byID) },
+		"from the last one": func(rdb *redis.Client, _ *instance) {
+			rdb.HSet(t.Context(), key, `i:{"table":"items","column":"id","keyed":true}`, "9000000000000000 5", "beat", "5 0")
+		},
+	} {
+		rdb := testutil.Client(t, testutil.Redis(t).Addr)
+		in, other := settledPair(t, rdb)
+		add(rdb, other)
+		if in.tickOnce(); len(in.View().items) != 2 {
+			t.Errorf("it has not heard of an item %s", name)
+		}
+	}
+}
+
+func TestItemsAreRenewedWithoutNews(t *testing.T) {
+	rdb := testutil.Client(t, testutil.Redis(t).Addr)
+	in := join(t, rdb)
+	in.declare(byID)
+	in.step()
+	deadline := func() string {
+		return rdb.HGet(t.Context(), key, `i:{"table":"items","column":"id","keyed":true}`).Val()
+	}
+	before := deadline()
+	in.member.toldAt -= fullEvery.Microseconds()
+	if in.step(); deadline() <= before {
+		t.Errorf("%q, and then %q", before, deadline())
 	}
 }

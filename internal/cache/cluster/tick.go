@@ -21,6 +21,7 @@ func (h *Heartbeat) tick() (settled bool, err error) {
 
 // beat is tick for a caller that holds mu.
 func (h *Heartbeat) beat() (settled bool, err error) {
+	defer func() { h.settled = settled && err == nil }()
 	declared := h.declarations.all()
 	h.setCatalog(h.View(), declared)
 	if h.member == nil {
@@ -76,8 +77,9 @@ func (h *Heartbeat) renew(declared []*Declaration, outages uint64) (*lease, erro
 	}
 	last := h.lease.Load()
 	r := report{
-		declared: itemsOf(declared), last: last.view, applied: h.applied, server: server, database: h.cfg.Database, joins: max(h.join, last.view.Joins),
-		resumed: outages != last.outages, journaled: h.cfg.Journal.Usable(),
+		standing: standing{server: server, joins: max(h.join, last.view.Joins), declarations: len(declared), journaled: h.cfg.Journal.Usable()},
+		declared: itemsOf(declared), last: last.view, applied: h.applied, database: h.cfg.Database,
+		settled: h.settled, resumed: outages != last.outages,
 	}
 	moved := server != "" && last.view.server != "" && server != last.view.server
 	r.suspect = r.resumed && server == "" || moved && !h.marksWouldShowLoss(r)

@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"encoding/json"
-	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -30,6 +29,7 @@ type View struct {
 	Joins int64
 
 	server, heir string
+	digest       int64
 	// items gives the time at which each item in force was added.
 	items   map[Item]int64
 	retired []retiredItem
@@ -51,8 +51,12 @@ type retiredItem struct {
 	field, value string
 }
 
-func parseView(fields []string) View {
-	v := View{items: map[Item]int64{}, Applied: math.MaxInt64}
+// parseView reads the reply to a heartbeat.
+func parseView(fields []string, last View) View {
+	v := View{items: map[Item]int64{}}
+	if len(fields) > 0 && fields[0] == "same" {
+		v = last
+	}
 	for pair := range slices.Chunk(fields, 2) {
 		v.parseField(pair[0], pair[1])
 	}
@@ -68,6 +72,10 @@ func (v *View) parseField(field, value string) {
 	switch kind, rest, _ := strings.Cut(field, ":"); {
 	case kind == "now":
 		v.mark, v.Now = number, at
+	case kind == "beat":
+		v.digest = at
+	case kind == "scan":
+		v.Applied = at
 	case kind == "joined":
 		v.joined = value == "1"
 	case kind == "joins":
@@ -83,8 +91,7 @@ func (v *View) parseField(field, value string) {
 	case kind == "w":
 		v.gone = append(v.gone, rest)
 	case kind == "m":
-		v.Members, v.Applied = append(v.Members, rest), min(v.Applied, at)
-		v.fields = append(v.fields, field)
+		v.Members, v.fields = append(v.Members, rest), append(v.fields, field)
 	case kind != "i" || json.Unmarshal([]byte(rest), &item) != nil:
 	case at == 0:
 		v.retired = append(v.retired, retiredItem{item, number, field, value})
