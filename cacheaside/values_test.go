@@ -183,7 +183,7 @@ func TestBadSetUpFailsAtStartUp(t *testing.T) {
 	}
 	w := inProcess(t, 1)
 	db, cache := w.open(defaults)
-	_, isolated := w.open(cacheaside.Options{Memcached: memcache.New(), Budget: time.Millisecond})
+	_, isolated := w.open(cacheaside.Options{Memcached: memcache.New("127.0.0.1:" + testutil.FreePort(t))})
 	byID := func(p cacheaside.Policy) error { return failure(cacheaside.ByID[item, int64](cache, p)) }
 	count := func(*gorm.DB, string) (int, error) { return 0, nil }
 	must(cacheaside.Query(cache, "taken", count, onItems))

@@ -103,7 +103,12 @@ func TestEveryCommitComesBetweenOnePrepareAndOneFinish(t *testing.T) {
 			return db.Exec("REPLACE INTO items VALUES (1, 5)").Error
 		}, "prepare g:items:id at 0; finish g:items:id at 5"},
 		"a commit out of sight": {func(db *gorm.DB, _ *recording) error {
-			return db.Connection(func(conn *gorm.DB) error { return conn.Session(&gorm.Session{}).Transaction(restock) })
+			return db.Connection(func(conn *gorm.DB) error {
+				return conn.Session(&gorm.Session{}).Transaction(func(tx *gorm.DB) error {
+					defer synctest.Wait() // until the plugin has found the transaction open
+					return restock(tx)
+				})
+			})
 		}, "prepare k:items:id:1 at 0; prepare k:items:id:1 at 5; finish k:items:id:1 at 5"}, // again, in case it was evicted
 		"rows that are read later": {func(db *gorm.DB, _ *recording) error {
 			row := db.Raw("UPDATE items SET stock = 5 WHERE id = 1 RETURNING id").Row()

@@ -22,7 +22,7 @@ import (
 
 // documentedACL returns the rules of the ACL line in the manual.
 func documentedACL(t *testing.T) []string {
-	manual := cachetest.Must(os.ReadFile(filepath.Join(testutil.ModuleDir(t), "docs", "operations.md")))
+	manual := cachetest.Must(os.ReadFile(filepath.Join(testutil.ModuleDir(t), "docs", "redis.md")))
 	return strings.Fields(string(regexp.MustCompile(`ACL SETUSER app on >secret (.*)`).FindSubmatch(manual)[1]))
 }
 
