@@ -15,7 +15,7 @@ import (
 // each master gets a breaker and pipelines of its own, so a sick one fails only the
 // calls for its keys. It is safe for concurrent use.
 type Shards struct {
-	// whole makes the checks at start-up, and serves a single server.
+	// whole makes the checks at start-up, serves a single server, and is down while a slot has no master.
 	whole *Conn
 
 	mu       sync.Mutex // held while byMaster is replaced, and guards closed
@@ -53,7 +53,8 @@ func (s *Shards) Do(key string, cmd *redis.Cmd) error {
 	}
 	master, err := s.whole.cluster.masterOf(context.Background(), key)
 	if err != nil {
-		return s.whole.noted(err)
+		s.whole.Trip(err) // the key has no master just now
+		return err
 	}
 	sh := (*s.byMaster.Load())[master]
 	if sh == nil {

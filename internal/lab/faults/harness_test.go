@@ -126,16 +126,30 @@ func (f *fleet) startLoad() (stop func()) {
 	return func() { f.stop.Store(true); load.Wait() }
 }
 
+func (f *fleet) lagOfDegradedWriter(writer *gorm.DB) time.Duration {
+	for _, a := range f.apps {
+		if a.DB == writer && a.Cache.Stats().Degraded {
+			return phase
+		}
+	}
+	return 0
+}
+
 type conditions struct {
 	noJournal bool
 	// lossy is true where a stated limit lets reads be wrong while the fault lasts. They must be right after it.
 	lossy bool
+	// readsOutlastWrites is true where an instance that only reads can take a second to notice the fault.
+	readsOutlastWrites bool
 }
 
 // survive runs the load through a fault.
 func survive(t *testing.T, client func() redis.UniversalClient, c conditions, fault func(*fleet)) *fleet {
 	before := goleak.IgnoreCurrent()
 	f := newFleet(t, client, !c.noJournal)
+	if c.readsOutlastWrites {
+		f.history.Lag = f.lagOfDegradedWriter
+	}
 	stop := f.startLoad()
 	defer stop()
 
