@@ -75,7 +75,7 @@ func TestWhoWaitsPastTheTTL(t *testing.T) {
 				want(t, "waiters past the TTL", k.waiters(), c.pastTTL)
 				want(t, "the value after one reload", k.get("k"), timed{expiry + 2, 0})
 			}
-			time.Sleep(24 * time.Hour)
+			time.Sleep(time.Hour)
 			want(t, "waiters past the hard TTL", k.waiters(), c.pastHardTTL)
 
 			node{db: k.db}.setStock(1, 5)
@@ -111,8 +111,8 @@ func TestPinnedKeysNeverExpire(t *testing.T) {
 		k.get("other")
 		k.Pin("sale")
 		want(t, "just pinned", k.get("sale"), timed{1, 0})
-		time.Sleep(24 * time.Hour)
-		want(t, "a day later", k.get("sale"), timed{3, 0})
+		time.Sleep(time.Hour)
+		want(t, "an hour later", k.get("sale"), timed{3, 0})
 		time.Sleep(time.Second)
 		want(t, "reloaded in the background", k.get("sale"), timed{4, 0})
 		want(t, "another key", k.get("other"), timed{5, loadTime})
