@@ -7,8 +7,10 @@ PUBLIC := ratelimit blacklist middleware cacheaside
 # The last release, which this one must be able to replace and to run beside.
 RELEASE := af5111c
 RELEASE_DIR := $(CURDIR)/.bin/release-$(RELEASE)
+# The servers that the fault lab runs on besides the one on PATH. The first is the oldest that is supported.
+OTHER_REDISES := redis-server-6.2 valkey-server-9.1
 
-.PHONY: run drill test lab mysql lint apidiff fuzz history bench bench-filter
+.PHONY: run drill test test-newest lab lab-redises mysql soak lint apidiff fuzz history bench bench-filter
 
 run: # ARGS='-redis redis://127.0.0.1:6379'
 	go run ./example $(ARGS)
@@ -16,8 +18,11 @@ run: # ARGS='-redis redis://127.0.0.1:6379'
 drill:
 	go run ./example/drill $(ARGS)
 
-test:
+test: # with the lowest versions of the dependencies that work
 	go test -race -timeout 30m ./...
+
+test-newest: # the same tests with the lab's versions
+	go test $(LAB) -timeout 30m $$(go list ./...)
 
 mysql: .bin/mysql # for the lab, from conda-forge, since Debian has none
 
@@ -25,7 +30,19 @@ mysql: .bin/mysql # for the lab, from conda-forge, since Debian has none
 	micromamba create -qy -p $(CURDIR)/$@ -c conda-forge mysql-server=8.4 || { rm -rf $@; exit 1; }
 
 lab: # PostgreSQL, MariaDB, MySQL, faults of Redis, the last release, the page in Chromium
-	go test $(LAB) -p 1 -timeout 45m ./...
+	go test $(LAB) -p 1 -parallel 3 -timeout 45m ./...
+
+FAULTS := .
+lab-redises: $(OTHER_REDISES:%=.bin/%)
+	for server in $^; do echo $$server; \
+		PATH="$(CURDIR)/$$server/bin:$$PATH" go test $(LAB) ./faults -count 1 -timeout 30m -run '$(FAULTS)' || exit; done
+
+$(OTHER_REDISES:%=.bin/%):
+	micromamba create -qy -p $(CURDIR)/$@ -c conda-forge $(subst server-,server=,$(@F)) || { rm -rf $@; exit 1; }
+
+SEED := 1
+soak: # faults drawn at random, for over an hour
+	go test $(LAB) ./soak -v -count 1 -timeout 6h -soak-ops 10000000 -soak-seed $(SEED)
 
 lint: $(LINT) apidiff
 	CGO_ENABLED=0 go build $(PUBLIC:%=./%)

@@ -54,6 +54,10 @@ type link struct {
 	// probeKeys returns a key on each server that the link depends on.
 	probeKeys func(context.Context) ([]string, error)
 	queue     atomic.Pointer[queue] // nil until the first period
+	// probed holds the keys of the last ping.
+	probed atomic.Pointer[[]string]
+	// roundTrip returns the time that one takes to a healthy server.
+	roundTrip func() time.Duration
 	// poolRefusals counts the times that the client had no connection for a pipeline.
 	poolRefusals atomic.Uint32
 }
@@ -65,8 +69,8 @@ func New(client redis.UniversalClient, cfg Config, needs Needs) (*Conn, error) {
 		return nil, err
 	}
 	c := newConn(client, cfg, needs, "redis")
-	if err := c.Start(misconfigured); err != nil {
-		return nil, fmt.Errorf("redis refused the client: %w", withAdvice(err))
+	if err := c.Start(); err != nil {
+		return nil, fmt.Errorf("redis refused the client: %w", err)
 	}
 	return c, nil
 }
@@ -82,9 +86,11 @@ func newConn(client redis.UniversalClient, cfg Config, needs Needs, server strin
 		Budget:   cfg.Budget,
 		Logger:   cfg.Logger.With("component", needs.Component),
 		Connect:  l.connect,
+		Lasting:  misconfigured,
 		Ping:     l.ping,
 		OnPeriod: func(p *breaker.Period) { l.queue.Store(newQueue(p, l)) },
 	})
+	l.roundTrip = l.RoundTrip
 	return &Conn{link: l}
 }
 
@@ -127,12 +133,16 @@ func (c *Conn) exchange(s *Script, cmds []*redis.Cmd) error {
 	if err == nil {
 		err = q.do(cmds)
 	}
-	for waited := time.Duration(0); err == nil; waited += retryPause {
+	var firstRefusal time.Time
+	for err == nil {
 		refused, again, moving := turnedAway(s, cmds)
 		if len(again) == 0 {
 			break
 		}
-		if moving != nil && waited >= c.Patience() {
+		if firstRefusal.IsZero() {
+			firstRefusal = time.Now()
+		}
+		if moving != nil && time.Since(firstRefusal) >= c.Patience() {
 			q.trip(moving)
 		} else if moving != nil {
 			time.Sleep(retryPause)
@@ -174,7 +184,7 @@ func (c *Conn) Get(keys, values []string) error {
 }
 
 func (c *Conn) openQueue() (*queue, error) {
-	if q := c.queue.Load(); q != nil && (c.background || !q.period.Slow) {
+	if q := c.queue.Load(); q != nil && c.IsIn(q.period) && (c.background || !q.period.Slow) {
 		return q, nil
 	}
 	return nil, breaker.ErrDown

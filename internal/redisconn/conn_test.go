@@ -7,6 +7,7 @@ import (
 	"sync"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -97,4 +98,53 @@ func TestClientsThatCannotKeepTheGuaranteesAreRefused(t *testing.T) {
 		}
 		client.Close()
 	}
+}
+
+func TestSlotThatGoesOnMovingHoldsACallForAboutASecond(t *testing.T) {
+	const roundTrip = 30 * time.Millisecond
+	withConn(t, func(t *testing.T, c *Conn, link *testutil.Link) {
+		script := NewScript("return redis.error_reply('TRYAGAIN Multiple keys request during rehashing of slot')")
+		link.Delay(roundTrip)
+		began := time.Now()
+		err := c.Run(script, script.Cmd([]string{"k"}))
+		if waited := time.Since(began); !errors.Is(err, breaker.ErrDown) || waited < time.Second || waited > time.Second+3*roundTrip {
+			t.Errorf("%v after %v", err, waited)
+		}
+	})
+}
+
+func TestNewConnectionToAFarServerDoesNotTrip(t *testing.T) {
+	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
+		link, admin := connect(), connect()
+		link.Delay(60 * time.Millisecond)
+		cfg, _ := Config{Logger: testutil.Quiet}.Resolve()
+		c, err := New(link.Client, cfg, Needs{})
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer c.Close()
+		admin.Client.ClientKillByFilter(t.Context(), "type", "normal")
+		began := time.Now()
+		if err := c.Do(Cmd(1, "get", "k")); err != nil || time.Since(began) <= cfg.Budget {
+			t.Errorf("%v after %v, want an answer after more than the budget", err, time.Since(began))
+		}
+		link.Delay(0)
+		down := func() { _ = c.Do(Cmd(1, "get", "k")) }
+		link.CheckBudget(t, down, down) // on a connection that is open
+	})
+}
+
+func TestWrongPasswordThatShowsAfterStartUpIsNamed(t *testing.T) {
+	server, log := testutil.Redis(t, "--requirepass", "right"), &testutil.Log{}
+	server.Kill()
+	client := redis.NewClient(&redis.Options{Addr: server.Addr, Password: "wrong"})
+	defer client.Close()
+	cfg, _ := Config{Logger: log.Logger()}.Resolve()
+	c, err := New(client, cfg, Needs{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer c.Close()
+	server.Restart()
+	testutil.Eventually(t, "the server's words are logged", func() bool { return log.Count("WRONGPASS") == 1 })
 }

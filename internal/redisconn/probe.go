@@ -71,6 +71,7 @@ func (l *link) ping(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	l.probed.Store(&keys)
 	var cmds []redis.Cmder
 	for _, key := range keys {
 		cmds = append(cmds, Cmd(1, "del", key))
@@ -84,7 +85,7 @@ func (l *link) connect(ctx context.Context) error {
 		l.cluster.client.ReloadState(ctx) // a replica may have taken over
 	}
 	if err := l.tryNeeds(ctx); err != nil {
-		return err
+		return withAdvice(err)
 	}
 	var pings sync.WaitGroup
 	for range warmConnections {

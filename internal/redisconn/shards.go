@@ -87,6 +87,8 @@ func (s *Shards) add(master, key string) *shard {
 	sh := &shard{Conn: newConn(s.whole.client, s.whole.Config, s.whole.needs, "redis "+master)}
 	sh.key.Store(&key)
 	sh.probeKeys = func(context.Context) ([]string, error) { return []string{sh.probeKey(*sh.key.Load())}, nil }
+	sh.probed.Store(&[]string{key})
+	sh.roundTrip = s.whole.RoundTrip
 	sh.StartUp()
 	shards[master] = sh
 	s.byMaster.Store(&shards)

@@ -6,16 +6,19 @@ import (
 	"time"
 )
 
-// budgetChecks is the number of checks that the watchdog makes within one budget.
-const budgetChecks = 5
+const (
+	// budgetChecks is the number of checks that the watchdog makes within one budget.
+	budgetChecks = 5
+	// connectTrips is the number of round trips in TCP's and TLS's handshakes and go-redis's greetings.
+	connectTrips = 6
+)
 
 // watch trips when a pipeline has gone unanswered for the budget. It counts
 // its own checks rather than reading a clock, so that a pause of this process
 // or a long run queue is not held against the server.
 func (q *queue) watch() {
-	var waits [workers]wait
-	interval := q.link.Budget / budgetChecks
-	timer := time.NewTimer(interval)
+	dog := watchdog{queue: q, interval: q.link.Budget / budgetChecks, pool: q.link.poolCounts()}
+	timer := time.NewTimer(dog.interval)
 	defer timer.Stop()
 	for {
 		select {
@@ -25,51 +28,67 @@ func (q *queue) watch() {
 		case <-timer.C:
 		}
 		runtime.Gosched()
-		for worker := range workers {
-			if err := q.check(&waits[worker], q.inFlight[worker].Load()); err != nil {
-				q.trip(err)
-				return
-			}
+		if err := dog.check(); err != nil {
+			q.trip(err)
+			return
 		}
-		timer.Reset(interval)
+		timer.Reset(dog.interval)
 	}
+}
+
+type watchdog struct {
+	*queue
+	interval time.Duration
+	pool     poolCounts // as of the last check
+	waits    [workers]wait
 }
 
 // wait is what the watchdog has seen of one pipeline.
 type wait struct {
-	batch  *batch
-	checks int
-	pool   poolCounts // as of the start of the present budget
+	batch           *batch
+	checks, allowed int
+	dials           uint32     // before it was sent
+	connected       bool       // it has been given the time to connect
+	pool            poolCounts // as of the start of the present budget
 }
 
 // check returns an error if a worker's pipeline is overdue.
-//
-// A pipeline may be waiting in line for a connection, behind the program's own work. If that
-// line moves, Redis is answering, and the pipeline gets another budget, up to a second in all.
-func (q *queue) check(w *wait, b *batch) error {
-	if b == nil || b != w.batch {
-		*w = wait{batch: b}
+func (d *watchdog) check() error {
+	before := d.pool
+	d.pool = d.link.poolCounts()
+	for worker := range workers {
+		w, b := &d.waits[worker], d.inFlight[worker].Load()
+		if b == nil || b != w.batch {
+			*w = wait{batch: b, allowed: budgetChecks, dials: before.dials}
+		}
+		if w.checks++; w.checks == 2 {
+			w.pool = d.pool
+		}
+		if w.checks < w.allowed {
+			continue
+		}
+		waited := time.Duration(w.checks) * d.interval
+		if w.allowed += d.furtherChecks(w); w.checks == w.allowed || waited >= d.link.Patience() {
+			return fmt.Errorf("no answer in %v, with a Budget of %v", waited, d.link.Budget)
+		}
 	}
-	w.checks++
-	if w.checks == 2 { // few pipelines get this far
-		w.pool = q.link.poolCounts()
-	}
-	if w.checks%budgetChecks != 0 {
-		return nil
-	}
-	before, waited := w.pool, time.Duration(w.checks/budgetChecks)*q.link.Budget
-	w.pool = q.link.poolCounts()
-	lineMoves := w.pool.waits != before.waits && w.pool.reuses != before.reuses
-	if (lineMoves || q.period.Slow) && waited < q.link.Patience() {
-		return nil
-	}
-	return fmt.Errorf("no answer in %v, with a Budget of %v", waited, q.link.Budget)
+	return nil
 }
 
-// poolCounts is how often callers have found the client's pool full, and how often they have got a working connection.
-type poolCounts struct{ waits, reuses uint32 }
-
-func (l *link) poolCounts() poolCounts {
-	stats := l.client.PoolStats()
-	return poolCounts{waits: stats.WaitCount + l.poolRefusals.Load(), reuses: stats.Hits}
+// furtherChecks returns the time that a late pipeline gets because the delay may not be the server's.
+//
+// It may be waiting in line for a connection, behind the program's own work. If that line moves,
+// Redis is answering. Or the client may be opening a connection for it, which takes long only
+// where Redis is far away.
+func (d *watchdog) furtherChecks(w *wait) int {
+	lineMoves := d.pool.waits != w.pool.waits && d.pool.reuses != w.pool.reuses
+	w.pool = d.pool
+	switch {
+	case lineMoves || d.period.Slow:
+		return budgetChecks
+	case d.pool.dials != w.dials && !w.connected:
+		w.connected = true
+		return int(connectTrips * d.link.roundTrip() / d.interval)
+	}
+	return 0
 }

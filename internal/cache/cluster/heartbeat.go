@@ -148,7 +148,7 @@ func (h *Heartbeat) Current() bool {
 // IsHeir reports whether this instance's database has taken over an older release's entries.
 //
 // Those do not say which database they are from. So they go to the database of the first
-// instance that finds a membership which only older releases have written, and to no other.
+// instance that starts on a membership which only older releases have written, and to no other.
 // In a membership that this release has made, nobody is heir.
 func (h *Heartbeat) IsHeir() bool { return h.member != nil && h.View().heir == h.cfg.Database }
 

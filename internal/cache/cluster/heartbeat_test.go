@@ -82,7 +82,7 @@ func joinWith(t *testing.T, rdb *redis.Client, journal bool) *instance {
 	t.Cleanup(conn.Close)
 	in := &instance{t: t, journal: journal}
 	in.Heartbeat = NewHeartbeat(Config{
-		Redis: conn, Servers: breaker.Group{conn.Breaker}, Journal: in, OnView: func(View, time.Time) {}, WakePeers: func() error { return nil },
+		Redis: conn, Servers: breaker.Group{conn.Breaker}, Database: "shop", Journal: in, OnView: func(View, time.Time) {}, WakePeers: func() error { return nil },
 		Tasks: background.NewGroup(), Logger: testutil.Quiet,
 	})
 	in.invalidator = in
@@ -276,5 +276,22 @@ func TestItemsAreRenewedWithoutNews(t *testing.T) {
 	in.member.toldAt -= fullEvery.Microseconds()
 	if in.step(); deadline() <= before {
 		t.Errorf("%q, and then %q", before, deadline())
+	}
+}
+
+func TestOnlyAnInstanceThatStartsBecomesHeir(t *testing.T) {
+	rdb := testutil.Client(t, testutil.Redis(t).Addr)
+	olderReleaseAlone := func() {
+		rdb.FlushAll(t.Context())
+		rdb.HSet(t.Context(), key, "server", "")
+	}
+	olderReleaseAlone()
+	in := join(t, rdb)
+	if !in.IsHeir() {
+		t.Error("it is not heir at its start")
+	}
+	olderReleaseAlone()
+	if in.step(); in.IsHeir() {
+		t.Error("it is heir after a loss, though instances of the former heir may be running")
 	}
 }

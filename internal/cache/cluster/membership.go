@@ -81,7 +81,7 @@ end
 mark = math.max(mark, storedMark) + 1
 redis.call('HSET', records, 'mark', string.format('%.0f', mark))
 redis.call('HSET', hash, 'server', server == '' and storedServer or server)
-redis.call('HSETNX', hash, 'heir', storedServer and database or '')
+redis.call('HSETNX', hash, 'heir', storedServer and applied == 0 and database or '')
 redis.call('HSET', hash, 'm:' .. id, pair(now + timeout, applied), 'w:' .. id, journaled and server or '')
 if tonumber(joins) > (tonumber(get('joins')) or 0) then redis.call('HSET', hash, 'joins', joins) end
 for i = firstItem, firstItem + declared - 1 do

@@ -60,7 +60,7 @@ type Intent struct {
 	journaled   bool
 	stopRenewal func()
 
-	mu       sync.Mutex // held through a renewal, and guards finished
+	mu       sync.Mutex // guards finished, and the set from its owner while a renewal reads it
 	finished bool
 }
 
@@ -101,7 +101,7 @@ func (inv *Invalidator) Prepare(set *ChangeSet, commit Tracking) *Intent {
 	stop := store.Renew(IntentTTL, func() { _ = in.Renew() }) // the outage that fails it is followed by Retry
 	forget := context.AfterFunc(inv.cfg.Tasks.Context(), stop)
 	in.stopRenewal = func() { forget(); stop() }
-	recorded, err := in.place(&inv.cfg.Requests)
+	recorded, err := in.place(&inv.cfg.Requests, in.notice())
 	// After a tracked commit, Finish makes good a failure before the write returns.
 	if in.recorded = recorded && err == nil && current; err != nil && commit == Untracked {
 		inv.RequireRetry(cluster.NoFlush)
@@ -141,13 +141,39 @@ func (in *Intent) Finish() error {
 	return err
 }
 
-// place announces the intent, and records its change set.
-func (in *Intent) place(via *Route) (recorded bool, err error) {
+// notice is what an intent says of its change set.
+type notice struct {
+	events []Event
+	record string
+}
+
+func (in *Intent) notice() notice {
 	if !in.inv.cfg.Shared {
-		return true, in.announce(via)
+		return notice{events: in.openingEvents()}
 	}
-	err = together(func() error { return in.announce(via) }, func() (err error) {
-		recorded, err = via.Record(in.name, in.set.Encode())
+	return notice{in.openingEvents(), in.set.Encode()}
+}
+
+func (in *Intent) openingEvents() (events []Event) {
+	// Near caches do not see intents, and the writer may not live to tell them later.
+	if in.commit == Untracked || in.set.near {
+		events = in.set.Events()
+	}
+	return append(events, in.set.rowEvents(Writing, in.name)...)
+}
+
+// announce puts the intent in the store and on the feed.
+func (in *Intent) announce(via *Route, events []Event) error {
+	return errors.Join(in.apply(via, store.AddIntent), in.inv.broadcast(via, events...))
+}
+
+// place announces the intent, and records its change set.
+func (in *Intent) place(via *Route, n notice) (recorded bool, err error) {
+	if !in.inv.cfg.Shared {
+		return true, in.announce(via, n.events)
+	}
+	err = together(func() error { return in.announce(via, n.events) }, func() (err error) {
+		recorded, err = via.Record(in.name, n.record)
 		return err
 	})
 	return recorded, err
@@ -155,24 +181,28 @@ func (in *Intent) place(via *Route) (recorded bool, err error) {
 
 // Renew places the intent again, as background work, unless it has been finished. That
 // invalidates whatever was cached while the store lacked it.
-func (in *Intent) Renew() (err error) {
+//
+// Finish does not wait for it, since the store may be slow. If Finish overtakes it, the intent is withdrawn again.
+func (in *Intent) Renew() error {
+	in.mu.Lock()
+	if in.finished || in.name == "" {
+		in.mu.Unlock()
+		return nil
+	}
+	n := in.notice()
+	in.mu.Unlock()
+	_, err := in.place(&in.inv.cfg.Background, n)
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	if !in.finished && in.name != "" {
-		_, err = in.place(&in.inv.cfg.Background)
+	if in.finished {
+		in.abandon()
 	}
 	return err
 }
 
-// announce puts the intent in the store and on the feed.
-func (in *Intent) announce(via *Route) error {
-	err := in.apply(via, store.AddIntent)
-	var news []Event
-	// Near caches do not see intents, and the writer may not live to tell them later.
-	if in.commit == Untracked || in.set.near {
-		news = in.set.Events()
-	}
-	return errors.Join(err, in.inv.broadcast(via, append(news, in.set.rowEvents(Writing, in.name)...)...))
+// abandon has the intent withdrawn later, and lets go of its set.
+func (in *Intent) abandon() {
+	in.inv.abandon(&Intent{inv: in.inv, name: in.name, versions: in.versions})
 }
 
 // report publishes the committed change, and deletes the intent and its record.
@@ -193,7 +223,7 @@ func (in *Intent) report(via *Route, inPlace bool) error {
 		err = in.remove(via, inPlace)
 	}
 	if err != nil {
-		in.inv.abandon(&Intent{inv: in.inv, name: in.name, versions: in.versions})
+		in.abandon()
 		return err
 	}
 	for table := range in.set.tables() {

@@ -272,3 +272,33 @@ func TestRowLogNamesRowsWithoutANewVersionUntilItIsFull(t *testing.T) {
 		}
 	})
 }
+
+// farStore takes a second for each call.
+type farStore struct{ store.Store }
+
+func (s farStore) Apply(ops []store.Op) error {
+	time.Sleep(time.Second)
+	return s.Store.Apply(ops)
+}
+
+func TestFinishOvertakesARenewalAndLeavesNoIntent(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		w.cfg.Background.Store = farStore{w.cfg.Background.Store}
+		var set ChangeSet
+		set.Changed(write, id, "7")
+		in, began := w.Prepare(&set, Tracked), time.Now()
+		renewed := make(chan error)
+		go func() { renewed <- in.Renew() }()
+		synctest.Wait()
+		if err := in.Finish(); err != nil || time.Since(began) > 0 {
+			t.Errorf("%v after %v", err, time.Since(began))
+		}
+		if err := errors.Join(<-renewed, w.Retry()); err != nil {
+			t.Fatal(err)
+		}
+		ops := []store.Op{{Verb: store.Add, Key: w.StoreKey(KeyVersion("items:id", "7")), Value: "new"}}
+		if err := w.cfg.Requests.Store.Apply(ops); err != nil || ops[0].Current != "new" || len(w.records) > 0 {
+			t.Errorf("the version is %q, with the records %v; %v", ops[0].Current, w.records, err)
+		}
+	})
+}

@@ -82,7 +82,7 @@ func (inv *Invalidator) forward(via *Route, set *ChangeSet) error {
 		return nil
 	}
 	in := inv.newIntent(set, Tracked)
-	_ = in.announce(via) // a failure shows in the next step too
+	_ = in.announce(via, in.openingEvents()) // a failure shows in the next step too
 	return in.report(via, false)
 }
 

@@ -48,9 +48,10 @@ func NewMemcached(client *memcache.Client, cfg redisconn.Config) (*Memcached, er
 		_, err := client.GetMulti([]string{cfg.Prefix + ":probe"})
 		return err
 	}
+	noServers := func(err error) bool { return errors.Is(err, memcache.ErrNoServers) }
 	m := &Memcached{client: client, limit: cfg.Budget, calls: make(chan struct{}, maxCalls)}
-	m.Breaker = breaker.New(breaker.Config{Server: "memcached", Budget: cfg.Budget, Logger: cfg.Logger, Connect: probe, Ping: ping})
-	if err := m.Start(func(err error) bool { return errors.Is(err, memcache.ErrNoServers) }); err != nil {
+	m.Breaker = breaker.New(breaker.Config{Server: "memcached", Budget: cfg.Budget, Logger: cfg.Logger, Connect: probe, Lasting: noServers, Ping: ping})
+	if err := m.Start(); err != nil {
 		return nil, fmt.Errorf("option Memcached: %w: memcache.New keeps none if one address is not a host:port that resolves", err)
 	}
 	return m, nil

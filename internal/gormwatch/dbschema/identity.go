@@ -19,7 +19,9 @@ var identityQueries = map[sqlscan.Dialect][]string{
 	sqlscan.Postgres: {
 		"SELECT concat_ws(' ', current_database(), current_schemas(false))",
 		"SELECT system_identifier::text FROM pg_control_system()",
-		"SELECT concat_ws(' ', inet_server_addr(), current_setting('port'))", // a physical copy differs only in this
+		// A physical copy differs only in its address. Where that is a local one, the time of its start must do.
+		`SELECT concat_ws(' ', current_setting('port'), CASE WHEN NOT inet_server_addr() << '127.0.0.0/8' AND inet_server_addr() <> '::1'
+			THEN host(inet_server_addr()) ELSE extract(epoch FROM pg_postmaster_start_time())::text END)`,
 	},
 	sqlscan.MySQL: {
 		"SELECT concat_ws(' ', database(), @@hostname, @@port)",

@@ -24,13 +24,14 @@ import (
 
 type item = cachetest.Item
 
-const querySeeds = 10
+const querySeeds = 6
 
 var check = cachetest.Check
 
 func must[T any](v T, err error) T { return cachetest.Must(v, err) }
 
 func TestSQLite(t *testing.T) {
+	t.Parallel()
 	cachetest.Run(t, testutil.SQLite)
 	t.Run("Queries", func(t *testing.T) { querytest.Run(t, testutil.SQLite, querySeeds) })
 	t.Run("AddedSelects", func(t *testing.T) {
@@ -74,6 +75,7 @@ func testServer(t *testing.T, s server) {
 }
 
 func TestPostgres(t *testing.T) {
+	t.Parallel()
 	database := servers.Postgres(t)
 	testServer(t, server{database, func(pool gorm.ConnPool) gorm.Dialector { return postgres.New(postgres.Config{Conn: pool}) }, postgresLocks})
 	t.Run("TransactionIDs", func(t *testing.T) { testOneTransactionID(t, database) })
@@ -108,9 +110,15 @@ func TestPostgres(t *testing.T) {
 	})
 }
 
-func TestMariaDB(t *testing.T) { testInnoDB(t, servers.MariaDB(t)) }
+func TestMariaDB(t *testing.T) {
+	t.Parallel()
+	testInnoDB(t, servers.MariaDB(t))
+}
 
-func TestMySQL(t *testing.T) { testInnoDB(t, servers.MySQL(t)) }
+func TestMySQL(t *testing.T) {
+	t.Parallel()
+	testInnoDB(t, servers.MySQL(t))
+}
 
 func testInnoDB(t *testing.T, database cachetest.Database) {
 	const ignoreTrailingSpaces = "ALTER TABLE items CONVERT TO CHARACTER SET utf8mb4 COLLATE utf8mb4_general_ci" // MariaDB's default

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -28,11 +29,10 @@ func run(t testing.TB, command ...string) {
 	}
 }
 
-// addToPath adds the directories where Debian keeps servers.
-func addToPath(t testing.TB, pattern string) {
-	for _, dir := range cachetest.Must(filepath.Glob(pattern)) {
-		t.Setenv("PATH", dir+string(os.PathListSeparator)+os.Getenv("PATH"))
-	}
+// Debian keeps its servers in these directories.
+func init() {
+	dirs := append(cachetest.Must(filepath.Glob("/usr/lib/postgresql/*/bin")), "/usr/sbin")
+	os.Setenv("PATH", strings.Join(append([]string{os.Getenv("PATH")}, dirs...), string(os.PathListSeparator)))
 }
 
 // databases returns a Database that creates one more on the server at each call.
@@ -50,7 +50,12 @@ func databases(t testing.TB, driver, adminDSN string, dialector func(name string
 
 // Postgres starts PostgreSQL, without fsync.
 func Postgres(t testing.TB) cachetest.Database {
-	addToPath(t, "/usr/lib/postgresql/*/bin")
+	_, database := PostgresServer(t)
+	return database
+}
+
+// PostgresServer is Postgres for a test that harms the server.
+func PostgresServer(t testing.TB) (*testutil.Server, cachetest.Database) {
 	initdb, server := testutil.Need(t, "initdb", "postgresql"), testutil.Need(t, "postgres", "postgresql")
 	dir := cachetest.Must(os.MkdirTemp("", "postgres")) // t.TempDir's parent is closed to other users
 	t.Cleanup(func() { os.RemoveAll(dir) })
@@ -64,12 +69,11 @@ func Postgres(t testing.TB) cachetest.Database {
 	s := testutil.Start(t, port, append(unprivileged, server, "-D", dir, "-h", "127.0.0.1", "-p", port, "-k", "", "-F", "-N", "300", "-c", "deadlock_timeout=20ms")...)
 	t.Cleanup(func() { s.Stop(syscall.SIGQUIT) }) // SIGKILL would orphan its children
 	dsn := "host=127.0.0.1 user=test sslmode=disable port=" + port + " dbname="
-	return databases(t, "pgx", dsn+"postgres", func(name string) gorm.Dialector { return postgres.Open(dsn + name) })
+	return s, databases(t, "pgx", dsn+"postgres", func(name string) gorm.Dialector { return postgres.Open(dsn + name) })
 }
 
 // MariaDB starts MariaDB, without fsync.
 func MariaDB(t testing.TB) cachetest.Database {
-	addToPath(t, "/usr/sbin")
 	install, server := testutil.Need(t, "mariadb-install-db", "mariadb-server"), testutil.Need(t, "mariadbd", "mariadb-server")
 	options := append(innoDBOptions(t), "--innodb-log-file-size=16M", "--debug-no-sync")
 	run(t, slices.Concat([]string{install}, options, []string{"--skip-test-db"})...)

@@ -33,6 +33,8 @@ type Config struct {
 	Logger *slog.Logger
 	// Connect opens connections, and proves that the server does all that is needed. It is not timed.
 	Connect func(context.Context) error
+	// Lasting reports whether an error of Connect will stay until somebody changes a setting.
+	Lasting func(error) bool
 	// Ping makes one round trip.
 	Ping func(context.Context) error
 	// OnPeriod, if set, runs before each period in which calls may go to the server.
@@ -53,13 +55,14 @@ type Period struct {
 
 // Breaker is safe for concurrent use.
 type Breaker struct {
-	cfg      Config
-	life     context.Context
-	end      context.CancelFunc
-	period   atomic.Pointer[Period] // nil while down
-	outages  atomic.Uint64
-	flaps    atomic.Int64 // short periods up, in a row
-	refusals refusals
+	cfg       Config
+	life      context.Context
+	end       context.CancelFunc
+	period    atomic.Pointer[Period] // nil while down
+	outages   atomic.Uint64
+	flaps     atomic.Int64 // short periods up, in a row
+	refusals  refusals
+	roundTrip atomic.Int64 // of the last quick ping
 
 	mu      sync.Mutex // orders Go against Close, and guards closed
 	closed  bool
@@ -108,6 +111,12 @@ func (b *Breaker) Reachable() bool {
 	p := b.period.Load()
 	return p != nil && p.Err() == nil
 }
+
+// IsIn reports whether a period has begun and not ended.
+func (b *Breaker) IsIn(p *Period) bool { return b.period.Load() == p }
+
+// RoundTrip returns the time that one took when the server was last found quick.
+func (b *Breaker) RoundTrip() time.Duration { return time.Duration(b.roundTrip.Load()) }
 
 // Outages counts the periods that have ended.
 func (b *Breaker) Outages() uint64 { return b.outages.Load() }

@@ -38,9 +38,10 @@ func withServer(t *testing.T, roundTrip time.Duration, test func(t *testing.T, s
 		s.Breaker = New(Config{
 			Budget: budget, Logger: s.log.Logger(),
 			Connect: func(ctx context.Context) error { return s.answer(ctx, 5) },
+			Lasting: func(error) bool { return false },
 			Ping:    func(ctx context.Context) error { return s.answer(ctx, 1) },
 		})
-		if err := s.Start(func(error) bool { return false }); err != nil {
+		if err := s.Start(); err != nil {
 			t.Fatal(err)
 		}
 		defer s.Close()

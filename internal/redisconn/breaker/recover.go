@@ -2,6 +2,7 @@ package breaker
 
 import (
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -28,10 +29,10 @@ const (
 )
 
 // Start connects. A server that is away is no error: the Breaker starts down, and
-// picks it up later. An error that isFatal accepts is returned, and closes the Breaker.
-func (b *Breaker) Start(isFatal func(error) bool) error {
+// picks it up later. A lasting error is returned, and closes the Breaker.
+func (b *Breaker) Start() error {
 	err := b.within(b.life, b.Patience(), b.cfg.Connect)
-	if err != nil && isFatal(err) {
+	if err != nil && b.cfg.Lasting(err) {
 		b.Close()
 		return err
 	}
@@ -64,7 +65,10 @@ func (b *Breaker) awaitQuickPing() error {
 func (b *Breaker) ping() (roundTrip time.Duration, err error) {
 	sent := time.Now()
 	err = b.within(b.life, b.Patience(), b.cfg.Ping)
-	return time.Since(sent).Round(10 * time.Microsecond), err
+	if roundTrip = time.Since(sent).Round(10 * time.Microsecond); err == nil && b.isQuick(roundTrip) {
+		b.roundTrip.Store(int64(roundTrip))
+	}
+	return roundTrip, err
 }
 
 func (b *Breaker) isQuick(roundTrip time.Duration) bool { return roundTrip < b.cfg.Budget*3/4 }
@@ -107,14 +111,19 @@ func (b *Breaker) restore(trial time.Duration) {
 func (b *Breaker) connect() (connected bool) {
 	succeeded := make(chan struct{}, maxConnects)
 	var hanging atomic.Int64
+	var named sync.Once
 	for {
 		earlier := hanging.Load()
 		if earlier < maxConnects {
 			hanging.Add(1)
 			b.Go(func() {
 				defer hanging.Add(-1)
-				if b.cfg.Connect(b.life) == nil {
+				if err := b.cfg.Connect(b.life); err == nil {
 					succeeded <- struct{}{}
+				} else if b.cfg.Lasting(err) {
+					named.Do(func() {
+						b.cfg.Logger.Error("ginshield: server stays unavailable until a setting is changed", "cause", err)
+					})
 				}
 			})
 		}

@@ -182,13 +182,19 @@ func testHandles(t *testing.T, database Database) {
 	}
 }
 
-// testProperty runs random forms, alone and in transactions, on two instances.
-func testProperty(t *testing.T, database Database) {
+// seedRapid sets those of rapid's flags that the command line has not.
+var seedRapid = sync.OnceValue(func() (err error) {
 	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "5", "rapid.steps": "40", "rapid.nofailfile": "true", "rapid.shrinktime": "10s"} {
 		if f := flag.Lookup(name); f.Value.String() == f.DefValue {
-			Check(t, f.Value.Set(value))
+			err = errors.Join(err, f.Value.Set(value))
 		}
 	}
+	return err
+})
+
+// testProperty runs random forms, alone and in transactions, on two instances.
+func testProperty(t *testing.T, database Database) {
+	Check(t, seedRapid())
 	id, sku := rapid.Int64Range(1, 14), rapid.Map(rapid.IntRange(1, 29), SKU)
 	succeeded := 0
 	rapid.Check(t, func(r *rapid.T) {

@@ -1,0 +1,26 @@
+package databases
+
+import (
+	"syscall"
+	"testing"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/lab/servers"
+	"github.com/ginshield/ginshield/internal/testutil"
+)
+
+// A restart stands in for the copy: the same files, served by another process on the same local address.
+func TestPhysicalCopyOfPostgresOnALocalAddressIsAnotherDatabase(t *testing.T) {
+	server, database := servers.PostgresServer(t)
+	connect := database(t)
+	db := testutil.Connect(t, connect(), gorm.Config{})
+	original := must(dbschema.Identity(t.Context(), db))
+	server.Stop(syscall.SIGINT)
+	server.Restart()
+	testutil.Eventually(t, "it answers", func() bool { return db.Exec("SELECT 1").Error == nil })
+	if must(dbschema.Identity(t.Context(), testutil.Connect(t, connect(), gorm.Config{}))) == original {
+		t.Error("it has the identity of the original")
+	}
+}
