@@ -57,7 +57,7 @@ func TestInstanceProcess(t *testing.T) {
 	db := testutil.Connect(t, sqlite.Open(in.DSN), gorm.Config{})
 	cache := cachetest.NewInstance(t, db, rdb, cacheaside.Options{Budget: 100 * time.Millisecond, LockTTL: time.Second, Logger: log})
 
-	history := &cachetest.History{Ledger: &s.Ledger, Lag: func(*gorm.DB) time.Duration {
+	history := &cachetest.History{Ledger: &s.Ledger, FewWrites: true, Lag: func(*gorm.DB) time.Duration {
 		if time.Now().UnixNano() < s.LossUntil.Load() || cache.Cache.Stats().Degraded {
 			return lag
 		}

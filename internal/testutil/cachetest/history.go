@@ -29,6 +29,9 @@ type History struct {
 	*Ledger
 	// Outside, if set, is a handle without the cache, which makes some of the writes.
 	Outside *gorm.DB
+	// FewWrites makes 2% of the operations writes, in place of 10%, and writes some rows only every few
+	// seconds. Otherwise a lost invalidation would be mended by the next write before its lag had passed.
+	FewWrites bool
 	// Lag, if set, says how long after it has returned a write binds the reads. It is asked before and after the write.
 	Lag func(writer *gorm.DB) time.Duration
 
@@ -73,12 +76,17 @@ func (l life) is(stage life) bool { return l%stages == stage }
 // Step runs one random operation on an instance whose table was seeded with at least 8 rows.
 func (h *History) Step(in *Instance, random *rand.Rand) {
 	id, slot := 1+random.Int64N(hotRows), &h.recent[random.IntN(len(h.recent))]
-	db := in.DB
+	db, n := in.DB, random.IntN(100)
+	if h.FewWrites && random.IntN(5) > 0 {
+		n = 10 + random.IntN(90)
+	} else if h.FewWrites && n < 10 && random.IntN(1<<(2*id-2)) > 0 {
+		id = 1 // each row is written a quarter as often as the one before
+	}
 	if h.Outside != nil && id%2 == 0 { // these rows have no other writer, whose invalidations would hide a lost one
 		db = h.Outside
 	}
 	var err error
-	switch n := random.IntN(100); {
+	switch {
 	case n < 6:
 		err = h.increment(db, id, n%2 == 0)
 	case n < 7:
