@@ -55,11 +55,11 @@ func TestOneInstanceTooFarForTheBudget(t *testing.T) {
 
 // longestDelay returns how long a reader goes on serving a cached row after another instance has written it.
 func longestDelay(t *testing.T, writer, reader *app) (longest time.Duration) {
-	for stock := range int64(6) {
-		reader.stock(8)
-		cachetest.Check(t, writer.DB.Model(&cachetest.Item{ID: 8}).Update("stock", stock).Error)
+	for id := int64(1); id <= 6; id++ {
+		stock := reader.stock(id) + 1
+		cachetest.Check(t, writer.DB.Model(&cachetest.Item{ID: id}).Update("stock", stock).Error)
 		written := time.Now()
-		testutil.Eventually(t, "the write is heard", func() bool { return reader.stock(8) == stock })
+		testutil.Eventually(t, "the write is heard", func() bool { return reader.stock(id) == stock })
 		longest = max(longest, time.Since(written))
 	}
 	return longest
