@@ -66,7 +66,7 @@ func TestOneRedis(t *testing.T) {
 		"writes paused":  func(s single) { s.do("client", "pause", phase.Milliseconds(), "write"); time.Sleep(phase) },
 	} {
 		for database, c := range map[string]conditions{"journal": {}, "no journal": {noJournal: true}} {
-			c.readsOutlastWrites = name == "writes refused"
+			c.readsOutlastWrites = name == "writes refused" || name == "writes paused"
 			t.Run(name+", "+database, func(t *testing.T) {
 				s := single{testutil.Redis(t), t}
 				survive(t, clientsOf(s.Addr), c, func(*fleet) { fault(s) })
