@@ -3,11 +3,13 @@ package cacheaside_test
 import (
 	"context"
 	"errors"
+	"runtime"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
+	"weak"
 
 	"github.com/bradfitz/gomemcache/memcache"
 	"gorm.io/gorm"
@@ -255,4 +257,19 @@ func TestLoaderMayCallAnotherLookupWithOneSlot(t *testing.T) {
 			}
 		})
 	})
+}
+
+func TestLoadLeavesNothingOnTheHeap(t *testing.T) {
+	_, cache := inProcess(t, 1).open(defaults)
+	var scanned weak.Pointer[item]
+	stock := must(cacheaside.Query(cache, "stock", func(tx *gorm.DB, id int64) (int64, error) {
+		row := new(item)
+		scanned = weak.Make(row)
+		err := tx.First(row, id).Error
+		return row.Stock, err
+	}, plain))
+	for _, ctx := range []context.Context{t.Context(), cacheaside.Bypass(t.Context())} {
+		must(stock.Get(ctx, 1))
+		testutil.Eventually(t, "the row that GORM has scanned is collected", func() bool { runtime.GC(); return scanned.Value() == nil })
+	}
 }

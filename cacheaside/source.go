@@ -87,9 +87,9 @@ func (src *source[V, K]) run(ctx context.Context, c *Cache, values *codec.Codec[
 	watched := src.newLoad(c, texts)
 	watched.Transcribe, _ = ctx.Value(transcriptKey).(func(gormwatch.Sent))
 	var answers []loaded[V]
-	watched.Run(func() { answers = src.query(watched.Session(ctx, c.db), keys) })
+	statementFailed := watched.Run(func() { answers = src.query(watched.Session(ctx, c.db), keys) })
 
-	common := load.Result{Err: watched.Err(), Uncacheable: watched.Uncacheable.Load() || watched.StatementFailed()}
+	common := load.Result{Err: watched.Err(), Uncacheable: watched.Uncacheable.Load() || statementFailed}
 	var dependenciesOf func(key string) depend.Set
 	if src.reads != nil && common.Err == nil {
 		dependenciesOf, common.Err = watched.Recorder.End()

@@ -30,8 +30,10 @@ type Load struct {
 	Uncacheable atomic.Bool
 	err         atomic.Pointer[error]
 
-	mu       sync.Mutex     // guards outcomes
-	outcomes []func() error // of its statements
+	mu sync.Mutex // guards outcomes
+	// outcomes are those of its statements. They are kept only during Run, and nil otherwise. A driver's rows
+	// keep their context, and so this Load, and SQLite's have a finalizer: a cycle would never be collected.
+	outcomes []func() error
 }
 
 // Sent is a SELECT that a load has sent.
@@ -117,11 +119,18 @@ func (l *Load) Err() error {
 func (l *Load) expect(outcome func() error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.outcomes = append(l.outcomes, outcome)
+	if l.outcomes != nil {
+		l.outcomes = append(l.outcomes, outcome)
+	}
 }
 
-// StatementFailed reports whether one has, which the loader may have ignored.
-func (l *Load) StatementFailed() bool {
+func (l *Load) setOutcomes(outcomes []func() error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.outcomes = outcomes
+}
+
+func (l *Load) statementFailed() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return slices.ContainsFunc(l.outcomes, func(outcome func() error) bool {

@@ -20,8 +20,11 @@ var running struct {
 	loads sync.Map // by goroutine
 }
 
-// Run calls a loader, so that Running finds the load from there.
-func (l *Load) Run(loader func()) {
+// Run calls a loader, so that Running finds the load from there. It reports whether a
+// statement has failed, which the loader may have ignored.
+func (l *Load) Run(loader func()) (statementFailed bool) {
+	l.setOutcomes([]func() error{})
+	defer l.setOutcomes(nil)
 	id := goroutine()
 	outer, nested := running.loads.Swap(id, l)
 	running.count.Add(1)
@@ -33,6 +36,7 @@ func (l *Load) Run(loader func()) {
 		}
 	}()
 	callLoader(loader)
+	return l.statementFailed()
 }
 
 //go:noinline

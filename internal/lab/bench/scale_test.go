@@ -23,7 +23,7 @@ import (
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
-// visitors returns a visit by the client with a number. One in ten goes over its limit, and earns a strike.
+// visitors returns a visit by the client with a number. Every second one goes over its limit, and earns a strike.
 func visitors(b *testing.B, rdb *redis.Client, rule func(*middleware.Guard, string, ratelimit.Limit) gin.HandlerFunc) func(int) {
 	guard := must(middleware.New(rdb, middleware.Options{
 		User:    func(c *gin.Context) string { return c.Request.RemoteAddr },
@@ -35,7 +35,7 @@ func visitors(b *testing.B, rdb *redis.Client, rule func(*middleware.Guard, stri
 	return func(client int) {
 		request := *template
 		request.RemoteAddr = address(client)
-		if r.ServeHTTP(discard{http.Header{}}, &request); client%10 == 0 {
+		if r.ServeHTTP(discard{http.Header{}}, &request); client%2 == 0 {
 			r.ServeHTTP(discard{http.Header{}}, &request)
 		}
 	}
