@@ -41,7 +41,7 @@ $(OTHER_REDISES:%=.bin/%):
 	micromamba create -qy -p $(CURDIR)/$@ -c conda-forge $(subst server-,server=,$(@F)) || { rm -rf $@; exit 1; }
 
 SEED := 1
-soak: # faults drawn at random, for over an hour
+soak: # faults drawn at random, for most of an hour
 	go test $(LAB) ./soak -v -count 1 -timeout 6h -soak-ops 10000000 -soak-seed $(SEED)
 
 lint: $(LINT) apidiff
