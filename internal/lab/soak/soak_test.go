@@ -91,7 +91,7 @@ func (f *fleet) verify() {
 	if s.OverLimit.Load() > 0 {
 		t.Error("G1 was broken")
 	}
-	if s.Cached.Load() < s.Ops.Load()/50 || s.Lagged.Load() > s.Writes.Load()*9/10 || s.Admitted.Load() < burst || s.Admitted.Load() > s.Requests.Load()*9/10 {
+	if s.Cached.Load() < s.Ops.Load()/50 || s.Writes.Load()-s.Lagged.Load() < 50 || s.Admitted.Load() < burst || s.Admitted.Load() > s.Requests.Load()*9/10 {
 		t.Error("too few cached reads, binding writes, admissions or refusals for the run to prove anything")
 	}
 
