@@ -9,6 +9,8 @@ RELEASE := af5111c
 RELEASE_DIR := $(CURDIR)/.bin/release-$(RELEASE)
 # The servers that the fault lab runs on besides the one on PATH. The first is the oldest that is supported.
 OTHER_REDISES := redis-server-6.2 valkey-server-9.1
+# Puts a package from conda-forge in the target's directory.
+install = micromamba create -qy -p $(CURDIR)/$@ -c conda-forge $(1) || { rm -rf $@; exit 1; }
 
 .PHONY: run drill test test-newest lab lab-redises mysql soak lint apidiff fuzz history bench bench-filter
 
@@ -27,7 +29,7 @@ test-newest: # the same tests with the lab's versions
 mysql: .bin/mysql # for the lab, from conda-forge, since Debian has none
 
 .bin/mysql:
-	micromamba create -qy -p $(CURDIR)/$@ -c conda-forge mysql-server=8.4 || { rm -rf $@; exit 1; }
+	$(call install,mysql-server=8.4)
 
 lab: # PostgreSQL, MariaDB, MySQL, faults of Redis, the last release, the page in Chromium
 	go test $(LAB) -p 1 -parallel 3 -timeout 45m ./...
@@ -38,7 +40,7 @@ lab-redises: $(OTHER_REDISES:%=.bin/%)
 		PATH="$(CURDIR)/$$server/bin:$$PATH" go test $(LAB) ./faults -count 1 -timeout 30m -run '$(FAULTS)' || exit; done
 
 $(OTHER_REDISES:%=.bin/%):
-	micromamba create -qy -p $(CURDIR)/$@ -c conda-forge $(subst server-,server=,$(@F)) || { rm -rf $@; exit 1; }
+	$(call install,$(subst server-,server=,$(@F)))
 
 SEED := 1
 soak: # faults drawn at random, for most of an hour
