@@ -19,13 +19,14 @@ import (
 
 func TestClusterSlotsMoved(t *testing.T) {
 	c := servers.NewCluster(t, 3)
-	survive(t, c.Client, conditions{}, func(*fleet) {
+	f := survive(t, c.Client, conditions{}, func(*fleet) {
 		// Halfway, the keys of one script are on two masters, and Redis runs it on neither.
 		for _, key := range []string{"ginshield:{cache}:head", "ginshield:{bans}:head", "ginshield:epoch", "ginshield:k:items:id:1"} {
 			cachetest.Check(t, c.MoveSlot(key, func() { time.Sleep(3 * budget) }))
 			time.Sleep(phase / 4)
 		}
 	})
+	f.expectNoLogOf("TRYAGAIN")
 }
 
 func TestClusterWithAFrozenMaster(t *testing.T) {
