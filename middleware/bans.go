@@ -29,12 +29,12 @@ func (g *Guard) refuseBanned(c *gin.Context, s blacklist.Subject) bool {
 	}
 	ban, banned := g.bans.Check(s)
 	if banned {
-		g.banned.Add(1)
+		g.banned.Inc()
 		refusal := Refusal{Status: http.StatusForbidden, Detail: detailBanned, Ban: ban}
 		if !ban.Until.IsZero() {
 			refusal.RetryAfter = max(time.Until(ban.Until), 1)
 		}
-		g.refuse(c, refusal, guardProblems)
+		g.refuse(c, g.visits.of(c).outcome, refusal, guardProblems)
 	}
 	return banned
 }
@@ -64,7 +64,7 @@ func (g *Guard) StrikeOn(statuses ...int) gin.HandlerFunc {
 		if g.refuseBannedCaller(c) {
 			return
 		}
-		o := keepOutcome(c)
+		o := g.visits.of(c).keep(c)
 		c.Next()
 		if status := c.Writer.Status(); slices.Contains(statuses, status) && !o.refused && !o.struck {
 			o.struck = true // HandleContext may have brought the request here twice

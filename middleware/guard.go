@@ -35,6 +35,7 @@ type Guard struct {
 	overrides   *override.Table
 	usage       *usage.Tracker
 	waits       keptWaits
+	visits      visits
 	gate        *shed.Gate
 	sheds       atomic.Bool // the gate is in use
 	shedLog     everyMinute
@@ -45,7 +46,7 @@ type Guard struct {
 	autoBan     bool
 	denyAll     bool // refusals in an outage say nothing about the caller
 	log         *slog.Logger
-	banned      atomic.Int64
+	banned      metrics.Counter
 	stopMetrics func() error
 
 	mu    sync.Mutex // guards rules
@@ -63,6 +64,7 @@ func New(rdb redis.UniversalClient, opts Options) (*Guard, error) {
 		denyAll:   opts.OnOutage == ratelimit.DenyAll,
 		log:       cmp.Or(opts.Logger, slog.Default()),
 		waits:     newKeptWaits(),
+		visits:    newVisits(),
 		gate:      shed.New(),
 		rules:     map[string]*ruleState{},
 	}

@@ -39,39 +39,31 @@ func tighter(a, b ratelimit.Decision) bool {
 
 // describe records a decision and sets the headers, unless an earlier rule was tighter.
 func (g *Guard) describe(c *gin.Context, o *outcome, rule string, d ratelimit.Decision) {
-	if o.decided && !tighter(d, o.decision) {
+	if !o.record(d) {
 		return
 	}
-	o.decision, o.decided = d, true
 	h := c.Writer.Header()
 	switch g.headers {
-	case XRateLimit:
-		o.set(h, 0, "X-Ratelimit-Limit", itoa(d.Limit.Burst))
-		o.set(h, 1, "X-Ratelimit-Remaining", itoa(d.Remaining))
-		o.set(h, 2, "X-Ratelimit-Reset", itoa(seconds(d.ResetAfter)))
+	case XRateLimit: // the names are in net/http's canonical spelling, which saves converting them
+		h["X-Ratelimit-Limit"] = numberHeader(d.Limit.Burst)
+		h["X-Ratelimit-Remaining"] = numberHeader(d.Remaining)
+		h["X-Ratelimit-Reset"] = numberHeader(seconds(d.ResetAfter))
 	case IETFDraft10:
-		o.setIETF(h, "%q;r=%d;t=%d", rule, d)
+		setIETF(h, "%q;r=%d;t=%d", rule, d)
 	case IETFDraft12:
-		o.setIETF(h, "%q;a=%d;w=%d", rule, d)
+		setIETF(h, "%q;a=%d;w=%d", rule, d)
 	case NoHeaders:
 	}
 }
 
 // setIETF gives the burst as the quota, and the time in which all of it returns as its
 // window. Beside what is left stands the time until there is more.
-func (o *outcome) setIETF(h http.Header, format, rule string, d ratelimit.Decision) {
+func setIETF(h http.Header, format, rule string, d ratelimit.Decision) {
 	untilMore := cmp.Or(d.RetryAfter, waitFor(d, d.Remaining+1))
-	o.set(h, 0, "Ratelimit-Policy", fmt.Sprintf("%q;q=%d;w=%d", rule, d.Limit.Burst, seconds(refillTime(d.Limit, d.Limit.Burst))))
-	o.set(h, 1, "Ratelimit", fmt.Sprintf(format, rule, d.Remaining, seconds(untilMore)))
+	h.Set("Ratelimit-Policy", fmt.Sprintf("%q;q=%d;w=%d", rule, d.Limit.Burst, seconds(refillTime(d.Limit, d.Limit.Burst))))
+	h.Set("Ratelimit", fmt.Sprintf(format, rule, d.Remaining, seconds(untilMore)))
 }
 
-// set needs the name in net/http's canonical spelling.
-func (o *outcome) set(h http.Header, slot int, name, value string) {
-	o.values[slot] = value
-	h[name] = o.values[slot : slot+1 : slot+1]
-}
-
-// smallNumbers spares the usual header values their allocation.
 var smallNumbers = func() (text [10_001]string) {
 	for i := range text {
 		text[i] = strconv.Itoa(i)
@@ -79,11 +71,12 @@ var smallNumbers = func() (text [10_001]string) {
 	return text
 }()
 
-func itoa(n int) string {
+// numberHeader returns a header's value. All responses share the usual ones, as they share Gin's own content types.
+func numberHeader(n int) []string {
 	if n >= 0 && n < len(smallNumbers) {
-		return smallNumbers[n]
+		return smallNumbers[n : n+1 : n+1]
 	}
-	return strconv.Itoa(n)
+	return []string{strconv.Itoa(n)}
 }
 
 // seconds rounds up, so that a client who waits that long is admitted.

@@ -85,40 +85,41 @@ func (e *enforcer) costOf(c *gin.Context, q *quota) int {
 // admit takes a slot, and then tokens, since those are lost to a request that is refused
 // after all. If it must come back to the request, it runs the handlers itself.
 func (e *enforcer) admit(c *gin.Context, q *quota) verdict {
-	r := findOutcome(c).receiptFor(q)
-	needsSlot, due := e.MaxInFlight > 0 && (r == nil || !r.hasSlot), r.stillDue(c, e.costOf(c, q))
+	cost, v := e.costOf(c, q), e.guard.visits.of(c)
+	r := v.receiptFor(q)
+	needsSlot, due := e.MaxInFlight > 0 && (r == nil || !r.hasSlot), r.stillDue(v.path, cost)
 	if !needsSlot && due == 0 && r == nil {
 		return admitted
 	}
 	if needsSlot {
 		release, ok := e.state.slots.Take(c.Request.Context(), q.key, e.MaxInFlight)
 		if !ok {
-			return e.refuse(c, Refusal{Status: http.StatusTooManyRequests, Detail: detailBusy, RetryAfter: time.Second})
+			return e.refuse(c, v, Refusal{Status: http.StatusTooManyRequests, Detail: detailBusy, RetryAfter: time.Second})
 		}
 		defer release()
 	}
 	if due != 0 {
-		if v := e.pay(c, q, due); v != admitted {
-			return v
+		if result := e.pay(c, v, q, due); result != admitted {
+			return result
 		}
 	}
 	if needsSlot || due != 0 {
-		e.state.allowed.Add(1)
+		e.state.allowed.Inc()
 	}
 	if r == nil {
-		r = keepOutcome(c).addReceipt(q)
+		r = v.addReceipt(c, q)
 	}
-	r.path, r.tokens, r.hasSlot = pathOf(c), r.tokens+due, r.hasSlot || needsSlot
+	r.path, r.tokens, r.hasSlot = v.path, r.tokens+due, r.hasSlot || needsSlot
 	if needsSlot || e.FinalCost != nil {
 		c.Next()
-		e.settle(c, q, r)
+		e.settle(c, q, v.receiptFor(q))
 	}
 	return admitted
 }
 
 // settle charges or refunds the difference between what a request has paid and its final cost.
 func (e *enforcer) settle(c *gin.Context, q *quota, r *receipt) {
-	if e.FinalCost == nil {
+	if e.FinalCost == nil || r == nil {
 		return
 	}
 	if final := max(e.FinalCost(c), 0); final != r.tokens {

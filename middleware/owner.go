@@ -56,15 +56,18 @@ func isPreflight(r *http.Request) bool {
 
 // bucketKey joins the rule's name, the user or address, and the key with newlines. Names and
 // users hold none, and an address has a fixed length, so no two owners share a bucket.
-func (who owner) bucketKey(rule string) string {
+func (who *owner) bucketKey(rule string) string {
+	key := append(make([]byte, 0, 64), rule...)
 	if who.preflight {
-		rule += " preflight"
+		key = append(key, " preflight"...)
 	}
 	if who.by == ByIP {
 		raw := who.addr.As16() // formatting it would cost a flood a tenth of its time
-		return rule + "\n@" + string(raw[:]) + "\n" + who.key
+		key = append(append(key, "\n@"...), raw[:]...)
+	} else {
+		key = append(append(key, '\n'), who.user.String()...)
 	}
-	return rule + "\n" + who.user.String() + "\n" + who.key
+	return string(append(append(key, '\n'), who.key...))
 }
 
 // keyDigestMark starts the name of a key in an override, where the key itself may not stand.

@@ -30,25 +30,27 @@ type Refusal struct {
 
 const problemType = "application/problem+json"
 
-func (g *Guard) refuse(c *gin.Context, r Refusal, encoded problems) {
+var problemTypeHeader = []string{problemType}
+
+// refuse answers a request. Its outcome may be nil.
+func (g *Guard) refuse(c *gin.Context, o *outcome, r Refusal, encoded problems) {
 	c.Abort()
-	o, h := findOutcome(c), c.Writer.Header()
-	if o == nil {
-		o = new(outcome)
+	h := c.Writer.Header()
+	if o != nil {
+		o.refused = true
 	}
-	o.refused = true
 	if r.Decision.Limit.Rate > 0 {
 		g.describe(c, o, r.Rule, r.Decision)
 	}
 	if r.RetryAfter > 0 {
-		o.set(h, 3, "Retry-After", itoa(seconds(r.RetryAfter)))
+		h["Retry-After"] = numberHeader(seconds(r.RetryAfter))
 	}
 	c.Status(r.Status)
 	if g.onRefusal != nil {
 		g.onRefusal(c, r)
 		return
 	}
-	o.set(h, 4, "Content-Type", problemType)
+	h["Content-Type"] = problemTypeHeader
 	body, common := encoded[r.Detail]
 	if !common {
 		body = problemBody(r.Status, r.Detail, r.Rule)

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/ginshield/ginshield/internal/inflight"
+	"github.com/ginshield/ginshield/internal/metrics"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
@@ -18,11 +19,12 @@ const maxKnown = 64
 
 // ruleState is shared by the rules of one name.
 type ruleState struct {
-	name, strikeReason         string
-	problems                   problems
-	slots                      inflight.Slots
-	allowed, refused, shadowed atomic.Int64
-	shadowLog                  everyMinute
+	name, strikeReason string
+	problems           problems
+	slots              inflight.Slots
+	allowed, refused   metrics.Counter
+	shadowed           atomic.Int64
+	shadowLog          everyMinute
 
 	mu        sync.RWMutex                // guards the fields below
 	limits    map[ratelimit.Limit]methods // those that each was given to

@@ -27,17 +27,18 @@ func (g *Guard) Shed(priority func(*gin.Context) int) gin.HandlerFunc {
 		if priority != nil {
 			rank = priority(c)
 		}
-		if o := findOutcome(c); rank == NeverShed || o != nil && o.passedShed {
+		v := g.visits.of(c)
+		if rank == NeverShed || v.outcome != nil && v.outcome.passedShed {
 			return
 		}
 		request := g.gate.Enter(routeOf(c), rank)
 		if request == nil {
 			g.noteShed()
-			g.refuse(c, Refusal{Status: http.StatusServiceUnavailable, Detail: detailOverloaded, RetryAfter: time.Second}, guardProblems)
+			g.refuse(c, v.outcome, Refusal{Status: http.StatusServiceUnavailable, Detail: detailOverloaded, RetryAfter: time.Second}, guardProblems)
 			return
 		}
 		defer g.gate.Leave(request)
-		keepOutcome(c).passedShed = true
+		v.keep(c).passedShed = true
 		c.Next()
 	}
 }

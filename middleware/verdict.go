@@ -20,37 +20,37 @@ const (
 )
 
 // pay takes tokens, and writes the headers and any refusal.
-func (e *enforcer) pay(c *gin.Context, q *quota, cost int) verdict {
+func (e *enforcer) pay(c *gin.Context, v *visit, q *quota, cost int) verdict {
 	d, err := q.take(cost)
 	switch {
 	case err != nil:
-		return e.fail(c, cost, err)
+		return e.fail(c, v, cost, err)
 	case !d.Allowed:
-		return e.refuse(c, Refusal{Status: http.StatusTooManyRequests, Detail: detailLimited, RetryAfter: d.RetryAfter, Decision: d})
+		return e.refuse(c, v, Refusal{Status: http.StatusTooManyRequests, Detail: detailLimited, RetryAfter: d.RetryAfter, Decision: d})
 	case !e.Shadow:
-		e.guard.describe(c, keepOutcome(c), e.Name, d)
+		e.guard.describe(c, v.keep(c), e.Name, d)
 	}
 	return admitted
 }
 
-func (e *enforcer) fail(c *gin.Context, cost int, err error) verdict {
+func (e *enforcer) fail(c *gin.Context, v *visit, cost int, err error) verdict {
 	_ = c.Error(fmt.Errorf("middleware: rule %q: %w", e.Name, err))
 	if errors.Is(err, ratelimit.ErrCost) {
-		return e.refuse(c, Refusal{Status: http.StatusTooManyRequests, Detail: fmt.Sprintf("A cost of %d can never be paid under this limit.", cost)})
+		return e.refuse(c, v, Refusal{Status: http.StatusTooManyRequests, Detail: fmt.Sprintf("A cost of %d can never be paid under this limit.", cost)})
 	}
-	return e.refuse(c, Refusal{Status: http.StatusInternalServerError, Detail: "The limit for this request is misconfigured."})
+	return e.refuse(c, v, Refusal{Status: http.StatusInternalServerError, Detail: "The limit for this request is misconfigured."})
 }
 
-func (e *enforcer) refuse(c *gin.Context, r Refusal) verdict {
+func (e *enforcer) refuse(c *gin.Context, v *visit, r Refusal) verdict {
 	if e.Shadow {
 		if total := e.state.shadowed.Add(1); e.state.shadowLog.due() {
 			e.guard.log.Info("ginshield: a shadow rule would refuse requests", "rule", e.Name, "so_far", total)
 		}
 		return shadowed
 	}
-	e.state.refused.Add(1)
+	e.state.refused.Inc()
 	r.Rule = e.Name
-	e.guard.refuse(c, r, e.state.problems)
+	e.guard.refuse(c, v.outcome, r, e.state.problems)
 	if r.RetryAfter == 0 || r.Decision.Degraded && e.guard.denyAll {
 		return turnedAway
 	}

@@ -87,7 +87,7 @@ func (l *Limiter) AllowN(ctx context.Context, key string, limit Limit, cost int)
 		return Decision{}, fmt.Errorf("%w: %d is not between 1 and the burst of %v", ErrCost, cost, limit)
 	}
 	d := l.decide(b, cost)
-	l.counts.add(b.id, d)
+	l.counts.add(&d)
 	return d, nil
 }
 

@@ -1,8 +1,6 @@
 package ratelimit
 
 import (
-	"sync/atomic"
-
 	"github.com/ginshield/ginshield/internal/metrics"
 	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
@@ -21,32 +19,22 @@ type Stats struct {
 	ServerErrors int64 `json:"server_errors"`
 }
 
-// counts is striped so that cores do not fight over one cache line.
-type counts [16]struct {
-	allowed, refused, fallbacks atomic.Int64
-	_                           [40]byte
-}
+type counts struct{ allowed, refused, fallbacks metrics.Counter }
 
-func (c *counts) add(id uint64, d Decision) {
-	stripe := &c[id%uint64(len(c))]
+func (c *counts) add(d *Decision) {
 	if d.Allowed {
-		stripe.allowed.Add(1)
+		c.allowed.Inc()
 	} else {
-		stripe.refused.Add(1)
+		c.refused.Inc()
 	}
 	if d.Degraded {
-		stripe.fallbacks.Add(1)
+		c.fallbacks.Inc()
 	}
 }
 
 // Stats returns the current figures.
 func (l *Limiter) Stats() Stats {
-	s := Stats{Keys: l.local.states.Len()}
-	for i := range l.counts {
-		s.Allowed += l.counts[i].allowed.Load()
-		s.Refused += l.counts[i].refused.Load()
-		s.Fallbacks += l.counts[i].fallbacks.Load()
-	}
+	s := Stats{Allowed: l.counts.allowed.Load(), Refused: l.counts.refused.Load(), Fallbacks: l.counts.fallbacks.Load(), Keys: l.local.states.Len()}
 	if l.shared != nil {
 		s.Keys += l.shared.cached.Len()
 		s.RedisCalls = l.shared.calls.Load()

@@ -1,0 +1,31 @@
+package metrics
+
+import (
+	"sync/atomic"
+	"unsafe"
+)
+
+const stripes = 16
+
+// Counter counts an event that every request may cause. Cores that add to one integer take its
+// cache line from each other, so it has several, and a goroutine keeps to one of them.
+// The zero Counter is ready, and is safe for concurrent use.
+type Counter [stripes]struct {
+	atomic.Int64
+	_ [56]byte
+}
+
+// Inc counts one.
+func (c *Counter) Inc() {
+	var local byte
+	stack := uintptr(unsafe.Pointer(&local)) >> 13 // tells goroutines apart well enough, at no cost
+	c[stack%stripes].Add(1)
+}
+
+// Load returns the count.
+func (c *Counter) Load() (sum int64) {
+	for i := range c {
+		sum += c[i].Load()
+	}
+	return sum
+}
