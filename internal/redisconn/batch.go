@@ -24,6 +24,8 @@ type batch struct {
 	err      error
 }
 
+func newBatch() *batch { return &batch{done: make(chan struct{})} }
+
 func (b *batch) size() int { return len(b.cmds) + len(b.keys)/4 }
 
 func (b *batch) position(key string) int {
@@ -43,10 +45,19 @@ func (b *batch) finish(values []any, err error) {
 	})
 }
 
+func (b *batch) isFinished() bool {
+	select {
+	case <-b.done:
+		return true
+	default:
+		return false
+	}
+}
+
 // send runs the batch. Its error is about the server, not about one command.
-func (l *link) send(ctx context.Context, b *batch) ([]any, error) {
+func (l *link) send(ctx context.Context, client redis.Cmdable, b *batch) ([]any, error) {
 	reads := l.readCmds(b.keys)
-	if err := l.exec(ctx, append(b.cmds, reads...)); err != nil {
+	if err := l.exec(ctx, client, append(b.cmds, reads...)); err != nil {
 		return nil, err
 	}
 	if len(reads) == 0 {
@@ -68,9 +79,9 @@ func (l *link) send(ctx context.Context, b *batch) ([]any, error) {
 
 // exec returns an error that concerns all the commands, and leaves the others in them.
 // Those for which the client had no connection are sent again, until the period ends.
-func (l *link) exec(period context.Context, cmds []*redis.Cmd) error {
+func (l *link) exec(period context.Context, client redis.Cmdable, cmds []*redis.Cmd) error {
 	for len(cmds) > 0 && period.Err() == nil {
-		pipe := l.client.Pipeline()
+		pipe := client.Pipeline()
 		for _, cmd := range cmds {
 			cmd.SetErr(nil)
 			_ = pipe.Process(period, once{cmd}) // only queues

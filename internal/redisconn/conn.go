@@ -3,8 +3,8 @@
 //
 // A budget. go-redis ignores deadlines by default, and a frozen server would hold
 // a request for many seconds. So commands run on goroutines of this package, and a
-// caller is released when its pipeline has gone unanswered for the budget. The
-// price is two hand-overs between goroutines for each call.
+// caller is released when its pipeline has gone unanswered for the budget. A
+// caller with no others around takes a shorter way; see direct.go.
 //
 // A breaker. After one such failure no request waits at all, until a background
 // probe finds the server healthy; see package breaker.
@@ -49,7 +49,8 @@ type link struct {
 	*breaker.Breaker
 	Config
 	client  redis.UniversalClient
-	cluster *topology // nil for a single server
+	plain   *redis.Client // the same, if direct calls can use it
+	cluster *topology     // nil for a single server
 	needs   Needs
 	// probeKeys returns a key on each server that the link depends on.
 	probeKeys func(context.Context) ([]string, error)
@@ -76,7 +77,7 @@ func New(client redis.UniversalClient, cfg Config, needs Needs) (*Conn, error) {
 }
 
 func newConn(client redis.UniversalClient, cfg Config, needs Needs, server string) *Conn {
-	l := &link{Config: cfg, client: client, needs: needs}
+	l := &link{Config: cfg, client: client, plain: plainClient(client), needs: needs}
 	if cluster, ok := client.(clusterClient); ok {
 		l.cluster = &topology{client: cluster}
 	}

@@ -1,6 +1,7 @@
 package redisconn
 
 import (
+	"context"
 	"sync"
 	"sync/atomic"
 
@@ -11,17 +12,19 @@ import (
 
 const workers = 2 // pipelines in flight at once
 
-// queue feeds batches to the workers during one period of the breaker. A lone caller
-// goes straight out; callers that arrive meanwhile share the next pipeline.
+// queue feeds batches to the workers during one period of the breaker. A batch goes out as
+// soon as a worker is free, and callers that arrive until then share it.
 type queue struct {
 	link     *link
 	period   *breaker.Period
 	wake     chan struct{}
-	inFlight [workers]atomic.Pointer[batch]
+	inFlight [workers + 1]atomic.Pointer[batch] // the last is a direct call's
+	timed    atomic.Pointer[redis.Client]       // for direct calls
 
 	mu       sync.Mutex // guards the fields below, and the batches that wait
 	waiting  []*batch
 	ended    bool
+	lone     int // callers in a row who found no other
 	lastKeys int // in the last batch, as a guess at the next one's size
 }
 
@@ -41,9 +44,17 @@ func (q *queue) join(add func(*batch)) (*batch, error) {
 		q.mu.Unlock()
 		return nil, breaker.ErrDown
 	}
+	if q.goesDirectly() {
+		b := newBatch()
+		add(b)
+		q.inFlight[workers].Store(b)
+		q.mu.Unlock()
+		q.sendDirectly(b)
+		return b, b.err
+	}
 	fresh := len(q.waiting) == 0 || q.waiting[len(q.waiting)-1].size() >= maxBatch
 	if fresh {
-		q.waiting = append(q.waiting, &batch{done: make(chan struct{})})
+		q.waiting = append(q.waiting, newBatch())
 	}
 	b := q.waiting[len(q.waiting)-1]
 	add(b)
@@ -104,12 +115,7 @@ func (q *queue) next(worker int) *batch {
 func (q *queue) runWorker(worker int) {
 	for {
 		for b := q.next(worker); b != nil; b = q.next(worker) {
-			values, err := q.link.send(q.period.Context, b)
-			if unhealthy(err) {
-				q.trip(err)
-				return
-			}
-			b.finish(values, err)
+			q.send(q.period.Context, q.link.client, b)
 		}
 		select {
 		case <-q.wake:
@@ -117,6 +123,15 @@ func (q *queue) runWorker(worker int) {
 			return
 		}
 	}
+}
+
+// send finishes the batch, however it goes.
+func (q *queue) send(ctx context.Context, client redis.Cmdable, b *batch) {
+	values, err := q.link.send(ctx, client, b)
+	if unhealthy(err) {
+		q.trip(err)
+	}
+	b.finish(values, err)
 }
 
 func (q *queue) trip(cause error) {
@@ -133,8 +148,8 @@ func (q *queue) end() {
 		b.finish(nil, breaker.ErrDown)
 	}
 	q.waiting = nil
-	for worker := range workers {
-		if b := q.inFlight[worker].Load(); b != nil {
+	for i := range q.inFlight {
+		if b := q.inFlight[i].Load(); b != nil {
 			b.finish(nil, breaker.ErrDown)
 		}
 	}

@@ -27,6 +27,7 @@ func (q *queue) watch() {
 			return
 		case <-timer.C:
 		}
+		q.timed.Store(nil)
 		runtime.Gosched()
 		if err := dog.check(); err != nil {
 			q.trip(err)
@@ -40,7 +41,7 @@ type watchdog struct {
 	*queue
 	interval time.Duration
 	pool     poolCounts // as of the last check
-	waits    [workers]wait
+	waits    [workers + 1]wait
 }
 
 // wait is what the watchdog has seen of one pipeline.
@@ -52,12 +53,12 @@ type wait struct {
 	pool            poolCounts // as of the start of the present budget
 }
 
-// check returns an error if a worker's pipeline is overdue.
+// check returns an error if a pipeline is overdue.
 func (d *watchdog) check() error {
 	before := d.pool
 	d.pool = d.link.poolCounts()
-	for worker := range workers {
-		w, b := &d.waits[worker], d.inFlight[worker].Load()
+	for i := range d.waits {
+		w, b := &d.waits[i], d.inFlight[i].Load()
 		if b == nil || b != w.batch {
 			*w = wait{batch: b, allowed: budgetChecks, dials: before.dials}
 		}

@@ -3,6 +3,8 @@ package testutil
 import (
 	"context"
 	"errors"
+	"net"
+	"os"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -94,14 +96,30 @@ func (l *Link) CheckBudget(t *testing.T, first, later func()) {
 	time.Sleep(time.Second)
 }
 
-func (l *Link) send(first redis.Cmder) {
+// send takes the time of one round trip. It reports false if the context's deadline comes first.
+func (l *Link) send(ctx context.Context, first redis.Cmder) (inTime bool) {
 	if name := first.Name(); name != "hello" && name != "client" { // a new connection's greetings
 		l.trips.Add(1)
 	}
-	if thawed := l.thawed.Load(); thawed != nil {
-		<-*thawed
+	var late <-chan time.Time
+	if deadline, has := ctx.Deadline(); has {
+		late = time.After(time.Until(deadline))
 	}
-	time.Sleep(time.Duration(l.delay.Load()))
+	if thawed := l.thawed.Load(); thawed != nil {
+		select {
+		case <-*thawed:
+		case <-late:
+			return false
+		}
+	}
+	if delay := time.Duration(l.delay.Load()); delay > 0 {
+		select {
+		case <-time.After(delay):
+		case <-late:
+			return false
+		}
+	}
+	return true
 }
 
 // process turns a blocking XREAD into polls, since the simulated clock stands still while a goroutine waits on a socket.
@@ -112,7 +130,10 @@ func (l *Link) process(ctx context.Context, first redis.Cmder, next func() error
 		deadline = deadline.Add(time.Duration(args[at+1].(int64)) * time.Millisecond)
 		args[at], args[at+1] = args[at-2], args[at-1] // its COUNT, a second time
 	}
-	for l.send(first); ; time.Sleep(pollEvery) {
+	if !l.send(ctx, first) {
+		return os.ErrDeadlineExceeded
+	}
+	for ; ; time.Sleep(pollEvery) {
 		if err := next(); !errors.Is(err, redis.Nil) || !time.Now().Before(deadline) || ctx.Err() != nil {
 			return err
 		}
@@ -134,4 +155,18 @@ func (l *Link) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.Process
 }
 
 // DialHook implements redis.Hook.
-func (*Link) DialHook(next redis.DialHook) redis.DialHook { return next }
+func (*Link) DialHook(next redis.DialHook) redis.DialHook {
+	return func(ctx context.Context, network, addr string) (net.Conn, error) {
+		conn, err := next(context.WithoutCancel(ctx), network, addr)
+		if err != nil {
+			return nil, err
+		}
+		return timeless{conn.(*net.TCPConn)}, nil
+	}
+}
+
+// timeless is a socket without deadlines, which would run on the real clock.
+type timeless struct{ *net.TCPConn }
+
+func (timeless) SetReadDeadline(time.Time) error  { return nil }
+func (timeless) SetWriteDeadline(time.Time) error { return nil }

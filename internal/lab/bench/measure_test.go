@@ -20,8 +20,8 @@ import (
 )
 
 const (
-	rounds    = 5
-	roundTime = time.Second
+	rounds    = 21
+	roundTime = time.Second / 4
 )
 
 func must[T any](v T, err error) T { return cachetest.Must(v, err) }
@@ -67,7 +67,7 @@ func throughput(goroutines int, length time.Duration, w worker) (ops, seconds fl
 	return float64(total.Load()), time.Since(began).Seconds()
 }
 
-// compare runs both in turn, and prints the medians of the rounds.
+// compare runs both in turn, and prints the medians of the rounds, and the quartiles of their ratios.
 func compare(name, peerName string, rdb *redis.Client, goroutines int, ours, peer worker) {
 	var rates, cpu [2][]float64
 	var ratios []float64
@@ -82,8 +82,9 @@ func compare(name, peerName string, rdb *redis.Client, goroutines int, ours, pee
 			ratios = append(ratios, rates[0][round]/rates[1][round])
 		}
 	}
+	slices.Sort(ratios)
 	fmt.Printf("%-28s %9.0f/s  %-22s %8.0f/s  ratio %6.2f (%.2f to %.2f)  Redis CPU %5.2f and %5.2f µs each\n", name, median(rates[0]),
-		peerName, median(rates[1]), median(ratios), slices.Min(ratios), slices.Max(ratios), median(cpu[0]), median(cpu[1]))
+		peerName, median(rates[1]), median(ratios), ratios[rounds/4], ratios[rounds-1-rounds/4], median(cpu[0]), median(cpu[1]))
 }
 
 func heapMiB() float64 {
