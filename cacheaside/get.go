@@ -197,7 +197,7 @@ func (rd *reader[V, K]) fromNearCache(who caller, reads []keyRead[V, K], inUse b
 			all = false
 			continue
 		}
-		rd.counts.nearHits.Add(1)
+		rd.counts.nearHits.Inc()
 		r.layer = FromNearCache
 		if r.entry = e.Entry; rd.values.Flat && !e.Null {
 			r.answer(e.decoded, nil)
@@ -219,7 +219,7 @@ func (rd *reader[V, K]) askFilter(who caller, reads []keyRead[V, K], believe boo
 		if r.names, r.key, possible = rd.names.of(who.tenant, r.key); !possible {
 			r.ruleOut()
 		} else if r.absent = rd.filter != nil && rd.filter.Absent(r.names.filterKey); r.absent && believe {
-			rd.counts.filtered.Add(1)
+			rd.counts.filtered.Inc()
 			r.ruleOut()
 		} else if rd.near != nil && (r.hot || rd.policy.Near == NearAll) {
 			r.near = rd.near.reserve(invalidate.KeyVersion(rd.source.scope, r.names.folded))

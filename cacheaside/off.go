@@ -39,31 +39,31 @@ func (rd *reader[V, K]) passThrough(ctx context.Context, who caller, reads []key
 	}
 	borrowed, giveBack := borrow(ctx)
 	defer giveBack()
-	var possible []*keyRead[V, K]
+	var possible []int // places among the reads, since pointers would move every Get's to the heap
 	for i := range reads {
 		rd.counts.uncached.Add(who.passing)
 		if _, _, ok := rd.names.of(who.tenant, reads[i].key); ok {
-			possible = append(possible, &reads[i])
+			possible = append(possible, i)
 		} else {
 			reads[i].fail(gorm.ErrRecordNotFound)
 		}
 	}
 	for part := range slices.Chunk(possible, rd.source.maxBatch) {
 		keys := make([]K, len(part))
-		for i, r := range part {
-			keys[i] = r.key
+		for i, place := range part {
+			keys[i] = reads[place].key
 		}
 		watched := &gormwatch.Load{Secret: rd.source.secret}
 		for i, answer := range rd.source.query(watched.Session(borrowed, rd.cache.db), keys) {
-			switch {
+			switch r := &reads[part[i]]; {
 			case answer.err == nil:
-				part[i].answer(answer.value, nil)
+				r.answer(answer.value, nil)
 			case errors.Is(answer.err, gorm.ErrRecordNotFound):
-				part[i].fail(gorm.ErrRecordNotFound)
+				r.fail(gorm.ErrRecordNotFound)
 			case ctx.Err() != nil:
 				return ctx.Err()
 			default:
-				part[i].fail(&load.Error{Lookup: rd.source.name, Cause: answer.err})
+				r.fail(&load.Error{Lookup: rd.source.name, Cause: answer.err})
 			}
 		}
 	}

@@ -84,11 +84,12 @@ type HotKey struct {
 }
 
 type counts struct {
-	hits, staleHits, nearHits, nullHits, filtered atomic.Int64
-	misses                                        [missReasons]atomic.Int64
-	corrupt, checked, differed                    atomic.Int64
-	invalidatedBy, uncached                       metrics.Tally
-	load                                          load.Counts
+	hits, staleHits, nullHits  atomic.Int64
+	nearHits, filtered         metrics.Counter // which may need no round trip
+	misses                     [missReasons]atomic.Int64
+	corrupt, checked, differed atomic.Int64
+	invalidatedBy, uncached    metrics.Tally
+	load                       load.Counts
 }
 
 func (n *counts) countMiss(m miss) {

@@ -73,7 +73,7 @@ func (rd *reader[V, K]) answerFrom(found stored, who caller, r *keyRead[V, K], v
 	}
 	// A commit in progress has not announced its keys yet.
 	if r.absent && found.filterIsCurrent && !invalidate.ParseShared(found.tables).CommitInProgress(version) && rd.filter.Absent(r.names.filterKey) {
-		rd.counts.filtered.Add(1)
+		rd.counts.filtered.Inc()
 		r.ruleOut()
 	}
 }

@@ -14,13 +14,12 @@ const maxBatch = 512
 
 // batch is one pipeline and the callers who wait for it.
 type batch struct {
-	cmds  []*redis.Cmd
-	keys  []string       // read with one MGET, each key once
-	index map[string]int // position in keys
+	cmds []redis.Cmder
+	keys []string // read with one MGET, each key once
 
 	finished sync.Once
 	done     chan struct{}
-	values   []any // set before done closes, like err
+	values   []string // set before done closes, like err
 	err      error
 }
 
@@ -28,17 +27,13 @@ func newBatch() *batch { return &batch{done: make(chan struct{})} }
 
 func (b *batch) size() int { return len(b.cmds) + len(b.keys)/4 }
 
-func (b *batch) position(key string) int {
-	at, ok := b.index[key]
-	if !ok {
-		at = len(b.keys)
-		b.index[key] = at
-		b.keys = append(b.keys, key)
+func (b *batch) add(cmds []*redis.Cmd) {
+	for _, cmd := range cmds {
+		b.cmds = append(b.cmds, cmd)
 	}
-	return at
 }
 
-func (b *batch) finish(values []any, err error) {
+func (b *batch) finish(values []string, err error) {
 	b.finished.Do(func() {
 		b.values, b.err = values, err
 		close(b.done)
@@ -55,31 +50,45 @@ func (b *batch) isFinished() bool {
 }
 
 // send runs the batch. Its error is about the server, not about one command.
-func (l *link) send(ctx context.Context, client redis.Cmdable, b *batch) ([]any, error) {
-	reads := l.readCmds(b.keys)
-	if err := l.exec(ctx, client, append(b.cmds, reads...)); err != nil {
+func (l *link) send(ctx context.Context, client redis.Cmdable, b *batch) ([]string, error) {
+	if l.cluster != nil || len(b.keys) == 0 {
+		return l.sendWithGets(ctx, client, b)
+	}
+	args := append(make([]any, 0, 1+len(b.keys)), "mget")
+	for i := range b.keys {
+		args = append(args, &b.keys[i]) // a pointer goes into an interface with no allocation
+	}
+	mget := redis.NewStringSliceCmd(ctx, args...)
+	if err := l.exec(ctx, client, append(b.cmds, mget)); err != nil {
 		return nil, err
 	}
-	if len(reads) == 0 {
-		return nil, nil
+	return mget.Result()
+}
+
+// sendWithGets reads each key by itself, since on a Cluster MGET may not cross slots.
+func (l *link) sendWithGets(ctx context.Context, client redis.Cmdable, b *batch) ([]string, error) {
+	cmds, reads := b.cmds, make([]*redis.Cmd, len(b.keys))
+	for i, key := range b.keys {
+		reads[i] = Cmd(1, "get", key)
+		cmds = append(cmds, reads[i])
 	}
-	if l.cluster == nil {
-		return reads[0].Slice()
+	if err := l.exec(ctx, client, cmds); err != nil {
+		return nil, err
 	}
-	values := make([]any, len(reads))
+	values := make([]string, len(reads))
 	for i, cmd := range reads {
 		// A key of another type reads as missing, as it does under MGET.
 		if err := cmd.Err(); err != nil && !errors.Is(err, redis.Nil) && !redis.HasErrorPrefix(err, "WRONGTYPE") {
 			return nil, err
 		}
-		values[i] = cmd.Val()
+		values[i], _ = cmd.Val().(string)
 	}
 	return values, nil
 }
 
 // exec returns an error that concerns all the commands, and leaves the others in them.
 // Those for which the client had no connection are sent again, until the period ends.
-func (l *link) exec(period context.Context, client redis.Cmdable, cmds []*redis.Cmd) error {
+func (l *link) exec(period context.Context, client redis.Cmdable, cmds []redis.Cmder) error {
 	for len(cmds) > 0 && period.Err() == nil {
 		pipe := client.Pipeline()
 		for _, cmd := range cmds {
@@ -89,7 +98,7 @@ func (l *link) exec(period context.Context, client redis.Cmdable, cmds []*redis.
 		if _, err := pipe.Exec(period); err == nil || unhealthy(err) {
 			return err
 		}
-		var unsent []*redis.Cmd
+		var unsent []redis.Cmder
 		for _, cmd := range cmds {
 			if unhealthy(cmd.Err()) {
 				return cmd.Err()
@@ -119,22 +128,3 @@ func (l *link) pipeline(ctx context.Context, cmds ...redis.Cmder) error {
 type once struct{ redis.Cmder }
 
 func (once) NoRetry() bool { return true }
-
-func (l *link) readCmds(keys []string) []*redis.Cmd {
-	if len(keys) == 0 {
-		return nil
-	}
-	if l.cluster != nil { // MGET may not cross slots
-		cmds := make([]*redis.Cmd, len(keys))
-		for i, key := range keys {
-			cmds[i] = Cmd(1, "get", key)
-		}
-		return cmds
-	}
-	args := make([]any, 1, 1+len(keys))
-	args[0] = "mget"
-	for _, key := range keys {
-		args = append(args, key)
-	}
-	return []*redis.Cmd{Cmd(1, args...)}
-}

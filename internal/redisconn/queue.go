@@ -21,15 +21,16 @@ type queue struct {
 	inFlight [workers + 1]atomic.Pointer[batch] // the last is a direct call's
 	timed    atomic.Pointer[redis.Client]       // for direct calls
 
-	mu       sync.Mutex // guards the fields below, and the batches that wait
-	waiting  []*batch
-	ended    bool
-	lone     int // callers in a row who found no other
-	lastKeys int // in the last batch, as a guess at the next one's size
+	mu        sync.Mutex // guards the fields below, and the batches that wait
+	waiting   []*batch
+	positions map[string]int // of the keys in the open batch
+	ended     bool
+	lone      int // callers in a row who found no other
+	lastKeys  int // in the last batch, as a guess at the next one's size
 }
 
 func newQueue(period *breaker.Period, l *link) *queue {
-	q := &queue{link: l, period: period, wake: make(chan struct{}, workers)}
+	q := &queue{link: l, period: period, wake: make(chan struct{}, workers), positions: map[string]int{}}
 	for worker := range workers {
 		l.Go(func() { q.runWorker(worker) })
 	}
@@ -72,7 +73,7 @@ func (q *queue) join(add func(*batch)) (*batch, error) {
 func (q *queue) do(cmds []*redis.Cmd) error {
 	for len(cmds) > 0 {
 		n := min(len(cmds), maxBatch)
-		if _, err := q.join(func(b *batch) { b.cmds = append(b.cmds, cmds[:n]...) }); err != nil {
+		if _, err := q.join(func(b *batch) { b.add(cmds[:n]) }); err != nil {
 			return err
 		}
 		cmds = cmds[n:]
@@ -83,20 +84,39 @@ func (q *queue) do(cmds []*redis.Cmd) error {
 func (q *queue) get(keys, values []string) error {
 	positions := make([]int, 0, 8)
 	b, err := q.join(func(b *batch) {
-		if b.index == nil {
-			b.index, b.keys = make(map[string]int, q.lastKeys), make([]string, 0, max(q.lastKeys, len(keys)))
+		if b.keys == nil {
+			b.keys = make([]string, 0, max(q.lastKeys, len(keys)))
+			q.forgetPositions()
 		}
 		for _, key := range keys {
-			positions = append(positions, b.position(key))
+			positions = append(positions, q.position(b, key))
 		}
 	})
 	if err != nil {
 		return err
 	}
 	for i, at := range positions {
-		values[i], _ = b.values[at].(string)
+		values[i] = b.values[at]
 	}
 	return nil
+}
+
+// position adds a key to the open batch, unless it is there.
+func (q *queue) position(b *batch, key string) int {
+	at, found := q.positions[key]
+	if !found {
+		at, b.keys = len(b.keys), append(b.keys, key)
+		q.positions[key] = at
+	}
+	return at
+}
+
+// forgetPositions keeps the map for the next batch, unless it has grown so large that clearing it is slow.
+func (q *queue) forgetPositions() {
+	if len(q.positions) > maxBatch {
+		q.positions = map[string]int{}
+	}
+	clear(q.positions)
 }
 
 func (q *queue) next(worker int) *batch {
