@@ -2,6 +2,7 @@ package redisconn
 
 import (
 	"context"
+	"runtime"
 	"sync"
 	"sync/atomic"
 
@@ -120,6 +121,7 @@ func (q *queue) forgetPositions() {
 }
 
 func (q *queue) next(worker int) *batch {
+	runtime.Gosched() // callers who are about to ask get into this batch, and save it a round trip
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	var b *batch
