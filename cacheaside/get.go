@@ -128,7 +128,7 @@ func (rd *reader[V, K]) read(ctx context.Context, who caller, reads []keyRead[V,
 
 // readLayers is the read path. Each step answers the keys that it can, and leaves the rest to the next.
 func (rd *reader[V, K]) readLayers(ctx context.Context, who caller, reads []keyRead[V, K]) error {
-	now := time.Now()
+	now := rd.cache.coordinator.Feed.Now()
 	if rd.cache.coordinator.Tasks.Stopped() {
 		return load.ErrClosed
 	}

@@ -2,7 +2,6 @@ package cacheaside
 
 import (
 	"errors"
-	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
@@ -49,7 +48,7 @@ func (rd *reader[V, K]) fromStore(who caller, reads []keyRead[V, K]) {
 	if rd.tracker != nil { // the epoch is the last of a Query's shared versions
 		found.tables, found.judged = found.tables[len(names.sharedVersions)-1:], rd.tracker.CatchUp(values[headAt])
 	}
-	found.now = time.Now().UnixMilli()
+	found.now = coordinator.Feed.Now().UnixMilli()
 	found.filterIsCurrent = anyAbsent && (found.judged || coordinator.Feed.CaughtUp(values[headAt]))
 	values = values[common:]
 	for i := range reads {

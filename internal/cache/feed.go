@@ -123,6 +123,18 @@ func (f *Feed) NearCacheFresh(now time.Time) bool {
 	return f.conn == nil || now.Sub(f.follower.AsOf()) < NearLag
 }
 
+// Now is time.Now at half the price, which counts in a near-cache hit. It reads only the
+// monotonic clock, and takes the wall clock from the follower's last reading, if that is recent.
+func (f *Feed) Now() time.Time {
+	if f.conn != nil {
+		asOf := f.follower.AsOf()
+		if age := time.Since(asOf); age < NearLag {
+			return asOf.Add(age)
+		}
+	}
+	return time.Now()
+}
+
 // await waits for the follower to reach head, or the present head if that is empty.
 func (f *Feed) await(head stream.ID, patience time.Duration) bool {
 	if head == "" {
