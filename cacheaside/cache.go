@@ -93,7 +93,7 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	coordinator := c.coordinator
 	c.loads = &load.Env{
 		Store: coordinator.Store, Trusted: coordinator.Heartbeat.Trusted, Slots: load.NewSlots(opts.MaxLoads),
-		Tasks: coordinator.Tasks, Logger: cfg.Logger,
+		HeadKey: coordinator.Feed.HeadKey(), Tasks: coordinator.Tasks, Logger: cfg.Logger,
 		LoadWait: opts.LoadWait, LoadTimeout: opts.LoadTimeout, LockTTL: opts.LockTTL, MaxValueBytes: opts.MaxValueBytes,
 	}
 	c.scopes, c.checks = newScopes(c.loads, opts.MaxScopeBytes), make(chan struct{}, maxChecks)

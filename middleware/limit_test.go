@@ -4,10 +4,12 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"mime/multipart"
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync"
@@ -228,6 +230,55 @@ func TestRewrittenRequestIsChargedOnceByEachRule(t *testing.T) {
 		a.route(a.rewrite)
 		a.expect("- - -", "404 404 403")
 	})
+}
+
+func TestRequestsThatReuseAResponseAreEachCharged(t *testing.T) {
+	inBubble(t, Options{}, func(a app) {
+		handled, w := 0, httptest.NewRecorder()
+		a.router.GET("/:page", a.PerIP("site", perDay(3)...), func(*gin.Context) { handled++ })
+		for page := range 20 {
+			a.router.ServeHTTP(w, httptest.NewRequest(http.MethodGet, fmt.Sprint("/", page), nil))
+		}
+		if handled != 3 {
+			a.t.Errorf("%d were admitted", handled)
+		}
+	})
+}
+
+func TestDecisionOutlastsItsHandlersAndTheirContext(t *testing.T) {
+	inBubble(t, Options{}, func(a app) {
+		var copies []*gin.Context
+		a.route(func(c *gin.Context) {
+			c.Next()
+			copies = append(copies, c.Copy())
+		}, a.PerIP("site", perDay(3)...), func(c *gin.Context) { c.Request = c.Request.WithContext(context.Background()) })
+		a.expect("- - -", "200 200 200")
+		for i, c := range copies {
+			if d, ok := DecisionOf(c); !ok || d.Remaining != 2-i {
+				a.t.Errorf("request %d: %+v, %v", i, d, ok)
+			}
+		}
+	})
+}
+
+func TestVisitsOfDroppedContextsAreForgotten(t *testing.T) {
+	vs := newVisits()
+	var kept []*gin.Context // spreads the others over many addresses
+	for i := range 20 * usualContexts {
+		c := new(gin.Context)
+		if vs.of(c).keep(c).struck = true; i%1000 == 0 {
+			kept = append(kept, c)
+			runtime.GC()
+		}
+	}
+	if n := vs.byAddress.Len(); n > 4*usualContexts {
+		t.Errorf("%d visits", n)
+	}
+	for _, c := range kept {
+		if vs.beside(c).outcome == nil {
+			t.Fatal("a context that is in use has lost its visit")
+		}
+	}
 }
 
 func TestRepeatedCallsAndSubrequestsAreEachCharged(t *testing.T) {

@@ -106,15 +106,16 @@ func New(cfg Config) (*Coordinator, error) {
 		Tasks:        c.Tasks,
 	})
 	c.Invalidator = invalidate.New(invalidate.Config{
-		Requests:   c.route(c.Store, c.redis, c.Feed.requests),
-		Background: c.route(c.background, c.Feed.conn, c.Feed.stream),
-		Prefix:     cfg.Prefix,
-		MaxKeys:    maxKeys,
-		Apply:      c.apply,
-		Member:     c.Heartbeat,
-		Shared:     c.redis != nil,
-		Journal:    cfg.Journal.Keep,
-		Tasks:      c.Tasks,
+		Requests:     c.route(c.Store, c.redis, c.Feed.requests),
+		Background:   c.route(c.background, c.Feed.conn, c.Feed.stream),
+		Prefix:       cfg.Prefix,
+		MaxKeys:      maxKeys,
+		Apply:        c.apply,
+		Member:       c.Heartbeat,
+		Shared:       c.redis != nil,
+		KeepsIntents: c.keepsIntents,
+		Journal:      cfg.Journal.Keep,
+		Tasks:        c.Tasks,
 	})
 	if c.redis != nil {
 		c.Tasks.Go(func() { c.Feed.follower.Run(c.Tasks.Context()) })
@@ -161,8 +162,22 @@ func (c *Coordinator) route(s store.Store, conn *redisconn.Conn, feed *stream.Fe
 			}
 			return c.Feed.publish(feed, events...)
 		},
-		Record: func(name, changeSet string) (bool, error) { return c.Heartbeat.Record(conn, name, changeSet) },
+		Record: func(name, changeSet string, ops []store.Op) (bool, error) {
+			if shared, inRedis := s.(store.Redis); inRedis {
+				return c.Heartbeat.Record(conn, name, changeSet, shared.Calls(ops))
+			}
+			if err := s.Apply(ops); err != nil || conn == nil {
+				return conn == nil, err
+			}
+			return c.Heartbeat.Record(conn, name, changeSet, redisconn.Calls{})
+		},
 	}
+}
+
+// keepsIntents reports whether the store is a healthy Redis that does not evict.
+func (c *Coordinator) keepsIntents() bool {
+	_, inRedis := c.Store.(store.Redis)
+	return inRedis && c.redis.NeverEvicts() && c.Heartbeat.Trusted()
 }
 
 // apply passes an event, from the feed or from this instance, to the part that it concerns.
@@ -235,6 +250,7 @@ func (c *Coordinator) MemcachedAlone() bool { return c.memory == nil && c.redis 
 
 // Close stops every goroutine, and leaves the clients open.
 func (c *Coordinator) Close() {
+	c.Invalidator.Drain()
 	c.Tasks.Stop()
 	if !c.Heartbeat.Leave() && !c.journal.Usable() {
 		c.logger.Error("ginshield: the cache was closed before its last invalidations could be sent; cacheaside.InstallJournal would have kept them")

@@ -62,10 +62,11 @@ func watched(t *testing.T) (*gorm.DB, *recording) {
 	route := invalidate.Route{
 		Store:   r,
 		Publish: func(...invalidate.Event) (depend.Position, error) { return 0, nil },
-		Record:  func(string, string) (bool, error) { return true, nil },
+		Record:  func(_, _ string, ops []store.Op) (bool, error) { return true, r.Apply(ops) },
 	}
 	inv := invalidate.New(invalidate.Config{
 		Requests: route, Background: route, Member: r, Prefix: "p", MaxKeys: invalidate.MaxKeys, Tasks: tasks, Apply: func(invalidate.Event) {},
+		KeepsIntents: func() bool { return false },
 	})
 	err := db.Exec("CREATE TABLE items (id integer PRIMARY KEY, stock integer); INSERT INTO items VALUES (1, 0), (2, 0); CREATE TABLE notes (id integer)").Error
 	if _, attachErr := Attach(db, &Cache{Invalidator: inv, Journal: journal.Open(nil, "", testutil.Quiet), Tasks: tasks, Logger: testutil.Quiet}); errors.Join(err, attachErr) != nil {

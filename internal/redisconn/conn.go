@@ -27,6 +27,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -49,8 +50,7 @@ type link struct {
 	*breaker.Breaker
 	Config
 	client  redis.UniversalClient
-	plain   *redis.Client // the same, if direct calls can use it
-	cluster *topology     // nil for a single server
+	cluster *topology // nil for a single server
 	needs   Needs
 	// probeKeys returns a key on each server that the link depends on.
 	probeKeys func(context.Context) ([]string, error)
@@ -61,6 +61,7 @@ type link struct {
 	roundTrip func() time.Duration
 	// poolRefusals counts the times that the client had no connection for a pipeline.
 	poolRefusals atomic.Uint32
+	eviction     eviction
 }
 
 // New connects. An unreachable server is not an error: the Conn starts down
@@ -77,7 +78,7 @@ func New(client redis.UniversalClient, cfg Config, needs Needs) (*Conn, error) {
 }
 
 func newConn(client redis.UniversalClient, cfg Config, needs Needs, server string) *Conn {
-	l := &link{Config: cfg, client: client, plain: plainClient(client), needs: needs}
+	l := &link{Config: cfg, client: client, needs: needs}
 	if cluster, ok := client.(clusterClient); ok {
 		l.cluster = &topology{client: cluster}
 	}
@@ -114,8 +115,15 @@ func (c *Conn) Build() redis.Cmdable { return c.client.Pipeline() }
 func (c *Conn) Do(cmds ...*redis.Cmd) error { return c.Run(nil, cmds...) }
 
 // Run is Do for commands among which are calls of a script.
-func (c *Conn) Run(s *Script, cmds ...*redis.Cmd) error {
-	if err := c.exchange(s, cmds); err != nil {
+func (c *Conn) Run(s *Script, cmds ...*redis.Cmd) error { return c.RunTogether(Calls{s, cmds}) }
+
+// RunTogether is Run for the calls of several scripts, which share a round trip.
+func (c *Conn) RunTogether(first Calls, others ...Calls) error {
+	scripts, cmds := []*Script{first.Script}, slices.Clip(first.Cmds)
+	for _, calls := range others {
+		scripts, cmds = append(scripts, calls.Script), append(cmds, calls.Cmds...)
+	}
+	if err := c.exchange(scripts, cmds); err != nil {
 		return c.noted(err)
 	}
 	for _, cmd := range cmds {
@@ -129,14 +137,14 @@ func (c *Conn) Run(s *Script, cmds ...*redis.Cmd) error {
 // exchange sends cmds, and then again those that Redis has turned away without running
 // them. It does so with a script that it does not know, and with a command whose keys
 // are on two masters while their slot moves.
-func (c *Conn) exchange(s *Script, cmds []*redis.Cmd) error {
+func (c *Conn) exchange(scripts []*Script, cmds []*redis.Cmd) error {
 	q, err := c.openQueue()
 	if err == nil {
 		err = q.do(cmds)
 	}
 	var firstRefusal time.Time
 	for err == nil {
-		refused, again, moving := turnedAway(s, cmds)
+		refused, again, moving := turnedAway(scripts, cmds)
 		if len(again) == 0 {
 			break
 		}
@@ -158,12 +166,14 @@ func (c *Conn) exchange(s *Script, cmds []*redis.Cmd) error {
 }
 
 // turnedAway returns the commands that did not run, a copy of each to send instead, and the error of a moving slot.
-func turnedAway(s *Script, cmds []*redis.Cmd) (refused, again []*redis.Cmd, moving error) {
+func turnedAway(scripts []*Script, cmds []*redis.Cmd) (refused, again []*redis.Cmd, moving error) {
 	for _, cmd := range cmds {
 		err := cmd.Err()
-		switch {
-		case err == nil:
+		if err == nil {
 			continue
+		}
+		s := calledBy(cmd, scripts)
+		switch {
 		case redis.HasErrorPrefix(err, "TRYAGAIN"): // only our scripts have several keys
 			moving = err
 		case s == nil || !redis.HasErrorPrefix(err, "NOSCRIPT"):

@@ -35,6 +35,7 @@ func TestFrozenServerCostsOneBudgetAndThenNothing(t *testing.T) {
 				t.Errorf("got %v", err)
 			}
 		}
+		goesDirectly(c) // so that the first is a direct call, where go-redis allows that beside the link's hook
 		link.CheckBudget(t, incr, incr)
 		// The command that was given up on ran once at most, and the later ones were never sent.
 		values := []string{""}

@@ -2,6 +2,8 @@ package redisconn
 
 import (
 	"context"
+	"fmt"
+	"reflect"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -14,26 +16,35 @@ import (
 // its timeout. A timeout, unlike the watchdog, holds a pause of this process against the
 // server. Such pauses come with load, so direct calls begin only after a run of lone ones.
 
-// loneRun is the length of that run.
-const loneRun = 8
+const (
+	// loneRun is the length of that run.
+	loneRun = 8
+	// copyTTL is how long one copy of the client serves them. It lacks the hooks that are added meanwhile.
+	copyTTL = 20 * time.Millisecond
+)
+
+// directClient notes a caller, and returns the client for it to send its own batch with, or nil. It needs q.mu.
+func (q *queue) directClient() *redis.Client {
+	q.lone++
+	for i := range q.inFlight {
+		if b := q.inFlight[i].Load(); len(q.waiting) > 0 || b != nil && !b.isFinished() {
+			q.lone = 0
+		}
+	}
+	if q.lone <= loneRun || q.period.Slow || q.inFlight[workers].Load() != nil {
+		return nil
+	}
+	if time.Since(q.copiedAt) > copyTTL {
+		q.copied, q.copiedAt = withTimeout(q.link.client, q.link.Budget), time.Now()
+	}
+	return q.copied
+}
 
 // sendDirectly runs a batch on its caller's goroutine. The watchdog still judges the wait for
 // a connection, which ends with the period.
-func (q *queue) sendDirectly(b *batch) {
+func (q *queue) sendDirectly(client *redis.Client, b *batch) {
 	defer q.inFlight[workers].Store(nil)
-	q.send(budgeted{q.period.Context, q.link.Budget}, q.clientWithTimeout(), b)
-}
-
-// clientWithTimeout returns a copy of the client, which shares its pool. A copy does not get
-// the hooks that are added later, so the watchdog drops it at every check.
-func (q *queue) clientWithTimeout() *redis.Client {
-	client := q.timed.Load()
-	if client == nil {
-		client = q.link.plain.WithTimeout(q.link.Budget)
-		client.Options().ContextTimeoutEnabled = true
-		q.timed.Store(client)
-	}
-	return client
+	q.send(budgeted{q.period.Context, q.link.Budget}, client, b)
 }
 
 // budgeted gives each read and write on a socket the budget. The client's timeout would do,
@@ -45,20 +56,24 @@ type budgeted struct {
 
 func (c budgeted) Deadline() (time.Time, bool) { return time.Now().Add(c.budget), true }
 
-// goesDirectly notes a caller, and reports whether it is to send its own batch. It needs q.mu.
-func (q *queue) goesDirectly() bool {
-	q.lone++
-	for i := range q.inFlight {
-		if b := q.inFlight[i].Load(); len(q.waiting) > 0 || b != nil && !b.isFinished() {
-			q.lone = 0
-		}
+// withTimeout returns a copy of a client that shares its pool, or nil if a copy would not do as the client does.
+// A ClusterClient has none, and a type that embeds a client may have changed its methods.
+func withTimeout(client redis.UniversalClient, timeout time.Duration) *redis.Client {
+	plain, isPlain := client.(*redis.Client)
+	if !isPlain || !copyHasEveryHook(plain) {
+		return nil
 	}
-	return q.lone > loneRun && q.link.plain != nil && !q.period.Slow && q.inFlight[workers].Load() == nil
+	copied := plain.WithTimeout(timeout)
+	copied.Options().ContextTimeoutEnabled = true
+	return copied
 }
 
-// plainClient returns nil for a client that cannot be copied with another timeout: a
-// ClusterClient, or a type that embeds a client and may have changed its methods.
-func plainClient(client redis.UniversalClient) *redis.Client {
-	plain, _ := client.(*redis.Client)
-	return plain
+// copyHasEveryHook looks into the client before go-redis 9.24, whose copies have no hooks.
+func copyHasEveryHook(client *redis.Client) bool {
+	var minor int
+	if _, err := fmt.Sscanf(redis.Version(), "9.%d", &minor); err == nil && minor >= 24 {
+		return true
+	}
+	hooks := reflect.ValueOf(client).Elem().FieldByName("slice")
+	return hooks.IsValid() && hooks.Len() == 0
 }

@@ -5,6 +5,7 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -20,13 +21,14 @@ type queue struct {
 	period   *breaker.Period
 	wake     chan struct{}
 	inFlight [workers + 1]atomic.Pointer[batch] // the last is a direct call's
-	timed    atomic.Pointer[redis.Client]       // for direct calls
 
 	mu        sync.Mutex // guards the fields below, and the batches that wait
 	waiting   []*batch
 	positions map[string]int // of the keys in the open batch
 	ended     bool
-	lone      int // callers in a row who found no other
+	lone      int           // callers in a row who found no other
+	copied    *redis.Client // for direct calls; may be nil
+	copiedAt  time.Time
 	lastKeys  int // in the last batch, as a guess at the next one's size
 }
 
@@ -46,12 +48,12 @@ func (q *queue) join(add func(*batch)) (*batch, error) {
 		q.mu.Unlock()
 		return nil, breaker.ErrDown
 	}
-	if q.goesDirectly() {
+	if client := q.directClient(); client != nil {
 		b := newBatch()
 		add(b)
 		q.inFlight[workers].Store(b)
 		q.mu.Unlock()
-		q.sendDirectly(b)
+		q.sendDirectly(client, b)
 		return b, b.err
 	}
 	fresh := len(q.waiting) == 0 || q.waiting[len(q.waiting)-1].size() >= maxBatch

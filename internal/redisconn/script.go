@@ -19,6 +19,22 @@ func (s *Script) Cmd(keys []string, args ...any) *redis.Cmd {
 	return EvalCmd("evalsha", s.hash, keys, args)
 }
 
+// Calls is commands, and the script that some of them call. That may be nil.
+type Calls struct {
+	Script *Script
+	Cmds   []*redis.Cmd
+}
+
+// calledBy returns the script that a command calls, or nil if it is none of these.
+func calledBy(cmd *redis.Cmd, scripts []*Script) *Script {
+	for _, s := range scripts {
+		if args := cmd.Args(); s != nil && len(args) > 1 && (args[1] == s.hash || args[1] == s.source) {
+			return s
+		}
+	}
+	return nil
+}
+
 // EvalCmd builds an EVAL or EVALSHA command.
 func EvalCmd(verb, script string, keys []string, args []any) *redis.Cmd {
 	all := make([]any, 0, 3+len(keys)+len(args))

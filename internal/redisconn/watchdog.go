@@ -27,7 +27,6 @@ func (q *queue) watch() {
 			return
 		case <-timer.C:
 		}
-		q.timed.Store(nil)
 		runtime.Gosched()
 		if err := dog.check(); err != nil {
 			q.trip(err)

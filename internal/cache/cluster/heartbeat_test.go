@@ -158,11 +158,11 @@ func TestRecordsOfAnInstanceThatIsGoneAreReplayedOnceAndDeleted(t *testing.T) {
 	rdb := testutil.Client(t, testutil.Redis(t).Addr)
 	in, other := joinWith(t, rdb, true), joinWith(t, rdb, true)
 	for _, name := range []string{"finished", "unfinished"} {
-		if recorded, err := other.Record(other.cfg.Redis, name, name+" rows"); !recorded || err != nil {
+		if recorded, err := other.Record(other.cfg.Redis, name, name+" rows", redisconn.Calls{}); !recorded || err != nil {
 			t.Fatal(recorded, err)
 		}
 	}
-	if _, err := other.Record(other.cfg.Redis, "finished", ""); err != nil {
+	if _, err := other.Record(other.cfg.Redis, "finished", "", redisconn.Calls{}); err != nil {
 		t.Fatal(err)
 	}
 	expire(t, rdb, "m:"+other.ID())
@@ -170,7 +170,7 @@ func TestRecordsOfAnInstanceThatIsGoneAreReplayedOnceAndDeleted(t *testing.T) {
 	if left := testutil.Keys(t, rdb, "*records*"); fmt.Sprint(in.replayed) != "[unfinished rows]" || len(left) != 1 {
 		t.Errorf("replayed %q, and left %q", in.replayed, left)
 	}
-	if recorded, _ := other.Record(other.cfg.Redis, "late", "rows"); recorded {
+	if recorded, _ := other.Record(other.cfg.Redis, "late", "rows", redisconn.Calls{}); recorded {
 		t.Error("it recorded a change where nobody will look")
 	}
 	other.lease.Load().asked = time.Now().Add(-Timeout)

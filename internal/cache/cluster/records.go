@@ -3,6 +3,8 @@ package cluster
 import (
 	"slices"
 
+	"github.com/redis/go-redis/v9"
+
 	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
@@ -49,14 +51,14 @@ func (m *member) keysOf(id string) []string {
 
 // Record writes down the change set of a commit that is about to happen, or erases the record
 // if that is empty. It reports false if Redis answers but would not keep the record where the
-// others look for it.
-func (h *Heartbeat) Record(via *redisconn.Conn, name, changeSet string) (recorded bool, err error) {
+// others look for it. It needs Redis. The calls, which may be none, share its round trip.
+func (h *Heartbeat) Record(via *redisconn.Conn, name, changeSet string, with redisconn.Calls) (recorded bool, err error) {
 	m := h.member
-	if m == nil || m.mark.Load() == 0 {
-		return false, nil
+	if m.mark.Load() == 0 {
+		return false, via.RunTogether(with)
 	}
 	cmd := recordScript.Cmd(m.keysOf(m.id)[1:], m.mark.Load(), name, changeSet)
-	if err := via.Run(recordScript, cmd); err != nil {
+	if err := via.RunTogether(with, redisconn.Calls{Script: recordScript, Cmds: []*redis.Cmd{cmd}}); err != nil {
 		return false, err
 	}
 	mark, _ := cmd.Int64()

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/store"
@@ -47,15 +48,16 @@ const (
 // Beside the intents, Prepare records the whole change set in Redis, and Finish erases
 // it. If the writer dies, another instance reports the change from that record.
 //
-// The price is a round trip before each commit and one after it. A table that a
-// query reads makes it four, two of them before the commit. New keys for a filter
-// make it three at least, and a near cache five.
+// The price is a round trip before each commit, and one after it that the write need not
+// always wait for; see mayRemoveLater. A table that a query reads adds one on either side.
+// New keys for a filter add one after it, and a near cache adds three in all.
 type Intent struct {
 	inv         *Invalidator
 	set         *ChangeSet
 	versions    []string
 	name        string // "" if the set is empty
 	commit      Tracking
+	madeAt      time.Time
 	recorded    bool // Prepare has succeeded
 	journaled   bool
 	stopRenewal func()
@@ -82,7 +84,7 @@ func HasOlderIntent(value string) bool {
 }
 
 func (inv *Invalidator) newIntent(set *ChangeSet, commit Tracking) *Intent {
-	in := &Intent{inv: inv, set: set, commit: commit, name: briefIntent + keytext.Random(), versions: set.Versions(inv.cfg.MaxKeys)}
+	in := &Intent{inv: inv, set: set, commit: commit, madeAt: time.Now(), name: briefIntent + keytext.Random(), versions: set.Versions(inv.cfg.MaxKeys)}
 	if commit == Untracked {
 		in.name = longIntent + keytext.Random()
 	}
@@ -97,6 +99,7 @@ func (inv *Invalidator) Prepare(set *ChangeSet, commit Tracking) *Intent {
 		return &Intent{inv: inv, set: set, recorded: current || len(set.written) == 0}
 	}
 	in := inv.newIntent(set, commit)
+	inv.cfg.KeepsIntents() // which asks the store, in time for Finish
 	inv.addOpen(in)
 	stop := store.Renew(IntentTTL, func() { _ = in.Renew() }) // the outage that fails it is followed by Retry
 	forget := context.AfterFunc(inv.cfg.Tasks.Context(), stop)
@@ -127,7 +130,7 @@ func (in *Intent) Finish() error {
 		in.mu.Lock()
 		in.finished = true
 		in.mu.Unlock()
-		err = errors.Join(err, in.report(via, in.recorded))
+		err = errors.Join(err, in.report(via))
 	}
 	if err == nil && (current || len(set.written) == 0) {
 		return nil
@@ -162,21 +165,10 @@ func (in *Intent) openingEvents() (events []Event) {
 	return append(events, in.set.rowEvents(Writing, in.name)...)
 }
 
-// announce puts the intent in the store and on the feed.
-func (in *Intent) announce(via *Route, events []Event) error {
-	return errors.Join(in.apply(via, store.AddIntent), in.inv.broadcast(via, events...))
-}
-
-// place announces the intent, and records its change set.
+// place puts the intent in the store and on the feed, and records its change set.
 func (in *Intent) place(via *Route, n notice) (recorded bool, err error) {
-	if !in.inv.cfg.Shared {
-		return true, in.announce(via, n.events)
-	}
-	err = together(func() error { return in.announce(via, n.events) }, func() (err error) {
-		recorded, err = via.Record(in.name, n.record)
-		return err
-	})
-	return recorded, err
+	recorded, err = via.Record(in.name, n.record, in.ops(store.AddIntent))
+	return recorded, errors.Join(err, in.inv.broadcast(via, n.events...))
 }
 
 // Renew places the intent again, as background work, unless it has been finished. That
@@ -206,8 +198,7 @@ func (in *Intent) abandon() {
 }
 
 // report publishes the committed change, and deletes the intent and its record.
-// InPlace is true if the store is known to have taken the intent.
-func (in *Intent) report(via *Route, inPlace bool) error {
+func (in *Intent) report(via *Route) error {
 	// If the intents failed or were evicted, a near cache could refill from the
 	// store between the two steps below.
 	if in.set.near {
@@ -220,7 +211,7 @@ func (in *Intent) report(via *Route, inPlace bool) error {
 	// The intents stay if the announcement fails: they keep filters from hiding the rows.
 	err := in.inv.broadcast(via, events...)
 	if err == nil {
-		err = in.remove(via, inPlace)
+		err = in.remove(via)
 	}
 	if err != nil {
 		in.abandon()
@@ -233,30 +224,55 @@ func (in *Intent) report(via *Route, inPlace bool) error {
 }
 
 // remove deletes the intent from the store, and erases its record. The record must
-// outlive the old versions, which are gone already if the intent is in place.
-func (in *Intent) remove(via *Route, inPlace bool) error {
-	remove, erase := func() error { return in.apply(via, store.RemoveIntent) }, func() error { return via.erase(in.name) }
-	if inPlace && in.inv.cfg.Shared {
-		return together(remove, erase)
+// outlive the old versions, which are gone already if the intent is known to be in place.
+func (in *Intent) remove(via *Route) error {
+	ops := in.ops(store.RemoveIntent)
+	switch {
+	case !in.recorded:
+		if err := via.Store.Apply(ops); err != nil {
+			return err
+		}
+		return via.erase(in.name)
+	case !in.mayRemoveLater():
+		return via.erase(in.name, ops...)
 	}
-	if err := remove(); err != nil {
-		return err
-	}
-	return erase()
+	in.inv.removals.Go(func() {
+		if via.erase(in.name, ops...) != nil {
+			in.abandon()
+		}
+	})
+	return nil
+}
+
+// maxLeftBehind bounds the keys that stay uncached, for IntentTTL, if a program exits right after a write.
+const maxLeftBehind = 32
+
+// mayRemoveLater reports whether the write may return while its intent is still in place. The
+// intent keeps the old row from being served, and its removal only lets the new one be cached.
+// That is not so if the intent may have expired, or in a store that evicts:
+//
+//  1. The intent is evicted.
+//  2. A reader loads the old row, and caches it under a new version.
+//  3. The write commits and returns. Only the removal deletes that version.
+func (in *Intent) mayRemoveLater() bool {
+	small := len(in.versions) <= maxLeftBehind && !slices.ContainsFunc(in.versions, coversLookup)
+	return small && time.Since(in.madeAt) < IntentTTL/4 && in.inv.cfg.KeepsIntents()
 }
 
 // withdraw takes back an intent whose change has been reported by other means.
 func (in *Intent) withdraw() error {
 	via := &in.inv.cfg.Background
-	return errors.Join(in.inv.broadcast(via, Event{Kind: Finished, Scope: in.name}), in.remove(via, true))
+	return errors.Join(in.inv.broadcast(via, Event{Kind: Finished, Scope: in.name}), via.erase(in.name, in.ops(store.RemoveIntent)...))
 }
 
-func (in *Intent) apply(via *Route, verb store.Verb) error {
+func (in *Intent) apply(via *Route, verb store.Verb) error { return via.Store.Apply(in.ops(verb)) }
+
+func (in *Intent) ops(verb store.Verb) []store.Op {
 	ops := make([]store.Op, len(in.versions))
 	for i, name := range in.versions {
 		ops[i] = store.Op{Verb: verb, Key: in.inv.StoreKey(name), Value: in.name, TTL: IntentTTL}
 	}
-	return via.Store.Apply(ops)
+	return ops
 }
 
 func (inv *Invalidator) addOpen(in *Intent) {

@@ -76,10 +76,11 @@ func TestEventsComeBackWholeFromBoundedMessages(t *testing.T) {
 // world is an Invalidator on a store in process, with a feed that can fail. It is its own Member.
 type world struct {
 	*Invalidator
-	feedDown  bool
-	published []string
-	catalog   *cluster.Catalog
-	journaled int
+	feedDown, keepsIntents bool
+	roundTrip              time.Duration // of a Record
+	published              []string
+	catalog                *cluster.Catalog
+	journaled              int
 
 	mu      sync.Mutex // intents are renewed side by side
 	records map[string]string
@@ -89,13 +90,14 @@ func (w *world) Catalog() *cluster.Catalog { return w.catalog }
 func (w *world) Current() bool             { return !w.feedDown }
 func (*world) Wake()                       {}
 
-func (w *world) Record(name, changeSet string) (bool, error) {
+func (w *world) Record(name, changeSet string, ops []store.Op) (bool, error) {
+	time.Sleep(w.roundTrip)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.records[name] = changeSet; changeSet == "" {
 		delete(w.records, name)
 	}
-	return true, nil
+	return true, w.cfg.Requests.Store.Apply(ops)
 }
 
 func (w *world) publish(events ...Event) (depend.Position, error) {
@@ -117,7 +119,7 @@ func inWorld(t *testing.T, test func(t *testing.T, w *world)) {
 		route := Route{Store: memory, Publish: w.publish, Record: w.Record}
 		w.Invalidator = New(Config{
 			Requests: route, Background: route, Prefix: "p", MaxKeys: MaxKeys, Tasks: tasks, Member: w, Shared: true,
-			Apply: func(Event) {}, Journal: func(*ChangeSet) { w.journaled++ },
+			Apply: func(Event) {}, Journal: func(*ChangeSet) { w.journaled++ }, KeepsIntents: func() bool { return w.keepsIntents },
 		})
 		test(t, w)
 	})
@@ -161,6 +163,38 @@ func TestNothingIsCachedBetweenPrepareAndFinish(t *testing.T) {
 			t.Errorf("afterwards: %+v, %q, %v", w.row("7"), w.published, err)
 		}
 	})
+}
+
+func TestFinishWaitsForTheRemovalUnlessTheIntentIsSureToStay(t *testing.T) {
+	many := func(s *ChangeSet) { s.Changed(write, id, numbers(maxLeftBehind+1)...) }
+	for name, c := range map[string]struct {
+		evicts, waits bool
+		commit        time.Duration
+		more          func(*ChangeSet)
+	}{
+		"a row":               {more: func(s *ChangeSet) { s.Touch(write) }},
+		"a store that evicts": {evicts: true, waits: true},
+		"a slow commit":       {commit: IntentTTL / 4, waits: true},
+		"many rows":           {more: many, waits: true},
+		"a whole column":      {more: func(s *ChangeSet) { s.ChangedUnknown(write, sku) }, waits: true},
+		"a whole query":       {more: func(s *ChangeSet) { s.AllEntries(LookupScope("shelf")) }, waits: true},
+	} {
+		inWorld(t, func(t *testing.T, w *world) {
+			w.keepsIntents, w.roundTrip = !c.evicts, time.Millisecond
+			before, set := w.row("7"), insertOfRow7()
+			if c.more != nil {
+				c.more(set)
+			}
+			in := w.Prepare(set, Tracked)
+			time.Sleep(c.commit)
+			if err := in.Finish(); err != nil || w.row("7") == before || w.row("7").Cacheable() != c.waits || len(w.published) == 0 {
+				t.Errorf("%s: when Finish returns: %+v, %q, %v", name, w.row("7"), w.published, err)
+			}
+			if w.Drain(); !w.row("7").Cacheable() || len(w.records) > 0 {
+				t.Errorf("%s: afterwards: %+v, records %v", name, w.row("7"), w.records)
+			}
+		})
+	}
 }
 
 func TestDeadWritersIntentExpiresAndLeavesANewVersion(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/background"
 	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/metrics"
 )
 
@@ -27,6 +28,8 @@ type Config struct {
 	Member Member
 	// Shared is true if other instances can find this one gone, and read its records.
 	Shared bool
+	// KeepsIntents reports whether the store is remote, and is known not to evict.
+	KeepsIntents func() bool
 	// Journal writes down a committed change that the others may not have heard of.
 	Journal func(*ChangeSet)
 	Tasks   *background.Group
@@ -39,13 +42,22 @@ type Invalidator struct {
 	pending   pending
 	untracked atomic.Int64 // open intents whose commit will not be observed
 	byTable   metrics.Tally
+	removals  *background.Group // of intents, after their writes have returned
 
 	mu   sync.Mutex // guards open
 	open map[*Intent]bool
 }
 
 // New returns an Invalidator with nothing pending.
-func New(cfg Config) *Invalidator { return &Invalidator{cfg: cfg, open: map[*Intent]bool{}} }
+func New(cfg Config) *Invalidator {
+	return &Invalidator{cfg: cfg, open: map[*Intent]bool{}, removals: background.NewGroup()}
+}
+
+// Drain waits for the removals of intents that are on their way. Later writes wait for their own.
+func (inv *Invalidator) Drain() {
+	inv.removals.Stop()
+	inv.removals.Wait()
+}
 
 // StoreKey returns the key in the store for a name, such as a version key's.
 func (inv *Invalidator) StoreKey(name string) string { return inv.cfg.Prefix + ":" + name }
@@ -82,8 +94,9 @@ func (inv *Invalidator) forward(via *Route, set *ChangeSet) error {
 		return nil
 	}
 	in := inv.newIntent(set, Tracked)
-	_ = in.announce(via, in.openingEvents()) // a failure shows in the next step too
-	return in.report(via, false)
+	_ = in.apply(via, store.AddIntent) // a failure of these shows in the next step too
+	_ = inv.broadcast(via, in.openingEvents()...)
+	return in.report(via)
 }
 
 // Replay is Forward for an encoded set.

@@ -105,11 +105,13 @@ func (inv *Invalidator) pay(d *debt) error {
 
 // forEach does not go one by one, which would hold up the heartbeat of an instance that is far from Redis.
 func forEach(intents []*Intent, do func(*Intent) error) error {
-	calls := make([]func() error, len(intents))
+	errs := make([]error, len(intents))
+	var calls sync.WaitGroup
 	for i, in := range intents {
-		calls[i] = func() error { return do(in) }
+		calls.Go(func() { errs[i] = do(in) })
 	}
-	return together(calls...)
+	calls.Wait()
+	return errors.Join(errs...)
 }
 
 // flush invalidates the whole cache, by deleting the epoch.

@@ -45,6 +45,12 @@ func LookupScope(name string) string { return "=" + name }
 // ScopeVersion names the version key of a whole table or column; see cluster.Scope.
 func ScopeVersion(scope string) string { return "g:" + scope }
 
+// coversLookup reports whether a version key is that of a whole column or query.
+func coversLookup(name string) bool {
+	scope, isScope := strings.CutPrefix(name, ScopeVersion(""))
+	return isScope && (strings.Contains(scope, ":") || strings.HasPrefix(scope, LookupScope("")))
+}
+
 // TableVersion names the version key that every write to a queried table deletes.
 func TableVersion(table string) string { return ScopeVersion(cluster.Scope(table, "")) }
 

@@ -48,8 +48,10 @@ type Flight[K comparable] struct {
 	// Only the batch's goroutine uses these.
 	snapshot  invalidate.Snapshot
 	lockKey   string
-	locked    bool // this flight holds the lock
-	cacheable bool // its result may be stored
+	lockedFor invalidate.Snapshot // the one in lockKey
+	stored    string              // what the entry's key held just after the lock was tried
+	locked    bool                // this flight holds the lock
+	cacheable bool                // its result may be stored
 
 	verdict      depend.Verdict // on what the store has for its key
 	postponed    bool           // it waits for a commit
@@ -200,7 +202,7 @@ func (fs *flights[K]) begin(all []*Flight[K]) {
 
 // regroup files flights under the snapshots that they have just taken, where
 // later callers look for them. One that finds another flight there follows it, or
-// the next after it. The rest are returned.
+// the next after it, unless it holds the lock. The rest are returned.
 func (fs *flights[K]) regroup(all []*Flight[K], since depend.Position) (leaders []*Flight[K]) {
 	fs.mu.Lock()
 	defer fs.unlock()
@@ -208,11 +210,12 @@ func (fs *flights[K]) regroup(all []*Flight[K], since depend.Position) (leaders 
 		f.since = since
 		if id := (flightID{f.request.EntryKey, f.snapshot}); f.snapshot.Cacheable() && id != f.id && !f.caller.Nested {
 			fs.remove(f)
-			if other := fs.byID[id]; other != nil {
+			if other := fs.byID[id]; other == nil {
+				f.id, fs.byID[id] = id, f
+			} else if !f.locked {
 				other.lead(f)
 				continue
 			}
-			f.id, fs.byID[id] = id, f
 		}
 		leaders = append(leaders, f)
 	}

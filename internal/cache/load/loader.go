@@ -53,6 +53,8 @@ func (e *Error) Unwrap() error { return e.Cause }
 type Env struct {
 	Store   store.Store
 	Trusted func() bool // whether the Store may be believed
+	// HeadKey holds the head of the feed. It is "" unless that is in the Store.
+	HeadKey string
 	Slots   *Slots
 	Tasks   *background.Group
 	Logger  *slog.Logger
@@ -124,12 +126,12 @@ type Loader[K comparable] struct {
 	env     *Env
 	source  Source[K]
 	flights *flights[K]
-	filler  filler[K]
+	filler  *filler[K]
 }
 
 // New returns a Loader for a lookup.
 func New[K comparable](env *Env, source Source[K]) *Loader[K] {
-	l := &Loader[K]{env: env, source: source, filler: filler[K]{env, source.SharedVersions}}
+	l := &Loader[K]{env: env, source: source, filler: &filler[K]{env: env, shared: source.SharedVersions}}
 	l.flights = newFlights(source.MaxBatch, func(b *batch[K]) { env.Tasks.Go(func() { l.run(b) }) })
 	return l
 }
@@ -188,18 +190,13 @@ func (l *Loader[K]) takeSlot(ctx context.Context, caller Caller) (release func()
 func (l *Loader[K]) attempt(caller Caller, flights []*Flight[K], releaseSlot func()) (elsewhere []*Flight[K]) {
 	defer releaseSlot()
 
-	// The version snapshot comes first, so that any write from here on voids the fill.
-	l.flights.begin(flights)
-	since, caching := l.catchUp()
-	l.filler.takeSnapshots(flights, caching)
-	flights = l.flights.regroup(flights, since)
-
-	// The lock, and then a second check: the last holder may have just filled the entry.
+	// The version snapshot comes before the query, so that any write from here on voids the fill.
+	// With it come the lock and a second check: the last holder may have just filled the entry.
 	locks := newLocks[K](l.env)
-	stored := locks.acquire(flights)
+	flights = l.claim(flights, locks)
 	var answered, postponed, mine []*Flight[K]
-	for i, f := range flights {
-		e, usable := l.usable(f, stored[i])
+	for _, f := range flights {
+		e, usable := l.usable(f, f.stored)
 		switch {
 		case usable && (!f.locked || !f.wantsReload(e)):
 			f.Entry, f.Stored = e, true
@@ -224,27 +221,28 @@ func (l *Loader[K]) attempt(caller Caller, flights []*Flight[K], releaseSlot fun
 	stopRenewal := locks.renew(mine)
 	l.query(caller, mine, stopRenewal)
 	releaseSlot()
-	fills := l.filler.fills(mine)
+	rest := l.filler.fill(mine)
 	stopRenewal()
-	locks.release(mine, fills)
-	for _, f := range mine {
+	l.finish(mine, locks, rest)
+	return elsewhere
+}
+
+// finish applies what is left of a fill, frees the locks, and releases the callers. If every
+// entry is stored already, the callers go first: a later reader finds the entry, and needs no lock.
+func (l *Loader[K]) finish(flights []*Flight[K], locks locks[K], rest []store.Op) {
+	if len(rest) == 0 && !slices.ContainsFunc(flights, func(f *Flight[K]) bool { return !f.Stored }) {
+		defer locks.release(flights, nil)
+	} else if !locks.release(flights, rest) {
+		for _, f := range flights {
+			f.Stored = false
+		}
+	}
+	for _, f := range flights {
 		if f.Stored && l.source.Quota != nil {
 			l.source.Quota.add(f.request.EntryKey, f.request.VersionKey, f.snapshot, f.Entry)
 		}
 	}
-	l.flights.complete(mine...)
-	return elsewhere
-}
-
-// catchUp reports whether results may be stored, and from when on loads will do for those who are waiting now.
-func (l *Loader[K]) catchUp() (since depend.Position, caching bool) {
-	switch {
-	case l.source.Tracker == nil:
-		return 0, l.source.Caching()
-	case !l.source.Caching() || !l.source.Tracker.CatchUp(""):
-		return depend.Never, false
-	}
-	return l.source.Tracker.Settled(), true
+	l.flights.complete(flights...)
 }
 
 // usable returns a stored entry if the flight's callers may be given it.

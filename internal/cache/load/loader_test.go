@@ -21,10 +21,11 @@ const queryTime = time.Second
 
 // fleet is loaders that share a store and a database. A value is the number of the query that read it.
 type fleet struct {
-	t       *testing.T
-	store   *store.Memory
-	mu      sync.Mutex // guards queries
-	queries [][]int
+	t        *testing.T
+	store    *store.Memory
+	mu       sync.Mutex // guards queries
+	queries  [][]int
+	slowness time.Duration // added to the first query
 }
 
 func inFleet(t *testing.T, test func(t *testing.T, f *fleet)) {
@@ -49,7 +50,9 @@ func (f *fleet) instance(slots int, loadWait time.Duration) *Loader[int] {
 			f.queries = append(f.queries, keys)
 			number := strconv.Itoa(len(f.queries))
 			f.mu.Unlock()
-			time.Sleep(queryTime)
+			if time.Sleep(queryTime); number == "1" {
+				time.Sleep(f.slowness)
+			}
 			for range keys {
 				results = append(results, Result{Value: number})
 			}
@@ -112,6 +115,29 @@ func TestWriteDuringALoadRefusesItsFillAndStartsAnother(t *testing.T) {
 		slow, waiter := f.miss(a, 7), f.miss(b, 7)
 		f.write(store.Remove, 7, "")
 		f.expect("[1-uncached 1-uncached 2]", "[[7] [7]]", slow, waiter, f.miss(a, 7))
+	})
+}
+
+func TestNewerResultIsTheOneThatStays(t *testing.T) {
+	for _, slowness := range []time.Duration{0, queryTime} { // the void result comes first, or last
+		inFleet(t, func(_ *testing.T, f *fleet) {
+			a, b := f.instance(1, time.Minute), f.instance(1, time.Minute)
+			f.slowness = slowness
+			void := f.miss(a, 7)
+			f.write(store.Remove, 7, "")
+			time.Sleep(queryTime / 2)
+			f.expect("[1-uncached 2]", "[[7] [7]]", void, f.miss(b, 7))
+			f.expect("[2]", "[[7] [7]]", f.miss(a, 7))
+		})
+	}
+}
+
+func TestWrongGuessAtTheSnapshotCostsNoLoad(t *testing.T) {
+	inFleet(t, func(_ *testing.T, f *fleet) {
+		a, b := f.instance(1, time.Minute), f.instance(1, time.Minute)
+		f.expect("[1 2]", "[[1] [2]]", f.miss(a, 1), f.miss(b, 2))
+		_ = f.store.Apply([]store.Op{{Verb: store.Remove, Key: "epoch"}})
+		f.expect("[3 3]", "[[1] [2] [7]]", f.miss(a, 7), f.miss(b, 7))
 	})
 }
 

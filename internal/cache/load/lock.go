@@ -1,8 +1,10 @@
 package load
 
 import (
+	"slices"
 	"time"
 
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/keytext"
@@ -33,14 +35,13 @@ type locks[K comparable] struct {
 
 func newLocks[K comparable](env *Env) locks[K] { return locks[K]{env, keytext.Random()} }
 
-// acquire tries the lock of each flight that has a snapshot, and returns what
-// its entry's key held just after. If the store fails, the flights lose their
-// snapshots, and so are loaded here and not cached.
-func (ls locks[K]) acquire(flights []*Flight[K]) (stored []string) {
-	const opsEach = 3
-	var ops []store.Op
+// opsPerTry is the number of ops that try one lock.
+const opsPerTry = 3
+
+// try returns the ops that try the lock of each flight that has a snapshot, and read its entry just after.
+func (ls locks[K]) try(flights []*Flight[K]) (ops []store.Op) {
 	for _, f := range flights {
-		if f.locked = false; f.snapshot.Cacheable() {
+		if f.lockKey, f.lockedFor, f.locked, f.stored = "", f.snapshot, false, ""; f.snapshot.Cacheable() {
 			f.lockKey = f.request.EntryKey + ":lock:" + keytext.Digest(f.snapshot.String())
 			ops = append(ops,
 				store.Op{Verb: store.Add, Key: f.lockKey, Value: ls.owner, TTL: ls.env.LockTTL},
@@ -48,19 +49,36 @@ func (ls locks[K]) acquire(flights []*Flight[K]) (stored []string) {
 				ls.keepVersion(f))
 		}
 	}
-	failed := ls.env.Store.Apply(ops) != nil || !ls.env.Trusted()
-	if failed {
-		ls.releaseLater(flights)
-	}
-	stored = make([]string, len(flights))
-	for i, f := range flights {
-		if failed {
-			f.snapshot = invalidate.Snapshot{}
-		} else if f.snapshot.Cacheable() {
-			f.locked, stored[i], ops = ops[0].Current == ls.owner, ops[1].Current, ops[opsEach:]
+	return ops
+}
+
+// learn notes what those ops have found.
+func (ls locks[K]) learn(flights []*Flight[K], ops []store.Op) {
+	for _, f := range flights {
+		if f.lockKey != "" {
+			f.locked, f.stored, ops = ops[0].Current == ls.owner, ops[1].Current, ops[opsPerTry:]
 		}
 	}
-	return stored
+}
+
+// correct frees the locks that were taken for a wrong guess at the snapshot, and tries the right ones.
+func (ls locks[K]) correct(flights []*Flight[K]) {
+	wrong := slices.DeleteFunc(slices.Clone(flights), func(f *Flight[K]) bool { return f.lockedFor == f.snapshot })
+	frees := ls.frees(wrong)
+	ops := append(ls.try(wrong), frees...)
+	if ls.env.Store.Apply(ops) == nil && ls.env.Trusted() {
+		ls.learn(wrong, ops)
+	} else {
+		ls.giveUp(wrong)
+	}
+}
+
+// giveUp takes the flights' snapshots away after the store has failed, so they are loaded here and not cached.
+func (ls locks[K]) giveUp(flights []*Flight[K]) {
+	ls.releaseLater(flights)
+	for _, f := range flights {
+		f.snapshot, f.verdict, f.lockKey, f.locked, f.stored = invalidate.Snapshot{}, depend.Current, "", false, ""
+	}
 }
 
 // keepVersion makes a key's version last as long as its lock.
@@ -79,20 +97,22 @@ func (ls locks[K]) renew(flights []*Flight[K]) (stop func()) {
 	return store.Renew(ls.env.LockTTL, func() { _ = ls.env.Store.Apply(ops) })
 }
 
-// release applies fills and then frees the flights' locks, in one round trip.
-func (ls locks[K]) release(flights []*Flight[K], fills []store.Op) {
-	ops := fills
+// release applies ops and then frees the flights' locks, in one round trip. It reports false if the store has failed.
+func (ls locks[K]) release(flights []*Flight[K], ops []store.Op) bool {
+	err := ls.env.Store.Apply(append(ops, ls.frees(flights)...))
+	if err != nil {
+		ls.releaseLater(flights)
+	}
+	return err == nil
+}
+
+func (ls locks[K]) frees(flights []*Flight[K]) (ops []store.Op) {
 	for _, f := range flights {
 		if f.locked {
 			ops = append(ops, ls.free(f))
 		}
 	}
-	if ls.env.Store.Apply(ops) != nil {
-		for _, f := range flights {
-			f.Stored = false
-		}
-		ls.releaseLater(flights)
-	}
+	return ops
 }
 
 func (ls locks[K]) free(f *Flight[K]) store.Op {
@@ -104,7 +124,7 @@ func (ls locks[K]) free(f *Flight[K]) store.Op {
 func (ls locks[K]) releaseLater(flights []*Flight[K]) {
 	var ops []store.Op
 	for _, f := range flights {
-		if f.snapshot.Cacheable() {
+		if f.lockKey != "" {
 			ops = append(ops, ls.free(f))
 		}
 	}

@@ -25,6 +25,11 @@ end
 if verb == 'set' or verb == 'add' and current == '' then
   if ttl > 0 then redis.call('SET', KEYS[1], value, 'PX', ARGV[3]) else redis.call('SET', KEYS[1], value) end
   return verb == 'add' and value or ''
+elseif verb == 'swap' then
+  local function head(text) return string.sub(text, 1, ` + strconv.Itoa(headLen) + `) end
+  if current ~= '' and head(current) ~= ARGV[4] then return head(current) end
+  redis.call('SET', KEYS[1], value, 'PX', ARGV[3])
+  return head(value)
 elseif verb == 'extend' and current == value then
   local left = redis.call('PTTL', KEYS[1])
   if left >= 0 and left < ttl then redis.call('PEXPIRE', KEYS[1], ARGV[3]) end
@@ -72,22 +77,28 @@ func (r Redis) Read(keys, values []string) error {
 	return r.Conn.Get(keys, values)
 }
 
-// Apply implements Store. Every op goes through the script, so that they keep
-// their order when all of them must be sent again with its source.
+// Apply implements Store.
 func (r Redis) Apply(ops []Op) error {
+	calls := r.Calls(ops)
+	if err := r.Conn.RunTogether(calls); err != nil {
+		return err
+	}
+	for i, cmd := range calls.Cmds {
+		ops[i].Current, _ = cmd.Text()
+	}
+	return nil
+}
+
+// Calls returns the ops as commands, for a caller who has more to send in the same round trip. Every
+// op goes through the script, so that they keep their order when all must be sent again with its source.
+func (Redis) Calls(ops []Op) redisconn.Calls {
 	cmds := make([]*redis.Cmd, len(ops))
 	for i, op := range ops {
 		ttl := op.TTL.Milliseconds()
 		if op.TTL > 0 {
 			ttl = max(ttl, 1)
 		}
-		cmds[i] = opScript.Cmd([]string{op.Key}, string(op.Verb), op.Value, ttl)
+		cmds[i] = opScript.Cmd([]string{op.Key}, string(op.Verb), op.Value, ttl, op.Old)
 	}
-	if err := r.Conn.Run(opScript, cmds...); err != nil {
-		return err
-	}
-	for i, cmd := range cmds {
-		ops[i].Current, _ = cmd.Text()
-	}
-	return nil
+	return redisconn.Calls{Script: opScript, Cmds: cmds}
 }

@@ -32,6 +32,8 @@ const (
 	Add    Verb = "add"    // set if missing
 	Extend Verb = "extend" // if the key holds Value, keep it for TTL at least
 	Remove Verb = "remove" // if the key holds Value, or whatever it holds if Value is empty
+	// Swap sets the key, with a TTL, if it is missing or the Head of what it holds is Old.
+	Swap Verb = "swap"
 	// Append adds Value to the end of a plain value that has no expiry. If that
 	// would make it longer than MaxAppended, it removes the key.
 	Append Verb = "append"
@@ -49,9 +51,15 @@ type Op struct {
 	Verb       Verb
 	Key, Value string
 	TTL        time.Duration // 0 is no expiry
-	// Current is what the key holds after a Get, Add or Extend.
+	Old        string        // for Swap
+	// Current is what the key holds after a Get, Add or Extend, and the Head of that after a Swap.
 	Current string
 }
+
+const headLen = 16
+
+// Head returns the start of a value. That tells entries apart, since they start with a checksum.
+func Head(value string) string { return value[:min(len(value), headLen)] }
 
 // A key with write intents holds this prefix, and then "name:deadline;" for each.
 const intentPrefix = "pending:"
@@ -79,6 +87,12 @@ func (op *Op) applyTo(c cell, now int64) cell {
 		if c.value == "" {
 			c = fresh
 		}
+	case Swap:
+		if c.value == "" || Head(c.value) == op.Old {
+			c = fresh
+		}
+		op.Current = Head(c.value)
+		return c
 	case Extend:
 		if c.value == op.Value && c.deadline != 0 {
 			c.deadline = max(c.deadline, fresh.deadline)

@@ -100,6 +100,16 @@ func suite(t *testing.T, store Store) {
 		}
 	}
 
+	first, second := "the first value of the key", "the second value"
+	for i, step := range []struct{ old, value, want string }{
+		{Head(second), first, first}, {"", second, first}, {Head(second), second, first}, {Head(first), second, second},
+	} {
+		ops := []Op{{Verb: Swap, Key: "swapped", Old: step.old, Value: step.value, TTL: time.Hour}}
+		if err := s.Apply(ops); err != nil || s.read("swapped") != step.want || ops[0].Current != Head(step.want) {
+			t.Errorf("swap %d: the key holds %q, and the op says %q, %v", i, s.read("swapped"), ops[0].Current, err)
+		}
+	}
+
 	var winners atomic.Int64
 	var racers sync.WaitGroup
 	for i := range 20 {

@@ -55,7 +55,8 @@ func TestOneRedis(t *testing.T) {
 		"eviction": func(s single) {
 			s.do("config", "set", "maxmemory-policy", "allkeys-random")
 			s.do("config", "set", "maxmemory", "4mb")
-			for range 6 { // the DEL lets the script go on when eviction cannot free enough
+			time.Sleep(time.Second) // in which writers learn that their intents may now be evicted
+			for range 6 {           // the DEL lets the script go on when eviction cannot free enough
 				s.do("eval", "redis.call('del', 'junk') for i = 1, 300 do redis.call('set', 'junk' .. math.random(1e9) .. ARGV[1], string.rep('x', 10000)) end return 1", 0, time.Now().UnixNano())
 				time.Sleep(phase / 6)
 			}

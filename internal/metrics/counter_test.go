@@ -1,0 +1,21 @@
+package metrics
+
+import (
+	"sync"
+	"testing"
+)
+
+func TestCounterSumsEveryGoroutine(t *testing.T) {
+	var c Counter
+	var all sync.WaitGroup
+	for range 100 {
+		all.Go(func() {
+			for range 100 {
+				c.Inc()
+			}
+		})
+	}
+	if all.Wait(); c.Load() != 10_000 {
+		t.Errorf("got %d", c.Load())
+	}
+}

@@ -1,0 +1,93 @@
+package redisconn
+
+import (
+	"context"
+	"errors"
+	"runtime/debug"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/ginshield/ginshield/internal/redisconn/breaker"
+	"github.com/ginshield/ginshield/internal/testutil"
+)
+
+// spy is an argument that notes whether it is written on the goroutine of a test.
+type spy struct{ direct *bool }
+
+func (s spy) MarshalBinary() ([]byte, error) {
+	*s.direct = strings.Contains(string(debug.Stack()), "testing.tRunner")
+	return nil, nil
+}
+
+// goesDirectly makes a run of lone calls, and reports whether the last was direct.
+func goesDirectly(c *Conn) (direct bool) {
+	for range loneRun + 1 {
+		_ = c.Do(Cmd(0, "echo", spy{&direct})) // a failure leaves it false
+	}
+	return direct
+}
+
+func connectTo(t *testing.T, client redis.UniversalClient, budget time.Duration) *Conn {
+	cfg, _ := Config{Budget: budget, Logger: testutil.Quiet}.Resolve()
+	c, err := New(client, cfg, Needs{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(c.Close)
+	return c
+}
+
+func TestDirectCallOutlivesNoFrozenServerWhateverTheClientsTimeout(t *testing.T) {
+	for _, timeout := range []time.Duration{time.Hour, -1, -2} { // the last two mean none
+		server := testutil.Redis(t)
+		client := redis.NewClient(&redis.Options{Addr: server.Addr, ReadTimeout: timeout, WriteTimeout: timeout})
+		defer client.Close()
+		c := connectTo(t, client, 0)
+		testutil.Eventually(t, "a lone caller sends its own batch", func() bool { return goesDirectly(c) })
+		server.Freeze()
+		if err := c.Do(Cmd(1, "get", "k")); !errors.Is(err, breaker.ErrDown) || c.Up() {
+			t.Errorf("%v, up %v", err, c.Up())
+		}
+		server.Thaw()
+		testutil.Eventually(t, "it does so again", func() bool { return goesDirectly(c) })
+	}
+}
+
+// countingHook counts pipelines.
+type countingHook struct{ count *int }
+
+func (countingHook) DialHook(next redis.DialHook) redis.DialHook          { return next }
+func (countingHook) ProcessHook(next redis.ProcessHook) redis.ProcessHook { return next }
+
+func (h countingHook) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(ctx context.Context, cmds []redis.Cmder) error {
+		if cmds[0].Name() == "echo" {
+			*h.count++
+		}
+		return next(ctx, cmds)
+	}
+}
+
+func TestHookThatIsAddedLateSeesALoneCallersCommands(t *testing.T) {
+	client := testutil.Client(t, testutil.Redis(t).Addr)
+	c, seen := connectTo(t, client, testutil.Patient), 0
+	if !goesDirectly(c) {
+		t.Fatal("a lone caller's batch went to a worker")
+	}
+	client.AddHook(countingHook{&seen})
+	testutil.Eventually(t, "the hook sees them all", func() bool {
+		seen = 0
+		goesDirectly(c)
+		return seen == loneRun+1
+	})
+}
+
+func TestTypeThatEmbedsAClientIsNotBypassed(t *testing.T) {
+	type wrapped struct{ *redis.Client }
+	if goesDirectly(connectTo(t, wrapped{testutil.Client(t, testutil.Redis(t).Addr)}, testutil.Patient)) {
+		t.Error("a copy of the inner client was used")
+	}
+}
