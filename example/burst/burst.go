@@ -31,6 +31,8 @@ const (
 // Burst is one traffic pattern.
 type Burst struct {
 	Name, Title string
+	// Story says what the clients do, and Defence what ginshield does about it.
+	Story, Defence string
 	// Warm is how many products, from id 1, should be cached before it starts.
 	Warm int
 	// Crowd is true if its requests come evenly, whether or not the earlier ones have been
@@ -48,11 +50,31 @@ func All() []Burst {
 	}
 	search := func() string { return fmt.Sprint("/products/search?q=", rand.IntN(10)) }
 	return []Burst{
-		{Name: "flood", Title: "request flood", flood: true, path: product(1, 20)},
-		{Name: "missing", Title: "ids that don't exist", path: product(1<<40, 1<<40)},
-		{Name: "hot", Title: "hot key expires", Warm: 1, path: product(1, 1)},
-		{Name: "mass", Title: "mass expiry", Warm: Cached, path: product(1, Cached)},
-		{Name: "crowd", Title: "crowd, not cached", Crowd: true, path: search},
+		{
+			Name: "flood", Title: "request flood", flood: true, path: product(1, 20),
+			Story:   "One address sends all the requests.",
+			Defence: "The address is rate-limited, and then banned.",
+		},
+		{
+			Name: "missing", Title: "ids that don't exist", path: product(1<<40, 1<<40),
+			Story:   "Every request asks for a different product, and none exists.",
+			Defence: "A Bloom filter of the real ids answers 404.",
+		},
+		{
+			Name: "hot", Title: "hot key expires", Warm: 1, path: product(1, 1),
+			Story:   "Everyone reads one product, whose cache entry expires meanwhile.",
+			Defence: "One query renews the entry, and nobody waits for it.",
+		},
+		{
+			Name: "mass", Title: "mass expiry", Warm: Cached, path: product(1, Cached),
+			Story:   "Everyone reads among 1,000 products that were cached at the same moment.",
+			Defence: "The entries expire at different times, and their reloads share queries.",
+		},
+		{
+			Name: "crowd", Title: "crowd, not cached", Crowd: true, path: search,
+			Story:   "Many clients run searches that no cache can help with.",
+			Defence: "Load shedding admits what the database can serve, and refuses the rest.",
+		},
 	}
 }
 

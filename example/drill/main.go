@@ -7,11 +7,9 @@ import (
 	"context"
 	"flag"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
 	"path/filepath"
-	"text/tabwriter"
 
 	"github.com/redis/go-redis/v9"
 
@@ -49,31 +47,19 @@ func run(redisURL string) error {
 	}
 	defer os.RemoveAll(dir)
 
-	fmt.Printf("Each burst is %d requests over %v. A product query takes %v. With ginshield an\naddress gets %v and is banned after %d refusals, and entries live for %v.\n",
-		burst.Requests, burst.Length, queryTime, ipLimit, banAfter, ttl)
-	fmt.Printf("The crowd meets a pool of %d connections, and its clients give up after %v.\n\n", crowdPool, burst.Deadline)
-	var rows []row
+	printIntroduction(os.Stdout)
+	var all []comparison
 	for _, b := range burst.All() {
-		for _, shielded := range []bool{false, true} {
-			r := row{burst: b, shielded: shielded}
-			fmt.Printf("%-21s %-8s", b.Title, r.label())
+		fmt.Printf("Sending %s ", b.Title)
+		c := comparison{plain: row{burst: b}, shielded: row{burst: b, shielded: true}}
+		for _, r := range []*row{&c.plain, &c.shielded} {
 			if err := r.measure(ctx, filepath.Join(dir, "shop.db"), rdb, func(float64) { fmt.Print(".") }); err != nil {
 				return err
 			}
-			fmt.Println()
-			rows = append(rows, r)
 		}
+		fmt.Println()
+		all = append(all, c)
 	}
-	fmt.Println()
-	return printTable(os.Stdout, rows)
-}
-
-func printTable(out io.Writer, rows []row) error {
-	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', tabwriter.AlignRight)
-	fmt.Fprintf(table, "%-20s\tginshield\trequests\tanswered\trefused\tfailed\tdb queries\tpeak queries\tp99 ms\t\n", "burst")
-	for _, r := range rows {
-		fmt.Fprintf(table, "%-20s\t%s\t%d\t%d\t%d\t%d\t%d\t%d\t%.1f\t\n",
-			r.burst.Title, r.label(), r.Requests, r.Requests-r.Refused-r.Failed, r.Refused, r.Failed, r.queries, r.peak, r.P99.Seconds()*1000)
-	}
-	return table.Flush()
+	printReport(os.Stdout, all)
+	return nil
 }

@@ -41,13 +41,6 @@ type row struct {
 	queries, peak int64
 }
 
-func (r *row) label() string {
-	if r.shielded {
-		return "with"
-	}
-	return "without"
-}
-
 func (r *row) measure(ctx context.Context, file string, rdb *redis.Client, progress func(float64)) error {
 	pool := 0
 	if r.burst.Crowd {
