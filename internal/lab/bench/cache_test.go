@@ -18,6 +18,7 @@ import (
 
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/internal/lab/servers"
+	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
@@ -38,32 +39,104 @@ func openCache(b *testing.B, database gorm.Dialector, rdb *redis.Client) (*gorm.
 	return db, cachetest.Open(b, db, rdb, cacheaside.Options{})
 }
 
-func BenchmarkCacheHit(b *testing.B) {
-	const keys = 10_000
-	ctx, rdb := context.Background(), testutil.Client(b, testutil.Redis(b).Addr)
-	db, cache := openCache(b, testutil.SQLite(b)(), rdb)
-	rows, ids, names := make([]row, keys), make([]int64, keys), make([]string, keys)
-	for i := range rows {
-		ids[i], names[i] = int64(i+1), "row:"+strconv.Itoa(i)
-		rows[i] = row{ids[i], fmt.Sprint("SKU-", i), fmt.Sprint("A product called ", i), "garden", 1999, 42, true, time.Now().UTC()}
+const rowCount = 10_000
+
+// cachedRows is a table, with a cache on it.
+type cachedRows struct {
+	db    *gorm.DB
+	cache *cacheaside.Cache
+	rdb   *redis.Client
+	rows  []row
+	names []string // the peer's keys
+}
+
+func newCachedRows(b *testing.B) cachedRows {
+	t := cachedRows{rdb: testutil.Client(b, testutil.Redis(b).Addr)}
+	t.db, t.cache = openCache(b, testutil.SQLite(b)(), t.rdb)
+	for i := range rowCount {
+		t.names = append(t.names, "row:"+strconv.Itoa(i))
+		t.rows = append(t.rows, row{int64(i + 1), fmt.Sprint("SKU-", i), fmt.Sprint("A product called ", i), "garden", 1999, 42, true, time.Now().UTC()})
 	}
-	must(0, db.CreateInBatches(rows, 500).Error)
-	for _, near := range []cacheaside.Near{cacheaside.NearOff, cacheaside.NearAll} {
-		name, opts := "Redis hit", peercache.Options{Redis: rdb}
-		if near == cacheaside.NearAll {
-			name, opts.LocalCache = "near-cache hit", peercache.NewTinyLFU(10*keys, time.Hour)
+	must(0, t.db.CreateInBatches(t.rows, 500).Error)
+	return t
+}
+
+// hits caches every row, here and in go-redis/cache, and returns workers that read them at random.
+func (t cachedRows) hits(b *testing.B, near cacheaside.Near, local peercache.LocalCache) (ours, peer worker) {
+	ctx, other := context.Background(), peercache.New(&peercache.Options{Redis: t.rdb, LocalCache: local})
+	lookup := must(cacheaside.ByID[row, int64](t.cache, cacheaside.Policy{TTL: time.Hour, Near: near}))
+	must(lookup.Warm(ctx, cacheaside.WarmUp[int64]{Keys: upTo(rowCount)}))
+	for i := range t.rows {
+		must(0, other.Set(&peercache.Item{Key: t.names[i], Value: &t.rows[i], TTL: time.Hour}))
+	}
+	b.Cleanup(func() {
+		if n := lookup.Stats().Misses; n > 0 {
+			b.Errorf("%d reads were misses", n)
 		}
-		b.Run(name, func(*testing.B) {
-			lookup, peer := must(cacheaside.ByID[row, int64](cache, cacheaside.Policy{TTL: time.Hour, Near: near})), peercache.New(&opts)
-			must(lookup.Warm(ctx, cacheaside.WarmUp[int64]{Keys: ids}))
-			for i := range rows {
-				must(0, peer.Set(&peercache.Item{Key: names[i], Value: &rows[i], TTL: time.Hour}))
+	})
+	return func(r *rand.Rand) func() { return func() { must(lookup.Get(ctx, 1+r.Int64N(rowCount))) } },
+		func(r *rand.Rand) func() {
+			return func() { must(0, other.Get(ctx, t.names[r.IntN(rowCount)], new(row))) }
+		}
+}
+
+// bareReads fetches what a hit fetches, by the same way to Redis, and does nothing with it. No hit can be faster.
+func (t cachedRows) bareReads(b *testing.B) worker {
+	conn := must(redisconn.New(t.rdb, must(redisconn.Config{}.Resolve()), redisconn.Needs{}))
+	b.Cleanup(conn.Close)
+	shared := append(testutil.Keys(b, t.rdb, "ginshield:epoch"), testutil.Keys(b, t.rdb, "ginshield:g:*")...)
+	versions, entries := testutil.Keys(b, t.rdb, "ginshield:k:*"), testutil.Keys(b, t.rdb, "ginshield:e:*}")
+	return func(r *rand.Rand) func() {
+		keys, values := append([]string{"", ""}, shared...), make([]string, 2+len(shared))
+		return func() {
+			keys[0], keys[1] = versions[r.IntN(rowCount)], entries[r.IntN(rowCount)]
+			must(0, conn.Get(keys, values))
+		}
+	}
+}
+
+func BenchmarkCacheHit(b *testing.B) {
+	t := newCachedRows(b)
+	b.Run("Redis", func(b *testing.B) {
+		ours, peer := t.hits(b, cacheaside.NearOff, nil)
+		compare("Redis hit", "go-redis/cache", t.rdb, 64, ours, peer)
+		compare("its keys alone", "go-redis/cache", t.rdb, 64, t.bareReads(b), peer)
+		compare("Redis hit, one caller", "go-redis/cache", t.rdb, 1, ours, peer)
+	})
+	b.Run("near", func(b *testing.B) {
+		ours, peer := t.hits(b, cacheaside.NearAll, peercache.NewTinyLFU(10*rowCount, time.Hour))
+		compare("near-cache hit", "go-redis/cache", t.rdb, 64, ours, peer)
+	})
+}
+
+// BenchmarkColdMiss has one caller ask for keys that are not cached. Both sides run the same query, and store its row.
+func BenchmarkColdMiss(b *testing.B) {
+	type tenant struct{}
+	t, ctx, asked := newCachedRows(b), context.Background(), 0
+	lookup := must(cacheaside.ByID[row, int64](t.cache, cacheaside.Policy{Partition: func(ctx context.Context) string { return ctx.Value(tenant{}).(string) }}))
+	peer := peercache.New(&peercache.Options{Redis: t.rdb})
+	next := func() (pass string, id int64) { // each pass over the table has new keys
+		asked++
+		return strconv.Itoa(asked / rowCount), int64(1 + asked%rowCount)
+	}
+	compare("cold miss, one caller", "go-redis/cache", t.rdb, 1,
+		func(*rand.Rand) func() {
+			return func() {
+				pass, id := next()
+				must(lookup.Get(context.WithValue(ctx, tenant{}, pass), id))
 			}
-			compare(name, "go-redis/cache", rdb, 64,
-				func(r *rand.Rand) func() { return func() { must(lookup.Get(ctx, ids[r.IntN(keys)])) } },
-				func(r *rand.Rand) func() { return func() { must(0, peer.Get(ctx, names[r.IntN(keys)], new(row))) } })
-			fmt.Printf("%s: %.0f allocations, %d misses\n", name, testing.AllocsPerRun(1000, func() { must(lookup.Get(ctx, 1)) }), lookup.Stats().Misses)
+		},
+		func(*rand.Rand) func() {
+			return func() {
+				pass, id := next()
+				must(0, peer.Once(&peercache.Item{Key: fmt.Sprint(pass, ":", id), Value: new(row), Do: func(*peercache.Item) (any, error) {
+					var found row
+					return &found, t.db.Take(&found, id).Error
+				}}))
+			}
 		})
+	if hits := lookup.Stats().Hits; hits > 0 {
+		b.Errorf("%d reads were hits", hits)
 	}
 }
 

@@ -113,11 +113,15 @@ func withRedisRate(rdb *redis.Client, limit ratelimit.Limit) gin.HandlerFunc {
 	}
 }
 
-func withSethvargo(b *testing.B, limit ratelimit.Limit) gin.HandlerFunc {
+// withSethvargo can also leave its result for the handlers, as we do for DecisionOf.
+func withSethvargo(b *testing.B, limit ratelimit.Limit, tellsHandlers bool) gin.HandlerFunc {
 	store := must(memorystore.New(&memorystore.Config{Tokens: uint64(limit.Rate), Interval: limit.Period}))
 	b.Cleanup(func() { must(0, store.Close(context.Background())) })
 	return func(c *gin.Context) {
 		tokens, remaining, reset, ok, err := store.Take(c.Request.Context(), c.ClientIP())
+		if tellsHandlers {
+			c.Set("limit", [3]uint64{tokens, remaining, reset})
+		}
 		answer(c, must(ok, err), int(tokens), int(remaining), int(reset/1e9))
 	}
 }
@@ -136,7 +140,8 @@ func BenchmarkLimiter(b *testing.B) {
 		{"10,000 clients evenly", "redis_rate", 64, evenly(10_000), ours(b, rdb, roomy, 0), withRedisRate(rdb, roomy)},
 		{"Zipf with leases", "ulule/limiter", 64, zipf, ours(b, rdb, huge, time.Second), withUlule(rdb, huge)},
 		{"one caller", "redis_rate", 1, evenly(10_000), ours(b, rdb, roomy, 0), withRedisRate(rdb, roomy)},
-		{"in process", "sethvargo/go-limiter", 64, evenly(10_000), ours(b, nil, roomy, 0), withSethvargo(b, roomy)},
+		{"in process", "sethvargo/go-limiter", 64, evenly(10_000), ours(b, nil, roomy, 0), withSethvargo(b, roomy, false)},
+		{"in process, both with c.Set", "sethvargo/go-limiter", 64, evenly(10_000), ours(b, nil, roomy, 0), withSethvargo(b, roomy, true)},
 	} {
 		b.Run(c.name, func(*testing.B) {
 			compare(c.name, c.peerName, rdb, c.goroutines, through(c.ours, c.clients), through(c.peer, c.clients))

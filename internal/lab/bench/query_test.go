@@ -3,11 +3,6 @@ package bench
 import (
 	"database/sql"
 	"fmt"
-	"os"
-	"os/exec"
-	"path/filepath"
-	"slices"
-	"strconv"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -18,7 +13,6 @@ import (
 
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/internal/cache/depend"
-	"github.com/ginshield/ginshield/internal/lab/servers"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
@@ -62,30 +56,6 @@ func upTo(n int) []int64 {
 
 func restock(db *gorm.DB, condition string, id int) {
 	must(0, db.Model(&item{}).Where(condition, id).UpdateColumn("stock", gorm.Expr("stock + 1")).Error)
-}
-
-// BenchmarkQueryHit takes turns with the last release, which checked one version key for each table.
-func BenchmarkQueryHit(b *testing.B) {
-	release, addr := servers.CheckOutRelease(b), testutil.Redis(b).Addr
-	must(0, os.CopyFS(filepath.Join(release, "queryhits"), os.DirFS("queryhits")))
-	var programs [2]string
-	for side, dir := range []string{".", release} {
-		programs[side] = filepath.Join(b.TempDir(), "queryhits")
-		must(exec.Command("go", "build", "-C", dir, "-o", programs[side], "./queryhits").Output())
-	}
-	for _, rows := range []string{"1", "20", "500"} {
-		var rates [2][]float64
-		var ratios []float64
-		for round := range 2*rounds - 1 {
-			for side, program := range programs {
-				out := must(exec.Command(program, "-redis", addr, "-rows", rows).Output())
-				rates[side] = append(rates[side], must(strconv.ParseFloat(string(out), 64)))
-			}
-			ratios = append(ratios, rates[0][round]/rates[1][round])
-		}
-		fmt.Printf("Query hit of %3s rows %7.0f/s  the release %7.0f/s  ratio %.2f (%.2f to %.2f)\n",
-			rows, median(rates[0]), median(rates[1]), median(ratios), slices.Min(ratios), slices.Max(ratios))
-	}
 }
 
 func BenchmarkLargeUpdate(b *testing.B) {

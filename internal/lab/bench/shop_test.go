@@ -1,0 +1,162 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"net/http/httptest"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/gin-gonic/gin"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/stdlib"
+	"gorm.io/driver/postgres"
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/example/shop"
+	"github.com/ginshield/ginshield/internal/lab/servers"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+	"github.com/ginshield/ginshield/middleware"
+	"github.com/ginshield/ginshield/ratelimit"
+)
+
+// site is the shop's five pages, its sales and its reviews, on PostgreSQL. The example itself needs SQLite.
+type site struct {
+	name   string
+	db     *gorm.DB
+	router *gin.Engine
+	reads  *gorm.DB          // db, or a handle with a cached scope
+	cache  *cacheaside.Cache // set if the pages are lookups
+
+	requests, queries atomic.Int64
+}
+
+// TraceQueryStart counts every statement that the driver sends, the plugin's too, but for BEGIN and COMMIT.
+func (s *site) TraceQueryStart(ctx context.Context, _ *pgx.Conn, query pgx.TraceQueryStartData) context.Context {
+	if !strings.HasPrefix(query.SQL, "begin") && query.SQL != "commit" {
+		s.queries.Add(1)
+	}
+	return ctx
+}
+
+func (*site) TraceQueryEnd(context.Context, *pgx.Conn, pgx.TraceQueryEndData) {}
+
+func newSite(b *testing.B, name string, database gorm.Dialector, seeded *gorm.DB) *site {
+	gin.SetMode(gin.ReleaseMode)
+	s, config := &site{name: name, router: gin.New()}, must(pgx.ParseConfig(database.(*postgres.Dialector).DSN))
+	config.Tracer = s
+	pool := stdlib.OpenDB(*config)
+	s.db = testutil.Connect(b, postgres.New(postgres.Config{Conn: pool}), gorm.Config{})
+	pool.SetMaxOpenConns(16)
+	pool.SetMaxIdleConns(16)
+	s.reads = s.db
+	must(0, s.db.AutoMigrate(&shop.Brand{}, &shop.Details{}, &shop.Review{}))
+	for _, table := range []string{"brands", "tags", "authors", "products", "product_tags", "reviews"} {
+		var rows []map[string]any
+		must(0, seeded.Table(table).Find(&rows).Error)
+		must(0, s.db.Table(table).Create(rows).Error)
+	}
+	must(0, s.db.Exec("UPDATE products SET stock = 1000000; ALTER SEQUENCE reviews_id_seq RESTART 1000000; ANALYZE").Error)
+	return s
+}
+
+// shield adds bans, a limit by address and the cache, on a Redis.
+func (s *site) shield(b *testing.B) *cacheaside.Cache {
+	rdb := testutil.Client(b, testutil.Redis(b).Addr)
+	guard := must(middleware.New(rdb, middleware.Options{TrustedProxies: []string{"127.0.0.1"}}))
+	b.Cleanup(func() { must(0, guard.Close()) })
+	s.router.Use(guard.Blacklist(), guard.PerIP("site", ratelimit.PerSecond(100)))
+	must(0, cacheaside.InstallJournal(s.db))
+	return cachetest.Open(b, s.db, rdb, cacheaside.Options{})
+}
+
+func serve[V any, K comparable](s *site, route string, key func(*gin.Context) K, load func(*gorm.DB, K) (V, error)) {
+	get := func(ctx context.Context, key K) (V, error) { return load(s.reads.WithContext(ctx), key) }
+	if s.cache != nil {
+		get = must(cacheaside.Query(s.cache, strings.NewReplacer("/", "_", ":", "").Replace(route), load, forAnHour)).Get
+	}
+	s.router.GET(route, func(c *gin.Context) { c.JSON(http.StatusOK, must(get(c.Request.Context(), key(c)))) })
+}
+
+func (s *site) route() {
+	id := func(c *gin.Context) int64 { return must(strconv.ParseInt(c.Param("id"), 10, 64)) }
+	serve(s, "/products/:id/details", id, shop.LoadDetails)
+	serve(s, "/products/:id/reviews", id, shop.LoadReviews)
+	serve(s, "/products/:id/reviews/count", id, shop.LoadReviewCount)
+	serve(s, "/products", func(c *gin.Context) string { return c.Query("category") }, shop.LoadShelf)
+	serve(s, "/catalog", func(c *gin.Context) int { return must(strconv.Atoi(c.Query("page"))) }, shop.LoadCatalog)
+	s.router.POST("/products/:id/buy", func(c *gin.Context) {
+		must(0, s.db.Model(&shop.Product{ID: id(c)}).Where("stock > 0").Update("stock", gorm.Expr("stock - 1")).Error)
+	})
+	s.router.POST("/products/:id/reviews", func(c *gin.Context) {
+		must(0, s.db.Create(&shop.Review{ProductID: id(c), AuthorID: 1 + rand.Int64N(500), Text: "Good"}).Error)
+	})
+}
+
+// visitors serves the site on loopback. One request in twenty is a write: three in four a sale, and else a review.
+func (s *site) visitors(b *testing.B) worker {
+	s.route()
+	server := httptest.NewServer(s.router)
+	b.Cleanup(server.Close)
+	client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 32}}
+	return func(r *rand.Rand) func() {
+		popular := func(keys uint64) uint64 { return rand.NewZipf(r, 1.1, 1, keys-1).Uint64() }
+		return func() {
+			p := pages[r.IntN(len(pages))]
+			method, path := http.MethodGet, p.path(popular(p.keys))
+			if r.IntN(20) == 0 {
+				method, path = http.MethodPost, fmt.Sprint("/products/", productOf(popular(shopProducts)), []string{"/buy", "/buy", "/buy", "/reviews"}[r.IntN(4)])
+			}
+			request := must(http.NewRequestWithContext(b.Context(), method, server.URL+path, nil))
+			request.Header.Set("X-Forwarded-For", addresses[r.IntN(len(addresses))])
+			response := must(client.Do(request)) //nolint:bodyclose // closed below, which it does not see through must
+			_, err := io.Copy(io.Discard, response.Body)
+			if err = errors.Join(err, response.Body.Close()); err != nil || response.StatusCode != http.StatusOK {
+				b.Errorf("%s %s: %s, %v", method, path, response.Status, err)
+			}
+			s.requests.Add(1)
+		}
+	}
+}
+
+func BenchmarkShopOnPostgreSQL(b *testing.B) {
+	const clients, turns = 32, 9
+	seeded, database := must(shop.OpenDatabase(filepath.Join(b.TempDir(), "db"), 0)), servers.Postgres(b)
+	defer seeded.Close()
+	must(0, seeded.Seed(b.Context(), shopProducts))
+	var sites []*site
+	for _, name := range []string{"without ginshield", "with a scope", "with lookups"} {
+		sites = append(sites, newSite(b, name, database(b)(), seeded.DB))
+	}
+	sites[1].reads, sites[2].cache = sites[1].shield(b).Scope(forAnHour).On(sites[1].db), sites[2].shield(b)
+
+	workers, rates := make([]worker, len(sites)), make([][]float64, len(sites))
+	for i, s := range sites {
+		workers[i] = s.visitors(b)
+		throughput(clients, 15*time.Second, workers[i]) // warms the cache
+		s.requests.Store(0)
+		s.queries.Store(0)
+	}
+	ratios := make([][]float64, len(sites))
+	for turn := range turns {
+		for i := range sites {
+			requests, seconds := throughput(clients, 2*time.Second, workers[i])
+			rates[i] = append(rates[i], requests/seconds)
+			ratios[i] = append(ratios[i], rates[i][turn]/rates[0][turn])
+		}
+	}
+	for i, s := range sites {
+		fmt.Printf("%-18s %6.0f requests a second, ratio %.2f, and %.2f queries a request\n",
+			s.name, median(rates[i]), median(ratios[i]), float64(s.queries.Load())/float64(s.requests.Load()))
+	}
+}
