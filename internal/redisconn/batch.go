@@ -40,15 +40,6 @@ func (b *batch) finish(values []string, err error) {
 	})
 }
 
-func (b *batch) isFinished() bool {
-	select {
-	case <-b.done:
-		return true
-	default:
-		return false
-	}
-}
-
 // send runs the batch. Its error is about the server, not about one command.
 func (l *link) send(ctx context.Context, client redis.Cmdable, b *batch) ([]string, error) {
 	if l.cluster != nil || len(b.keys) == 0 {

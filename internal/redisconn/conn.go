@@ -140,7 +140,7 @@ func (c *Conn) RunTogether(first Calls, others ...Calls) error {
 func (c *Conn) exchange(scripts []*Script, cmds []*redis.Cmd) error {
 	q, err := c.openQueue()
 	if err == nil {
-		err = q.do(cmds)
+		err = q.do(c.background, cmds)
 	}
 	var firstRefusal time.Time
 	for err == nil {
@@ -156,7 +156,7 @@ func (c *Conn) exchange(scripts []*Script, cmds []*redis.Cmd) error {
 		} else if moving != nil {
 			time.Sleep(retryPause)
 		}
-		err = q.do(again)
+		err = q.do(c.background, again)
 		for i := 0; err == nil && i < len(again); i++ {
 			refused[i].SetVal(again[i].Val())
 			refused[i].SetErr(again[i].Err())
@@ -191,7 +191,7 @@ func (c *Conn) Get(keys, values []string) error {
 	if err != nil {
 		return err
 	}
-	return c.noted(q.get(keys, values))
+	return c.noted(q.get(c.background, keys, values))
 }
 
 func (c *Conn) openQueue() (*queue, error) {

@@ -24,14 +24,14 @@ const (
 )
 
 // directClient notes a caller, and returns the client for it to send its own batch with, or nil. It needs q.mu.
-func (q *queue) directClient() *redis.Client {
-	q.lone++
-	for i := range q.inFlight {
-		if b := q.inFlight[i].Load(); len(q.waiting) > 0 || b != nil && !b.isFinished() {
-			q.lone = 0
-		}
+func (q *queue) directClient(background bool) *redis.Client {
+	if background { // no request waits for that, so it is left to the workers, and does not count as a caller
+		return nil
 	}
-	if q.lone <= loneRun || q.period.Slow || q.inFlight[workers].Load() != nil {
+	if q.lone++; q.requests.Load() > 1 {
+		q.lone = 0
+	}
+	if q.lone <= loneRun {
 		return nil
 	}
 	if time.Since(q.copiedAt) > copyTTL {

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"runtime/debug"
+	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -90,4 +92,29 @@ func TestTypeThatEmbedsAClientIsNotBypassed(t *testing.T) {
 	if goesDirectly(connectTo(t, wrapped{testutil.Client(t, testutil.Redis(t).Addr)}, testutil.Patient)) {
 		t.Error("a copy of the inner client was used")
 	}
+}
+
+func TestReadsGetTheirOwnValuesWhicheverWayTheyGo(t *testing.T) {
+	c := connectTo(t, testutil.Client(t, testutil.Redis(t).Addr), testutil.Patient)
+	for _, key := range []string{"a", "b", "c"} {
+		if err := c.Do(Cmd(1, "set", key, key)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	var readers sync.WaitGroup
+	for i, keys := range [][]string{{"a", "b", "a"}, {"b", "c"}, {"c", "a"}, {"b"}, {"c", "b", "a"}} {
+		via := c.Background()
+		if i == 0 {
+			via = c // the one request, which goes directly
+		}
+		readers.Go(func() {
+			for values, n := make([]string, len(keys)), 0; n < 2000; n++ {
+				if err := via.Get(keys, values); err != nil || !slices.Equal(values, keys) {
+					t.Errorf("%v gave %v, %v", keys, values, err)
+					return
+				}
+			}
+		})
+	}
+	readers.Wait()
 }

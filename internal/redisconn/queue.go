@@ -21,12 +21,14 @@ type queue struct {
 	period   *breaker.Period
 	wake     chan struct{}
 	inFlight [workers + 1]atomic.Pointer[batch] // the last is a direct call's
+	requests atomic.Int64                       // callers in join, but for background work
 
 	mu        sync.Mutex // guards the fields below, and the batches that wait
 	waiting   []*batch
-	positions map[string]int // of the keys in the open batch
+	positions map[string]int // of the keys in indexed, the batch that was last given some
+	indexed   *batch
 	ended     bool
-	lone      int           // callers in a row who found no other
+	lone      int           // requests in a row that found no other
 	copied    *redis.Client // for direct calls; may be nil
 	copiedAt  time.Time
 	lastKeys  int // in the last batch, as a guess at the next one's size
@@ -42,13 +44,17 @@ func newQueue(period *breaker.Period, l *link) *queue {
 }
 
 // join lets add put a caller's work in the open batch, and waits for the answer.
-func (q *queue) join(add func(*batch)) (*batch, error) {
+func (q *queue) join(background bool, add func(*batch)) (*batch, error) {
+	if !background {
+		q.requests.Add(1)
+		defer q.requests.Add(-1)
+	}
 	q.mu.Lock()
 	if q.ended {
 		q.mu.Unlock()
 		return nil, breaker.ErrDown
 	}
-	if client := q.directClient(); client != nil {
+	if client := q.directClient(background); client != nil {
 		b := newBatch()
 		add(b)
 		q.inFlight[workers].Store(b)
@@ -73,10 +79,10 @@ func (q *queue) join(add func(*batch)) (*batch, error) {
 	return b, b.err
 }
 
-func (q *queue) do(cmds []*redis.Cmd) error {
+func (q *queue) do(background bool, cmds []*redis.Cmd) error {
 	for len(cmds) > 0 {
 		n := min(len(cmds), maxBatch)
-		if _, err := q.join(func(b *batch) { b.add(cmds[:n]) }); err != nil {
+		if _, err := q.join(background, func(b *batch) { b.add(cmds[:n]) }); err != nil {
 			return err
 		}
 		cmds = cmds[n:]
@@ -84,12 +90,14 @@ func (q *queue) do(cmds []*redis.Cmd) error {
 	return nil
 }
 
-func (q *queue) get(keys, values []string) error {
+func (q *queue) get(background bool, keys, values []string) error {
 	positions := make([]int, 0, 8)
-	b, err := q.join(func(b *batch) {
+	b, err := q.join(background, func(b *batch) {
 		if b.keys == nil {
 			b.keys = make([]string, 0, max(q.lastKeys, len(keys)))
-			q.forgetPositions()
+		}
+		if q.indexed != b {
+			q.index(b)
 		}
 		for _, key := range keys {
 			positions = append(positions, q.position(b, key))
@@ -104,7 +112,7 @@ func (q *queue) get(keys, values []string) error {
 	return nil
 }
 
-// position adds a key to the open batch, unless it is there.
+// position adds a key to the indexed batch, unless it is known to be there.
 func (q *queue) position(b *batch, key string) int {
 	at, found := q.positions[key]
 	if !found {
@@ -114,12 +122,13 @@ func (q *queue) position(b *batch, key string) int {
 	return at
 }
 
-// forgetPositions keeps the map for the next batch, unless it has grown so large that clearing it is slow.
-func (q *queue) forgetPositions() {
+// index turns the map of positions over to another batch. It makes a new one if the old has grown so large that clearing it is slow.
+func (q *queue) index(b *batch) {
 	if len(q.positions) > maxBatch {
 		q.positions = map[string]int{}
 	}
 	clear(q.positions)
+	q.indexed = b
 }
 
 func (q *queue) next(worker int) *batch {

@@ -237,7 +237,7 @@ func (in *Intent) remove(via *Route) error {
 		return via.erase(in.name, ops...)
 	}
 	in.inv.removals.Go(func() {
-		if via.erase(in.name, ops...) != nil {
+		if in.inv.cfg.Background.erase(in.name, ops...) != nil {
 			in.abandon()
 		}
 	})
