@@ -30,7 +30,7 @@ func check(err error) {
 	}
 }
 
-// The README's quick start.
+// Limits, bans and a cached lookup, with no Redis.
 func Example() {
 	var rdb *redis.Client // nil: in process
 	db, err := gorm.Open(sqlite.Open("file:/quickstart?vfs=memdb"))

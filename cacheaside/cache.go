@@ -5,7 +5,7 @@
 // starts later, on any instance, returns the older value or misses the new
 // row. Writes that bypass it show within a second on tables that have been given
 // to InstallTriggers, and otherwise after the TTL or after Invalidate.
-// docs/consistency.md has the guarantees in full, with their limits.
+// docs/guarantees.md has the guarantees in full, with their limits.
 package cacheaside
 
 import (

@@ -156,7 +156,7 @@ func TestEntriesFilledTogetherExpireSpreadOut(t *testing.T) {
 	n := w.node(defaults, cacheaside.Policy{TTL: ttl})
 	want(t, "warmed", must(n.Warm(t.Context(), cacheaside.WarmUp[int64]{Keys: upTo(rows)})), rows)
 	var tenths [10]int
-	left := must(w.redis.Eval(t.Context(), `local ttls = {} for i, key in ipairs(redis.call('keys', '*:e:*')) do ttls[i] = redis.call('ttl', key) end return ttls`, nil).Int64Slice())
+	left := must(w.redis.Eval(t.Context(), `local ttls = {} for i, key in ipairs(redis.call('keys', '*:e:*}')) do ttls[i] = redis.call('ttl', key) end return ttls`, nil).Int64Slice())
 	for _, seconds := range left {
 		cut := 1 - float64(seconds)/ttl.Seconds()
 		if cut < 0 || cut > 0.201 {

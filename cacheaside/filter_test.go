@@ -28,7 +28,7 @@ func TestUnknownIDsBarelyReachTheDatabaseOrRedis(t *testing.T) {
 	if t.Logf("%d queries for 100,000 ids", w.queries.Load()); passed > 200 || w.queries.Load() > passed {
 		t.Errorf("%d ids passed the filter", passed)
 	}
-	want(t, "entries and version keys in Redis", len(testutil.Keys(t, w.redis, "*:[ek]:*")), 2*int(passed))
+	want(t, "entries and version keys in Redis", len(testutil.Keys(t, w.redis, "*:e:*}"))+len(testutil.Keys(t, w.redis, "*:k:*")), 2*int(passed))
 }
 
 func TestRowIsFoundOnAnotherInstanceAtOnce(t *testing.T) {

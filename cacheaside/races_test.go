@@ -186,10 +186,10 @@ func TestUncachedTablesCostNothing(t *testing.T) {
 		db.Exec("INSERT INTO makers (name) SELECT sku FROM items").Error,
 	))
 	want(t, "statements", statements.Load(), 3)
-	// Intents and events both begin with DEL, which no background work sends.
+	// Events and the removal of an intent both take a DEL, which no background work sends.
 	want(t, "Redis was written to", strings.Contains(monitor(), "cmdstat_del:"), false)
 	node{db: db}.setStock(1, 5)
-	want(t, "Redis was written to for a cached table", strings.Contains(monitor(), "cmdstat_del:"), true)
+	testutil.Eventually(t, "Redis is written to for a cached table", func() bool { return strings.Contains(monitor(), "cmdstat_del:") })
 }
 
 func TestHitRateUnderSingleRowWrites(t *testing.T) {

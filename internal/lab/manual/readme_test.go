@@ -1,0 +1,58 @@
+package manual
+
+import (
+	"fmt"
+	"io"
+	"net/http"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/ginshield/ginshield/internal/testutil"
+)
+
+func TestProgramInTheReadmeLimitsBansAndCaches(t *testing.T) {
+	all, redis, port, dir := snippets(t), testutil.Redis(t), testutil.FreePort(t), t.TempDir()
+	source := strings.NewReplacer("127.0.0.1:6379", redis.Addr, ":8080", ":"+port, "shop.db", filepath.Join(dir, "shop.db")).
+		Replace(all[slices.IndexFunc(all, snippet.isProgram)].code)
+	program := filepath.Join(dir, "shop")
+	goWith(t, "main.go", source, "build", "-o", program)
+	server, rdb := testutil.Start(t, port, program), testutil.Client(t, redis.Addr)
+	send := func(method, path string) string {
+		response, err := http.DefaultClient.Do(must(http.NewRequestWithContext(t.Context(), method, "http://"+server.Addr+path, nil)))
+		if err != nil {
+			t.Fatal(err, server.Output())
+		}
+		defer response.Body.Close()
+		return fmt.Sprintf("%d %s", response.StatusCode, must(io.ReadAll(response.Body)))
+	}
+
+	for _, step := range [][3]string{
+		{"GET", "/products/1", `200 {"id":1,"stock":100}`},
+		{"POST", "/products/1/buy", `200 {"sold":1}`},
+		{"GET", "/products/1", `200 {"id":1,"stock":99}`},
+		{"GET", "/products/2", "404 "},
+		{"GET", "/products/1%20OR%201=1", "404 "},
+	} {
+		if got := send(step[0], step[1]); got != step[2] {
+			t.Errorf("%s %s: got %s, want %s", step[0], step[1], got, step[2])
+		}
+	}
+	for _, status := range []string{"429", "403"} {
+		floods := func() bool {
+			return slices.ContainsFunc(make([]int, 50), func(int) bool { return strings.HasPrefix(send("GET", "/products/1"), status) })
+		}
+		testutil.Eventually(t, "a flood gets "+status, floods)
+	}
+	if len(testutil.Keys(t, rdb, "ginshield:e:*")) == 0 {
+		t.Error("nothing is cached in Redis")
+	}
+	if !server.Stop(syscall.SIGTERM) {
+		t.Error("it did not shut down cleanly")
+	}
+	if left := testutil.Keys(t, rdb, "ginshield:{cache}:records:*"); len(left) > 0 {
+		t.Errorf("the cache was not closed, and has left %v:\n%s", left, server.Output())
+	}
+}
