@@ -34,7 +34,7 @@ func (g *Guard) refuseBanned(c *gin.Context, s blacklist.Subject) bool {
 		if !ban.Until.IsZero() {
 			refusal.RetryAfter = max(time.Until(ban.Until), 1)
 		}
-		g.refuse(c, g.visits.of(c).outcome, refusal, guardProblems)
+		g.refuse(c, findOutcome(c), refusal, guardProblems)
 	}
 	return banned
 }
@@ -64,7 +64,7 @@ func (g *Guard) StrikeOn(statuses ...int) gin.HandlerFunc {
 		if g.refuseBannedCaller(c) {
 			return
 		}
-		o := g.visits.of(c).keep(c)
+		o := findOutcome(c).orNew(c)
 		c.Next()
 		if status := c.Writer.Status(); slices.Contains(statuses, status) && !o.refused && !o.struck {
 			o.struck = true // HandleContext may have brought the request here twice

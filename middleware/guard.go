@@ -35,7 +35,6 @@ type Guard struct {
 	overrides   *override.Table
 	usage       *usage.Tracker
 	waits       keptWaits
-	visits      visits
 	gate        *shed.Gate
 	sheds       atomic.Bool // the gate is in use
 	shedLog     everyMinute
@@ -64,7 +63,6 @@ func New(rdb redis.UniversalClient, opts Options) (*Guard, error) {
 		denyAll:   opts.OnOutage == ratelimit.DenyAll,
 		log:       cmp.Or(opts.Logger, slog.Default()),
 		waits:     newKeptWaits(),
-		visits:    newVisits(),
 		gate:      shed.New(),
 		rules:     map[string]*ruleState{},
 	}

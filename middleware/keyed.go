@@ -29,7 +29,7 @@ func (k *Keyed) quota(key string) *quota {
 // Allow takes a token from the key's bucket. If it returns false it has
 // written the refusal, and the handler should return.
 func (k *Keyed) Allow(c *gin.Context, key string) bool {
-	if k.rule.pay(c, k.rule.guard.visits.of(c), k.quota(key), 1) != admitted {
+	if _, v := k.rule.pay(c, findOutcome(c), k.quota(key), 1); v != admitted {
 		return false
 	}
 	k.rule.state.allowed.Inc()

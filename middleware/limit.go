@@ -85,41 +85,42 @@ func (e *enforcer) costOf(c *gin.Context, q *quota) int {
 // admit takes a slot, and then tokens, since those are lost to a request that is refused
 // after all. If it must come back to the request, it runs the handlers itself.
 func (e *enforcer) admit(c *gin.Context, q *quota) verdict {
-	cost, v := e.costOf(c, q), e.guard.visits.of(c)
-	r := v.receiptFor(q)
-	needsSlot, due := e.MaxInFlight > 0 && (r == nil || !r.hasSlot), r.stillDue(v.path, cost)
+	cost, o := e.costOf(c, q), findOutcome(c)
+	r := o.receiptFor(q)
+	needsSlot, due := e.MaxInFlight > 0 && (r == nil || !r.hasSlot), r.stillDue(c, cost)
 	if !needsSlot && due == 0 && r == nil {
 		return admitted
 	}
 	if needsSlot {
 		release, ok := e.state.slots.Take(c.Request.Context(), q.key, e.MaxInFlight)
 		if !ok {
-			return e.refuse(c, v, Refusal{Status: http.StatusTooManyRequests, Detail: detailBusy, RetryAfter: time.Second})
+			return e.refuse(c, o, Refusal{Status: http.StatusTooManyRequests, Detail: detailBusy, RetryAfter: time.Second})
 		}
 		defer release()
 	}
 	if due != 0 {
-		if result := e.pay(c, v, q, due); result != admitted {
-			return result
+		var v verdict
+		if o, v = e.pay(c, o, q, due); v != admitted {
+			return v
 		}
 	}
 	if needsSlot || due != 0 {
 		e.state.allowed.Inc()
 	}
 	if r == nil {
-		r = v.addReceipt(c, q)
+		r = o.orNew(c).addReceipt(q)
 	}
-	r.path, r.tokens, r.hasSlot = v.path, r.tokens+due, r.hasSlot || needsSlot
+	r.path, r.tokens, r.hasSlot = pathOf(c), r.tokens+due, r.hasSlot || needsSlot
 	if needsSlot || e.FinalCost != nil {
 		c.Next()
-		e.settle(c, q, v.receiptFor(q))
+		e.settle(c, q, r)
 	}
 	return admitted
 }
 
 // settle charges or refunds the difference between what a request has paid and its final cost.
 func (e *enforcer) settle(c *gin.Context, q *quota, r *receipt) {
-	if e.FinalCost == nil || r == nil {
+	if e.FinalCost == nil {
 		return
 	}
 	if final := max(e.FinalCost(c), 0); final != r.tokens {

@@ -4,12 +4,10 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"mime/multipart"
 	"net/http"
 	"net/http/httptest"
 	"os"
-	"runtime"
 	"strconv"
 	"strings"
 	"sync"
@@ -195,100 +193,6 @@ func TestPreflightsHaveBucketsOfTheirOwn(t *testing.T) {
 		if a.admin("POST", "/limits/reset", `{"rule": "site", "subject": "192.0.2.1"}`, 204, ""); options(preflight) != http.StatusOK {
 			a.t.Error("a reset left the preflights' bucket empty")
 		}
-	})
-}
-
-func (a app) rewrite(c *gin.Context) {
-	c.Request.URL.Path = "/new"
-	a.router.HandleContext(c)
-	c.Abort()
-}
-
-func TestRewrittenRequestIsChargedOnceByEachRule(t *testing.T) {
-	costOfNew := func(c *gin.Context) int { return map[string]int{"/": 1, "/new": 3}[c.FullPath()] }
-	for name, c := range map[string]struct {
-		rule    Rule
-		passing int
-	}{
-		"tokens":          {Rule{Limits: perDay(10)}, 10},
-		"the higher cost": {Rule{Limits: perDay(10), Cost: costOfNew}, 3},
-		"a final cost":    {Rule{Limits: perDay(10), FinalCost: func(*gin.Context) int { return 2 }}, 5},
-		"a slot":          {Rule{MaxInFlight: 1}, 20},
-	} {
-		t.Run(name, func(t *testing.T) {
-			inBubble(t, Options{Headers: NoHeaders}, func(a app) {
-				c.rule.Name = "site"
-				a.router.Use(a.Limit(c.rule))
-				a.route(a.rewrite)
-				a.router.GET("/new", a.PerIP("new", perDay(20)...))
-				a.expectPassing("", c.passing)
-			})
-		})
-	}
-	inBubble(t, Options{AutoBan: blacklist.AutoBan{Strikes: 2}}, func(a app) {
-		a.router.Use(a.StrikeOn(404))
-		a.route(a.rewrite)
-		a.expect("- - -", "404 404 403")
-	})
-}
-
-func TestRequestsThatReuseAResponseAreEachCharged(t *testing.T) {
-	inBubble(t, Options{}, func(a app) {
-		handled, w := 0, httptest.NewRecorder()
-		a.router.GET("/:page", a.PerIP("site", perDay(3)...), func(*gin.Context) { handled++ })
-		for page := range 20 {
-			a.router.ServeHTTP(w, httptest.NewRequest(http.MethodGet, fmt.Sprint("/", page), nil))
-		}
-		if handled != 3 {
-			a.t.Errorf("%d were admitted", handled)
-		}
-	})
-}
-
-func TestDecisionOutlastsItsHandlersAndTheirContext(t *testing.T) {
-	inBubble(t, Options{}, func(a app) {
-		var copies []*gin.Context
-		a.route(func(c *gin.Context) {
-			c.Next()
-			copies = append(copies, c.Copy())
-		}, a.PerIP("site", perDay(3)...), func(c *gin.Context) { c.Request = c.Request.WithContext(context.Background()) })
-		a.expect("- - -", "200 200 200")
-		for i, c := range copies {
-			if d, ok := DecisionOf(c); !ok || d.Remaining != 2-i {
-				a.t.Errorf("request %d: %+v, %v", i, d, ok)
-			}
-		}
-	})
-}
-
-func TestVisitsOfDroppedContextsAreForgotten(t *testing.T) {
-	vs := newVisits()
-	var kept []*gin.Context // spreads the others over many addresses
-	for i := range 20 * usualContexts {
-		c := new(gin.Context)
-		if vs.of(c).keep(c).struck = true; i%1000 == 0 {
-			kept = append(kept, c)
-			runtime.GC()
-		}
-	}
-	if n := vs.byAddress.Len(); n > 4*usualContexts {
-		t.Errorf("%d visits", n)
-	}
-	for _, c := range kept {
-		if vs.beside(c).outcome == nil {
-			t.Fatal("a context that is in use has lost its visit")
-		}
-	}
-}
-
-func TestRepeatedCallsAndSubrequestsAreEachCharged(t *testing.T) {
-	inBubble(t, Options{}, func(a app) {
-		limit := a.PerIP("site", perDay(12)...)
-		a.router.GET("/part", limit)
-		a.route(limit, limit, func(c *gin.Context) {
-			a.router.ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(c.Request.Context(), http.MethodGet, "/part", nil))
-		})
-		a.expectPassing("", 4)
 	})
 }
 

@@ -27,18 +27,18 @@ func (g *Guard) Shed(priority func(*gin.Context) int) gin.HandlerFunc {
 		if priority != nil {
 			rank = priority(c)
 		}
-		v := g.visits.of(c)
-		if rank == NeverShed || v.outcome != nil && v.outcome.passedShed {
+		o := findOutcome(c)
+		if rank == NeverShed || o != nil && o.passedShed {
 			return
 		}
 		request := g.gate.Enter(routeOf(c), rank)
 		if request == nil {
 			g.noteShed()
-			g.refuse(c, v.outcome, Refusal{Status: http.StatusServiceUnavailable, Detail: detailOverloaded, RetryAfter: time.Second}, guardProblems)
+			g.refuse(c, o, Refusal{Status: http.StatusServiceUnavailable, Detail: detailOverloaded, RetryAfter: time.Second}, guardProblems)
 			return
 		}
 		defer g.gate.Leave(request)
-		v.keep(c).passedShed = true
+		o.orNew(c).passedShed = true
 		c.Next()
 	}
 }

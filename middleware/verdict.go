@@ -19,29 +19,30 @@ const (
 	shadowed           // let through without paying
 )
 
-// pay takes tokens, and writes the headers and any refusal.
-func (e *enforcer) pay(c *gin.Context, v *visit, q *quota, cost int) verdict {
+// pay takes tokens, and writes the headers and any refusal. It returns the request's outcome, which it may have made.
+func (e *enforcer) pay(c *gin.Context, o *outcome, q *quota, cost int) (*outcome, verdict) {
 	d, err := q.take(cost)
 	switch {
 	case err != nil:
-		return e.fail(c, v, cost, err)
+		return o, e.fail(c, o, cost, err)
 	case !d.Allowed:
-		return e.refuse(c, v, Refusal{Status: http.StatusTooManyRequests, Detail: detailLimited, RetryAfter: d.RetryAfter, Decision: d})
+		return o, e.refuse(c, o, Refusal{Status: http.StatusTooManyRequests, Detail: detailLimited, RetryAfter: d.RetryAfter, Decision: d})
 	case !e.Shadow:
-		e.guard.describe(c, v.keep(c), e.Name, d)
+		o = o.orNew(c)
+		e.guard.describe(c, o, e.Name, d)
 	}
-	return admitted
+	return o, admitted
 }
 
-func (e *enforcer) fail(c *gin.Context, v *visit, cost int, err error) verdict {
+func (e *enforcer) fail(c *gin.Context, o *outcome, cost int, err error) verdict {
 	_ = c.Error(fmt.Errorf("middleware: rule %q: %w", e.Name, err))
 	if errors.Is(err, ratelimit.ErrCost) {
-		return e.refuse(c, v, Refusal{Status: http.StatusTooManyRequests, Detail: fmt.Sprintf("A cost of %d can never be paid under this limit.", cost)})
+		return e.refuse(c, o, Refusal{Status: http.StatusTooManyRequests, Detail: fmt.Sprintf("A cost of %d can never be paid under this limit.", cost)})
 	}
-	return e.refuse(c, v, Refusal{Status: http.StatusInternalServerError, Detail: "The limit for this request is misconfigured."})
+	return e.refuse(c, o, Refusal{Status: http.StatusInternalServerError, Detail: "The limit for this request is misconfigured."})
 }
 
-func (e *enforcer) refuse(c *gin.Context, v *visit, r Refusal) verdict {
+func (e *enforcer) refuse(c *gin.Context, o *outcome, r Refusal) verdict {
 	if e.Shadow {
 		if total := e.state.shadowed.Add(1); e.state.shadowLog.due() {
 			e.guard.log.Info("ginshield: a shadow rule would refuse requests", "rule", e.Name, "so_far", total)
@@ -50,7 +51,7 @@ func (e *enforcer) refuse(c *gin.Context, v *visit, r Refusal) verdict {
 	}
 	e.state.refused.Inc()
 	r.Rule = e.Name
-	e.guard.refuse(c, v.outcome, r, e.state.problems)
+	e.guard.refuse(c, o, r, e.state.problems)
 	if r.RetryAfter == 0 || r.Decision.Degraded && e.guard.denyAll {
 		return turnedAway
 	}
