@@ -46,8 +46,8 @@ func (l *link) send(ctx context.Context, client redis.Cmdable, b *batch) ([]stri
 		return l.sendWithGets(ctx, client, b)
 	}
 	args := append(make([]any, 0, 1+len(b.keys)), "mget")
-	for i := range b.keys {
-		args = append(args, &b.keys[i]) // a pointer goes into an interface with no allocation
+	for _, key := range b.keys {
+		args = append(args, key)
 	}
 	mget := redis.NewStringSliceCmd(ctx, args...)
 	if err := l.exec(ctx, client, append(b.cmds, mget)); err != nil {

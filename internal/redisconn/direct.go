@@ -57,10 +57,11 @@ type budgeted struct {
 func (c budgeted) Deadline() (time.Time, bool) { return time.Now().Add(c.budget), true }
 
 // withTimeout returns a copy of a client that shares its pool, or nil if a copy would not do as the client does.
-// A ClusterClient has none, and a type that embeds a client may have changed its methods.
+// A ClusterClient has none, and a type that embeds a client may have changed its methods. A
+// client with deadlines switched off may be on a connection that has none, such as a tunnel.
 func withTimeout(client redis.UniversalClient, timeout time.Duration) *redis.Client {
 	plain, isPlain := client.(*redis.Client)
-	if !isPlain || !copyHasEveryHook(plain) {
+	if !isPlain || min(plain.Options().ReadTimeout, plain.Options().WriteTimeout) < 0 || !copyHasEveryHook(plain) {
 		return nil
 	}
 	copied := plain.WithTimeout(timeout)

@@ -43,7 +43,7 @@ func connectTo(t *testing.T, client redis.UniversalClient, budget time.Duration)
 }
 
 func TestDirectCallOutlivesNoFrozenServerWhateverTheClientsTimeout(t *testing.T) {
-	for _, timeout := range []time.Duration{time.Hour, -1, -2} { // the last two mean none
+	for _, timeout := range []time.Duration{time.Hour, -1} { // the last means none
 		server := testutil.Redis(t)
 		client := redis.NewClient(&redis.Options{Addr: server.Addr, ReadTimeout: timeout, WriteTimeout: timeout})
 		defer client.Close()
@@ -87,10 +87,15 @@ func TestHookThatIsAddedLateSeesALoneCallersCommands(t *testing.T) {
 	})
 }
 
-func TestTypeThatEmbedsAClientIsNotBypassed(t *testing.T) {
+func TestClientThatACopyCannotStandForIsLeftToTheWorkers(t *testing.T) {
 	type wrapped struct{ *redis.Client }
-	if goesDirectly(connectTo(t, wrapped{testutil.Client(t, testutil.Redis(t).Addr)}, testutil.Patient)) {
-		t.Error("a copy of the inner client was used")
+	addr := testutil.Redis(t).Addr
+	withoutDeadlines := redis.NewClient(&redis.Options{Addr: addr, ReadTimeout: -2, WriteTimeout: -2})
+	defer withoutDeadlines.Close()
+	for _, client := range []redis.UniversalClient{wrapped{testutil.Client(t, addr)}, withoutDeadlines} {
+		if goesDirectly(connectTo(t, client, testutil.Patient)) {
+			t.Errorf("a copy of a %T was used", client)
+		}
 	}
 }
 

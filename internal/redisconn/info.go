@@ -58,7 +58,7 @@ func (c *Conn) NeverEvicts() bool {
 		c.Go(func() {
 			defer e.asking.Store(false)
 			now := time.Now()
-			infos, err := c.info("memory")
+			infos, err := c.Background().info("memory")
 			e.never.Store(err == nil && !slices.ContainsFunc(infos, info.mayEvict))
 			e.askedAt.Store(&now)
 		})
