@@ -83,14 +83,15 @@ type keyRead[V any, K comparable] struct {
 	key      K
 	lifetime *entry.Lifetime
 
-	names    keyNames
-	hot      bool
-	absent   bool                // the filter does not have the key, though it may be behind
-	near     *nearEntry[V, K]    // to be filled with the answer, if it is kept in process
-	snapshot invalidate.Snapshot // as seen in the store
-	dueAt    int64               // the RefreshAt of the entry that answered, if it should be reloaded
-	judged   bool                // as in stored
-	miss     miss                // why the store has not answered
+	names     keyNames
+	hot       bool
+	absent    bool                // the filter does not have the key, though it may be behind
+	near      *nearEntry[V, K]    // to be filled with the answer, if it is kept in process
+	snapshot  invalidate.Snapshot // as seen in the store
+	entryHead string              // of the entry that was seen there
+	dueAt     int64               // the RefreshAt of the entry that answered, if it should be reloaded
+	judged    bool                // as in stored
+	miss      miss                // why the store has not answered
 
 	answered bool
 	layer    Layer // that has answered, if not the database
@@ -240,7 +241,7 @@ func (rd *reader[V, K]) fromDatabase(ctx context.Context, who caller, reads []ke
 			rd.counts.countMiss(r.miss)
 		}
 		places, requests = append(places, i), append(requests, load.Request[K]{
-			Key: r.key, EntryKey: r.names.entryKey, VersionKey: r.names.versionKey, Seen: r.snapshot, Since: rd.settled(r),
+			Key: r.key, EntryKey: r.names.entryKey, VersionKey: r.names.versionKey, Seen: r.snapshot, SeenEntry: r.entryHead, Since: rd.settled(r),
 			Lifetime: r.lifetime, Replaces: r.dueAt, Optional: r.answered && !who.warming,
 		})
 	}

@@ -45,8 +45,8 @@ type Options struct {
 	// caches need Redis as well. Default: none.
 	Memcached *memcache.Client
 
-	// Prefix starts every key. Apps with different databases need different
-	// prefixes. Default: "ginshield".
+	// Prefix starts every key. Apps that share a Redis should have different
+	// prefixes, or each one's writes cost the other misses. Default: "ginshield".
 	Prefix string
 
 	// Budget is the longest wait for a server that has stopped answering. Default: 100 ms.

@@ -5,6 +5,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/store"
 )
 
 // stored is what one read of the store says, besides each key's version and entry.
@@ -57,7 +58,7 @@ func (rd *reader[V, K]) fromStore(who caller, reads []keyRead[V, K]) {
 			continue
 		}
 		version, sealedEntry := values[0], values[1]
-		values, r.snapshot, r.judged = values[2:], found.shared.With(version), found.judged
+		values, r.snapshot, r.entryHead, r.judged = values[2:], found.shared.With(version), store.Head(sealedEntry), found.judged
 		rd.answerFrom(found, who, r, version, sealedEntry)
 	}
 }

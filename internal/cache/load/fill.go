@@ -66,7 +66,7 @@ func (fl *filler[K]) parse(ops []store.Op) (shared invalidate.Shared, rest []sto
 // returns the ops that are still needed, which are none unless a write has come between.
 //
 // It learns only afterwards that a result is void, and that must not displace a newer
-// entry. So it stores a result only over what the key held before the load.
+// entry. So it stores a result only over what the reader saw, which is older than the snapshot.
 func (fl *filler[K]) fill(flights []*Flight[K]) (rest []store.Op) {
 	now := time.Now().UnixMilli()
 	var loaded []*Flight[K]
@@ -79,7 +79,7 @@ func (fl *filler[K]) fill(flights []*Flight[K]) (rest []store.Op) {
 			loaded = append(loaded, f)
 			ops = append(ops,
 				store.Op{Verb: store.Extend, Key: f.request.VersionKey, Value: f.snapshot.Key, TTL: ttl + time.Second},
-				store.Op{Verb: store.Swap, Key: key, Old: store.Head(f.stored), Value: f.Entry.Seal(key, f.snapshot), TTL: ttl})
+				store.Op{Verb: store.Swap, Key: key, Old: f.request.SeenEntry, Value: f.Entry.Seal(key, f.snapshot), TTL: ttl})
 		} else if fl.dropsStale(f, now) {
 			rest = append(rest, store.Op{Verb: store.Remove, Key: key})
 		}
@@ -108,7 +108,7 @@ func afterSwap(swap store.Op, valid bool, lockKey string) []store.Op {
 			{Verb: store.Remove, Key: swap.Key, Value: swap.Value},
 			{Verb: store.Set, Key: lockKey, Value: swap.Value, TTL: handOverTTL},
 		}
-	case swap.Current != store.Head(swap.Value): // a void one has got there first
+	case swap.Current != store.Head(swap.Value): // another has come since, which is void or older
 		return []store.Op{{Verb: store.Set, Key: swap.Key, Value: swap.Value, TTL: swap.TTL}}
 	}
 	return nil

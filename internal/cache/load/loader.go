@@ -113,6 +113,7 @@ type Request[K comparable] struct {
 	Key                  K
 	EntryKey, VersionKey string              // in the store
 	Seen                 invalidate.Snapshot // what the reader saw there
+	SeenEntry            string              // the store.Head of what it saw under EntryKey
 	Since                depend.Position     // from the reader's depend.Tracker.Settled
 	Lifetime             *entry.Lifetime
 	// Replaces is the RefreshAt of the entry that is due, if there is one.

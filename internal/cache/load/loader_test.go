@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -64,9 +65,9 @@ func (f *fleet) instance(slots int, loadWait time.Duration) *Loader[int] {
 // miss does what a reader does that finds no entry, and lets the load get as far as it can.
 func (f *fleet) miss(l *Loader[int], key int) *Flight[int] {
 	r := Request[int]{Key: key, EntryKey: fmt.Sprint("e", key), VersionKey: fmt.Sprint("v", key), Lifetime: &entry.Lifetime{TTL: time.Hour, HardTTL: time.Hour}}
-	values := make([]string, 2)
-	_ = f.store.Read([]string{"epoch", r.VersionKey}, values) // it cannot fail in process
-	r.Seen = invalidate.ParseShared(values[:1]).With(values[1])
+	values := make([]string, 3)
+	_ = f.store.Read([]string{"epoch", r.VersionKey, r.EntryKey}, values) // it cannot fail in process
+	r.Seen, r.SeenEntry = invalidate.ParseShared(values[:1]).With(values[1]), store.Head(values[2])
 	defer synctest.Wait()
 	return l.Load(Caller{Context: func(ctx context.Context) context.Context { return ctx }}, []Request[int]{r})[0]
 }
@@ -130,6 +131,27 @@ func TestNewerResultIsTheOneThatStays(t *testing.T) {
 			f.expect("[2]", "[[7] [7]]", f.miss(a, 7))
 		})
 	}
+}
+
+// slowLocks is a store on which taking a lock by itself, after a wrong guess, takes long.
+type slowLocks struct{ store.Store }
+
+func (s slowLocks) Apply(ops []store.Op) error {
+	if len(ops) > 0 && ops[0].Verb == store.Add && strings.Contains(ops[0].Key, ":lock:") {
+		time.Sleep(2 * queryTime)
+	}
+	return s.Store.Apply(ops)
+}
+
+func TestVoidResultSparesAnEntryThatCameBeforeItsLock(t *testing.T) {
+	inFleet(t, func(_ *testing.T, f *fleet) {
+		a, b := f.instance(1, time.Minute), f.instance(1, time.Minute)
+		a.env.Store = slowLocks{f.store}
+		void := f.miss(a, 7)
+		f.write(store.Remove, 7, "")
+		f.expect("[2-uncached 1]", "[[7] [7]]", void, f.miss(b, 7))
+		f.expect("[1]", "[[7] [7]]", f.miss(b, 7))
+	})
 }
 
 func TestWrongGuessAtTheSnapshotCostsNoLoad(t *testing.T) {
