@@ -43,13 +43,14 @@ func newNearEntries(maxBytes int64) weighted.Cache[uint64, weighed] {
 	})
 }
 
+// nearEntry has what every hit checks at its start, which is one line of the processor's cache.
 type nearEntry[V any, K comparable] struct {
-	entry.Entry
 	key     tenantKey[K]
-	decoded V // if V is flat, so that a copy of it is the caller's own
-	bytes   int
 	version *atomic.Uint32 // its key's counter
 	seen    uint32         // the sum of that and the shared ones
+	entry.Entry
+	decoded V // if V is flat, so that a copy of it is the caller's own
+	bytes   int
 }
 
 func (e *nearEntry[V, K]) weight() uint32 {
@@ -74,9 +75,17 @@ func (n *nearCache[V, K]) sum(own *atomic.Uint32) uint32 {
 	return sum
 }
 
+// hash is twice as fast without a tenant.
+func (n *nearCache[V, K]) hash(key tenantKey[K]) uint64 {
+	if key.tenant == "" {
+		return maphash.Comparable(n.seed, key.key)
+	}
+	return maphash.Comparable(n.seed, key)
+}
+
 // get returns the key's entry, or nil if there is no valid one.
 func (n *nearCache[V, K]) get(key tenantKey[K]) *nearEntry[V, K] {
-	found, _ := n.entries.GetIfPresent(maphash.Comparable(n.seed, key))
+	found, _ := n.entries.GetIfPresent(n.hash(key))
 	if e, ok := found.(*nearEntry[V, K]); ok && e.key == key && e.seen == n.sum(e.version) {
 		return e
 	}
@@ -91,5 +100,5 @@ func (n *nearCache[V, K]) reserve(versionName string) *nearEntry[V, K] {
 
 func (n *nearCache[V, K]) put(key tenantKey[K], e *nearEntry[V, K]) {
 	e.key = key
-	n.entries.Set(maphash.Comparable(n.seed, key), e)
+	n.entries.Set(n.hash(key), e)
 }

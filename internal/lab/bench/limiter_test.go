@@ -126,6 +126,17 @@ func withSethvargo(b *testing.B, limit ratelimit.Limit, tellsHandlers bool) gin.
 	}
 }
 
+// leastMiddleware takes a token, leaves the decision for DecisionOf, and sets three headers that never change.
+// It finds no client, knows no rules and counts nothing. No middleware that offers DecisionOf can be faster.
+func leastMiddleware(limit ratelimit.Limit) gin.HandlerFunc {
+	limiter, value := must(ratelimit.New(nil, ratelimit.Options{})), []string{"1"}
+	return func(c *gin.Context) {
+		c.Set("decision", must(limiter.Allow(context.Background(), c.Request.RemoteAddr, limit)))
+		h := c.Writer.Header()
+		h["X-Ratelimit-Limit"], h["X-Ratelimit-Remaining"], h["X-Ratelimit-Reset"] = value, value, value
+	}
+}
+
 func BenchmarkLimiter(b *testing.B) {
 	rdb := testutil.Client(b, testutil.Redis(b).Addr)
 	spent, roomy, huge := ratelimit.PerHour(10), ratelimit.PerSecond(10_000), ratelimit.PerSecond(1_000_000)
@@ -141,6 +152,7 @@ func BenchmarkLimiter(b *testing.B) {
 		{"Zipf with leases", "ulule/limiter", 64, zipf, ours(b, rdb, huge, time.Second), withUlule(rdb, huge)},
 		{"one caller", "redis_rate", 1, evenly(10_000), ours(b, rdb, roomy, 0), withRedisRate(rdb, roomy)},
 		{"in process", "sethvargo/go-limiter", 64, evenly(10_000), ours(b, nil, roomy, 0), withSethvargo(b, roomy, false)},
+		{"in process, the least", "sethvargo/go-limiter", 64, evenly(10_000), leastMiddleware(roomy), withSethvargo(b, roomy, false)},
 		{"in process, both with c.Set", "sethvargo/go-limiter", 64, evenly(10_000), ours(b, nil, roomy, 0), withSethvargo(b, roomy, true)},
 	} {
 		b.Run(c.name, func(*testing.B) {
