@@ -1,9 +1,12 @@
 package cacheaside_test
 
 import (
+	"context"
+	"slices"
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
@@ -57,16 +60,44 @@ func TestWriteWaitsForOneRoundTripUnlessRedisEvicts(t *testing.T) {
 	})
 }
 
+func TestWriteWaitsForMoreWhereOthersMustHearOfIt(t *testing.T) {
+	for trips, declare := range map[int]func(*world) node{
+		3: func(w *world) node { return w.nodeOf(byQuery, defaults, plain) },
+		4: func(w *world) node { return w.node(defaults, cacheaside.Policy{Near: cacheaside.NearAll}) },
+	} {
+		onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
+			n := declare(w)
+			n.stock(1)
+			time.Sleep(1234 * time.Millisecond)
+			n.setStock(2, 0)
+			time.Sleep(100 * time.Millisecond)
+			want(t, "round trips", tripsWaitedFor(link, func() { n.setStock(1, 50) }), trips)
+		})
+	}
+}
+
+// slowRemovals is a go-redis hook that holds up the removal of write intents.
+type slowRemovals struct{ *testutil.Gate }
+
+func (slowRemovals) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(ctx context.Context, cmds []redis.Cmder) error {
+		if slices.Contains(cmds[0].Args(), "remove-intent") {
+			time.Sleep(10 * time.Millisecond)
+		}
+		return next(ctx, cmds)
+	}
+}
+
 func TestCloseWaitsForTheRemovalOfAWritesIntent(t *testing.T) {
-	onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
+	onSimulatedClock(t, 3, func(t *testing.T, w *world, _ *testutil.Link) {
+		w.redis.AddHook(slowRemovals{testutil.NewGate("")})
 		job := w.node(defaults, plain)
 		job.setStock(2, 0)
 		time.Sleep(100 * time.Millisecond)
-		link.Delay(time.Millisecond)
 		job.setStock(1, 50)
+		want(t, "intents when the write returns", len(testutil.Keys(t, w.redis, "*:k:*")), 1)
 		check(t, job.cache.Close())
-		link.Delay(0)
-		want(t, "keys left", len(must(link.Client.Keys(t.Context(), "*:k:*").Result())), 0)
+		want(t, "intents after Close", len(testutil.Keys(t, w.redis, "*:k:*")), 0)
 	})
 }
 

@@ -6,9 +6,9 @@
 //   - An instance runs a bounded number of loads at once: slots.go.
 //   - Of all instances, one loads a key while the others wait: lock.go.
 //
-// This file runs them in order, fill.go stores the result, and quota.go bounds what
-// is stored. All four only save work. What keeps a stale row out of the cache is the
-// version snapshot; see package invalidate.
+// This file runs them in order. claim.go takes the version snapshot with the lock, fill.go
+// stores the result, and quota.go bounds what is stored. All four only save work. What keeps
+// a stale row out of the cache is the version snapshot; see package invalidate.
 package load
 
 import (

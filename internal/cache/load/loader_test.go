@@ -133,6 +133,16 @@ func TestNewerResultIsTheOneThatStays(t *testing.T) {
 	}
 }
 
+func TestValidResultReplacesAVoidOneThatHasStayed(t *testing.T) {
+	inFleet(t, func(_ *testing.T, f *fleet) {
+		a := f.instance(1, time.Minute)
+		valid := f.miss(a, 7)
+		_ = f.store.Apply([]store.Op{{Verb: store.Set, Key: "e7", Value: "its loader has died"}})
+		f.expect("[1]", "[[7]]", valid)
+		f.expect("[1]", "[[7]]", f.miss(a, 7))
+	})
+}
+
 // slowLocks is a store on which taking a lock by itself, after a wrong guess, takes long.
 type slowLocks struct{ store.Store }
 
