@@ -72,8 +72,9 @@ func (f *fleet) miss(l *Loader[int], key int) *Flight[int] {
 	return l.Load(Caller{Context: func(ctx context.Context) context.Context { return ctx }}, []Request[int]{r})[0]
 }
 
-func (f *fleet) write(verb store.Verb, key int, intent string) {
-	_ = f.store.Apply([]store.Op{{Verb: verb, Key: fmt.Sprint("v", key), Value: intent, TTL: time.Hour}})
+// write acts on the version of key 7.
+func (f *fleet) write(verb store.Verb, intent string) {
+	_ = f.store.Apply([]store.Op{{Verb: verb, Key: "v7", Value: intent, TTL: time.Hour}})
 }
 
 // expect waits for flights, and compares their values and all the queries so far.
@@ -114,7 +115,7 @@ func TestWriteDuringALoadRefusesItsFillAndStartsAnother(t *testing.T) {
 	inFleet(t, func(_ *testing.T, f *fleet) {
 		a, b := f.instance(2, time.Minute), f.instance(2, time.Minute)
 		slow, waiter := f.miss(a, 7), f.miss(b, 7)
-		f.write(store.Remove, 7, "")
+		f.write(store.Remove, "")
 		f.expect("[1-uncached 1-uncached 2]", "[[7] [7]]", slow, waiter, f.miss(a, 7))
 	})
 }
@@ -125,7 +126,7 @@ func TestNewerResultIsTheOneThatStays(t *testing.T) {
 			a, b := f.instance(1, time.Minute), f.instance(1, time.Minute)
 			f.slowness = slowness
 			void := f.miss(a, 7)
-			f.write(store.Remove, 7, "")
+			f.write(store.Remove, "")
 			time.Sleep(queryTime / 2)
 			f.expect("[1-uncached 2]", "[[7] [7]]", void, f.miss(b, 7))
 			f.expect("[2]", "[[7] [7]]", f.miss(a, 7))
@@ -158,7 +159,7 @@ func TestVoidResultSparesAnEntryThatCameBeforeItsLock(t *testing.T) {
 		a, b := f.instance(1, time.Minute), f.instance(1, time.Minute)
 		a.env.Store = slowLocks{f.store}
 		void := f.miss(a, 7)
-		f.write(store.Remove, 7, "")
+		f.write(store.Remove, "")
 		f.expect("[2-uncached 1]", "[[7] [7]]", void, f.miss(b, 7))
 		f.expect("[1]", "[[7] [7]]", f.miss(b, 7))
 	})
@@ -176,7 +177,7 @@ func TestWrongGuessAtTheSnapshotCostsNoLoad(t *testing.T) {
 func TestDuringACommitCallersShareOnlyALoadThatHasNotStarted(t *testing.T) {
 	inFleet(t, func(_ *testing.T, f *fleet) {
 		a := f.instance(2, time.Minute)
-		f.write(store.AddIntent, 7, "W")
+		f.write(store.AddIntent, "W")
 		f.expect("[1-uncached 2-uncached 2-uncached]", "[[7] [7]]", f.miss(a, 7), f.miss(a, 7), f.miss(a, 7))
 	})
 }

@@ -102,18 +102,23 @@ func (op *Op) applyTo(c cell, now int64) cell {
 			c = cell{}
 		}
 	case Append:
-		if c.value == "" || HasIntent(c.value) {
-			break
-		}
-		if c.value += op.Value; len(c.value) > MaxAppended {
-			c = cell{}
-		}
+		c = appended(c, op.Value)
 	case AddIntent:
 		c = withIntent(c, op.Value, fresh.deadline, now)
 	case RemoveIntent:
 		c = withIntent(c, op.Value, 0, now)
 	}
 	op.Current = c.value
+	return c
+}
+
+func appended(c cell, more string) cell {
+	if c.value == "" || HasIntent(c.value) {
+		return c
+	}
+	if c.value += more; len(c.value) > MaxAppended {
+		return cell{}
+	}
 	return c
 }
 
