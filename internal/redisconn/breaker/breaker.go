@@ -90,12 +90,15 @@ func (b *Breaker) begin(slow bool) *Period {
 	return p
 }
 
-// finish ends a period, and reports false if it had ended already.
-func (b *Breaker) finish(p *Period) bool {
+// finish ends a period, and reports false if it had ended already. A failure is
+// counted first, so that the callers whom the end releases find it in the Status.
+func (b *Breaker) finish(p *Period, failed bool) bool {
 	if p == nil || !b.period.CompareAndSwap(p, nil) {
 		return false
 	}
-	b.outages.Add(1)
+	if b.outages.Add(1); failed {
+		b.refusals.count.Add(1)
+	}
 	p.end()
 	return true
 }
@@ -133,10 +136,7 @@ func (b *Breaker) Trip(cause error) {
 
 // TripIn is Trip for a failure in a given period.
 func (b *Breaker) TripIn(p *Period, cause error) {
-	if !b.finish(p) {
-		return
-	}
-	if b.refusals.count.Add(1); !p.Slow { // otherwise recover is still running
+	if b.finish(p, true) && !p.Slow { // in a slow period, recover is still running
 		b.Go(func() { b.recover(cause, b.trialAfter(time.Since(p.began))) })
 	}
 }

@@ -141,7 +141,7 @@ func (b *Breaker) connect() (connected bool) {
 // If that takes long, it opens a slow period meanwhile.
 func (b *Breaker) passes(trial time.Duration) bool {
 	var slow *Period
-	defer func() { b.finish(slow) }()
+	defer func() { b.finish(slow, false) }()
 	began := time.Now()
 	for lastLate := began; slow == nil || slow.Err() == nil; {
 		roundTrip, err := b.ping()
