@@ -75,17 +75,9 @@ func (n *nearCache[V, K]) sum(own *atomic.Uint32) uint32 {
 	return sum
 }
 
-// hash is twice as fast without a tenant.
-func (n *nearCache[V, K]) hash(key tenantKey[K]) uint64 {
-	if key.tenant == "" {
-		return maphash.Comparable(n.seed, key.key)
-	}
-	return maphash.Comparable(n.seed, key)
-}
-
 // get returns the key's entry, or nil if there is no valid one.
 func (n *nearCache[V, K]) get(key tenantKey[K]) *nearEntry[V, K] {
-	found, _ := n.entries.GetIfPresent(n.hash(key))
+	found, _ := n.entries.GetIfPresent(maphash.Comparable(n.seed, key))
 	if e, ok := found.(*nearEntry[V, K]); ok && e.key == key && e.seen == n.sum(e.version) {
 		return e
 	}
@@ -100,5 +92,5 @@ func (n *nearCache[V, K]) reserve(versionName string) *nearEntry[V, K] {
 
 func (n *nearCache[V, K]) put(key tenantKey[K], e *nearEntry[V, K]) {
 	e.key = key
-	n.entries.Set(n.hash(key), e)
+	n.entries.Set(maphash.Comparable(n.seed, key), e)
 }
