@@ -4,8 +4,8 @@ LINT := $(CURDIR)/.bin/golangci-lint-$(LINT_VERSION)
 APIDIFF_VERSION := v0.0.0-20261121134650-e1094eeca1b5
 APIDIFF := $(CURDIR)/.bin/apidiff-$(APIDIFF_VERSION)
 PUBLIC := ratelimit blacklist middleware cacheaside
-# The last release, which this one must be able to replace and to run beside.
-RELEASE := af5111c
+# The last release, whose programs must compile against this one.
+RELEASE := 399d22c
 RELEASE_DIR := $(CURDIR)/.bin/release-$(RELEASE)
 # The servers that the fault lab runs on besides the one on PATH. The first is the oldest that is supported.
 OTHER_REDISES := redis-server-6.2 valkey-server-9.1
@@ -31,7 +31,7 @@ mysql: .bin/mysql # for the lab, from conda-forge, since Debian has none
 .bin/mysql:
 	$(call install,mysql-server=8.4)
 
-lab: # PostgreSQL, MariaDB, MySQL, faults of Redis, the last release, the page in Chromium
+lab: # PostgreSQL, MariaDB, MySQL, faults of Redis, an upgrade, the page in Chromium
 	go test $(LAB) -p 1 -parallel 3 -timeout 45m ./...
 
 FAULTS := .

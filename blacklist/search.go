@@ -7,7 +7,6 @@ import (
 	"iter"
 	"net/netip"
 	"slices"
-	"strconv"
 	"strings"
 )
 
@@ -68,15 +67,11 @@ func (b *Blacklist) Search(q Query) (Page, error) {
 	found := b.mirror.match(q)
 	page := Page{Bans: []Ban{}, Total: found.count(), Allowlisted: b.allowed(q.Subject)}
 	for ban := range found.after(start) {
-		switch {
-		case start.skip > 0:
-			start.skip--
-		case len(page.Bans) < cmp.Or(q.Limit, 100):
-			page.Bans = append(page.Bans, ban)
-		default:
+		if len(page.Bans) == cmp.Or(q.Limit, 100) {
 			page.Next = cursorAfter(page.Bans[len(page.Bans)-1])
-			return page, nil
+			break
 		}
+		page.Bans = append(page.Bans, ban)
 	}
 	return page, nil
 }
@@ -85,8 +80,6 @@ func (b *Blacklist) Search(q Query) (Page, error) {
 type cursor struct {
 	source  string
 	subject Subject
-	// skip is from a cursor that is a plain count, as older instances of a fleet give out.
-	skip int
 }
 
 func cursorAfter(ban Ban) string {
@@ -94,8 +87,8 @@ func cursorAfter(ban Ban) string {
 }
 
 func parseCursor(text string) (c cursor, ok bool) {
-	if skip, err := strconv.Atoi(cmp.Or(text, "0")); err == nil {
-		return cursor{skip: skip}, skip >= 0
+	if text == "" {
+		return c, true
 	}
 	decoded, err := base64.RawURLEncoding.DecodeString(text)
 	parts := strings.SplitN(string(decoded), " ", 3)

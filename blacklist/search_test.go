@@ -54,7 +54,7 @@ func TestSearch(t *testing.T) {
 	if page := must(b.Search(Query{Subject: subject("10.9.9.9")})); !page.Allowlisted || page.Total != 1 {
 		t.Errorf("%+v", page)
 	}
-	for cause, q := range map[string]Query{`"forever"`: {Kind: "forever"}, `"nonsense"`: {Cursor: "nonsense"}, `"-1"`: {Cursor: "-1"}, "limit -1": {Limit: -1}} {
+	for cause, q := range map[string]Query{`"forever"`: {Kind: "forever"}, `"nonsense"`: {Cursor: "nonsense"}, `"3"`: {Cursor: "3"}, "limit -1": {Limit: -1}} {
 		if _, err := b.Search(q); err == nil || !strings.Contains(err.Error(), cause) {
 			t.Errorf("%+v: %v", q, err)
 		}

@@ -101,7 +101,7 @@ func (sy *syncer) receive(field, stored string) {
 		return
 	}
 	if sy.owner.mirror.exempt(s, rec) && !isExemption {
-		sy.behind.Store(true) // older versions store only the tombstone
+		sy.behind.Store(true) // a ban that was stored before exemptions were has only the tombstone
 	}
 	if isExemption {
 		return

@@ -133,8 +133,8 @@ func (c *Cache) stop() {
 
 // Ready waits until every lookup caches and every filter is built. Lookups
 // give right answers before that too; they only protect less. While the cache is
-// off, or Redis or memcached is unavailable, there is nothing to wait for, and
-// it returns nil.
+// off, Redis or memcached is unavailable, or an instance of another release is
+// running, there is nothing to wait for, and it returns nil.
 func (c *Cache) Ready(ctx context.Context) error {
 	for !c.ready() {
 		select {
@@ -149,7 +149,7 @@ func (c *Cache) Ready(ctx context.Context) error {
 }
 
 func (c *Cache) ready() bool {
-	if _, up := c.coordinator.Servers().Health(); !up || c.off.Load() {
+	if _, up := c.coordinator.Servers().Health(); !up || c.off.Load() || c.coordinator.Heartbeat.Mixed() {
 		return !c.coordinator.Tasks.Stopped()
 	}
 	for _, rd := range c.readers.all() {

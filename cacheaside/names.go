@@ -33,8 +33,7 @@ type namer[K comparable] struct {
 	inColumn, perTenant, secret bool
 	entryPrefix, versionPrefix  string
 	sharedVersions              []string // the store's keys for source.sharedVersions
-	// tableVersions is those of a Query's declared tables. They show a commit to its filter,
-	// and an entry in format 1 depends on them.
+	// tableVersions is those of a Query's declared tables. They show a commit to its filter.
 	tableVersions []string
 }
 
@@ -49,7 +48,7 @@ func newNamer[V any, K comparable](c *cache.Coordinator, src *source[V, K], poli
 	for _, name := range src.sharedVersions(policy) {
 		n.sharedVersions = append(n.sharedVersions, storeKey(name))
 	}
-	if !src.keyed() {
+	if !src.keyed() && policy.Bloom.Keys > 0 {
 		for _, name := range tableVersions(src.tables) {
 			n.tableVersions = append(n.tableVersions, storeKey(name))
 		}

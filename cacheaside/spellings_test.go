@@ -60,7 +60,7 @@ func TestSpellingsOfOneKeyAreRationed(t *testing.T) {
 	}
 }
 
-// A filter from an older version holds no spellings, and its rows must not be hidden.
+// A filter does not hold the spelling of a row that another program has added, which must not be hidden.
 func TestPaddedRowThatTheFilterCannotVouchForIsNotCalledMissing(t *testing.T) {
 	w := inProcess(t, 1)
 	_, bySKU := skuLookup(t, w)

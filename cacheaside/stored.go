@@ -1,8 +1,6 @@
 package cacheaside
 
 import (
-	"errors"
-
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
@@ -65,7 +63,7 @@ func (rd *reader[V, K]) fromStore(who caller, reads []keyRead[V, K]) {
 
 // answerFrom answers one key by its entry if it can, or else by the filter.
 func (rd *reader[V, K]) answerFrom(found stored, who caller, r *keyRead[V, K], version, sealedEntry string) {
-	if e, valid := rd.open(who, r, found, version, sealedEntry); valid && rd.takeEntry(who, r, e, found) {
+	if e, valid := rd.open(r, found, sealedEntry); valid && rd.takeEntry(who, r, e, found) {
 		return
 	}
 	if r.miss.reason == missCorrupt {
@@ -79,16 +77,8 @@ func (rd *reader[V, K]) answerFrom(found stored, who caller, r *keyRead[V, K], v
 }
 
 // open returns a key's entry if no write has invalidated it, and otherwise notes why it is a miss.
-func (rd *reader[V, K]) open(who caller, r *keyRead[V, K], found stored, version, sealedEntry string) (_ entry.Entry, valid bool) {
+func (rd *reader[V, K]) open(r *keyRead[V, K], found stored, sealedEntry string) (_ entry.Entry, valid bool) {
 	e, err := entry.Open(r.names.entryKey, sealedEntry, r.snapshot, found.now)
-	if errors.Is(err, entry.ErrInvalidated) && rd.tracker != nil && who.parent == nil {
-		// An entry in format 1 depends on whole tables, by their version keys. It
-		// does not say so, which a near cache and a calling load would need.
-		if older, err := entry.Open(r.names.entryKey, sealedEntry, invalidate.ParseShared(found.tables).With(version), found.now); err == nil {
-			r.near = nil
-			return older, true
-		}
-	}
 	if err != nil {
 		r.miss = rd.missOf(r, found, e, err)
 		return e, false

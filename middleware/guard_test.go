@@ -305,8 +305,9 @@ func TestAdminRoutes(t *testing.T) {
 		a.admin("POST", "/bans", `{"subject": "9.0.0.0/8"}`, 201, `"9.0.0.0/8"`)
 		a.admin("POST", "/bans/import?source=drop", "9.1.1.1\n8.8.8.0/24\n", 200, `"imported":2`)
 		a.expect("user=7 ip=9.1.2.3 ip=9.9.9.9 ip=8.8.8.1 user=8 user=8 user=8", "403 403 200 403 200 200 429")
-		a.admin("GET", "/bans?limit=3", "", 200, `"total":4,"next":"`)
-		a.admin("GET", "/bans?limit=3&cursor=3", "", 200, `[{"subject":"9.1.1.1","reason":"","automatic":false,"source":"drop"}],"total":4}`)
+		const next = "MSBkcm9wIDguOC44LjAvMjQ"
+		a.admin("GET", "/bans?limit=3", "", 200, `"total":4,"next":"`+next)
+		a.admin("GET", "/bans?limit=3&cursor="+next, "", 200, `[{"subject":"9.1.1.1","reason":"","automatic":false,"source":"drop"}],"total":4}`)
 		a.admin("GET", "/bans/export", "", 200, "9.0.0.0/8\n8.8.8.0/24\n9.1.1.1\n")
 		a.admin("DELETE", "/bans?subject=9.1.1.1", "", 200, `"still_banned_by":{"subject":"9.0.0.0/8"`)
 		a.admin("DELETE", "/bans?subject=user:7", "", 204, "")

@@ -34,16 +34,13 @@ type changeLog struct {
 	tasks   *background.Group
 	log     atomic.Pointer[depend.Log]
 	savedAt atomic.Uint64 // the feed's count at the last snapshot
-	older   olderWriters
 }
 
 func (cl *changeLog) key() string { return cl.feed.conn.Prefix + ":changelog" }
 
 // apply takes any event, from the feed or from this instance.
 func (cl *changeLog) apply(e invalidate.Event) {
-	if applyTo(cl.log.Load(), e); e.Kind == invalidate.Changed && cl.feed.conn != nil {
-		cl.older.wake()
-	}
+	applyTo(cl.log.Load(), e)
 	count, savedAt := cl.feed.count.Load(), cl.savedAt.Load()
 	if e.Kind == invalidate.LogSaved {
 		cl.savedAt.Store(count)
@@ -61,10 +58,6 @@ func applyTo(log *depend.Log, e invalidate.Event) {
 		log.Record(e.At, change)
 	case invalidate.Finished:
 		log.Close(e.Scope)
-	case invalidate.Changed:
-		for _, version := range e.TablesWithoutRows() {
-			noteOlderWrite(log, e.At, version)
-		}
 	}
 }
 
@@ -85,7 +78,6 @@ func (cl *changeLog) save() {
 
 // rebuild replaces the log with the one that reaches back furthest, and forward to head at least.
 func (cl *changeLog) rebuild(head stream.ID) {
-	defer cl.older.wake()
 	for _, start := range []func() (*depend.Log, stream.ID){cl.fromSnapshot, cl.fromOldestMessage} {
 		log, at := start()
 		replayed := uint64(0)

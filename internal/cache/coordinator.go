@@ -72,12 +72,12 @@ type Coordinator struct {
 
 // New starts a cache. It succeeds while its servers are down.
 func New(cfg Config) (*Coordinator, error) {
-	c := &Coordinator{Tasks: background.NewGroup(), journal: cfg.Journal, logger: cfg.Logger}
+	c := &Coordinator{Tasks: background.NewGroup(), Keyspace: cluster.Protocol + cfg.Database, journal: cfg.Journal, logger: cfg.Logger}
 	if err := c.connect(cfg); err != nil {
 		return nil, err
 	}
 	c.Feed = newFeed(c.redis, cfg.Memcached == nil, c.apply, c.resynchronise)
-	c.changes.feed, c.changes.tasks, c.changes.older = c.Feed, c.Tasks, make(olderWriters, 1)
+	c.changes.feed, c.changes.tasks = c.Feed, c.Tasks
 	c.changes.log.Store(depend.NewLog(0, invalidate.IntentTTL))
 	c.Tracker = newRowTracker(c, cfg.Budget/2)
 	if c.MemcachedAlone() {
@@ -89,7 +89,8 @@ func New(cfg Config) (*Coordinator, error) {
 	}
 	c.Heartbeat = cluster.NewHeartbeat(cluster.Config{
 		Redis:     c.Feed.conn,
-		Database:  cfg.Database,
+		Store:     c.background,
+		Prefix:    cfg.Prefix,
 		Servers:   c.servers,
 		Journal:   cfg.Journal,
 		OnView:    func(v cluster.View, asked time.Time) { c.recall.OnView(v, asked) },
@@ -119,11 +120,8 @@ func New(cfg Config) (*Coordinator, error) {
 	})
 	if c.redis != nil {
 		c.Tasks.Go(func() { c.Feed.follower.Run(c.Tasks.Context()) })
-		c.Tasks.Go(c.awaitOlderWriters)
 	}
-	if c.Heartbeat.Start(c.Invalidator); !c.Heartbeat.IsHeir() {
-		c.Keyspace = cfg.Database
-	}
+	c.Heartbeat.Start(c.Invalidator)
 	return c, nil
 }
 

@@ -2,15 +2,12 @@ package cache
 
 import (
 	"context"
-	"errors"
 	"testing"
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/bloom"
 	"github.com/ginshield/ginshield/internal/cache/cluster"
-	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
-	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/gormwatch/journal"
 	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/testutil"
@@ -72,30 +69,6 @@ func TestInstanceKnowsWhenItsFeedIsBehind(t *testing.T) {
 		time.Sleep(NearLag / 2)
 		if !reader.Feed.CaughtUp(head) || !reader.Feed.NearCacheFresh(time.Now()) || filter.Absent("2") || version.Load() == before {
 			t.Error("it has not caught up")
-		}
-	})
-}
-
-// The release announces a table once, before a commit that it cannot see, and clears its intent later.
-func TestQueriesWaitOutTheIntentOfAnOlderWriter(t *testing.T) {
-	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
-		c, _ := start(t, connect())
-		version := invalidate.TableVersion("items")
-		judge := func() depend.Verdict {
-			time.Sleep(time.Second)
-			var b depend.Builder
-			b.Add(depend.On("items", depend.ReadingAll(), depend.Version(version)))
-			return c.Tracker.Judge(b.Set(depend.Start{Position: c.Tracker.Position()}, nil)).Verdict
-		}
-		intent := func(verb store.Verb) error {
-			return c.Store.Apply([]store.Op{{Verb: verb, Key: c.Invalidator.StoreKey(version), Value: "OLD", TTL: time.Minute}})
-		}
-		err := intent(store.AddIntent)
-		if _, publishErr := c.Feed.stream.Publish("changed " + version); errors.Join(err, publishErr) != nil || judge() != depend.Unknown {
-			t.Error("an entry counts during the write:", err, publishErr)
-		}
-		if err := intent(store.RemoveIntent); err != nil || judge() != depend.Current {
-			t.Error("none counts after it:", err)
 		}
 	})
 }

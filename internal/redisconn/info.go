@@ -22,18 +22,26 @@ return type(info) == 'string' and info or ''
 func (c *Conn) IsCluster() bool { return c.cluster != nil }
 
 // Identity names the server processes behind the client. It changes with a
-// restart or a failover, and is empty if the server refuses INFO.
+// restart or a failover, and is empty if a server refuses INFO or gives no id of its own.
 func (c *Conn) Identity() (string, error) {
 	if c.cluster != nil && c.cluster.loaded.Load() {
 		c.cluster.client.ReloadState(context.Background()) // so that all instances soon agree on a new master
 	}
 	infos, err := c.info("server")
+	return identityOf(infos), err
+}
+
+func identityOf(infos []info) string {
 	var ids []string
 	for _, info := range infos {
-		ids = append(ids, info.field("run_id"))
+		id := info.field("run_id")
+		if strings.Trim(id, "0") == "" { // ElastiCache Serverless always says 0
+			return ""
+		}
+		ids = append(ids, id)
 	}
 	slices.Sort(ids)
-	return strings.Join(slices.Compact(ids), ""), err
+	return strings.Join(slices.Compact(ids), "")
 }
 
 // evictionTTL is how long a change of the server's settings can go unnoticed.

@@ -34,12 +34,9 @@ const watchFormat = 1
 const AnyTable = "*"
 
 // ItemFor returns the item that asks writers to meet a need.
-//
-// A release that knows no Watch reads only Queried and Near. They make it say on
-// the feed that the table has changed, though not how.
 func ItemFor(need depend.Need) Item {
 	reports := need.Role == depend.ReportWrites
-	return Item{Table: need.Table, Queried: reports, Near: reports, Watch: Watch{watchFormat, need.Role, need.Column, need.Integer, need.Primary}}
+	return Item{Table: need.Table, Queried: reports, Watch: Watch{watchFormat, need.Role, need.Column, need.Integer, need.Primary}}
 }
 
 // without returns the item less the duties that other puts on writers too.

@@ -28,6 +28,7 @@ import (
 	"time"
 
 	"github.com/ginshield/ginshield/internal/background"
+	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
@@ -47,11 +48,14 @@ type Invalidator interface {
 	Replay(changeSet string) error
 	InvalidateTables(*Catalog) error
 	CommitsInProgress() bool
+	ExtendUntracked()
+	Fence(resetFilters bool) error
 }
 
 // Journal is what the heartbeat needs of package journal.
 type Journal interface {
 	Usable() bool
+	HasTriggersOn(table string) bool
 	CaughtUp(outages uint64) bool
 	CountJoin() (number int64, ok bool)
 	Joins() (int64, bool)
@@ -61,9 +65,10 @@ type Journal interface {
 type Config struct {
 	Redis   *redisconn.Conn // for background work; nil without Redis, when this instance knows no other
 	Servers breaker.Group
-	// Database identifies this instance's.
-	Database string
-	Journal  Journal
+	// Store and Prefix serve on memcached alone, where there is no membership.
+	Store   store.Store
+	Prefix  string
+	Journal Journal
 	// OnView is called with each view that has been applied, and the time at which it was asked for.
 	OnView func(v View, asked time.Time)
 	// WakePeers asks the other instances to send their heartbeats now.
@@ -85,6 +90,10 @@ type Heartbeat struct {
 	lease   atomic.Pointer[lease]
 	// recovered is the count of outages that the whole fleet has recovered from.
 	recovered atomic.Uint64
+	// established is true once nothing is left in the store from a time without instances; see join.go.
+	established atomic.Bool
+	// mixed is true while some member speaks another protocol; see protocol.go.
+	mixed atomic.Bool
 
 	mu         sync.Mutex // held through a tick, and guards the fields below; no request takes it
 	applied    View
@@ -93,6 +102,7 @@ type Heartbeat struct {
 	outages    uint64 // those that an applied view has followed
 	resumedAt  int64  // the time of that view, until every member has applied one as new
 	peersWoken time.Time
+	arrival    *arrival // nil before the first tick
 }
 
 // lease is the last heartbeat that Redis answered.
@@ -118,6 +128,7 @@ func NewHeartbeat(cfg Config) *Heartbeat {
 func (h *Heartbeat) Start(invalidator Invalidator) {
 	h.invalidator = invalidator
 	_, _ = h.tickTwice() // the loop tries again
+	h.tickUntil(h.hasArrived)
 	if len(h.cfg.Servers) > 0 {
 		h.cfg.Tasks.Go(h.loop)
 	}
@@ -145,12 +156,8 @@ func (h *Heartbeat) Current() bool {
 	return reachable && outages == l.outages && time.Since(l.asked) < Timeout/2
 }
 
-// IsHeir reports whether this instance's database has taken over an older release's entries.
-//
-// Those do not say which database they are from. So they go to the database of the first
-// instance that starts on a membership which only older releases have written, and to no other.
-// In a membership that this release has made, nobody is heir.
-func (h *Heartbeat) IsHeir() bool { return h.member != nil && h.View().heir == h.cfg.Database }
+// Mixed reports whether nothing is cached because of an instance that speaks another protocol.
+func (h *Heartbeat) Mixed() bool { return h.mixed.Load() }
 
 // Catalog returns what the fleet caches.
 func (h *Heartbeat) Catalog() *Catalog { return h.catalog.Load() }
@@ -164,7 +171,8 @@ func (h *Heartbeat) HasPeers() bool { return len(h.View().Members) > 1 }
 // again after its read, in case the server was replaced meanwhile.
 func (h *Heartbeat) Trusted() bool {
 	outages, up := h.cfg.Servers.Health()
-	return up && outages == h.recovered.Load() && !h.invalidator.Pending() && h.cfg.Journal.CaughtUp(outages)
+	recovered := up && outages == h.recovered.Load() && !h.invalidator.Pending() && h.cfg.Journal.CaughtUp(outages)
+	return recovered && h.established.Load() && !h.mixed.Load()
 }
 
 // Wake makes the next tick come now.
@@ -183,10 +191,18 @@ func (h *Heartbeat) Declare(items []Item) *Declaration {
 		return d
 	}
 	defer h.Wake()
-	deadline := time.Now().Add(startWait)
-	for pause := time.Millisecond; ; pause = min(2*pause, quickTick) {
-		if _, err := h.tick(); err != nil || d.Ready() || time.Now().After(deadline) {
-			return d
+	h.tickUntil(d.Ready)
+	return d
+}
+
+// tickUntil sends heartbeats until a condition holds, until one fails, or until startWait has passed.
+func (h *Heartbeat) tickUntil(done func() bool) {
+	deadline := time.Now().Add(startWait + quickTick)
+	for pause := time.Millisecond; !done(); pause = min(2*pause, quickTick) {
+		late := time.Now().After(deadline)
+		_, err := h.tick()
+		if err != nil || done() || late {
+			return
 		}
 		time.Sleep(pause)
 	}
@@ -213,6 +229,9 @@ func (h *Heartbeat) Leave() (sent bool) {
 	defer h.mu.Unlock()
 	if h.invalidator.Pending() {
 		_, _ = h.beat() // Pending tells
+	}
+	if h.mixed.Load() {
+		_ = h.invalidator.Fence(true) // it lapses by itself; if this fails, so does the drop below
 	}
 	sent = !h.invalidator.Pending()
 	if sent && !h.invalidator.CommitsInProgress() && h.member != nil {

@@ -43,10 +43,14 @@ func (in *instance) Retry() error {
 func (in *instance) Replay(set string) error { in.replayed = append(in.replayed, set); return nil }
 func (in *instance) CommitsInProgress() bool { return in.committing }
 
-func (in *instance) Usable() bool          { return in.journal }
-func (*instance) CaughtUp(uint64) bool     { return true }
-func (*instance) CountJoin() (int64, bool) { return 1, true }
-func (*instance) Joins() (int64, bool)     { return 1, true }
+func (*instance) ExtendUntracked() {}
+func (*instance) Fence(bool) error { return nil }
+
+func (*instance) HasTriggersOn(string) bool { return false }
+func (in *instance) Usable() bool           { return in.journal }
+func (*instance) CaughtUp(uint64) bool      { return true }
+func (*instance) CountJoin() (int64, bool)  { return 1, true }
+func (*instance) Joins() (int64, bool)      { return 1, true }
 
 func (in *instance) InvalidateTables(c *Catalog) error {
 	for _, t := range c.Tables {
@@ -82,10 +86,11 @@ func joinWith(t *testing.T, rdb *redis.Client, journal bool) *instance {
 	t.Cleanup(conn.Close)
 	in := &instance{t: t, journal: journal}
 	in.Heartbeat = NewHeartbeat(Config{
-		Redis: conn, Servers: breaker.Group{conn.Breaker}, Database: "shop", Journal: in, OnView: func(View, time.Time) {}, WakePeers: func() error { return nil },
+		Redis: conn, Servers: breaker.Group{conn.Breaker}, Journal: in, OnView: func(View, time.Time) {}, WakePeers: func() error { return nil },
 		Tasks: background.NewGroup(), Logger: testutil.Quiet,
 	})
 	in.invalidator = in
+	in.established.Store(true) // its peers tick only when the test says
 	in.step()
 	in.flushed = NoFlush // the first instance on a Redis flushes
 	return in
@@ -133,8 +138,7 @@ func TestWhatCostsAFlush(t *testing.T) {
 			rdb.Del(t.Context(), records(other))
 			silence(rdb, other)
 		}, FlushAll, FlushAll},
-		"an instance of the last release goes silent": {func(rdb *redis.Client, _ *instance) { rdb.HSet(t.Context(), key, "m:old", "1 1", "beat", "1 0") }, FlushAll, FlushAll},
-		"Redis loses its data":                        {func(rdb *redis.Client, _ *instance) { rdb.FlushAll(t.Context()) }, FlushEntries, FlushEntries},
+		"Redis loses its data": {func(rdb *redis.Client, _ *instance) { rdb.FlushAll(t.Context()) }, FlushEntries, FlushEntries},
 		"Redis goes back in time": {func(rdb *redis.Client, other *instance) {
 			rdb.HIncrBy(t.Context(), records(other), "mark", -1)
 			other.step()
@@ -276,22 +280,5 @@ func TestItemsAreRenewedWithoutNews(t *testing.T) {
 	in.member.toldAt -= fullEvery.Microseconds()
 	if in.step(); deadline() <= before {
 		t.Errorf("%q, and then %q", before, deadline())
-	}
-}
-
-func TestOnlyAnInstanceThatStartsBecomesHeir(t *testing.T) {
-	rdb := testutil.Client(t, testutil.Redis(t).Addr)
-	olderReleaseAlone := func() {
-		rdb.FlushAll(t.Context())
-		rdb.HSet(t.Context(), key, "server", "")
-	}
-	olderReleaseAlone()
-	in := join(t, rdb)
-	if !in.IsHeir() {
-		t.Error("it is not heir at its start")
-	}
-	olderReleaseAlone()
-	if in.step(); in.IsHeir() {
-		t.Error("it is heir after a loss, though instances of the former heir may be running")
 	}
 }

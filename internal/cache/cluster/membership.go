@@ -27,14 +27,12 @@ const (
 //	w:<member>  the server that holds its records if it has a journal, or "". It outlives m: until those are replayed
 //	i:<item>    "<deadline> <time it was added>", or 0 for that time once it is retired
 //	server      the identity of the Redis that holds the hash, or "" if no member may ask for it
-//	heir        the database that may use an older release's entries, or ""; see Heartbeat.IsHeir
+//	heard       the time of the last heartbeat of a member that is established; see join.go
 //	beat        "<time of the last heartbeat of any member> <digest of the hash, but for the times that move on>"
 //	scan        "<time at which the hash was last gone through> <View.Applied, as of then>"
 //	joins       View.Joins
 //	flush       a time, while the whole cache must be invalidated
 //	lost        the same time, if the only reason is that data was lost
-//
-// Older releases share the hash. They ignore w:, heir, scan, joins and lost, and write 0 for the digest.
 //
 // heartbeatScript renews one member and its items, removes the members that have
 // gone silent, retires the items that nobody renews, and returns the hash.
@@ -47,7 +45,7 @@ local hash, records, id, server, formerServer, flushed = KEYS[1], KEYS[2], ARGV[
 local resumed, suspect, lapsed, journaled = ARGV[5] == '1', ARGV[6] == '1', ARGV[7] == '1', ARGV[8] == '1'
 local applied, mark, joins = tonumber(ARGV[9]), tonumber(ARGV[10]), ARGV[11]
 local timeout, life, declared = tonumber(ARGV[12]), tonumber(ARGV[13]), tonumber(ARGV[14])
-local database, known, firstItem = ARGV[15], tonumber(ARGV[16]), 17
+local established, known, firstItem = ARGV[15] == '1', tonumber(ARGV[16]), 17
 local brief = known > 0
 local clock = redis.call('TIME')
 local now = clock[1] * 1000000 + clock[2]
@@ -81,7 +79,7 @@ end
 mark = math.max(mark, storedMark) + 1
 redis.call('HSET', records, 'mark', string.format('%.0f', mark))
 redis.call('HSET', hash, 'server', server == '' and storedServer or server)
-redis.call('HSETNX', hash, 'heir', storedServer and applied == 0 and database or '')
+if established then redis.call('HSET', hash, 'heard', string.format('%.0f', now)) end
 redis.call('HSET', hash, 'm:' .. id, pair(now + timeout, applied), 'w:' .. id, journaled and server or '')
 if tonumber(joins) > (tonumber(get('joins')) or 0) then redis.call('HSET', hash, 'joins', joins) end
 for i = firstItem, firstItem + declared - 1 do
@@ -109,8 +107,6 @@ local changed = false
 for i = 1, #fields, 2 do
   local field, deadline, time = fields[i], split(fields[i + 1])
   local member = string.match(field, '^m:(.*)')
-  -- An older release keeps no mark, and will no longer see that the server is new.
-  if member and moved and not get('w:' .. member) then lost = true end
   if member and allPeersSilent and deadline then
     redis.call('HSET', hash, field, pair(math.max(deadline, now + timeout / 2), time))
   elseif member and (deadline or 0) < now then
@@ -134,7 +130,7 @@ for i = 1, #view, 2 do
   elseif kind == 'i:' then
     value = string.match(value, '%d*$')
   end
-  if field ~= 'beat' and field ~= 'scan' then table.insert(lasting, field .. ' ' .. value) end
+  if field ~= 'beat' and field ~= 'scan' and field ~= 'heard' then table.insert(lasting, field .. ' ' .. value) end
 end
 digest = 1 + tonumber('0x' .. string.sub(redis.sha1hex(table.concat(lasting, ' ')), 1, 13))
 return finish(view)
@@ -160,7 +156,7 @@ type member struct {
 }
 
 func newMember(conn *redisconn.Conn) *member {
-	return &member{conn: conn, key: conn.Prefix + ":{cache}:roll", id: keytext.Random()}
+	return &member{conn: conn, key: conn.Prefix + ":{cache}:roll", id: Protocol + keytext.Random()}
 }
 
 // report is what a member says in a heartbeat.
@@ -169,7 +165,8 @@ type report struct {
 	declared []Item
 	last     View // the last view that it was given
 	applied  View // the last that it has acted on in full, flush included
-	database string
+	// established is as in Heartbeat.
+	established bool
 
 	settled bool // it awaited nothing after that view
 	resumed bool // an outage has just ended
@@ -207,7 +204,7 @@ func (m *member) send(r report, digest int64, items []Item, fields []any) (View,
 	args := []any{
 		m.id, r.server, r.last.server, r.applied.flushAt, r.resumed, r.suspect, r.lapsed, r.journaled,
 		r.applied.Now, m.mark.Load(), r.joins, Timeout.Microseconds(), (itemLife + fullEvery).Microseconds(), len(items),
-		r.database, digest,
+		r.established, digest,
 	}
 	for _, item := range items {
 		text, _ := json.Marshal(item) // strings and booleans always encode

@@ -47,7 +47,7 @@ func (h *Heartbeat) beat() (settled bool, err error) {
 	if h.resumedAt == 0 {
 		h.recovered.Store(outages)
 	}
-	settled = h.resumedAt == 0 && l.view.flush() == NoFlush
+	settled = h.resumedAt == 0 && l.view.flush() == NoFlush && h.established.Load()
 	for _, d := range declared {
 		settled = d.update(l.view) && settled
 	}
@@ -63,10 +63,13 @@ func (h *Heartbeat) recoverAlone(outages uint64) (settled bool, err error) {
 		h.outages, h.resumedAt = outages, now
 		h.invalidator.RequireRetry(NoFlush)
 	}
+	if err := h.establishAlone(now); err != nil {
+		return false, err
+	}
 	if settled = now-h.resumedAt >= HeartbeatEvery.Microseconds(); settled {
 		h.recovered.Store(outages)
 	}
-	return settled, h.invalidator.Retry()
+	return settled && h.established.Load(), h.invalidator.Retry()
 }
 
 // renew sends a heartbeat, and takes on the catalog that comes back.
@@ -78,7 +81,7 @@ func (h *Heartbeat) renew(declared []*Declaration, outages uint64) (*lease, erro
 	last := h.lease.Load()
 	r := report{
 		standing: standing{server: server, joins: max(h.join, last.view.Joins), declarations: len(declared), journaled: h.cfg.Journal.Usable()},
-		declared: itemsOf(declared), last: last.view, applied: h.applied, database: h.cfg.Database,
+		declared: itemsOf(declared), last: last.view, applied: h.applied, established: h.established.Load(),
 		settled: h.settled, resumed: outages != last.outages,
 	}
 	moved := server != "" && last.view.server != "" && server != last.view.server
@@ -117,8 +120,10 @@ func (h *Heartbeat) marksWouldShowLoss(r report) bool {
 // apply does all that a view asks for, and sends what is pending.
 func (h *Heartbeat) apply(l *lease) error {
 	v, first := l.view, h.applied.Now == 0
-	if err := h.makeGood(v); err != nil {
-		return err
+	for _, step := range []func(View) error{h.makeGood, h.fenceOtherProtocols, h.establish} {
+		if err := step(v); err != nil {
+			return err
+		}
 	}
 	if v.flush() != NoFlush && !first { // the flush at a fleet's first start is not worth a log line
 		h.cfg.Logger.Info("ginshield: invalidated the whole cache", "cause", flushCauses[v.flush()])
@@ -206,5 +211,6 @@ func (h *Heartbeat) setCatalog(v View, declared []*Declaration) {
 	next := NewCatalog(slices.AppendSeq(itemsOf(declared), maps.Keys(v.items)))
 	if !maps.EqualFunc(next.Tables, h.Catalog().Tables, (*Table).equal) {
 		h.catalog.Store(next)
+		h.invalidator.ExtendUntracked()
 	}
 }

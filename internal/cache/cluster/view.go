@@ -28,8 +28,9 @@ type View struct {
 	// Joins is the highest number that the journal has given to a member.
 	Joins int64
 
-	server, heir string
-	digest       int64
+	server string
+	heard  int64 // the last heartbeat of an established member, as of the last full view
+	digest int64
 	// items gives the time at which each item in force was added.
 	items   map[Item]int64
 	retired []retiredItem
@@ -82,8 +83,8 @@ func (v *View) parseField(field, value string) {
 		v.Joins = number
 	case kind == "server":
 		v.server = value
-	case kind == "heir":
-		v.heir = value
+	case kind == "heard":
+		v.heard = number
 	case kind == "flush":
 		v.flushAt = value
 	case kind == "lost":

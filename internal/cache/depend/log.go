@@ -161,13 +161,6 @@ func (l *Log) rLock() {
 	}
 }
 
-// Intents returns the names of the open write intents.
-func (l *Log) Intents() []string {
-	l.rLock()
-	defer l.mu.RUnlock()
-	return slices.Collect(maps.Keys(l.intents))
-}
-
 // Settled returns a position such that a load from there on sees every write that
 // has returned. While an intent is open that is Never, since its write may have
 // returned without being able to say so.

@@ -44,30 +44,14 @@ const (
 // Every writer is still accounted for, so filters may yet be proved complete.
 const DataLost = "data"
 
-// withRows is the Scope of a Changed event whose writer also sends Writing and
-// Written. To a release that does not, it looks like one more version key.
-const withRows = "+rows"
-
 func changedEvent(versions ...string) Event {
-	return Event{Kind: Changed, Scope: withRows, Keys: versions}
+	return Event{Kind: Changed, Keys: versions}
 }
 
 // Change returns the content of a Writing or Written event.
 func (e Event) Change() (intent string, brief bool, c depend.Change) {
 	intent, aspects, _ := strings.Cut(e.Scope, ":")
 	return intent, strings.HasPrefix(intent, briefIntent), depend.ParseChange(aspects, e.Keys)
-}
-
-// TablesWithoutRows returns the version keys of the tables that a Changed event
-// names, if its writer is of a release that does not say which rows changed.
-func (e Event) TablesWithoutRows() []string {
-	if e.Scope == withRows {
-		return nil
-	}
-	return slices.DeleteFunc(slices.Clone(e.Keys), func(name string) bool {
-		scope, isScope := strings.CutPrefix(name, ScopeVersion(""))
-		return !isScope || strings.Contains(scope, ":")
-	})
 }
 
 const (
@@ -104,7 +88,7 @@ func DecodeEvents(message string) iter.Seq[Event] {
 		for line := range strings.SplitSeq(message, "\n") {
 			words := strings.Split(line, " ")
 			e := Event{Kind: EventKind(words[0]), Keys: words[1:]}
-			if len(e.Keys) > 0 && (e.Kind != Changed || e.Keys[0] == withRows) {
+			if len(e.Keys) > 0 && e.Kind != Changed {
 				e.Scope, e.Keys = e.Keys[0], e.Keys[1:]
 			}
 			if !yield(e) {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"maps"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -62,26 +61,18 @@ type Intent struct {
 	journaled   bool
 	stopRenewal func()
 
-	mu       sync.Mutex // guards finished, and the set from its owner while a renewal reads it
+	mu       sync.Mutex // guards the fields below, and the set from its owner while a renewal reads it
 	finished bool
+	// extensions cover what the catalog has gained since Prepare, up to extendedTo; see untracked.go.
+	extensions []*Intent
+	extendedTo *cluster.Catalog
 }
 
-// An intent's name starts with one of these, unless an older release made it.
+// An intent's name starts with one of these.
 const (
 	briefIntent = "brief" // Tracked: it lasts about as long as a commit
 	longIntent  = "long"
 )
-
-func countIntents(value string) (brief, long, older int) {
-	brief, long = strings.Count(value, briefIntent), strings.Count(value, longIntent)
-	return brief, long, strings.Count(value, ";") - brief - long
-}
-
-// HasOlderIntent reports whether a version key's value holds a write intent that is not on the feed.
-func HasOlderIntent(value string) bool {
-	_, _, older := countIntents(value)
-	return store.HasIntent(value) && older > 0
-}
 
 func (inv *Invalidator) newIntent(set *ChangeSet, commit Tracking) *Intent {
 	in := &Intent{inv: inv, set: set, commit: commit, madeAt: time.Now(), name: briefIntent + keytext.Random(), versions: set.Versions(inv.cfg.MaxKeys)}
@@ -94,6 +85,14 @@ func (inv *Invalidator) newIntent(set *ChangeSet, commit Tracking) *Intent {
 // Prepare stops the changed data from being served or cached, until Finish. The
 // set must not change in between.
 func (inv *Invalidator) Prepare(set *ChangeSet, commit Tracking) *Intent {
+	in := inv.prepare(set, commit)
+	if commit == Untracked {
+		in.followCatalog()
+	}
+	return in
+}
+
+func (inv *Invalidator) prepare(set *ChangeSet, commit Tracking) *Intent {
 	current := inv.CatalogIsCurrent() // before the catalog is read
 	if set.rebase(inv.cfg.Member.Catalog()); set.Empty() {
 		return &Intent{inv: inv, set: set, recorded: current || len(set.written) == 0}
@@ -124,6 +123,7 @@ func (in *Intent) Finish() error {
 	inv, set, via := in.inv, in.set, &in.inv.cfg.Requests
 	current := inv.CatalogIsCurrent()
 	err := inv.forward(via, set.gained(inv.cfg.Member.Catalog()))
+	err = errors.Join(err, in.finishExtensions())
 	if in.name != "" {
 		defer inv.removeOpen(in)
 		in.stopRenewal()

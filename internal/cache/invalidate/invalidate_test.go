@@ -45,7 +45,7 @@ func TestWhatAChangeSetInvalidatesAndAnnounces(t *testing.T) {
 		"too many new":     {func(s *ChangeSet) { s.Added(write, id, numbers(maxAdded+1)...) }, "g:items:id", "lost items:id"},
 		"any delete":       {func(s *ChangeSet) { s.Deleted(items) }, "g:items g:items:id g:items:sku", ""},
 		"any write":        {func(s *ChangeSet) { s.Anything(items) }, "g:items g:items:id g:items:sku", "lost items:id"},
-		"a query's entry":  {func(s *ChangeSet) { s.Entries("=shelf", "a") }, "k:=shelf:a", "changed +rows k:=shelf:a"},
+		"a query's entry":  {func(s *ChangeSet) { s.Entries("=shelf", "a") }, "k:=shelf:a", "changed k:=shelf:a"},
 		"a column and row": {func(s *ChangeSet) { s.ChangedUnknown(write, sku); s.Changed(write, sku, "a") }, "g:items:sku", ""},
 	} {
 		var recorded, merged ChangeSet

@@ -44,13 +44,14 @@ type Invalidator struct {
 	byTable   metrics.Tally
 	removals  *background.Group // of intents, after their writes have returned
 
-	mu   sync.Mutex // guards open
-	open map[*Intent]bool
+	mu         sync.Mutex // guards the fields below
+	open       map[*Intent]bool
+	extendable map[*Intent]bool // the untracked ones, even if they name nothing yet
 }
 
 // New returns an Invalidator with nothing pending.
 func New(cfg Config) *Invalidator {
-	return &Invalidator{cfg: cfg, open: map[*Intent]bool{}, removals: background.NewGroup()}
+	return &Invalidator{cfg: cfg, open: map[*Intent]bool{}, extendable: map[*Intent]bool{}, removals: background.NewGroup()}
 }
 
 // Drain waits for the removals of intents that are on their way. Later writes wait for their own.
@@ -109,6 +110,17 @@ func (inv *Invalidator) InvalidateTables(c *cluster.Catalog) error {
 		set.Anything(t)
 	}
 	return inv.Forward(&set)
+}
+
+// Fence stops every instance from serving or storing entries, for IntentTTL or until a flush.
+// Near caches and filters do not look at the store, and can be told to start afresh.
+func (inv *Invalidator) Fence(resetFilters bool) error {
+	via := &inv.cfg.Background
+	err := via.Store.Apply([]store.Op{{Verb: store.AddIntent, Key: inv.StoreKey(Epoch), Value: longIntent + "fence", TTL: IntentTTL}})
+	if err != nil || !resetFilters {
+		return err
+	}
+	return inv.broadcast(via, Event{Kind: Flushed})
 }
 
 // Reported counts, by table, the change sets that this instance has reported.

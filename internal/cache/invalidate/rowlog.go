@@ -15,8 +15,7 @@ import (
 // lookup, "id 7" is appended to the version key of the SKU column. A reader gets
 // the log with the version, and drops an entry that was loaded before the log
 // named its row. Log and version share a key, so eviction cannot lose the log
-// and leave the entries valid, and a release that knows no logs sees a new
-// version. A full log is deleted with its version, which empties the lookup.
+// and leave the entries valid. A full log is deleted with its version, which empties the lookup.
 //
 // Each item reads ";1:<column>:<key>", where 1 is the format.
 type RowLog string

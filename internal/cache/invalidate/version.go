@@ -33,8 +33,7 @@ import (
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
-// The names of version keys are shared with every other release that may run
-// beside this one. Each is stored behind the cache's prefix.
+// Each version key is stored behind the cache's prefix.
 
 // Epoch names the version key that every entry depends on.
 const Epoch = "epoch"
@@ -135,8 +134,8 @@ func (s Shared) CommitEndsSoon(value string) bool {
 	if !store.HasIntent(value) {
 		value = ""
 	}
-	brief, long, older := countIntents(s.intents + value)
-	return brief > 0 && long+older == 0
+	intents := s.intents + value
+	return intents != "" && !strings.Contains(intents, longIntent)
 }
 
 // With completes a snapshot with the value of one key's version key.

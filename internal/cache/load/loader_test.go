@@ -177,7 +177,7 @@ func TestWrongGuessAtTheSnapshotCostsNoLoad(t *testing.T) {
 func TestDuringACommitCallersShareOnlyALoadThatHasNotStarted(t *testing.T) {
 	inFleet(t, func(_ *testing.T, f *fleet) {
 		a := f.instance(2, time.Minute)
-		f.write(store.AddIntent, "W")
+		f.write(store.AddIntent, "longW")
 		f.expect("[1-uncached 2-uncached 2-uncached]", "[[7] [7]]", f.miss(a, 7), f.miss(a, 7), f.miss(a, 7))
 	})
 }

@@ -142,7 +142,7 @@ func (m *Memcached) apply(op *Op) error {
 }
 
 func cellOf(item *memcache.Item) cell {
-	if item == nil {
+	if item == nil || len(item.Value) == 0 {
 		return cell{}
 	}
 	return cell{value: string(item.Value), deadline: int64(item.Flags) * 1000}
@@ -151,7 +151,7 @@ func cellOf(item *memcache.Item) cell {
 func (c cell) into(item *memcache.Item, now int64) *memcache.Item {
 	item.Value, item.Flags, item.Expiration = []byte(c.value), uint32(c.deadline/1000), 0
 	if c.value == "" {
-		item.Expiration = -1 // the only delete that compares first
+		item.Expiration = 1 // no delete compares first, and twemproxy takes no negative expiry
 	} else if c.deadline != 0 {
 		// One second more, because memcached's clock ticks in whole seconds.
 		item.Expiration = int32(min(max(c.deadline-now+999, 0)/1000+1, maxRelative))

@@ -1,6 +1,9 @@
 package store
 
 import (
+	"context"
+	"net"
+	"regexp"
 	"strconv"
 	"strings"
 	"sync"
@@ -42,6 +45,32 @@ func TestMemcached(t *testing.T) {
 	if err := m.Apply([]Op{{Verb: Set, Key: "huge", Value: strings.Repeat("x", 2<<20)}}); err == nil || !m.Up() {
 		t.Errorf("an item over the size limit: %v, up %v", err, m.Up())
 	}
+}
+
+// twemproxyConn ends at a command with a negative expiry, as a connection to twemproxy does.
+type twemproxyConn struct{ net.Conn }
+
+var negativeExpiry = regexp.MustCompile(`^(set|add|cas) \S+ \d+ -`)
+
+func (c twemproxyConn) Write(command []byte) (int, error) {
+	if negativeExpiry.Match(command) {
+		c.Close()
+	}
+	return c.Conn.Write(command)
+}
+
+func TestMemcachedBehindTwemproxy(t *testing.T) {
+	client := memcache.New(testutil.Memcached(t).Addr)
+	client.DialContext = func(ctx context.Context, network, addr string) (net.Conn, error) {
+		conn, err := new(net.Dialer).DialContext(ctx, network, addr)
+		return twemproxyConn{conn}, err
+	}
+	m, err := NewMemcached(client, config)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer m.Close()
+	suite(t, m)
 }
 
 func TestMemoryIsBounded(t *testing.T) {

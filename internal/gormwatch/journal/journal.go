@@ -15,6 +15,7 @@ import (
 	"context"
 	"database/sql"
 	"log/slog"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -67,6 +68,13 @@ func Open(db *sql.DB, dialect sqlscan.Dialect, logger *slog.Logger) *Journal {
 
 // Usable reports whether the table exists, and this instance may read and write it.
 func (j *Journal) Usable() bool { return j.state.Load().usable }
+
+// HasTriggersOn reports whether every write to a table is journaled, whoever makes it.
+func (j *Journal) HasTriggersOn(table string) bool {
+	s := j.state.Load()
+	isTable := func(name string) bool { return sqlscan.TableName(name) == table }
+	return s.usable && s.complete[table] && !slices.ContainsFunc(s.missing, isTable)
+}
 
 // Serves reports whether the table is usable, and is in the database of this pool.
 func (j *Journal) Serves(db *sql.DB) bool { return db == j.db && j.Usable() }

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 // state is what a survey has found in the database. It is immutable.
@@ -20,6 +21,7 @@ type state struct {
 	watched   map[string]bool // ours
 	rewritten map[string]bool // ours, after a rename that may have mixed their columns up
 	foreign   map[string]bool // the user's
+	complete  map[string]bool // all of ours
 	// missing names the tables that lack triggers of ours.
 	missing []string
 }
@@ -98,9 +100,12 @@ func (j *Journal) inspect(ctx context.Context, s *state, checkRights bool) error
 		}
 	}
 	lists, err := dbschema.Query(ctx, j.db, fmt.Sprintf("SELECT table_name, data FROM %s WHERE id < 0 AND format = %d AND kind = '%s' ORDER BY 1", s.table(), rowFormat, triggerList))
+	s.complete = map[string]bool{}
 	for _, list := range lists {
 		lacks := func(name string) bool { return !working[[2]string{list[0], name}] }
-		if slices.ContainsFunc(strings.Fields(list[1]), lacks) && j.hasTable(ctx, list[0]) {
+		if !slices.ContainsFunc(strings.Fields(list[1]), lacks) {
+			s.complete[sqlscan.TableName(list[0])] = true
+		} else if j.hasTable(ctx, list[0]) {
 			s.missing = append(s.missing, list[0])
 		}
 	}

@@ -8,7 +8,7 @@ import (
 )
 
 // released is the commit of the last release, as in the Makefile.
-const released = "af5111c"
+const released = "399d22c"
 
 // CheckOutRelease returns a directory with the source of the last release.
 func CheckOutRelease(t testing.TB) string {

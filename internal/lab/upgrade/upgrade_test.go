@@ -1,0 +1,98 @@
+// Package upgrade deploys the present example shop over that of the last release, one instance at a time.
+package upgrade
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/ginshield/ginshield/internal/lab/servers"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+)
+
+const admin = testutil.AdminToken
+
+type instance struct {
+	testutil.Shop
+	t *testing.T
+}
+
+func (in instance) expect(route, token, body string, status int, contains string) {
+	in.t.Helper()
+	got, response := in.Do(route, token, body)
+	if got != status || !strings.Contains(response, contains) {
+		in.t.Errorf("%s: got %d %s, want %d with %s", route, got, response, status, contains)
+	}
+}
+
+func (in instance) queries() int64 {
+	var stats struct {
+		Queries int64 `json:"db_queries"`
+	}
+	_, body := in.Do("GET /admin/stats", admin, "")
+	cachetest.Check(in.t, json.Unmarshal([]byte(body), &stats))
+	return stats.Queries
+}
+
+// caches reports whether the second of two equal requests spares the database.
+func (in instance) caches() bool {
+	in.Do("GET /products/50", "", "")
+	before := in.queries()
+	in.Do("GET /products/50", "", "")
+	return in.queries() == before
+}
+
+// write changes product 1 and adds another through a writer, and reads both on some instances before and after.
+func write(step int, writer instance, readers ...instance) {
+	name, newID := fmt.Sprint("step-", step), 1000+step
+	paths := []string{"/products/1", "/products/sku/SKU-000001", "/products?category=" + name, fmt.Sprint("/products/", newID)}
+	for _, reader := range readers {
+		for _, path := range paths {
+			reader.Do("GET "+path, "", "")
+		}
+	}
+	writer.expect("PATCH /products/1", admin, fmt.Sprintf(`{"category": %q}`, name), http.StatusOK, "")
+	writer.expect("POST /products", admin, fmt.Sprintf(`{"id": %d, "sku": %q}`, newID, name), http.StatusCreated, "")
+	for _, reader := range readers {
+		for _, path := range paths {
+			reader.expect("GET "+path, "", "", http.StatusOK, name)
+		}
+	}
+}
+
+func TestRollingDeployShowsNoOldRowAndLosesNoBan(t *testing.T) {
+	startOld, startNew := testutil.BuildShop(t, servers.CheckOutRelease(t)), testutil.BuildShop(t, testutil.ModuleDir(t))
+	flags := []string{
+		"-db", filepath.Join(t.TempDir(), "shop.db"), "-redis", "redis://" + testutil.Redis(t).Addr,
+		"-products", "100", "-ip-limit", "100000/s", "-user-limit", "100000/s",
+	}
+	old := instance{startOld(flags...), t}
+	old.expect("POST /admin/bans", admin, `{"subject": "user:99"}`, http.StatusCreated, "")
+	write(1, old, old)
+	testutil.Eventually(t, "the release caches", old.caches)
+
+	current := instance{startNew(flags...), t}
+	current.expect("GET /me", "user-99", "", http.StatusForbidden, "")
+	write(2, old, old, current)
+	write(3, current, old, current)
+	if old.caches() || current.caches() {
+		t.Error("one of two protocols caches")
+	}
+
+	old.Stop(syscall.SIGTERM)
+	testutil.Eventually(t, "the present code caches", current.caches)
+	write(4, current, current)
+
+	// A rollback is a deploy too.
+	old = instance{startOld(flags...), t}
+	old.expect("GET /me", "user-99", "", http.StatusForbidden, "")
+	write(5, old, old, current)
+	write(6, current, old, current)
+	current.Stop(syscall.SIGTERM)
+	write(7, old, old)
+}
