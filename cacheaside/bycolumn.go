@@ -120,7 +120,7 @@ func byColumn[T any, K comparable](cache *Cache, policy Policy, choose func(*sch
 // cannot say which columns were written, or when, and its name shows the row's key.
 func (src *source[V, K]) trackReads(ignored []*schema.Field) {
 	table := src.column.table()
-	src.reads = &readset.Query{Declared: src.tables, HasDependsOn: true, KeyColumns: readset.Columns{table + "." + strings.ToLower(src.column.field.DBName)}}
+	src.reads = &readset.Query{Declared: src.tables, HasDependsOn: len(src.queried) > 0, KeyColumns: readset.Columns{table + "." + strings.ToLower(src.column.field.DBName)}}
 	for _, field := range ignored {
 		src.reads.Ignored = append(src.reads.Ignored, table+"."+strings.ToLower(field.DBName))
 	}

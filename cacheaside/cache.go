@@ -12,7 +12,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -24,8 +23,8 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/gormwatch"
-	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/journal"
+	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 	"github.com/ginshield/ginshield/internal/metrics"
 	"github.com/ginshield/ginshield/internal/redisconn"
@@ -36,8 +35,6 @@ import (
 // was not asked. Answer it with 503.
 var ErrOverloaded = load.ErrOverloaded
 
-const identifyWait = 2 * time.Second
-
 var errNilDB = errors.New("the *gorm.DB is nil")
 
 // Cache is the connection between one *gorm.DB and its lookups. It is safe for
@@ -47,6 +44,7 @@ type Cache struct {
 	coordinator *cache.Coordinator
 	plugin      *gormwatch.Plugin
 	journal     *journal.Journal
+	monitor     *monitor.Monitor
 	loads       *load.Env
 	readers     *registry
 	scopes      *scopes
@@ -54,15 +52,19 @@ type Cache struct {
 	checks      chan struct{} // holds a value for each sampled check in progress
 	off         atomic.Bool
 	maxLoads    int
-	stopMetrics func() error
-	closing     sync.Once
+	// patientScopes is true unless the program has set Options.LoadTimeout.
+	patientScopes bool
+	// driverOptions is what of the connection string shapes an answer, though the database cannot tell.
+	driverOptions string
+	stopMetrics   func() error
+	closing       sync.Once
 }
 
 // Open makes every write through db invalidate, from now until Close. A
 // process that only writes needs nothing more. The cache lives in rdb, or in
 // process if rdb is nil. Open succeeds while Redis is down, and picks it up later.
 //
-// Call it at start-up, before db is in use, on the handle that gorm.Open returned.
+// Call it at start-up, before migrations and before db is in use, on the handle that gorm.Open returned.
 func Open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) {
 	c, err := open(db, rdb, opts)
 	if err != nil {
@@ -76,30 +78,37 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 		return nil, errNilDB
 	}
 	cfg, cfgErr := redisconn.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
+	patientScopes := opts.LoadTimeout == 0
 	opts, err := opts.resolve()
 	if err = errors.Join(err, cfgErr, db.Error); err != nil {
 		return nil, err
 	}
-	pool, _ := db.DB() // nil if it is not database/sql's, and then there is no journal
-	c := &Cache{journal: journal.Open(pool, sqlscan.Dialect(db.Name()), cfg.Logger), readers: newRegistry(), maxLoads: opts.MaxLoads}
-	var database string
-	if !redisconn.IsNil(rdb) || opts.Memcached != nil {
-		database = identify(db, cfg.Logger)
+	pool, sqlDB, err := gormwatch.Check(db) // without a *sql.DB there is no journal
+	if err != nil {
+		return nil, err
 	}
-	c.coordinator, err = cache.New(cache.Config{Config: cfg, Redis: rdb, Memcached: opts.Memcached, MaxBytes: opts.MaxBytes, Journal: c.journal, Database: database})
+	dialect := sqlscan.Dialect(db.Name())
+	c := &Cache{
+		journal: journal.Open(sqlDB, dialect, cfg.Logger), readers: newRegistry(),
+		maxLoads: opts.MaxLoads, patientScopes: patientScopes, driverOptions: driverOptions(db),
+	}
+	c.coordinator, err = cache.New(cache.Config{Config: cfg, Redis: rdb, Memcached: opts.Memcached, MaxBytes: opts.MaxBytes, Journal: c.journal})
 	if err != nil {
 		return nil, err
 	}
 	coordinator := c.coordinator
 	c.loads = &load.Env{
-		Store: coordinator.Store, Trusted: coordinator.Heartbeat.Trusted, Slots: load.NewSlots(opts.MaxLoads),
+		Store: coordinator.Store, Trusted: c.trusted, Slots: load.NewSlots(opts.MaxLoads),
 		HeadKey: coordinator.Feed.HeadKey(), Tasks: coordinator.Tasks, Logger: cfg.Logger,
 		LoadWait: opts.LoadWait, LoadTimeout: opts.LoadTimeout, LockTTL: opts.LockTTL, MaxValueBytes: opts.MaxValueBytes,
 	}
 	c.scopes, c.checks = newScopes(c.loads, opts.MaxScopeBytes), make(chan struct{}, maxChecks)
 	c.SetOff(opts.Off)
-	c.startJournal(cfg.Prefix + ":journal:" + database)
-	c.plugin, err = gormwatch.Attach(db, &gormwatch.Cache{Invalidator: coordinator.Invalidator, Journal: c.journal, Tasks: coordinator.Tasks, Logger: cfg.Logger})
+	c.monitor = monitor.Start(c.monitorConfig(dialect, cfg), pool, sqlDB)
+	c.startJournal(cfg.Prefix + ":journal:" + c.monitor.Main.Identity())
+	c.plugin, err = gormwatch.Attach(db, &gormwatch.Cache{
+		Invalidator: coordinator.Invalidator, Journal: c.journal, Monitor: c.monitor, Tasks: coordinator.Tasks, Logger: cfg.Logger,
+	})
 	if err != nil {
 		c.stop()
 		return nil, err
@@ -112,16 +121,6 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	return c, nil
 }
 
-func identify(db *gorm.DB, logger *slog.Logger) string {
-	ctx, cancel := context.WithTimeout(context.Background(), identifyWait)
-	defer cancel()
-	identity, err := dbschema.Identity(ctx, db)
-	if err != nil {
-		logger.Warn("ginshield: the database did not say which it is, so this instance shares invalidations with the others, but no entries", "error", err)
-	}
-	return identity
-}
-
 func (c *Cache) stop() {
 	if c.plugin != nil {
 		c.plugin.Detach()
@@ -132,9 +131,9 @@ func (c *Cache) stop() {
 }
 
 // Ready waits until every lookup caches and every filter is built. Lookups
-// give right answers before that too; they only protect less. While the cache is
-// off, Redis or memcached is unavailable, or an instance of another release is
-// running, there is nothing to wait for, and it returns nil.
+// give right answers before that too; they only protect less. While nothing can
+// be cached, as when the cache is off or Redis is unavailable, there is nothing to
+// wait for, and it returns nil.
 func (c *Cache) Ready(ctx context.Context) error {
 	for !c.ready() {
 		select {
@@ -149,7 +148,8 @@ func (c *Cache) Ready(ctx context.Context) error {
 }
 
 func (c *Cache) ready() bool {
-	if _, up := c.coordinator.Servers().Health(); !up || c.off.Load() || c.coordinator.Heartbeat.Mixed() {
+	_, up := c.coordinator.Servers().Health()
+	if !up || c.off.Load() || c.coordinator.Heartbeat.Mixed() || !c.monitor.Main.Known() || !c.monitor.Uniform() {
 		return !c.coordinator.Tasks.Stopped()
 	}
 	for _, rd := range c.readers.all() {
@@ -157,7 +157,7 @@ func (c *Cache) ready() bool {
 			return false
 		}
 	}
-	return c.coordinator.Heartbeat.Trusted()
+	return c.trusted()
 }
 
 // Close cancels loads and stops the Cache's goroutines. It leaves the database

@@ -45,7 +45,8 @@ func (v contextValue) isContext() bool {
 }
 
 // callerOf examines the context of a read, and returns the one to go on with.
-func (c *Cache) callerOf(ctx context.Context, partition func(context.Context) string) (_ context.Context, who caller, err error) {
+func (l *Lookup[V, K]) callerOf(ctx context.Context) (_ context.Context, who caller, err error) {
+	c := l.reader.cache
 	if err := ctx.Err(); err != nil {
 		return ctx, who, err
 	}
@@ -54,21 +55,27 @@ func (c *Cache) callerOf(ctx context.Context, partition func(context.Context) st
 	if who.parent == nil {
 		who.observer = opts.observer
 	}
-	if c.off.Load() {
-		who.passing = whenOff
-	} else if opts.bypass {
-		who.passing = whenBypassed
+	if l.partition != nil {
+		r := &recorder{Context: ctx}
+		who.tenant = l.partition(r)
+		who.values = r.values
 	}
-	if partition == nil {
-		return ctx, who, nil
-	}
-	r := &recorder{Context: ctx}
-	who.tenant = partition(r)
-	who.values = r.values
 	if slices.ContainsFunc(who.values, contextValue.isContext) {
 		return ctx, who, errors.New("cacheaside: Policy.Partition read a whole context, which a load may not keep: read the tenant's own key")
 	}
+	switch {
+	case c.off.Load():
+		who.passing = whenOff
+	case opts.bypass:
+		who.passing = whenBypassed
+	case l.reader.source.kind != ofFunc:
+		who.passing = string(c.monitor.Obstacle(ctx, who.isPartitionedBy))
+	}
 	return ctx, who, nil
+}
+
+func (c caller) isPartitionedBy(key any) bool {
+	return slices.ContainsFunc(c.values, func(v contextValue) bool { return v.key == key })
 }
 
 // originOf finds the load that a read comes from, or else adds the values of its Gin request to its context.

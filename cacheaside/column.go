@@ -15,6 +15,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/gormwatch"
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
@@ -73,6 +74,10 @@ func (c *column) fieldsNamed(list string, names []string) (fields []*schema.Fiel
 }
 
 func (c *column) table() string { return sqlscan.TableName(c.model.Table) }
+
+func (c *column) key() gormwatch.Column {
+	return gormwatch.Column{Table: c.table(), Name: strings.ToLower(c.field.DBName)}
+}
 
 func (c *column) scope() string { return cluster.Scope(c.table(), c.field.DBName) }
 

@@ -24,7 +24,7 @@ const maxRead = 10_000
 //
 // Get reads committed data. Inside a transaction, read through the transaction.
 func (l *Lookup[V, K]) Get(ctx context.Context, key K) (value V, err error) {
-	ctx, who, err := l.reader.cache.callerOf(ctx, l.partition)
+	ctx, who, err := l.callerOf(ctx)
 	if err != nil {
 		return value, err
 	}
@@ -39,7 +39,7 @@ func (l *Lookup[V, K]) Get(ctx context.Context, key K) (value V, err error) {
 // trip. The misses of a ByID or ByColumn lookup take one IN query for each
 // 1,000, and those of a QueryMany one load for each 100. Others are loaded side by side.
 func (l *Lookup[V, K]) GetMany(ctx context.Context, keys []K) (map[K]V, error) {
-	ctx, who, err := l.reader.cache.callerOf(ctx, l.partition)
+	ctx, who, err := l.callerOf(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -148,6 +148,13 @@ func (rd *reader[V, K]) readLayers(ctx context.Context, who caller, reads []keyR
 	if rd.asked == nil {
 		return nil
 	}
+	for i := range reads {
+		if asked := reads[i].entry.Asked; asked != "" && !rd.asked.knows(asked) {
+			if err := rd.learn(ctx, who, reads[i].key, asked); err != nil {
+				return err
+			}
+		}
+	}
 	return rd.checkTenancy(ctx, who, reads[0].key)
 }
 
@@ -219,7 +226,7 @@ func (rd *reader[V, K]) askFilter(who caller, reads []keyRead[V, K], believe boo
 		var possible bool
 		if r.names, r.key, possible = rd.names.of(who.tenant, r.key); !possible {
 			r.ruleOut()
-		} else if r.absent = rd.filter != nil && rd.filter.Absent(r.names.filterKey); r.absent && believe {
+		} else if r.absent = rd.filter != nil && rd.filter.Absent(r.names.filterKey) && rd.filterServes(who); r.absent && believe {
 			rd.counts.filtered.Inc()
 			r.ruleOut()
 		} else if rd.near != nil && (r.hot || rd.policy.Near == NearAll) {
@@ -252,10 +259,8 @@ func (rd *reader[V, K]) fromDatabase(ctx context.Context, who caller, reads []ke
 			continue
 		}
 		r.layer = FromDatabase
-		select {
-		case <-flight.Done:
-		case <-ctx.Done():
-			return ctx.Err()
+		if err := flight.Wait(ctx); err != nil {
+			return err
 		}
 		switch {
 		case flight.Err == nil:

@@ -57,7 +57,7 @@ func JournalSQL(db *gorm.DB, tables ...any) (statements []string, err error) {
 func changeJournal(function string, db *gorm.DB, tables []any, change func(*gorm.DB, []string) error) error {
 	names, err := tableNames(db, tables)
 	if err == nil {
-		err = change(db, names)
+		err = change(gormwatch.Unwatched(db), names)
 		gormwatch.JournalChanged(db)
 	}
 	if err != nil {

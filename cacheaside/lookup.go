@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/ginshield/ginshield/internal/boundedmap"
 	"github.com/ginshield/ginshield/internal/cache/bloom"
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/codec"
@@ -40,13 +41,14 @@ func (l *Lookup[V, K]) Pin(keys ...K) {
 // reader holds the layers that a read passes through; get.go takes it through
 // them. Lookups that were declared alike share one reader.
 type reader[V any, K comparable] struct {
-	cache       *Cache
-	source      source[V, K]
-	policy      Policy
-	declaration *cluster.Declaration
-	names       *namer[K]
-	values      *codec.Codec[V]
-	counts      *counts
+	cache        *Cache
+	source       source[V, K]
+	policy       Policy
+	declaration  *cluster.Declaration
+	names        *namer[K]
+	values       *codec.Codec[V]
+	counts       *counts
+	namesChecked *atomic.Bool
 
 	lifetime, pinnedLifetime *entry.Lifetime
 
@@ -54,8 +56,9 @@ type reader[V any, K comparable] struct {
 	near      *nearCache[V, K]
 	filter    *bloom.Filter
 	spellings *spellingLimit
-	tracker   depend.Tracker // nil unless the source has reads
-	asked     *askedKeys     // nil with Policy.Partition
+	tenants   *boundedmap.Map[uint64, served] // by a hash; nil without a filter and Policy.Partition
+	tracker   depend.Tracker                  // nil unless the source has reads
+	asked     *askedKeys                      // nil with Policy.Partition
 	loader    *load.Loader[K]
 }
 
@@ -78,12 +81,13 @@ func newReader[V any, K comparable](c *Cache, src source[V, K], policy Policy) (
 	case !keys.Flat && (policy.HotKeys > 0 || policy.Near != NearOff):
 		return nil, errors.New("policy: HotKeys and Near need a key without pointers")
 	}
-	return &reader[V, K]{
-		cache: c, source: src, policy: policy, values: values, counts: &counts{},
-		names:          newNamer(c.coordinator, &src, policy, values.Signature, keys),
+	rd := &reader[V, K]{
+		cache: c, source: src, policy: policy, values: values, counts: &counts{}, namesChecked: &atomic.Bool{},
+		names:          newNamer(c, &src, policy, values.Signature, keys),
 		lifetime:       policy.lifetime(policy.Refresh),
 		pinnedLifetime: policy.lifetime(NeverExpire),
-	}, nil
+	}
+	return rd, rd.checkNames()
 }
 
 // start tells the fleet's writers of the lookup, and sets up its layers.
@@ -105,6 +109,9 @@ func (rd *reader[V, K]) start() {
 	}
 	if policy.Bloom.Keys > 0 {
 		rd.filter = rd.source.column.filter(rd.cache, rd.declaration, policy.Bloom)
+		if policy.Partition != nil {
+			rd.tenants = boundedmap.New[uint64, served](maxTenants)
+		}
 		if !rd.source.column.integer() {
 			rd.spellings = newSpellingLimit(rd.filter)
 		}
@@ -125,19 +132,12 @@ func (rd *reader[V, K]) newLoader() *load.Loader[K] {
 	}
 	switch rd.source.kind {
 	case ofScope:
-		src.Quota = rd.cache.scopes.quota
+		src.Quota, src.Patient = rd.cache.scopes.quota, rd.cache.patientScopes
 	case ofFunc:
+		env.Trusted = rd.cache.coordinator.Heartbeat.Trusted
 		env.Slots = load.NewSlots(rd.cache.maxLoads) // a slow service must not hold up the database's loads
 	}
 	return load.New(&env, src)
-}
-
-func (rd *reader[V, K]) load(ctx context.Context, keys []K) []load.Result {
-	results := rd.source.run(ctx, rd.cache, rd.values, keys)
-	for i := 0; rd.asked != nil && rd.asked.mistaken.Load() && i < len(results); i++ {
-		results[i].Uncacheable = true // an instance that has not found the mistake would serve it to any tenant
-	}
-	return results
 }
 
 // items tells writers what the lookup needs of them.
@@ -163,9 +163,9 @@ func (rd *reader[V, K]) items() (items []cluster.Item) {
 }
 
 func (rd *reader[V, K]) caching() bool {
-	return rd.declaration.Ready() && rd.cache.coordinator.Heartbeat.Trusted()
+	return rd.declaration.Ready() && (rd.cache.trusted() || rd.source.kind == ofFunc && rd.cache.coordinator.Heartbeat.Trusted())
 }
 
 func (rd *reader[V, K]) ready() bool {
-	return rd.declaration.Ready() && (rd.filter == nil || rd.filter.Stats().Built)
+	return rd.declaration.Ready() && (rd.filter == nil || rd.filter.Stats().Built || rd.filter.Stats().Refused)
 }

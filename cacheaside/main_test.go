@@ -15,6 +15,7 @@ import (
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+	"github.com/ginshield/ginshield/internal/testutil/safetytest"
 )
 
 func TestMain(m *testing.M) {
@@ -26,6 +27,8 @@ func TestMain(m *testing.M) {
 }
 
 func TestSuiteOnSQLite(t *testing.T) { cachetest.Run(t, testutil.SQLite) }
+
+func TestSafetyOnSQLite(t *testing.T) { safetytest.Run(t, testutil.SQLite) }
 
 type item = cachetest.Item
 

@@ -3,7 +3,6 @@ package cacheaside
 import (
 	"fmt"
 
-	"github.com/ginshield/ginshield/internal/cache"
 	"github.com/ginshield/ginshield/internal/cache/codec"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
@@ -37,9 +36,9 @@ type namer[K comparable] struct {
 	tableVersions []string
 }
 
-func newNamer[V any, K comparable](c *cache.Coordinator, src *source[V, K], policy Policy, valueSignature string, keys *codec.Codec[K]) *namer[K] {
-	storeKey, perTenant := c.Invalidator.StoreKey, policy.Partition != nil
-	fingerprint := keytext.Digest(fmt.Sprint(src.identity+policy.identity(), src.tables, valueSignature, keys.Signature, perTenant) + c.Keyspace)
+func newNamer[V any, K comparable](c *Cache, src *source[V, K], policy Policy, valueSignature string, keys *codec.Codec[K]) *namer[K] {
+	storeKey, perTenant := c.coordinator.Invalidator.StoreKey, policy.Partition != nil
+	fingerprint := keytext.Digest(fmt.Sprint(src.identity+policy.identity(), src.tables, valueSignature, keys.Signature, perTenant) + c.keyspace())
 	n := &namer[K]{
 		keys: keys, inColumn: src.column != nil, perTenant: perTenant, secret: policy.SecretKeys,
 		entryPrefix:   storeKey("e:" + keytext.Safe(src.name) + ":{" + fingerprint[:12] + ":"),

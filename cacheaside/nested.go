@@ -34,7 +34,11 @@ func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []key
 		err = rd.readLayers(ctx, who, reads)
 	}
 	for i := 0; err == nil && i < len(reads); i++ {
-		switch r := &reads[i]; {
+		r := &reads[i]
+		if r.entry.Timed {
+			parent.Timed.Store(true)
+		}
+		switch {
 		case r.uncacheable || r.err != nil && !errors.Is(r.err, gorm.ErrRecordNotFound):
 			parent.Uncacheable.Store(true)
 		case r.entry.Dependencies == "" && rd.source.kind != ofFunc: // its rows are recorded above

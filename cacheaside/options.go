@@ -23,7 +23,8 @@ type Options struct {
 	// ErrOverloaded. Default: 5 s.
 	LoadWait time.Duration
 
-	// LoadTimeout ends a load's context. Default: 30 s.
+	// LoadTimeout ends a load's context. Default: 30 s, but a scope's query
+	// then goes on for as long as the context of a caller who waits for it.
 	LoadTimeout time.Duration
 
 	// LockTTL is how long a dead instance's lock holds up a key. A live

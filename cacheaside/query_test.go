@@ -14,7 +14,6 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 	"github.com/ginshield/ginshield/internal/testutil/querytest"
@@ -128,7 +127,7 @@ func TestForeignKeyOfAnotherProcessInvalidatesItsTablesOnceItIsSeen(t *testing.T
 		n.setStock(2, 50) // it reads the keys
 		check(t, w.outside.Exec("DROP TABLE notes; CREATE TABLE notes (item_id int REFERENCES items ON DELETE CASCADE); INSERT INTO notes VALUES (1)").Error)
 		check(t, db.Unscoped().Delete(&item{}, 1).Error)
-		time.Sleep(dbschema.TTL)
+		time.Sleep(2 * time.Second)
 		n.setStock(2, 51)
 		want(t, "notes", must(notes.Get(t.Context(), 0)), 0)
 	})

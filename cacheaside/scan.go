@@ -22,7 +22,7 @@ import (
 const scanPage = 10_000
 
 func (c *column) filter(cache *Cache, d *cluster.Declaration, b Bloom) *bloom.Filter {
-	shape := keytext.Digest(fmt.Sprint(c.model.Table, b.Keys, b.FalsePositiveRate) + cache.coordinator.Keyspace)[:8]
+	shape := keytext.Digest(fmt.Sprint(c.model.Table, b.Keys, b.FalsePositiveRate) + cache.keyspace())[:8]
 	return cache.coordinator.Filter(c.scope(), d, bloom.Config{
 		Key:    cache.coordinator.Invalidator.StoreKey("filter:" + c.scope() + ":" + shape),
 		Keys:   b.Keys,
@@ -30,7 +30,7 @@ func (c *column) filter(cache *Cache, d *cluster.Declaration, b Bloom) *bloom.Fi
 		Every:  b.RebuildEvery,
 		Logger: cache.loads.Logger.With("table", c.model.Table, "column", c.field.DBName),
 		// While the cache is being rolled out, and so is off, instances without it insert keys unseen.
-		Ready: func() bool { return !cache.off.Load() },
+		Ready: func() bool { return !cache.off.Load() && cache.monitor.Settled() && cache.monitor.Uniform() },
 		Scan:  func(ctx context.Context, page func([]string)) error { return c.scan(ctx, cache, page) },
 	})
 }
@@ -56,18 +56,24 @@ func (c *column) scan(ctx context.Context, cache *Cache, page func([]string)) er
 }
 
 // raw queries the table on the primary.
-func (c *column) raw(ctx context.Context, cache *Cache, query string, args ...any) (*sql.Rows, error) {
-	return new(gormwatch.Load).Session(ctx, cache.db).Table(c.model.Table).Raw(query, args...).Rows()
+func (c *column) raw(ctx context.Context, cache *Cache, watched *gormwatch.Load, query string, args ...any) (*sql.Rows, error) {
+	return watched.Session(ctx, cache.db).Table(c.model.Table).Raw(query, args...).Rows()
 }
 
 func (c *column) scanPage(ctx context.Context, cache *Cache, query string, args ...any) (values []string, last any, err error) {
 	ctx, cancel := context.WithTimeout(ctx, cache.loads.LoadTimeout)
 	defer cancel()
-	rows, err := c.raw(ctx, cache, query, args...)
+	watched := &gormwatch.Load{Tables: []string{c.table()}, Key: c.key(), Strict: true}
+	rows, err := c.raw(ctx, cache, watched, query, args...)
+	if err == nil {
+		defer rows.Close()
+	}
+	if obstacle := watched.Obstacle(); obstacle != "" {
+		return nil, nil, fmt.Errorf("%w: %s", bloom.ErrRefused, obstacle)
+	}
 	if err != nil {
 		return nil, nil, err
 	}
-	defer rows.Close()
 	// Scanned as the model's type, so that the next page compares as ORDER BY does.
 	into := reflect.New(c.field.IndirectFieldType)
 	for rows.Next() {
@@ -86,7 +92,7 @@ func (c *column) valuesBeside(ctx context.Context, cache *Cache, name string, wh
 	defer giveBack()
 	ctx, cancel := context.WithTimeout(ctx, cache.loads.LoadTimeout)
 	defer cancel()
-	rows, err := c.raw(ctx, cache, "SELECT ? FROM ? WHERE ?", clause.Column{Name: name}, clause.Table{Name: c.model.Table}, where)
+	rows, err := c.raw(ctx, cache, new(gormwatch.Load), "SELECT ? FROM ? WHERE ?", clause.Column{Name: name}, clause.Table{Name: c.model.Table}, where)
 	if err != nil {
 		return nil, err
 	}

@@ -3,24 +3,14 @@ package cacheaside
 import (
 	"context"
 	"errors"
-	"slices"
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/gormwatch"
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/replay"
-	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 	"github.com/ginshield/ginshield/internal/keytext"
-)
-
-// The obstacles that are found here.
-const (
-	unknownType sqlscan.Obstacle = "type that cannot be stored"
-	tooLarge    sqlscan.Obstacle = "result too large"
-	hasSecret   sqlscan.Obstacle = "secret column"
 )
 
 // maxResultBytes bounds the memory in which a load gathers a result. A larger one is left to its callers.
@@ -43,14 +33,14 @@ type selectKey struct {
 func (k selectKey) String() string { return k.label }
 
 // declined is the error of a load that has met an obstacle.
-type declined struct{ obstacle sqlscan.Obstacle }
+type declined struct{ obstacle readset.Obstacle }
 
 func (d declined) Error() string { return load.ErrDeclined.Error() + ": " + string(d.obstacle) }
 
 func (declined) Unwrap() error { return load.ErrDeclined }
 
 // obstacleOf is empty unless err is declined.
-func obstacleOf(err error) sqlscan.Obstacle {
+func obstacleOf(err error) readset.Obstacle {
 	if err == nil {
 		return "" // without the allocation of d
 	}
@@ -61,7 +51,10 @@ func obstacleOf(err error) sqlscan.Obstacle {
 
 // answer is a gormwatch.Scope's.
 func (s selects) answer(ctx context.Context, query gormwatch.Select) (_ replay.Result, answered bool, _ error) {
-	result, err := s.result(ctx, &query)
+	result, err := s.result(ctx, query)
+	for errors.Is(err, load.ErrAbandoned) { // it has joined a load just before the end of that
+		result, err = s.result(ctx, query)
+	}
 	if err == nil {
 		return result, true, nil
 	}
@@ -78,25 +71,25 @@ func (s selects) answer(ctx context.Context, query gormwatch.Select) (_ replay.R
 	return "", false, err
 }
 
-func (s selects) result(ctx context.Context, query *gormwatch.Select) (replay.Result, error) {
-	c := s.reader.cache
+func (s selects) result(ctx context.Context, own gormwatch.Select) (replay.Result, error) {
+	c, query := s.reader.cache, &own
 	if query.Obstacle != "" {
 		return "", declined{query.Obstacle}
 	}
-	ctx, who, err := c.callerOf(ctx, s.partition)
+	ctx, who, err := s.callerOf(ctx)
 	if err != nil {
 		return "", err
 	} else if who.passing != "" {
-		return "", declined{sqlscan.Obstacle(who.passing)}
+		return "", declined{readset.Obstacle(who.passing)}
 	}
-	shape := c.scopes.shapeOf(s.reader, query)
+	shape := c.scopes.shapeOf(ctx, s.reader, query)
 	if shape.obstacle != "" {
 		return "", declined{shape.obstacle}
 	}
 	text := replay.AppendText(replay.AppendText(make([]byte, 0, 512), query.SQL), query.Database)
 	var copied bool
 	if query.Args, text, copied = replay.CopyArgs(text, query.Args); !copied {
-		return "", declined{unknownType}
+		return "", declined{readset.UnknownType}
 	}
 	who.values = append(who.values, contextValue{selectArgKey, query})
 
@@ -105,7 +98,7 @@ func (s selects) result(ctx context.Context, query *gormwatch.Select) (replay.Re
 	if err = rd.read(ctx, who, reads[:]); err == nil && !errors.Is(reads[0].err, gorm.ErrRecordNotFound) {
 		err = reads[0].err
 	}
-	if met := obstacleOf(err); met != "" && met != tooLarge { // which depends on the arguments
+	if met := obstacleOf(err); met != "" && met != readset.TooLarge { // which depends on the arguments
 		c.scopes.noteObstacle(s.reader, query, met)
 	}
 	return reads[0].value, err
@@ -115,23 +108,19 @@ func (s selects) result(ctx context.Context, query *gormwatch.Select) (replay.Re
 func (c *Cache) recordSelect(tx *gorm.DB, _ selectKey) (result replay.Result, err error) {
 	ctx := tx.Statement.Context
 	query, _ := ctx.Value(selectArgKey).(*gormwatch.Select)
-	// A client may choose an argument. If that sent the query to the database, it would escape the bound on loads.
-	if slices.ContainsFunc(query.Args, func(arg any) bool { return sqlscan.SaysNow(colkey.TextOf(arg)) }) {
-		gormwatch.LoadOf(ctx).Uncacheable.Store(true)
-	}
 	rows, err := query.Send(ctx) //nolint:rowserrcheck // Record does
 	if err == nil {
 		result, err = replay.Record(rows, max(maxResultBytes, c.loads.MaxValueBytes))
 	}
 	switch {
 	case errors.As(err, new(gormwatch.SecretError)):
-		err = declined{hasSecret}
-	case errors.Is(err, readset.ErrNotOrdinary):
-		err = declined{sqlscan.NoOrdinaryTable}
+		err = declined{readset.HasSecret}
+	case err != nil && errors.Is(context.Cause(ctx), load.ErrAbandoned):
+		err = load.ErrAbandoned
 	case errors.Is(err, replay.ErrUnknownType):
-		err = declined{unknownType}
+		err = declined{readset.UnknownType}
 	case errors.Is(err, replay.ErrTooLarge):
-		err = declined{tooLarge}
+		err = declined{readset.TooLarge}
 	case err == nil && result == "":
 		err = gorm.ErrRecordNotFound
 	}

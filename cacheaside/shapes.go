@@ -1,6 +1,7 @@
 package cacheaside
 
 import (
+	"context"
 	"fmt"
 	"hash/maphash"
 	"strings"
@@ -14,12 +15,16 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/gormwatch"
-	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/replay"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-const maxShapes = 4096
+const (
+	maxShapes = 4096
+	// shapeTTL bounds the time for which a shape may lack a filter, or keep an obstacle that has passed.
+	shapeTTL = 10 * time.Second
+)
 
 type scopeReader = reader[replay.Result, selectKey]
 
@@ -44,7 +49,7 @@ func (s *scopes) close() {
 // shape is what a query's SQL says, whatever its arguments are. It is kept for a few
 // seconds, so that a hit need not read the SQL. It is immutable.
 type shape struct {
-	obstacle sqlscan.Obstacle
+	obstacle readset.Obstacle
 	label    string
 	reader   *scopeReader
 	until    int64 // Unix milliseconds
@@ -57,39 +62,41 @@ type shape struct {
 
 func (s *shape) Worth(now int64) float64 { return float64(s.until - now) }
 
-func (s *scopes) hash(rd *scopeReader, query *gormwatch.Select) uint64 {
+func (s *scopes) hash(rd *scopeReader, query gormwatch.Shape) uint64 {
 	type id struct {
 		reader *scopeReader
-		sql    string
-		args   int
+		query  gormwatch.Shape
 	}
-	return maphash.Comparable(s.seed, id{rd, query.SQL, len(query.Args)})
+	return maphash.Comparable(s.seed, id{rd, query})
 }
 
-func (s *scopes) shapeOf(rd *scopeReader, query *gormwatch.Select) *shape {
-	hash := s.hash(rd, query)
+func (s *scopes) shapeOf(ctx context.Context, rd *scopeReader, query *gormwatch.Select) *shape {
+	hash := s.hash(rd, query.Shape())
 	shard := s.shapes.Lock(hash)
 	known, found := shard.Get(hash)
 	shard.Unlock()
 	if found && known.Worth(time.Now().UnixMilli()) > 0 {
 		return known
 	}
-	made := &shape{obstacle: sqlscan.ObstacleIn(query.SQL, query.Dialect), label: fmt.Sprintf("%.100s", query.SQL), reader: rd}
+	reading := query.Understand(ctx)
+	made := &shape{obstacle: reading.Obstacle(), label: fmt.Sprintf("%.100s", query.SQL), reader: rd}
 	if made.obstacle == "" {
-		made.findFilter(query)
+		made.findFilter(reading.Query)
 	}
-	s.keep(hash, made)
+	if current := query.Shape(); current.IsIn(reading.Schema) {
+		s.keep(s.hash(rd, current), made)
+	}
 	return made
 }
 
 // noteObstacle keeps one that only a load could find.
-func (s *scopes) noteObstacle(rd *scopeReader, query *gormwatch.Select, obstacle sqlscan.Obstacle) {
-	s.keep(s.hash(rd, query), &shape{obstacle: obstacle})
+func (s *scopes) noteObstacle(rd *scopeReader, query *gormwatch.Select, obstacle readset.Obstacle) {
+	s.keep(s.hash(rd, query.Shape()), &shape{obstacle: obstacle})
 }
 
 func (s *scopes) keep(hash uint64, made *shape) {
 	now := time.Now()
-	made.until = now.Add(dbschema.TTL).UnixMilli()
+	made.until = now.Add(shapeTTL).UnixMilli()
 	shard := s.shapes.Lock(hash)
 	defer shard.Unlock()
 	_, found := shard.Get(hash)
@@ -97,8 +104,8 @@ func (s *scopes) keep(hash uint64, made *shape) {
 }
 
 // findFilter looks for a lookup whose filter has the values that the query selects by.
-func (s *shape) findFilter(query *gormwatch.Select) {
-	for _, key := range sqlscan.Keys(query.SQL, len(query.Args), query.Dialect) {
+func (s *shape) findFilter(query *sqlscan.Query) {
+	for _, key := range query.Keys() {
 		for _, owner := range s.reader.cache.readers.all() {
 			if col, filter := owner.filterOn(key.Table, key.Column); filter != nil {
 				s.filtered, s.arg, s.integer = withFilter(s.reader, col.table(), filter), key.Arg, col.integer()

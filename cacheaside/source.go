@@ -7,7 +7,6 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/codec"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
@@ -81,20 +80,23 @@ func tableVersions(tables []string) []string {
 	return names
 }
 
-// run queries the primary database for a load, and encodes what it finds.
-func (src *source[V, K]) run(ctx context.Context, c *Cache, values *codec.Codec[V], keys []K) []load.Result {
-	texts := src.keyTexts(keys)
-	watched := src.newLoad(c, texts)
-	watched.Transcribe, _ = ctx.Value(transcriptKey).(func(gormwatch.Sent))
-	var answers []loaded[V]
-	statementFailed := watched.Run(func() { answers = src.query(watched.Session(ctx, c.db), keys) })
-
-	common := load.Result{Err: watched.Err(), Uncacheable: watched.Uncacheable.Load() || statementFailed}
-	var dependenciesOf func(key string) depend.Set
-	if src.reads != nil && common.Err == nil {
-		dependenciesOf, common.Err = watched.Recorder.End()
-		common.Uncacheable = common.Uncacheable || dependenciesOf == nil
+// load queries the primary database, and encodes what it finds.
+func (rd *reader[V, K]) load(ctx context.Context, keys []K) []load.Result {
+	src := &rd.source
+	if err := rd.checkNames(); err != nil {
+		return slices.Repeat([]load.Result{{Err: err}}, len(keys))
 	}
+	texts := src.keyTexts(keys)
+	watched := src.newLoad(rd.cache, texts)
+	watched.Transcribe, _ = ctx.Value(transcriptKey).(func(gormwatch.Sent))
+	if rd.asked != nil && src.kind != ofScope { // whose SQL is built with its caller's context
+		watched.OnModel = rd.asked.noteModel
+	}
+	var answers []loaded[V]
+	statementFailed := watched.Run(func() { answers = src.query(watched.Session(ctx, rd.cache.db), keys) })
+	common, dependenciesOf := rd.conclude(watched, len(keys))
+	common.Uncacheable = common.Uncacheable || statementFailed
+
 	results := slices.Repeat([]load.Result{common}, len(keys))
 	for i, answer := range answers {
 		result := &results[i]
@@ -110,11 +112,32 @@ func (src *source[V, K]) run(ctx context.Context, c *Cache, values *codec.Codec[
 		case answer.err != nil:
 			result.Err = answer.err
 		default:
-			encoded, err := values.Append(nil, &answers[i].value)
+			encoded, err := rd.values.Append(nil, &answers[i].value)
 			result.Value, result.Err, result.Uncacheable = string(encoded), err, common.Uncacheable || answer.uncacheable
 		}
 	}
 	return results
+}
+
+// conclude returns what holds for all the keys of a load that has run, and a function for what each depends on. That may be nil.
+func (rd *reader[V, K]) conclude(watched *gormwatch.Load, keys int) (common load.Result, dependenciesOf func(key string) depend.Set) {
+	common.Err, common.Timed = watched.Err(), watched.Timed.Load()
+	if common.Timed && rd.policy.MaxStale == 0 {
+		watched.Decline(readset.ClockOrChance)
+	}
+	for i := 0; watched.Obstacle() != "" && common.Err == nil && i < keys; i++ {
+		rd.counts.uncached.Add(string(watched.Obstacle()))
+	}
+	common.Uncacheable = watched.Uncacheable.Load()
+	if rd.source.reads != nil && common.Err == nil && watched.Obstacle() == "" {
+		dependenciesOf = watched.Recorder.End()
+		common.Uncacheable = common.Uncacheable || dependenciesOf == nil
+	}
+	if rd.asked != nil {
+		common.Asked = rd.asked.names()
+		common.Uncacheable = common.Uncacheable || rd.asked.mistaken.Load()
+	}
+	return common, dependenciesOf
 }
 
 // keyTexts returns the keys as their column has them, if a batch is split by one, and else empty texts.
@@ -131,6 +154,9 @@ func (src *source[V, K]) newLoad(c *Cache, keyTexts []string) *gormwatch.Load {
 		return &gormwatch.Load{Owner: c.plugin} // it may read any table
 	}
 	watched := &gormwatch.Load{Owner: c.plugin, Tables: append([]string{}, src.tables...), Secret: src.secret}
+	if src.keyed() {
+		watched.Key, watched.HasDependsOn = src.column.key(), len(src.queried) > 0
+	}
 	if src.reads != nil {
 		watched.Recorder = src.reads.Begin(c.coordinator.Tracker, keyTexts)
 	}

@@ -24,6 +24,8 @@ type Stats struct {
 	// ServerErrors counts the outages and refusals of Redis and memcached.
 	ServerErrors int64 `json:"server_errors"`
 
+	// MissingGrants names the grants without which this role cannot see all that its writes set off.
+	MissingGrants []string `json:"missing_grants,omitempty"`
 	// Invalidations counts, by table, this instance's commits and calls that concerned cached data.
 	Invalidations map[string]int64 `json:"invalidations,omitempty"`
 	// ScopeEvictions counts the entries removed for the sake of Options.MaxScopeBytes.
@@ -42,7 +44,8 @@ type LookupStats struct {
 	MissReasons MissReasons `json:"miss_reasons"`
 	// InvalidatedBy divides MissReasons.Invalidated by the table that was written. "*" stands for all else, such as a purge.
 	InvalidatedBy map[string]int64 `json:"invalidated_by,omitempty"`
-	// Uncached counts, by reason, the reads that went to the database as if there were no cache.
+	// Uncached counts, by reason, the reads that went to the database as if there were no cache,
+	// and the misses whose loads could not be cached.
 	Uncached map[string]int64 `json:"uncached,omitempty"`
 
 	Loads      int64         `json:"loads"`        // calls of the loader, each for one batch of keys
@@ -114,6 +117,7 @@ func (c *Cache) Stats() Stats {
 	status := c.status()
 	s := Stats{Lookups: map[string]LookupStats{}, PeakLoads: c.loads.Slots.Peak(), Off: c.off.Load(), Degraded: status.Degraded, ServerErrors: status.Errors}
 	s.Invalidations, s.ScopeEvictions = c.coordinator.Invalidator.Reported(), c.scopes.quota.Removed.Load()
+	s.MissingGrants = c.monitor.MissingGrants()
 	for name, rd := range c.readers.all() {
 		s.Lookups[name] = rd.stats()
 	}

@@ -38,7 +38,7 @@ func (rd *reader[V, K]) fromStore(who caller, reads []keyRead[V, K]) {
 	if (anyAbsent || rd.tracker != nil) && coordinator.Feed.HeadKey() != "" {
 		keys = append(keys, coordinator.Feed.HeadKey())
 	}
-	if headAt == common || coordinator.Store.Read(keys, values) != nil || !coordinator.Heartbeat.Trusted() {
+	if headAt == common || coordinator.Store.Read(keys, values) != nil || !rd.caching() {
 		return
 	}
 

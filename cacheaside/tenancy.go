@@ -5,15 +5,19 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"gorm.io/gorm/schema"
 
 	"github.com/ginshield/ginshield/internal/cache/load"
 )
 
 const (
-	maxAskedKeys = 32
+	maxAskedKeys  = 32
+	maxKnownNames = 256
 	// trialValues is how many values of a key are tried, since the first may mean "no tenant" or "all of them".
 	trialValues = 3
 	// trialPause follows a trial that the database has failed, or that its caller has given up.
@@ -30,9 +34,16 @@ const (
 //  2. The first few callers that have a new value under one of those run a trial: they load
 //     their key with and without it, and compare the SQL, the arguments and the results.
 //  3. If they differ, every read that has such a value fails from then on, hit or miss.
+//
+// A key that GORM's callbacks ask for is checked for every value, by the dry run in dryrun.go.
+// And an instance that has had only hits has noted no key, so each entry names those of
+// its lookup. An instance that does not know them all runs one load to learn them.
 type askedKeys struct {
-	mu   sync.Mutex // held while keys is replaced
+	mu   sync.Mutex // held while one of the next three is replaced
 	keys atomic.Pointer[[]*askedKey]
+	// known is the names of keys, as in entries, that have been asked for here or that a load has failed to learn.
+	known  atomic.Pointer[[]string]
+	models atomic.Pointer[[]*schema.Schema] // that loads have queried
 
 	trying    chan struct{} // holds a value during a trial
 	nextTrial atomic.Int64  // Unix milliseconds
@@ -41,7 +52,9 @@ type askedKeys struct {
 
 type askedKey struct {
 	key           any
-	harmless      atomic.Pointer[[]any] // the values that have been found so
+	name          string
+	dryRuns       atomic.Pointer[dryRuns] // nil until the first
+	harmless      atomic.Pointer[[]any]   // the values that have been found so
 	isTransaction atomic.Bool
 	matters       atomic.Bool
 }
@@ -59,6 +72,8 @@ func (k *askedKey) untriedIn(ctx context.Context) bool {
 func newAskedKeys() *askedKeys {
 	a := &askedKeys{trying: make(chan struct{}, 1)}
 	a.keys.Store(new([]*askedKey))
+	a.known.Store(new([]string))
+	a.models.Store(new([]*schema.Schema))
 	return a
 }
 
@@ -67,17 +82,27 @@ func (a *askedKeys) note(key any) {
 		keys := *a.keys.Load()
 		return len(keys) < maxAskedKeys && !slices.ContainsFunc(keys, func(k *askedKey) bool { return k.key == key })
 	}
-	if _, own := key.(contextKey); own || !reflect.ValueOf(key).Comparable() || !isNew() {
+	if _, own := key.(contextKey); own || !reflect.ValueOf(key).Comparable() || !isNew() || isOfStandardLibrary(key) {
 		return
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if isNew() {
-		k := &askedKey{key: key}
+		k := &askedKey{key: key, name: nameOf(key)}
+		a.known.Store(with(*a.known.Load(), k.name))
 		k.harmless.Store(new([]any))
-		keys := append(slices.Clone(*a.keys.Load()), k)
-		a.keys.Store(&keys)
+		a.keys.Store(with(*a.keys.Load(), k))
 	}
+}
+
+func with[T any](list []T, item T) *[]T {
+	longer := append(slices.Clip(list), item)
+	return &longer
+}
+
+// isOfStandardLibrary recognises a key that only Go itself can set, such as the one that a dialer asks for.
+func isOfStandardLibrary(key any) bool {
+	return strings.HasPrefix(reflect.TypeOf(key).PkgPath(), "internal/")
 }
 
 // dueIn returns a key whose value in a context is due for a trial, or nil. The error is for one that matters.
@@ -122,6 +147,7 @@ func (c asking) Value(key any) any {
 
 // checkTenancy follows the read of a key, and fails it if the caller's context would have changed the answer.
 func (rd *reader[V, K]) checkTenancy(ctx context.Context, who caller, key K) error {
+	rd.checkCallbacks(ctx)
 	for a := rd.asked; ; {
 		due, err := a.dueIn(ctx)
 		if err != nil {
@@ -165,10 +191,14 @@ func (rd *reader[V, K]) try(ctx context.Context, who caller, key K, asked *asked
 	case callersTransaction:
 		asked.isTransaction.Store(true)
 	case changesTheLoad:
-		if asked.matters.Store(true); !rd.asked.mistaken.Swap(true) {
-			rd.cache.loads.Logger.Error("ginshield: what a lookup loads depends on its caller's context, so it fails those reads and caches nothing; set Policy.Partition",
-				"lookup", rd.source.name, "context_key", fmt.Sprintf("%T(%[1]v)", asked.key))
-			_ = rd.cache.purgeScopes(rd.scope()) // so that other instances load it too, and find out; a failure is made good later
-		}
+		rd.noteMistake(asked)
+	}
+}
+
+func (rd *reader[V, K]) noteMistake(asked *askedKey) {
+	asked.matters.Store(true)
+	if !rd.asked.mistaken.Swap(true) {
+		rd.cache.loads.Logger.Error("ginshield: what a lookup loads depends on its caller's context, so it fails those reads and caches nothing; set Policy.Partition",
+			"lookup", rd.source.name, "context_key", fmt.Sprintf("%T(%[1]v)", asked.key))
 	}
 }

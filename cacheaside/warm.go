@@ -31,7 +31,7 @@ type WarmUp[K comparable] struct {
 // writes. Cancelling ctx stops it, and keeps what it has loaded.
 func (l *Lookup[V, K]) Warm(ctx context.Context, what WarmUp[K]) (found int, err error) {
 	src := &l.reader.source
-	ctx, who, err := l.reader.cache.callerOf(ctx, l.partition)
+	ctx, who, err := l.callerOf(ctx)
 	if err != nil {
 		return 0, err
 	}

@@ -35,7 +35,6 @@ type Config struct {
 	Memcached *memcache.Client
 	MaxBytes  int64 // of the store in process
 	Journal   Journal
-	Database  string // tells it from others that share the store; see dbschema.Identity
 }
 
 // Journal is the cache's table in the database; see package journal.
@@ -55,9 +54,6 @@ type Coordinator struct {
 	Tasks       *background.Group
 	// Versions is what near caches check in place of the store's version keys.
 	Versions invalidate.LocalVersions
-	// Keyspace goes into the names of entries and filter snapshots, to keep databases apart. It does
-	// not go into those of version keys, so one database under two identities is invalidated under both.
-	Keyspace string
 
 	background store.Store // the Store, for work that no request waits for
 	servers    breaker.Group
@@ -72,7 +68,7 @@ type Coordinator struct {
 
 // New starts a cache. It succeeds while its servers are down.
 func New(cfg Config) (*Coordinator, error) {
-	c := &Coordinator{Tasks: background.NewGroup(), Keyspace: cluster.Protocol + cfg.Database, journal: cfg.Journal, logger: cfg.Logger}
+	c := &Coordinator{Tasks: background.NewGroup(), journal: cfg.Journal, logger: cfg.Logger}
 	if err := c.connect(cfg); err != nil {
 		return nil, err
 	}
@@ -233,6 +229,14 @@ func (c *Coordinator) Filter(scope string, d *cluster.Declaration, cfg bloom.Con
 func (c *Coordinator) Locks() store.Store {
 	if c.redis != nil {
 		return store.Redis{Conn: c.Feed.conn}
+	}
+	return c.background
+}
+
+// SharedStore returns the Store for background work, or nil if it is this process's own.
+func (c *Coordinator) SharedStore() store.Store {
+	if c.memory != nil {
+		return nil
 	}
 	return c.background
 }

@@ -38,11 +38,9 @@ func (s *statement) beside(ctx context.Context, read reading) (err error) {
 		}
 		defer func() { s.tracked.alone.Store(err != nil) }()
 	}
-	db, err := sqlDB(s.ConnPool)
-	if err != nil { // a bare connection does not tell its pool
-		if db, err = sqlDB(s.plugin.pool); err != nil {
-			return err
-		}
+	db := s.changes.db
+	if db == nil {
+		return errNoConnection
 	}
 	if stats := db.Stats(); stats.MaxOpenConnections > 0 && stats.InUse >= stats.MaxOpenConnections {
 		return errNoConnection
@@ -59,7 +57,7 @@ func (s *statement) beside(ctx context.Context, read reading) (err error) {
 	}
 	defer second.Rollback() //nolint:errcheck // it has only read
 	// There the writer may hold an exclusive lock of its own, after TRUNCATE or LOCK.
-	if s.plugin.database.Dialect == sqlscan.Postgres {
+	if s.plugin.dialect == sqlscan.Postgres {
 		if _, err := second.ExecContext(ctx, "SET LOCAL lock_timeout = 1"); err != nil {
 			return err
 		}

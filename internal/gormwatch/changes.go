@@ -1,31 +1,45 @@
 package gormwatch
 
 import (
+	"cmp"
 	"database/sql"
 	"errors"
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
 	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 // changes is the change set of one transaction, or of one statement outside any.
 type changes struct {
-	cache  *Cache
-	intent *invalidate.Intent // from prepare until finish
+	cache    *Cache
+	database *monitor.Database
+	db       *sql.DB            // its pool; nil if that is not known
+	intent   *invalidate.Intent // from prepare until finish
 
 	mu  sync.Mutex // guards set
 	set *invalidate.ChangeSet
 }
 
-func newChanges(cache *Cache) *changes {
-	return &changes{cache: cache, set: cache.Invalidator.NewChangeSet()}
+func (s *statement) newChanges() *changes {
+	return &changes{cache: s.cache, database: s.database, db: cmp.Or(poolOf(s.ConnPool), poolOf(s.plugin.pool)), set: s.cache.Invalidator.NewChangeSet()}
+}
+
+// copy returns the same changes, to be reported apart.
+func (c *changes) copy() *changes {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	set := c.cache.Invalidator.NewChangeSet()
+	set.Absorb(c.set, set.Catalog())
+	return &changes{cache: c.cache, database: c.database, db: c.db, set: set}
 }
 
 // matter reports whether they may concern cached data.
@@ -40,12 +54,13 @@ func (c *changes) matter() bool {
 func (c *changes) around(tx gorm.TxCommitter, conn gorm.ConnPool) error {
 	c.prepare(invalidate.Tracked)
 	err := c.journal(conn)
+	began := time.Now()
 	if err == nil {
 		err = tx.Commit()
 	} else {
 		_ = tx.Rollback() // the database has done so already
 	}
-	c.finishAfter(err)
+	c.finishAfter(err, began)
 	return err
 }
 
@@ -78,13 +93,13 @@ func (c *changes) finish() {
 	_ = intent.Finish()
 }
 
-// finishAfter finishes at once after a definite answer to the commit. After a
-// broken connection or a cancelled context, the commit may still be on its way.
-func (c *changes) finishAfter(err error) {
-	if err == nil || !c.matter() || errors.Is(err, sql.ErrTxDone) || !mayStillRun(err) {
+// finishAfter finishes at once after a definite answer to a commit that was sent at some time.
+// After a broken connection or a cancelled context, the server may still be at it.
+func (c *changes) finishAfter(err error, sent time.Time) {
+	if err == nil || errors.Is(err, sql.ErrTxDone) || !mayStillRun(err) || !c.matter() {
 		c.finish()
 	} else {
-		c.finishWhen(func() bool { return true }, commitDelay)
+		c.finishWhen(c.serverHasEnded(sent), commitDelay)
 	}
 }
 
@@ -111,6 +126,30 @@ func (c *changes) note(w sqlscan.Write) (cached []*cluster.Table) {
 		cached = slices.AppendSeq(cached, maps.Values(catalog.Tables))
 	}
 	return cached
+}
+
+// recordReached records changes to any rows of some tables.
+func (c *changes) recordReached(reached []sqlscan.Change) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, change := range reached {
+		anyValue := change.Inserts || change.Updates && change.Assigned == nil
+		if anyValue {
+			c.set.Wrote(change.Table)
+		} else {
+			c.set.WroteOnly(change.Table, change.Assigned...)
+		}
+		t := c.set.Catalog().Table(change.Table)
+		if t == nil {
+			continue
+		}
+		c.set.Deleted(t)
+		for _, column := range t.Columns {
+			if anyValue || change.Assigns(column.Lower()) {
+				c.set.AddedUnknown(invalidate.Write{Table: t}, column)
+			}
+		}
+	}
 }
 
 func (c *changes) currentCatalog() *cluster.Catalog {

@@ -19,10 +19,10 @@ func (c *Cache) hasJournalOn(conn gorm.ConnPool) bool {
 
 // mutableTables returns those whose triggers need not report the statement, because the plugin will.
 func (s *statement) mutableTables(w sqlscan.Write) []string {
-	if w.Plain == nil || s.leavesRowsOpen || len(s.changes.currentCatalog().Tables) == 0 || !s.cache.hasJournalOn(s.ConnPool) {
+	if w.Plain == nil || !s.canBeFollowed() || len(s.changes.currentCatalog().Tables) == 0 || !s.cache.hasJournalOn(s.ConnPool) {
 		return nil
 	}
-	if w.Plain.CallsUnknownFunction() { // which may write other rows
+	if s.doesMore || w.Plain.CallsUnknownFunction() {
 		return nil
 	}
 	return s.cache.Journal.Mutable(append(s.cascadesInto, w.Plain.Table))
@@ -41,16 +41,16 @@ func (s *statement) unmute() {
 		return
 	}
 	s.muted = false
-	if err := s.cache.Journal.Unmute(s.tx, s.ownTx); err != nil {
+	if err := s.cache.Journal.Unmute(s.tx, s.ownTx != nil); err != nil {
 		_ = s.db.AddError(err)
-		_ = s.tracked.Tx.Rollback() // the error above is the one to report
+		_ = s.tracked.tx.Rollback() // the error above is the one to report
 	}
 }
 
 // beginForJournal gives a lone statement that Redis has not recorded a transaction, which the
 // journal's row can join. It returns the connection that the statement is to run on.
 func (s *statement) beginForJournal(ctx context.Context, w sqlscan.Write) gorm.ConnPool {
-	unfit := w.Several || w.Anything || w.Alters || w.Commits // it may end a transaction, or refuse to run in one
+	unfit := w.Several || w.Anything || w.Alters || w.Commits || s.hasRun || s.immediate // it may end a transaction, or refuse to run in one
 	if unfit || s.plugin.handWrittenBegin.Load() || s.changes.intent.Recorded() || !s.cache.Journal.Usable() {
 		return s.ConnPool
 	}
@@ -58,21 +58,25 @@ func (s *statement) beginForJournal(ctx context.Context, w sqlscan.Write) gorm.C
 	if err != nil { // the statement reports what is wrong, or is journaled after it has run
 		return s.ConnPool
 	}
-	s.tx, s.ownTx = unprepared(conn), true
+	s.tx, s.ownTx = bareTx(conn), unprepared(conn)
 	return conn
 }
 
-// noteBegin keeps the journal's reader off the pool, and scopes off the cache, from a hand-written BEGIN until noteEnd.
+// noteBegin keeps background work off the pool, and scopes off the cache, from a hand-written BEGIN until noteEnd.
 func (s *statement) noteBegin(w sqlscan.Write) {
+	if w.Begins && s.tx == nil {
+		s.plugin.handWrittenBegin.Store(true)
+	}
 	if !w.Opens && !w.Ends || s.tx != nil {
 		return
 	}
-	if _, err := sqlDB(s.ConnPool); err != nil { // it has a connection to itself
+	if poolOf(s.ConnPool) == nil { // it has a connection to itself
 		return
 	}
 	if s.opens, s.ends = w.Opens, !w.Opens; s.opens {
 		s.plugin.inHandWritten.Store(true)
 		s.cache.Journal.Pause()
+		s.cache.Monitor.Pause()
 	}
 }
 
@@ -80,5 +84,6 @@ func (s *statement) noteEnd() {
 	if s.ends || s.opens && s.db.Error != nil {
 		s.plugin.inHandWritten.Store(false)
 		s.cache.Journal.Resume()
+		s.cache.Monitor.Resume()
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"gorm.io/gorm"
+	"gorm.io/gorm/schema"
 
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 )
@@ -23,18 +24,30 @@ type Load struct {
 	Tables   []string          // nil allows any
 	Recorder *readset.Recorder // nil unless it is a Query's
 	Secret   readset.Columns   // which no result may have
-	// Transcribe is given each SELECT. It may be nil.
+	// HasDependsOn is true if the program has said what the views and functions of a load without a Recorder read.
+	HasDependsOn bool
+	// Key is the column by whose values the load's rows are cached, if they are. A scan of it is Strict: it fails rather than run in vain.
+	Key    Column
+	Strict bool
+	// Transcribe is given each SELECT, and OnModel the model of each that has one. They may be nil.
 	Transcribe func(Sent)
+	OnModel    func(*schema.Schema)
 
 	// Uncacheable is set when the load has used an answer that a write might not invalidate.
 	Uncacheable atomic.Bool
-	err         atomic.Pointer[error]
+	// Timed is set when its answer may change with the clock.
+	Timed    atomic.Bool
+	obstacle atomic.Pointer[readset.Obstacle]
+	err      atomic.Pointer[error]
 
 	mu sync.Mutex // guards outcomes
 	// outcomes are those of its statements. They are kept only during Run, and nil otherwise. A driver's rows
 	// keep their context, and so this Load, and SQLite's have a finalizer: a cycle would never be collected.
 	outcomes []func() error
 }
+
+// Column is one of a table's, in lower case.
+type Column struct{ Table, Name string }
 
 // Sent is a SELECT that a load has sent.
 type Sent struct {
@@ -99,6 +112,20 @@ func (l *Load) Reads(tables ...string) error {
 		l.Recorder.Whole(tables, "the loader reads it through another cache")
 	}
 	return nil
+}
+
+// Decline keeps the load from being cached.
+func (l *Load) Decline(obstacle readset.Obstacle) {
+	l.obstacle.CompareAndSwap(nil, &obstacle)
+	l.Uncacheable.Store(true)
+}
+
+// Obstacle returns the first that the load was declined for, or "".
+func (l *Load) Obstacle() readset.Obstacle {
+	if obstacle := l.obstacle.Load(); obstacle != nil {
+		return *obstacle
+	}
+	return ""
 }
 
 func (l *Load) fail(err error) error {

@@ -6,14 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"gorm.io/gorm"
+	"gorm.io/gorm/schema"
 
-	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/replay"
-	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 // SecretError says that a load's result has one of its Secret columns.
@@ -23,25 +22,35 @@ func (e SecretError) Error() string {
 	return fmt.Sprintf("the loader selects %q, which is in Policy.SecretColumns: leave it out with Select or Omit", e.Column)
 }
 
-// through runs a query callback with a stand-in for its connection.
-func through(standIn gorm.ConnPool, db *gorm.DB, next func(*gorm.DB)) {
-	conn := db.Statement.ConnPool
-	defer func() { db.Statement.ConnPool = conn }()
-	db.Statement.ConnPool = standIn
-	next(db)
+// DeclinedError says why a Strict load has not run a query.
+type DeclinedError struct{ Obstacle readset.Obstacle }
+
+func (e DeclinedError) Error() string { return "the query cannot be cached: " + string(e.Obstacle) }
+
+// sender is where and how a query is sent.
+type sender struct {
+	plugin        *Plugin
+	database      *monitor.Database
+	access        monitor.Access
+	inTransaction bool
+	model         *schema.Schema // may be nil
 }
 
-// showing returns a query callback that shows its SQL to a load.
-func (p *Plugin) showing(l *Load, stray bool, next func(*gorm.DB)) func(*gorm.DB) {
-	return func(db *gorm.DB) { through(&loadConn{db.Statement.ConnPool, l, p, stray}, db, next) }
+func (c *call) senderOn(conn gorm.ConnPool) sender {
+	p := c.plugin
+	return sender{p, p.databaseOn(c.cache, conn), p.accessBeside(conn), isTransaction(conn), c.db.Statement.Schema}
+}
+
+func (s sender) understand(ctx context.Context, query string, args []any) *readset.Reading {
+	return s.database.Understand(ctx, readset.Statement{SQL: query, Args: args, Model: s.model}, s.access)
 }
 
 // loadConn stands in for the connection during one of a load's queries.
 type loadConn struct {
 	gorm.ConnPool
-	load   *Load
-	plugin *Plugin
-	stray  bool // see readset.Select
+	sender
+	load  *Load
+	stray bool // see readset.Select
 }
 
 func (c *loadConn) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
@@ -66,79 +75,92 @@ func (c *loadConn) QueryRowContext(ctx context.Context, query string, args ...an
 }
 
 func (c *loadConn) query(ctx context.Context, query string, args []any) (*sql.Rows, readset.Watch, error) {
-	if c.load.Transcribe != nil {
-		c.load.Transcribe(Sent{query, args, unprepared(unwatched(c.ConnPool)) != nil})
+	l := c.load
+	if l.Transcribe != nil {
+		l.Transcribe(Sent{query, args, c.inTransaction})
 	}
-	watch, err := c.record(ctx, query, args)
+	if l.OnModel != nil && c.model != nil {
+		l.OnModel(c.model)
+	}
+	epoch, _ := c.database.Epoch()
+	reading, watch, err := c.record(ctx, query, args)
 	if err != nil {
 		return nil, nil, err
 	}
 	rows, err := c.ConnPool.QueryContext(ctx, query, args...)
 	if err != nil {
-		c.load.Uncacheable.Store(true)
+		l.Uncacheable.Store(true)
 		return nil, nil, err
 	}
-	c.load.expect(func() error {
+	if now, ok := c.database.Epoch(); !ok || now != epoch {
+		l.Decline(readset.SessionChanged)
+	}
+	l.expect(func() error {
 		if err := rows.Err(); !errors.Is(err, context.Canceled) { // which closed rows may say once their context has ended
 			return err
 		}
 		return nil
 	})
-	if secret, found := c.secretIn(rows, query); found {
-		_ = rows.Close() // the secret is the error to report
-		return nil, nil, c.load.fail(SecretError{secret})
+	if len(l.Secret) > 0 {
+		names, _ := rows.Columns() // rows that have failed give nothing away
+		if secret := reading.SecretIn(names, l.Secret); secret != "" {
+			_ = rows.Close() // the secret is the error to report
+			return nil, nil, l.fail(SecretError{secret})
+		}
+		if reading.MayReveal(l.Secret) {
+			l.Decline(readset.HasSecret)
+		}
 	}
 	return rows, watch, nil
 }
 
-func (c *loadConn) record(ctx context.Context, query string, args []any) (readset.Watch, error) {
-	l, dialect := c.load, c.plugin.database.Dialect
-	if !l.RecordsFor(c.plugin) {
-		var tables []string
-		for _, table := range sqlscan.Reads(query, dialect) {
-			tables = append(tables, table.Name)
-		}
-		return nil, l.Reads(tables...)
+// record tells the load what a query reads, and declines the load if that is not understood.
+func (c *loadConn) record(ctx context.Context, query string, args []any) (r *readset.Reading, watch readset.Watch, err error) {
+	l := c.load
+	if l.Tables == nil && len(l.Secret) == 0 { // it is not cached for what it reads
+		return nil, nil, nil
 	}
-	conn := unwatched(c.ConnPool)
-	watch, err := l.Recorder.Select(readset.Select{
-		SQL: query, Args: args, Dialect: dialect, Stray: c.stray,
-		InTransaction: unprepared(conn) != nil || c.plugin.handWrittenBegin.Load(),
-		Describe: func(table sqlscan.Table) (*dbschema.Table, error) {
-			return c.plugin.tables.Get(table, func(*dbschema.Table) (*dbschema.Table, error) {
-				return dbschema.ReadTable(ctx, conn, dialect, table)
-			})
-		},
-	})
+	r = c.understand(ctx, query, args)
+	if r.ReadsClock {
+		l.Timed.Store(true)
+	}
+	var obstacle readset.Obstacle
+	switch {
+	case l.Tables == nil:
+	case l.RecordsFor(c.plugin):
+		inTransaction := c.inTransaction || c.plugin.handWrittenBegin.Load()
+		watch, obstacle, err = l.Recorder.Select(readset.Select{Reading: r, InTransaction: inTransaction, Stray: c.stray})
+	default:
+		obstacle, err = l.obstacleIn(r), l.Reads(r.TableNames()...)
+	}
+	if obstacle != "" {
+		l.Decline(obstacle)
+	}
+	if err == nil && obstacle != "" && l.Strict {
+		err = DeclinedError{obstacle}
+	}
 	if err != nil {
-		return nil, l.fail(err)
+		return nil, nil, l.fail(err)
 	}
-	return watch, nil
+	return r, watch, nil
 }
 
-// unwatched returns the connection under a statement, which stands in for it if the SQL is raw.
-func unwatched(conn gorm.ConnPool) gorm.ConnPool {
-	if s, isRaw := conn.(*statement); isRaw {
-		return s.ConnPool
+// obstacleIn is for a load that depends on its Tables alone.
+func (l *Load) obstacleIn(r *readset.Reading) readset.Obstacle {
+	if r.Refusal.Obstacle != "" {
+		return r.Refusal.Obstacle
 	}
-	return conn
-}
-
-// secretIn finds a column of a result that has a secret's name.
-func (c *loadConn) secretIn(rows *sql.Rows, query string) (name string, found bool) {
-	if len(c.load.Secret) == 0 {
-		return "", false
+	vouched := l.HasDependsOn && readset.HasStoredTable(r.Schema, l.Tables)
+	undeclared := func(table string) bool {
+		return !slices.Contains(l.Tables, table) && readset.HasStoredTable(r.Schema, []string{table})
 	}
-	names, _ := rows.Columns() // rows that have failed give nothing away
-	tables := sqlscan.Reads(query, c.plugin.database.Dialect)
-	for _, name := range names {
-		parts := strings.Split(strings.ToLower(name), "__") // GORM calls a joined column "Author__name"
-		for i := range parts {
-			column := strings.Join(parts[i:], "__")
-			if slices.ContainsFunc(tables, func(t sqlscan.Table) bool { return c.load.Secret.Has(t.Name, column) }) {
-				return name, true
-			}
+	if r.Sources.Incomplete && !vouched || slices.ContainsFunc(r.Sources.Tables, undeclared) {
+		return r.Indirect.Obstacle
+	}
+	for name, t := range r.Tables {
+		if name.Name == l.Key.Table && t.Columns[l.Key.Name].Unkeyable {
+			return readset.UnkeyableColumn
 		}
 	}
-	return "", false
+	return ""
 }

@@ -18,6 +18,8 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/gormwatch/journal"
+	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
 
@@ -69,7 +71,8 @@ func watched(t *testing.T) (*gorm.DB, *recording) {
 		KeepsIntents: func() bool { return false },
 	})
 	err := db.Exec("CREATE TABLE items (id integer PRIMARY KEY, stock integer); INSERT INTO items VALUES (1, 0), (2, 0); CREATE TABLE notes (id integer)").Error
-	if _, attachErr := Attach(db, &Cache{Invalidator: inv, Journal: journal.Open(nil, "", testutil.Quiet), Tasks: tasks, Logger: testutil.Quiet}); errors.Join(err, attachErr) != nil {
+	cfg := monitor.Config{Dialect: sqlscan.SQLite, Invalidate: func([]string, bool) {}, Tasks: tasks, Logger: testutil.Quiet}
+	if _, attachErr := Attach(db, &Cache{Invalidator: inv, Monitor: monitor.Start(cfg, db.ConnPool, poolOf(db.ConnPool)), Journal: journal.Open(nil, "", testutil.Quiet), Tasks: tasks, Logger: testutil.Quiet}); errors.Join(err, attachErr) != nil {
 		t.Fatal(err, attachErr)
 	}
 	return db, r

@@ -3,14 +3,15 @@ package gormwatch
 import (
 	"context"
 	"database/sql"
+	"time"
 
 	"gorm.io/gorm"
 )
 
 // pool wraps a connection pool so that its transactions are wrapped too.
 type pool struct {
-	gorm.ConnPool
-	plugin *Plugin
+	direct
+	db *sql.DB // nil if the pool does not tell it
 }
 
 func (p *Plugin) wrapPool(inner gorm.ConnPool) gorm.ConnPool {
@@ -21,26 +22,31 @@ func (p *Plugin) wrapPool(inner gorm.ConnPool) gorm.ConnPool {
 		inner.ConnPool = p.wrapPool(inner.ConnPool)
 		return inner
 	}
-	return &pool{ConnPool: inner, plugin: p}
+	wrapped := &pool{direct: direct{inner: inner, plugin: p}, db: poolOf(inner)}
+	wrapped.outer = wrapped
+	return wrapped
 }
 
 func (p *pool) BeginTx(ctx context.Context, opts *sql.TxOptions) (gorm.ConnPool, error) {
-	p.plugin.beforeTransaction(ctx, p.ConnPool)
 	cache := p.plugin.cache.Load()
-	if cache == nil {
-		return p.plugin.begin(ctx, p.ConnPool, opts)
+	if seen, isSeen := ctx.(followed); isSeen {
+		ctx = seen.Context
 	}
+	if cache == nil {
+		return p.plugin.begin(ctx, p.inner, opts)
+	}
+	p.plugin.beforeTransaction(ctx, p, "")
 	ended := cache.Journal.Begin(ctx)
-	conn, err := p.plugin.begin(ctx, p.ConnPool, opts)
+	conn, err := p.plugin.begin(ctx, p.inner, opts)
 	if tx, ok := unprepared(conn).(*transaction); ok {
-		tx.onEnd = ended
+		tx.afterwards(ended)
 	} else {
 		ended()
 	}
 	return conn, err
 }
 
-func (p *pool) GetDBConn() (*sql.DB, error) { return sqlDB(p.ConnPool) }
+func (p *pool) GetDBConn() (*sql.DB, error) { return sqlDB(p.inner) }
 
 // Ping is what gorm.Open calls on a pool that it is handed.
 func (p *pool) Ping() error {
@@ -51,19 +57,24 @@ func (p *pool) Ping() error {
 	return db.PingContext(context.Background())
 }
 
-func sqlDB(conn gorm.ConnPool) (*sql.DB, error) {
-	return (&gorm.DB{Config: &gorm.Config{ConnPool: conn}}).DB()
+// dbresolver looks for the next four methods on each of its pools.
+
+func (p *pool) SetMaxOpenConns(n int) { p.configure(func(db *sql.DB) { db.SetMaxOpenConns(n) }) }
+
+func (p *pool) SetMaxIdleConns(n int) { p.configure(func(db *sql.DB) { db.SetMaxIdleConns(n) }) }
+
+func (p *pool) SetConnMaxLifetime(d time.Duration) {
+	p.configure(func(db *sql.DB) { db.SetConnMaxLifetime(d) })
 }
 
-// barePool returns a pool without this plugin's wrapper and GORM's statement cache.
-func barePool(conn gorm.ConnPool) gorm.ConnPool {
-	switch conn := conn.(type) {
-	case *pool:
-		return barePool(conn.ConnPool)
-	case *gorm.PreparedStmtDB:
-		return barePool(conn.ConnPool)
+func (p *pool) SetConnMaxIdleTime(d time.Duration) {
+	p.configure(func(db *sql.DB) { db.SetConnMaxIdleTime(d) })
+}
+
+func (p *pool) configure(set func(*sql.DB)) {
+	if p.db != nil {
+		set(p.db)
 	}
-	return conn
 }
 
 func (p *Plugin) begin(ctx context.Context, on gorm.ConnPool, opts *sql.TxOptions) (tx gorm.ConnPool, err error) {
@@ -89,17 +100,25 @@ func (p *Plugin) adopt(conn gorm.ConnPool, opts *sql.TxOptions) gorm.ConnPool {
 		tx.Tx, _ = p.adopt(tx.Tx, opts).(gorm.Tx)
 	case gorm.Tx:
 		return newTransaction(p, tx, opts)
+	case committer:
+		return newTransaction(p, unpreparable{tx}, opts)
 	}
 	return conn
 }
 
-// unprepared returns the transaction under GORM's statement cache, or nil outside one.
-func unprepared(conn gorm.ConnPool) gorm.ConnPool {
-	if prepared, ok := conn.(*gorm.PreparedStmtTX); ok {
-		return unprepared(prepared.Tx)
-	}
-	if _, ok := conn.(gorm.TxCommitter); ok {
-		return conn
-	}
-	return nil
+type committer interface {
+	gorm.ConnPool
+	gorm.TxCommitter
 }
+
+// unpreparable is a transaction of the program's own type, which GORM would not use prepared statements in.
+type unpreparable struct{ committer }
+
+// StmtContext returns a statement that fails, since one of the pool's would run outside the transaction.
+func (unpreparable) StmtContext(ctx context.Context, _ *sql.Stmt) *sql.Stmt {
+	ended, cancel := context.WithCancel(ctx)
+	cancel()
+	return new(sql.Tx).StmtContext(ended, nil)
+}
+
+func (u unpreparable) GetDBConn() (*sql.DB, error) { return sqlDB(u.committer) }

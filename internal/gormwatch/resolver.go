@@ -1,8 +1,9 @@
 package gormwatch
 
 import (
+	"database/sql"
 	"fmt"
-	"reflect"
+	"slices"
 
 	"gorm.io/gorm"
 )
@@ -18,7 +19,7 @@ const (
 // the statement as it is. A replica's lag would be cached for a whole TTL.
 func primaryOf(db *gorm.DB) gorm.ConnPool {
 	stmt, resolve := db.Statement, db.Callback().Query().Get(resolver)
-	if resolve == nil || unprepared(unwatched(stmt.ConnPool)) != nil {
+	if resolve == nil || isTransaction(stmt.ConnPool) {
 		return stmt.ConnPool
 	}
 	defer func(chosen gorm.ConnPool) { stmt.ConnPool = chosen }(stmt.ConnPool)
@@ -37,23 +38,28 @@ func databaseOf(db *gorm.DB) string {
 	return ""
 }
 
-// isOwnPool reports whether a statement's connection is the handle's pool, or one of dbresolver's.
-func (p *Plugin) isOwnPool(db *gorm.DB, conn gorm.ConnPool) bool {
-	conn = barePool(unwatched(conn))
-	if !reflect.TypeOf(conn).Comparable() {
-		return false
-	}
-	if conn == barePool(p.pool) {
-		return true
-	}
-	var found bool
-	if pools, installed := db.Plugins[resolver].(interface {
+// resolversPools returns dbresolver's sources and replicas, if it is in use.
+func (p *Plugin) resolversPools() (all []gorm.ConnPool) {
+	if pools, installed := p.root.Plugins[resolver].(interface {
 		Call(func(gorm.ConnPool) error) error
 	}); installed {
 		_ = pools.Call(func(pool gorm.ConnPool) error { // which has no errors but this function's
-			found = found || conn == barePool(pool)
+			all = append(all, barePool(pool))
 			return nil
 		})
 	}
-	return found
+	return all
+}
+
+// IsOtherPool reports whether a connection is a *sql.DB that is neither the handle's nor dbresolver's.
+func (p *Plugin) IsOtherPool(conn gorm.ConnPool) bool {
+	_, isPool := barePool(conn).(*sql.DB)
+	return isPool && !p.isOwnPool(conn)
+}
+
+// isOwnPool reports whether a connection is the handle's pool, or one of dbresolver's.
+func (p *Plugin) isOwnPool(conn gorm.ConnPool) bool {
+	conn = barePool(conn)
+	is := func(pool gorm.ConnPool) bool { return sameConn(conn, pool) }
+	return is(p.pool) || slices.ContainsFunc(p.resolversPools(), is)
 }

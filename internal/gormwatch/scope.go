@@ -9,16 +9,12 @@ import (
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/logger"
+	"gorm.io/gorm/schema"
 
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/replay"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
-)
-
-// The obstacles that are not in a query's SQL.
-const (
-	InTransaction sqlscan.Obstacle = "transaction"
-	Streamed      sqlscan.Obstacle = "Rows or Row"
-	OtherPool     sqlscan.Obstacle = "another connection pool"
 )
 
 const scopeKey = pluginName + ":scope"
@@ -64,17 +60,37 @@ func ScopeOn(db *gorm.DB) *Scope {
 type Select struct {
 	SQL      string
 	Args     []any
-	Dialect  sqlscan.Dialect
 	Database string           // "" unless the program has chosen one by name
-	Obstacle sqlscan.Obstacle // "" unless there is one in the way that it is sent
+	Obstacle readset.Obstacle // "" unless there is one in the way that it is sent
 
 	primary gorm.ConnPool
-	plugin  *Plugin
+	sender  sender
+}
+
+// Shape is equal for the queries that Understand reads alike.
+type Shape struct {
+	sql    string
+	args   int
+	model  *schema.Schema
+	schema *dbschema.Schema
+}
+
+// Shape returns the query's, which changes with the database's schema.
+func (s *Select) Shape() Shape {
+	return Shape{s.SQL, len(s.Args), s.sender.model, s.sender.database.Current()}
+}
+
+// IsIn reports whether it is the shape in a schema that is known.
+func (s Shape) IsIn(schema *dbschema.Schema) bool { return schema != nil && s.schema == schema }
+
+// Understand reads the query, whatever its arguments are.
+func (s *Select) Understand(ctx context.Context) *readset.Reading {
+	return s.sender.understand(ctx, s.SQL, sqlscan.Places(len(s.Args)))
 }
 
 // Send runs the query for the load that ctx belongs to. It may outlive the query's caller.
 func (s *Select) Send(ctx context.Context) (*sql.Rows, error) {
-	return (&loadConn{ConnPool: s.primary, load: LoadOf(ctx), plugin: s.plugin}).QueryContext(ctx, s.SQL, s.Args...)
+	return (&loadConn{ConnPool: s.primary, sender: s.sender, load: LoadOf(ctx)}).QueryContext(followed{ctx}, s.SQL, s.Args...)
 }
 
 // scanLogger is the type of the logger that Scan puts in place. Nothing else tells Scan from Rows.
@@ -83,27 +99,29 @@ var scanLogger = reflect.TypeOf(logger.Recorder.New())
 // errScanned keeps GORM from scanning a result whose destination is filled already.
 var errScanned = errors.New("ginshield: the result is in its destination")
 
-// offering returns a query callback that offers its SQL to a scope.
-func (p *Plugin) offering(scope *Scope, next func(*gorm.DB), leavesRowsOpen bool) func(*gorm.DB) {
-	return func(db *gorm.DB) {
-		c := &scopeConn{ConnPool: db.Statement.ConnPool, scope: scope, db: db, leavesRowsOpen: leavesRowsOpen}
-		c.query = Select{Dialect: p.database.Dialect, Database: databaseOf(db), primary: unwatched(primaryOf(db)), plugin: p}
-		_, ownConnection := unwatched(c.ConnPool).(*sql.Conn)
-		switch {
-		case ownConnection || unprepared(unwatched(c.ConnPool)) != nil || p.inHandWritten.Load():
-			c.query.Obstacle = InTransaction
-		case !p.isOwnPool(db, c.ConnPool): // one for each tenant, say, whose rows the same SQL must not mix up
-			c.query.Obstacle = OtherPool
-		case leavesRowsOpen && reflect.TypeOf(db.Logger) != scanLogger:
-			c.query.Obstacle = Streamed
-		}
-		through(c, db, next)
-		if errors.Is(db.Error, errScanned) {
-			if db.Error = nil; db.Statement.Result != nil {
-				db.Statement.Result.RowsAffected = db.RowsAffected
-			}
-		} else if db.Error == nil {
-			c.scan.Remember(db.RowsAffected)
+func (c *call) newScopeConn(scope *Scope, conn, primary gorm.ConnPool) *scopeConn {
+	query := Select{Database: databaseOf(c.db), primary: primary, sender: c.senderOn(primary)}
+	_, ownConnection := conn.(*sql.Conn)
+	switch {
+	case ownConnection || isTransaction(conn) || c.plugin.inHandWritten.Load():
+		query.Obstacle = readset.InTransaction
+	case !c.plugin.isOwnPool(conn): // one for each tenant, say, whose rows the same SQL must not mix up
+		query.Obstacle = readset.OtherPool
+	case c.kind == handsOut && reflect.TypeOf(c.db.Logger) != scanLogger:
+		query.Obstacle = readset.Streamed
+	}
+	return &scopeConn{ConnPool: c.statement, scope: scope, db: c.db, leavesRowsOpen: c.kind == handsOut, query: query}
+}
+
+// end follows GORM's scan of the rows.
+func (c *scopeConn) end() {
+	db := c.db
+	if db.Error == nil {
+		c.scan.Remember(db.RowsAffected)
+	} else if errors.Is(db.Error, errScanned) {
+		db.Error = nil
+		if db.Statement.Result != nil {
+			db.Statement.Result.RowsAffected = db.RowsAffected
 		}
 	}
 }
@@ -141,7 +159,7 @@ func (c *scopeConn) QueryContext(ctx context.Context, query string, args ...any)
 }
 
 func (c *scopeConn) QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row {
-	c.query.Obstacle = Streamed
+	c.query.Obstacle = readset.Streamed
 	_, _, _ = c.scope.Answer(ctx, c.query) // which only counts it
 	return c.ConnPool.QueryRowContext(ctx, query, args...)
 }

@@ -4,12 +4,16 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
-	"errors"
+	"slices"
+	"time"
 
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/gormwatch/cascade"
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
 	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
@@ -24,10 +28,14 @@ import (
 //     transaction for it, so that they are known before the commit.
 type statement struct {
 	gorm.ConnPool
-	plugin         *Plugin
-	cache          *Cache
-	db             *gorm.DB
+	*call
 	leavesRowsOpen bool // the caller reads the rows after the callback has returned
+	hasRun         bool // the plugin is told of it only afterwards
+
+	database *monitor.Database
+	schema   *dbschema.Schema // nil if it is not known
+	write    sqlscan.Write
+	sentAt   time.Time
 
 	changes *changes         // nil if nothing was written
 	tables  []*cluster.Table // the cached ones among those written
@@ -38,43 +46,22 @@ type statement struct {
 	cascadesInto []string // the tables within reach of its cascade
 	muted        bool     // the journal's triggers are silent
 	lockErr      error    // the wait for SQLite's write lock has failed
-	alters       bool     // it is DDL
+	immediate    bool     // it writes a table without transactions
+	doesMore     bool     // it sets off something besides its foreign keys
+	configured   func()   // ends its change of a setting; may be nil
 	opens, ends  bool     // it is a hand-written BEGIN or its end, on the pool
 
-	tx       gorm.ConnPool // the transaction that it runs in, if any
+	tx       gorm.ConnPool // the transaction that it runs in, if any, without wrappers
 	tracked  *transaction  // the same, if the plugin will see its commit
-	ownTx    bool          // the plugin began it
+	ownTx    gorm.ConnPool // the same with the wrapper, if the plugin began it
 	prepared bool          // the write intents were placed before the statement
 	closed   func() bool   // reports whether rows that were left open are closed
 }
 
-// watch runs a GORM callback with a statement in place of its connection. The
-// callback builds the SQL and calls one of the three methods below, each of which
-// starts with before. When the callback returns, after and conclude follow.
-func (p *Plugin) watch(db *gorm.DB, next func(*gorm.DB), leavesRowsOpen bool) {
-	cache := p.cache.Load()
-	if cache == nil || db.Error != nil || db.DryRun {
-		next(db)
-		return
-	}
-	s := &statement{ConnPool: db.Statement.ConnPool, plugin: p, cache: cache, db: db, leavesRowsOpen: leavesRowsOpen}
-	db.Statement.ConnPool = s
-	panicked := true
-	defer func() {
-		db.Statement.ConnPool = s.ConnPool
-		if s.tracked != nil {
-			defer s.tracked.writing.Unlock()
-		}
-		if s.unmute(); s.changes != nil {
-			s.conclude(s.after(panicked))
-		}
-		if s.alters {
-			p.schemaChanged(s.tx)
-		}
-		s.noteEnd()
-	}()
-	next(db)
-	panicked = false
+// newStatement returns a stand-in for a connection. The callback builds the SQL and calls one of the
+// three methods below, each of which starts with before. When the callback returns, end follows.
+func (c *call) newStatement(conn gorm.ConnPool) *statement {
+	return &statement{ConnPool: conn, call: c, leavesRowsOpen: c.kind == handsOut}
 }
 
 func (s *statement) ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error) {
@@ -82,9 +69,9 @@ func (s *statement) ExecContext(ctx context.Context, query string, args ...any) 
 	switch {
 	case err != nil:
 	case s.diff != nil:
-		s.result, err = s.diff.Exec(ctx, conn, query, args)
+		s.result, err = s.diff.Exec(followed{ctx}, conn, s.marked(query), args)
 	default:
-		s.result, err = conn.ExecContext(ctx, query, args...)
+		s.result, err = conn.ExecContext(followed{ctx}, s.marked(query), args...)
 	}
 	return s.result, err
 }
@@ -94,9 +81,10 @@ func (s *statement) QueryContext(ctx context.Context, query string, args ...any)
 	if err != nil {
 		return nil, err
 	}
-	rows, err := conn.QueryContext(ctx, query, args...)
+	rows, err := conn.QueryContext(followed{ctx}, s.marked(query), args...)
 	if s.leavesRowsOpen && err == nil {
 		s.closed = func() bool { return rowsClosed(rows) }
+		s.noteOpenRows(rows)
 	}
 	return rows, err
 }
@@ -104,76 +92,117 @@ func (s *statement) QueryContext(ctx context.Context, query string, args ...any)
 func (s *statement) QueryRowContext(ctx context.Context, query string, args ...any) (row *sql.Row) {
 	s.leavesRowsOpen = true
 	_, _ = s.before(ctx, query, args) // only following a statement can fail, and open rows are not followed
+	s.noteOpenRows(nil)
 	if !s.prepared {
-		return s.ConnPool.QueryRowContext(ctx, query, args...)
+		return s.ConnPool.QueryRowContext(followed{ctx}, s.marked(query), args...)
 	}
-	row, s.closed = queryRowWatched(ctx, s.ConnPool, query, args)
+	row, s.closed = queryRowWatched(followed{ctx}, s.ConnPool, s.marked(query), args)
 	return row
 }
 
-// before reads the SQL, records what it tells or readies a Diff to learn the
-// rest, and returns the connection that it is to run on.
+func (s *statement) noteOpenRows(rows *sql.Rows) {
+	if tx, ok := unprepared(s.ConnPool).(*transaction); ok {
+		tx.noteOpenRows(rows)
+	}
+}
+
+// marked keeps a write apart, in GORM's cache of prepared statements, from the same SQL as the program
+// sends it there itself. That one must get a statement that is watched, and this one must not.
+func (s *statement) marked(query string) string {
+	switch s.ConnPool.(type) {
+	case *gorm.PreparedStmtDB, *gorm.PreparedStmtTX:
+		if !onlyReads(s.write) {
+			return query + " "
+		}
+	}
+	return query
+}
+
+// before reads the SQL, and returns the connection that it is to run on.
 func (s *statement) before(ctx context.Context, query string, args []any) (gorm.ConnPool, error) {
-	dialect := s.plugin.database.Dialect
-	w := sqlscan.Writes(query, args, dialect)
-	if s.tx = unprepared(s.ConnPool); w.Begins && s.tx == nil {
-		s.plugin.handWrittenBegin.Store(true)
-	}
-	if tx, ok := s.tx.(*transaction); ok && w.Configures {
-		tx.alone.Store(true)
-	}
-	s.alters = w.Alters
+	return s.plan(ctx, sqlscan.Writes(query, args, s.plugin.dialect))
+}
+
+// plan records what the SQL and the schema tell, or readies a Diff to learn the rest.
+func (s *statement) plan(ctx context.Context, w sqlscan.Write) (gorm.ConnPool, error) {
+	s.write, s.sentAt = w, time.Now()
+	s.tx, s.database = bareTx(s.ConnPool), s.plugin.databaseOn(s.cache, s.ConnPool)
 	s.noteBegin(w)
-	commits := w.Commits && dialect == sqlscan.MySQL
-	if len(w.Tables) == 0 && !w.Anything && !commits {
+	r := s.reachOf(ctx, &w)
+	s.noteSettings(w, r.Settings)
+	w.Anything = w.Anything || r.Anything
+	s.doesMore = r.Fires || r.Anything || len(r.Changes) > 0
+	if len(w.Tables)+len(r.Changes) == 0 && !w.Anything && (!w.Commits || s.tx == nil) && (!w.Alters || s.tx == nil) {
 		return s.ConnPool, nil
 	}
-	s.join(w, commits)
+
+	s.join()
+	if s.tracked != nil {
+		s.tracked.startWrite(w, w.Commits || r.Immediate || r.Anything && s.plugin.dialect == sqlscan.MySQL)
+	}
+	s.immediate = r.Immediate
 	s.tables = s.changes.note(w)
-	if conn, err := s.follow(ctx, w); conn != nil || err != nil {
+	s.changes.recordReached(r.Changes)
+	if w.Anything {
+		s.changes.recordTables(s.tables, false)
+		w.Plain = nil
+	}
+	if conn, err := s.follow(ctx, w, r.cascade); conn != nil || err != nil {
 		return conn, err
 	}
-	if s.prepared = s.tx == nil && s.changes.matter(); s.prepared && s.leavesRowsOpen {
+	s.prepared = s.tx == nil && s.changes.matter()
+	switch {
+	case s.prepared && s.leavesRowsOpen:
 		s.changes.prepare(invalidate.Untracked) // it commits when its rows are closed
-	} else if s.prepared {
+	case s.prepared:
 		s.changes.prepare(invalidate.Tracked)
 		return s.beginForJournal(ctx, w), nil
 	}
 	return s.ConnPool, nil
 }
 
-// join finds the change set that the statement belongs to.
-func (s *statement) join(w sqlscan.Write, commitsImplicitly bool) {
-	own := func() *changes {
-		if s.changes == nil {
-			return newChanges(s.cache)
-		}
-		return s.changes
+// noteSettings takes those that the statement's triggers and functions may change, besides its own.
+func (s *statement) noteSettings(w sqlscan.Write, reached []string) {
+	if tx, ok := unprepared(s.ConnPool).(*transaction); ok && (w.Configures || len(reached) > 0) {
+		tx.alone.Store(true)
 	}
-	if s.tracked, _ = s.tx.(*transaction); s.tracked == nil {
-		s.changes = own()
+	if slices.Contains(w.Settings, "serializable") {
+		s.database.Rows.MaySerialize.Store(true)
+	}
+	if len(w.Settings)+len(reached)+len(w.Temporary) > 0 {
+		s.configured = s.database.Configuring(slices.Concat(w.Settings, reached), w.Temporary)
+	}
+}
+
+// join finds the change set that the statement belongs to, unless it has one.
+func (s *statement) join() {
+	if s.changes != nil {
+		return
+	}
+	s.tracked, _ = unprepared(s.ConnPool).(*transaction)
+	if s.tracked == nil {
+		s.changes = s.newChanges()
 		return
 	}
 	s.tracked.writing.Lock()
-	s.tracked.ended = s.tracked.ended || commitsImplicitly
-	s.changes = s.tracked.startWrite(w, own)
+	s.changes = s.tracked.changesOr(s.newChanges)
 }
+
+func (s *statement) canBeFollowed() bool { return !s.leavesRowsOpen && !s.hasRun }
 
 // follow readies the statement's rows, and those of its cascade, to be learnt in a
 // transaction, and returns that. If there is none, it records what the SQL tells.
-func (s *statement) follow(ctx context.Context, w sqlscan.Write) (gorm.ConnPool, error) {
+func (s *statement) follow(ctx context.Context, w sqlscan.Write, all *cascade.Cascade) (gorm.ConnPool, error) {
 	var diff *rowdiff.Diff
 	if w.Plain == nil {
 		s.changes.recordTables(s.tables, w.OnlyDeletes)
 	} else if len(s.tables) > 0 {
-		diff = rowdiff.New(w.Plain, s.tables[0], s.plugin.database.Dialect, s.db.Statement)
+		diff = rowdiff.New(w.Plain, s.tables[0], s.plugin.dialect, s.db.Statement)
 	}
-	caused, traceable := s.planCascade(ctx, w)
-	if s.lockErr != nil {
-		return nil, s.lockErr
-	}
+	caused, traceable := s.planCascade(all)
+	traceable = traceable && w.Plain != nil
 	mutable := s.mutableTables(w)
-	conn, err := s.transactionFor(ctx, w, traceable || len(mutable) > 0 || diff != nil && diff.NeedsRows())
+	conn, err := s.transactionFor(ctx, traceable || len(mutable) > 0 || diff != nil && diff.NeedsRows())
 	if err != nil {
 		return nil, err
 	}
@@ -197,13 +226,13 @@ func (s *statement) follow(ctx context.Context, w sqlscan.Write) (gorm.ConnPool,
 
 // transactionFor returns a connection in whose transaction the statement's rows
 // can be learnt, or nil if they cannot or need not be.
-func (s *statement) transactionFor(ctx context.Context, w sqlscan.Write, needsRows bool) (gorm.ConnPool, error) {
+func (s *statement) transactionFor(ctx context.Context, needsRows bool) (gorm.ConnPool, error) {
 	switch {
-	case s.leavesRowsOpen:
+	case !s.canBeFollowed():
 		return nil, nil
 	case s.tx != nil:
 		return s.ConnPool, nil
-	case s.plugin.handWrittenBegin.Load() || !needsRows:
+	case s.plugin.handWrittenBegin.Load() || !needsRows || s.immediate:
 		return nil, nil
 	}
 	conn, err := s.plugin.begin(ctx, s.ConnPool, nil)
@@ -212,81 +241,21 @@ func (s *statement) transactionFor(ctx context.Context, w sqlscan.Write, needsRo
 	} else if err != nil {
 		return nil, err
 	}
-	s.tx, s.ownTx = unprepared(conn), true
-	s.join(w, false)
+	s.tx, s.ownTx = bareTx(conn), unprepared(conn)
+	if s.tracked, _ = s.ownTx.(*transaction); s.tracked != nil {
+		s.tracked.writing.Lock()
+		s.tracked.changesOr(func() *changes { return s.changes })
+	}
 	return conn, nil
 }
 
 func (s *statement) diffTx() rowdiff.Tx {
+	tx := rowdiff.Tx{Database: &s.database.Rows, Conn: s.tx, CommitIsSeen: s.tracked != nil}
 	if s.tracked != nil {
-		return s.tracked.diffTx
+		tx.Isolation = s.tracked.isolation
 	}
-	return rowdiff.Tx{Database: &s.plugin.database, Conn: s.tx}
-}
-
-// after adds the rows of a statement that was followed to the change set, and
-// reports whether the statement took effect.
-func (s *statement) after(panicked bool) (tookEffect bool) {
-	failed := s.db.Error != nil && !errors.Is(s.db.Error, gorm.ErrRecordNotFound) // First says that of a write
-	// A statement that fails changes nothing, but scanning its rows can fail after it has run.
-	ran := !failed || s.db.RowsAffected > 0
-	switch {
-	case s.diff == nil || !ran:
-	case panicked || failed:
-		s.changes.recordTables(s.tables, false)
-	default:
-		set, readBacks := s.diff.After(rowdiff.Outcome{RowsAffected: s.db.RowsAffected, Result: s.result})
-		s.changes.record(set)
-		if !s.plugin.database.ReadsBackAtCommit() {
-			s.changes.readBack(s.diffTx(), readBacks)
-		} else if len(readBacks) > 0 && !s.tracked.readBackAtCommit(readBacks) { // there are none unless it is tracked
-			s.changes.widen(readBacks)
-		}
+	if p := s.write.Plain; s.schema != nil && p != nil {
+		tx.Table = s.schema.Find(p.Named)
 	}
-	if s.afterwards != nil && ran {
-		s.afterwards()
-	}
-	return ran && !panicked
-}
-
-// conclude sees to it that the change set is prepared and finished.
-func (s *statement) conclude(tookEffect bool) {
-	c := s.changes
-	switch tx, _ := s.tx.(gorm.TxCommitter); {
-	case s.ownTx:
-		s.endOwnTransaction(tx, tookEffect)
-	case s.tracked != nil && !s.tracked.ended:
-		// The usual case: transaction.Commit will do both.
-	case s.tracked == nil && s.tx != nil && c.matter():
-		// The transaction will commit out of sight, so the intents are placed now.
-		if c.prepare(invalidate.Untracked); tookEffect && !s.leavesRowsOpen {
-			_ = s.db.AddError(c.journal(s.tx))
-		}
-		c.finishWhen(transactionEnded(s.tx), commitDelay)
-	case s.prepared && s.closed != nil:
-		// A lone statement that commits when the program closes its rows.
-		c.finishWhen(s.closed, 0)
-	case s.prepared:
-		// A lone statement that has committed.
-		c.finishAfter(s.db.Error)
-	default:
-		// MySQL has committed implicitly, or the table was not cached when the
-		// statement began, and may be by now.
-		c.prepare(invalidate.Tracked)
-		c.finish()
-	}
-}
-
-func (s *statement) endOwnTransaction(tx gorm.TxCommitter, commit bool) {
-	switch {
-	case !commit:
-		_ = tx.Rollback() // the statement's error is the one to report
-		if s.prepared {
-			s.changes.finish()
-		}
-	case s.tracked != nil:
-		_ = s.db.AddError(tx.Commit())
-	default: // it was begun for the journal, or is of a type that cannot be wrapped
-		_ = s.db.AddError(s.changes.around(tx, s.tx))
-	}
+	return tx
 }

@@ -19,31 +19,35 @@ const maxReadBacks = 1000
 // transaction is an outermost transaction whose commit the plugin sees. What a
 // savepoint rolls back stays in its change set, and is invalidated for nothing.
 type transaction struct {
-	gorm.Tx
-	plugin  *Plugin
-	diffTx  rowdiff.Tx
-	onEnd   func()      // may be nil
-	altered atomic.Bool // it has run DDL
+	direct
+	tx        gorm.Tx // the same as inner
+	db        *sql.DB // nil if it does not tell
+	isolation sql.IsolationLevel
+	wroteRows atomic.Bool
 	// alone is true if a second connection is of no use to it. One has failed, or would lack its settings.
 	alone atomic.Bool
 
 	// writing lets one write at a time use the connection, which takes no
 	// statement while the plugin has rows open on it. It guards the next two.
 	writing sync.Mutex
-	ended   bool // MySQL has committed implicitly, and commits each statement from here on
+	// ended is true once a write may take effect without the commit: MySQL has committed implicitly, or
+	// the table has no transactions. From then on each is reported at once, and again at the commit.
+	ended   bool
 	updates cascade.Updates
 
 	mu        sync.Mutex // guards the fields below
 	changes   *changes   // nil until the first write
 	readBacks []*rowdiff.ReadBack
 	// busy reports whether rows that the program was given may still be open.
-	busy func() bool
+	busy  func() bool
+	onEnd []func()
 }
 
 func newTransaction(p *Plugin, tx gorm.Tx, opts *sql.TxOptions) *transaction {
-	t := &transaction{Tx: tx, plugin: p, diffTx: rowdiff.Tx{Database: &p.database, Conn: tx, CommitIsSeen: true}}
+	t := &transaction{direct: direct{inner: tx, plugin: p}, tx: tx, db: poolOf(tx)}
+	t.outer = t
 	if opts != nil {
-		t.diffTx.Isolation = opts.Isolation
+		t.isolation = opts.Isolation
 	}
 	return t
 }
@@ -56,43 +60,61 @@ func (t *transaction) Commit() error {
 	t.changes, t.readBacks = nil, nil
 	t.mu.Unlock()
 	if c == nil {
-		return t.Tx.Commit()
+		return t.tx.Commit()
 	}
 	// Commit closes any open rows, but a query beside them would break the connection.
 	if busy != nil && busy() {
 		c.widen(readBacks)
-		return c.around(t.Tx, nil)
+		return c.around(t.tx, nil)
 	}
-	c.readBack(t.diffTx, readBacks)
-	return c.around(t.Tx, t.Tx)
+	c.readBack(rowdiff.Tx{Database: &c.database.Rows, Conn: t.tx}, readBacks)
+	return c.around(t.tx, t.tx)
 }
 
 func (t *transaction) Rollback() error {
 	defer t.end()
-	return t.Tx.Rollback()
+	return t.tx.Rollback()
+}
+
+// afterwards has a function called when the transaction has ended, however it has.
+func (t *transaction) afterwards(do func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.onEnd = append(t.onEnd, do)
 }
 
 func (t *transaction) end() {
-	if t.onEnd != nil {
-		t.onEnd()
+	t.mu.Lock()
+	onEnd := t.onEnd
+	t.onEnd = nil
+	t.mu.Unlock()
+	for _, do := range onEnd {
+		do()
 	}
-	if t.altered.Load() {
-		t.plugin.schemaChanged(nil)
-	}
+	t.closeResender()
 }
 
-func (t *transaction) GetDBConn() (*sql.DB, error) { return sqlDB(t.Tx) }
+func (t *transaction) GetDBConn() (*sql.DB, error) { return sqlDB(t.tx) }
 
-// startWrite returns the transaction's changes, and calls newChanges to make them
-// at its first write. It widens the read-backs that this write would spoil. The
-// caller holds writing.
-func (t *transaction) startWrite(w sqlscan.Write, newChanges func() *changes) *changes {
+// changesOr returns the transaction's changes, and calls newChanges to make them at its first write.
+// The caller holds writing, as for the next two.
+func (t *transaction) changesOr(newChanges func() *changes) *changes {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.changes == nil {
 		t.changes = newChanges()
 	}
-	t.busy = nil
+	return t.changes
+}
+
+// startWrite widens the read-backs that a write would spoil. Ends is true if the write sets ended.
+func (t *transaction) startWrite(w sqlscan.Write, ends bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.ended, t.busy = t.ended || ends, nil
+	if w.Inserts || w.Updates || w.Deletes {
+		t.wroteRows.Store(true)
+	}
 	t.readBacks = slices.DeleteFunc(t.readBacks, func(r *rowdiff.ReadBack) bool {
 		spoiled := t.ended || w.Plain != nil && r.SpoiledBy(w.Plain)
 		if spoiled {
@@ -100,11 +122,9 @@ func (t *transaction) startWrite(w sqlscan.Write, newChanges func() *changes) *c
 		}
 		return spoiled
 	})
-	return t.changes
 }
 
 // readBackAtCommit keeps read-backs for Commit, and reports false if it cannot.
-// The caller holds writing.
 func (t *transaction) readBackAtCommit(readBacks []*rowdiff.ReadBack) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -115,10 +135,9 @@ func (t *transaction) readBackAtCommit(readBacks []*rowdiff.ReadBack) bool {
 	return true
 }
 
-// noteOpenRows takes the *sql.Rows or *sql.Row that the program was given.
-func (t *transaction) noteOpenRows(dest any) {
+// noteOpenRows takes the rows that the program was given, or nil for a *sql.Row, which cannot be asked.
+func (t *transaction) noteOpenRows(rows *sql.Rows) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	rows, canProbe := dest.(*sql.Rows)
-	t.busy = func() bool { return !canProbe || !rowsClosed(rows) }
+	t.busy = func() bool { return rows == nil || !rowsClosed(rows) }
 }

@@ -12,13 +12,15 @@ import (
 	"time"
 
 	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 // Some commits happen where the plugin cannot stand in: in a transaction that
 // began on a pool which it has not wrapped, or when the program closes the rows
 // of a write. Their write intents are placed at the statement, and stay until a
 // probe says that the write has ended. Reads are right meanwhile, but uncached.
-// No probe talks to the database.
 
 const (
 	// commitDelay is how long a commit may still take after the last sign of it.
@@ -43,6 +45,29 @@ func (c *changes) finishWhen(ended func() bool, delay time.Duration) {
 			c.finish()
 		}
 	})
+}
+
+// serverHasEnded probes a statement or a commit whose answer was lost. A server goes on with one that
+// waits for a lock, though its client has gone, and then commits it. Which connection that had is not
+// known, so any statement of the role's that is as old counts. A server that cannot say gets unknownEnd.
+func (c *changes) serverHasEnded(sent time.Time) func() bool {
+	const every = 250 * time.Millisecond
+	lost, ended := time.Now(), assumeEnd()
+	return func() bool {
+		if c.database.Rows.Dialect == sqlscan.SQLite { // which runs in this process
+			return true
+		}
+		if c.db == nil || !c.cache.Tasks.Sleep(every) {
+			return ended()
+		}
+		ctx, cancel := context.WithTimeout(c.cache.Tasks.Context(), commitDelay)
+		defer cancel()
+		running, err := dbschema.StillRunning(ctx, c.db, c.database.Rows.Dialect, time.Since(lost), time.Since(sent))
+		if running {
+			ended = assumeEnd()
+		}
+		return err == nil && !running || ended()
+	}
 }
 
 func assumeEnd() (ended func() bool) {

@@ -46,10 +46,11 @@ type Config struct {
 
 // Filter is safe for concurrent use.
 type Filter struct {
-	cfg    Config
-	wake   chan struct{}
-	wanted atomic.Bool // another instance has asked for a snapshot
-	scans  atomic.Int64
+	cfg     Config
+	wake    chan struct{}
+	wanted  atomic.Bool // another instance has asked for a snapshot
+	scans   atomic.Int64
+	refused atomic.Bool
 
 	mu   sync.Mutex           // guards next and capacity, and changes of live
 	live atomic.Pointer[bits] // nil unless complete
@@ -163,12 +164,13 @@ func (f *Filter) wakeUp() {
 // Stats describes a filter.
 type Stats struct {
 	Built              bool
+	Refused            bool // the last scan has ended with ErrRefused
 	Keys, Bytes, Scans int64
 }
 
 // Stats returns the current figures.
 func (f *Filter) Stats() Stats {
-	s := Stats{Scans: f.scans.Load()}
+	s := Stats{Scans: f.scans.Load(), Refused: f.refused.Load()}
 	if b := f.complete(); b != nil {
 		s.Built, s.Keys, s.Bytes = true, b.count.Load(), int64(b.bloom.Cap()/8)
 	}

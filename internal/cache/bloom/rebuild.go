@@ -17,6 +17,9 @@ const (
 	minCooldown    = time.Second
 )
 
+// ErrRefused is wrapped by the error of a Scan whose column cannot have a filter, at least for now.
+var ErrRefused = errors.New("the column cannot be followed")
+
 var errReset = errors.New("keys were missed during the build")
 
 // Run builds the filter, and rebuilds it when it is reset, full or old, until ctx ends.
@@ -83,7 +86,13 @@ func (f *Filter) scan(ctx context.Context) (cooldown time.Duration) {
 		})
 	})
 	took := time.Since(began)
+	wasRefused := f.refused.Swap(errors.Is(err, ErrRefused))
 	switch {
+	case errors.Is(err, ErrRefused):
+		if !wasRefused {
+			f.cfg.Logger.Warn("ginshield: filter not built; it lets every key through", "error", err)
+		}
+		return minCooldown
 	case err == nil:
 		f.cfg.Logger.Info("ginshield: filter built", "keys", f.Stats().Keys, "took", took.Round(time.Millisecond))
 		f.save(ctx)

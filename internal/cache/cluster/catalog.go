@@ -78,6 +78,11 @@ type Table struct {
 	deciding      []string // sorted, in lower case
 }
 
+// HasColumn reports whether the values of a column, named in lower case, matter. T may be nil.
+func (t *Table) HasColumn(name string) bool {
+	return t != nil && slices.ContainsFunc(t.Columns, func(c Column) bool { return c.Lower() == name })
+}
+
 // Decides reports whether a column decides which rows some query returns, within a scope.
 func (t *Table) Decides(column string) bool {
 	return slices.Contains(t.deciding, column) || slices.Contains(t.deciding, "*") ||

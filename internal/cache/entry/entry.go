@@ -13,12 +13,12 @@ import (
 
 // Entry is a value, or a null marker, which says that there is no such row.
 //
-// Stored, it is sealed and reads: a byte of flags, two 8-byte times, the 2-byte
-// length of the snapshot, the snapshot, and the encoded value. In format 3, the
-// dependencies and their 4-byte length follow the value.
+// Stored, it is sealed and reads: a byte of flags, two 8-byte times, the 2-byte lengths of the snapshot
+// and of Asked, the 4-byte length of the dependencies, those three, and the encoded value.
 type Entry struct {
 	Null      bool
 	Endless   bool  // filled under a Lifetime that is Endless
+	Timed     bool  // the answer may change with the clock
 	RefreshAt int64 // Unix milliseconds, like ExpiresAt
 	ExpiresAt int64
 	Logged    int // the length of the invalidate.RowLog before the load; set by Open
@@ -27,16 +27,18 @@ type Entry struct {
 	Snapshot string
 	// Dependencies is what the entry of a Query depends on, besides its versions.
 	Dependencies depend.Set
+	// Asked names the keys that its lookup has been seen to ask a context for.
+	Asked string
 }
 
 const (
 	flagNull = 1 << iota
 	flagEndless
+	flagTimed
 
-	headerLen = 1 + 8 + 8 + 2
+	headerLen = 1 + 8 + 8 + 2 + 2 + 4
 
-	withoutDependencies sealed.Format = 1
-	withDependencies    sealed.Format = 3 // 2 is in no release
+	format sealed.Format = 4
 )
 
 // These say why there is no entry to serve, though nothing is wrong.
@@ -55,32 +57,20 @@ func (e Entry) Seal(key string, s invalidate.Snapshot) string {
 	if e.Endless {
 		flags |= flagEndless
 	}
+	if e.Timed {
+		flags |= flagTimed
+	}
 	snapshot := s.String()
-	b := append(sealed.Start(headerLen+len(snapshot)+len(e.Value)+len(e.Dependencies)+4), flags)
+	b := append(sealed.Start(headerLen+len(snapshot)+len(e.Asked)+len(e.Dependencies)+len(e.Value)), flags)
 	b = binary.LittleEndian.AppendUint64(b, uint64(e.RefreshAt))
 	b = binary.LittleEndian.AppendUint64(b, uint64(e.ExpiresAt))
 	b = binary.LittleEndian.AppendUint16(b, uint16(len(snapshot)))
-	b = append(append(b, snapshot...), e.Value...)
-	if e.Dependencies == "" {
-		return withoutDependencies.Seal(key, b)
+	b = binary.LittleEndian.AppendUint16(b, uint16(len(e.Asked)))
+	b = binary.LittleEndian.AppendUint32(b, uint32(len(e.Dependencies)))
+	for _, part := range [...]string{snapshot, e.Asked, string(e.Dependencies), e.Value} {
+		b = append(b, part...)
 	}
-	return withDependencies.Seal(key, binary.LittleEndian.AppendUint32(append(b, e.Dependencies...), uint32(len(e.Dependencies))))
-}
-
-// unseal returns the body of either format, less its dependencies.
-func unseal(key, stored string) (body string, dependencies depend.Set, err error) {
-	if body, err = withoutDependencies.Open(key, stored); err == nil {
-		return body, "", nil
-	}
-	if body, err = withDependencies.Open(key, stored); err != nil || len(body) < 4 {
-		return "", "", sealed.ErrCorrupt
-	}
-	end := len(body) - 4
-	start := int64(end) - int64(binary.LittleEndian.Uint32([]byte(body[end:])))
-	if start < 0 {
-		return "", "", sealed.ErrCorrupt
-	}
-	return body[:start], depend.Set(body[start:end]), nil
+	return format.Seal(key, b)
 }
 
 // Open returns the entry if it has the snapshot's versions and has not expired.
@@ -92,24 +82,28 @@ func Open(key, stored string, s invalidate.Snapshot, now int64) (Entry, error) {
 	if stored == "" {
 		return Entry{}, ErrMissing
 	}
-	body, dependencies, err := unseal(key, stored)
+	body, err := format.Open(key, stored)
 	if err != nil || len(body) < headerLen {
 		return Entry{}, sealed.ErrCorrupt
 	}
 	header := []byte(body[:headerLen])
-	valueAt := headerLen + int(binary.LittleEndian.Uint16(header[17:]))
-	if valueAt > len(body) {
+	askedAt := headerLen + int64(binary.LittleEndian.Uint16(header[17:]))
+	dependenciesAt := askedAt + int64(binary.LittleEndian.Uint16(header[19:]))
+	valueAt := dependenciesAt + int64(binary.LittleEndian.Uint32(header[21:]))
+	if valueAt > int64(len(body)) {
 		return Entry{}, sealed.ErrCorrupt
 	}
 	e := Entry{
 		Null:      header[0]&flagNull != 0,
 		Endless:   header[0]&flagEndless != 0,
+		Timed:     header[0]&flagTimed != 0,
 		RefreshAt: int64(binary.LittleEndian.Uint64(header[1:])),
 		ExpiresAt: int64(binary.LittleEndian.Uint64(header[9:])),
 		Value:     body[valueAt:],
-		Snapshot:  body[headerLen:valueAt],
+		Snapshot:  body[headerLen:askedAt],
+		Asked:     body[askedAt:dependenciesAt],
 
-		Dependencies: dependencies,
+		Dependencies: depend.Set(body[dependenciesAt:valueAt]),
 	}
 	if now >= e.ExpiresAt {
 		return Entry{}, ErrExpired

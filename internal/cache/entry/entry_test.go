@@ -12,21 +12,13 @@ import (
 
 var snapshot = invalidate.Snapshot{Shared: "shared", Key: "key"}
 
-// The stored form is shared with every release that may run beside this one.
-func TestStoredFormatOne(t *testing.T) {
-	const body = "02" + "0500000000000000" + "0900000000000000" + "0900"
-	stored := Entry{Endless: true, RefreshAt: 5, ExpiresAt: 9, Value: "value"}.Seal("k", snapshot)
-	got, err := sealed.Format(1).Open("k", stored)
-	if err != nil || hex.EncodeToString([]byte(got[:headerLen])) != body || got[headerLen:] != "sharedkeyvalue" {
-		t.Errorf("%q, %v", got, err)
-	}
-}
-
-func TestStoredFormatThree(t *testing.T) {
-	e := Entry{RefreshAt: 5, ExpiresAt: 9, Value: "value", Snapshot: "sharedkey", Dependencies: "rows"}
+func TestStoredForm(t *testing.T) {
+	const header = "06" + "0500000000000000" + "0900000000000000" + "0900" + "0400" + "04000000"
+	e := Entry{Endless: true, Timed: true, RefreshAt: 5, ExpiresAt: 9, Value: "value", Snapshot: "sharedkey", Dependencies: "rows", Asked: "keys"}
 	stored := e.Seal("k", snapshot)
-	if got, err := sealed.Format(3).Open("k", stored); err != nil || got[headerLen:] != "sharedkeyvaluerows\x04\x00\x00\x00" {
-		t.Errorf("%q, %v", got, err)
+	body, err := sealed.Format(4).Open("k", stored)
+	if err != nil || hex.EncodeToString([]byte(body[:headerLen])) != header || body[headerLen:] != "sharedkeykeysrowsvalue" {
+		t.Errorf("%q, %v", body, err)
 	}
 	if got, err := Open("k", stored, snapshot, 1); err != nil || got != e {
 		t.Errorf("%+v, %v", got, err)

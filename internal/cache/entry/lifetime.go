@@ -31,10 +31,13 @@ func (l *Lifetime) SetTimes(e Entry, now int64) Entry {
 	if e.Null {
 		soft, hard = l.NullTTL, l.NullTTL
 	}
+	if e.Timed {
+		soft, hard = min(soft, l.MaxStale), min(hard, l.MaxStale)
+	}
 	share := 1 - l.Jitter*rand.Float64()
 	after := func(d time.Duration) int64 { return now + max(int64(float64(d.Milliseconds())*share), 1) }
 	e.RefreshAt, e.ExpiresAt = after(soft), after(hard)
-	if e.Endless = l.Endless && !e.Null; e.Endless {
+	if e.Endless = l.Endless && !e.Null && !e.Timed; e.Endless {
 		e.ExpiresAt = now + max(forever, soft).Milliseconds()
 	}
 	return e
@@ -47,7 +50,7 @@ func (l *Lifetime) Servable(e Entry, now int64) bool { return now < e.RefreshAt 
 // fifth of its TTL to spare, and that of a key that has just been pinned at once.
 func (l *Lifetime) Due(e Entry, hot bool, now int64) bool {
 	switch {
-	case e.Null:
+	case e.Null, e.Timed:
 	case l.Endless && !e.Endless:
 		return true
 	case hot:

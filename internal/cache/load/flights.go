@@ -3,6 +3,7 @@ package load
 import (
 	"hash/maphash"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
@@ -37,6 +38,8 @@ type Flight[K comparable] struct {
 
 	request Request[K]
 	caller  Caller
+	waiting atomic.Int32 // its callers from before it was overdue
+	overdue atomic.Bool
 
 	// Guarded by flights.mu.
 	id        flightID

@@ -78,6 +78,8 @@ type Source[K comparable] struct {
 	// Tracker judges entries that have dependencies. It is nil if none has.
 	Tracker depend.Tracker
 	Counts  *Counts
+	// Patient lets a load outlast LoadTimeout for as long as some caller from before then is waiting.
+	Patient bool
 	// Quota bounds what is stored. It may be nil.
 	Quota *Quota
 }
@@ -90,6 +92,9 @@ type Result struct {
 	// Uncacheable marks a result that a write might not invalidate.
 	Uncacheable  bool
 	Dependencies depend.Set
+	// Timed and Asked are as in entry.Entry.
+	Timed bool
+	Asked string
 }
 
 // Counts is a lookup's figures.
@@ -274,14 +279,10 @@ func (l *Loader[K]) Aside(ctx context.Context, caller Caller, key K) Result {
 	return l.queryOrRecover(ctx, []K{key})[0]
 }
 
-func (l *Loader[K]) contextFor(ctx context.Context, caller Caller) (context.Context, context.CancelFunc) {
-	return context.WithTimeout(caller.Context(ctx), l.env.LoadTimeout)
-}
-
 // query asks the database, and sets each flight's entry or error. It calls
 // timedOut if the query outlasts its context.
 func (l *Loader[K]) query(caller Caller, flights []*Flight[K], timedOut func()) {
-	ctx, cancel := l.contextFor(l.env.Tasks.Context(), caller)
+	ctx, cancel := l.contextOf(flights, caller)
 	defer cancel()
 	defer context.AfterFunc(ctx, timedOut)()
 
@@ -304,7 +305,8 @@ func (l *Loader[K]) query(caller Caller, flights []*Flight[K], timedOut func()) 
 			continue
 		}
 		f.Uncacheable = result.Uncacheable
-		f.Entry = f.request.Lifetime.SetTimes(entry.Entry{Null: result.Null, Value: result.Value, Dependencies: result.Dependencies}, now)
+		e := entry.Entry{Null: result.Null, Value: result.Value, Dependencies: result.Dependencies, Timed: result.Timed, Asked: result.Asked}
+		f.Entry = f.request.Lifetime.SetTimes(e, now)
 		if len(result.Value) > l.env.MaxValueBytes {
 			l.source.Counts.Oversized.Add(1)
 		} else {
@@ -334,7 +336,7 @@ func (l *Loader[K]) awaitOthers(flights []*Flight[K], deadline time.Time) ([]*Fl
 		if !l.env.Tasks.Sleep(min(max(time.Since(began)/20, time.Millisecond), longestPoll)) {
 			return flights, ErrClosed
 		}
-		if time.Now().After(deadline) {
+		if time.Now().After(deadline) && !l.goesOn(flights) {
 			return flights, ErrOverloaded
 		}
 		if slices.ContainsFunc(flights, func(f *Flight[K]) bool { return f.postponed }) {

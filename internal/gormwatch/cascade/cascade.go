@@ -76,7 +76,7 @@ func Through(changed []*dbschema.ForeignKey, all dbschema.ForeignKeys) (tables [
 func (c *Cascade) Writes() []sqlscan.Write {
 	writes := make([]sqlscan.Write, len(c.caused))
 	for i, a := range c.caused {
-		writes[i] = sqlscan.Write{Tables: []string{a.table}, Plain: a.plain()}
+		writes[i] = sqlscan.Write{Tables: []string{a.table}, Plain: a.plain(), Deletes: a.deletes, Updates: !a.deletes}
 	}
 	return writes
 }

@@ -1,12 +1,12 @@
 package dbschema
 
 import (
-	"errors"
 	"fmt"
+	"math"
 	"reflect"
+	"slices"
+	"strings"
 	"testing"
-	"testing/synctest"
-	"time"
 
 	"gorm.io/gorm"
 
@@ -14,64 +14,110 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil"
 )
 
-func TestMemo(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		var m Memo[string, int]
-		expect := func(when string, want int, read func(int) (int, error)) {
-			t.Helper()
-			if got, err := m.Get("key", read); got != want || (err != nil) != (want == 0) {
-				t.Errorf("%s: got %d, %v", when, got, err)
-			}
-		}
-		giving := func(n int) func(int) (int, error) { return func(int) (int, error) { return n, nil } }
-		failing := func(int) (int, error) { return 0, errors.New("no") }
-
-		expect("a failure with no fact", 0, failing)
-		expect("the first read", 1, giving(1))
-		expect("before it is due", 1, giving(2))
-		time.Sleep(TTL)
-		expect("a failure with an old fact", 1, failing)
-		time.Sleep(time.Second)
-		expect("a read that DDL overtakes", 3, func(old int) (int, error) { m.Forget(); return old + 2, nil })
-		expect("after that", 4, giving(4))
-	})
-}
-
-func sqliteWith(t *testing.T, ddl string) gorm.ConnPool {
+func sqliteWith(t *testing.T, ddl string) *Schema {
 	db := testutil.Connect(t, testutil.SQLite(t)(), gorm.Config{})
 	if err := db.Exec(ddl).Error; err != nil {
 		t.Fatal(err)
 	}
-	return db.ConnPool
+	s, err := Read(t.Context(), db.ConnPool, Request{Dialect: sqlscan.SQLite, Uniform: true})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return s
 }
 
-func TestReadTable(t *testing.T) {
-	conn := sqliteWith(t, `CREATE TABLE items (ID integer PRIMARY KEY, sku varchar(9), weight real, twice int AS (2 * id));
+func TestTables(t *testing.T) {
+	s := sqliteWith(t, `CREATE TABLE items (ID integer PRIMARY KEY, sku varchar(9) COLLATE NOCASE, weight real, twice int AS (2 * id));
 		CREATE TABLE pairs (a int, b int, PRIMARY KEY (a, b));
-		CREATE VIEW skus AS SELECT sku FROM items`)
-	for name, want := range map[string]Table{
-		"items": {SelfContained: true, Primary: "id", Columns: map[string]Column{
-			"id": {"ID", Integer, false}, "sku": {"sku", Text, false}, "weight": {"weight", Incomparable, false}, "twice": {"twice", Incomparable, true},
-		}},
-		"pairs":   {SelfContained: true, Columns: map[string]Column{"a": {"a", Integer, false}, "b": {"b", Integer, false}}},
-		"skus":    {View: true, Opaque: "it is a view", Columns: map[string]Column{"sku": {"sku", Text, false}}},
-		"missing": {Opaque: "it is not in the database's schema"},
-	} {
-		if got, err := ReadTable(t.Context(), conn, sqlscan.SQLite, sqlscan.Table{Name: name}); err != nil || !reflect.DeepEqual(*got, want) {
-			t.Errorf("%s: got %+v, %v", name, got, err)
-		}
+		CREATE VIEW skus AS SELECT sku FROM items;
+		CREATE VIEW broken AS SELECT * FROM missing`)
+	items, pairs := s.Find(sqlscan.Table{Name: "items"}), s.Find(sqlscan.Table{Name: "pairs"})
+	want := map[string]Column{
+		"id": {Name: "ID", Class: Integer}, "sku": {Name: "sku", Class: Text}, "weight": {Name: "weight"}, "twice": {Name: "twice", Derived: true},
+	}
+	if !reflect.DeepEqual(items.Columns, want) || items.Primary != "id" || pairs.Primary != "" || items.Kind != Ordinary {
+		t.Errorf("got %+v and %+v", items, pairs)
+	}
+	if s.Find(sqlscan.Table{Name: "skus"}).Kind != View || s.Find(sqlscan.Table{Name: "missing"}) != nil {
+		t.Error("a view or a missing table is taken for something else")
 	}
 }
 
-func TestReadForeignKeys(t *testing.T) {
-	conn := sqliteWith(t, `CREATE TABLE pairs (a int, b int, PRIMARY KEY (b, a));
-		CREATE TABLE Notes (x int, y int, FOREIGN KEY (x, y) REFERENCES PAIRS ON DELETE CASCADE ON UPDATE SET NULL)`)
-	keys, err := ReadForeignKeys(t.Context(), conn, sqlscan.SQLite, "")
-	if err != nil || len(keys["pairs"]) != 1 {
-		t.Fatal(keys, err)
+func TestForeignKeys(t *testing.T) {
+	keys := sqliteWith(t, `CREATE TABLE pairs (a int, b int, PRIMARY KEY (b, a));
+		CREATE TABLE Notes (x int, y int, FOREIGN KEY (x, y) REFERENCES PAIRS ON DELETE CASCADE ON UPDATE SET NULL)`).Keys
+	if len(keys["pairs"]) != 1 {
+		t.Fatal(keys)
 	}
 	k := keys["pairs"][0]
 	if got := fmt.Sprint(k.Child, k.Columns, k.References); got != "notes[x y] [b a]" || k.OnDelete != Cascade || k.OnUpdate != SetNull {
 		t.Errorf("got %+v", k)
+	}
+}
+
+func TestWhatAWriteReaches(t *testing.T) {
+	s := sqliteWith(t, `CREATE TABLE products (id integer PRIMARY KEY, stock int, at datetime);
+		CREATE TABLE sales (id integer PRIMARY KEY, product_id int);
+		CREATE TABLE reviews (id integer PRIMARY KEY, product_id int REFERENCES products ON DELETE CASCADE ON UPDATE CASCADE);
+		CREATE TABLE audit (id int UNIQUE ON CONFLICT REPLACE);
+		CREATE VIEW shelf AS SELECT * FROM products;
+		CREATE TRIGGER touch AFTER UPDATE ON products BEGIN UPDATE products SET at = CURRENT_TIMESTAMP WHERE id = NEW.id; END;
+		CREATE TRIGGER sell AFTER INSERT ON sales BEGIN UPDATE products SET stock = stock - 1 WHERE id = NEW.product_id; END;
+		CREATE TRIGGER note AFTER DELETE ON reviews BEGIN INSERT INTO audit VALUES (OLD.id); END`)
+	for sql, want := range map[string]string{
+		"UPDATE products SET stock = 1 WHERE id = 1": "[]",
+		"INSERT INTO sales (product_id) VALUES (1)":  "[products]",
+		"DELETE FROM sales":                          "[]",
+		"INSERT INTO audit (id) VALUES (1)":          "[audit]",
+		"DELETE FROM shelf":                          "[audit products reviews shelf]",
+		"SELECT * FROM shelf, sales":                 "[]",
+	} {
+		var tables []string
+		effects := s.Beyond(sqlscan.Writes(sql, nil, sqlscan.SQLite), nil)
+		for _, c := range effects.Changes {
+			if len(s.Named(c.Table)) > 0 {
+				tables = append(tables, c.Table)
+			}
+		}
+		slices.Sort(tables)
+		if got := fmt.Sprint(slices.Compact(tables)); got != want || effects.Anything {
+			t.Errorf("%s: got %s, anything %v", sql, got, effects.Anything)
+		}
+	}
+}
+
+func TestValuesThatMySQLStoresAsGiven(t *testing.T) {
+	for _, c := range []struct {
+		column        columnRow
+		kept, changed []any
+	}{
+		{columnRow{typeName: "varchar(3)", length: "3", collation: "utf8mb4_bin"}, []any{"abc", "äö😀"}, []any{"abcd", "\xff", nil}},
+		{columnRow{typeName: "varchar(3)", length: "3", collation: "utf8mb3_bin", nullable: true}, []any{"ä", nil}, []any{"😀"}},
+		{columnRow{typeName: "binary(2)", length: "2"}, []any{[]byte{0, 255}}, []any{[]byte{1}, "abc"}},
+		{columnRow{typeName: "tinyint(4)"}, []any{-128, 127, "7"}, []any{-129, 128}},
+		{columnRow{typeName: "bigint unsigned"}, []any{0, uint64(math.MaxUint64)}, []any{-1}},
+	} {
+		limits := newColumn(sqlscan.MySQL, c.column).limits
+		for i, value := range slices.Concat(c.kept, c.changed) {
+			if limits.hold(value) != (i < len(c.kept)) {
+				t.Errorf("%s: %#v", c.column.typeName, value)
+			}
+		}
+	}
+}
+
+func TestGrantsThatARoleLacks(t *testing.T) {
+	for lines, want := range map[string]string{
+		"GRANT ALL PRIVILEGES ON *.* TO `a`@`%`":                                   "false []",
+		"GRANT SELECT, TRIGGER ON `my\\_%`.* TO `a`@`%`":                           "false []",
+		"GRANT SELECT, INSERT ON `my_shop`.* TO `a`@`%`":                           "false [TRIGGER ON `my_shop`.*]",
+		"GRANT USAGE ON *.* TO `a`\nGRANT SELECT, TRIGGER ON `my_shop`.`t` TO `a`": "true []",
+		"GRANT ALL PRIVILEGES ON `other`.* TO `a`@`%`":                             "true [TRIGGER ON `my_shop`.*]",
+	} {
+		s := &Schema{tables: map[string][]*Table{"t": {{Schema: "my_shop", Name: "t"}}}}
+		s.noteGrants(parseGrants(strings.Split(lines, "\n")), "my_shop")
+		if got := fmt.Sprint(s.SeesOnlySomeTables, s.MissingGrants); got != want {
+			t.Errorf("%s: got %s", lines, got)
+		}
 	}
 }

@@ -17,7 +17,7 @@ import (
 var identityQueries = map[sqlscan.Dialect][]string{
 	sqlscan.SQLite: {"SELECT file FROM pragma_database_list WHERE name = 'main'"},
 	sqlscan.Postgres: {
-		"SELECT concat_ws(' ', current_database(), current_schemas(false))",
+		"SELECT current_database()::text",
 		"SELECT system_identifier::text FROM pg_control_system()",
 		// A physical copy differs only in its address. Where that is a local one, the time of its start must do.
 		`SELECT concat_ws(' ', current_setting('port'), CASE WHEN NOT inet_server_addr() << '127.0.0.0/8' AND inet_server_addr() <> '::1'
@@ -30,24 +30,17 @@ var identityQueries = map[sqlscan.Dialect][]string{
 	},
 }
 
-// Identity returns a text that is the same for all who reach one database in the same way.
+// Identity returns a text that is the same for all who reach one database, whose dialect is known.
 //
 // It asks the server, since a connection string would not do: "db:5432/shop" can mean one
-// server in staging and another in production. After an error the text is random.
-func Identity(ctx context.Context, db *gorm.DB) (string, error) {
-	dialect, pool := sqlscan.Dialect(db.Name()), db.ConnPool
-	if bare, err := db.DB(); err == nil {
-		pool = bare // which prepares no statement
-	}
-	queries, known := identityQueries[dialect]
-	if !known {
-		return keytext.Digest(db.Name() + " " + db.WithContext(ctx).Migrator().CurrentDatabase()), nil
-	}
+// server in staging and another in production.
+func Identity(ctx context.Context, pool gorm.ConnPool, dialect sqlscan.Dialect) (string, error) {
+	queries := identityQueries[dialect]
 	var facts string
 	for i, query := range queries {
 		var fact sql.NullString
 		if err := pool.QueryRowContext(ctx, query).Scan(&fact); err != nil && (i == 0 || errors.Is(err, ctx.Err())) {
-			return keytext.Random(), err
+			return "", err
 		}
 		facts += fact.String + "\n"
 	}

@@ -29,7 +29,7 @@ func (b *batcher) add(ctx context.Context, db *sql.DB, s *state, page []row, set
 	// MySQL's cascades fire no triggers. Its keys are read after the page, so none that a row set off is too new.
 	var keys dbschema.ForeignKeys
 	if s.dialect == sqlscan.MySQL && slices.ContainsFunc(page, func(r row) bool { return r.kind != inserted && r.kind != changeSet }) {
-		keys, err = dbschema.ReadForeignKeys(ctx, db, s.dialect, "")
+		keys, err = dbschema.ReadMySQLKeys(ctx, db)
 	}
 	now, catalog, seen := time.Now(), set.Catalog(), map[row]bool{}
 	maps.DeleteFunc(b.spent, func(_ string, full time.Time) bool { return full.Before(now) })

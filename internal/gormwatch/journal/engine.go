@@ -16,8 +16,7 @@ import (
 type engine struct {
 	// locate gives one row, with the fields of a site from schema on.
 	locate string
-	// listTriggers gives the fields of every trigger, ours or not; see listTriggers. Whatever
-	// else makes a write change more than its SQL shows is listed as a trigger of the user's.
+	// listTriggers gives the fields of every trigger, ours or not; see listTriggers.
 	listTriggers string
 	// lock keeps other installers out until the transaction ends, or until unlock.
 	lock   []string

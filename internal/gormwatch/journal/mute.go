@@ -4,7 +4,6 @@ import (
 	"context"
 	"database/sql"
 	"errors"
-	"slices"
 
 	"gorm.io/gorm"
 
@@ -18,10 +17,10 @@ import (
 // follows, for one statement at a time.
 
 // Mutable takes the tables that a statement and its cascade write, and returns those whose
-// triggers may be muted. It returns none if a trigger of the user's could write to them too.
+// triggers may be muted. The statement must set off nothing else that could write to them.
 func (j *Journal) Mutable(tables []string) (mutable []string) {
 	s := j.state.Load()
-	if s.altered != j.altered.Load() || slices.ContainsFunc(tables, func(table string) bool { return s.foreign[table] }) {
+	if s.altered != j.altered.Load() {
 		return nil
 	}
 	for _, table := range tables {

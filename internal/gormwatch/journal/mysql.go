@@ -52,7 +52,7 @@ var (
 // mysqlTriggers includes those of the tables from which a cascade can reach this one, since
 // a cascade fires none. The reader follows the foreign keys in its place.
 func mysqlTriggers(ctx context.Context, conn gorm.ConnPool, s site, table string) (triggers []trigger, err error) {
-	keys, err := dbschema.ReadForeignKeys(ctx, conn, s.dialect, "")
+	keys, err := dbschema.ReadMySQLKeys(ctx, conn)
 	for tables, i := []string{table}, 0; err == nil && i < len(tables); i++ {
 		var own []trigger
 		own, err = mysqlTriggersOn(ctx, conn, s, tables[i])

@@ -27,14 +27,8 @@ const (
 var postgres = engine{
 	locate: `SELECT COALESCE(n.nspname, current_schema()), (c.oid IS NOT NULL)::int, 0, (current_setting('default_transaction_isolation') = 'serializable')::int
 		FROM to_regclass('` + tableName + `') j LEFT JOIN pg_class c ON c.oid = j LEFT JOIN pg_namespace n ON n.oid = c.relnamespace`,
-	// A write to a table sets off the triggers of its partitions too.
-	listTriggers: `WITH RECURSIVE users (oid) AS (
-			SELECT tgrelid FROM pg_trigger WHERE NOT tgisinternal AND ` + dbschema.UsersTrigger("tgname") + `
-			UNION SELECT inhparent FROM pg_inherits JOIN users ON inhrelid = oid)
-		SELECT n.nspname, c.relname, g.tgname, CASE WHEN g.tgenabled NOT IN ('O', 'A') THEN 'disabled' END
-		FROM pg_trigger g JOIN pg_class c ON c.oid = g.tgrelid JOIN pg_namespace n ON n.oid = c.relnamespace WHERE NOT g.tgisinternal
-		UNION ALL SELECT '', relname, 'indirect', NULL FROM pg_class
-		WHERE oid IN (TABLE users UNION SELECT ev_class FROM pg_rewrite WHERE ev_type <> '1')`,
+	listTriggers: `SELECT n.nspname, c.relname, g.tgname, CASE WHEN g.tgenabled NOT IN ('O', 'A') THEN 'disabled' END
+		FROM pg_trigger g JOIN pg_class c ON c.oid = g.tgrelid JOIN pg_namespace n ON n.oid = c.relnamespace WHERE NOT g.tgisinternal`,
 	lock:   []string{"SELECT pg_advisory_xact_lock(hashtext('" + tableName + "'))"},
 	nextID: "DEFAULT",
 	createTable: func(s site) []string {

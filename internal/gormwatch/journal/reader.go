@@ -101,7 +101,6 @@ func (r *reader) step(timeout time.Duration, refresh bool) {
 		r.surveyInTurn(ctx)
 	}
 	s := r.state.Load()
-	r.invalidateNewlyForeign(old, s)
 	if !s.usable || refresh {
 		r.caughtUp.Store(0)
 	}
@@ -117,17 +116,6 @@ func (r *reader) step(timeout time.Duration, refresh bool) {
 		r.logger.Warn("ginshield: the journal cannot be read or pruned; trying again", "error", err)
 	}
 	r.failing = err != nil
-}
-
-// invalidateNewlyForeign makes up for a trigger of the user's that may have fired in a muted statement.
-func (r *reader) invalidateNewlyForeign(old, now *state) {
-	for table := range now.foreign {
-		if old.watched[table] && !old.foreign[table] {
-			set := r.cache.Invalidator.NewChangeSet()
-			addRow(row{kind: anyChange, table: table}, nil, set)
-			_ = r.cache.Invalidator.Invalidate(set) // what fails is sent later
-		}
-	}
 }
 
 // hasNoLookups is true of a process that only writes, and has no Redis to pass changes on

@@ -20,8 +20,7 @@ const mutedTable = prefix + "muted"
 var sqlite = engine{
 	locate: `SELECT '', EXISTS (SELECT 1 FROM sqlite_master WHERE name = '` + tableName + `'), file = '', 0
 		FROM pragma_database_list WHERE name = 'main'`,
-	listTriggers: `SELECT '', tbl_name, name, sql FROM sqlite_master WHERE type = 'trigger'
-		UNION ALL SELECT '', name, 'replace', '' FROM sqlite_master WHERE type = 'table' AND sql LIKE '%conflict%replace%'`,
+	listTriggers: `SELECT '', tbl_name, name, sql FROM sqlite_master WHERE type = 'trigger'`,
 	// A transaction that reads before it writes does not wait for the write lock, but fails.
 	lock:   []string{"CREATE TABLE " + prefix + "lock (x)", "DROP TABLE " + prefix + "lock"},
 	nextID: "NULL",

@@ -20,7 +20,6 @@ type state struct {
 	// These hold tables, in lower case, by the triggers that they have.
 	watched   map[string]bool // ours
 	rewritten map[string]bool // ours, after a rename that may have mixed their columns up
-	foreign   map[string]bool // the user's
 	complete  map[string]bool // all of ours
 	// missing names the tables that lack triggers of ours.
 	missing []string
@@ -28,7 +27,7 @@ type state struct {
 
 // summary differs between states that differ, and has no spaces.
 func (s *state) summary() string {
-	return checksum(fmt.Sprint(s.usable, s.watched, s.rewritten, s.foreign, s.missing))
+	return checksum(fmt.Sprint(s.usable, s.watched, s.rewritten, s.missing))
 }
 
 // SchemaChanged follows DDL. Nothing is muted until the triggers have been listed again.
@@ -87,12 +86,11 @@ func (j *Journal) inspect(ctx context.Context, s *state, checkRights bool) error
 	if err != nil {
 		return err
 	}
-	s.watched, s.rewritten, s.foreign = map[string]bool{}, map[string]bool{}, map[string]bool{}
+	s.watched, s.rewritten = map[string]bool{}, map[string]bool{}
 	working := map[[2]string]bool{}
 	for _, t := range triggers {
 		switch table := strings.ToLower(t.table); {
 		case !t.ours():
-			s.foreign[table] = true
 		case t.intact():
 			s.watched[table], working[[2]string{t.tableIn(s.site), t.name}] = true, true
 		default:

@@ -53,25 +53,17 @@ func (p *plan) joinedBy(b *sqlscan.Block, item sqlscan.Source) *source {
 
 // candidates returns every column that a name in a block may stand for.
 func (p *plan) candidates(b *sqlscan.Block, ref sqlscan.Ref) (found []column) {
-	var visible []*source
 	for in := b; in != nil; in = in.Outer {
 		for _, s := range p.sourcesOf(in) {
 			switch named := ref.Qualifier == "" || ref.Qualifier == s.Alias; {
 			case named && (s.has(ref.Name) || ref.Name == allColumns):
 				found = append(found, column{s, ref.Name})
-			case ref.Qualifier == s.Alias, s.has(ref.Qualifier), ref.Qualifier == "" && (ref.Name == s.Alias || slices.Contains(systemColumns, ref.Name)):
-				found = append(found, column{s, allColumns}) // a whole row, a field of a column, or something that the row computes
-			case ref.Qualifier == "" && !ref.Keyword:
-				visible = append(visible, s)
+			case ref.Qualifier == s.Alias, ref.Qualifier == "" && (ref.Name == s.Alias || slices.Contains(systemColumns, ref.Name)):
+				found = append(found, column{s, allColumns}) // a whole row, or something that the row computes
 			}
 		}
 		if in == b && (ref.Name == allColumns && ref.Qualifier == "" || slices.ContainsFunc(found, func(c column) bool { return c.name == ref.Name })) {
 			break
-		}
-	}
-	if len(found) == 0 { // it may be a column that was added a moment ago
-		for _, s := range visible {
-			found = append(found, column{s, ref.Name})
 		}
 	}
 	return found

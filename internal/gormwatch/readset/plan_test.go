@@ -7,19 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
-
-func tableOf(integers ...string) *dbschema.Table {
-	t := &dbschema.Table{Primary: "id", Columns: map[string]dbschema.Column{"name": {Name: "name", Class: dbschema.Text}}}
-	for _, name := range integers {
-		t.Columns[name] = dbschema.Column{Name: name, Class: dbschema.Integer}
-	}
-	return t
-}
-
-var tables = map[string]*dbschema.Table{"posts": tableOf("id", "user_id", "score"), "users": tableOf("id")}
 
 // String gives a source's domains, its deciding columns, and how its returned rows are known.
 func (s *source) String() string {
@@ -36,12 +25,13 @@ func (s *source) String() string {
 }
 
 func TestPlan(t *testing.T) {
+	s := schemaFor(t, sqlscan.Postgres)
 	for sql, want := range map[string]string{
 		"SELECT * FROM posts WHERE id = 7":                             "[posts [id:[7]] [id]]",
 		"SELECT * FROM posts WHERE user_id IN (1, 2) ORDER BY score":   "[posts [user_id:[1 2]] [score user_id] by id]",
 		"SELECT * FROM posts WHERE user_id = 1 OR score = 2":           "[posts [] [score user_id] by id]",
 		"SELECT * FROM posts WHERE name = 1":                           "[posts [] [name] by id]",
-		"SELECT id AS n, score + 1 AS rank FROM posts ORDER BY rank":   "[posts [] [rank score] by n]",
+		"SELECT id AS n, score + 1 AS rank FROM posts ORDER BY rank":   "[posts [] [score] by n]",
 		"SELECT name FROM posts WHERE user_id = '1'":                   "[posts [user_id:[1]] [user_id]]",
 		"SELECT id, max(score) FROM posts WHERE user_id = 1":           "[posts [user_id:[1]] [id score user_id]]",
 		"SELECT * FROM posts ORDER BY id LIMIT 5 OFFSET 5":             "[posts [] [id] paged by id]",
@@ -54,12 +44,8 @@ func TestPlan(t *testing.T) {
 		"SELECT * FROM users u WHERE EXISTS (SELECT * FROM posts WHERE posts.user_id = u.id)": "[u [] [id] by id posts [] [user_id]]",
 		"SELECT * FROM users u WHERE NOT EXISTS (SELECT * FROM posts WHERE u.name = 'x')":     "[u [] [name] by id posts [] []]",
 	} {
-		blocks, err := sqlscan.Select(sql, nil, sqlscan.Postgres)
-		if err != nil {
-			t.Fatal(err)
-		}
-		schemas, _ := describe(Select{SQL: sql, Describe: func(t sqlscan.Table) (*dbschema.Table, error) { return tables[t.Name], nil }}, blocks)
-		if got := fmt.Sprint(newPlan(blocks, schemas).sources); got != want {
+		r := Understand(Statement{SQL: sql}, s)
+		if got := fmt.Sprint(newPlan(r.Query.Blocks, r.Tables).sources); got != want {
 			t.Errorf("%s:\n got %s\nwant %s", sql, got, want)
 		}
 	}

@@ -1,7 +1,6 @@
 package readset
 
 import (
-	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -13,9 +12,6 @@ import (
 const maxRemembered = 256
 
 const notRead = "it is declared, and the loader has not been seen to read it"
-
-// ErrNotOrdinary is for a table whose rows, as a query sees them, can change without a write to it.
-var ErrNotOrdinary = errors.New("it reads something other than an ordinary table")
 
 // Columns is names in lower case, each "table.column", or "column" for that of any table.
 type Columns []string
@@ -35,7 +31,7 @@ type Query struct {
 	Ignored Columns
 	// KeyColumns is those that hold the keys of a batch; see batch.go.
 	KeyColumns Columns
-	// OrdinaryTablesOnly makes a load fail with ErrNotOrdinary before it reads a view or the like.
+	// OrdinaryTablesOnly keeps a load from being cached if it reads a view, a function or the like.
 	OrdinaryTablesOnly bool
 
 	mu       sync.Mutex // guards the fields below

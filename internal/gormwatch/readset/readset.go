@@ -11,8 +11,8 @@
 //     of single rows, every column that it reads counts as deciding.
 //
 // For each SELECT, in select.go, plan.go finds those columns and domains in the SQL,
-// and relay.go the keys in the result. SQL that is not understood depends on its
-// whole tables. Package depend matches all this against writes.
+// and relay.go the keys in the result. SQL for which that is too hard depends on its whole
+// tables, and SQL that understand.go does not accept is not cached. Package depend matches all this against writes.
 package readset
 
 import (
@@ -49,8 +49,6 @@ type Recorder struct {
 	// hasSnapshot is true if the loader has read in a transaction. Such a read may be as
 	// of any moment since the load began, so it can rely only on the early needs.
 	hasSnapshot bool
-	unreliable  bool  // a write could go unnoticed
-	unnamed     error // the load fails with it if it depends on no table
 }
 
 // Begin returns the Recorder of a load that is about to run. Keys is their exact texts, if the Query has KeyColumns.
@@ -139,7 +137,7 @@ func (r *Recorder) Entry(set depend.Set, versions ...string) {
 }
 
 // End returns a function that gives all that a key's answer depends on. It is nil if the load may not be cached.
-func (r *Recorder) End() (setOf func(key string) depend.Set, err error) {
+func (r *Recorder) End() (setOf func(key string) depend.Set) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if len(r.needs) > 0 || r.query.HasDependsOn { // a loader that works out of sight may read more than its value's table
@@ -147,18 +145,15 @@ func (r *Recorder) End() (setOf func(key string) depend.Set, err error) {
 			return r.needs[depend.Need{Role: depend.ReportWrites, Table: table}] // whole already, for a better reason
 		}), notRead)
 	}
-	if r.unreliable {
-		return nil, nil
-	}
 	if len(r.needs) == 0 {
 		r.query.noteWhole(NoTable, "a load read no table through its *gorm.DB, and so was not cached")
-		return nil, r.unnamed
+		return nil
 	}
 	r.addPlans()
 	stamps := map[depend.Need]depend.Stamp{}
 	for need := range r.needs {
 		if stamps[need] = r.stamps[need]; stamps[need] == 0 || r.hasSnapshot && r.early[need] == 0 {
-			return nil, nil
+			return nil
 		}
 	}
 	for _, table := range r.tables() {
@@ -173,7 +168,7 @@ func (r *Recorder) End() (setOf func(key string) depend.Set, err error) {
 			own = append(own, of(key)...)
 		}
 		return r.dependencies.Set(r.began, stamps, own...)
-	}, nil
+	}
 }
 
 func (r *Recorder) tables() (tables []string) {

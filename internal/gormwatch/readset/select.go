@@ -8,47 +8,41 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
-	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 // Select is a query that a loader is about to run.
 type Select struct {
-	SQL           string
-	Args          []any
-	Dialect       sqlscan.Dialect
+	*Reading
 	InTransaction bool
 	// Stray is true if the loader has sent it past its handle and its context. Those are
 	// seen for safety's sake, and must not fail a loader that would work if they were not.
-	Stray    bool
-	Describe func(sqlscan.Table) (*dbschema.Table, error)
+	Stray bool
 }
 
 // Watch is to be given a Select's rows, and returns those for the loader to read.
 type Watch func(*sql.Rows) driver.Rows
 
-// Select records a query. Watch is nil if its rows do not matter. The error is for one that cannot be cached at all.
-func (r *Recorder) Select(s Select) (Watch, error) {
-	blocks, unclear := sqlscan.Select(s.SQL, s.Args, s.Dialect)
-	schemas, described := describe(s, blocks)
-
+// Select records a query. Watch is nil if its rows do not matter. An Obstacle keeps
+// the load from being cached, and the error is for a mistake in the lookup's policy.
+func (r *Recorder) Select(s Select) (Watch, Obstacle, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.hasSnapshot = r.hasSnapshot || s.InTransaction
-	if r.unreliable = r.unreliable || !described; !described {
-		return nil, nil
+	refusal, err := r.query.refusalOf(s)
+	if refusal.Obstacle != "" {
+		r.query.noteWhole(NoTable, "a load was not cached, because "+refusal.Because)
+		return nil, refusal.Obstacle, err
 	}
-	switch opaque, err := r.recordOpaque(schemas, unclear); {
-	case err != nil && s.Stray:
-		r.unreliable = true
-		r.query.noteWhole(NoTable, "a load was not cached, because "+err.Error())
-		return nil, nil
-	case opaque:
-		if err == nil && unclear != nil && !s.Stray {
-			r.unnamed = fmt.Errorf("a SELECT is not analysed, because %w: list the tables that it reads in Policy.DependsOn", unclear)
+	if reason := s.whyWhole(); reason != "" {
+		tables := append(s.TableNames(), s.Sources.Tables...)
+		if s.Indirect.Obstacle != "" {
+			tables = append(tables, r.query.Declared...)
 		}
-		return nil, err
+		r.whole(tables, reason)
+		return nil, "", nil
 	}
-	p := newPlan(blocks, schemas)
+
+	p := newPlan(s.Query.Blocks, s.Tables)
 	r.batch.mark(p)
 	var needs []depend.Need
 	for _, source := range p.sources {
@@ -59,55 +53,55 @@ func (r *Recorder) Select(s Select) (Watch, error) {
 	r.rely(needs...)
 	r.plans = append(r.plans, p)
 	if keys := p.keys(); len(keys) > 0 {
-		return func(rows *sql.Rows) driver.Rows { return watch(rows, keys) }, nil
+		return func(rows *sql.Rows) driver.Rows { return watch(rows, keys) }, "", nil
 	}
-	return nil, nil
+	return nil, "", nil
 }
 
-// describe returns the schema of each table that a query reads. Blocks may be only some of its blocks.
-func describe(s Select, blocks []*sqlscan.Block) (schemas map[sqlscan.Table]*dbschema.Table, ok bool) {
-	tables := sqlscan.Reads(s.SQL, s.Dialect)
-	for _, b := range blocks {
-		for _, source := range b.Sources {
-			tables = append(tables, source.Table)
+// refusalOf says why a SELECT keeps its load from being cached, if it does.
+func (q *Query) refusalOf(s Select) (_ Finding, mistake error) {
+	switch {
+	case s.Refusal.Obstacle != "":
+		return s.Refusal, nil
+	case s.Indirect.Obstacle == "" || q.OrdinaryTablesOnly:
+		return s.Indirect, nil
+	}
+	for table, t := range s.Tables {
+		if t.Kind == dbschema.View && !q.HasDependsOn && !slices.Contains(q.Declared, table.Name) {
+			mistake = fmt.Errorf("the loader reads %q, and %s: list the tables behind it in Policy.DependsOn", table.Name, t.Opaque)
 		}
 	}
-	schemas = map[sqlscan.Table]*dbschema.Table{}
-	for _, table := range tables {
-		if table.Name == "" || schemas[table] != nil {
-			continue
-		}
-		var err error
-		if schemas[table], err = s.Describe(table); err != nil {
-			return nil, false
-		}
+	if mistake == nil && (!s.Sources.Incomplete || q.HasDependsOn && HasStoredTable(s.Schema, q.Declared)) {
+		return Finding{}, nil
 	}
-	return schemas, true
+	if len(s.Tables)+len(s.Sources.Tables) == 0 {
+		mistake = fmt.Errorf("a SELECT is not analysed, because %s: list the tables that it reads in Policy.DependsOn", s.Indirect.Because)
+	}
+	if s.Stray {
+		mistake = nil
+	}
+	return Finding{s.Indirect.Obstacle, s.Indirect.Because + ", and Policy.DependsOn does not say which tables that reads"}, mistake
 }
 
-// recordOpaque depends on a query's whole tables if its SQL is unclear, or if one of them is opaque.
-func (r *Recorder) recordOpaque(schemas map[sqlscan.Table]*dbschema.Table, unclear error) (opaque bool, err error) {
-	var tables []string
-	reason, readsOthers := "", unclear != nil
-	for table, schema := range schemas {
-		if tables = append(tables, table.Name); schema.Opaque != "" {
-			reason, readsOthers = max(reason, fmt.Sprintf("a SELECT reads %s, and %s", table.Name, schema.Opaque)), readsOthers || !schema.SelfContained
+// HasStoredTable reports whether some of the names is that of a table, and not of a view.
+func HasStoredTable(s *dbschema.Schema, names []string) bool {
+	return slices.ContainsFunc(names, func(name string) bool {
+		return slices.ContainsFunc(s.Named(name), func(t *dbschema.Table) bool { return t.Kind != dbschema.View })
+	})
+}
+
+// whyWhole says why only the tables of a query can be told, and not their rows. It is "" if those can.
+func (r *Reading) whyWhole() (reason string) {
+	switch {
+	case r.Indirect.Obstacle != "":
+		return "a SELECT is not analysed, because " + r.Indirect.Because
+	case r.Query.Imprecise != "":
+		return "a SELECT is not analysed, because it has " + r.Query.Imprecise
+	}
+	for table, t := range r.Tables {
+		if t.Opaque != "" {
+			reason = max(reason, fmt.Sprintf("a SELECT reads %s, and %s", table.Name, t.Opaque))
 		}
-		if !schema.SelfContained && r.query.OrdinaryTablesOnly {
-			return true, ErrNotOrdinary
-		}
-		if schema.View && !r.query.HasDependsOn && !slices.Contains(r.query.Declared, table.Name) {
-			return true, fmt.Errorf("the loader reads %q, and %s: list the tables behind it in Policy.DependsOn", table.Name, schema.Opaque)
-		}
 	}
-	if unclear != nil {
-		reason = "a SELECT is not analysed, because " + unclear.Error()
-	}
-	if readsOthers {
-		tables = append(tables, r.query.Declared...)
-	}
-	if reason != "" {
-		r.whole(tables, reason)
-	}
-	return reason != "", nil
+	return reason
 }

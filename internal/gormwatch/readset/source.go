@@ -10,11 +10,6 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-const allColumns = "*"
-
-// systemColumns are in no table's list of columns, and change with other columns.
-var systemColumns = []string{"rowid", "_rowid_", "_rowid", "oid", "ctid", "xmin", "xmax"}
-
 // source is one use of a table in a SELECT. A table that is joined to itself is two.
 type source struct {
 	sqlscan.Source

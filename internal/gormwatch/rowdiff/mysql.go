@@ -79,14 +79,3 @@ func (tx Tx) uniqueIndexes(plain *sqlscan.Plain) []uniqueIndex {
 	}
 	return slices.Collect(maps.Values(byName))
 }
-
-// mayChangeByThemselves reports whether an update can change one of these
-// columns without assigning it: a generated one, or one with ON UPDATE.
-func (tx Tx) mayChangeByThemselves(plain *sqlscan.Plain, columns []string) bool {
-	const field, extra = 0, 5
-	rows, ok := tx.try("SHOW COLUMNS FROM " + plain.TableSQL)
-	return !ok || slices.ContainsFunc(rows, func(row []any) bool {
-		how := strings.ToLower(colkey.TextOf(row[extra]))
-		return slices.Contains(columns, strings.ToLower(colkey.TextOf(row[field]))) && (strings.Contains(how, " generated") || strings.Contains(how, "on update"))
-	})
-}

@@ -12,13 +12,6 @@ import (
 // transaction, where a read takes predicate locks that can fail a commit.
 const postgresNotSerializable = "current_setting('transaction_isolation') <> 'serializable'"
 
-// postgresTraitsSQL gives a table's traits. It redirects if it has a rule, or a
-// trigger that runs BEFORE (2) or INSTEAD OF (64) a write.
-const postgresTraitsSQL = `SELECT
-	(c.relhasrules OR EXISTS (SELECT 1 FROM pg_trigger t WHERE t.tgrelid = c.oid AND t.tgtype & 66 <> 0))::int,
-	c.relhassubclass::int
-	FROM pg_class c WHERE c.oid = to_regclass($1)`
-
 // postgresAsBytes gives a column's text, or its bytes, always as bytea. Drivers
 // keep statements prepared, and one whose result changed type in a migration would fail.
 func postgresAsBytes(column string) string {

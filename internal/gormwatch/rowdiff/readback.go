@@ -87,7 +87,7 @@ type ReadBack struct {
 // readBack plans r, or widens it at once if it cannot be run.
 func (d *Diff) readBack(r ReadBack) {
 	r.write, r.columns, r.most = d.write, d.table.Columns, invalidate.MaxKeys+len(d.plain.Rows)
-	if d.tx == nil || !d.tx.canReadBack(d.plain) || len(r.finders) == 0 || r.atLeast > int64(r.most) {
+	if d.tx == nil || !d.tx.canReadBack() || len(r.finders) == 0 || r.atLeast > int64(r.most) {
 		r.Widen(&d.set)
 		return
 	}

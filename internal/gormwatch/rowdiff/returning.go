@@ -31,7 +31,7 @@ func (d *Diff) wantsReturning() bool {
 		return false
 	}
 	if d.plain.Verb == sqlscan.Insert && d.dialect == sqlscan.Postgres { // which has no last insert id
-		return !d.tx.describe(d.plain).redirects && len(d.insertedRows(d.allInserted(), nil, count{})) == 0
+		return !d.tx.redirects() && len(d.insertedRows(d.allInserted(), nil, count{})) == 0
 	}
 	// Under row-level security, a statement that reads a column is confined to the
 	// rows that it may select. One that read none would be confined by our clause.
@@ -118,7 +118,7 @@ func (d *Diff) takeReturned(rows [][]any, overwritten []cluster.Column) {
 // takes only a version that this transaction replaced.
 func (d *Diff) oldValuesSQL() (overwritten []cluster.Column, expressions string) {
 	key, ok := d.versionKey()
-	if !ok || d.plain.Verb != sqlscan.Update || d.tx.describe(d.plain).partitioned {
+	if !ok || d.plain.Verb != sqlscan.Update || d.tx.partitioned() {
 		return nil, ""
 	}
 	from := " FROM " + d.plain.TableSQL + " ginshield_old WHERE ginshield_old." + d.stmt.Quote(key.Name) + " = " + d.qualified(key.Name) +

@@ -163,7 +163,7 @@ func (d *Diff) count(o Outcome) count {
 		return count{atLeast: 1}
 	case o.RowsAffected > 0:
 		return count{atLeast: o.RowsAffected, exact: !asQuery} // GORM may not scan every row
-	case d.tx.describe(d.plain).redirects:
+	case d.tx.redirects():
 		clear(d.old)
 		clear(d.new)
 		return count{atLeast: 1}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
@@ -75,7 +76,7 @@ func TestKeysOfAStatement(t *testing.T) {
 func follow(t *testing.T, db *gorm.DB, d *Diff, sql string) string {
 	begun := db.Begin()
 	defer begun.Rollback()
-	tx := Tx{Database: &Database{Dialect: sqlscan.SQLite}, Conn: begun.Statement.ConnPool}
+	tx := Tx{Table: &dbschema.Table{}, Database: &Database{Dialect: sqlscan.SQLite}, Conn: begun.Statement.ConnPool}
 	if err := d.Before(t.Context(), tx); err != nil {
 		t.Fatal(err)
 	}

@@ -15,8 +15,10 @@ import (
 type Database struct {
 	Dialect sqlscan.Dialect
 
-	mysql  atomic.Pointer[mysqlSettings]
-	traits dbschema.Memo[string, traits] // by the SQL that names the table
+	// MaySerialize is set once a statement has chosen that isolation level, which any connection may then have.
+	MaySerialize atomic.Bool
+
+	mysql atomic.Pointer[mysqlSettings]
 }
 
 // Tx asks the database questions inside a writer's transaction.
@@ -26,6 +28,8 @@ type Tx struct {
 	Isolation sql.IsolationLevel // as the transaction's options gave it
 	// CommitIsSeen is true if the plugin will be able to act just before the commit.
 	CommitIsSeen bool
+	// Table is the statement's. It is nil if that is not known.
+	Table *dbschema.Table
 }
 
 // ReadsBackAtCommit reports whether read-backs must wait until just before the
@@ -34,18 +38,28 @@ type Tx struct {
 // can refuse to write a row that has changed since the snapshot.
 func (db *Database) ReadsBackAtCommit() bool { return db.Dialect == sqlscan.MySQL }
 
+// redirects reports whether something may carry out the statement in its place. MySQL's triggers cannot.
+func (tx Tx) redirects() bool {
+	return tx.Dialect != sqlscan.MySQL && (tx.Table == nil || tx.Table.Redirects)
+}
+
+// partitioned reports whether a select of ours could lock partitions, or child tables, that the statement has no need of.
+func (tx Tx) partitioned() bool {
+	return tx.Dialect == sqlscan.Postgres && (tx.Table == nil || tx.Table.Partitioned())
+}
+
 // canReadBack is false where a plain read would take locks of its own, as in a
 // serializable transaction, and where the commit that it must wait for will not be seen.
-func (tx Tx) canReadBack(plain *sqlscan.Plain) bool {
+func (tx Tx) canReadBack() bool {
 	switch {
 	case tx.Dialect == sqlscan.SQLite:
 		return true
-	case tx.Dialect == sqlscan.Postgres && tx.describe(plain).partitioned:
+	case tx.partitioned():
 		return false
 	case tx.ReadsBackAtCommit() && !tx.CommitIsSeen:
 		return false
 	case tx.Isolation == sql.LevelDefault && tx.Dialect == sqlscan.MySQL:
-		return !tx.mysqlSettings().serializable
+		return !tx.MaySerialize.Load() && !tx.mysqlSettings().serializable
 	}
 	return tx.Isolation < sql.LevelSerializable // PostgreSQL's default is checked by the select itself
 }

@@ -63,7 +63,7 @@ func (d *Diff) losesOld(c cluster.Column) bool {
 // is preferred, since it leaves the statement and its locks exactly as they are.
 func (d *Diff) readBackTellsAll() bool {
 	_, byKey := d.byKeptKey()
-	return byKey && !slices.ContainsFunc(d.table.Columns, d.losesOld) && d.tx.canReadBack(d.plain)
+	return byKey && !slices.ContainsFunc(d.table.Columns, d.losesOld) && d.tx.canReadBack()
 }
 
 // recordUpdateOrDelete records two things for each cached column.
@@ -124,7 +124,7 @@ func (d *Diff) updatedRows() []finder {
 		return nil
 	}
 	still, ok := d.plain.Where.AfterUpdate(d.plain.Set)
-	if !ok || d.tx.mayChangeByThemselves(d.plain, still.Columns()) {
+	if !ok {
 		return nil
 	}
 	where, args := still.SQL()

@@ -159,21 +159,21 @@ func (s source) equalities(terms []tokens) (all []Equality) {
 		if term.has(unsplittable...) {
 			continue
 		}
-		if inside, rest, ok := term.group(); ok && len(rest) == 0 && !inside.at(0).is("select", "with") {
+		if inside, rest, ok := term.group(); ok && len(rest) == 0 && !inside.startsQuery() && !inside.has(",") {
 			all = append(all, s.equalities(andTerms(inside))...)
 		}
 		column, rest, ok := term.ref()
-		if !ok {
+		if !ok || column.MayBeText {
 			continue
 		}
 		if value, ok := rest.cut("="); ok {
-			if other, after, isColumn := value.ref(); isColumn && len(after) == 0 && !value[0].is("null") {
+			if other, after, isColumn := value.ref(); isColumn && len(after) == 0 && !value[0].is("null") && !other.MayBeText {
 				all = append(all, Equality{Column: column, Other: other}, Equality{Column: other, Other: column})
 			} else {
 				all = append(all, Equality{Column: column, Values: []Value{s.value(value)}})
 			}
 		} else if list, ok := rest.cut("in"); ok {
-			if inside, after, ok := list.group(); ok && len(after) == 0 && !inside.has("select") {
+			if inside, after, ok := list.group(); ok && len(after) == 0 && !inside.has("select", "table", "values") {
 				all = append(all, Equality{Column: column, Values: append([]Value{}, s.values(inside)...)})
 			}
 		}

@@ -1,104 +1,257 @@
 package sqlscan
 
 import (
-	"slices"
+	"database/sql/driver"
 	"strings"
 )
 
-// Ref is a name in an expression, in lower case. Most are columns, but only the schema can tell.
-type Ref struct {
-	Qualifier string // a source's alias, or ""
-	Name      string // "*" for every column
-	// Keyword is true if the name has a meaning even where there is no such column.
-	Keyword bool
-}
-
-func wordSet(words string) map[string]bool {
-	set := map[string]bool{}
-	for word := range strings.FieldsSeq(words) {
-		set[word] = true
-	}
-	return set
-}
+// An expression is read as operands with operators between them. Precedence is left
+// out, since it changes neither which tokens belong to it nor which names it has.
 
 var (
-	// syntax is the words of an expression or a clause that are not names.
-	syntax = wordSet(strings.Join(keywords, " ") + `
-		all any array asc at binary both by current_date current_time current_timestamp date day desc epoch exists fetch filter
-		first for group having hour interval last leading limit localtime localtimestamp minute month next nulls offset only
-		on order over partition regexp rlike row rows second separator share similar some time timestamp to trailing unknown update
-		week within year zone`)
-
-	// scalars are the functions that are known to read nothing but their arguments, a clock or chance.
-	scalars = wordSet(strings.Join(deterministic, " ") + `
-		acos age array_length array_position array_to_string ascii asin atan atan2 bin_to_uuid btrim cardinality ceiling char
-		character_length chr clock_timestamp concat_ws convert cos curdate current_date current_timestamp curtime date date_add
-		date_format date_part date_sub date_trunc datediff datetime day dayofmonth dayofweek decode degrees elt encode exp extract
-		field find_in_set format from_unixtime hour initcap isnull json json_array json_array_length json_build_array
-		json_build_object json_extract_path json_extract_path_text json_length json_object json_type json_valid json_value
-		jsonb_array_length jsonb_build_array jsonb_build_object jsonb_exists jsonb_extract_path jsonb_extract_path_text jsonb_typeof
-		julianday lcase ln locate log log10 lpad md5 minute month now octet_length pi plainto_tsquery position pow power printf
-		radians rand random regexp_like regexp_replace repeat reverse row_to_json rpad sign similarity sin split_part sqrt starts_with
-		strftime string_to_array strpos substring_index tan time timestampdiff timezone to_char to_date to_json to_jsonb to_number
-		to_timestamp to_tsquery to_tsvector translate trunc truncate ts_rank typeof ucase unaccent unhex unix_timestamp unixepoch
-		utc_timestamp uuid_to_bin websearch_to_tsquery week weekday year`)
-
-	// aggregates make one value of several rows.
-	aggregates = wordSet(`
-		array_agg avg bit_and bit_or bit_xor bool_and bool_or count cume_dist dense_rank every first_value group_concat json_agg
-		json_arrayagg json_group_array json_group_object json_object_agg json_objectagg jsonb_agg jsonb_object_agg lag last_value
-		lead max min mode nth_value ntile percent_rank percentile_cont percentile_disc rank row_number std stddev stddev_pop
-		stddev_samp string_agg sum total var_pop var_samp variance`)
+	// reserved words are no operand.
+	reserved = wordSet(`and as between distinct else for from group having in into is join limit on or order select table
+		then union using when where with`)
+	infixWords = wordSet(`and or xor div mod between like ilike glob regexp rlike escape overlaps`)
 )
 
-// ref cuts a leading name such as table.column or table.*.
-func (ts tokens) ref() (r Ref, rest tokens, ok bool) {
-	i := 0
-	for ts.at(i).isName() && ts.at(i+1).is(".") {
-		r.Qualifier, i = ts[i].name(), i+2
-	}
-	if last := ts.at(i); !last.isName() && (i == 0 || !last.is("*")) {
-		return Ref{}, ts, false
-	}
-	r.Name = ts[i].name()
-	r.Keyword = i == 0 && ts[0].kind == word && syntax[r.Name]
-	return r, ts[i+1:], true
+const operatorMarks = "+-*/<>=~!@#%^&|?"
+
+func (t token) isOperator() bool {
+	return t.kind == other && len(t.text) == 1 && strings.Contains(operatorMarks, t.text)
 }
 
-// refs returns the names in an expression of a block, and reads its subqueries as blocks of their own.
-func (p *selectParser) refs(b *Block, ts tokens) (refs []Ref) {
-	for previous := ts.at(-1); len(ts) > 0 && p.err == nil; {
-		first := ts[0]
-		r, rest, isName := ts.ref()
-		switch {
-		case first.is("(") && ts.at(1).is("select"):
-			var inside tokens
-			if inside, rest, isName = ts.group(); !isName {
-				p.unexpected(first)
-			}
-			p.query(inside, b)
-		case !isName:
-			rest = ts[1:]
-		case r.Qualifier == "" && first.is("select", "table", "with", "into", "match", "sql_calc_found_rows"):
-			p.unexpected(first)
-		case previous.is("in") && p.dialect == SQLite:
-			p.fail("it has IN before the table %s", r.Name)
-		case previous.is("as", "collate") || previous.is(":") && strings.HasSuffix(p.sql[:previous.end], "::"): // an alias, or a type
-		case rest.at(0).is("("):
-			p.call(b, r)
-		default:
-			refs = append(refs, r)
+func (p *parser) expressions(b *Block, refs *[]Ref) { p.list(func() { p.expression(b, refs) }) }
+
+// expression reads one of a block's, and adds its names to refs. Its subqueries become blocks of their own.
+func (p *parser) expression(b *Block, refs *[]Ref) {
+	defer p.nested()()
+	for more := true; more; more = p.infix() {
+		for p.operator() || p.take("not") || p.dialect == MySQL && p.take("binary") {
+			continue
 		}
-		previous, ts = ts[max(len(ts)-len(rest)-1, 0)], rest
+		p.operand(b, refs)
+		for p.postfix(b, refs) {
+			continue
+		}
 	}
-	return slices.Clip(refs)
 }
 
-func (p *selectParser) call(b *Block, function Ref) {
-	switch name := function.Name; {
-	case function.Qualifier == "" && (aggregates[name] || name == "over"):
-		b.Direct = false
-	case function.Qualifier != "" || !scalars[name] && !function.Keyword:
-		p.fail("it calls the function %s, which may read other tables", name)
+// operator reads a run of punctuation, if it comes next.
+func (p *parser) operator() bool {
+	start := p.at
+	for p.peek().isOperator() && (p.at == start || p.peek().start == p.ahead(-1).end) {
+		p.at++
 	}
+	if p.at > start && p.dialect == Postgres {
+		p.Operators = append(p.Operators, p.sql[p.ts[start].start:p.ahead(-1).end])
+	}
+	return p.at > start
+}
+
+// infix reads an operator that another operand follows, if it comes next.
+func (p *parser) infix() bool {
+	if p.peek().is("not") && (infixWords[p.ahead(1).name()] || p.ahead(1).is("similar")) {
+		p.at++
+	}
+	switch t := p.peek(); {
+	case t.kind == word && infixWords[t.name()]:
+		p.at++
+	case p.dialect == SQLite && p.take("match"):
+		p.imprecise("MATCH")
+	case p.take("is"):
+		p.take("not")
+		p.take("distinct", "from")
+	default:
+		return p.operator() || p.take("similar", "to") || p.take("at", "time", "zone") || p.take("member", "of")
+	}
+	return true
+}
+
+// postfix reads something that follows an operand and ends like one, if it comes next.
+func (p *parser) postfix(b *Block, refs *[]Ref) bool {
+	switch {
+	case p.take(":", ":"):
+		p.Operators = append(p.Operators, "::")
+		p.typeName()
+	case p.take("collate"):
+		p.name()
+	case p.take("in"), p.take("not", "in"):
+		p.inList(b, refs)
+	case p.take("["):
+		p.expression(b, refs)
+		if p.take(":") {
+			p.expression(b, refs)
+		}
+		p.expect("]")
+	case p.dialect == MySQL:
+		return false
+	default:
+		return p.takeAny("isnull", "notnull") || p.take("not", "null")
+	}
+	return true
+}
+
+func (p *parser) inList(b *Block, refs *[]Ref) {
+	switch {
+	case p.take("(", ")"):
+	case p.peek().is("(") || p.dialect != SQLite: // or the second operand of POSITION
+		p.operand(b, refs)
+	default:
+		p.imprecise("IN before a table")
+		p.Blocks = append(p.Blocks, &Block{Outer: b, Sources: []Source{p.tableSource()}, Outputs: []Output{star}})
+	}
+}
+
+func (p *parser) operand(b *Block, refs *[]Ref) {
+	defer p.nested()()
+	switch t := p.peek(); {
+	case t.kind == number, t.kind == param, t.isText():
+		p.literal()
+	case t.is(".") && p.ahead(1).kind == number:
+		p.at += 2
+	case p.opensQuery():
+		p.subquery(b, false)
+	case p.take("("):
+		p.expressions(b, refs)
+		p.expect(")")
+	case !t.isName() || t.kind == word && reserved[t.name()]:
+		p.unexpected()
+	case t.kind == quoted || p.ahead(1).is(".") || !p.keywordOperand(b, refs):
+		p.nameOrCall(b, refs)
+	}
+}
+
+func (p *parser) literal() {
+	t, isPattern := p.peek(), p.ahead(-1).is("like", "ilike", "glob") && !p.ahead(1).is(":")
+	p.at++
+	value := t.text
+	if t.kind == param {
+		value = TextOf(p.args[t.arg])
+	}
+	hidden := t.kind == encodedText && p.dialect == Postgres && p.ahead(-2).is("e") // it may spell the word in escapes
+	if !isPattern && (hidden || SaysNow(value)) {
+		p.ClockTexts++
+	}
+	if t.kind == encodedText && strings.Contains(t.text, `\'`) {
+		p.at--
+		p.unexpected() // where it ends depends on a setting
+	}
+}
+
+// TextOf returns an argument if it is sent as text, and otherwise "".
+func TextOf(arg any) string {
+	value, _ := driver.DefaultParameterConverter.ConvertValue(arg) // nil after an error
+	switch value := value.(type) {
+	case string:
+		return value
+	case []byte:
+		return string(value)
+	}
+	return ""
+}
+
+// keywordOperand reads one that starts with a keyword, if it comes next.
+func (p *parser) keywordOperand(b *Block, refs *[]Ref) bool {
+	t, next := p.peek(), p.ahead(1)
+	switch {
+	case p.takeAny("null", "true", "false"), p.dialect != SQLite && p.followsIs() && p.take("unknown"):
+	case p.take("case"):
+		p.caseExpression(b, refs)
+	case t.is("exists") && next.is("("):
+		p.at++
+		p.subquery(b, true)
+	case t.is("any", "all", "some", "array") && next.is("("):
+		p.at++
+		p.operand(b, refs)
+	case p.take("array", "["):
+		if !p.peek().is("]") {
+			p.expressions(b, refs)
+		}
+		p.expect("]")
+	case p.dialect == MySQL && p.take("match", "("):
+		p.fullText(b, refs)
+	case p.dialect == MySQL && p.take("interval"):
+		p.expression(b, refs)
+		p.name() // the unit
+	case next.isText() && p.prefixesText(t):
+		p.at++
+		p.literal()
+		if t.is("interval") {
+			p.takeAny("year", "month", "day", "hour", "minute", "second")
+		}
+	default:
+		return p.niladic()
+	}
+	return true
+}
+
+// prefixesText reports whether a word before a text gives its type or its encoding. Otherwise the text is an alias.
+func (p *parser) prefixesText(t token) bool {
+	if p.dialect == SQLite {
+		return t.is("x") && t.end == p.ahead(1).start
+	}
+	encodes := t.is("x", "b", "n", "e") && t.end == p.ahead(1).start
+	return encodes || t.is("date", "time", "timestamp", "timestamptz", "interval", "_utf8mb4", "_binary")
+}
+
+// niladic reads a function that needs no parentheses, if it comes next.
+func (p *parser) niladic() bool {
+	switch name := p.peek().name(); {
+	case p.ahead(1).is("("):
+		return false
+	case clockWords[name]:
+		p.ReadsClock = true
+	case sessionWords[name], name == "user" && p.dialect == Postgres:
+		p.ReadsSession = true
+	default:
+		return false
+	}
+	p.at++
+	return true
+}
+
+func (p *parser) caseExpression(b *Block, refs *[]Ref) {
+	if !p.peek().is("when") {
+		p.expression(b, refs)
+	}
+	for p.take("when") {
+		p.expression(b, refs)
+		p.expect("then")
+		p.expression(b, refs)
+	}
+	if p.take("else") {
+		p.expression(b, refs)
+	}
+	p.expect("end")
+}
+
+// fullText reads the rest of MySQL's MATCH (columns) AGAINST (text).
+func (p *parser) fullText(b *Block, refs *[]Ref) {
+	p.imprecise("MATCH")
+	p.expressions(b, refs)
+	p.expect(")", "against", "(")
+	p.operand(b, refs)
+	if !p.take("in", "boolean", "mode") {
+		p.take("in", "natural", "language", "mode")
+		p.take("with", "query", "expansion")
+	}
+	p.expect(")")
+}
+
+func (p *parser) nameOrCall(b *Block, refs *[]Ref) {
+	r, rest, ok := p.rest().ref()
+	switch {
+	case !ok:
+		p.unexpected()
+	case rest.at(0).is("("):
+		p.call(b, refs)
+	default:
+		*refs = append(*refs, r)
+		p.at = len(p.ts) - len(rest)
+	}
+}
+
+func (p *parser) followsIs() bool {
+	return p.ahead(-1).is("is") || p.ahead(-1).is("not") && p.ahead(-2).is("is")
 }

@@ -1,9 +1,12 @@
-// Package sqlscan reads just enough SQL to tell which tables and rows a
-// statement touches. Whatever it does not recognise it reports as wider than
-// it may be, never as narrower.
+// Package sqlscan reads SQL, and errs on the safe side in both directions.
+//
+// Select parses a query, and accepts it only if the grammar accounts for every token.
+// Writes tells what any statement may change. What it does not recognise may change
+// anything. Neither knows the schema: package dbschema says what the names mean.
 package sqlscan
 
 import (
+	"regexp"
 	"strconv"
 	"strings"
 )
@@ -17,6 +20,9 @@ const (
 	Postgres Dialect = "postgres"
 	MySQL    Dialect = "mysql"
 )
+
+// IsKnown reports whether it is one of those.
+func (d Dialect) IsKnown() bool { return d == SQLite || d == Postgres || d == MySQL }
 
 // Quote returns a name, from its parts that are not empty, as SQL.
 func (d Dialect) Quote(parts ...string) string {
@@ -32,21 +38,26 @@ func (d Dialect) Quote(parts ...string) string {
 	return strings.Join(quoted, ".")
 }
 
+// postgresNameLength is where PostgreSQL cuts a name off.
+const postgresNameLength = 63
+
 type kind uint8
 
 const (
-	word   kind = iota // a keyword or a bare name
-	quoted             // a quoted name
-	text               // a string literal
+	word        kind = iota // a keyword or a bare name
+	quoted                  // a quoted name
+	text                    // a string literal
+	encodedText             // one with backslashes, whose value depends on the server's settings, or in dollar quotes
 	number
 	param // a positional placeholder
-	other // punctuation, or something that has no plain value
+	other // punctuation
 )
 
 type token struct {
 	text       string // without quotes
 	kind       kind
-	depth      int // parentheses around it; a parenthesis has the outer depth
+	mayBeText  bool // it is in double quotes on MySQL, where that makes a text or a name by a setting
+	depth      int  // parentheses around it; a parenthesis has the outer depth
 	start, end int
 	arg        int // a param's index among the arguments
 }
@@ -66,6 +77,8 @@ func (t token) is(words ...string) bool {
 
 func (t token) isName() bool { return t.kind == word || t.kind == quoted }
 
+func (t token) isText() bool { return t.kind == text || t.kind == encodedText }
+
 func (t token) name() string { return strings.ToLower(t.text) }
 
 type lexer struct {
@@ -74,7 +87,9 @@ type lexer struct {
 	at      int
 	depth   int
 	args    int  // the number of arguments that the placeholders need
-	named   bool // some placeholder is not positional
+	named   bool // some placeholder is not positional, or there is a variable
+	// unclear is true if the database may divide the SQL into other tokens.
+	unclear bool
 }
 
 func (l *lexer) all() tokens {
@@ -82,6 +97,9 @@ func (l *lexer) all() tokens {
 	for l.skipBlank(); l.at < len(l.sql); l.skipBlank() {
 		t := token{start: l.at, depth: l.depth}
 		l.read(&t)
+		if t.isName() && l.dialect == Postgres {
+			t.text = t.text[:min(len(t.text), postgresNameLength)]
+		}
 		t.end = l.at
 		ts = append(ts, t)
 	}
@@ -95,12 +113,18 @@ func (l *lexer) skipBlank() {
 			l.at++
 		case strings.HasPrefix(rest, "--") && (l.dialect != MySQL || len(rest) == 2 || rest[2] <= ' '),
 			rest[0] == '#' && l.dialect == MySQL:
-			l.skipPast("\n")
+			l.skipLine()
 		case strings.HasPrefix(rest, "/*"):
 			l.skipComment()
 		default:
 			return
 		}
+	}
+}
+
+func (l *lexer) skipLine() {
+	for l.at < len(l.sql) && l.sql[l.at] != '\n' && (l.sql[l.at] != '\r' || l.dialect != Postgres) {
+		l.at++
 	}
 }
 
@@ -130,19 +154,20 @@ func (l *lexer) read(t *token) {
 	case c == '\'':
 		escapes := l.dialect == MySQL || l.dialect == Postgres && l.at > 0 && l.sql[l.at-1]|0x20 == 'e' && (l.at == 1 || !inWord(l.sql[l.at-2]))
 		if t.kind, t.text = text, l.quote('\'', escapes); strings.Contains(t.text, `\`) {
-			t.kind, t.text = other, "'" // its value depends on server settings
+			t.kind = encodedText
 		}
 	case c == '"' || c == '`':
-		t.kind, t.text = quoted, l.quote(c, c == '"' && l.dialect == MySQL)
+		l.unclear = l.unclear || strings.HasSuffix(strings.ToLower(l.sql[max(l.at-2, 0):l.at]), "u&") // a name with escapes
+		t.mayBeText = c == '"' && l.dialect == MySQL
+		t.kind, t.text = quoted, l.quote(c, t.mayBeText)
 	case c == '[' && l.dialect != Postgres && l.dialect != MySQL:
 		t.kind, t.text = quoted, l.quote(']', false)
 	case c == '$' && l.dialect == Postgres:
 		l.dollar(t)
+	case '0' <= c && c <= '9':
+		l.number(t)
 	case inWord(c):
 		t.kind, t.text = word, l.word()
-		if strings.Trim(t.text, "0123456789") == "" {
-			t.kind = number
-		}
 		l.named = l.named || c == '$'
 	default:
 		l.punctuation(t, c)
@@ -179,6 +204,24 @@ func (l *lexer) word() string {
 	return l.sql[start:l.at]
 }
 
+var numberPattern = regexp.MustCompile(`^(0[xX][0-9a-fA-F]+|\d+(\.\d*)?([eE][+-]?\d+)?)`)
+
+// number reads one, or a name that starts with a digit, as MySQL allows.
+func (l *lexer) number(t *token) {
+	start := l.at
+	t.kind, t.text = number, l.word()
+	if strings.Trim(t.text, "0123456789") == "" && !strings.HasPrefix(l.sql[l.at:], ".") {
+		return
+	}
+	literal := numberPattern.FindString(l.sql[start:])
+	if len(literal) < len(t.text) {
+		t.kind = word
+		l.unclear = l.unclear || l.dialect == Postgres // which reads "1from" as two tokens
+		return
+	}
+	t.text, l.at = literal, start+len(literal)
+}
+
 // quote reads to the closing mark. A doubled mark stands for itself.
 func (l *lexer) quote(mark byte, escapes bool) string {
 	start := l.at + 1
@@ -191,7 +234,7 @@ func (l *lexer) quote(mark byte, escapes bool) string {
 			return strings.ReplaceAll(l.sql[start:l.at-1], string([]byte{mark, mark}), string(mark))
 		}
 	}
-	l.at = len(l.sql)
+	l.at, l.unclear = len(l.sql), true
 	return l.sql[start:]
 }
 
@@ -206,6 +249,8 @@ func (l *lexer) dollar(t *token) {
 	t.kind, t.text = other, "$"
 	if end := strings.IndexByte(w[1:], '$'); end >= 0 {
 		l.at = start + end + 2
+		t.kind = encodedText
+		t.text, _, _ = strings.Cut(l.sql[l.at:], w[:end+2])
 		l.skipPast(w[:end+2])
 	}
 }

@@ -2,6 +2,7 @@ package sqlscan
 
 import (
 	"database/sql"
+	"maps"
 	"slices"
 	"strconv"
 )
@@ -25,6 +26,7 @@ type Plain struct {
 	Table    string
 	Schema   string // "" unless it is written
 	TableSQL string // as written, with its schema and quotes
+	Named    Table
 
 	Set   map[string]Value // an Update's or Upsert's assignments
 	Where Condition
@@ -39,21 +41,8 @@ type Plain struct {
 	rest tokens // what follows the table's name
 }
 
-// harmless holds words that stand before a parenthesis in a write, and change no table.
-var harmless = wordSet("conflict gen_random_uuid nextval returning select set uuid value values where")
-
 // CallsUnknownFunction reports whether it calls one that is not known to be built in.
-func (p *Plain) CallsUnknownFunction() bool {
-	for i, t := range p.rest {
-		if !t.isName() || !p.rest.at(i+1).is("(") {
-			continue
-		}
-		if name := t.name(); p.rest.at(i-1).is(".") || !harmless[name] && !syntax[name] && !scalars[name] && !aggregates[name] {
-			return true
-		}
-	}
-	return false
-}
+func (p *Plain) CallsUnknownFunction() bool { return len(p.rest.unknownCalls()) > 0 }
 
 // Origin says where a value comes from.
 type Origin int
@@ -137,9 +126,9 @@ func parsePlain(s source, ts tokens) *Plain {
 }
 
 func (p *Plain) cutTable(s source, ts tokens) tokens {
-	table, rest, _ := ts.table(s.sql)
+	table, rest, _ := s.table(ts)
 	p.Table, p.Schema, p.TableSQL = table.Name, table.Schema, table.SQL
-	p.rest = rest
+	p.Named, p.rest = table, rest
 	return rest
 }
 
@@ -239,4 +228,28 @@ func (p *Plain) Column(name string) []Value {
 		}
 	}
 	return values
+}
+
+// Distrusting returns the statement as if it computed the values that a table may not store
+// as they are given, and as if it assigned the columns that change by themselves.
+func (p *Plain) Distrusting(keeps func(column string, value Value) bool, changing []string) *Plain {
+	changed := *p
+	changed.Set, changed.Rows = maps.Clone(p.Set), slices.Clone(p.Rows)
+	for column, value := range p.Set {
+		if !keeps(column, value) {
+			changed.Set[column] = Value{Origin: Computed}
+		}
+	}
+	for i := 0; len(p.Set) > 0 && i < len(changing); i++ {
+		changed.Set[changing[i]] = Value{Origin: Computed}
+	}
+	for r, row := range p.Rows {
+		for i, value := range row {
+			if !keeps(p.Columns[i], value) {
+				changed.Rows[r] = slices.Clone(changed.Rows[r])
+				changed.Rows[r][i] = Value{Origin: Computed}
+			}
+		}
+	}
+	return &changed
 }

@@ -16,6 +16,22 @@ var statements = []struct {
 	{SQLite, "UPDATE other SET note = 'update t set' -- delete from t", false},
 	{SQLite, "INSERT INTO other SELECT * FROM t", false},
 	{SQLite, "CREATE INDEX i ON t (a)", false},
+	{SQLite, "CREATE TEMP TABLE copy AS SELECT * FROM t", false},
+	{MySQL, "SET STATEMENT max_statement_time = 5 FOR UPDATE t SET a = 1", true},
+	{MySQL, "SET STATEMENT max_statement_time = 5 FOR CALL restock()", true},
+	{MySQL, "SET STATEMENT max_statement_time = 5 FOR SELECT * FROM t", false},
+	{MySQL, "IF 1 THEN UPDATE t SET a = 1; END IF", true},
+	{MySQL, "BEGIN NOT ATOMIC EXECUTE IMMEDIATE @q; END", true},
+	{MySQL, "ANALYZE DELETE FROM t", true},
+	{MySQL, "XA COMMIT 'x'", true},
+	{MySQL, "DO 1", false},
+	{Postgres, "EXPLAIN ANALYZE UPDATE t SET a = 1", true},
+	{Postgres, "ALTER TYPE mood RENAME VALUE 'a' TO 'b'", true},
+	{Postgres, "ALTER SCHEMA a RENAME TO b", true},
+	{Postgres, "DROP OWNED BY me", true},
+	{Postgres, "CREATE TYPE mood AS ENUM ('t')", false},
+	{Postgres, "SET statement_timeout = 5; LISTEN t", false},
+	{Postgres, `DELETE FROM U&"\0074"`, true},
 	{SQLite, "select 1; Replace Into [T] values (1)", true},
 	{SQLite, "UPDATE OR IGNORE main.t SET a = 1", true},
 	{SQLite, "ALTER TABLE t__temp RENAME TO `t`", true},
@@ -107,24 +123,6 @@ func TestConditionStandsAlone(t *testing.T) {
 	}
 }
 
-func TestReads(t *testing.T) {
-	for sql, want := range map[string]string{
-		`SELECT * FROM "a" x LEFT JOIN s.b ON x.i = b.i, c WHERE i IN (SELECT i FROM d) UNION SELECT * FROM e`: "a b c d e",
-		"SELECT extract(year FROM at), i IS DISTINCT FROM j FROM (a JOIN b ON true), unnest(k) ORDER BY l, m":  "a b",
-		"WITH x (i) AS (SELECT 1 FROM a), y AS (SELECT 1 FROM x) SELECT * FROM (SELECT * FROM y) z":            "a",
-		"WITH a AS (SELECT * FROM a) SELECT * FROM a":                                                          "a",
-		"SELECT * FROM a JOIN b ON tags && ARRAY[a.name, b.sku]":                                               "a b",
-	} {
-		var names []string
-		for _, table := range Reads(sql, Postgres) {
-			names = append(names, table.Name)
-		}
-		if got := strings.Join(slices.Compact(slices.Sorted(slices.Values(names))), " "); got != want {
-			t.Errorf("%s: got %q", sql, got)
-		}
-	}
-}
-
 func FuzzSQL(f *testing.F) {
 	for _, c := range statements {
 		f.Add(c.sql)
@@ -134,8 +132,8 @@ func FuzzSQL(f *testing.F) {
 	f.Add("SELECT a.*, count(*) n FROM a LEFT JOIN (SELECT 1 FROM b) x ON x.i = a.i WHERE EXISTS (SELECT * FROM c WHERE c.i = ?) ORDER BY 1 LIMIT 1, 2")
 	f.Fuzz(func(t *testing.T, sql string) {
 		for _, dialect := range []Dialect{SQLite, Postgres, MySQL} {
-			Reads(sql, dialect)
-			if blocks, err := Select(sql, []any{1}, dialect); err == nil && len(blocks) == 0 {
+			ReadBody(sql, dialect, Row{"t", "id"})
+			if q, err := Select(sql, Places(strings.Count(sql, "?")), dialect); err == nil && len(q.Blocks) == 0 {
 				t.Error("a query without blocks")
 			}
 			if w := Writes(sql, []any{1}, dialect); w.Plain != nil {
@@ -188,6 +186,39 @@ func TestWhatRowsStillMeetAfterAnUpdate(t *testing.T) {
 		}
 		if got != want {
 			t.Errorf("%s: got %q", condition, got)
+		}
+	}
+}
+
+func TestTableMayHaveTheNameOfAKeyword(t *testing.T) {
+	for sql, want := range map[string]string{
+		"INSERT INTO values SELECT 1":             "values",
+		"UPDATE set SET a = 1 FROM u":             "set",
+		"WITH x AS (SELECT 1) DELETE FROM update": "update",
+	} {
+		if w := Writes(sql, nil, Postgres); !slices.Contains(w.Tables, want) {
+			t.Errorf("%s: got %q", sql, w.Tables)
+		}
+	}
+}
+
+func TestWhatAStatementDoesToItsSession(t *testing.T) {
+	for sql, want := range map[string]string{
+		"SET search_path = b":                          "[set search_path b] []",
+		"SET LOCAL search_path = b":                    "[] []",
+		"SELECT set_config('search_path', $1, false)":  "[search_path] []",
+		"SELECT set_config('search_path', $1, true)":   "[] []",
+		"SELECT pg_catalog.set_config($1, 'b', false)": "[*] []",
+		"DISCARD ALL":             "[*] []",
+		"UPDATE t SET role = 'x'": "[] []",
+		"CREATE TEMPORARY TABLE IF NOT EXISTS t (a int)": "[] [t]",
+		"CREATE TABLE pg_temp.t (a int)":                 "[] [t]",
+		"CREATE TABLE temp (a int)":                      "[] []",
+		"SELECT * INTO TEMP TABLE t FROM u":              "[] [t]",
+	} {
+		w := Writes(sql, nil, Postgres)
+		if got := fmt.Sprint(w.Settings, w.Temporary); got != want {
+			t.Errorf("%s: got %s", sql, got)
 		}
 	}
 }

@@ -1,6 +1,9 @@
 package sqlscan
 
-import "slices"
+import (
+	"slices"
+	"strings"
+)
 
 type tokens []token
 
@@ -92,3 +95,56 @@ func (ts tokens) names() (names []string) {
 	}
 	return names
 }
+
+// Table is a table as a statement names it.
+type Table struct {
+	Name          string // as TableName has it
+	Schema, Exact string // without quotes, and in the case that the database reads; Schema may be ""
+	SQL           string
+}
+
+// TableName returns a table's name as this package reports it: in lower case
+// and without its schema.
+func TableName(name string) string {
+	return strings.ToLower(strings.Trim(name[strings.LastIndexByte(name, '.')+1:], "`\"[]"))
+}
+
+// table cuts a leading name such as schema.table.
+func (s source) table(ts tokens) (t Table, rest tokens, ok bool) {
+	t.Name, rest, ok = ts.path()
+	if !ok {
+		return t, rest, false
+	}
+	exact := func(part token) string {
+		if part.kind == word && s.dialect == Postgres {
+			return part.name()
+		}
+		return part.text
+	}
+	last := len(ts) - len(rest) - 1
+	t.Schema, t.Exact, t.SQL = exact(ts.at(last-2)), exact(ts[last]), s.sql[ts[0].start:ts[last].end]
+	return t, rest, true
+}
+
+// Ref is a name in an expression, in lower case. Most are columns, but only the schema can tell.
+type Ref struct {
+	Qualifier string // a source's alias, or ""
+	Name      string // "*" for every column
+	MayBeText bool   // see token
+}
+
+// ref cuts a leading name such as table.column or table.*.
+func (ts tokens) ref() (r Ref, rest tokens, ok bool) {
+	i := 0
+	for ts.at(i).isName() && ts.at(i+1).is(".") {
+		r.Qualifier, i = ts[i].name(), i+2
+	}
+	if last := ts.at(i); !last.isName() && (i == 0 || !last.is("*")) {
+		return Ref{}, ts, false
+	}
+	r.Name, r.MayBeText = ts[i].name(), i == 0 && ts[0].mayBeText
+	return r, ts[i+1:], true
+}
+
+// Covers reports whether the name has no qualifier, or that of a source.
+func (r Ref) Covers(s Source) bool { return r.Qualifier == "" || r.Qualifier == s.Alias }

@@ -20,6 +20,7 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 	"github.com/ginshield/ginshield/internal/testutil/journaltest"
 	"github.com/ginshield/ginshield/internal/testutil/querytest"
+	"github.com/ginshield/ginshield/internal/testutil/safetytest"
 )
 
 type item = cachetest.Item
@@ -58,6 +59,7 @@ type server struct {
 func testServer(t *testing.T, s server) {
 	cachetest.Run(t, s.database)
 	t.Run("Queries", func(t *testing.T) { querytest.Run(t, s.database, querySeeds) })
+	t.Run("Safety", func(t *testing.T) { safetytest.Run(t, s.database) })
 	t.Run("Journal", func(t *testing.T) { journaltest.Run(t, s.database) })
 	t.Run("LastInsertID", func(t *testing.T) { testTriggersLeaveTheLastInsertID(t, s.database) })
 	t.Run("AddedSelects", func(t *testing.T) { testAddedSelects(t, s.database, s.over) })

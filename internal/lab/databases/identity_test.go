@@ -7,6 +7,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 	"github.com/ginshield/ginshield/internal/lab/servers"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
@@ -16,11 +17,11 @@ func TestPhysicalCopyOfPostgresOnALocalAddressIsAnotherDatabase(t *testing.T) {
 	server, database := servers.PostgresServer(t)
 	connect := database(t)
 	db := testutil.Connect(t, connect(), gorm.Config{})
-	original := must(dbschema.Identity(t.Context(), db))
+	original := must(dbschema.Identity(t.Context(), db.ConnPool, sqlscan.Postgres))
 	server.Stop(syscall.SIGINT)
 	server.Restart()
 	testutil.Eventually(t, "it answers", func() bool { return db.Exec("SELECT 1").Error == nil })
-	if must(dbschema.Identity(t.Context(), testutil.Connect(t, connect(), gorm.Config{}))) == original {
+	if must(dbschema.Identity(t.Context(), testutil.Connect(t, connect(), gorm.Config{}).ConnPool, sqlscan.Postgres)) == original {
 		t.Error("it has the identity of the original")
 	}
 }

@@ -1,0 +1,122 @@
+package cacheaside
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"reflect"
+	"regexp"
+	"slices"
+	"strings"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+	"github.com/ginshield/ginshield/internal/redisconn"
+)
+
+func (c *Cache) monitorConfig(dialect sqlscan.Dialect, cfg redisconn.Config) monitor.Config {
+	return monitor.Config{
+		Dialect: dialect, Store: c.coordinator.SharedStore(), Key: cfg.Prefix + ":schema",
+		Invalidate: c.schemaChanged, Flushes: c.coordinator.Versions.Of(invalidate.Epoch).Load,
+		Tasks: c.coordinator.Tasks, Logger: cfg.Logger,
+	}
+}
+
+// schemaChanged is a monitor.Config's Invalidate. What fails is sent later.
+func (c *Cache) schemaChanged(tables []string, opening bool) {
+	invalidator := c.coordinator.Invalidator
+	switch {
+	case opening && c.coordinator.MemcachedAlone(): // where no catalog says how the tables are cached
+		invalidator.RequireRetry(cluster.FlushAll)
+	case !invalidator.NothingIsCached():
+		set := invalidator.NewChangeSet()
+		if slices.Contains(tables, cluster.AnyTable) {
+			tables = slices.AppendSeq(tables, maps.Keys(set.Catalog().Tables))
+		}
+		_ = c.invalidateTables(set, tables)
+	}
+}
+
+// trusted reports whether the entries in the store may be believed.
+func (c *Cache) trusted() bool { return c.coordinator.Heartbeat.Trusted() && c.monitor.Settled() }
+
+// keyspace goes into the names of entries and filter snapshots, so that only instances which get the same answers share
+// them. It does not go into those of version keys, so one database that is reached in two ways is invalidated under both.
+func (c *Cache) keyspace() string {
+	text := cluster.Protocol + c.driverOptions
+	var others []string
+	for _, d := range c.plugin.Databases() {
+		others = append(others, d.Keyspace())
+	}
+	return text + strings.Join(sortedSet(others...), "")
+}
+
+var timeOption = regexp.MustCompile(`[?&]_(loc|time\w*)=[^&]*`)
+
+// driverOptions returns those by which SQLite's drivers read times. They apply only to a table's columns, so no query shows them.
+func driverOptions(db *gorm.DB) string {
+	dialector := reflect.Indirect(reflect.ValueOf(db.Dialector))
+	if db.Name() != string(sqlscan.SQLite) || dialector.Kind() != reflect.Struct {
+		return ""
+	}
+	return strings.Join(timeOption.FindAllString(dialector.FieldByName("DSN").String(), -1), "")
+}
+
+// checkNames returns an error for a table or a column of a policy's that the database does not have. It
+// reports false if that cannot be told yet, because the schema is unknown or no migration has run.
+func (c *Cache) checkNames(policy Policy) (checked bool, err error) {
+	var tables, databases []string
+	for _, dependency := range policy.DependsOn {
+		if name, isName := dependency.(string); isName {
+			database, _, _ := strings.Cut(name, ".")
+			tables, databases = append(tables, name), append(databases, strings.Trim(database, "`"))
+		}
+	}
+	if len(tables)+len(policy.IgnoreColumns)+len(policy.SecretColumns) == 0 {
+		return true, nil
+	}
+	var schemas []*dbschema.Schema
+	for _, d := range c.plugin.Databases() {
+		if s := d.Lookup(databases); s != nil && !s.IsEmpty() {
+			schemas = append(schemas, s)
+		} else if d == c.monitor.Main {
+			return false, nil
+		}
+	}
+	for _, table := range tables {
+		if !slices.ContainsFunc(schemas, func(s *dbschema.Schema) bool { return len(s.Named(sqlscan.TableName(table))) > 0 }) {
+			return true, fmt.Errorf("policy: DependsOn: the database has no table %q", table)
+		}
+	}
+	return true, cmp.Or(checkColumns("IgnoreColumns", policy.IgnoreColumns, schemas), checkColumns("SecretColumns", policy.SecretColumns, schemas))
+}
+
+func checkColumns(list string, names []string, schemas []*dbschema.Schema) error {
+	for _, name := range names {
+		dot := strings.IndexByte(name, '.')
+		table, column := name[:max(dot, 0)], name[dot+1:]
+		if !slices.ContainsFunc(schemas, func(s *dbschema.Schema) bool { return s.HasColumn(table, column) }) {
+			return fmt.Errorf("policy: %s: the database has no column %q", list, name)
+		}
+	}
+	return nil
+}
+
+// checkNames is called at the declaration, and again at each load until they have been checked.
+func (rd *reader[V, K]) checkNames() error {
+	if rd.namesChecked.Load() {
+		return nil
+	}
+	policy := rd.policy
+	if rd.source.kind == ofRows { // its columns have been found in its model
+		policy.IgnoreColumns, policy.SecretColumns = nil, nil
+	}
+	checked, err := rd.cache.checkNames(policy)
+	rd.namesChecked.Store(checked && err == nil)
+	return err
+}

@@ -1,0 +1,110 @@
+package dbschema
+
+import (
+	"cmp"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// addRoutine takes a row as addProgram does.
+func (b builder) addRoutine(row []string) {
+	flags := strings.Fields(row[3])
+	r := &routine{
+		schema: row[1], name: row[2], shape: row[5],
+		readOnly: slices.Contains(flags, "readonly"), takesRow: slices.Contains(flags, "row"), isTrigger: slices.Contains(flags, "trigger"),
+	}
+	if !slices.Contains(flags, "unreadable") && row[4] != "" {
+		body := sqlscan.ReadBody(row[4], b.Dialect, sqlscan.Row{})
+		r.body = &body
+	}
+	if b.Dialect == sqlscan.Postgres { // MySQL shows the text only to some roles
+		r.shape = digest([]string{row[4], row[5]})
+	}
+	name := strings.ToLower(r.name)
+	b.routines[name] = append(b.routines[name], r)
+}
+
+// addProgram takes a kind, the schema and name of its owner, flags, a body, and a further fact.
+func (b builder) addProgram(row []string) {
+	kind, text, further := row[0], row[4], row[5]
+	if kind == "operator" {
+		b.operators = append(b.operators, row[2])
+	}
+	t := b.byName[[2]string(row[1:])]
+	if t == nil && b.Dialect == sqlscan.SQLite { // a trigger may name it in another case
+		t = b.Find(sqlscan.Table{Name: strings.ToLower(row[2])})
+	}
+	if t == nil || kind == "routine" || kind == "operator" {
+		return
+	}
+	switch kind {
+	case "child":
+		if child := b.byName[[2]string{further, text}]; child != nil {
+			t.children, child.parents = append(t.children, child), append(child.parents, t)
+			t.shape = append(t.shape, further+"."+text)
+		}
+	case "view":
+		if text != "" {
+			body := sqlscan.ReadBody(strings.TrimPrefix(text, "CREATE "), b.Dialect, sqlscan.Row{})
+			t.definition = &body
+		}
+		t.shape, t.facts = append(t.shape, further), append(t.facts, text)
+	default:
+		b.addTrigger(t, kind, strings.Fields(row[3]), text, further)
+	}
+}
+
+// SQLite gives only the whole statement that has created a trigger.
+var (
+	sqliteHeader    = regexp.MustCompile(`(?is)^.*?\bbegin\b`)
+	sqliteEvent     = regexp.MustCompile(`(?i)\b(insert|update|delete)\s+(on|of)\b`)
+	sqliteRedirects = regexp.MustCompile(`(?i)\b(instead|ignore)\b`)
+)
+
+func (b builder) addTrigger(t *Table, kind string, flags []string, text, arguments string) {
+	if b.Dialect == sqlscan.SQLite {
+		flags = []string{"before"} // whenever it runs, it assigns to its row by an update
+		for _, event := range sqliteEvent.FindAllStringSubmatch(text, -1) {
+			flags = append(flags, strings.ToLower(event[1]))
+		}
+		t.Redirects = t.Redirects || sqliteRedirects.MatchString(text)
+		text = text[len(sqliteHeader.FindString(text)):]
+	}
+	g := trigger{
+		inserts: slices.Contains(flags, "insert"), updates: slices.Contains(flags, "update"), deletes: slices.Contains(flags, "delete"),
+		before: slices.Contains(flags, "before"), body: sqlscan.ReadBody(text, b.Dialect, sqlscan.Row{Table: strings.ToLower(t.Name), Key: t.Primary}),
+	}
+	if !g.inserts && !g.updates && !g.deletes {
+		g.inserts, g.updates, g.deletes = true, true, true
+	}
+	g.body.Anything = g.body.Anything || text == ""
+	if kind == "rule" {
+		for name := range g.body.Names() {
+			g.body.Changes = append(g.body.Changes, sqlscan.AnyChange(name))
+		}
+	}
+	if kind == "trigger" && b.Dialect == sqlscan.Postgres {
+		g.body.Assigns = append(b.assignedByFunction(g.body), strings.Fields(strings.ToLower(arguments))...)
+	}
+	t.triggers = append(t.triggers, g)
+	if kind != "default" {
+		t.Opaque = cmp.Or(t.Opaque, "it has a trigger or a rule")
+		t.Redirects = t.Redirects || kind == "rule" || slices.Contains(flags, "redirects")
+	}
+}
+
+// assignedByFunction returns what the function of a trigger on PostgreSQL assigns. One that is built in takes its columns as arguments.
+func (b builder) assignedByFunction(call sqlscan.Body) (columns []string) {
+	for name := range call.Names() {
+		for _, r := range b.routines[name] {
+			if r.body == nil {
+				return []string{"*"}
+			}
+			columns = append(columns, r.body.Assigns...)
+		}
+	}
+	return columns
+}

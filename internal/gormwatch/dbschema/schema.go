@@ -1,0 +1,125 @@
+package dbschema
+
+import (
+	"iter"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// Schema is a database's, at one moment. It is immutable.
+//
+// Its maps are by names as package sqlscan reports them: in lower case, and without a schema.
+// Invalidation goes by those names too, so a write counts for every table that has its name.
+type Schema struct {
+	Dialect sqlscan.Dialect
+	Keys    ForeignKeys
+	// Replica is true if MySQL has said that it follows another server.
+	Replica bool
+	// MissingGrants names those without which something that changes rows cannot be seen.
+	MissingGrants []string
+	// SeesOnlySomeTables is true if the role may have been shown only part of them.
+	SeesOnlySomeTables bool
+
+	tables    map[string][]*Table
+	routines  map[string][]*routine
+	operators []string // those of the program's, and those that depend on settings
+	// active names the routines and views that may write or change a setting when they are merely used.
+	active map[string]bool
+
+	databases, otherDatabases []string // on MySQL, those that were read and those that were not
+	seesOnlySomeRoutines      bool
+	pathIsKnown               bool
+}
+
+// routine is a function or a procedure that is not built in.
+type routine struct {
+	schema, name string
+	body         *sqlscan.Body // nil if it cannot be read
+	readOnly     bool          // the database lets it write nothing by itself
+	takesRow     bool
+	isTrigger    bool
+	shape        string
+}
+
+func (s *Schema) all() iter.Seq[*Table] {
+	return func(yield func(*Table) bool) {
+		for _, named := range s.tables {
+			for _, t := range named {
+				if !yield(t) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// Named returns the tables that have a name, in any schema.
+func (s *Schema) Named(name string) []*Table { return s.tables[name] }
+
+// Find returns the table that a statement means by a name, or nil if that is not known.
+// Where it could mean several that are alike, as with a schema for each tenant, it returns one of them.
+func (s *Schema) Find(name sqlscan.Table) (found *Table) {
+	candidates := s.tables[name.Name]
+	exact := slices.ContainsFunc(candidates, func(t *Table) bool { return t.Name == name.Exact })
+	for _, t := range candidates {
+		switch {
+		case t.Name != name.Exact && (exact || s.Dialect == sqlscan.Postgres):
+		case name.Schema != "" && t.Schema != name.Schema:
+		case name.Schema == "" && s.pathIsKnown && !t.visible:
+		case found == nil:
+			found = t
+		case t.Kind != found.Kind || t.Opaque != found.Opaque || t.Primary != found.Primary || !sameColumns(t, found):
+			return nil
+		}
+	}
+	return found
+}
+
+func sameColumns(a, b *Table) bool {
+	return maps.EqualFunc(a.Columns, b.Columns, func(a, b Column) bool {
+		a.limits, b.limits = nil, nil
+		return a == b
+	})
+}
+
+// HasColumn reports whether a table, or with "" any table, may have a column.
+func (s *Schema) HasColumn(table, column string) bool {
+	for t := range s.all() {
+		_, has := t.Columns[column]
+		if table == "" && has || strings.EqualFold(t.Name, table) && (has || len(t.Columns) == 0) {
+			return true
+		}
+	}
+	return false
+}
+
+// IsEmpty reports whether it has no table but the journal's.
+func (s *Schema) IsEmpty() bool {
+	for name := range s.tables {
+		if !strings.HasPrefix(name, "ginshield_") {
+			return false
+		}
+	}
+	return true
+}
+
+// HasRoutine reports whether the program has a function of this name.
+func (s *Schema) HasRoutine(name string) bool { return len(s.routines[name]) > 0 }
+
+// HasOperatorIn reports whether a run of punctuation may hold an operator that reads more than its operands.
+func (s *Schema) HasOperatorIn(run string) bool {
+	return slices.ContainsFunc(s.operators, func(operator string) bool { return strings.Contains(run, operator) })
+}
+
+// Unread returns those of some names that are databases of the server's, and are not in the Schema.
+func (s *Schema) Unread(names []string) (databases []string) {
+	for _, name := range names {
+		if slices.Contains(s.otherDatabases, name) {
+			databases = append(databases, name)
+		}
+	}
+	return databases
+}

@@ -1,0 +1,70 @@
+package gormwatch
+
+import (
+	"context"
+	"database/sql"
+	"sync"
+
+	"gorm.io/gorm"
+)
+
+// followed marks the context of SQL that a statement has seen on its way, or that is the plugin's own.
+type followed struct{ context.Context }
+
+// direct is the part of a pool and of a transaction that watches the SQL which is sent to them past
+// GORM's callbacks: by the program, as gorm/gen does, or by another plugin that has rewritten it.
+type direct struct {
+	inner  gorm.ConnPool
+	outer  gorm.ConnPool // the pool or the transaction itself
+	plugin *Plugin
+
+	mu       sync.Mutex // guards resender
+	resender *sql.DB    // nil until a write is prepared; see prepared.go
+}
+
+// route returns the connection for some SQL, and a function that takes the outcome and returns the error to report.
+func (d *direct) route(ctx context.Context, query string, kind chainKind) (gorm.ConnPool, context.Context, func(sql.Result, error) error) {
+	nothing := func(_ sql.Result, err error) error { return err }
+	if seen, isSeen := ctx.(followed); isSeen {
+		return d.inner, seen.Context, nothing
+	}
+	cache := d.plugin.cache.Load()
+	if cache == nil {
+		return d.inner, ctx, nothing
+	}
+	if standIn := arrive(ctx, d.outer, query, kind != writes); standIn != nil {
+		return standIn, ctx, nothing
+	}
+	cache.Monitor.Observe(ctx)
+	db := &gorm.DB{Config: d.plugin.root.Config}
+	db.Statement = &gorm.Statement{DB: db, Context: ctx}
+	s := (&call{plugin: d.plugin, cache: cache, db: db, kind: kind}).newStatement(d.outer)
+	return s, ctx, func(result sql.Result, err error) error {
+		db.Error = err
+		if result != nil && err == nil {
+			db.RowsAffected, _ = result.RowsAffected() // as GORM does
+		}
+		s.end(false)
+		return db.Error
+	}
+}
+
+func (d *direct) ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error) {
+	conn, ctx, end := d.route(ctx, query, writes)
+	result, err := conn.ExecContext(ctx, query, args...)
+	return result, end(result, err)
+}
+
+func (d *direct) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
+	conn, ctx, end := d.route(ctx, query, handsOut)
+	rows, err := conn.QueryContext(ctx, query, args...)
+	_ = end(nil, err) // nothing is added to the error of a statement whose rows are open
+	return rows, err
+}
+
+func (d *direct) QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row {
+	conn, ctx, end := d.route(ctx, query, handsOut)
+	row := conn.QueryRowContext(ctx, query, args...)
+	_ = end(nil, row.Err()) // as above
+	return row
+}

@@ -1,0 +1,45 @@
+package readset
+
+// Obstacle is a reason why a query's answer is not cached.
+type Obstacle string
+
+// The obstacles. They are shown to users.
+const (
+	// In the SQL and what it names.
+	NotASelect       Obstacle = "not a SELECT"
+	NotUnderstood    Obstacle = "SQL that is not understood"
+	Locking          Obstacle = "locking clause"
+	ClockOrChance    Obstacle = "clock or random function"
+	UnknownFunction  Obstacle = "unknown function or variable"
+	NoOrdinaryTable  Obstacle = "not an ordinary table"
+	PendingMigration Obstacle = "column that the table lacks"
+	UnkeyableColumn  Obstacle = "key of an unknown type or collation"
+
+	// In the way that it is sent.
+	InTransaction Obstacle = "transaction"
+	Streamed      Obstacle = "Rows or Row"
+	OtherPool     Obstacle = "another connection pool"
+
+	// In the database and its connections.
+	SchemaUnknown  Obstacle = "schema that cannot be read"
+	Replica        Obstacle = "replica"
+	SessionChanged Obstacle = "changed session"
+	ContextChooses Obstacle = "connection set up from the context"
+
+	// In its arguments and its result.
+	UnknownType Obstacle = "type that cannot be stored"
+	TooLarge    Obstacle = "result too large"
+	HasSecret   Obstacle = "secret column"
+)
+
+// Finding is an Obstacle, and what exactly has caused it. The zero Finding is none.
+type Finding struct {
+	Obstacle Obstacle
+	Because  string // a clause in words for the query's author; it holds no value
+}
+
+func (f *Finding) note(obstacle Obstacle, because string) {
+	if f.Obstacle == "" {
+		*f = Finding{obstacle, because}
+	}
+}

@@ -1,0 +1,196 @@
+package readset
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"gorm.io/gorm/schema"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// Reading is what a SELECT means in a schema. It is understood if the grammar accounts for
+// every token, and every name is a known table, column, alias or function.
+type Reading struct {
+	Query  *sqlscan.Query // nil if it cannot be parsed
+	Schema *dbschema.Schema
+	// Tables is those that it names.
+	Tables map[sqlscan.Table]*dbschema.Table
+
+	// Refusal says why its answer may never be cached.
+	Refusal Finding
+	// Indirect says why it may read more than those tables' own rows, and Sources what that is.
+	Indirect Finding
+	Sources  dbschema.Sources
+	// ReadsClock is true if its answer may change by itself.
+	ReadsClock bool
+	// Outdated is true if the refusal is for a name that a newer schema may have.
+	Outdated bool
+}
+
+// Statement is a SELECT that is about to run.
+type Statement struct {
+	SQL  string
+	Args []any
+	// Model is that of the GORM statement, and may be nil.
+	Model *schema.Schema
+}
+
+// Understand reads a statement. The schema is nil if it is not known.
+func Understand(stmt Statement, s *dbschema.Schema) *Reading {
+	r := &Reading{Schema: s, Tables: map[sqlscan.Table]*dbschema.Table{}}
+	if s == nil {
+		r.Refusal.note(SchemaUnknown, "the database's schema cannot be read")
+		return r
+	}
+	q, err := sqlscan.Select(stmt.SQL, stmt.Args, s.Dialect)
+	switch {
+	case errors.Is(err, sqlscan.ErrNotASelect):
+		r.Refusal.note(NotASelect, err.Error())
+	case q != nil && q.Locks:
+		r.Refusal.note(Locking, "it has a locking clause")
+	case q != nil && q.ReadsSession:
+		r.Refusal.note(UnknownFunction, "it reads a variable, a sequence or the state of its connection")
+	case err != nil:
+		r.Indirect.note(NotUnderstood, err.Error())
+	default:
+		r.Query = q
+		r.resolve()
+		r.checkModel(stmt.Model)
+	}
+	if r.Indirect.Obstacle != "" && r.Refusal.Obstacle == "" {
+		r.findSources(stmt.SQL)
+	}
+	return r
+}
+
+// Obstacle returns the first, for a reader that caches only what is understood in full.
+func (r *Reading) Obstacle() Obstacle {
+	switch {
+	case r.ReadsClock && r.Refusal.Obstacle == "":
+		return ClockOrChance
+	case len(r.Tables) == 0:
+		return cmp.Or(r.Refusal.Obstacle, r.Indirect.Obstacle, NoOrdinaryTable)
+	}
+	return cmp.Or(r.Refusal.Obstacle, r.Indirect.Obstacle)
+}
+
+// TableNames returns those of the tables that it names.
+func (r *Reading) TableNames() (names []string) {
+	for table := range r.Tables {
+		names = append(names, table.Name)
+	}
+	return names
+}
+
+func (r *Reading) resolve() {
+	q := r.Query
+	for _, b := range q.Blocks {
+		for _, source := range b.Sources {
+			r.resolveTable(source)
+		}
+	}
+	for _, name := range q.Functions {
+		if r.Schema.HasRoutine(name) {
+			r.Indirect.note(UnknownFunction, "it calls the function "+name)
+		}
+	}
+	for _, name := range q.Unknown {
+		r.Indirect.note(UnknownFunction, "it calls the function "+name)
+		r.Sources.Incomplete = r.Sources.Incomplete || !r.Schema.HasRoutine(name)
+	}
+	for _, operator := range q.Operators {
+		if r.Schema.HasOperatorIn(operator) {
+			r.Indirect.note(UnknownFunction, "the operator "+operator+" may not be a built-in one")
+			r.Sources.Incomplete = true
+		}
+	}
+	if r.Refusal.Obstacle == "" {
+		r.resolveNames()
+		r.ReadsClock = q.ReadsClock || q.ClockTexts > r.clockTextsInTextColumns()
+	}
+}
+
+// resolveTable also takes a table that has the name of a common table expression, in case the database does.
+func (r *Reading) resolveTable(source sqlscan.Source) {
+	if source.Name == "" {
+		return
+	}
+	t := r.Schema.Find(source.Table)
+	switch {
+	case t == nil && source.Rows != nil:
+		return
+	case t == nil:
+		r.Outdated = true
+		r.Refusal.note(NoOrdinaryTable, source.Name+" is not a table of the database's schema")
+		return
+	case t.Kind == dbschema.Unfollowed:
+		r.Refusal.note(NoOrdinaryTable, fmt.Sprintf("it reads %s, and %s", source.Name, t.Opaque))
+	case t.Kind != dbschema.Ordinary:
+		r.Indirect.note(NoOrdinaryTable, fmt.Sprintf("it reads %s, and %s", source.Name, t.Opaque))
+	}
+	r.Tables[source.Table] = t
+}
+
+// findSources goes by every name in the SQL, and so needs no parse of it.
+func (r *Reading) findSources(sql string) {
+	body := sqlscan.ReadBody(sql, r.Schema.Dialect, sqlscan.Row{})
+	incomplete := r.Sources.Incomplete || r.Query == nil
+	r.Sources = r.Schema.SourcesOf(body.Names())
+	r.Sources.Incomplete = r.Sources.Incomplete || incomplete
+	r.ReadsClock = r.ReadsClock || r.Sources.ReadsClock || r.Query == nil && body.ReadsClock
+	effects := r.Schema.Beyond(body.Write, nil)
+	switch {
+	case r.Sources.Unfollowed || body.ReadsSession:
+		r.Refusal.note(r.Indirect.Obstacle, r.Indirect.Because+", which leads to a variable or to a table that cannot be followed")
+	case len(effects.Changes) > 0:
+		r.Refusal.note(r.Indirect.Obstacle, r.Indirect.Because+", which writes")
+	}
+}
+
+// checkModel refuses "SELECT *" into a model that has a field which the table lacks. A migration
+// is then about to add it, and may do so unseen. Saving the old row would write the field's zero.
+func (r *Reading) checkModel(model *schema.Schema) {
+	b := r.Query.Blocks[0]
+	if model == nil || r.Refusal.Obstacle != "" || len(b.Sources) == 0 || b.Sources[0].Name != sqlscan.TableName(model.Table) {
+		return
+	}
+	if !slices.ContainsFunc(b.Outputs, func(out sqlscan.Output) bool { return out.Name == allColumns }) {
+		return
+	}
+	for _, field := range model.Fields {
+		saved := field.DBName != "" && (field.Creatable || field.Updatable) && !field.IgnoreMigration
+		if saved && !r.returns(b, strings.ToLower(field.DBName), 0) {
+			r.Outdated = true
+			r.Refusal.note(PendingMigration, fmt.Sprintf("the table %s has no column %s", model.Table, field.DBName))
+		}
+	}
+}
+
+// clockTextsInTextColumns counts those that are plain texts after all, as in name = 'today'.
+func (r *Reading) clockTextsInTextColumns() (count int) {
+	for _, b := range r.Query.Blocks {
+		if len(b.Sources) == 0 || r.Query.Imprecise != "" || r.Query.ClockTexts == 0 {
+			continue
+		}
+		for _, e := range b.Where.Equalities {
+			for _, v := range e.Values {
+				if sqlscan.SaysNow(sqlscan.TextOf(v.Arg)) && r.isText(b, e.Column) {
+					count++
+				}
+			}
+		}
+	}
+	return count
+}
+
+func (r *Reading) isText(b *sqlscan.Block, ref sqlscan.Ref) bool {
+	return slices.ContainsFunc(b.Sources, func(s sqlscan.Source) bool {
+		t := r.Tables[s.Table]
+		return t != nil && ref.Covers(s) && t.Columns[ref.Name].Class == dbschema.Text
+	})
+}

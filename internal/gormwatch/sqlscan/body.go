@@ -1,0 +1,182 @@
+package sqlscan
+
+import (
+	"maps"
+	"slices"
+)
+
+// Body is what the text of a trigger, a routine or a view may do. Its procedural
+// language is not parsed: a word counts wherever it stands.
+type Body struct {
+	// Write has its calls, its settings and its names, and says whether it may change anything.
+	Write
+	Changes []Change
+	// Assigns is the columns that a trigger may set in the row that has fired it. "*" is any.
+	Assigns []string
+	// ReadsClock and ReadsSession are as in Query.
+	ReadsClock, ReadsSession bool
+}
+
+// Change is what may be done to any rows of a table.
+type Change struct {
+	Table                     string
+	Inserts, Updates, Deletes bool
+	// Assigned holds every column that an update sets, among other names. It is nil if those are not known.
+	Assigned []string
+}
+
+// AnyChange returns the Change that covers all others.
+func AnyChange(table string) Change {
+	return Change{Table: table, Inserts: true, Updates: true, Deletes: true}
+}
+
+// Assigns reports whether it may update a column, which is in lower case.
+func (c Change) Assigns(column string) bool {
+	return c.Updates && (c.Assigned == nil || slices.Contains(c.Assigned, column))
+}
+
+// Changes returns what a statement does to each of its tables.
+func (w Write) Changes() []Change {
+	changes := make([]Change, len(w.Tables))
+	for i, table := range w.Tables {
+		changes[i] = Change{Table: table, Inserts: w.Inserts, Updates: w.Updates, Deletes: w.Deletes}
+		if w.Plain != nil && len(w.Plain.Set) > 0 {
+			changes[i].Assigned = slices.Collect(maps.Keys(w.Plain.Set))
+		}
+	}
+	return changes
+}
+
+// Row says how a trigger's body can name the row that has fired it: by a table and its key.
+type Row struct{ Table, Key string }
+
+// ReadBody examines one. The zero Row is for what is no trigger.
+func ReadBody(sql string, dialect Dialect, fired Row) (b Body) {
+	l := &lexer{sql: sql, dialect: dialect}
+	b.tokens = l.all()
+	b.Calls, b.Anything = b.tokens.unknownCalls(), l.unclear
+	for _, ts := range b.tokens.split(";") {
+		if columns, ok := ts.updatesOwnRow(source{sql, nil, dialect}, fired); ok && !l.named && l.args == 0 {
+			b.Assigns = append(b.Assigns, columns...)
+			continue
+		}
+		b.noteVerbs(ts)
+		for i := range ts {
+			b.addWrite(ts, i)
+			b.addWord(ts, i, dialect)
+			b.addAssignment(ts, i)
+		}
+	}
+	return b
+}
+
+// addWrite notes the write whose verb is at i, if there is one.
+func (b *Body) addWrite(ts tokens, i int) {
+	for _, table := range ts.targets(i) {
+		change, rest := AnyChange(table), ts[i+1:]
+		switch verb := ts[i]; {
+		case verb.is("delete"):
+			change = Change{Table: table, Deletes: true}
+		case rest.has("replace"):
+		case verb.is("update"):
+			change = Change{Table: table, Updates: true, Assigned: rest.assignedNames()}
+		case verb.is("insert"):
+			change = Change{Table: table, Inserts: true, Updates: rest.has("update")}
+		}
+		b.Changes = append(b.Changes, change)
+	}
+}
+
+// assignedNames returns the names in the SET clause of an update.
+func (ts tokens) assignedNames() []string {
+	clause := ts[ts.find("set"):]
+	return clause[:clause.find("where")].names()
+}
+
+// startsStatement reports whether the token at i may be the first of one.
+func (ts tokens) startsStatement(i int) bool {
+	return i == 0 || ts[i-1].is("begin", "atomic", "then", "else", "loop", "do", "repeat")
+}
+
+func (b *Body) addWord(ts tokens, i int, dialect Dialect) {
+	t, next := ts[i], ts.at(i+1)
+	switch name := t.name(); {
+	case t.is("@") && dialect == MySQL:
+		b.ReadsSession = true
+	case t.isText():
+		b.ReadsClock = b.ReadsClock || SaysNow(t.text)
+	case t.kind != word && !next.is("("):
+	case name == "set_config":
+		b.ReadsSession = true
+		b.addSetConfig(ts[i+1:])
+	case t.is("execute", "prepare", "alter", "create", "drop", "rename", "refresh", "copy") && !ts.at(i-1).is("."):
+		b.Anything = true
+	case t.is("truncate") && !next.is("("):
+		for _, table := range ts[i:].names() {
+			b.Changes = append(b.Changes, AnyChange(table))
+		}
+		b.Anything = b.Anything || ts[i:].has("cascade")
+	case t.is("set", "reset") && ts.startsStatement(i) && !next.is("new"):
+		b.addSettings(ts[i:min(i+5, len(ts))], dialect)
+	case clockWords[name], next.is("(") && (clockFunctions[name] || dateFunctions[name] > 0 && ts.at(i+2).is(")")):
+		b.ReadsClock = true
+	case next.is("(") && sessionFunctions[name]:
+		b.ReadsSession = true
+	}
+}
+
+// addAssignment notes NEW at i, if something is assigned to it or to one of its columns.
+func (b *Body) addAssignment(ts tokens, i int) {
+	t, before := ts[i], ts.at(i-1)
+	if t.is("return") && !ts.at(i+1).is("new", "old", "null") || t.is("alias") {
+		b.Assigns = append(b.Assigns, "*")
+	}
+	if !t.isName() || t.name() != "new" {
+		return
+	}
+	column, after := "*", ts.at(i+1)
+	if after.is(".") {
+		column, after = ts.at(i+2).name(), ts.at(i+3)
+	}
+	assigned := (ts.startsStatement(i) || before.is("set", ",")) && after.is("=", ":", ".", "[")
+	if assigned || ts.receives(i) {
+		b.Assigns = append(b.Assigns, column)
+	}
+}
+
+// receives reports whether the name at i may be given a value by SELECT INTO, by a loop or as an argument of CALL.
+func (ts tokens) receives(i int) bool {
+	for _, t := range slices.Backward(ts[:i]) {
+		switch {
+		case t.is("into", "for", "foreach", "call", "diagnostics"):
+			return true
+		case t.is("select", "from", "where", "values", "then", "set", "if"):
+			return false
+		}
+	}
+	return false
+}
+
+// updatesOwnRow recognises "UPDATE t SET a = ... WHERE id = NEW.id", which is how a trigger
+// on SQLite assigns to its row, and returns those columns.
+func (ts tokens) updatesOwnRow(s source, fired Row) (columns []string, ok bool) {
+	if at := ts.find("begin"); at < len(ts) {
+		ts = ts[at+1:]
+	}
+	if fired.Table == "" || s.dialect != SQLite || !ts.at(0).is("update") || slices.ContainsFunc(ts, func(t token) bool { return t.kind == param }) {
+		return nil, false
+	}
+	p := parsePlain(s, ts)
+	if p == nil || p.Table != fired.Table {
+		return nil, false
+	}
+	ownRow := slices.ContainsFunc(s.equalities(p.Where.terms), func(e Equality) bool {
+		isKey := e.Column.Name == fired.Key || e.Column.Name == "rowid"
+		isTables := e.Column.Qualifier == "" || e.Column.Qualifier == fired.Table
+		return isKey && isTables && e.Other.Name == e.Column.Name && (e.Other.Qualifier == "new" || e.Other.Qualifier == "old")
+	})
+	for column := range p.Set {
+		columns = append(columns, column)
+	}
+	return columns, ownRow && !slices.Contains(columns, fired.Key)
+}

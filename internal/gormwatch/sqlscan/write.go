@@ -1,0 +1,190 @@
+package sqlscan
+
+import (
+	"iter"
+	"slices"
+)
+
+// Write is what a piece of SQL may change by itself. The schema may carry that further,
+// through triggers and functions. The zero Write changes nothing.
+type Write struct {
+	// Tables holds every table that may change, among other names.
+	Tables []string
+	// Anything is true if no list of tables can be trusted, as for a procedure or an unknown verb.
+	Anything bool
+	// OnlyDeletes is true if no row gains a value.
+	OnlyDeletes bool
+	// Inserts, Deletes and Updates are true if rows may be inserted, deleted or updated, and
+	// Truncates if the tables that refer to Tables may be emptied with them.
+	Inserts, Deletes, Updates, Truncates bool
+	// Alters is true for DDL, and Programs for that of a trigger, a rule or a routine.
+	Alters, Programs bool
+	// Calls is the functions that it may call, and that are not known to be built in.
+	Calls []string
+	// Databases is, on MySQL, those that it may name.
+	Databases []string
+
+	Control
+
+	// Plain is set for one INSERT, UPDATE or DELETE of a recognised shape.
+	Plain *Plain
+
+	tokens tokens
+}
+
+// harmlessVerbs start the statements that change no table, but for the writes and calls inside them.
+var harmlessVerbs = wordSet(`( abort analyze attach begin check checkpoint checksum close cluster comment deallocate declare
+	delete desc describe detach discard explain fetch flush insert kill listen lock merge move notify optimize pragma prepare
+	reindex release replace reset rollback save savepoint select set show start table unlisten unlock update use vacuum
+	values with`)
+
+// Writes examines SQL that is about to run with args.
+func Writes(sql string, args []any, dialect Dialect) (w Write) {
+	l := &lexer{sql: sql, dialect: dialect}
+	w.tokens = l.all()
+	w.Calls, w.Anything = w.tokens.unknownCalls(), l.unclear
+	statements := w.tokens.split(";")
+	w.Several = len(statements) > 1
+	for _, ts := range statements {
+		w.Control.add(ts, dialect)
+	}
+	if len(statements) == 1 && dialect.IsKnown() && !l.named && !l.unclear && l.args == len(args) {
+		w.Plain = parsePlain(source{sql, args, dialect}, statements[0])
+	}
+	if p := w.Plain; p != nil {
+		w.Tables, w.Databases, w.Calls = []string{p.Table}, append(w.Databases, p.Schema), p.rest.unknownCalls()
+		w.Inserts, w.Deletes, w.Updates = p.Verb == Insert || p.Verb == Upsert, p.Verb == Delete, len(p.Set) > 0
+		return w
+	}
+	for _, ts := range statements {
+		w.add(ts, dialect)
+	}
+	w.OnlyDeletes = len(statements) == 1 && statements[0][0].is("delete")
+	return w
+}
+
+func (w *Write) add(ts tokens, dialect Dialect) {
+	if dialect == MySQL && ts[0].is("set") && ts.at(1).is("statement") && ts.find("for") < len(ts)-1 {
+		ts = ts[ts.find("for")+1:] // MariaDB's way to give one statement some settings
+		w.Control.add(ts, dialect)
+	}
+	before := len(w.Tables)
+	w.Tables = append(w.Tables, ts.allTargets()...)
+	switch first := ts[0]; {
+	case first.is("create", "alter", "drop", "rename"):
+		w.addDefinition(ts)
+	case first.is("grant", "revoke"):
+		w.Alters = true
+	case first.is("truncate", "copy", "load", "refresh"):
+		w.Tables = append(w.Tables, ts.names()...)
+		w.Inserts, w.Deletes, w.Updates = true, true, true
+		w.Truncates = w.Truncates || first.is("truncate") && ts.has("cascade")
+	case first.is("end") && w.Several: // of a trigger's body
+	case first.is("do") && dialect == MySQL: // where it only evaluates an expression
+	case first.is("begin") && ts.at(1).is("not"), first.kind == quoted, !harmlessVerbs[first.name()]:
+		w.Anything = true // so is a COMMIT, which ends a transaction that began out of sight
+	}
+	if len(w.Tables) > before || len(w.Calls) > 0 || ts[0].is("use") {
+		w.noteVerbs(ts)
+	}
+}
+
+func (w *Write) noteVerbs(ts tokens) {
+	for i, t := range ts {
+		replaces := t.is("replace") && !ts.at(i+1).is("(")
+		w.Inserts = w.Inserts || t.is("insert") || replaces
+		w.Deletes = w.Deletes || t.is("delete", "drop") || replaces
+		w.Updates = w.Updates || t.is("update")
+		if t.isName() && (ts.at(i+1).is(".") || ts.at(i-1).is("use")) {
+			w.Databases = append(w.Databases, t.text)
+		}
+	}
+}
+
+// addDefinition takes DDL. That of a table changes the tables that it names. To create
+// something else changes no row, and to alter or drop it may change any.
+func (w *Write) addDefinition(ts tokens) {
+	if len(ts.temporaries()) > 0 {
+		return
+	}
+	w.Alters = true
+	object := ts.at(ts.find("table", "tables", "view", "trigger", "rule", "policy", "index", "sequence", "function", "procedure",
+		"type", "domain", "schema", "database", "extension", "owned", "role", "user"))
+	w.Programs = w.Programs || object.is("trigger", "rule", "function", "procedure")
+	replaces := ts.at(1).is("or")
+	switch {
+	case object.is("table", "tables", "view", "trigger", "rule", "policy"):
+		w.Tables = append(w.Tables, ts.names()...)
+	case ts[0].is("create") && !replaces:
+	case object.is("index", "sequence", "role", "user"):
+		w.Tables = append(w.Tables, ts.names()...)
+	default:
+		w.Anything = true
+	}
+}
+
+func (ts tokens) allTargets() (names []string) {
+	for i := range ts {
+		names = append(names, ts.targets(i)...)
+	}
+	return names
+}
+
+// targets returns the names that the write verb at i is aimed at, if it is one. They
+// include the word that ends them, since a table may be called "values" or "set".
+func (ts tokens) targets(i int) []string {
+	verb, rest := ts[i], ts[i+1:]
+	if !verb.is("insert", "replace", "merge", "update", "delete") || ts.at(i-1).is(".", "as") {
+		return nil
+	}
+	if end := slices.IndexFunc(rest, func(t token) bool { return t.depth < verb.depth }); end >= 0 {
+		rest = rest[:end]
+	}
+	through := func(words ...string) tokens { return rest[:min(rest.find(words...)+1, len(rest))] }
+	switch {
+	case verb.is("delete"):
+		return through("where", "returning").names()
+	case verb.is("update") && !rest.has("set"): // FOR UPDATE, or ON DUPLICATE KEY UPDATE
+		return nil
+	case verb.is("update"):
+		// SQL Server names the target by an alias, which its FROM clause defines.
+		return append(through("set").names(), rest[rest.find("from"):].aliased(rest.at(0))...)
+	case rest.at(0).is("(", ",") || rest.at(0).isOperator(): // a function or a column
+		return nil
+	}
+	return through("(", "values", "select", "set", "using").names()
+}
+
+func (ts tokens) aliased(alias token) []string {
+	if slices.Contains(ts[:ts.find("where")].names(), alias.name()) {
+		return ts[:ts.find("where")].names()
+	}
+	return nil
+}
+
+// Use is the way in which a name stands in a statement.
+type Use int
+
+// The uses.
+const (
+	Bare  Use = iota
+	Field     // after a dot, which on PostgreSQL can call a function of a row
+	Call
+)
+
+// Names yields every name in the SQL.
+func (w Write) Names() iter.Seq2[string, Use] {
+	return func(yield func(string, Use) bool) {
+		for i, t := range w.tokens {
+			use := Bare
+			if w.tokens.at(i+1).is("(") || w.tokens.at(i-1).is("call") {
+				use = Call
+			} else if w.tokens.at(i - 1).is(".") {
+				use = Field
+			}
+			if (t.isName() || t.kind == text) && !yield(t.name(), use) { // SQLite takes a string where it wants a name
+				return
+			}
+		}
+	}
+}

@@ -1,0 +1,108 @@
+package safetytest
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+)
+
+var reports = []string{"CREATE TABLE reports (id int PRIMARY KEY, n int)", "INSERT INTO reports VALUES (1, 1), (2, 3)"}
+
+// halfRead lists queries that read the reports, or the clock, in a way that is easy to miss.
+var halfRead = map[string]struct {
+	only, setUp, query string
+	cached             bool
+}{
+	"WITHIN GROUP": {
+		only: "postgres", cached: true,
+		query: "SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY n) FROM reports WHERE id IN (SELECT id FROM products)",
+	},
+	"an alias that is a keyword": {only: "postgres", cached: true, query: "SELECT sum(n) AS order FROM reports WHERE id IN (SELECT id FROM products)"},
+	"a column called window": {
+		only: "sqlite", cached: true, setUp: "ALTER TABLE reports ADD window int",
+		query: "SELECT window, n FROM reports WHERE id IN (SELECT id FROM products)",
+	},
+	"a function of a row": {
+		only: "postgres", setUp: "CREATE FUNCTION f(products) RETURNS bigint LANGUAGE sql STABLE AS 'SELECT sum(n) FROM reports'",
+		query: "SELECT x.id, x.f FROM products x ORDER BY 1",
+	},
+	"a function with a built-in name": {
+		only: "postgres", setUp: "CREATE FUNCTION lower(products) RETURNS bigint LANGUAGE sql STABLE AS 'SELECT sum(n) FROM reports'",
+		query: "SELECT lower(x) FROM products x",
+	},
+	"a stored function with another database's built-in name": {
+		only: "mysql", setUp: "CREATE FUNCTION initcap(x int) RETURNS int READS SQL DATA RETURN (SELECT sum(n) FROM reports)",
+		query: "SELECT initcap(id) FROM products",
+	},
+	"an operator": {
+		only: "postgres", query: "SELECT id <+> 1 FROM products",
+		setUp: `CREATE FUNCTION plus(bigint, int) RETURNS bigint LANGUAGE sql STABLE AS 'SELECT sum(n) FROM reports';
+			CREATE OPERATOR <+> (LEFTARG = bigint, RIGHTARG = int, FUNCTION = plus)`,
+	},
+}
+
+func testReads(t *testing.T, database cachetest.Database) {
+	applies := appliesTo(t, database)
+	for name, c := range halfRead {
+		if !applies(c.only) {
+			continue
+		}
+		t.Run(name, func(t *testing.T) {
+			w := NewWorld(t, database, reports...)
+			if c.setUp != "" {
+				w.Exec(w.Truth, c.setUp)
+			}
+			in := w.Open()
+			lookup := in.query(c.query)
+			for n := range 2 {
+				for range 3 {
+					in.Read(w.Truth, c.query)
+					if got, want := cachetest.Must(lookup.Get(t.Context(), 0)), Answer(w.Truth, c.query); got != want || got == "error" {
+						t.Fatalf("round %d: the Query has %s, and the database %s", n, got, want)
+					}
+				}
+				if hit := in.Read(w.Truth, c.query); hit != c.cached {
+					t.Errorf("a hit: %v; %+v", hit, in.Stats())
+				}
+				w.Exec(in.DB, "UPDATE reports SET n = n + 10")
+			}
+		})
+	}
+	t.Run("the clock", func(t *testing.T) { testClock(t, NewWorld(t, database)) })
+}
+
+func (in Instance) query(query string, args ...any) *cacheaside.Lookup[string, int] {
+	name := fmt.Sprint("query", len(in.Cache.Stats().Lookups))
+	return cachetest.Must(cacheaside.Query(in.Cache, name, func(tx *gorm.DB, _ int) (string, error) { return Answer(tx, query, args...), nil }, Lasting))
+}
+
+func testClock(t *testing.T, w *World) {
+	type sale struct {
+		ID   int64
+		Name string
+		Ends time.Time
+	}
+	cachetest.Check(t, w.Truth.AutoMigrate(&sale{}))
+	in, queries := w.Open(), [][]any{{"SELECT count(*) FROM sales WHERE ends > CURRENT_TIMESTAMP"}}
+	if w.Kind == "postgres" {
+		queries = append(queries, []any{"SELECT count(*) FROM sales WHERE ends > ?", "now()"})
+	}
+	for _, q := range queries {
+		lookup := in.query(fmt.Sprint(q[0]), q[1:]...)
+		for range 3 {
+			cachetest.Must(lookup.Get(t.Context(), 0))
+			if in.Read(w.Truth, fmt.Sprint(q[0]), q[1:]...) {
+				t.Errorf("%v is cached", q)
+			}
+		}
+		if stats := lookup.Stats(); stats.Hits > 0 || stats.Uncached["clock or random function"] != 3 {
+			t.Errorf("%v in a Query: %+v", q, stats)
+		}
+	}
+	in.Warm("SELECT count(*) FROM sales WHERE name = ?", "today")
+}

@@ -1,0 +1,91 @@
+package safetytest
+
+import (
+	"testing"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+)
+
+const firstProduct = "SELECT name FROM products WHERE id = 1"
+
+// OfOne returns a handle whose pool has one connection.
+func (w *World) OfOne() *gorm.DB {
+	db := testutil.Connect(w.T, w.Connect(), gorm.Config{})
+	cachetest.Must(db.DB()).SetMaxOpenConns(1)
+	return db
+}
+
+var (
+	otherProducts = []string{"CREATE TABLE b.products (id bigint PRIMARY KEY, name varchar(8), stock bigint)", "INSERT INTO b.products VALUES (1, 'of b', 1)"}
+	ownProducts   = []string{"CREATE TEMPORARY TABLE products (id bigint PRIMARY KEY, name varchar(8), stock bigint)", "INSERT INTO products VALUES (1, 'own', 1)"}
+)
+
+var sessions = map[string]struct {
+	only          string
+	setUp, change []string
+	undo          string // after which it caches again; may be ""
+}{
+	"a search path": {"postgres", append([]string{"CREATE SCHEMA b"}, otherProducts...), []string{"SET search_path = b"}, "RESET search_path"},
+	"set_config":    {"postgres", append([]string{"CREATE SCHEMA b"}, otherProducts...), []string{"SELECT set_config('search_path', 'b', false)"}, ""},
+	"a function that sets it": {
+		"postgres", append([]string{"CREATE SCHEMA b", "CREATE FUNCTION enter() RETURNS void LANGUAGE plpgsql AS 'BEGIN SET search_path = b; END'"}, otherProducts...),
+		[]string{"SELECT enter()"}, "",
+	},
+	"another database":  {"mysql", append([]string{"DROP DATABASE IF EXISTS b", "CREATE DATABASE b"}, otherProducts...), []string{"USE b"}, ""},
+	"a temporary table": {"", nil, ownProducts, ""},
+}
+
+var harmless = map[string][]string{
+	"sqlite":   {"PRAGMA foreign_keys = ON", "PRAGMA busy_timeout = 100"},
+	"postgres": {"SET statement_timeout = 5000", "SET work_mem TO '8MB'", "SET app.user_id = '7'", "SELECT set_config('app.request', 'x', false)"},
+	"mysql":    {"SET innodb_lock_wait_timeout = 5", "SET @n = 1", "SET foreign_key_checks = 1"},
+}
+
+func testSessions(t *testing.T, database cachetest.Database) {
+	applies := appliesTo(t, database)
+	for name, c := range sessions {
+		if !applies(c.only) {
+			continue
+		}
+		t.Run(name, func(t *testing.T) {
+			w := NewWorld(t, database, c.setUp...)
+			changed, other, twin := w.OpenOn(w.OfOne()), w.Open(), w.OfOne()
+			changed.Warm(firstProduct)
+			cachetest.Must(changed.Products().Get(t.Context(), 1))
+			w.Exec(twin, c.change...)
+			w.Exec(changed.DB, c.change...)
+
+			for range 3 {
+				changed.Read(twin, firstProduct)
+				changed.Read(twin, "SELECT stock FROM products")
+				other.Read(w.Truth, "SELECT stock FROM products")
+			}
+			if got := cachetest.Must(changed.Products().Get(t.Context(), 1)); got.Stock != 1 {
+				t.Errorf("ByID has %+v", got)
+			}
+			if got := cachetest.Must(other.Products().Get(t.Context(), 1)); got.Stock != 10 {
+				t.Errorf("ByID on another instance has %+v", got)
+			}
+			if n := changed.Stats().Uncached["changed session"]; n != 6 {
+				t.Errorf("%d reads were counted: %+v", n, changed.Stats())
+			}
+			if c.undo != "" {
+				w.Exec(changed.DB, c.undo)
+				testutil.Eventually(t, "it caches again", func() bool { return changed.Read(w.Truth, firstProduct) })
+			}
+		})
+	}
+	t.Run("harmless settings", func(t *testing.T) {
+		w := NewWorld(t, database)
+		in := w.OpenOn(w.OfOne())
+		in.Warm(firstProduct)
+		w.Exec(in.DB, harmless[w.Truth.Name()]...)
+		w.Exec(in.DB, "CREATE TEMPORARY TABLE staging (id int)", "INSERT INTO staging SELECT id FROM products")
+		if !in.Read(w.Truth, firstProduct) {
+			t.Errorf("they have stopped the cache: %+v", in.Stats())
+		}
+	})
+}
