@@ -39,6 +39,10 @@ func TestSQLite(t *testing.T) {
 		testAddedSelects(t, testutil.SQLite, func(pool gorm.ConnPool) gorm.Dialector { return sqlite.Dialector{Conn: pool} })
 	})
 	t.Run("ConcurrentForms", func(t *testing.T) { testConcurrentForms(t, testutil.SQLite) })
+	t.Run("Grammar", func(t *testing.T) { testGrammar(t, testutil.SQLite) })
+	t.Run("Plugins", func(t *testing.T) { testPlugins(t, testutil.SQLite) })
+	t.Run("Goose", func(t *testing.T) { testGoose(t, testutil.SQLite) })
+	t.Run("TimeZone", func(t *testing.T) { testTimeZones(t, testutil.SQLite, "&_loc=Asia%2FTokyo", "at") })
 }
 
 func TestQueriesOnRedisCluster(t *testing.T) {
@@ -60,6 +64,9 @@ func testServer(t *testing.T, s server) {
 	cachetest.Run(t, s.database)
 	t.Run("Queries", func(t *testing.T) { querytest.Run(t, s.database, querySeeds) })
 	t.Run("Safety", func(t *testing.T) { safetytest.Run(t, s.database) })
+	t.Run("Grammar", func(t *testing.T) { testGrammar(t, s.database) })
+	t.Run("Plugins", func(t *testing.T) { testPlugins(t, s.database) })
+	t.Run("Goose", func(t *testing.T) { testGoose(t, s.database) })
 	t.Run("Journal", func(t *testing.T) { journaltest.Run(t, s.database) })
 	t.Run("LastInsertID", func(t *testing.T) { testTriggersLeaveTheLastInsertID(t, s.database) })
 	t.Run("AddedSelects", func(t *testing.T) { testAddedSelects(t, s.database, s.over) })
@@ -90,6 +97,15 @@ func TestPostgres(t *testing.T) {
 	t.Run("JournalRights", func(t *testing.T) { testJournalRightsOnPostgres(t, database) })
 	t.Run("JournalPartitions", func(t *testing.T) { testTriggersOnPartitions(t, database) })
 	t.Run("Redirected", func(t *testing.T) { testRedirectedWrite(t, database) })
+	t.Run("Roles", func(t *testing.T) { testRolesOnPostgres(t, database) })
+	t.Run("TimeZone", func(t *testing.T) { testTimeZones(t, database, " TimeZone=Asia/Tokyo", "date(at)::text") })
+	t.Run("Hooks", func(t *testing.T) { testHooksThatSetTheSearchPath(t, database) })
+	t.Run("OutsideDDL", func(t *testing.T) { testChangesOfSchemaByAnotherTool(t, database) })
+	t.Run("Collation", func(t *testing.T) {
+		testCollationThatEquatesMore(t, database, "a-b", "ab",
+			"CREATE COLLATION loose (provider = icu, locale = 'und-u-ka-shifted', deterministic = false)",
+			"ALTER TABLE products ALTER name TYPE varchar(8) COLLATE loose")
+	})
 	t.Run("UUID", func(t *testing.T) { testGeneratedUUID(t, database) })
 	t.Run("TwoNames", func(t *testing.T) {
 		f := cachetest.NewFleet(t, database, 3, gorm.Config{})
@@ -125,6 +141,11 @@ func TestMySQL(t *testing.T) {
 func testInnoDB(t *testing.T, database cachetest.Database) {
 	const ignoreTrailingSpaces = "ALTER TABLE items CONVERT TO CHARACTER SET utf8mb4 COLLATE utf8mb4_general_ci" // MariaDB's default
 	testServer(t, server{database, func(pool gorm.ConnPool) gorm.Dialector { return mysql.New(mysql.Config{Conn: pool}) }, innodbLocks})
+	t.Run("Roles", func(t *testing.T) { testRolesOnMySQL(t, database) })
+	t.Run("TimeZone", func(t *testing.T) { testTimeZones(t, database, "&loc=Asia%2FTokyo", "at") })
+	t.Run("OtherCollation", func(t *testing.T) {
+		testCollationThatEquatesMore(t, database, "bär", "baer", "ALTER TABLE products MODIFY name varchar(8) COLLATE utf8mb4_german2_ci")
+	})
 	t.Run("Snapshot", func(t *testing.T) { testSnapshotIsNotFixedEarly(t, database) })
 	t.Run("MovedRows", func(t *testing.T) { testRowsThatLeaveTheirCondition(t, database) })
 	t.Run("Spellings", func(t *testing.T) {

@@ -1,6 +1,7 @@
 package databases
 
 import (
+	"context"
 	"database/sql"
 	"errors"
 	"fmt"
@@ -13,9 +14,11 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/lab/servers"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 	"github.com/ginshield/ginshield/internal/testutil/querytest"
+	"github.com/ginshield/ginshield/internal/testutil/safetytest"
 )
 
 // The tests here hold G10 one step at a time.
@@ -237,4 +240,27 @@ func testOtherPartitionsAreLeftAlone(t *testing.T, database cachetest.Database) 
 			t.Errorf("setting %s locked the other partition", set)
 		}
 	}
+}
+
+// The server goes on waiting for the lock after its client has gone, and then commits.
+func TestWriteThatOutlastsItsContextOnMariaDB(t *testing.T) {
+	t.Parallel()
+	const lockWait = 19 * time.Second // longer than a write intent lasts by itself
+	w := safetytest.NewWorld(t, servers.MariaDB(t))
+	in, holder := w.Open(), w.Truth.Begin()
+	products := in.Products()
+	w.Exec(holder, "SELECT * FROM products WHERE id = 1 FOR UPDATE")
+	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	if in.DB.WithContext(ctx).Exec("UPDATE products SET stock = 0 WHERE id = 1").Error == nil {
+		t.Fatal("it has not waited")
+	}
+	time.Sleep(lockWait)
+	must(products.Get(t.Context(), 1))
+	check(t, holder.Commit().Error)
+	testutil.Eventually(t, "it commits", func() bool { return safetytest.Answer(w.Truth, "SELECT 1 FROM products WHERE stock = 0") != "[]" })
+	if got := must(products.Get(t.Context(), 1)); got.Stock != 0 {
+		t.Errorf("got %+v", got)
+	}
+	testutil.Eventually(t, "the row is cached again", func() bool { must(products.Get(t.Context(), 1)); return products.Stats().Hits > 0 })
 }

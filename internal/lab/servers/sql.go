@@ -56,7 +56,23 @@ func Postgres(t testing.TB) cachetest.Database {
 
 // PostgresServer is Postgres for a test that harms the server.
 func PostgresServer(t testing.TB) (*testutil.Server, cachetest.Database) {
-	initdb, server := testutil.Need(t, "initdb", "postgresql"), testutil.Need(t, "postgres", "postgresql")
+	initdb := testutil.Need(t, "initdb", "postgresql")
+	s, dsn := startPostgres(t, initdb, "-U", "test", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")
+	return s, databases(t, "pgx", dsn+"postgres", func(name string) gorm.Dialector { return postgres.Open(dsn + name) })
+}
+
+// Standby starts a hot standby of a server, and returns its port.
+func Standby(t testing.TB, primary *testutil.Server) (port string) {
+	host, primaryPort, _ := strings.Cut(primary.Addr, ":")
+	backUp := testutil.Need(t, "pg_basebackup", "postgresql")
+	s, _ := startPostgres(t, backUp, "-h", host, "-p", primaryPort, "-U", "test", "-R", "--checkpoint=fast", "--no-sync")
+	_, port, _ = strings.Cut(s.Addr, ":")
+	return port
+}
+
+// startPostgres takes a command that fills a data directory. The connection string that it returns lacks the database's name.
+func startPostgres(t testing.TB, fill ...string) (_ *testutil.Server, dsn string) {
+	server := testutil.Need(t, "postgres", "postgresql")
 	dir := cachetest.Must(os.MkdirTemp("", "postgres")) // t.TempDir's parent is closed to other users
 	t.Cleanup(func() { os.RemoveAll(dir) })
 	var unprivileged []string
@@ -64,20 +80,19 @@ func PostgresServer(t testing.TB) (*testutil.Server, cachetest.Database) {
 		run(t, "chown", "nobody", dir)
 		unprivileged = []string{"setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"}
 	}
-	run(t, append(unprivileged, initdb, "-D", dir, "-U", "test", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")...)
+	run(t, slices.Concat(unprivileged, fill, []string{"-D", dir})...)
 	port := testutil.FreePort(t)
 	s := testutil.Start(t, port, append(unprivileged, server, "-D", dir, "-h", "127.0.0.1", "-p", port, "-k", "", "-F", "-N", "300", "-c", "deadlock_timeout=20ms")...)
 	t.Cleanup(func() { s.Stop(syscall.SIGQUIT) }) // SIGKILL would orphan its children
-	dsn := "host=127.0.0.1 user=test sslmode=disable port=" + port + " dbname="
-	return s, databases(t, "pgx", dsn+"postgres", func(name string) gorm.Dialector { return postgres.Open(dsn + name) })
+	return s, "host=127.0.0.1 user=test sslmode=disable port=" + port + " dbname="
 }
 
 // MariaDB starts MariaDB, without fsync.
 func MariaDB(t testing.TB) cachetest.Database {
 	install, server := testutil.Need(t, "mariadb-install-db", "mariadb-server"), testutil.Need(t, "mariadbd", "mariadb-server")
 	options := append(innoDBOptions(t), "--innodb-log-file-size=16M", "--debug-no-sync")
-	run(t, slices.Concat([]string{install}, options, []string{"--skip-test-db"})...)
-	return startInnoDB(t, slices.Concat([]string{server}, options, []string{"--skip-grant-tables"}))
+	run(t, slices.Concat([]string{install}, options, []string{"--skip-test-db", "--auth-root-authentication-method=normal"})...)
+	return startInnoDB(t, slices.Concat([]string{server}, options))
 }
 
 // MySQL starts MySQL, without fsync. Debian has none, so it is the one that "make mysql" installs.
