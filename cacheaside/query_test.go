@@ -251,3 +251,18 @@ func TestRowLookupMayReadOnlyItsDeclaredTables(t *testing.T) {
 	}
 	must(must(cacheaside.ByID[item, int64](cache, cacheaside.Policy{DependsOn: []any{"tags"}})).Get(t.Context(), 1))
 }
+
+func TestClockIsCachedOnlyUnderMaxStale(t *testing.T) {
+	_, cache := inProcess(t, 3).open(defaults)
+	count := func(tx *gorm.DB, _ int) (n int64, err error) {
+		err = tx.Model(&item{}).Where("updated_at < CURRENT_TIMESTAMP").Count(&n).Error
+		return n, err
+	}
+	exact := must(cacheaside.Query(cache, "exact", count, plain))
+	lenient := must(cacheaside.Query(cache, "lenient", count, cacheaside.Policy{MaxStale: time.Minute}))
+	for range 3 {
+		must(exact.Get(t.Context(), 0))
+		must(lenient.Get(t.Context(), 0))
+	}
+	want(t, "hits", [2]int64{exact.Stats().Hits, lenient.Stats().Hits}, [2]int64{0, 2})
+}

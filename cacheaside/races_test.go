@@ -117,6 +117,20 @@ func TestLookupDeclaredDuringATransaction(t *testing.T) {
 	})
 }
 
+func TestLookupDeclaredDuringATransactionWhoseCommitIsNotSeen(t *testing.T) {
+	ofEitherKind(t, func(t *testing.T, declare kind) {
+		w := onRedis(t, 3)
+		worker, _ := w.open(defaults)
+		unseen, tx := must(must(worker.DB()).Begin()), worker.WithContext(t.Context())
+		tx.Statement.ConnPool = unseen
+		check(t, tx.Model(&item{ID: 1}).Update("stock", 50).Error)
+		reader := w.nodeOf(declare, defaults, plain)
+		want(t, "before the commit", [2]int64{reader.stock(1), reader.stock(1)}, [2]int64{1, 1})
+		check(t, unseen.Commit())
+		want(t, "after the commit", reader.stock(1), 50)
+	})
+}
+
 func TestNewLookupCachesNothingUntilEveryWorkerHasHeardOfIt(t *testing.T) {
 	w := onRedis(t, 3)
 	_, cache := w.open(defaults)

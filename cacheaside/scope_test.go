@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"gorm.io/driver/sqlite"
 	"gorm.io/gorm"
 	"gorm.io/plugin/dbresolver"
 
@@ -248,5 +249,33 @@ func TestBadScopePanicsAtStartUp(t *testing.T) {
 			defer func() { want(t, cause+" is named", strings.Contains(fmt.Sprint(recover()), cause), true) }()
 			cache.Scope(policy)
 		}()
+	}
+}
+
+// slowPool takes 32 s over each query of the items.
+type slowPool struct{ ownPool }
+
+func (p slowPool) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
+	if strings.Contains(query, "FROM `items`") {
+		select {
+		case <-ctx.Done():
+		case <-time.After(32 * time.Second):
+		}
+	}
+	return p.DB.QueryContext(ctx, query, args...)
+}
+
+func TestScopeEndsASlowQueryOnlyUnderLoadTimeout(t *testing.T) {
+	for limit, wanted := range map[time.Duration]error{0: nil, 30 * time.Second: context.DeadlineExceeded} {
+		bubble(t, 3, func(t *testing.T, w *world) {
+			db := testutil.Connect(t, sqlite.Dialector{Conn: slowPool{ownPool{must(w.outside.DB())}}}, gorm.Config{})
+			cache := cachetest.Open(t, db, nil, cacheaside.Options{LoadTimeout: limit})
+			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+			defer cancel()
+			err := cache.Scope(plain).On(db).WithContext(ctx).Take(&item{}, 1).Error
+			if !errors.Is(err, wanted) {
+				t.Errorf("with a LoadTimeout of %v: %v", limit, err)
+			}
+		})
 	}
 }

@@ -63,6 +63,17 @@ func TestSecretColumnsStayOutOfRedis(t *testing.T) {
 	want(t, "a secret is in Redis", strings.Contains(dump(), "hunter"), false)
 }
 
+func TestSecretUnderAnotherNameStaysOutOfRedis(t *testing.T) {
+	w, dump := withMembers(t)
+	s := w.scoped(defaults, cacheaside.Policy{SecretColumns: []string{"password_hash"}})
+	for _, output := range []string{"name", "password_hash AS name", "lower(password_hash)", "(SELECT max(password_hash) FROM members)"} {
+		for range 2 {
+			check(t, s.Raw("SELECT "+output+" FROM members").Find(new([]string)).Error)
+		}
+	}
+	want(t, "a secret is in Redis", strings.Contains(dump(), "hunter"), false)
+}
+
 func TestSecretKeysStayOutOfRedis(t *testing.T) {
 	w, dump := withMembers(t)
 	_, cache := w.open(defaults)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -164,4 +165,55 @@ func TestReadThatIsPassedThroughHasTheGinContext(t *testing.T) {
 	c, _ := gin.CreateTestContext(httptest.NewRecorder())
 	lookup := must(cacheaside.Query(cache, "sees", func(tx *gorm.DB, _ int) (bool, error) { return tx.Statement.Context.Value(gin.ContextKey) == c, nil }, plain))
 	want(t, "as without a cache", must(lookup.Get(c, 1)), true)
+}
+
+func TestTenantIsCaughtOnAnInstanceThatHasHadOnlyHits(t *testing.T) {
+	ofEitherKind(t, func(t *testing.T, declare kind) {
+		w := onRedis(t, 3)
+		loader, hitter := w.nodeOf(declare, defaults, plain), w.nodeOf(declare, defaults, plain)
+		for _, n := range []node{loader, hitter} {
+			scopeByTenant(t, n.db)
+			for range 3 {
+				n.stock(1)
+			}
+		}
+		want(t, "it has had hits", hitter.Stats().Hits > 0, true)
+		_, err := hitter.Get(asTenant("c1"), 1)
+		wantError(t, err, "Policy.Partition")
+	})
+}
+
+func TestTenantIsCaughtAfterManyWhoSeeEverything(t *testing.T) {
+	ofEitherKind(t, func(t *testing.T, declare kind) {
+		n := inProcess(t, 3).nodeOf(declare, defaults, plain)
+		check(t, n.db.Callback().Query().Before("gorm:query").Register("test:tenant", func(db *gorm.DB) {
+			if category := categoryOf(db.Statement.Context); strings.HasPrefix(category, "c") {
+				db.Where("category = ?", category)
+			}
+		}))
+		for i := range 10 {
+			must(n.Get(asTenant(fmt.Sprint("admin", i)), 1))
+		}
+		_, err := n.Get(asTenant("c1"), 1)
+		wantError(t, err, "Policy.Partition")
+	})
+}
+
+func TestFilterDoesNotHideTheRowsOfATenantsOwnTable(t *testing.T) {
+	w := inProcess(t, 3)
+	check(t, w.outside.Exec("CREATE TABLE items_b (id integer PRIMARY KEY, stock int, deleted_at datetime)").Error)
+	check(t, w.outside.Exec("INSERT INTO items_b (id, stock) VALUES (9, 2)").Error)
+	db, cache := w.open(defaults)
+	check(t, db.Callback().Query().Before("gorm:query").Register("test:tenant", func(db *gorm.DB) {
+		if tenant := categoryOf(db.Statement.Context); tenant != "" {
+			db.Table("items_" + tenant)
+		}
+	}))
+	lookup := must(cacheaside.ByID[item, int64](cache, cacheaside.Policy{Bloom: filtered.Bloom, Partition: categoryOf, DependsOn: []any{"items_b"}}))
+	cachetest.Ready(t, cache)
+	row, err := lookup.Get(asTenant("b"), 9)
+	want(t, "the tenant's row", fmt.Sprint(row.Stock, err), "2 <nil>")
+	_, err = lookup.Get(t.Context(), 9)
+	want(t, "for others", err, gorm.ErrRecordNotFound)
+	want(t, "filtered", lookup.Stats().Filtered, 1)
 }

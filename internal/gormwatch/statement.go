@@ -132,7 +132,8 @@ func (s *statement) plan(ctx context.Context, w sqlscan.Write) (gorm.ConnPool, e
 	s.noteSettings(w, r.Settings)
 	w.Anything = w.Anything || r.Anything
 	s.doesMore = r.Fires || r.Anything || len(r.Changes) > 0
-	if len(w.Tables)+len(r.Changes) == 0 && !w.Anything && (!w.Commits || s.tx == nil) && (!w.Alters || s.tx == nil) {
+	affectsTx := s.tx != nil && (w.Commits || w.Alters)
+	if len(w.Tables)+len(r.Changes) == 0 && !w.Anything && !affectsTx {
 		return s.ConnPool, nil
 	}
 

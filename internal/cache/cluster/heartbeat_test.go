@@ -30,6 +30,7 @@ type instance struct {
 	committing  bool
 	owed        Flush
 	flushed     Flush
+	fences      int
 	replayed    []string
 	invalidated []Table
 }
@@ -43,8 +44,8 @@ func (in *instance) Retry() error {
 func (in *instance) Replay(set string) error { in.replayed = append(in.replayed, set); return nil }
 func (in *instance) CommitsInProgress() bool { return in.committing }
 
-func (*instance) ExtendUntracked() {}
-func (*instance) Fence(bool) error { return nil }
+func (*instance) ExtendUntracked()    {}
+func (in *instance) Fence(bool) error { in.fences++; return nil }
 
 func (*instance) HasTriggersOn(string) bool { return false }
 func (in *instance) Usable() bool           { return in.journal }
@@ -115,6 +116,23 @@ func TestLookupIsReadyOnlyWhenEveryWriterKnowsIt(t *testing.T) {
 	worker.step()
 	if reader.step(); !d.Ready() || worker.Catalog().Tables["items"] == nil || reader.flushed+worker.flushed > 0 {
 		t.Errorf("ready %v; the worker knows %v", d.Ready(), worker.Catalog().Tables)
+	}
+}
+
+func TestNobodyCachesWhileTwoProtocolsShareAPrefix(t *testing.T) {
+	rdb := testutil.Client(t, testutil.Redis(t).Addr)
+	in, other := settledPair(t, rdb)
+	other.Leave()
+	other.member.id = "1." + other.member.id
+	other.step()
+	if in.step(); in.Trusted() || in.fences == 0 {
+		t.Errorf("trusted: %v, after %d fences", in.Trusted(), in.fences)
+	}
+
+	other.Leave()
+	in.flushed = NoFlush
+	if in.step(); !in.Trusted() || in.flushed != FlushAll {
+		t.Errorf("afterwards trusted: %v, flushed: %v", in.Trusted(), in.flushed)
 	}
 }
 

@@ -118,11 +118,16 @@ func (b *Body) addWord(ts tokens, i int, dialect Dialect) {
 		b.Anything = b.Anything || ts[i:].has("cascade")
 	case t.is("set", "reset") && ts.startsStatement(i) && !next.is("new"):
 		b.addSettings(ts[i:min(i+5, len(ts))], dialect)
-	case clockWords[name], next.is("(") && (clockFunctions[name] || dateFunctions[name] > 0 && ts.at(i+2).is(")")):
+	case clockWords[name], ts.callsClock(i):
 		b.ReadsClock = true
 	case next.is("(") && sessionFunctions[name]:
 		b.ReadsSession = true
 	}
+}
+
+func (ts tokens) callsClock(i int) bool {
+	name := ts[i].name()
+	return ts.at(i+1).is("(") && (clockFunctions[name] || dateFunctions[name] > 0 && ts.at(i+2).is(")"))
 }
 
 // addAssignment notes NEW at i, if something is assigned to it or to one of its columns.

@@ -152,7 +152,7 @@ func (l *lexer) skipComment() {
 func (l *lexer) read(t *token) {
 	switch c := l.sql[l.at]; {
 	case c == '\'':
-		escapes := l.dialect == MySQL || l.dialect == Postgres && l.at > 0 && l.sql[l.at-1]|0x20 == 'e' && (l.at == 1 || !inWord(l.sql[l.at-2]))
+		escapes := l.dialect == MySQL || l.dialect == Postgres && l.followsE()
 		if t.kind, t.text = text, l.quote('\'', escapes); strings.Contains(t.text, `\`) {
 			t.kind = encodedText
 		}
@@ -172,6 +172,11 @@ func (l *lexer) read(t *token) {
 	default:
 		l.punctuation(t, c)
 	}
+}
+
+// followsE reports whether a string has the prefix that allows backslashes on PostgreSQL.
+func (l *lexer) followsE() bool {
+	return l.at > 0 && l.sql[l.at-1]|0x20 == 'e' && (l.at == 1 || !inWord(l.sql[l.at-2]))
 }
 
 func (l *lexer) punctuation(t *token, c byte) {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/mattn/go-sqlite3"
 	"gorm.io/gorm"
@@ -94,10 +95,10 @@ func byAuthorizer(conn *sql.Conn, _ []string) oracle {
 	var reads, writes []string
 	must(0, conn.Raw(func(raw any) error {
 		raw.(*sqlite3.SQLiteConn).RegisterAuthorizer(func(action int, table, _, _ string) int {
-			switch {
-			case action == sqlite3.SQLITE_READ:
+			switch action {
+			case sqlite3.SQLITE_READ:
 				reads = append(reads, table)
-			case action == sqlite3.SQLITE_INSERT, action == sqlite3.SQLITE_UPDATE, action == sqlite3.SQLITE_DELETE:
+			case sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE:
 				writes = append(writes, table)
 			}
 			return sqlite3.SQLITE_OK
@@ -107,6 +108,8 @@ func byAuthorizer(conn *sql.Conn, _ []string) oracle {
 	return func(ctx context.Context, statement string) (read, written []string, err error) {
 		reads, writes = nil, nil
 		err = inRolledBack(ctx, conn, func(tx *sql.Tx) error {
+			ctx, cancel := context.WithTimeout(ctx, 100*time.Millisecond) // a WITH that names itself may never end
+			defer cancel()
 			_, err := tx.ExecContext(ctx, statement)
 			return err
 		})

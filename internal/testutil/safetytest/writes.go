@@ -116,6 +116,23 @@ func testWrites(t *testing.T, database cachetest.Database) {
 			t.Run(name, func(t *testing.T) { c.run(NewWorld(t, database, append(c.setUp, "CREATE TABLE notes (id int)")...)) })
 		}
 	}
+	for _, c := range []hiddenWrite{hiddenWrites["a function on PostgreSQL"], hiddenWrites["a function on MySQL"]} {
+		if applies(c.only) {
+			t.Run("a function in a built query", func(t *testing.T) {
+				testFunctionInABuiltQuery(NewWorld(t, database, append(c.setUp, createSales, sell)...))
+			})
+		}
+	}
+}
+
+// testFunctionInABuiltQuery calls a function that writes, from a query that GORM builds and that nothing caches.
+func testFunctionInABuiltQuery(w *World) {
+	reader, writer := w.Open(), w.Open()
+	reader.Warm(stocks)
+	cachetest.Check(w.T, writer.DB.Table("sales").Select("f() AS n").Find(new([]int)).Error)
+	if reader.Read(w.Truth, stocks) {
+		w.T.Error("it is still cached")
+	}
 }
 
 func (c hiddenWrite) run(w *World) {
