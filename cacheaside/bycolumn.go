@@ -109,6 +109,9 @@ func byColumn[T any, K comparable](cache *Cache, policy Policy, choose func(*sch
 		query:    q.load,
 		namedIn:  q.namedIn,
 	}
+	if model.AfterFind {
+		src.identity += thisBuild()
+	}
 	src.padded = paddedKeys(cache, src, q, policy)
 	if policy.lenient() || policy.SecretKeys {
 		src.trackReads(ignored)

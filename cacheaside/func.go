@@ -34,7 +34,7 @@ func declareFunc[V any, K comparable](cache *Cache, name string, load func(conte
 		return nil, errors.New("policy: Bloom, DependsOn, IgnoreColumns, MaxStale, SecretColumns and CheckRate are for values from the database")
 	}
 	return declare(cache, source[V, K]{
-		kind: ofFunc, name: name, identity: "func " + name, scope: invalidate.LookupScope(name), maxBatch: 1,
+		kind: ofFunc, name: name, identity: "func " + name + thisBuild(), scope: invalidate.LookupScope(name), maxBatch: 1,
 		query: oneByOne(func(tx *gorm.DB, key K) (V, error) { return load(tx.Statement.Context, key) }),
 	}, policy)
 }

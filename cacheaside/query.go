@@ -34,8 +34,8 @@ var (
 // that it calls. Its gorm.ErrRecordNotFound is cached. Other errors are not, and
 // nor is a load in which a statement has failed.
 //
-// The name identifies the entries across instances. Change it when a deploy
-// changes what load returns without changing V.
+// The name identifies the entries across the instances that run one executable.
+// Another build keeps entries of its own, since its load may differ.
 func Query[V any, K comparable](cache *Cache, name string, load func(tx *gorm.DB, key K) (V, error), policy Policy) (*Lookup[V, K], error) {
 	l, err := query(cache, name, oneByOne(load), policy, 1, nil)
 	if err != nil {
@@ -136,7 +136,7 @@ func query[V any, K comparable](cache *Cache, name string, load loader[V, K], po
 	}
 	tables = sortedSet(tables...)
 	src := source[V, K]{
-		kind: ofQuery, name: name, identity: "query " + name, scope: invalidate.LookupScope(name), tables: tables,
+		kind: ofQuery, name: name, identity: "query " + name + thisBuild(), scope: invalidate.LookupScope(name), tables: tables,
 		reads:  &readset.Query{Declared: tables, HasDependsOn: len(policy.DependsOn) > 0, Ignored: policy.IgnoreColumns, KeyColumns: keyColumns},
 		secret: policy.SecretColumns, maxBatch: maxBatch, query: load,
 	}
