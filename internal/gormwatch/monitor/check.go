@@ -21,12 +21,14 @@ const (
 	backgroundWait = time.Minute
 	// Where the stamp is not exact, the schema is read again after a tenth of the time since the stamp moved, and after rereadEvery at most.
 	rereadEvery = 30 * time.Second
-	// replicaFor is how long a pool counts as a replica's after one of its connections was.
+	// replicaFor is how long, at least, a pool counts as a replica's after one of its connections was.
 	replicaFor = 5 * time.Second
 )
 
 // Check reads the schema now, if it has changed. It does so on a context of its own, which has none of the caller's values.
-func (d *Database) Check(caller context.Context, access Access) {
+func (d *Database) Check(caller context.Context, access Access) { d.checkFor(caller, access, false) }
+
+func (d *Database) checkFor(caller context.Context, access Access, withSession bool) {
 	if access == Never || !d.Rows.Dialect.IsKnown() || time.Now().UnixMilli() < d.retryAt.Load() || !d.mayConnect(access) {
 		return
 	}
@@ -37,7 +39,7 @@ func (d *Database) Check(caller context.Context, access Access) {
 	}
 	ctx, cancel := context.WithTimeout(d.monitor.cfg.Tasks.Context(), timeout)
 	defer cancel()
-	d.check(ctx, false)
+	d.check(ctx, withSession)
 }
 
 func (d *Database) mayConnect(access Access) bool {
@@ -53,6 +55,9 @@ func (d *Database) mayConnect(access Access) bool {
 
 func (d *Database) run() {
 	for pause := checkEvery; d.rest(pause); {
+		if d.skipsCheck() {
+			continue
+		}
 		pause = max(checkEvery, restFactor*d.poll())
 		d.dueAt.Store(time.Now().Add(pause + checkEvery).UnixMilli())
 	}
@@ -82,8 +87,8 @@ func (d *Database) rest(pause time.Duration) bool {
 	return tasks.Sleep(pause)
 }
 
-// check brings the schema up to date, and in the background the session too. It returns how long the database took.
-func (d *Database) check(ctx context.Context, background bool) (took time.Duration) {
+// check brings the schema up to date, and the session too if asked. It returns how long the database took.
+func (d *Database) check(ctx context.Context, withSession bool) (took time.Duration) {
 	if d.isOwn && !d.foundContextKeys.Load() {
 		d.findContextKeys(ctx)
 	}
@@ -100,7 +105,7 @@ func (d *Database) check(ctx context.Context, background bool) (took time.Durati
 		return 0
 	}
 	began := time.Now()
-	if background || d.session.first == nil {
+	if withSession || d.session.first == nil {
 		err = d.checkSession(ctx, conn)
 	}
 	if err == nil {

@@ -112,7 +112,7 @@ func (d *Database) Current() *dbschema.Schema {
 	return d.Last()
 }
 
-func (d *Database) isReplica() bool { return time.Now().UnixMilli() < d.replicaUntil.Load() }
+func (d *Database) isReplica() bool { return d.replicaUntil.Load() != 0 }
 
 // Access says how a statement may get a connection to check the schema on.
 type Access int
@@ -138,6 +138,7 @@ type Use struct {
 // Prepare checks the schema if a statement needs that, and returns the last that was read.
 // If it is out of date all the same, the next check invalidates what the statement may have missed.
 func (d *Database) Prepare(ctx context.Context, use Use) *dbschema.Schema {
+	d.monitor.activity.note()
 	isNew := d.usage.note(use.Names, use.Writes)
 	if isNew || d.Current() == nil || time.Now().UnixMilli() > d.dueAt.Load() {
 		d.Check(ctx, use.Access)

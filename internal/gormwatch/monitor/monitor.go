@@ -4,7 +4,7 @@
 // A cached answer is right only for the schema that it was read from, and for a connection
 // like the one that read it. So for each connection pool, a Database follows two things:
 //
-//   - The schema (database.go). It is checked every second, and before a name is first used.
+//   - The schema (database.go). It is checked every second unless idle, and before a name is first used.
 //     A change invalidates the tables that it concerns (changes.go), on every instance.
 //   - The session (session.go): the role and the settings. Instances share entries only if their
 //     sessions were equal at the start, and one whose connections may differ from that caches nothing.
@@ -58,6 +58,7 @@ type Monitor struct {
 	contextChooses     atomic.Bool // some caller has had a value under one of those
 	hasOthers          atomic.Bool
 	paused             atomic.Bool
+	activity           activity
 
 	mu     sync.RWMutex // guards the fields below
 	own    map[*sql.DB]*Database
@@ -67,6 +68,7 @@ type Monitor struct {
 // Start takes a first look at the handle's database, and goes on in the background. Db is nil if the pool does not tell it.
 func Start(cfg Config, pool gorm.ConnPool, db *sql.DB) *Monitor {
 	m := &Monitor{cfg: cfg, others: map[*sql.DB]*Database{}}
+	m.activity.waking = make(chan struct{}, 1)
 	m.contextKeys.Store(new([]*contextKey))
 	m.Main = newDatabase(m, pool, db, true)
 	m.own = map[*sql.DB]*Database{db: m.Main}
@@ -132,6 +134,7 @@ func (m *Monitor) Uniform() bool {
 // Partitioned reports whether its entries are kept apart by the value under a context key.
 func (m *Monitor) Obstacle(ctx context.Context, partitioned func(key any) bool) readset.Obstacle {
 	m.Observe(ctx)
+	m.wake(ctx)
 	if m.Main.Current() == nil && m.Main.Known() && !m.paused.Load() { // a check during the load would invalidate what that loads
 		m.Main.Check(ctx, IfFree)
 	}

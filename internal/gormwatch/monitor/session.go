@@ -93,6 +93,8 @@ func (d *Database) checkSession(ctx context.Context, conn gorm.ConnPool) error {
 	}
 	if now.Replica {
 		d.replicaUntil.Store(max(d.replicaUntil.Load(), time.Now().Add(replicaFor).UnixMilli()))
+	} else if time.Now().UnixMilli() > d.replicaUntil.Load() {
+		d.replicaUntil.Store(0)
 	}
 	if !d.isAsAtFirst(now) && d.isUniform() {
 		d.doubt(0, false)

@@ -65,6 +65,7 @@ func TestIdleLoadOnTheDatabase(t *testing.T) {
 		for len(f.Instances) < size {
 			f.Instances = append(f.Instances, cachetest.NewInstance(t, testutil.Connect(t, counted, gorm.Config{}), f.Redis, cacheaside.Options{}))
 		}
+		time.Sleep(7 * time.Second) // until they stop checking the schema
 		rate := ratePerSecond(&statements)
 		if t.Logf("%d instances: %.1f statements a second", size, rate); rate == 0 || rate > 6 {
 			t.Error("want a few")
