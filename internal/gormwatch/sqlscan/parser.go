@@ -9,6 +9,8 @@ import (
 // maxNesting bounds the parser's recursion.
 const maxNesting = 200
 
+var errTooDeep = fmt.Errorf("it is nested over %d deep", maxNesting)
+
 // parser reads a query by recursive descent. It takes the constructs of all three dialects,
 // since the database rejects those that it lacks. After the first error it sees only the
 // end of the input, so that every loop ends and no function need check.
@@ -85,7 +87,7 @@ func (p *parser) unexpected() {
 func (p *parser) nested() (leave func()) {
 	p.nesting++
 	if p.nesting > maxNesting {
-		p.fail(fmt.Errorf("it is nested over %d deep", maxNesting))
+		p.fail(errTooDeep)
 	}
 	return func() { p.nesting-- }
 }

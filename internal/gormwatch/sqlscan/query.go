@@ -103,6 +103,8 @@ func Select(sql string, args []any, dialect Dialect) (*Query, error) {
 		return nil, errors.New("its placeholders do not match its arguments")
 	case l.unclear:
 		return nil, errors.New("its quotes or numbers can be read in two ways")
+	case slices.ContainsFunc(statements[0], func(t token) bool { return t.depth > maxNesting }):
+		return nil, errTooDeep // before the parser looks ahead through each level
 	}
 	p := &parser{source: source{sql, args, dialect}, ts: statements[0]}
 	p.query(nil, false)

@@ -1,6 +1,7 @@
 package sqlscan
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -113,6 +114,15 @@ func TestTablesOfASelect(t *testing.T) {
 		}
 		if got := strings.Join(slices.Compact(slices.Sorted(slices.Values(names))), " "); got != want || err != nil {
 			t.Errorf("%s: got %q, %v", sql, got, err)
+		}
+	}
+}
+
+func TestDeepNestingIsRefused(t *testing.T) {
+	const depth = 100_000
+	for _, expression := range []string{strings.Repeat("(", depth) + "1" + strings.Repeat(")", depth), strings.Repeat("CASE WHEN ", depth)} {
+		if _, err := Select("SELECT "+expression, nil, Postgres); !errors.Is(err, errTooDeep) {
+			t.Errorf("%.20s: %v", expression, err)
 		}
 	}
 }
