@@ -9,6 +9,7 @@
 package cacheaside
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,6 +27,7 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/journal"
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+	"github.com/ginshield/ginshield/internal/keytext"
 	"github.com/ginshield/ginshield/internal/metrics"
 	"github.com/ginshield/ginshield/internal/redisconn"
 )
@@ -105,7 +107,9 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	c.scopes, c.checks = newScopes(c.loads, opts.MaxScopeBytes), make(chan struct{}, maxChecks)
 	c.SetOff(opts.Off)
 	c.monitor = monitor.Start(c.monitorConfig(dialect, cfg), pool, sqlDB)
-	c.startJournal(cfg.Prefix + ":journal:" + c.monitor.Main.Identity())
+	database := c.monitor.Main.Identity()
+	coordinator.Heartbeat.Arrive(database)
+	c.startJournal(cfg.Prefix + ":journal:" + cmp.Or(database, keytext.Random()))
 	c.plugin, err = gormwatch.Attach(db, &gormwatch.Cache{
 		Invalidator: coordinator.Invalidator, Journal: c.journal, Monitor: c.monitor, Tasks: coordinator.Tasks, Logger: cfg.Logger,
 	})

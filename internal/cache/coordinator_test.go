@@ -22,6 +22,7 @@ func start(t *testing.T, link *testutil.Link) (*Coordinator, *bloom.Filter) {
 		t.Fatal(err)
 	}
 	t.Cleanup(c.Close)
+	c.Heartbeat.Arrive("shop")
 	f := c.Filter("items:id", c.Heartbeat.Declare([]cluster.Item{item}), bloom.Config{
 		Key: "p:filter", Keys: 100, Rate: 1e-6, Every: time.Hour, Logger: testutil.Quiet,
 		Ready: func() bool { return true },

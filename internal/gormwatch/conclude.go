@@ -18,6 +18,9 @@ func (s *statement) end(panicked bool) {
 		s.configured()
 	}
 	s.unmute()
+	if s.unread {
+		s.compareSession()
+	}
 	if s.changes != nil {
 		s.conclude(s.after(panicked))
 	}

@@ -22,7 +22,7 @@ type reach struct {
 
 // reachOf asks the schema what a statement sets off, and makes the statement's own values as doubtful as they are.
 func (s *statement) reachOf(ctx context.Context, w *sqlscan.Write) (r reach) {
-	if len(w.Tables)+len(w.Calls) > 0 && !w.Alters || len(w.Settings) > 0 && len(w.Databases) > 0 {
+	if len(w.Tables)+len(w.Calls) > 0 && (!w.Alters || w.Several) || len(w.Settings) > 0 && len(w.Databases) > 0 {
 		use := monitor.Use{Names: slices.Concat(w.Tables, w.Calls), Databases: w.Databases, Writes: true, Access: s.plugin.accessBeside(s.ConnPool)}
 		s.schema = s.database.Prepare(ctx, use)
 	} else {
@@ -125,7 +125,7 @@ func (s *statement) schemaChanged(w sqlscan.Write) {
 		}
 	}
 	if s.tracked == nil || s.ownTx != nil {
-		changed(w.Several && (w.Inserts || w.Updates || w.Deletes))
+		changed(w.Several && w.MayWriteRows())
 		return
 	}
 	cache.Journal.SchemaChanged()

@@ -14,6 +14,8 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/cascade"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/replay"
 	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
@@ -42,14 +44,16 @@ type statement struct {
 	diff    *rowdiff.Diff    // nil unless the statement is followed in a transaction
 	result  sql.Result       // nil unless it was sent with Exec
 
-	afterwards   func()   // reads its cascade's rows once it has run; may be nil
-	cascadesInto []string // the tables within reach of its cascade
-	muted        bool     // the journal's triggers are silent
-	lockErr      error    // the wait for SQLite's write lock has failed
-	immediate    bool     // it writes a table without transactions
-	doesMore     bool     // it sets off something besides its foreign keys
-	configured   func()   // ends its change of a setting; may be nil
-	opens, ends  bool     // it is a hand-written BEGIN or its end, on the pool
+	afterwards   func()    // reads its cascade's rows once it has run; may be nil
+	cascadesInto []string  // the tables within reach of its cascade
+	muted        bool      // the journal's triggers are silent
+	lockErr      error     // the wait for SQLite's write lock has failed
+	immediate    bool      // it writes a table without transactions
+	doesMore     bool      // it sets off something besides its foreign keys
+	configured   func()    // ends its change of a setting; may be nil
+	unread       bool      // it runs code that cannot be read; see unread.go
+	held         *sql.Conn // the connection that it has been given for that reason; may be nil
+	opens, ends  bool      // it is a hand-written BEGIN or its end, on the pool
 
 	tx       gorm.ConnPool // the transaction that it runs in, if any, without wrappers
 	tracked  *transaction  // the same, if the plugin will see its commit
@@ -81,6 +85,10 @@ func (s *statement) QueryContext(ctx context.Context, query string, args ...any)
 	if err != nil {
 		return nil, err
 	}
+	return s.query(ctx, conn, query, args)
+}
+
+func (s *statement) query(ctx context.Context, conn gorm.ConnPool, query string, args []any) (*sql.Rows, error) {
 	rows, err := conn.QueryContext(followed{ctx}, s.marked(query), args...)
 	if s.leavesRowsOpen && err == nil {
 		s.closed = func() bool { return rowsClosed(rows) }
@@ -91,7 +99,19 @@ func (s *statement) QueryContext(ctx context.Context, query string, args ...any)
 
 func (s *statement) QueryRowContext(ctx context.Context, query string, args ...any) (row *sql.Row) {
 	s.leavesRowsOpen = true
-	_, _ = s.before(ctx, query, args) // only following a statement can fail, and open rows are not followed
+	conn, err := s.before(ctx, query, args)
+	if s.unread { // whose rows must be seen to close
+		player := replay.NewPlayer()
+		defer player.Close()
+		var rows *sql.Rows
+		if err == nil {
+			rows, err = s.query(ctx, conn, query, args) //nolint:rowserrcheck // the relay does
+		}
+		if err != nil {
+			return player.Row(nil, err)
+		}
+		return player.Row(readset.Relay(rows), nil)
+	}
 	s.noteOpenRows(nil)
 	if !s.prepared {
 		return s.ConnPool.QueryRowContext(followed{ctx}, s.marked(query), args...)
@@ -120,7 +140,11 @@ func (s *statement) marked(query string) string {
 
 // before reads the SQL, and returns the connection that it is to run on.
 func (s *statement) before(ctx context.Context, query string, args []any) (gorm.ConnPool, error) {
-	return s.plan(ctx, sqlscan.Writes(query, args, s.plugin.dialect))
+	conn, err := s.plan(ctx, sqlscan.Writes(query, args, s.plugin.dialect))
+	if err != nil || !s.unread {
+		return conn, err
+	}
+	return s.holdConnection(ctx, conn)
 }
 
 // plan records what the SQL and the schema tell, or readies a Diff to learn the rest.
@@ -129,7 +153,7 @@ func (s *statement) plan(ctx context.Context, w sqlscan.Write) (gorm.ConnPool, e
 	s.tx, s.database = bareTx(s.ConnPool), s.plugin.databaseOn(s.cache, s.ConnPool)
 	s.noteBegin(w)
 	r := s.reachOf(ctx, &w)
-	s.noteSettings(w, r.Settings)
+	s.noteSession(w, &r)
 	w.Anything = w.Anything || r.Anything
 	s.doesMore = r.Fires || r.Anything || len(r.Changes) > 0
 	affectsTx := s.tx != nil && (w.Commits || w.Alters)
@@ -162,16 +186,20 @@ func (s *statement) plan(ctx context.Context, w sqlscan.Write) (gorm.ConnPool, e
 	return s.ConnPool, nil
 }
 
-// noteSettings takes those that the statement's triggers and functions may change, besides its own.
-func (s *statement) noteSettings(w sqlscan.Write, reached []string) {
-	if tx, ok := unprepared(s.ConnPool).(*transaction); ok && (w.Configures || len(reached) > 0) {
+// noteSession follows what the statement, its triggers and its functions may do to its connection.
+func (s *statement) noteSession(w sqlscan.Write, r *reach) {
+	created, writesUnread := s.database.FollowTemporaries(w)
+	r.Anything = r.Anything || writesUnread
+	s.unread = s.unread || s.runsUnread(w, *r)
+	if tx, ok := unprepared(s.ConnPool).(*transaction); ok && (w.Configures || len(r.Settings) > 0) {
 		tx.alone.Store(true)
 	}
 	if slices.Contains(w.Settings, "serializable") {
 		s.database.Rows.MaySerialize.Store(true)
 	}
-	if len(w.Settings)+len(reached)+len(w.Temporary) > 0 {
-		s.configured = s.database.Configuring(slices.Concat(w.Settings, reached), w.Temporary)
+	settings, temporary := slices.Concat(w.Settings, r.Settings), slices.Concat(created, r.Temporary)
+	if len(settings)+len(temporary) > 0 {
+		s.configured = s.database.Configuring(settings, temporary)
 	}
 }
 

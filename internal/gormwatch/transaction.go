@@ -41,6 +41,8 @@ type transaction struct {
 	// busy reports whether rows that the program was given may still be open.
 	busy  func() bool
 	onEnd []func()
+	// last is given the connection just before the end. It may be nil.
+	last func(gorm.ConnPool)
 }
 
 func newTransaction(p *Plugin, tx gorm.Tx, opts *sql.TxOptions) *transaction {
@@ -55,6 +57,7 @@ func newTransaction(p *Plugin, tx gorm.Tx, opts *sql.TxOptions) *transaction {
 // Commit completes the change set, and commits between its Prepare and Finish.
 func (t *transaction) Commit() error {
 	defer t.end()
+	t.runLast()
 	t.mu.Lock()
 	c, readBacks, busy := t.changes, t.readBacks, t.busy
 	t.changes, t.readBacks = nil, nil
@@ -73,7 +76,25 @@ func (t *transaction) Commit() error {
 
 func (t *transaction) Rollback() error {
 	defer t.end()
+	t.runLast()
 	return t.tx.Rollback()
+}
+
+// beforeEnd has a function called before the commit or the rollback, unless rows are still open then.
+func (t *transaction) beforeEnd(do func(gorm.ConnPool)) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.last = do
+}
+
+func (t *transaction) runLast() {
+	t.mu.Lock()
+	last, busy := t.last, t.busy
+	t.last = nil
+	t.mu.Unlock()
+	if last != nil && (busy == nil || !busy()) {
+		last(t.tx)
+	}
 }
 
 // afterwards has a function called when the transaction has ended, however it has.
@@ -112,7 +133,7 @@ func (t *transaction) startWrite(w sqlscan.Write, ends bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.ended, t.busy = t.ended || ends, nil
-	if w.Inserts || w.Updates || w.Deletes {
+	if w.MayWriteRows() {
 		t.wroteRows.Store(true)
 	}
 	t.readBacks = slices.DeleteFunc(t.readBacks, func(r *rowdiff.ReadBack) bool {

@@ -4,10 +4,14 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
+	"slices"
+	"strings"
 
 	"gorm.io/gorm"
 
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 // Another plugin may wrap a statement's connection in one of its own, at the start of each chain,
@@ -112,8 +116,25 @@ func (d *detour) finish(ctx context.Context, args []any) {
 	if !d.arrived { // the wrapper has connections of its own, and all that is known is the SQL that it was given
 		c.statement = c.newStatement(d.ConnPool)
 		c.statement.hasRun = true
-		_, _ = c.statement.before(ctx, d.query, args) // only following a statement can fail
+		w := sqlscan.Writes(d.query, args, c.plugin.dialect)
+		if shards := shardsOf(w.Tables, c.plugin.databaseOn(c.cache, d.ConnPool).Last()); len(shards) > 0 {
+			w.Tables, w.Plain = append(w.Tables, shards...), nil
+		}
+		_, _ = c.statement.plan(ctx, w) // only following a statement can fail
 	}
+}
+
+// shardsOf returns the tables whose names are one of some with a suffix. The schema may be nil.
+func shardsOf(tables []string, s *dbschema.Schema) (shards []string) {
+	if s == nil {
+		return nil
+	}
+	for name := range s.Names() {
+		if slices.ContainsFunc(tables, func(table string) bool { return name != table && strings.HasPrefix(name, table) }) {
+			shards = append(shards, name)
+		}
+	}
+	return shards
 }
 
 func (d *detour) ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error) {

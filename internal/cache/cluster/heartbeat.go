@@ -103,6 +103,8 @@ type Heartbeat struct {
 	resumedAt  int64  // the time of that view, until every member has applied one as new
 	peersWoken time.Time
 	arrival    *arrival // nil before the first tick
+	arriving   bool     // Arrive has been called, with the next
+	database   string
 }
 
 // lease is the last heartbeat that Redis answered.
@@ -128,7 +130,6 @@ func NewHeartbeat(cfg Config) *Heartbeat {
 func (h *Heartbeat) Start(invalidator Invalidator) {
 	h.invalidator = invalidator
 	_, _ = h.tickTwice() // the loop tries again
-	h.tickUntil(h.hasArrived)
 	if len(h.cfg.Servers) > 0 {
 		h.cfg.Tasks.Go(h.loop)
 	}

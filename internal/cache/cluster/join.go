@@ -14,7 +14,7 @@ import (
 //  3. A new instance starts, and serves the old ones.
 //
 // So a new instance trusts the store only once it is established, in one of two ways. In a
-// rolling restart it hears from an established peer, and nothing is lost. Otherwise it invalidates
+// rolling restart it hears from an established peer of its database, and nothing is lost. Otherwise it invalidates
 // the tables that have no triggers. Finding a peer in the membership is not enough, since that
 // peer may have been killed a moment ago, or may have just started itself.
 
@@ -25,6 +25,16 @@ type arrival struct {
 }
 
 func (a *arrival) hasWaitedEnough(now int64) bool { return now-a.at >= startWait.Microseconds() }
+
+// Arrive waits until the instance is established on a database, or cannot be for now. It follows Start.
+// The database is "" if no other instance can have entries for this one.
+func (h *Heartbeat) Arrive(database string) {
+	h.mu.Lock()
+	h.database, h.settled = database, false
+	h.arriving = true
+	h.mu.Unlock()
+	h.tickUntil(h.hasArrived)
+}
 
 // hasArrived reports whether this instance is established, and whether members of another protocol have seen it.
 func (h *Heartbeat) hasArrived() bool {
@@ -38,7 +48,9 @@ func (h *Heartbeat) establish(v View) error {
 		h.arrival = &arrival{at: v.Now}
 	}
 	switch {
-	case h.established.Load(), v.heard > h.arrival.at:
+	case !h.arriving && !h.established.Load():
+		return nil
+	case h.established.Load(), h.database == "", v.heard[h.database] > h.arrival.at:
 	case h.mixed.Load(): // which ends in a flush
 	case len(v.Members) > 1 && !h.arrival.hasWaitedEnough(v.Now):
 		return nil
@@ -60,7 +72,10 @@ func (h *Heartbeat) establishAlone(now int64) error {
 		h.established.Store(true)
 		return nil
 	}
-	key := h.cfg.Prefix + ":alive"
+	if !h.arriving {
+		return nil
+	}
+	key := h.cfg.Prefix + ":alive:" + h.database
 	if !h.established.Load() {
 		var sign [1]string
 		if err := h.cfg.Store.Read([]string{key}, sign[:]); err != nil {

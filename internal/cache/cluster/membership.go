@@ -27,7 +27,7 @@ const (
 //	w:<member>  the server that holds its records if it has a journal, or "". It outlives m: until those are replayed
 //	i:<item>    "<deadline> <time it was added>", or 0 for that time once it is retired
 //	server      the identity of the Redis that holds the hash, or "" if no member may ask for it
-//	heard       the time of the last heartbeat of a member that is established; see join.go
+//	h:<database>  the time of the last heartbeat of a member that is established on that database; see join.go
 //	beat        "<time of the last heartbeat of any member> <digest of the hash, but for the times that move on>"
 //	scan        "<time at which the hash was last gone through> <View.Applied, as of then>"
 //	joins       View.Joins
@@ -45,7 +45,7 @@ local hash, records, id, server, formerServer, flushed = KEYS[1], KEYS[2], ARGV[
 local resumed, suspect, lapsed, journaled = ARGV[5] == '1', ARGV[6] == '1', ARGV[7] == '1', ARGV[8] == '1'
 local applied, mark, joins = tonumber(ARGV[9]), tonumber(ARGV[10]), ARGV[11]
 local timeout, life, declared = tonumber(ARGV[12]), tonumber(ARGV[13]), tonumber(ARGV[14])
-local established, known, firstItem = ARGV[15] == '1', tonumber(ARGV[16]), 17
+local establishedOn, known, firstItem = ARGV[15], tonumber(ARGV[16]), 17
 local brief = known > 0
 local clock = redis.call('TIME')
 local now = clock[1] * 1000000 + clock[2]
@@ -79,7 +79,7 @@ end
 mark = math.max(mark, storedMark) + 1
 redis.call('HSET', records, 'mark', string.format('%.0f', mark))
 redis.call('HSET', hash, 'server', server == '' and storedServer or server)
-if established then redis.call('HSET', hash, 'heard', string.format('%.0f', now)) end
+if establishedOn ~= '' then redis.call('HSET', hash, 'h:' .. establishedOn, string.format('%.0f', now)) end
 redis.call('HSET', hash, 'm:' .. id, pair(now + timeout, applied), 'w:' .. id, journaled and server or '')
 if tonumber(joins) > (tonumber(get('joins')) or 0) then redis.call('HSET', hash, 'joins', joins) end
 for i = firstItem, firstItem + declared - 1 do
@@ -114,6 +114,8 @@ for i = 1, #fields, 2 do
     if server == '' or not journaled or get('w:' .. member) ~= server then unheard, changed = true, true end
   elseif string.sub(field, 1, 2) == 'i:' and deadline and deadline < now and time ~= 0 then
     redis.call('HSET', hash, field, pair(deadline, 0))
+  elseif string.sub(field, 1, 2) == 'h:' and (tonumber(fields[i + 1]) or 0) < now - timeout then
+    redis.call('HDEL', hash, field)
   end
 end
 if lost or changed then
@@ -130,7 +132,7 @@ for i = 1, #view, 2 do
   elseif kind == 'i:' then
     value = string.match(value, '%d*$')
   end
-  if field ~= 'beat' and field ~= 'scan' and field ~= 'heard' then table.insert(lasting, field .. ' ' .. value) end
+  if field ~= 'beat' and field ~= 'scan' and kind ~= 'h:' then table.insert(lasting, field .. ' ' .. value) end
 end
 digest = 1 + tonumber('0x' .. string.sub(redis.sha1hex(table.concat(lasting, ' ')), 1, 13))
 return finish(view)
@@ -165,8 +167,8 @@ type report struct {
 	declared []Item
 	last     View // the last view that it was given
 	applied  View // the last that it has acted on in full, flush included
-	// established is as in Heartbeat.
-	established bool
+	// establishedOn names its database, once it is established.
+	establishedOn string
 
 	settled bool // it awaited nothing after that view
 	resumed bool // an outage has just ended
@@ -204,7 +206,7 @@ func (m *member) send(r report, digest int64, items []Item, fields []any) (View,
 	args := []any{
 		m.id, r.server, r.last.server, r.applied.flushAt, r.resumed, r.suspect, r.lapsed, r.journaled,
 		r.applied.Now, m.mark.Load(), r.joins, Timeout.Microseconds(), (itemLife + fullEvery).Microseconds(), len(items),
-		r.established, digest,
+		r.establishedOn, digest,
 	}
 	for _, item := range items {
 		text, _ := json.Marshal(item) // strings and booleans always encode

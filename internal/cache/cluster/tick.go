@@ -81,8 +81,11 @@ func (h *Heartbeat) renew(declared []*Declaration, outages uint64) (*lease, erro
 	last := h.lease.Load()
 	r := report{
 		standing: standing{server: server, joins: max(h.join, last.view.Joins), declarations: len(declared), journaled: h.cfg.Journal.Usable()},
-		declared: itemsOf(declared), last: last.view, applied: h.applied, established: h.established.Load(),
+		declared: itemsOf(declared), last: last.view, applied: h.applied,
 		settled: h.settled, resumed: outages != last.outages,
+	}
+	if h.established.Load() {
+		r.establishedOn = h.database
 	}
 	moved := server != "" && last.view.server != "" && server != last.view.server
 	r.suspect = r.resumed && server == "" || moved && !h.marksWouldShowLoss(r)

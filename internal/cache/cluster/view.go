@@ -29,7 +29,7 @@ type View struct {
 	Joins int64
 
 	server string
-	heard  int64 // the last heartbeat of an established member, as of the last full view
+	heard  map[string]int64 // by database, the last heartbeat of an established member, as of the last full view
 	digest int64
 	// items gives the time at which each item in force was added.
 	items   map[Item]int64
@@ -54,7 +54,7 @@ type retiredItem struct {
 
 // parseView reads the reply to a heartbeat.
 func parseView(fields []string, last View) View {
-	v := View{items: map[Item]int64{}}
+	v := View{items: map[Item]int64{}, heard: map[string]int64{}}
 	if len(fields) > 0 && fields[0] == "same" {
 		v = last
 	}
@@ -83,8 +83,8 @@ func (v *View) parseField(field, value string) {
 		v.Joins = number
 	case kind == "server":
 		v.server = value
-	case kind == "heard":
-		v.heard = number
+	case kind == "h":
+		v.heard[rest] = number
 	case kind == "flush":
 		v.flushAt = value
 	case kind == "lost":

@@ -19,8 +19,8 @@ type Effects struct {
 	Fires bool
 	// Immediate is true if it writes a table without transactions, where no rollback undoes it.
 	Immediate bool
-	// Settings is as in sqlscan.Control.
-	Settings []string
+	// Settings and Temporary are as in sqlscan.Control.
+	Settings, Temporary []string
 }
 
 // Beyond returns the effects of a statement, and of the changes that its own foreign keys cause.
@@ -30,8 +30,13 @@ func (s *Schema) Beyond(w sqlscan.Write, cascaded []sqlscan.Change) Effects {
 	for _, c := range append(w.Changes(), cascaded...) {
 		f.written(c)
 	}
-	if len(s.active) > 0 && !w.Alters {
+	if len(s.active) > 0 && (!w.Programs || w.Several) { // to define a trigger or a function runs nothing
 		f.uses(w)
+	}
+	for _, name := range s.eventTriggers {
+		if w.Alters {
+			f.use(name, sqlscan.Call)
+		}
 	}
 	return f.Effects
 }
@@ -49,6 +54,8 @@ type follower struct {
 	*Schema
 	Effects
 	seen map[string]bool
+	// replaces is true after SQLite's OR REPLACE, which holds for the writes of the triggers that it fires.
+	replaces bool
 }
 
 func (f *follower) isNew(step string) bool {
@@ -145,8 +152,9 @@ func (f *follower) downwards(t *Table, c sqlscan.Change) {
 }
 
 func (f *follower) fire(t *Table, c sqlscan.Change) {
+	f.replaces = f.replaces || f.Dialect == sqlscan.SQLite && c.Deletes && (c.Inserts || c.Updates)
 	for i, g := range t.triggers {
-		if g.firesOn(c) && f.isNew(fmt.Sprintf("trigger %p %d", t, i)) {
+		if g.firesOn(c) && f.isNew(fmt.Sprintf("trigger %p %d %v", t, i, f.replaces)) {
 			f.Fires = true
 			f.run(&g.body, false)
 		}
@@ -158,13 +166,14 @@ func (f *follower) run(body *sqlscan.Body, readOnly bool) {
 		f.Anything = f.Anything || !readOnly
 		return
 	}
-	f.Settings = append(f.Settings, body.Settings...)
+	f.Settings, f.Temporary = append(f.Settings, body.Settings...), append(f.Temporary, body.Temporary...)
 	f.uses(body.Write)
 	if readOnly {
 		return
 	}
 	f.Anything = f.Anything || body.Anything || f.leavesSight(body)
 	for _, c := range body.Changes {
+		c.Deletes = c.Deletes || f.replaces
 		if c.Assigned != nil {
 			for _, t := range f.tables[c.Table] {
 				c.Assigned = slices.Concat(c.Assigned, t.setOnUpdate)
@@ -176,11 +185,11 @@ func (f *follower) run(body *sqlscan.Body, readOnly bool) {
 
 // leavesSight reports whether a body on MySQL may call a routine that is hidden from the role, or one of another database.
 func (f *follower) leavesSight(body *sqlscan.Body) bool {
-	hidden := func(name string) bool { return len(f.routines[name])+len(f.tables[name]) == 0 }
-	if f.seesOnlySomeRoutines && slices.ContainsFunc(body.Calls, hidden) {
-		return true
-	}
-	return len(f.Unread(body.Databases)) > 0
+	return f.seesOnlySomeRoutines && f.callsUnknown(body) || len(f.Unread(body.Databases)) > 0
+}
+
+func (s *Schema) callsUnknown(body *sqlscan.Body) bool {
+	return slices.ContainsFunc(body.Calls, func(name string) bool { return len(s.routines[name])+len(s.tables[name]) == 0 })
 }
 
 // uses follows the functions that some SQL calls, and the views that it reads.
@@ -188,6 +197,11 @@ func (f *follower) uses(w sqlscan.Write) {
 	for name, use := range w.Names() {
 		if f.active == nil || f.active[name] {
 			f.use(name, use)
+		}
+	}
+	for _, o := range f.operators {
+		if (f.active == nil || f.active[o.function]) && w.HasOperator(o.text) {
+			f.use(o.function, sqlscan.Call)
 		}
 	}
 }

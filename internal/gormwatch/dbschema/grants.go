@@ -1,6 +1,7 @@
 package dbschema
 
 import (
+	"maps"
 	"path"
 	"regexp"
 	"slices"
@@ -40,9 +41,16 @@ func (s *Schema) noteGrants(grants []grant, database string) {
 		})
 	}
 	s.SeesOnlySomeTables, s.seesOnlySomeRoutines = !has("SELECT", "*"), !has("EXECUTE", "*")
+	missing := map[string]bool{}
 	for t := range s.all() {
 		if t.Schema == database && t.Kind != View && !has("TRIGGER", t.Name) {
-			s.MissingGrants = []string{"TRIGGER ON " + sqlscan.MySQL.Quote(database) + ".*"}
+			missing["TRIGGER"] = true
 		}
+		if s.seesOnlySomeRoutines && slices.ContainsFunc(t.triggers, func(g trigger) bool { return s.callsUnknown(&g.body) }) {
+			missing["EXECUTE"] = true
+		}
+	}
+	for _, privilege := range slices.Sorted(maps.Keys(missing)) {
+		s.MissingGrants = append(s.MissingGrants, privilege+" ON "+sqlscan.MySQL.Quote(database)+".*")
 	}
 }

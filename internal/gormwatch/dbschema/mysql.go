@@ -27,7 +27,7 @@ var mysql = engine{
 		FROM information_schema.tables WHERE table_schema IN ({databases}) AND table_type NOT LIKE 'TEMPORARY%'`,
 	columns: `SELECT table_schema, table_name, column_name, column_type, column_key = 'PRI',
 			extra LIKE '% generated%' OR extra LIKE '%on update%', collation_name, character_maximum_length,
-			concat_ws(' ', is_nullable, IF(column_key = '', NULL, 'indexed'), privileges), ordinal_position
+			concat_ws(' ', is_nullable, IF(column_key = '', NULL, 'indexed'), privileges), concat(ordinal_position, column_key)
 		FROM information_schema.columns WHERE table_schema IN ({databases})`,
 	programs: `SELECT 'trigger', event_object_schema, event_object_table, lower(concat(event_manipulation, ' ', action_timing)),
 			CAST(action_statement AS BINARY), ''

@@ -12,11 +12,14 @@ const (
 	postgresTables = `(SELECT c.*, n.nspname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 		WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND c.relpersistence <> 't' AND c.oid` + postgresOwn + `)`
 
+	// postgresUses finds what the function p refers to outside a body that is text: in a default, or in a body that was parsed.
+	postgresUses = `FROM pg_depend d WHERE d.classid = 'pg_proc'::regclass AND d.objid = p.oid`
+
 	// postgresHarmless lists the functions of the extensions that are known to write no table.
 	postgresHarmless = `(SELECT d.objid FROM pg_depend d JOIN pg_extension e ON e.oid = d.refobjid
 		WHERE d.classid = 'pg_proc'::regclass AND d.refclassid = 'pg_extension'::regclass AND e.extname IN (
 			'btree_gin', 'btree_gist', 'citext', 'cube', 'earthdistance', 'fuzzystrmatch', 'hstore', 'intarray', 'ltree', 'moddatetime',
-			'pg_stat_statements', 'pg_trgm', 'pgcrypto', 'postgis', 'unaccent', 'uuid-ossp', 'vector'))`
+			'pg_stat_statements', 'pg_trgm', 'pgcrypto', 'postgis', 'tablefunc', 'unaccent', 'uuid-ossp', 'vector'))`
 )
 
 var postgresSettings = strings.Fields(`array_nulls backslash_quote bytea_output client_encoding datestyle
@@ -35,7 +38,7 @@ var postgres = engine{
 		postgresVersions("pg_proc x WHERE oid" + postgresOwn), postgresVersions("pg_operator x WHERE oid" + postgresOwn),
 		postgresVersions("pg_cast x"), postgresVersions("pg_trigger x"), postgresVersions("pg_rewrite x"),
 		postgresVersions("pg_constraint x"), postgresVersions("pg_attrdef x"), postgresVersions("pg_inherits x"),
-		postgresVersions("pg_enum x"), postgresVersions("pg_namespace x"), postgresVersions("pg_auth_members x"),
+		postgresVersions("pg_enum x"), postgresVersions("pg_namespace x"), postgresVersions("pg_auth_members x"), postgresVersions("pg_event_trigger x"),
 		"SELECT concat(rolsuper, rolbypassrls, rolinherit) FROM pg_roles WHERE rolname = session_user",
 	}, " UNION ALL "),
 
@@ -43,8 +46,10 @@ var postgres = engine{
 			CASE c.relkind WHEN 'v' THEN 'view' WHEN 'm' THEN 'special' WHEN 'f' THEN 'foreign'
 				ELSE CASE WHEN row_security_active(c.oid) THEN 'policy' WHEN c.relrowsecurity THEN 'exempt' ELSE 'table' END END,
 			pg_table_is_visible(c.oid)::int, 1,
-			concat_ws(' ', c.oid, c.relacl, c.relrowsecurity, c.relforcerowsecurity),
-			concat(has_any_column_privilege(c.oid, 'SELECT'), has_table_privilege(c.oid, 'SELECT'), has_schema_privilege(c.relnamespace, 'USAGE'))
+			concat_ws(' ', c.oid, c.relacl, c.relrowsecurity, c.relforcerowsecurity,
+				(SELECT sum(indexrelid::bigint) FROM pg_index WHERE indrelid = c.oid), (SELECT sum(oid::bigint) FROM pg_constraint WHERE conrelid = c.oid)),
+			concat(has_schema_privilege(c.relnamespace, 'USAGE'), CASE WHEN NOT has_table_privilege(c.oid, 'SELECT') THEN
+				ARRAY(SELECT has_column_privilege(c.oid, attnum, 'SELECT') FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum) END)
 		FROM ` + postgresTables + ` c`,
 
 	// The shape of a column of an enum has its labels. That of an array, a domain or a composite has those of all types.
@@ -67,17 +72,18 @@ var postgres = engine{
 		FROM pg_trigger g JOIN ` + postgresTables + ` c ON c.oid = g.tgrelid JOIN pg_proc p ON p.oid = g.tgfoid
 		WHERE (NOT g.tgisinternal OR p.oid` + postgresOwn + `) AND ` + usersTrigger("g.tgname") + `
 
-		UNION ALL SELECT CASE r.ev_type WHEN '1' THEN 'view' ELSE 'rule' END, c.nspname, c.relname, '',
+		UNION ALL SELECT CASE WHEN c.relkind = 'm' THEN 'default' WHEN r.ev_type = '1' THEN 'view' ELSE 'rule' END, c.nspname, c.relname, '',
 			concat_ws(' ', CASE WHEN strpos(r.ev_action::text, 'SQLVALUEFUNCTION') > 0 THEN 'current_date' END,
 				(SELECT string_agg(DISTINCT '"' || replace(u.relname, '"', '""') || '"', ' ') FROM pg_depend d JOIN pg_class u ON u.oid = d.refobjid
 					WHERE d.classid = 'pg_rewrite'::regclass AND d.objid = r.oid AND d.refclassid = 'pg_class'::regclass),
 				(SELECT string_agg(DISTINCT quote_ident(p.proname) || '(x)', ' ')
 					FROM regexp_matches(r.ev_action::text, 'funcid (\d+)', 'g') m JOIN pg_proc p ON p.oid = m[1]::oid)),
 			r.xmin::text
-		FROM pg_rewrite r JOIN ` + postgresTables + ` c ON c.oid = r.ev_class WHERE c.relkind <> 'm'
+		FROM pg_rewrite r JOIN ` + postgresTables + ` c ON c.oid = r.ev_class
 
 		UNION ALL SELECT 'default', c.nspname, c.relname, 'insert update', quote_ident(p.proname) || '()', ''
-		FROM (SELECT tableoid AS class, oid, adrelid AS rel FROM pg_attrdef UNION ALL SELECT tableoid, oid, conrelid FROM pg_constraint) e
+		FROM (SELECT tableoid AS class, oid, adrelid AS rel FROM pg_attrdef UNION ALL SELECT tableoid, oid, conrelid FROM pg_constraint
+			UNION ALL SELECT t.tableoid, t.oid, attrelid FROM pg_type t JOIN pg_attribute ON atttypid = t.oid WHERE t.typtype = 'd') e
 		JOIN pg_depend d ON d.classid = e.class AND d.objid = e.oid AND d.refclassid = 'pg_proc'::regclass
 		JOIN pg_proc p ON p.oid = d.refobjid JOIN ` + postgresTables + ` c ON c.oid = e.rel
 
@@ -85,18 +91,24 @@ var postgres = engine{
 		FROM pg_inherits JOIN ` + postgresTables + ` c ON c.oid = inhparent JOIN ` + postgresTables + ` k ON k.oid = inhrelid
 
 		UNION ALL SELECT 'routine', n.nspname, p.proname,
-			concat_ws(' ', CASE WHEN p.provolatile <> 'v' AND p.prorettype <> 'trigger'::regtype OR l.lanname = 'internal' THEN 'readonly' END,
+			concat_ws(' ', CASE WHEN p.provolatile <> 'v' AND p.prorettype <> 'trigger'::regtype OR l.lanname = 'internal'
+					OR l.lanname = 'sql' AND p.prosrc = '' AND NOT EXISTS (SELECT ` + postgresUses + ` AND d.refclassid IN ('pg_class'::regclass, 'pg_proc'::regclass))
+					THEN 'readonly' END,
 				CASE WHEN l.lanname NOT IN ('sql', 'plpgsql') OR p.prosrc = '' THEN 'unreadable' END,
 				CASE WHEN p.prorettype = 'trigger'::regtype THEN 'trigger' END,
 				(SELECT 'row' FROM pg_type t WHERE t.oid = p.proargtypes[0] AND t.typtype IN ('c', 'p'))),
-			p.prosrc, concat(p.proconfig, CASE WHEN p.prosrc = '' THEN p.xmin::text END)
+			concat(p.prosrc, (SELECT string_agg(chr(10) || '; ' || quote_ident(u.proname) || '(x)', '' ORDER BY u.proname) FROM pg_proc u
+				WHERE u.oid IN (SELECT d.refobjid ` + postgresUses + ` AND d.refclassid = 'pg_proc'::regclass))),
+			concat(p.proconfig, CASE WHEN p.prosrc = '' THEN p.xmin::text END)
 		FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace JOIN pg_language l ON l.oid = p.prolang
 		WHERE p.oid` + postgresOwn + ` AND p.oid NOT IN ` + postgresHarmless + ` AND ` + usersTrigger("p.proname") + `
 
-		UNION ALL SELECT 'operator', '', o.name, '', '', ''
+		UNION ALL SELECT 'operator', '', o.name, '', '', p.proname
 		FROM (SELECT oid, oprname AS name, oprcode::oid AS code FROM pg_operator UNION ALL SELECT oid, '::', castfunc FROM pg_cast) o
 		JOIN pg_proc p ON p.oid = o.code
-		WHERE o.oid` + postgresOwn + ` AND (p.provolatile <> 'i' OR p.oid` + postgresOwn + ` AND p.oid NOT IN ` + postgresHarmless + `)`,
+		WHERE o.oid` + postgresOwn + ` AND p.provolatile <> 'i'
+
+		UNION ALL SELECT 'event', '', '', '', '', p.proname FROM pg_event_trigger JOIN pg_proc p ON p.oid = evtfoid`,
 
 	// A key of a partitioned table has a copy for each partition, which Schema.Beyond has no need of.
 	keys: `SELECT k.conname, cs.nspname, c.relname, ca.attname, ps.nspname, p.relname, pa.attname,

@@ -30,8 +30,11 @@ func (b builder) addRoutine(row []string) {
 // addProgram takes a kind, the schema and name of its owner, flags, a body, and a further fact.
 func (b builder) addProgram(row []string) {
 	kind, text, further := row[0], row[4], row[5]
-	if kind == "operator" {
-		b.operators = append(b.operators, row[2])
+	switch kind {
+	case "operator":
+		b.operators = append(b.operators, operator{row[2], strings.ToLower(further)})
+	case "event":
+		b.eventTriggers = append(b.eventTriggers, strings.ToLower(further))
 	}
 	t := b.byName[[2]string(row[1:])]
 	if t == nil && b.Dialect == sqlscan.SQLite { // a trigger may name it in another case
@@ -57,21 +60,13 @@ func (b builder) addProgram(row []string) {
 	}
 }
 
-// SQLite gives only the whole statement that has created a trigger.
-var (
-	sqliteHeader    = regexp.MustCompile(`(?is)^.*?\bbegin\b`)
-	sqliteEvent     = regexp.MustCompile(`(?i)\b(insert|update|delete)\s+(on|of)\b`)
-	sqliteRedirects = regexp.MustCompile(`(?i)\b(instead|ignore)\b`)
-)
+var sqliteRedirects = regexp.MustCompile(`(?i)\b(instead|ignore)\b`)
 
 func (b builder) addTrigger(t *Table, kind string, flags []string, text, arguments string) {
 	if b.Dialect == sqlscan.SQLite {
-		flags = []string{"before"} // whenever it runs, it assigns to its row by an update
-		for _, event := range sqliteEvent.FindAllStringSubmatch(text, -1) {
-			flags = append(flags, strings.ToLower(event[1]))
-		}
 		t.Redirects = t.Redirects || sqliteRedirects.MatchString(text)
-		text = text[len(sqliteHeader.FindString(text)):]
+		flags = []string{"before", ""} // whenever it runs, it assigns to its row by an update
+		flags[1], text = sqlscan.SplitTrigger(text)
 	}
 	g := trigger{
 		inserts: slices.Contains(flags, "insert"), updates: slices.Contains(flags, "update"), deletes: slices.Contains(flags, "delete"),
@@ -93,6 +88,17 @@ func (b builder) addTrigger(t *Table, kind string, flags []string, text, argumen
 	if kind != "default" {
 		t.Opaque = cmp.Or(t.Opaque, "it has a trigger or a rule")
 		t.Redirects = t.Redirects || kind == "rule" || slices.Contains(flags, "redirects")
+	}
+}
+
+// chainTriggers has those for an update fire with any that updates its own row.
+func (t *Table) chainTriggers() {
+	for _, first := range t.triggers {
+		for i := range t.triggers {
+			if next := &t.triggers[i]; first.body.UpdatesOwnRow && next.updates {
+				next.inserts, next.deletes = next.inserts || first.inserts, next.deletes || first.deletes
+			}
+		}
 	}
 }
 

@@ -87,6 +87,10 @@ func build(r Request, tables, columns, programs, keys [][]string) *Schema {
 	for _, row := range programs {
 		b.addProgram(row)
 	}
+	s.operators = slices.DeleteFunc(s.operators, s.readsOnlyOperands)
+	for t := range s.all() {
+		t.chainTriggers()
+	}
 	for t := range s.all() {
 		t.noteSetColumns()
 	}

@@ -23,9 +23,10 @@ type Schema struct {
 	// SeesOnlySomeTables is true if the role may have been shown only part of them.
 	SeesOnlySomeTables bool
 
-	tables    map[string][]*Table
-	routines  map[string][]*routine
-	operators []string // those of the program's, and those that depend on settings
+	tables        map[string][]*Table
+	routines      map[string][]*routine
+	operators     []operator // those that may read more than their operands
+	eventTriggers []string   // the functions that DDL runs
 	// active names the routines and views that may write or change a setting when they are merely used.
 	active map[string]bool
 
@@ -44,6 +45,9 @@ type routine struct {
 	shape        string
 }
 
+// operator is one of PostgreSQL's, or a cast, whose text is "::".
+type operator struct{ text, function string }
+
 func (s *Schema) all() iter.Seq[*Table] {
 	return func(yield func(*Table) bool) {
 		for _, named := range s.tables {
@@ -55,6 +59,9 @@ func (s *Schema) all() iter.Seq[*Table] {
 		}
 	}
 }
+
+// Names yields those of all tables.
+func (s *Schema) Names() iter.Seq[string] { return maps.Keys(s.tables) }
 
 // Named returns the tables that have a name, in any schema.
 func (s *Schema) Named(name string) []*Table { return s.tables[name] }
@@ -111,7 +118,7 @@ func (s *Schema) HasRoutine(name string) bool { return len(s.routines[name]) > 0
 
 // HasOperatorIn reports whether a run of punctuation may hold an operator that reads more than its operands.
 func (s *Schema) HasOperatorIn(run string) bool {
-	return slices.ContainsFunc(s.operators, func(operator string) bool { return strings.Contains(run, operator) })
+	return slices.ContainsFunc(s.operators, func(o operator) bool { return strings.Contains(run, o.text) })
 }
 
 // Unread returns those of some names that are databases of the server's, and are not in the Schema.

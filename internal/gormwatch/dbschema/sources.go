@@ -2,6 +2,7 @@ package dbschema
 
 import (
 	"iter"
+	"slices"
 	"strings"
 
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
@@ -10,7 +11,7 @@ import (
 // Sources is what some views and functions read, as far as their definitions tell.
 type Sources struct {
 	Tables []string
-	// Incomplete is true if some definition cannot be read, or builds SQL as it runs.
+	// Incomplete is true if some definition cannot be read, builds SQL as it runs, or has a table or a function that is not known.
 	Incomplete bool
 	// Unfollowed is true if they read such a table, or the state of the session.
 	Unfollowed bool
@@ -26,7 +27,8 @@ func (s *Schema) SourcesOf(names iter.Seq2[string, sqlscan.Use]) (sources Source
 			sources.Incomplete = true
 			return
 		}
-		sources.Incomplete = sources.Incomplete || body.Anything
+		isUnknown := func(name string) bool { return len(s.tables[name]) == 0 }
+		sources.Incomplete = sources.Incomplete || body.Anything || s.callsUnknown(body) || slices.ContainsFunc(body.From, isUnknown)
 		sources.Unfollowed = sources.Unfollowed || body.ReadsSession
 		sources.ReadsClock = sources.ReadsClock || body.ReadsClock
 		visit(body.Names())
@@ -54,4 +56,10 @@ func (s *Schema) SourcesOf(names iter.Seq2[string, sqlscan.Use]) (sources Source
 	}
 	visit(names)
 	return sources
+}
+
+// readsOnlyOperands reports whether an operator's function does, though it has not been declared immutable.
+func (s *Schema) readsOnlyOperands(o operator) bool {
+	sources := s.SourcesOf(func(yield func(string, sqlscan.Use) bool) { yield(o.function, sqlscan.Call) })
+	return s.HasRoutine(o.function) && len(sources.Tables) == 0 && !sources.Incomplete && !sources.Unfollowed && !sources.ReadsClock
 }

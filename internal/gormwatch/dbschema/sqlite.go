@@ -2,11 +2,14 @@ package dbschema
 
 var sqlite = engine{
 	stamp: "PRAGMA schema_version",
+	// A table or a column that was dropped and made again leaves no trace. So every shape holds the version of
+	// the schema less the number of its objects, which a CREATE leaves as it is, and any ALTER or DROP raises.
 	tables: `SELECT 'main', name,
 			CASE WHEN type = 'view' THEN 'view' WHEN sql LIKE 'create virtual%' THEN 'special'
 				WHEN sql LIKE '%conflict%replace%' THEN 'replace' ELSE 'table' END,
-			1, 1, sql, ''
-		FROM sqlite_master WHERE type IN ('table', 'view') AND substr(name, 1, 7) <> 'sqlite_'`,
+			1, 1, sql || ' ' || (SELECT count(*) FROM pragma_index_list(m.name, 'main')) || ' ' || (
+				(SELECT * FROM pragma_schema_version) - (SELECT count(*) FROM sqlite_master WHERE substr(name, 1, 7) <> 'sqlite_')), ''
+		FROM sqlite_master m WHERE type IN ('table', 'view') AND substr(name, 1, 7) <> 'sqlite_'`,
 	// To ask for the columns of a broken view, or of a virtual table without its module, is an error.
 	// A column's collation is not listed, so all get one that is not known if the table has such a one.
 	columns: `SELECT 'main', m.name, c.name, c.type, c.pk > 0, c.hidden > 1,

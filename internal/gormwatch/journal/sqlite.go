@@ -22,7 +22,7 @@ var sqlite = engine{
 		FROM pragma_database_list WHERE name = 'main'`,
 	listTriggers: `SELECT '', tbl_name, name, sql FROM sqlite_master WHERE type = 'trigger'`,
 	// A transaction that reads before it writes does not wait for the write lock, but fails.
-	lock:   []string{"CREATE TABLE " + prefix + "lock (x)", "DROP TABLE " + prefix + "lock"},
+	lock:   []string{"PRAGMA incremental_vacuum(1)"}, // which takes the write lock, and needs no table
 	nextID: "NULL",
 	createTable: func(s site) []string {
 		return []string{

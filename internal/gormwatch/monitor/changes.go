@@ -41,7 +41,7 @@ func (d *Database) adopt(next *dbschema.Schema) {
 
 func (d *Database) warnOfGrants(s *dbschema.Schema) {
 	if len(s.MissingGrants) > 0 {
-		d.monitor.cfg.Logger.Warn("ginshield: this role cannot see triggers, so what they write is not invalidated; it needs a grant", "grant", s.MissingGrants)
+		d.monitor.cfg.Logger.Warn("ginshield: this role cannot see all triggers or the functions that they call, so what they write is not known; it needs a grant", "grant", s.MissingGrants)
 	}
 }
 

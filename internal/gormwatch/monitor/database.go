@@ -38,8 +38,9 @@ type Database struct {
 	dueAt, retryAt, replicaUntil atomic.Int64
 	inMemory, foundContextKeys   atomic.Bool
 
-	usage   usage
-	session session
+	usage       usage
+	session     session
+	temporaries temporaries
 
 	polling chan struct{} // holds a value during the work in the background
 	// turn holds a value during a check, and guards the fields below.
@@ -76,7 +77,7 @@ func (d *Database) start() {
 		}
 		<-d.turn
 		if d.keyspace == "" && d == d.monitor.Main {
-			d.firstIdentity, d.keyspace = keytext.Random(), keytext.Random()
+			d.keyspace = keytext.Random()
 		}
 		// In memory, a query in the background could make the program's next one open a second, empty database.
 		if !d.inMemory.Load() || d.db != nil && d.db.Stats().MaxOpenConnections == 1 {
@@ -96,6 +97,7 @@ func (d *Database) Keyspace() string {
 }
 
 // Identity returns a text that is equal on the instances that reach this database, whatever their sessions are.
+// It is "" if the database did not answer at first.
 func (d *Database) Identity() string { return d.firstIdentity }
 
 // Known reports whether the schema has been read.

@@ -7,6 +7,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/sealed"
 	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 // An instance that starts has no earlier schema to compare with, and may find entries from one:
@@ -112,6 +113,7 @@ func (d *Database) recordChanges(changed []dbschema.Object, tables []string, use
 	for _, object := range changed {
 		name, was := recordName(object), r[recordName(object)]
 		version, exists := d.versions[object]
+		isOwn := migrated.has(object.Table()) || len(migrated) > 0 && d.Rows.Dialect == sqlscan.SQLite // where an ALTER changes all
 		isNews := r == nil || was.Shape != version.Shape
 		if isNews || used.has(object.Table()) {
 			tables = append(tables, tableOf(object))
@@ -120,8 +122,8 @@ func (d *Database) recordChanges(changed []dbschema.Object, tables []string, use
 		case r == nil:
 		case !exists:
 			delete(r, name)
-		case isNews || migrated.has(object.Table()):
-			r[name] = recorded{version.Shape, !migrated.has(object.Table())}
+		case isNews || isOwn:
+			r[name] = recorded{version.Shape, !isOwn}
 		}
 	}
 	if len(tables) > 0 {

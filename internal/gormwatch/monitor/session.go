@@ -105,6 +105,16 @@ func (d *Database) checkSession(ctx context.Context, conn gorm.ConnPool) error {
 	return nil
 }
 
+// Compare puts the pool in doubt if one of its connections is no longer as at the start. The schema is Known.
+func (d *Database) Compare(ctx context.Context, conn gorm.ConnPool) {
+	if !d.isOwn || !d.isUniform() {
+		return
+	}
+	if now, err := dbschema.ReadSession(ctx, conn, d.Rows.Dialect); err == nil && !d.isAsAtFirst(now) {
+		d.doubt(0, false)
+	}
+}
+
 func (d *Database) isAsAtFirst(s dbschema.Session) bool {
 	return s.Digest == d.session.first.Digest && !s.Unfit
 }

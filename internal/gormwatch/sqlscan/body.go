@@ -13,6 +13,10 @@ type Body struct {
 	Changes []Change
 	// Assigns is the columns that a trigger may set in the row that has fired it. "*" is any.
 	Assigns []string
+	// UpdatesOwnRow is true if it does that by an UPDATE, which fires triggers in turn.
+	UpdatesOwnRow bool
+	// From is the names that follow FROM or JOIN.
+	From []string
 	// ReadsClock and ReadsSession are as in Query.
 	ReadsClock, ReadsSession bool
 }
@@ -53,11 +57,11 @@ type Row struct{ Table, Key string }
 // ReadBody examines one. The zero Row is for what is no trigger.
 func ReadBody(sql string, dialect Dialect, fired Row) (b Body) {
 	l := &lexer{sql: sql, dialect: dialect}
-	b.tokens = l.all()
+	b.sql, b.tokens = sql, l.all()
 	b.Calls, b.Anything = b.tokens.unknownCalls(), l.unclear
 	for _, ts := range b.tokens.split(";") {
 		if columns, ok := ts.updatesOwnRow(source{sql, nil, dialect}, fired); ok && !l.named && l.args == 0 {
-			b.Assigns = append(b.Assigns, columns...)
+			b.Assigns, b.UpdatesOwnRow = append(b.Assigns, columns...), true
 			continue
 		}
 		b.noteVerbs(ts)
@@ -65,6 +69,7 @@ func ReadBody(sql string, dialect Dialect, fired Row) (b Body) {
 			b.addWrite(ts, i)
 			b.addWord(ts, i, dialect)
 			b.addAssignment(ts, i)
+			b.addSource(ts, i)
 		}
 	}
 	return b
@@ -109,20 +114,43 @@ func (b *Body) addWord(ts tokens, i int, dialect Dialect) {
 	case name == "set_config":
 		b.ReadsSession = true
 		b.addSetConfig(ts[i+1:])
-	case t.is("execute", "prepare", "alter", "create", "drop", "rename", "refresh", "copy") && !ts.at(i-1).is("."):
+	case ts.runsOtherSQL(i):
 		b.Anything = true
+		b.Temporary = append(b.Temporary, ts[i:].temporaries()...)
 	case t.is("truncate") && !next.is("("):
 		for _, table := range ts[i:].names() {
 			b.Changes = append(b.Changes, AnyChange(table))
 		}
 		b.Anything = b.Anything || ts[i:].has("cascade")
-	case t.is("set", "reset") && ts.startsStatement(i) && !next.is("new"):
-		b.addSettings(ts[i:min(i+5, len(ts))], dialect)
+	case t.is("set", "reset") && ts.startsStatement(i):
+		b.addSettings(ts[i:], dialect)
 	case clockWords[name], ts.callsClock(i):
 		b.ReadsClock = true
 	case next.is("(") && sessionFunctions[name]:
 		b.ReadsSession = true
 	}
+}
+
+// runsOtherSQL reports whether the word at i starts DDL, or SQL that is given as text.
+func (ts tokens) runsOtherSQL(i int) bool {
+	t, next := ts[i], ts.at(i+1)
+	if t.is("do") {
+		return next.isText() || next.is("language")
+	}
+	isColumn := ts.at(i-1).is(".") || next.is(",", ")", "=")
+	return t.is("execute", "prepare", "alter", "create", "drop", "rename", "refresh", "copy") && !isColumn
+}
+
+func (b *Body) addSource(ts tokens, i int) {
+	if name, rest, ok := ts[i+1:].path(); ok && ts[i].is("from", "join") && !rest.at(0).is("(") {
+		b.From = append(b.From, name)
+	}
+}
+
+// SplitTrigger takes the statement that has created one on SQLite. Event is "insert", "update" or "delete".
+func SplitTrigger(sql string) (event, body string) {
+	ts := (&lexer{sql: sql, dialect: SQLite}).all()
+	return ts.at(ts.find("insert", "update", "delete")).name(), sql[ts.at(ts.find("begin")).end:]
 }
 
 func (ts tokens) callsClock(i int) bool {

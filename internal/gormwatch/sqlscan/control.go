@@ -1,5 +1,7 @@
 package sqlscan
 
+import "slices"
+
 // Control is what a piece of SQL does to its transaction and its connection.
 type Control struct {
 	// Begins is true for what can begin a transaction, and Commits for what may commit one as it runs.
@@ -44,19 +46,37 @@ func (c *Control) add(ts tokens, dialect Dialect) {
 
 func (c *Control) addSettings(ts tokens, dialect Dialect) {
 	switch first := ts[0]; {
-	case first.is("discard"), first.is("reset") && ts.at(1).is("all"):
+	case first.is("discard"), first.is("reset") && ts.at(1).is("all"), first.is("update") && slices.Contains(ts.targets(0), "pg_settings"):
 		c.Configures, c.Settings = true, append(c.Settings, AnySetting)
 	case first.is("set") && ts.at(1).is("statement") && dialect == MySQL:
 	case first.is("set") && ts.at(1).is("local", "transaction") && dialect == Postgres:
 		c.Configures = true
 	case first.is("set", "reset", "use"), first.is("pragma") && ts.has("=", "("):
-		c.Configures, c.Settings = true, append(c.Settings, ts.names()...)
+		c.Configures, c.Settings = true, append(c.Settings, ts.settingNames(dialect)...)
 	}
 	for i, t := range ts {
 		if t.isName() && len(t.text) == len("set_config") && t.name() == "set_config" {
 			c.addSetConfig(ts[i+1:])
 		}
 	}
+}
+
+// settingNames leaves out the values, and the variables that a program has for itself: @a on MySQL, and a.b on PostgreSQL.
+func (ts tokens) settingNames(dialect Dialect) (names []string) {
+	for _, item := range ts.split(",") {
+		target := item[:item.find("=")]
+		for i, t := range target {
+			dotted := target.at(i-1).is(".") || target.at(i+1).is(".")
+			isOwn := dialect == Postgres && dotted || target.at(i-1).is("@") && !target.at(i-2).is("@") || target.at(i-2).is("new")
+			if (t.isName() || t.kind == text) && !isOwn {
+				names = append(names, t.name())
+			}
+		}
+		if slices.Contains(item.names(), "serializable") {
+			names = append(names, "serializable")
+		}
+	}
+	return names
 }
 
 // addSetConfig takes the arguments of PostgreSQL's function.

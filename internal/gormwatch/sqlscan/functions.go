@@ -28,7 +28,7 @@ var (
 		jsonb_exists jsonb_extract_path jsonb_extract_path_text jsonb_typeof julianday last_day lcase ln locate log log10
 		log2 lpad make_date make_interval md5 minute month monthname octet_length phraseto_tsquery pi plainto_tsquery
 		position pow power printf quarter radians regexp_like regexp_replace regexp_substr repeat reverse row row_to_json
-		rpad second setweight sign similarity sin split_part sqrt starts_with str_to_date strftime string_to_array strpos
+		rpad second setweight sha1 sha2 sign similarity sin split_part sqrt starts_with str_to_date strftime string_to_array strpos
 		substring_index tan time timestampadd timestampdiff timezone to_char to_date to_json to_jsonb to_number
 		to_timestamp to_tsquery to_tsvector translate trunc truncate ts_headline ts_rank ts_rank_cd typeof ucase unaccent
 		unhex unix_timestamp unixepoch unnest uuid_to_bin websearch_to_tsquery week weekday year yearweek`)
@@ -54,12 +54,14 @@ var (
 	sessionWords = wordSet(`current_catalog current_role current_schema current_user session_user system_user`)
 	// sessionFunctions depend on what the connection has done before, or change that.
 	sessionFunctions = wordSet(`changes connection_id current_setting currval found_rows last_insert_id last_insert_rowid
-		lastval nextval pg_backend_pid row_count set_config setval total_changes`)
+		lastval nextval pg_backend_pid row_count set_config setval total_changes
+		current_user database session_user user`)
 
 	// beforeParentheses are the words that a parenthesis may follow without being a call.
 	beforeParentheses = wordSet(strings.Join(keywords, " ") + ` against all any array by conflict decimal elseif elsif except
 		exists filter group having index intersect join key lateral limit match numeric on over return returning select set
-		some union using value values varchar where while`)
+		some union using value values varchar where while
+		bigint binary datetime double enum float int smallint timestamp tinyint varbinary`)
 )
 
 func isBuiltIn(name string) bool {

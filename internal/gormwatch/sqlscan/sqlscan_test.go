@@ -204,7 +204,9 @@ func TestTableMayHaveTheNameOfAKeyword(t *testing.T) {
 
 func TestWhatAStatementDoesToItsSession(t *testing.T) {
 	for sql, want := range map[string]string{
-		"SET search_path = b":                          "[set search_path b] []",
+		"SET search_path = b":                          "[set search_path] []",
+		"SET app.role = 'admin'":                       "[set] []",
+		"UPDATE pg_settings SET setting = 'b'":         "[*] []",
 		"SET LOCAL search_path = b":                    "[] []",
 		"SELECT set_config('search_path', $1, false)":  "[search_path] []",
 		"SELECT set_config('search_path', $1, true)":   "[] []",

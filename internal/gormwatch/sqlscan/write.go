@@ -3,6 +3,7 @@ package sqlscan
 import (
 	"iter"
 	"slices"
+	"strings"
 )
 
 // Write is what a piece of SQL may change by itself. The schema may carry that further,
@@ -19,6 +20,8 @@ type Write struct {
 	Inserts, Deletes, Updates, Truncates bool
 	// Alters is true for DDL, and Programs for that of a trigger, a rule or a routine.
 	Alters, Programs bool
+	// Programmed names the views that it creates, and the tables that it gives a trigger or a rule. Renamed holds new names of tables.
+	Programmed, Renamed []string
 	// Calls is the functions that it may call, and that are not known to be built in.
 	Calls []string
 	// Databases is, on MySQL, those that it may name.
@@ -29,8 +32,17 @@ type Write struct {
 	// Plain is set for one INSERT, UPDATE or DELETE of a recognised shape.
 	Plain *Plain
 
+	sql    string
 	tokens tokens
 }
+
+// MayWriteRows reports whether it may do so by itself or through a function, and not only through DDL.
+func (w Write) MayWriteRows() bool {
+	return w.Inserts || w.Updates || w.Deletes || len(w.Calls) > 0 && (!w.Programs || w.Several)
+}
+
+// HasOperator reports whether it may have one.
+func (w Write) HasOperator(operator string) bool { return strings.Contains(w.sql, operator) }
 
 // harmlessVerbs start the statements that change no table, but for the writes and calls inside them.
 var harmlessVerbs = wordSet(`( abort analyze attach begin check checkpoint checksum close cluster comment deallocate declare
@@ -41,7 +53,7 @@ var harmlessVerbs = wordSet(`( abort analyze attach begin check checkpoint check
 // Writes examines SQL that is about to run with args.
 func Writes(sql string, args []any, dialect Dialect) (w Write) {
 	l := &lexer{sql: sql, dialect: dialect}
-	w.tokens = l.all()
+	w.sql, w.tokens = sql, l.all()
 	w.Calls, w.Anything = w.tokens.unknownCalls(), l.unclear
 	statements := w.tokens.split(";")
 	w.Several = len(statements) > 1
@@ -81,12 +93,18 @@ func (w *Write) add(ts tokens, dialect Dialect) {
 		w.Truncates = w.Truncates || first.is("truncate") && ts.has("cascade")
 	case first.is("end") && w.Several: // of a trigger's body
 	case first.is("do") && dialect == MySQL: // where it only evaluates an expression
-	case first.is("begin") && ts.at(1).is("not"), first.kind == quoted, !harmlessVerbs[first.name()]:
+	case !ts.hasHarmlessVerb():
 		w.Anything = true // so is a COMMIT, which ends a transaction that began out of sight
 	}
 	if len(w.Tables) > before || len(w.Calls) > 0 || ts[0].is("use") {
 		w.noteVerbs(ts)
 	}
+}
+
+func (ts tokens) hasHarmlessVerb() bool {
+	first := ts[0]
+	runsMore := first.is("explain") && ts.has("execute") || first.is("begin") && ts.at(1).is("not")
+	return first.kind != quoted && harmlessVerbs[first.name()] && !runsMore
 }
 
 func (w *Write) noteVerbs(ts tokens) {
@@ -104,12 +122,13 @@ func (w *Write) noteVerbs(ts tokens) {
 // addDefinition takes DDL. That of a table changes the tables that it names. To create
 // something else changes no row, and to alter or drop it may change any.
 func (w *Write) addDefinition(ts tokens) {
+	object := ts.at(ts.find("table", "tables", "view", "trigger", "rule", "policy", "index", "sequence", "function", "procedure",
+		"type", "domain", "schema", "database", "extension", "owned", "role", "user"))
+	w.addNewNames(ts, object)
 	if len(ts.temporaries()) > 0 {
 		return
 	}
 	w.Alters = true
-	object := ts.at(ts.find("table", "tables", "view", "trigger", "rule", "policy", "index", "sequence", "function", "procedure",
-		"type", "domain", "schema", "database", "extension", "owned", "role", "user"))
 	w.Programs = w.Programs || object.is("trigger", "rule", "function", "procedure")
 	replaces := ts.at(1).is("or")
 	switch {
@@ -120,6 +139,26 @@ func (w *Write) addDefinition(ts tokens) {
 		w.Tables = append(w.Tables, ts.names()...)
 	default:
 		w.Anything = true
+	}
+}
+
+func (w *Write) addNewNames(ts tokens, object token) {
+	after := func(words ...string) []string {
+		name, _, _ := ts[min(ts.find(words...)+1, len(ts)):].path()
+		return []string{name}
+	}
+	switch {
+	case ts.has("rename"):
+		w.Renamed = append(w.Renamed, ts[ts.find("rename"):].names()...)
+	case !ts[0].is("create"):
+	case object.is("view"):
+		w.Programmed = append(w.Programmed, ts.temporaries()...)
+	case object.is("trigger"):
+		if w.Programmed = append(w.Programmed, after("on")...); ts.at(1).is("temp", "temporary") {
+			w.Temporary = append(w.Temporary, after("on")...) // the table is then not what other connections have
+		}
+	case object.is("rule"):
+		w.Programmed = append(w.Programmed, after("to")...)
 	}
 }
 

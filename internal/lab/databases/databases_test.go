@@ -99,6 +99,7 @@ func TestPostgres(t *testing.T) {
 	t.Run("Redirected", func(t *testing.T) { testRedirectedWrite(t, database) })
 	t.Run("Roles", func(t *testing.T) { testRolesOnPostgres(t, database) })
 	t.Run("TimeZone", func(t *testing.T) { testTimeZones(t, database, " TimeZone=Asia/Tokyo", "date(at)::text") })
+	t.Run("RevokedColumns", func(t *testing.T) { testRevokedColumns(t, database) })
 	t.Run("Hooks", func(t *testing.T) { testHooksThatSetTheSearchPath(t, database) })
 	t.Run("OutsideDDL", func(t *testing.T) { testChangesOfSchemaByAnotherTool(t, database) })
 	t.Run("Collation", func(t *testing.T) {

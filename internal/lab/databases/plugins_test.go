@@ -92,6 +92,8 @@ func testSharding(t *testing.T, in safetytest.Instance) {
 	in.Exec(in.DB, "DELETE FROM parcels_1 WHERE weight = 2")
 	check(t, in.DB.Model(&parcel{}).Where("user_id = ? AND weight = ?", 1, 3).Update("weight", 4).Error)
 	expect(1, 4)
+	check(t, in.DB.Connection(func(conn *gorm.DB) error { return conn.Create(&parcel{UserID: 1, Weight: 5}).Error }))
+	in.Read(in.Truth, shard)
 	if got := safetytest.Answer(in.Truth, "SELECT * FROM parcels"); got != "[]" {
 		t.Errorf("the table that is no shard has %s", got)
 	}

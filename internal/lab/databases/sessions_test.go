@@ -93,6 +93,15 @@ func testRolesOnPostgres(t *testing.T, database cachetest.Database) {
 	testutil.Eventually(t, "it is refused", func() bool { return safetytest.Answer(restricted.Scoped, firstName) == "error" })
 }
 
+func testRevokedColumns(t *testing.T, database cachetest.Database) {
+	w := safetytest.NewWorld(t, database, "CREATE ROLE staff", "GRANT SELECT (name) ON products TO staff")
+	dsn := newRole(w, "GRANT SELECT (id) ON products TO %s", "GRANT staff TO %s")
+	in := w.OpenOn(connectTo(w, dsn))
+	in.Warm(firstName)
+	w.Exec(w.Truth, "REVOKE staff FROM "+must(pgx.ParseConfig(dsn)).User)
+	testutil.Eventually(t, "it is refused", func() bool { return safetytest.Answer(in.Scoped, firstName) == "error" })
+}
+
 func testRolesOnMySQL(t *testing.T, database cachetest.Database) {
 	const reviews = "SELECT id, product_id FROM reviews ORDER BY id"
 	w := safetytest.NewWorld(t, database,
@@ -117,6 +126,12 @@ func testRolesOnMySQL(t *testing.T, database cachetest.Database) {
 	}
 	if strings.Contains(fmt.Sprint(owner.Cache.Stats()), "TRIGGER ON") {
 		t.Error("the owner is said to lack a grant")
+	}
+
+	w.Exec(w.Truth, "CREATE TRIGGER named BEFORE INSERT ON products FOR EACH ROW SET NEW.name = soundex(NEW.name)")
+	app := w.OpenOn(connectTo(w, newRole(w, "GRANT SELECT, TRIGGER ON * TO %s")))
+	if missing := fmt.Sprint(app.Cache.Stats()); !strings.Contains(missing, "EXECUTE ON") || strings.Contains(missing, "TRIGGER ON") {
+		t.Error(missing)
 	}
 }
 

@@ -96,11 +96,46 @@ func testMigrations(t *testing.T, database cachetest.Database) {
 			v1.WarmFirst()
 			v1.Warm("SELECT * FROM notes")
 			deploy(w, v1)
-			if name != "a full stop" && !v1.Read(w.Truth, "SELECT * FROM notes") {
+			if name != "a full stop" && w.Kind != "sqlite" && !v1.Read(w.Truth, "SELECT * FROM notes") {
 				t.Error("another table was invalidated")
 			}
 		})
 	}
+}
+
+// testMigrationsThatKeepTheColumns has another tool change the stocks, in ways that leave the same names and types.
+func testMigrationsThatKeepTheColumns(t *testing.T, database cachetest.Database) {
+	for name, statements := range map[string][]string{
+		"a replaced column": {
+			"ALTER TABLE products ADD COLUMN cents bigint", "UPDATE products SET cents = stock * 100",
+			"ALTER TABLE products DROP COLUMN stock", "ALTER TABLE products RENAME COLUMN cents TO stock",
+		},
+		"a new index": {"UPDATE products SET stock = id", "CREATE UNIQUE INDEX one_each ON products (stock)"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := NewWorld(t, database)
+			if name == "a replaced column" { // so that it is spelt as it will be
+				w.Exec(w.Truth, statements...)
+			}
+			w.Open().Warm(stocks)
+			if name == "a replaced column" && w.Truth.Name() == "mysql" {
+				w.Exec(w.Truth, "DO SLEEP(1)") // since it dates a table in whole seconds
+			}
+			w.Exec(w.Truth, statements...)
+			w.Open().Read(w.Truth, stocks)
+		})
+	}
+}
+
+func testStopBesideAnotherDatabase(t *testing.T, database cachetest.Database) {
+	w, other := NewWorld(t, database), NewWorld(t, database)
+	other.Redis = w.Redis
+	other.Open()
+	last := w.Open()
+	last.Warm(stocks)
+	cachetest.Check(t, last.Cache.Close())
+	w.Exec(w.Truth, lower)
+	w.Open().Read(w.Truth, stocks)
 }
 
 func testStops(t *testing.T, database cachetest.Database) {

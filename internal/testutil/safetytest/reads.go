@@ -39,6 +39,16 @@ var halfRead = map[string]struct {
 		only: "mysql", setUp: "CREATE FUNCTION initcap(x int) RETURNS int READS SQL DATA RETURN (SELECT sum(n) FROM reports)",
 		query: "SELECT initcap(id) FROM products",
 	},
+	"a function that reads a table out of sight": {
+		only: "postgres", query: "SELECT f() FROM products",
+		setUp: `CREATE FUNCTION f() RETURNS text LANGUAGE sql AS $$ SELECT query_to_xml('SELECT sum(n) FROM reports', true, true, '')::text $$`,
+	},
+	"operators that read nothing": {
+		only: "postgres", cached: true, query: "SELECT n::text FROM reports WHERE id = 1",
+		setUp: `CREATE EXTENSION isn; CREATE TYPE mood AS ENUM ('sad'); CREATE TYPE hours AS RANGE (subtype = time);
+			CREATE FUNCTION same(mood, text) RETURNS bool LANGUAGE sql AS 'SELECT $1::text = $2';
+			CREATE OPERATOR = (LEFTARG = mood, RIGHTARG = text, FUNCTION = same)`,
+	},
 	"an operator": {
 		only: "postgres", query: "SELECT id <+> 1 FROM products",
 		setUp: `CREATE FUNCTION plus(bigint, int) RETURNS bigint LANGUAGE sql STABLE AS 'SELECT sum(n) FROM reports';

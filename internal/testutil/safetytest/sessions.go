@@ -1,6 +1,9 @@
 package safetytest
 
 import (
+	"database/sql"
+	"errors"
+	"strings"
 	"testing"
 
 	"gorm.io/gorm"
@@ -34,14 +37,19 @@ var sessions = map[string]struct {
 		"postgres", append([]string{"CREATE SCHEMA b", "CREATE FUNCTION enter() RETURNS void LANGUAGE plpgsql AS 'BEGIN SET search_path = b; END'"}, otherProducts...),
 		[]string{"SELECT enter()"}, "",
 	},
-	"another database":  {"mysql", append([]string{"DROP DATABASE IF EXISTS b", "CREATE DATABASE b"}, otherProducts...), []string{"USE b"}, ""},
-	"a temporary table": {"", nil, ownProducts, ""},
+	"another database":              {"mysql", append([]string{"DROP DATABASE IF EXISTS b", "CREATE DATABASE b"}, otherProducts...), []string{"USE b"}, ""},
+	"a temporary table":             {"", nil, ownProducts, ""},
+	"pg_settings":                   {"postgres", append([]string{"CREATE SCHEMA b"}, otherProducts...), []string{"UPDATE pg_settings SET setting = 'b' WHERE name = 'search_path'"}, ""},
+	"a procedure's temporary table": {"mysql", []string{"CREATE PROCEDURE stage() " + ownProducts[0]}, []string{"CALL stage()", ownProducts[1]}, ""},
+	"a renamed temporary table": {
+		"", nil, []string{strings.Replace(ownProducts[0], "products", "x", 1), "ALTER TABLE x RENAME TO products", ownProducts[1]}, "",
+	},
 }
 
 var harmless = map[string][]string{
 	"sqlite":   {"PRAGMA foreign_keys = ON", "PRAGMA busy_timeout = 100"},
-	"postgres": {"SET statement_timeout = 5000", "SET work_mem TO '8MB'", "SET app.user_id = '7'", "SELECT set_config('app.request', 'x', false)"},
-	"mysql":    {"SET innodb_lock_wait_timeout = 5", "SET @n = 1", "SET foreign_key_checks = 1"},
+	"postgres": {"SET statement_timeout = 5000", "SET work_mem TO '8MB'", "SET app.role = 'admin'", "SELECT set_config('app.request', 'x', false)"},
+	"mysql":    {"SET innodb_lock_wait_timeout = 5", "SET @role = 'admin'", "SET foreign_key_checks = 1"},
 }
 
 func testSessions(t *testing.T, database cachetest.Database) {
@@ -88,4 +96,58 @@ func testSessions(t *testing.T, database cachetest.Database) {
 			t.Errorf("they have stopped the cache: %+v", in.Stats())
 		}
 	})
+}
+
+// testSessionsThatUnreadCodeChanges runs a SET that is given as text, in each way that a statement can be sent.
+func testSessionsThatUnreadCodeChanges(t *testing.T, database cachetest.Database) {
+	applies := appliesTo(t, database)
+	if !applies("postgres mysql") {
+		return
+	}
+	create := "CREATE PROCEDURE run(code text) BEGIN SET @code = code; PREPARE s FROM @code; EXECUTE s; END"
+	run, harmless, change := "CALL run(?)", "SET @n = 1", "SET time_zone = '+09:00'"
+	if applies("postgres") {
+		create = "CREATE FUNCTION run(code text) RETURNS int LANGUAGE plpgsql AS 'BEGIN EXECUTE code; RETURN 1; END'"
+		run, harmless, change = "SELECT run(?)", "SET work_mem = '8MB'", "SET search_path = public, b"
+	}
+	exec := func(db *gorm.DB, code string) error { return db.Exec(run, code).Error }
+	scan := func(db *gorm.DB, code string) error { return db.Raw(run, code).Scan(new([]int)).Error }
+	for name, send := range map[string]func(*gorm.DB, string) error{
+		"Exec": exec, "Scan": scan,
+		"Find": func(db *gorm.DB, code string) error { return db.Raw(run, code).Find(new([]int)).Error },
+		"Row": func(db *gorm.DB, code string) error {
+			if err := db.Raw(run, code).Row().Scan(new(int)); !errors.Is(err, sql.ErrNoRows) {
+				return err
+			}
+			return nil
+		},
+		"Exec in a transaction": func(db *gorm.DB, code string) error {
+			return db.Transaction(func(tx *gorm.DB) error { return exec(tx, code) })
+		},
+		"Scan in a transaction": func(db *gorm.DB, code string) error {
+			return db.Transaction(func(tx *gorm.DB) error { return scan(tx, code) })
+		},
+		"Exec on a connection": func(db *gorm.DB, code string) error {
+			return db.Connection(func(conn *gorm.DB) error { return exec(conn, code) })
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := NewWorld(t, database, create)
+			in := w.OpenOn(w.OfOne())
+			in.Warm(stocks)
+			cachetest.Check(t, send(in.DB, harmless))
+			testutil.Eventually(t, "it caches again", func() bool { return in.Read(w.Truth, stocks) })
+			if n := in.Stats().Uncached["changed session"]; n > 0 {
+				t.Errorf("a harmless setting has stopped %d reads", n)
+			}
+
+			cachetest.Check(t, send(in.DB, change))
+			for range 3 {
+				if in.Read(in.DB, stocks) {
+					t.Error("it still caches")
+				}
+			}
+			w.Open().Read(w.Truth, stocks)
+		})
+	}
 }

@@ -20,6 +20,9 @@ import (
 func Run(t *testing.T, database cachetest.Database) {
 	t.Run("Migrations", func(t *testing.T) { testMigrations(t, database) })
 	t.Run("Stops", func(t *testing.T) { testStops(t, database) })
+	t.Run("SameColumns", func(t *testing.T) { testMigrationsThatKeepTheColumns(t, database) })
+	t.Run("OtherDatabase", func(t *testing.T) { testStopBesideAnotherDatabase(t, database) })
+	t.Run("UnreadCode", func(t *testing.T) { testSessionsThatUnreadCodeChanges(t, database) })
 	t.Run("Sessions", func(t *testing.T) { testSessions(t, database) })
 	t.Run("Reads", func(t *testing.T) { testReads(t, database) })
 	t.Run("Writes", func(t *testing.T) { testWrites(t, database) })

@@ -32,16 +32,18 @@ var (
 		"CREATE TABLE early PARTITION OF events FOR VALUES FROM (0) TO (10)", "CREATE TABLE late PARTITION OF events FOR VALUES FROM (10) TO (20)",
 		"INSERT INTO events VALUES (1, 1), (11, 1)",
 	}
-	heirs = []string{"CREATE TABLE lamps () INHERITS (products)", "INSERT INTO lamps (id, name, stock) VALUES (3, 'old', 1)"}
-	shelf = "CREATE VIEW shelf AS SELECT * FROM products"
+	heirs  = []string{"CREATE TABLE lamps () INHERITS (products)", "INSERT INTO lamps (id, name, stock) VALUES (3, 'old', 1)"}
+	lowers = plpgsql("f", "int", lower+"; RETURN 1")
+	shelf  = "CREATE VIEW shelf AS SELECT * FROM products"
 )
 
 // A hiddenWrite changes the answer to a query, though its SQL does not name that table.
 type hiddenWrite struct {
-	only   string
-	setUp  []string
-	query  string // stocks, unless it is given
-	writes []string
+	only    string
+	setUp   []string
+	query   string   // stocks, unless it is given
+	earlier []string // sent by the writer, on its only connection, before the query is cached
+	writes  []string
 	// rolledBack runs the writes in a transaction that fails.
 	rolledBack bool
 	// wide is true if what it reaches cannot be told, so that unrelated tables may go too.
@@ -70,8 +72,38 @@ var hiddenWrites = map[string]hiddenWrite{
 	"a trigger that its own transaction has created": {
 		only: "sqlite", setUp: []string{createSales}, writes: []string{"CREATE TRIGGER sell AFTER INSERT ON sales BEGIN " + lower + "; END", sell},
 	},
+	"a trigger that a trigger's update of its row fires": {only: "sqlite", writes: []string{sell}, setUp: []string{
+		createSales, "CREATE TRIGGER touch AFTER INSERT ON sales BEGIN UPDATE sales SET product_id = 2 WHERE id = NEW.id; END",
+		"CREATE TRIGGER sell AFTER UPDATE ON sales BEGIN " + lower + "; END",
+	}},
+	"a trigger with comments": {only: "sqlite", writes: []string{sell}, setUp: []string{
+		createSales, "CREATE TRIGGER sell AFTER INSERT /* a sale */ ON sales BEGIN -- no update of price\n" + lower + "; END",
+	}},
+	"OR REPLACE, in a trigger": {only: "sqlite", query: "SELECT * FROM reviews", writes: []string{"INSERT OR REPLACE INTO sales VALUES (1, 1)"}, setUp: []string{
+		createSales, "CREATE TABLE reviews (product_id int REFERENCES products ON DELETE CASCADE)", "INSERT INTO reviews VALUES (1)",
+		"CREATE TRIGGER sell AFTER INSERT ON sales BEGIN INSERT INTO products (id, name) VALUES (3, 'lamp'); END",
+	}},
+	"a temporary trigger": {
+		only: "sqlite", wide: true, writes: []string{sell},
+		earlier: []string{"CREATE TEMP TABLE sales (id int, product_id int)", "CREATE TEMP TRIGGER sell AFTER INSERT ON sales BEGIN " + lower + "; END"},
+	},
+	"a temporary view":       {only: "postgres", wide: true, earlier: []string{"CREATE TEMP VIEW shelf AS SELECT * FROM products"}, writes: []string{"UPDATE shelf SET stock = 0"}},
+	"EXPLAIN EXECUTE":        {only: "postgres", wide: true, earlier: []string{"PREPARE s AS " + lower}, writes: []string{"EXPLAIN ANALYZE EXECUTE s"}},
+	"a function after DDL":   {only: "postgres", setUp: []string{createSales, lowers}, writes: []string{"CREATE INDEX ON sales (product_id); SELECT f()"}},
+	"a function that is new": {only: "postgres", wide: true, writes: []string{lowers + "; SELECT f()"}},
+	"a function in DDL":      {only: "postgres", setUp: []string{lowers}, writes: []string{"CREATE TABLE copied AS SELECT f()"}},
+	"DO in a function":       {only: "postgres", wide: true, setUp: []string{plpgsql("f", "int", "DO 'BEGIN "+lower+"; END'; RETURN 1")}, writes: []string{"SELECT f()"}},
+	"an argument's default":  {only: "postgres", setUp: []string{lowers, "CREATE FUNCTION g(a int DEFAULT f()) RETURNS int LANGUAGE sql AS 'SELECT a'"}, writes: []string{"SELECT g()"}},
+	"a domain's default":     {only: "postgres", setUp: []string{lowers, createSales, "CREATE DOMAIN n AS int DEFAULT f()", "ALTER TABLE sales ADD n n"}, writes: []string{sell}},
+	"a materialized view":    {only: "postgres", setUp: []string{lowers, "CREATE MATERIALIZED VIEW v AS SELECT f() WITH NO DATA"}, writes: []string{"REFRESH MATERIALIZED VIEW v"}},
+	"an operator": {only: "postgres", writes: []string{"SELECT !! 1"}, setUp: []string{
+		"CREATE FUNCTION f(int) RETURNS int LANGUAGE sql AS '" + lower + " RETURNING 1'", "CREATE OPERATOR !! (RIGHTARG = int, FUNCTION = f)",
+	}},
+	"an event trigger": {only: "postgres", writes: []string{createSales}, setUp: []string{
+		plpgsql("f", "event_trigger", lower), "CREATE EVENT TRIGGER g ON ddl_command_end EXECUTE FUNCTION f()",
+	}},
 	"a rule":    {only: "postgres", setUp: []string{createSales, "CREATE RULE sell AS ON INSERT TO sales DO ALSO " + lower}, writes: []string{sell}},
-	"a default": {only: "postgres", writes: []string{sell}, setUp: []string{createSales, plpgsql("f", "int", lower+"; RETURN 1"), "ALTER TABLE sales ADD n int DEFAULT f()"}},
+	"a default": {only: "postgres", writes: []string{sell}, setUp: []string{createSales, lowers, "ALTER TABLE sales ADD n int DEFAULT f()"}},
 	"ON CONFLICT REPLACE": {only: "sqlite", query: "SELECT code FROM codes WHERE id = 1", writes: []string{"INSERT INTO codes (id, code) VALUES (2, 'a')"}, setUp: []string{
 		"CREATE TABLE codes (id integer PRIMARY KEY, code text UNIQUE ON CONFLICT REPLACE)", "INSERT INTO codes VALUES (1, 'a')",
 	}},
@@ -88,9 +120,9 @@ var hiddenWrites = map[string]hiddenWrite{
 		only: "sqlite", setUp: []string{shelf, "CREATE TRIGGER g INSTEAD OF DELETE ON shelf BEGIN " + lower + "; END"}, writes: []string{"DELETE FROM shelf WHERE id = 1"},
 	},
 
-	"a function on PostgreSQL": {only: "postgres", setUp: []string{plpgsql("f", "int", lower+"; RETURN 1")}, writes: []string{"SELECT f()"}},
+	"a function on PostgreSQL": {only: "postgres", setUp: []string{lowers}, writes: []string{"SELECT f()"}},
 	"a function on MySQL":      {only: "mysql", setUp: []string{"CREATE FUNCTION f() RETURNS int BEGIN " + lower + "; RETURN 1; END"}, writes: []string{"SELECT f()"}},
-	"a function behind a view": {only: "postgres", setUp: []string{plpgsql("f", "int", lower+"; RETURN 1"), "CREATE VIEW v AS SELECT f()"}, writes: []string{"SELECT * FROM v"}},
+	"a function behind a view": {only: "postgres", setUp: []string{lowers, "CREATE VIEW v AS SELECT f()"}, writes: []string{"SELECT * FROM v"}},
 
 	"a renamed value": {only: "postgres", wide: true, query: "SELECT mood::text FROM faces", writes: []string{"ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'"}, setUp: []string{
 		"CREATE TYPE mood AS ENUM ('sad')", "CREATE TABLE faces (mood mood)", "INSERT INTO faces VALUES ('sad')",
@@ -138,6 +170,10 @@ func testFunctionInABuiltQuery(w *World) {
 func (c hiddenWrite) run(w *World) {
 	const unrelated = "SELECT * FROM notes"
 	reader, writer, query := w.Open(), w.Open(), cmp.Or(c.query, stocks)
+	if c.earlier != nil {
+		writer = w.OpenOn(w.OfOne())
+		w.Exec(writer.DB, c.earlier...)
+	}
 	before := Answer(w.Truth, query)
 	reader.Warm(query)
 	reader.Warm(unrelated)

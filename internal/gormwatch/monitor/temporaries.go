@@ -1,0 +1,44 @@
+package monitor
+
+import (
+	"slices"
+	"sync"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+)
+
+// temporaries is what this instance has made of temporary objects, which the schema does not list.
+// A name stays after its object has gone. It is safe for concurrent use.
+type temporaries struct {
+	mu sync.RWMutex // guards the fields below
+	// tables is all their names, and unread those where a write runs a trigger or a rule, or goes through a view.
+	tables, unread names
+}
+
+// FollowTemporaries takes every statement. It returns the names that temporary tables may newly
+// have, and reports whether the statement writes to one that may pass the write on.
+func (d *Database) FollowTemporaries(w sqlscan.Write) (created []string, writesUnread bool) {
+	t := &d.temporaries
+	t.mu.RLock()
+	altersOne := w.Alters && slices.ContainsFunc(w.Tables, t.tables.has)
+	writesUnread = w.MayWriteRows() && slices.ContainsFunc(w.Tables, t.unread.has)
+	t.mu.RUnlock()
+	if !altersOne && len(w.Temporary)+len(w.Programmed) == 0 {
+		return nil, writesUnread
+	}
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if created = w.Temporary; altersOne {
+		created = slices.Concat(created, w.Renamed)
+	}
+	for _, name := range created {
+		t.tables.add(name)
+	}
+	for _, name := range w.Programmed {
+		if t.tables.has(name) {
+			t.unread.add(name)
+		}
+	}
+	return created, writesUnread
+}
