@@ -123,6 +123,19 @@ func TestRowsOfAViewAreNotCached(t *testing.T) {
 	want(t, "it is counted", lookup.Stats().Uncached["not an ordinary table"] > 0, true)
 }
 
+func TestRowsOfAViewAreCachedUnderDependsOn(t *testing.T) {
+	w := inProcess(t, 3)
+	check(t, w.outside.Exec("CREATE VIEW shelf AS SELECT id, stock FROM items").Error)
+	db, cache := w.open(defaults)
+	lookup := must(cacheaside.ByID[shelved, int64](cache, cacheaside.Policy{DependsOn: []any{"items"}}))
+	for range 2 {
+		must(lookup.GetMany(t.Context(), []int64{1, 9}))
+	}
+	want(t, "hits", lookup.Stats().Hits, 1)
+	check(t, db.Save([]item{{ID: 1, SKU: "a", Stock: 50}, {ID: 9, SKU: "b", Stock: 9}}).Error)
+	want(t, "rows", fmt.Sprint(must(lookup.GetMany(t.Context(), []int64{1, 9}))), "map[1:{1 50} 9:{9 9}]")
+}
+
 type unknownDialect struct{ gorm.Dialector }
 
 func (unknownDialect) Name() string { return "clickhouse" }

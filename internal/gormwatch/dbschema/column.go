@@ -21,6 +21,8 @@ type Column struct {
 	Indexed bool
 	// Unkeyable is true if the database may find a row by a value that package colkey does not fold as it folds the row's.
 	Unkeyable bool
+	// IsTimeOfDay is true for the type TIME.
+	IsTimeOfDay bool
 
 	limits *limits // nil if a value is stored as it is given, or refused
 }
@@ -66,6 +68,7 @@ type columnRow struct {
 
 func newColumn(dialect sqlscan.Dialect, row columnRow) Column {
 	c := Column{Name: row.name, Class: ClassOf(dialect, row.typeName), Derived: row.derived, Indexed: row.indexed}
+	c.IsTimeOfDay = strings.HasPrefix(row.typeName, "time") && !strings.HasPrefix(row.typeName, "timestamp")
 	// SQLite keeps a value as it is given, whatever the type is called.
 	keepsText := c.Class != Incomparable || dialect == sqlscan.SQLite || wholeNumber.MatchString(row.typeName) || strings.HasPrefix(row.typeName, "binary")
 	c.Unkeyable = !keepsText || c.Class == Text && !foldedCollation.MatchString(row.collation)

@@ -31,6 +31,10 @@ func postgresVersions(from string) string {
 	return "SELECT concat(count(*), ' ', sum(x.xmin::text::bigint)) FROM " + from
 }
 
+// postgresAddOns sums up what any query may use without naming it: extensions, and the dictionaries of text search.
+var postgresAddOns = "SELECT concat((" + postgresVersions("pg_extension x") + "), ' ', (" +
+	postgresVersions("pg_ts_config_map x") + "), ' ', (" + postgresVersions("pg_ts_dict x") + "))"
+
 var postgres = engine{
 	stamp: strings.Join([]string{
 		postgresVersions("pg_class x WHERE relpersistence <> 't' AND oid" + postgresOwn),
@@ -39,14 +43,14 @@ var postgres = engine{
 		postgresVersions("pg_cast x"), postgresVersions("pg_trigger x"), postgresVersions("pg_rewrite x"),
 		postgresVersions("pg_constraint x"), postgresVersions("pg_attrdef x"), postgresVersions("pg_inherits x"),
 		postgresVersions("pg_enum x"), postgresVersions("pg_namespace x"), postgresVersions("pg_auth_members x"), postgresVersions("pg_event_trigger x"),
-		"SELECT concat(rolsuper, rolbypassrls, rolinherit) FROM pg_roles WHERE rolname = session_user",
+		postgresAddOns, "SELECT concat(rolsuper, rolbypassrls, rolinherit) FROM pg_roles WHERE rolname = session_user",
 	}, " UNION ALL "),
 
 	tables: `SELECT c.nspname, c.relname,
 			CASE c.relkind WHEN 'v' THEN 'view' WHEN 'm' THEN 'special' WHEN 'f' THEN 'foreign'
 				ELSE CASE WHEN row_security_active(c.oid) THEN 'policy' WHEN c.relrowsecurity THEN 'exempt' ELSE 'table' END END,
 			pg_table_is_visible(c.oid)::int, 1,
-			concat_ws(' ', c.oid, c.relacl, c.relrowsecurity, c.relforcerowsecurity,
+			concat_ws(' ', c.oid, c.relacl, c.relrowsecurity, c.relforcerowsecurity, (` + postgresAddOns + `),
 				(SELECT sum(indexrelid::bigint) FROM pg_index WHERE indrelid = c.oid), (SELECT sum(oid::bigint) FROM pg_constraint WHERE conrelid = c.oid)),
 			concat(has_schema_privilege(c.relnamespace, 'USAGE'), CASE WHEN NOT has_table_privilege(c.oid, 'SELECT') THEN
 				ARRAY(SELECT has_column_privilege(c.oid, attnum, 'SELECT') FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum) END)

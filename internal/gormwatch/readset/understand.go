@@ -111,7 +111,7 @@ func (r *Reading) resolve() {
 	}
 	if r.Refusal.Obstacle == "" {
 		r.resolveNames()
-		r.ReadsClock = q.ReadsClock || q.ClockTexts > r.clockTextsInTextColumns()
+		r.ReadsClock = r.readsClock()
 	}
 }
 
@@ -169,28 +169,4 @@ func (r *Reading) checkModel(model *schema.Schema) {
 			r.Refusal.note(PendingMigration, fmt.Sprintf("the table %s has no column %s", model.Table, field.DBName))
 		}
 	}
-}
-
-// clockTextsInTextColumns counts those that are plain texts after all, as in name = 'today'.
-func (r *Reading) clockTextsInTextColumns() (count int) {
-	for _, b := range r.Query.Blocks {
-		if len(b.Sources) == 0 || r.Query.Imprecise != "" || r.Query.ClockTexts == 0 {
-			continue
-		}
-		for _, e := range b.Where.Equalities {
-			for _, v := range e.Values {
-				if sqlscan.SaysNow(sqlscan.TextOf(v.Arg)) && r.isText(b, e.Column) {
-					count++
-				}
-			}
-		}
-	}
-	return count
-}
-
-func (r *Reading) isText(b *sqlscan.Block, ref sqlscan.Ref) bool {
-	return slices.ContainsFunc(b.Sources, func(s sqlscan.Source) bool {
-		t := r.Tables[s.Table]
-		return t != nil && ref.Covers(s) && t.Columns[ref.Name].Class == dbschema.Text
-	})
 }

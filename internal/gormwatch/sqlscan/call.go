@@ -10,6 +10,9 @@ func (p *parser) call(b *Block, refs *[]Ref) string {
 	arguments := p.arguments(function.Name, b, refs)
 	p.expect(")")
 	p.noteCall(function, arguments, b)
+	if function.Name == "time" || function.Name == "str_to_date" && !p.isFormatOfDate(p.ahead(-2)) {
+		p.noteTimeOfDay()
+	}
 
 	if p.take("within", "group", "(", "order", "by") {
 		p.sortKeys(b, refs)
@@ -81,6 +84,9 @@ func (p *parser) typeName() {
 	}
 	if strings.HasPrefix(name, "reg") { // such as regclass, which looks a name up
 		p.Unknown = append(p.Unknown, name)
+	}
+	if name == "time" {
+		p.noteTimeOfDay()
 	}
 	p.takeAny("precision", "varying", "integer")
 	if p.take("(") {

@@ -125,18 +125,22 @@ func (p *parser) operand(b *Block, refs *[]Ref) {
 func (p *parser) literal() {
 	t, isPattern := p.peek(), p.ahead(-1).is("like", "ilike", "glob") && !p.ahead(1).is(":")
 	p.at++
-	value := t.text
-	if t.kind == param {
-		value = TextOf(p.args[t.arg])
-	}
 	hidden := t.kind == encodedText && p.dialect == Postgres && p.ahead(-2).is("e") // it may spell the word in escapes
-	if !isPattern && (hidden || SaysNow(value)) {
+	if !isPattern && (hidden || SaysNow(p.textOf(t))) {
 		p.ClockTexts++
 	}
 	if t.kind == encodedText && strings.Contains(t.text, `\'`) {
 		p.at--
 		p.unexpected() // where it ends depends on a setting
 	}
+}
+
+// textOf returns a token's text, or for a placeholder that of its argument.
+func (p *parser) textOf(t token) string {
+	if t.kind == param {
+		return TextOf(p.args[t.arg])
+	}
+	return t.text
 }
 
 // TextOf returns an argument if it is sent as text, and otherwise "".
@@ -177,6 +181,9 @@ func (p *parser) keywordOperand(b *Block, refs *[]Ref) bool {
 	case next.isText() && p.prefixesText(t):
 		p.at++
 		p.literal()
+		if t.is("time") {
+			p.noteTimeOfDay()
+		}
 		if t.is("interval") {
 			p.takeAny("year", "month", "day", "hour", "minute", "second")
 		}
@@ -240,6 +247,7 @@ func (p *parser) fullText(b *Block, refs *[]Ref) {
 }
 
 func (p *parser) nameOrCall(b *Block, refs *[]Ref) {
+	start := p.at
 	r, rest, ok := p.rest().ref()
 	switch {
 	case !ok:
@@ -249,6 +257,7 @@ func (p *parser) nameOrCall(b *Block, refs *[]Ref) {
 	default:
 		*refs = append(*refs, r)
 		p.at = len(p.ts) - len(rest)
+		p.noteName(r, start)
 	}
 }
 

@@ -24,6 +24,7 @@ type parser struct {
 
 	common            []Source // the common table expressions in scope
 	callsDateFunction bool
+	isCombined        bool // the outermost query has UNION or its kin
 }
 
 func (p *parser) peek() token { return p.ts.at(p.at) }

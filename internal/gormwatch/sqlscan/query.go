@@ -23,6 +23,8 @@ type Query struct {
 	ReadsSession bool // a variable, a sequence, or the like
 	// ClockTexts counts the texts and arguments that would be read as the clock where a date is wanted.
 	ClockTexts int
+	// MayTakeDate is, on MySQL, the names that would get today's date if they stood for a time of day.
+	MayTakeDate []string
 }
 
 // Block is one SELECT: a whole query, a subquery, or one side of a UNION.
@@ -107,6 +109,7 @@ func Select(sql string, args []any, dialect Dialect) (*Query, error) {
 		return nil, errTooDeep // before the parser looks ahead through each level
 	}
 	p := &parser{source: source{sql, args, dialect}, ts: statements[0]}
+	p.isCombined = p.ts.has("union", "intersect", "except")
 	p.query(nil, false)
 	if p.at < len(p.ts) {
 		p.unexpected()

@@ -127,6 +127,29 @@ func testMigrationsThatKeepTheColumns(t *testing.T, database cachetest.Database)
 	}
 }
 
+// testMigrationsOfAddOns has another tool change what a query of PostgreSQL's uses beside its tables.
+func testMigrationsOfAddOns(t *testing.T, database cachetest.Database) {
+	if !appliesTo(t, database)("postgres") {
+		return
+	}
+	const words = "SELECT to_tsvector('words', name || 's')::text FROM products ORDER BY id"
+	for migration, query := range map[string]string{
+		"DROP EXTENSION unaccent": "SELECT unaccent(name) FROM products ORDER BY id",
+		"ALTER TEXT SEARCH CONFIGURATION words ALTER MAPPING FOR asciiword WITH english_stem": words,
+		"ALTER TEXT SEARCH DICTIONARY plain (Accept = false)":                                 words,
+	} {
+		t.Run(migration, func(t *testing.T) {
+			w := NewWorld(t, database, "CREATE EXTENSION unaccent",
+				"CREATE TEXT SEARCH DICTIONARY plain (TEMPLATE = simple)",
+				"CREATE TEXT SEARCH CONFIGURATION words (COPY = simple)",
+				"ALTER TEXT SEARCH CONFIGURATION words ALTER MAPPING FOR asciiword WITH plain")
+			w.Open().Warm(query)
+			w.Exec(w.Truth, migration)
+			w.Open().Read(w.Truth, query)
+		})
+	}
+}
+
 func testStopBesideAnotherDatabase(t *testing.T, database cachetest.Database) {
 	w, other := NewWorld(t, database), NewWorld(t, database)
 	other.Redis = w.Redis

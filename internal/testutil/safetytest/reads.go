@@ -84,6 +84,9 @@ func testReads(t *testing.T, database cachetest.Database) {
 		})
 	}
 	t.Run("the clock", func(t *testing.T) { testClock(t, NewWorld(t, database)) })
+	if applies("mysql") {
+		t.Run("a time of day", func(t *testing.T) { testTimesOfDay(t, NewWorld(t, database)) })
+	}
 }
 
 func (in Instance) query(query string, args ...any) *cacheaside.Lookup[string, int] {
@@ -115,4 +118,51 @@ func testClock(t *testing.T, w *World) {
 		}
 	}
 	in.Warm("SELECT count(*) FROM sales WHERE name = ?", "today")
+}
+
+// testTimesOfDay asks MySQL on two days, to be sure that what is cached does not depend on the date.
+func testTimesOfDay(t *testing.T, w *World) {
+	w.Exec(w.Truth, "CREATE TABLE shifts (id int PRIMARY KEY, at datetime, opens time)",
+		"INSERT INTO shifts VALUES (1, '2020-06-01 12:00', '10:00')")
+	answerOn := func(day, query string) (answer string) {
+		cachetest.Check(t, w.Truth.Connection(func(conn *gorm.DB) error {
+			conn = conn.Session(&gorm.Session{})
+			w.Exec(conn, "SET timestamp = unix_timestamp('"+day+"')")
+			answer = Answer(conn, query)
+			return conn.Exec("SET timestamp = DEFAULT").Error
+		}))
+		return answer
+	}
+	in := w.Open()
+	for query, cached := range map[string]bool{
+		"SELECT id FROM shifts WHERE at > opens":                                     false,
+		"SELECT id FROM shifts s WHERE s.opens < s.at":                               false,
+		"SELECT id FROM shifts WHERE at > TIME '10:00'":                              false,
+		"SELECT id FROM shifts WHERE at > time('10:00')":                             false,
+		"SELECT id FROM shifts WHERE at > CAST('10:00' AS time)":                     false,
+		"SELECT id FROM shifts WHERE at > (SELECT opens FROM shifts)":                false,
+		"SELECT id FROM (SELECT * FROM shifts) s WHERE at > opens":                   false,
+		"SELECT CAST(opens AS datetime) FROM shifts":                                 false,
+		"SELECT id FROM shifts WHERE at > str_to_date('10', '%H')":                   false,
+		"SELECT id FROM shifts WHERE at > str_to_date('2020-01-02', '%Y-%m-%d')":     true,
+		"SELECT coalesce(opens, at) FROM shifts":                                     false,
+		"SELECT at, opens AS o FROM shifts HAVING at > o":                            false,
+		"SELECT opens FROM shifts UNION SELECT at FROM shifts":                       false,
+		"SELECT s.opens AS o, opens, at FROM shifts s ORDER BY opens, at":            true,
+		"SELECT * FROM shifts WHERE opens <= '11:00' AND at IS NOT NULL":             true,
+		"SELECT id FROM shifts WHERE opens < '2020-06-01 12:00:00'":                  true,
+		"SELECT id FROM shifts WHERE opens BETWEEN '09:00' AND '11:00'":              true,
+		"SELECT id FROM shifts WHERE opens IN ('09:00', '10:00')":                    true,
+		"SELECT id FROM shifts WHERE time(at) > '11:00' AND date(at) > '2020-01-01'": true,
+	} {
+		first, second := answerOn("2019-01-01", query), answerOn("2021-01-01", query)
+		if first == "error" || cached && first != second {
+			t.Errorf("%s gives %s on one day, and %s on another", query, first, second)
+		}
+		in.Read(w.Truth, query)
+		in.Read(w.Truth, query)
+		if hit := in.Read(w.Truth, query); hit != cached {
+			t.Errorf("%s is a hit: %v", query, hit)
+		}
+	}
 }

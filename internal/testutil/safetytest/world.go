@@ -21,6 +21,7 @@ func Run(t *testing.T, database cachetest.Database) {
 	t.Run("Migrations", func(t *testing.T) { testMigrations(t, database) })
 	t.Run("Stops", func(t *testing.T) { testStops(t, database) })
 	t.Run("SameColumns", func(t *testing.T) { testMigrationsThatKeepTheColumns(t, database) })
+	t.Run("AddOns", func(t *testing.T) { testMigrationsOfAddOns(t, database) })
 	t.Run("OtherDatabase", func(t *testing.T) { testStopBesideAnotherDatabase(t, database) })
 	t.Run("UnreadCode", func(t *testing.T) { testSessionsThatUnreadCodeChanges(t, database) })
 	t.Run("Sessions", func(t *testing.T) { testSessions(t, database) })
