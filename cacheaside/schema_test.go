@@ -92,19 +92,15 @@ func TestTriggerThatAnotherToolAddsIsMadeGood(t *testing.T) {
 
 func TestFirstReadAfterAnIdleTimeChecksTheSchema(t *testing.T) {
 	bubble(t, 3, func(t *testing.T, w *world) {
-		s := w.scoped(defaults, plain)
-		s.stock(1)
-		time.Sleep(time.Minute)
-		check(t, w.outside.Exec("ALTER TABLE items ADD credits int; UPDATE items SET stock = 50").Error)
-		time.Sleep(time.Minute)
-		together(8, func(int) { want(t, "stock", s.stock(1), 50) })
-
-		n := w.node(defaults, plain)
-		n.stock(1)
-		time.Sleep(time.Minute)
-		check(t, w.outside.Exec("ALTER TABLE items DROP credits; UPDATE items SET stock = 60").Error)
-		time.Sleep(time.Minute)
-		together(8, func(int) { want(t, "stock", n.stock(1), 60) })
+		migrateWhileIdle := func(stock func(int64) int64, migration string, wanted int64) {
+			stock(1)
+			time.Sleep(time.Minute)
+			check(t, w.outside.Exec(migration).Error)
+			time.Sleep(time.Minute)
+			together(8, func(int) { want(t, "stock", stock(1), wanted) })
+		}
+		migrateWhileIdle(w.scoped(defaults, plain).stock, "ALTER TABLE items ADD credits int; UPDATE items SET stock = 50", 50)
+		migrateWhileIdle(w.node(defaults, plain).stock, "ALTER TABLE items DROP credits; UPDATE items SET stock = 60", 60)
 	})
 }
 

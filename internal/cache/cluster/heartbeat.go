@@ -103,8 +103,8 @@ type Heartbeat struct {
 	resumedAt  int64  // the time of that view, until every member has applied one as new
 	peersWoken time.Time
 	arrival    *arrival // nil before the first tick
-	arriving   bool     // Arrive has been called, with the next
-	database   string
+	arriving   bool     // Arrive has been called
+	database   string   // what Arrive was given
 }
 
 // lease is the last heartbeat that Redis answered.

@@ -125,13 +125,15 @@ func TestNobodyCachesWhileTwoProtocolsShareAPrefix(t *testing.T) {
 	other.Leave()
 	other.member.id = "1." + other.member.id
 	other.step()
-	if in.step(); in.Trusted() || in.fences == 0 {
+	in.step()
+	if in.Trusted() || in.fences == 0 {
 		t.Errorf("trusted: %v, after %d fences", in.Trusted(), in.fences)
 	}
 
 	other.Leave()
 	in.flushed = NoFlush
-	if in.step(); !in.Trusted() || in.flushed != FlushAll {
+	in.step()
+	if !in.Trusted() || in.flushed != FlushAll {
 		t.Errorf("afterwards trusted: %v, flushed: %v", in.Trusted(), in.flushed)
 	}
 }

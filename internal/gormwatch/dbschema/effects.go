@@ -30,11 +30,11 @@ func (s *Schema) Beyond(w sqlscan.Write, cascaded []sqlscan.Change) Effects {
 	for _, c := range append(w.Changes(), cascaded...) {
 		f.written(c)
 	}
-	if len(s.active) > 0 && (!w.Programs || w.Several) { // to define a trigger or a function runs nothing
+	if len(s.active) > 0 && !w.OnlyDefines() {
 		f.uses(w)
 	}
-	for _, name := range s.eventTriggers {
-		if w.Alters {
+	if w.Alters {
+		for _, name := range s.eventTriggers {
 			f.use(name, sqlscan.Call)
 		}
 	}

@@ -15,9 +15,9 @@ const (
 	// postgresUses finds what the function p refers to outside a body that is text: in a default, or in a body that was parsed.
 	postgresUses = `FROM pg_depend d WHERE d.classid = 'pg_proc'::regclass AND d.objid = p.oid`
 
-	// postgresUsers is the tables that have the default, the check or the domain that d is about.
+	// postgresDependentTables is the tables that have the default, the check or the domain that d is about.
 	// As a join it would take quadratic time under a plan that was made when the tables were few.
-	postgresUsers = `ARRAY(SELECT adrelid FROM pg_attrdef WHERE tableoid = d.classid AND oid = d.objid
+	postgresDependentTables = `ARRAY(SELECT adrelid FROM pg_attrdef WHERE tableoid = d.classid AND oid = d.objid
 		UNION ALL SELECT conrelid FROM pg_constraint WHERE tableoid = d.classid AND oid = d.objid
 		UNION ALL SELECT attrelid FROM pg_type t JOIN pg_attribute ON atttypid = t.oid WHERE t.tableoid = d.classid AND t.oid = d.objid AND t.typtype = 'd')`
 
@@ -92,7 +92,7 @@ var postgres = engine{
 		FROM pg_rewrite r JOIN ` + postgresTables + ` c ON c.oid = r.ev_class
 
 		UNION ALL SELECT 'default', c.nspname, c.relname, 'insert update', quote_ident(p.proname) || '()', ''
-		FROM pg_depend d JOIN pg_proc p ON p.oid = d.refobjid JOIN ` + postgresTables + ` c ON c.oid = ANY (` + postgresUsers + `)
+		FROM pg_depend d JOIN pg_proc p ON p.oid = d.refobjid JOIN ` + postgresTables + ` c ON c.oid = ANY (` + postgresDependentTables + `)
 		WHERE d.refclassid = 'pg_proc'::regclass AND d.classid IN ('pg_attrdef'::regclass, 'pg_constraint'::regclass, 'pg_type'::regclass)
 
 		UNION ALL SELECT 'child', c.nspname, c.relname, '', k.relname, k.nspname

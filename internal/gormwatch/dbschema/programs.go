@@ -65,8 +65,9 @@ var sqliteRedirects = regexp.MustCompile(`(?i)\b(instead|ignore)\b`)
 func (b builder) addTrigger(t *Table, kind string, flags []string, text, arguments string) {
 	if b.Dialect == sqlscan.SQLite {
 		t.Redirects = t.Redirects || sqliteRedirects.MatchString(text)
-		flags = []string{"before", ""} // whenever it runs, it assigns to its row by an update
-		flags[1], text = sqlscan.SplitTrigger(text)
+		var event string
+		event, text = sqlscan.SplitTrigger(text)
+		flags = []string{"before", event} // whenever it runs, it assigns to its row by an update
 	}
 	g := trigger{
 		inserts: slices.Contains(flags, "insert"), updates: slices.Contains(flags, "update"), deletes: slices.Contains(flags, "delete"),

@@ -25,7 +25,8 @@ func (a *activity) note() {
 }
 
 func (a *activity) countTurn() {
-	if a.unused.Add(1); a.used.Swap(false) {
+	a.unused.Add(1)
+	if a.used.Swap(false) {
 		a.unused.Store(0)
 	}
 }
@@ -46,7 +47,8 @@ func (d *Database) skipsCheck() bool {
 // wake comes before each read.
 func (m *Monitor) wake(ctx context.Context) {
 	a := &m.activity
-	if a.note(); !a.skipped.Load() || m.paused.Load() {
+	a.note()
+	if !a.skipped.Load() || m.paused.Load() {
 		return
 	}
 	select {

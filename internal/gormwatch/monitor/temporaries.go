@@ -29,7 +29,8 @@ func (d *Database) FollowTemporaries(w sqlscan.Write) (created []string, writesU
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if created = w.Temporary; altersOne {
+	created = w.Temporary
+	if altersOne {
 		created = slices.Concat(created, w.Renamed)
 	}
 	for _, name := range created {

@@ -38,8 +38,11 @@ type Write struct {
 
 // MayWriteRows reports whether it may do so by itself or through a function, and not only through DDL.
 func (w Write) MayWriteRows() bool {
-	return w.Inserts || w.Updates || w.Deletes || len(w.Calls) > 0 && (!w.Programs || w.Several)
+	return w.Inserts || w.Updates || w.Deletes || len(w.Calls) > 0 && !w.OnlyDefines()
 }
+
+// OnlyDefines reports whether it is the DDL of one trigger, rule or routine, which runs none of what it names.
+func (w Write) OnlyDefines() bool { return w.Programs && !w.Several }
 
 // HasOperator reports whether it may have one.
 func (w Write) HasOperator(operator string) bool { return strings.Contains(w.sql, operator) }
@@ -143,9 +146,9 @@ func (w *Write) addDefinition(ts tokens) {
 }
 
 func (w *Write) addNewNames(ts tokens, object token) {
-	after := func(words ...string) []string {
-		name, _, _ := ts[min(ts.find(words...)+1, len(ts)):].path()
-		return []string{name}
+	nameAfter := func(word string) string {
+		name, _, _ := ts[min(ts.find(word)+1, len(ts)):].path()
+		return name
 	}
 	switch {
 	case ts.has("rename"):
@@ -154,11 +157,13 @@ func (w *Write) addNewNames(ts tokens, object token) {
 	case object.is("view"):
 		w.Programmed = append(w.Programmed, ts.temporaries()...)
 	case object.is("trigger"):
-		if w.Programmed = append(w.Programmed, after("on")...); ts.at(1).is("temp", "temporary") {
-			w.Temporary = append(w.Temporary, after("on")...) // the table is then not what other connections have
+		table := nameAfter("on")
+		w.Programmed = append(w.Programmed, table)
+		if ts.at(1).is("temp", "temporary") {
+			w.Temporary = append(w.Temporary, table) // the table is then not what other connections have
 		}
 	case object.is("rule"):
-		w.Programmed = append(w.Programmed, after("to")...)
+		w.Programmed = append(w.Programmed, nameAfter("to"))
 	}
 }
 
