@@ -21,10 +21,10 @@ type Column struct {
 	Indexed bool
 	// Unkeyable is true if the database may find a row by a value that package colkey does not fold as it folds the row's.
 	Unkeyable bool
-	// IsTimeOfDay is true for the type TIME.
-	IsTimeOfDay bool
 
-	limits *limits // nil if a value is stored as it is given, or refused
+	isTimeOfDay bool
+	mayHoldText bool    // though it is Incomparable, as JSON is
+	limits      *limits // nil if a value is stored as it is given, or refused
 }
 
 // Class says how a column's values can be compared outside the database.
@@ -38,9 +38,10 @@ const (
 )
 
 var (
-	integerType = regexp.MustCompile(`(?i)^(tiny|small|medium|big)?int(eger|\d)?\b`)
-	wholeNumber = regexp.MustCompile(`(?i)^(numeric|decimal)\(\d+,0\)`)
-	textType    = regexp.MustCompile(`(?i)^(n?(var|bp)?char(acter)?|(tiny|medium|long|ci)?text|uuid|enum|bytea|varbinary|blob)\b`)
+	integerType  = regexp.MustCompile(`(?i)^(tiny|small|medium|big)?int(eger|\d)?\b`)
+	wholeNumber  = regexp.MustCompile(`(?i)^(numeric|decimal)\(\d+,0\)`)
+	textType     = regexp.MustCompile(`(?i)^(n?(var|bp)?char(acter)?|(tiny|medium|long|ci)?text|uuid|enum|bytea|varbinary|blob)\b`)
+	timeOrNumber = regexp.MustCompile(`(?i)^(date|time|interval|numeric|decimal|real|float|double|bool)`)
 	// foldedCollation matches those that equate nothing that package colkey does not.
 	foldedCollation = regexp.MustCompile(`^$|_bin$|_cs$|^[a-z0-9]+_(general|unicode|unicode_520|0900_a[is]|uca1400_a[is])(_nopad)?_ci$`)
 )
@@ -68,17 +69,27 @@ type columnRow struct {
 
 func newColumn(dialect sqlscan.Dialect, row columnRow) Column {
 	c := Column{Name: row.name, Class: ClassOf(dialect, row.typeName), Derived: row.derived, Indexed: row.indexed}
-	c.IsTimeOfDay = strings.HasPrefix(row.typeName, "time") && !strings.HasPrefix(row.typeName, "timestamp")
+	c.isTimeOfDay = row.typeName == "time" || strings.HasPrefix(row.typeName, "time(")
 	// SQLite keeps a value as it is given, whatever the type is called.
 	keepsText := c.Class != Incomparable || dialect == sqlscan.SQLite || wholeNumber.MatchString(row.typeName) || strings.HasPrefix(row.typeName, "binary")
 	c.Unkeyable = !keepsText || c.Class == Text && !foldedCollation.MatchString(row.collation)
 	if c.Unkeyable || c.Derived {
 		c.Class = Incomparable
 	}
+	c.mayHoldText = c.Class == Incomparable && !timeOrNumber.MatchString(row.typeName) && !integerType.MatchString(row.typeName)
 	if dialect == sqlscan.MySQL && keepsText {
 		c.limits = newLimits(row)
 	}
 	return c
+}
+
+// DateReadsClock reports whether a database may read its clock to make a date of the column's
+// value. MySQL does for a TIME, which has no day, and the others do for the word "now".
+func (c Column) DateReadsClock(dialect sqlscan.Dialect) bool {
+	if dialect == sqlscan.MySQL {
+		return c.isTimeOfDay
+	}
+	return c.Class == Text || c.mayHoldText
 }
 
 // limits is the values that a column of MySQL stores as they are. With IGNORE or

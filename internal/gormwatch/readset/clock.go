@@ -10,7 +10,7 @@ import (
 // readsClock adds to what the parser has found the cases that depend on the types of columns.
 func (r *Reading) readsClock() bool {
 	q := r.Query
-	return q.ReadsClock || q.ClockTexts > r.clockTextsInTextColumns() || slices.ContainsFunc(q.MayTakeDate, r.isTimeOfDay)
+	return q.ReadsClock || q.ClockTexts > r.clockTextsInTextColumns() || r.datesReadClock()
 }
 
 // clockTextsInTextColumns counts those that are plain texts after all, as in name = 'today'.
@@ -37,18 +37,22 @@ func (r *Reading) isText(b *sqlscan.Block, ref sqlscan.Ref) bool {
 	})
 }
 
-// isTimeOfDay reports whether a name may be that of a TIME column, or an alias of one.
-func (r *Reading) isTimeOfDay(name string) bool {
-	names := []string{name}
-	for _, out := range r.Query.Blocks[0].Outputs {
-		if out.Plain && out.Name == name {
-			names = append(names, out.Refs[0].Name)
+// datesReadClock follows the names that may become dates through aliases, to the columns that they may stand for.
+func (r *Reading) datesReadClock() bool {
+	names := slices.Clone(r.Query.MayBecomeDates)
+	seen := map[string]bool{}
+	for i := 0; i < len(names); i++ {
+		name := names[i]
+		if seen[name] {
+			continue
 		}
-	}
-	for _, t := range r.Tables {
-		if slices.ContainsFunc(names, func(name string) bool { return t.Columns[name].IsTimeOfDay }) {
-			return true
+		seen[name] = true
+		for _, t := range r.Tables {
+			if t.Columns[name].DateReadsClock(r.Schema.Dialect) {
+				return true
+			}
 		}
+		names = append(names, r.Query.NamesBehind(name)...)
 	}
 	return false
 }

@@ -7,12 +7,12 @@ func (p *parser) call(b *Block, refs *[]Ref) string {
 	function, rest, _ := p.rest().ref()
 	p.at = len(p.ts) - len(rest)
 	p.expect("(")
+	start := p.at
 	arguments := p.arguments(function.Name, b, refs)
+	inside := p.since(start)
 	p.expect(")")
 	p.noteCall(function, arguments, b)
-	if function.Name == "time" || function.Name == "str_to_date" && !p.isFormatOfDate(p.ahead(-2)) {
-		p.noteTimeOfDay()
-	}
+	p.noteDateFunction(function.Name, inside)
 
 	if p.take("within", "group", "(", "order", "by") {
 		p.sortKeys(b, refs)
@@ -62,10 +62,11 @@ func (p *parser) arguments(function string, b *Block, refs *[]Ref) (count int) {
 	}
 	for more := true; more; more = p.takeAny(",", "from", "for") {
 		count++
+		start := p.at
 		p.expression(b, refs)
+		operand := p.since(start)
 		if p.takeAny("as", "using") || function == "convert" && p.dialect == MySQL && p.take(",") {
-			p.Operators = append(p.Operators, "::")
-			p.typeName()
+			p.cast(operand)
 		}
 	}
 	if p.take("order", "by") {
@@ -77,7 +78,9 @@ func (p *parser) arguments(function string, b *Block, refs *[]Ref) (count int) {
 	return count
 }
 
-func (p *parser) typeName() {
+// cast reads the type that an operand is converted to.
+func (p *parser) cast(operand tokens) {
+	p.Operators = append(p.Operators, "::")
 	name := p.name()
 	if p.take(".") {
 		name = p.name()
@@ -85,9 +88,7 @@ func (p *parser) typeName() {
 	if strings.HasPrefix(name, "reg") { // such as regclass, which looks a name up
 		p.Unknown = append(p.Unknown, name)
 	}
-	if name == "time" {
-		p.noteTimeOfDay()
-	}
+	p.noteCast(operand, name)
 	p.takeAny("precision", "varying", "integer")
 	if p.take("(") {
 		p.list(p.number)

@@ -30,8 +30,9 @@ func (p *parser) expression(b *Block, refs *[]Ref) {
 		for p.operator() || p.take("not") || p.dialect == MySQL && p.take("binary") {
 			continue
 		}
+		start := p.at
 		p.operand(b, refs)
-		for p.postfix(b, refs) {
+		for p.postfix(p.since(start), b, refs) {
 			continue
 		}
 	}
@@ -69,11 +70,10 @@ func (p *parser) infix() bool {
 }
 
 // postfix reads something that follows an operand and ends like one, if it comes next.
-func (p *parser) postfix(b *Block, refs *[]Ref) bool {
+func (p *parser) postfix(operand tokens, b *Block, refs *[]Ref) bool {
 	switch {
 	case p.take(":", ":"):
-		p.Operators = append(p.Operators, "::")
-		p.typeName()
+		p.cast(operand)
 	case p.take("collate"):
 		p.name()
 	case p.take("in"), p.take("not", "in"):

@@ -23,8 +23,8 @@ type Query struct {
 	ReadsSession bool // a variable, a sequence, or the like
 	// ClockTexts counts the texts and arguments that would be read as the clock where a date is wanted.
 	ClockTexts int
-	// MayTakeDate is, on MySQL, the names that would get today's date if they stood for a time of day.
-	MayTakeDate []string
+	// MayBecomeDates is the names whose values the database may turn into dates.
+	MayBecomeDates []string
 }
 
 // Block is one SELECT: a whole query, a subquery, or one side of a UNION.
@@ -130,4 +130,22 @@ func (q *Query) Tables() (tables []Table) {
 		}
 	}
 	return tables
+}
+
+// NamesBehind returns those that an alias may be made of, in any block.
+func (q *Query) NamesBehind(alias string) (names []string) {
+	for _, b := range q.Blocks {
+		outputs := slices.DeleteFunc(slices.Clone(b.Outputs), func(out Output) bool { return out.Name != alias })
+		for _, s := range b.Sources {
+			if s.Rows != nil && slices.Contains(s.Columns, alias) {
+				outputs = append(outputs, s.Rows.Outputs...)
+			}
+		}
+		for _, out := range outputs {
+			for _, ref := range out.Refs {
+				names = append(names, ref.Name)
+			}
+		}
+	}
+	return names
 }

@@ -86,6 +86,8 @@ func testReads(t *testing.T, database cachetest.Database) {
 	t.Run("the clock", func(t *testing.T) { testClock(t, NewWorld(t, database)) })
 	if applies("mysql") {
 		t.Run("a time of day", func(t *testing.T) { testTimesOfDay(t, NewWorld(t, database)) })
+	} else {
+		t.Run("a stored now", func(t *testing.T) { testStoredNow(t, NewWorld(t, database)) })
 	}
 }
 
@@ -159,10 +161,44 @@ func testTimesOfDay(t *testing.T, w *World) {
 		if first == "error" || cached && first != second {
 			t.Errorf("%s gives %s on one day, and %s on another", query, first, second)
 		}
-		in.Read(w.Truth, query)
-		in.Read(w.Truth, query)
-		if hit := in.Read(w.Truth, query); hit != cached {
-			t.Errorf("%s is a hit: %v", query, hit)
+		in.wantCached(query, cached)
+	}
+}
+
+// testStoredNow makes dates of a column that holds the word. Each query asks what is true on any day.
+func testStoredNow(t *testing.T, w *World) {
+	w.Exec(w.Truth, "CREATE TABLE offers (id int PRIMARY KEY, at timestamp, ends text, terms json)",
+		`INSERT INTO offers VALUES (1, '2020-06-01 12:00', 'now', '{"ends": "now"}')`)
+	queries := map[string]bool{
+		"SELECT id FROM offers WHERE date(ends) > date(at)":                                                          false,
+		"SELECT id FROM offers WHERE date(terms ->> 'ends') > date(at)":                                              false,
+		"SELECT id FROM offers WHERE date((SELECT ends FROM offers)) > date(at)":                                     false,
+		"SELECT id FROM (SELECT *, trim(e) f FROM (SELECT id, at, ends e FROM offers) a) b WHERE date(f) > date(at)": false,
+		"WITH o (id, at, e) AS (SELECT id, at, ends FROM offers) SELECT id FROM o WHERE date(e) > date(at)":          false,
+		"SELECT id, ends FROM offers WHERE date(at) > '2020-01-01' AND lower(ends) > ''":                             true,
+		"SELECT id FROM (SELECT id, at a FROM offers) o WHERE date(a) > '2020-01-01'":                                true,
+	}
+	if w.Kind == "postgres" {
+		queries["SELECT id FROM offers WHERE ends::timestamptz > at"] = false
+		queries["SELECT id FROM offers WHERE CAST(ends AS date) > at"] = false
+		queries["SELECT id FROM offers WHERE ends::varchar > '' AND at::date > '2020-01-01'"] = true
+	} else {
+		queries["SELECT id FROM offers WHERE strftime('%Y', ends) > '2020'"] = false
+	}
+	in := w.Open()
+	for query, cached := range queries {
+		if got := Answer(w.Truth, query); got == "error" || got == "[]" {
+			t.Errorf("%s gives %s", query, got)
 		}
+		in.wantCached(query, cached)
+	}
+}
+
+func (in Instance) wantCached(query string, cached bool) {
+	in.T.Helper()
+	in.Read(in.Truth, query)
+	in.Read(in.Truth, query)
+	if hit := in.Read(in.Truth, query); hit != cached {
+		in.T.Errorf("%s is a hit: %v", query, hit)
 	}
 }

@@ -1,14 +1,51 @@
 package sqlscan
 
-import "strings"
+import (
+	"regexp"
+	"strings"
+)
 
+// A database may read its clock when it makes a date of another type's value. The parser
+// knows no types, so it notes the names that may be so converted, in Query.MayBecomeDates.
+//
+// PostgreSQL and SQLite do that for a text such as "now", and only in a cast or a date function.
 // MySQL gives a time of day today's date wherever a date is wanted, as in "created_at > opens".
-// The parser knows no types, so it takes any use for such a place, but for two that cannot be one.
+// So there any use counts, but for two that cannot be such a place.
+
+var dateType = regexp.MustCompile(`^(date|time|ts(tz)?(multi)?range)`)
+
+// noteCast is for one of an operand to a type.
+func (p *parser) noteCast(operand tokens, typeName string) {
+	switch {
+	case p.dialect == MySQL && typeName == "time":
+		p.ReadsClock = true
+	case p.dialect == Postgres && dateType.MatchString(typeName):
+		p.noteDateOf(operand)
+	}
+}
+
+// noteDateFunction is for any call that has just been read.
+func (p *parser) noteDateFunction(name string, arguments tokens) {
+	switch {
+	case p.dialect != MySQL && dateFunctions[name] > 0:
+		p.noteDateOf(arguments)
+	case name == "time", name == "str_to_date" && !p.isFormatOfDate(arguments.at(len(arguments)-1)):
+		p.noteTimeOfDay()
+	}
+}
+
+func (p *parser) noteDateOf(operand tokens) {
+	for _, t := range operand {
+		if t.isName() {
+			p.MayBecomeDates = append(p.MayBecomeDates, t.name())
+		}
+	}
+}
 
 // noteName is for a name that has been read from start on, and may be that of a TIME column.
 func (p *parser) noteName(name Ref, start int) {
 	if p.dialect == MySQL && !p.isWholeItem(start) && !p.rest().comparesWithValues() {
-		p.MayTakeDate = append(p.MayTakeDate, name.Name)
+		p.MayBecomeDates = append(p.MayBecomeDates, name.Name)
 	}
 }
 
