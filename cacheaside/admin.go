@@ -12,6 +12,7 @@ import (
 	"reflect"
 	"strings"
 
+	"github.com/ginshield/ginshield/internal/cache/lookup"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
@@ -81,8 +82,8 @@ func (c *Cache) purge(ctx context.Context, rawQuery string) error {
 		}
 		return err == nil && len(query) == len(names)
 	}
-	switch table, rd := query.Get("table"), c.readers.all()[query.Get("lookup")]; {
-	case has("table") && c.coordinator.Heartbeat.Catalog().Table(sqlscan.TableName(table)) == nil:
+	switch table, rd := query.Get("table"), c.lookups.Readers()[query.Get("lookup")]; {
+	case has("table") && c.coordinator.Needs.Catalog().Table(sqlscan.TableName(table)) == nil:
 		return refusal{http.StatusNotFound, fmt.Sprintf("nothing is cached of table %.100q", table)}
 	case has("table"):
 		return c.InvalidateTables(ctx, table)
@@ -92,36 +93,44 @@ func (c *Cache) purge(ctx context.Context, rawQuery string) error {
 		return refusal{http.StatusNotFound, fmt.Sprintf("there is no lookup %.100q: GET lists them", query.Get("lookup"))}
 	case has("lookup"):
 		return c.purgeVariants(query.Get("lookup"))
+	case strings.HasPrefix(query.Get("lookup"), lookup.ScopeName):
+		return refusal{http.StatusBadRequest, "a scope has no keys to name: purge all of it, or a table"}
 	default:
-		return rd.purgeKey(ctx, query.Get("key"))
+		return c.purgeKey(ctx, rd, query.Get("key"))
 	}
 }
 
 // purgeVariants purges a lookup, and those that Stats tells from it by a number.
-func (c *Cache) purgeVariants(lookup string) error {
-	var scopes []string
-	for name, rd := range c.readers.all() {
-		if name == lookup || strings.HasPrefix(name, lookup+"#") {
-			scopes = append(scopes, rd.scope())
+func (c *Cache) purgeVariants(first string) error {
+	set := c.coordinator.Invalidator.NewChangeSet()
+	for name, rd := range c.lookups.Readers() {
+		if name == first || strings.HasPrefix(name, first+"#") {
+			rd.Purge(set)
 		}
 	}
-	return c.purgeScopes(scopes...)
+	return c.publish(set)
 }
 
-func (rd *reader[V, K]) purgeKey(ctx context.Context, text string) error {
-	if rd.source.kind == ofScope {
-		return refusal{http.StatusBadRequest, "a scope has no keys to name: purge all of it, or a table"}
+func (c *Cache) purgeKey(ctx context.Context, rd lookup.Reader, text string) error {
+	set := c.coordinator.Invalidator.NewChangeSet()
+	if err := rd.PurgeKey(ctx, func(key any) error { return parseKey(text, key) }, set); err != nil {
+		return err
 	}
-	var key K
-	if _, isText := any(&key).(encoding.TextUnmarshaler); isText || reflect.TypeFor[K]().Kind() == reflect.String {
+	return c.publish(set)
+}
+
+// parseKey takes a pointer to a key.
+func parseKey(text string, key any) error {
+	keyType := reflect.TypeOf(key).Elem()
+	if _, isText := key.(encoding.TextUnmarshaler); isText || keyType.Kind() == reflect.String {
 		quoted, _ := json.Marshal(text) // a string cannot fail
 		text = string(quoted)
 	}
 	decoder := json.NewDecoder(strings.NewReader(text))
 	decoder.DisallowUnknownFields()
 	// Only the decoder minds unknown fields, and only Unmarshal minds text after the value.
-	if err := cmp.Or(json.Unmarshal([]byte(text), new(json.RawMessage)), decoder.Decode(&key)); err != nil {
-		return refusal{http.StatusBadRequest, fmt.Sprintf("want a key of type %v: %.200v", reflect.TypeFor[K](), err)}
+	if err := cmp.Or(json.Unmarshal([]byte(text), new(json.RawMessage)), decoder.Decode(key)); err != nil {
+		return refusal{http.StatusBadRequest, fmt.Sprintf("want a key of type %v: %.200v", keyType, err)}
 	}
-	return rd.invalidate(ctx, []K{key})
+	return nil
 }

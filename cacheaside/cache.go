@@ -13,6 +13,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -21,8 +22,8 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/cache"
-	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/load"
+	"github.com/ginshield/ginshield/internal/cache/lookup"
 	"github.com/ginshield/ginshield/internal/gormwatch"
 	"github.com/ginshield/ginshield/internal/gormwatch/journal"
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
@@ -47,15 +48,8 @@ type Cache struct {
 	plugin      *gormwatch.Plugin
 	journal     *journal.Journal
 	monitor     *monitor.Monitor
-	loads       *load.Env
-	readers     *registry
-	scopes      *scopes
-	history     entry.History
-	checks      chan struct{} // holds a value for each sampled check in progress
+	lookups     *lookup.Env
 	off         atomic.Bool
-	maxLoads    int
-	// patientScopes is true unless the program has set Options.LoadTimeout.
-	patientScopes bool
 	// driverOptions is what of the connection string shapes an answer, though the database cannot tell.
 	driverOptions string
 	stopMetrics   func() error
@@ -81,7 +75,7 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	}
 	cfg, cfgErr := redisconn.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
 	patientScopes := opts.LoadTimeout == 0
-	opts, err := opts.resolve()
+	opts, err := opts.resolve(!redisconn.IsNil(rdb) || opts.Memcached != nil)
 	if err = errors.Join(err, cfgErr, db.Error); err != nil {
 		return nil, err
 	}
@@ -90,25 +84,16 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 		return nil, err
 	}
 	dialect := sqlscan.Dialect(db.Name())
-	c := &Cache{
-		journal: journal.Open(sqlDB, dialect, cfg.Logger), readers: newRegistry(),
-		maxLoads: opts.MaxLoads, patientScopes: patientScopes, driverOptions: driverOptions(db),
-	}
-	c.coordinator, err = cache.New(cache.Config{Config: cfg, Redis: rdb, Memcached: opts.Memcached, MaxBytes: opts.MaxBytes, Journal: c.journal})
+	c := &Cache{journal: journal.Open(sqlDB, dialect, cfg.Logger), driverOptions: driverOptions(db)}
+	c.coordinator, err = cache.New(cache.Config{Config: cfg, Redis: rdb, Memcached: opts.Memcached, Journal: c.journal})
 	if err != nil {
 		return nil, err
 	}
 	coordinator := c.coordinator
-	c.loads = &load.Env{
-		Store: coordinator.Store, Trusted: c.trusted, Slots: load.NewSlots(opts.MaxLoads),
-		HeadKey: coordinator.Feed.HeadKey(), Tasks: coordinator.Tasks, Logger: cfg.Logger,
-		LoadWait: opts.LoadWait, LoadTimeout: opts.LoadTimeout, LockTTL: opts.LockTTL, MaxValueBytes: opts.MaxValueBytes,
-	}
-	c.scopes, c.checks = newScopes(c.loads, opts.MaxScopeBytes), make(chan struct{}, maxChecks)
 	c.SetOff(opts.Off)
 	c.monitor = monitor.Start(c.monitorConfig(dialect, cfg), pool, sqlDB)
 	database := c.monitor.Main.Identity()
-	coordinator.Heartbeat.Arrive(database)
+	coordinator.Arrive(database)
 	c.startJournal(cfg.Prefix + ":journal:" + cmp.Or(database, keytext.Random()))
 	c.plugin, err = gormwatch.Attach(db, &gormwatch.Cache{
 		Invalidator: coordinator.Invalidator, Journal: c.journal, Monitor: c.monitor, Tasks: coordinator.Tasks, Logger: cfg.Logger,
@@ -118,11 +103,29 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 		return nil, err
 	}
 	c.db = db.Session(&gorm.Session{NewDB: true, Context: context.Background()})
+	c.lookups = c.newLookups(opts, cfg.Logger, patientScopes)
 	if c.stopMetrics, err = metrics.Register(opts.MeterProvider, metrics.Owner{Component: "cacheaside", Prefix: cfg.Prefix}, c.metrics()...); err != nil {
 		c.stop()
 		return nil, err
 	}
 	return c, nil
+}
+
+func (c *Cache) newLookups(opts Options, logger *slog.Logger, patientScopes bool) *lookup.Env {
+	coordinator := c.coordinator
+	if coordinator.InProcess() {
+		opts.MaxScopeBytes = min(opts.MaxScopeBytes, opts.MaxBytes)
+	}
+	return lookup.NewEnv(lookup.Config{
+		DB: c.db, Coordinator: coordinator, Plugin: c.plugin, Monitor: c.monitor, Keyspace: c.keyspace, Off: &c.off,
+		MaxLoads: opts.MaxLoads, MaxBytes: opts.MaxBytes, MaxScopeBytes: opts.MaxScopeBytes, PatientScopes: patientScopes,
+		Loads: load.Env{
+			Store: coordinator.Store, BackgroundStore: coordinator.BackgroundStore,
+			Slots: load.NewSlots(opts.MaxLoads), Tasks: coordinator.Tasks, Finishing: coordinator.Finishing,
+			LoadWait: opts.LoadWait, LoadTimeout: opts.LoadTimeout, LockTTL: opts.LockTTL, MaxValueBytes: opts.MaxValueBytes,
+			Logger: logger,
+		},
+	})
 }
 
 func (c *Cache) stop() {
@@ -131,7 +134,9 @@ func (c *Cache) stop() {
 	}
 	c.coordinator.Close()
 	c.journal.Close()
-	c.scopes.close()
+	if c.lookups != nil {
+		c.lookups.Close()
+	}
 }
 
 // Ready waits until every lookup caches and every filter is built. Lookups
@@ -139,6 +144,9 @@ func (c *Cache) stop() {
 // be cached, as when the cache is off or Redis is unavailable, there is nothing to
 // wait for, and it returns nil.
 func (c *Cache) Ready(ctx context.Context) error {
+	if c.coordinator.HasRedis() && c.coordinator.Trusted() {
+		c.coordinator.Feed.CatchUp() // a filter may be about to hear of its reset
+	}
 	for !c.ready() {
 		select {
 		case <-ctx.Done():
@@ -152,16 +160,16 @@ func (c *Cache) Ready(ctx context.Context) error {
 }
 
 func (c *Cache) ready() bool {
-	_, up := c.coordinator.Servers().Health()
-	if !up || c.off.Load() || c.coordinator.Heartbeat.Mixed() || !c.monitor.Main.Known() || !c.monitor.Uniform() {
+	_, up := c.coordinator.Servers.Health()
+	if !up || c.off.Load() || c.coordinator.Mixed() || !c.monitor.Main.Known() || !c.monitor.Uniform() {
 		return !c.coordinator.Tasks.Stopped()
 	}
-	for _, rd := range c.readers.all() {
-		if !rd.ready() {
+	for _, rd := range c.lookups.Readers() {
+		if !rd.Ready() {
 			return false
 		}
 	}
-	return c.trusted()
+	return c.lookups.Trusted()
 }
 
 // Close cancels loads and stops the Cache's goroutines. It leaves the database

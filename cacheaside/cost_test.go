@@ -1,16 +1,18 @@
 package cacheaside_test
 
 import (
-	"context"
-	"slices"
+	"fmt"
+	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
-	"github.com/redis/go-redis/v9"
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/cache/feed"
 	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
 // tripsWaitedFor returns the round trips that work waits for. What it leaves to the background is over when it returns.
@@ -24,89 +26,129 @@ func tripsWaitedFor(link *testutil.Link, work func()) int {
 	return int(time.Since(began) / roundTrip)
 }
 
-func TestMissWaitsForThreeRoundTrips(t *testing.T) {
+func TestMissWaitsForOneRoundTripAndAHitForNone(t *testing.T) {
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
 			n := w.nodeOf(declare, defaults, cacheaside.Policy{TTL: time.Minute})
 			n.stock(1)
 			time.Sleep(1234 * time.Millisecond) // so that no heartbeat comes between
-			want(t, "a new key", tripsWaitedFor(link, func() { want(t, "stock", n.stock(2), 2) }), 3)
-			n.setStock(2, 50)
-			time.Sleep(100 * time.Millisecond)
-			want(t, "after a write", tripsWaitedFor(link, func() { want(t, "stock", n.stock(2), 50) }), 3)
-			want(t, "the hit after it", tripsWaitedFor(link, func() { want(t, "stock", n.stock(2), 50) }), 1)
-			want(t, "queries", w.queries.Load(), 3)
+			want(t, "a hit on a quiet instance", tripsWaitedFor(link, func() { n.stock(1) }), 1)
+			n.stock(1)
+			want(t, "a hit under the lease", tripsWaitedFor(link, func() { n.stock(1) }), 0)
+			n.stock(1)
+			want(t, "a miss under the lease", tripsWaitedFor(link, func() { want(t, "stock", n.stock(2), 2) }), 1)
+			want(t, "hits and queries", [2]int64{n.Stats().Hits, w.queries.Load()}, [2]int64{4, 2})
 		})
 	})
 }
 
-func TestWriteWaitsForOneRoundTripUnlessRedisEvicts(t *testing.T) {
-	onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
+func TestBusyInstanceRenewsItsLeaseInTheBackground(t *testing.T) {
+	onSimulatedClock(t, 1, func(t *testing.T, w *world, link *testutil.Link) {
 		n := w.node(defaults, plain)
-		n.setStock(1, 0) // which also teaches Redis the scripts
-		for stock, c := range []struct {
-			maxMemory, policy string
-			trips             int
-		}{{"0", "allkeys-lru", 1}, {"1gb", "noeviction", 1}, {"1gb", "volatile-lru", 2}} {
-			check(t, link.Client.Do(t.Context(), "config", "set", "maxmemory", c.maxMemory).Err())
-			check(t, link.Client.Do(t.Context(), "config", "set", "maxmemory-policy", c.policy).Err())
-			time.Sleep(1234 * time.Millisecond)
-			n.setStock(2, 0)
-			time.Sleep(100 * time.Millisecond)
+		n.stock(1)
+		link.Delay(feed.Lease / 10)
+		for range 1000 {
+			began := time.Now()
 			n.stock(1)
-			want(t, c.policy, tripsWaitedFor(link, func() { n.setStock(1, int64(50+stock)) }), c.trips)
-			want(t, "stock", n.stock(1), int64(50+stock))
+			want(t, "the wait of a hit", time.Since(began), 0)
+			time.Sleep(feed.Lease / 20)
 		}
 	})
 }
 
-func TestWriteWaitsForMoreWhereOthersMustHearOfIt(t *testing.T) {
-	for trips, declare := range map[int]func(*world) node{
-		3: func(w *world) node { return w.nodeOf(byQuery, defaults, plain) },
-		4: func(w *world) node { return w.node(defaults, cacheaside.Policy{Near: cacheaside.NearAll}) },
+func TestWriteWaitsForOneRoundTrip(t *testing.T) {
+	for name, declare := range map[string]func(*world) node{
+		"ByID":     func(w *world) node { return w.node(defaults, plain) },
+		"a filter": func(w *world) node { return w.node(defaults, filtered) },
+		"a Query":  func(w *world) node { return w.nodeOf(byQuery, defaults, plain) },
+		"Near":     func(w *world) node { return w.node(defaults, cacheaside.Policy{Near: cacheaside.NearAll}) },
 	} {
 		onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
+			check(t, link.Client.Do(t.Context(), "config", "set", "maxmemory", "1gb").Err())
+			check(t, link.Client.Do(t.Context(), "config", "set", "maxmemory-policy", "allkeys-lru").Err())
 			n := declare(w)
 			n.stock(1)
 			time.Sleep(1234 * time.Millisecond)
-			n.setStock(2, 0)
-			time.Sleep(100 * time.Millisecond)
-			want(t, "round trips", tripsWaitedFor(link, func() { n.setStock(1, 50) }), trips)
+			n.stock(1)
+			want(t, name+": an update", tripsWaitedFor(link, func() { n.setStock(1, 50) }), 1)
+			want(t, name+": an insert", tripsWaitedFor(link, func() { check(t, n.db.Create(&item{SKU: "new"}).Error) }), 1)
+			want(t, "stock", n.stock(1), 50)
 		})
 	}
 }
 
-// slowRemovals is a go-redis hook that holds up the removal of write intents.
-type slowRemovals struct{ *testutil.Gate }
-
-func (slowRemovals) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
-	return func(ctx context.Context, cmds []redis.Cmder) error {
-		if slices.Contains(cmds[0].Args(), "remove-intent") {
-			time.Sleep(10 * time.Millisecond)
-		}
-		return next(ctx, cmds)
-	}
-}
-
-func TestCloseWaitsForTheRemovalOfAWritesIntent(t *testing.T) {
+func TestWriterWaitsOutTheLeaseOnlyIfAnotherInstanceHasRead(t *testing.T) {
 	onSimulatedClock(t, 3, func(t *testing.T, w *world, _ *testutil.Link) {
-		w.redis.AddHook(slowRemovals{testutil.NewGate("")})
-		job := w.node(defaults, plain)
-		job.setStock(2, 0)
-		time.Sleep(100 * time.Millisecond)
-		job.setStock(1, 50)
-		want(t, "intents when the write returns", len(testutil.Keys(t, w.redis, "*:k:*")), 1)
-		check(t, job.cache.Close())
-		want(t, "intents after Close", len(testutil.Keys(t, w.redis, "*:k:*")), 0)
+		writer, reader := w.node(defaults, plain), w.node(defaults, plain)
+		wait := func() time.Duration {
+			began := time.Now()
+			writer.setStock(2, 0)
+			return time.Since(began)
+		}
+		reader.stock(1)
+		want(t, "beside a reader", wait(), feed.Lease)
+		want(t, "once that has stopped", wait(), 0)
+		writer.stock(1)
+		want(t, "after a read of its own", wait(), 0)
 	})
 }
 
-func TestNearCacheHitOfAFlatRowAllocatesNothing(t *testing.T) {
+func TestWriteByKeyHoldsNoLockOverItsRoundTrip(t *testing.T) {
+	const roundTrip = time.Millisecond
+	onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
+		var lockedAt time.Time
+		var held time.Duration
+		db := cachetest.OverSQLite(t, w.handle(), &cachetest.HookedPool{
+			Statement: func(sql string) {
+				if strings.HasPrefix(sql, "UPDATE") {
+					lockedAt = time.Now()
+				}
+				if strings.HasPrefix(sql, "INSERT") {
+					time.Sleep(roundTrip) // the database is as far away as Redis
+				}
+			},
+			AfterCommit: func() { held = time.Since(lockedAt) },
+		})
+		cache := cachetest.Open(t, db, w.redis, defaults)
+		n := node{must(cacheaside.ByID[item, int64](cache, filtered)), db, cache}
+		must(cacheaside.ByColumn[item, string](cache, "sku", plain))
+		check(t, cache.Scope(plain).On(db).Take(&item{}, 2).Error)
+		time.Sleep(1234 * time.Millisecond)
+		link.Delay(roundTrip)
+
+		n.setStock(1, 50)
+		want(t, "one update", held, 0)
+		check(t, db.Transaction(func(tx *gorm.DB) error {
+			node{db: tx}.setStock(1, 49)
+			return tx.Create(&item{ID: 9, SKU: "order"}).Error
+		}))
+		want(t, "an update and an insert", held, roundTrip)
+	})
+}
+
+func TestCloseWaitsForTheEndOfAWritesIntent(t *testing.T) {
+	onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
+		open := func() int {
+			return strings.Count(fmt.Sprint(w.redis.HKeys(t.Context(), "ginshield:{cache}:state").Val()), "intent:")
+		}
+		job := w.node(defaults, plain)
+		link.Delay(10 * time.Millisecond)
+		job.setStock(1, 50)
+		synctest.Wait()
+		link.Delay(0)
+		want(t, "intents when the write returns", open(), 1)
+		check(t, job.cache.Close())
+		want(t, "intents after Close", open(), 0)
+	})
+}
+
+func TestHitOfAFlatRowAllocatesNothing(t *testing.T) {
 	type stock struct{ ID, Stock int64 }
-	_, cache := onRedis(t, 1).open(defaults)
-	near := must(cacheaside.Query(cache, "flat", func(*gorm.DB, int64) (stock, error) { return stock{}, nil },
-		cacheaside.Policy{Near: cacheaside.NearAll, DependsOn: onItems.DependsOn}))
-	get := func() { must(near.Get(t.Context(), 1)) }
-	testutil.Eventually(t, "the near cache answers", func() bool { get(); return near.Stats().NearHits > 0 })
-	want(t, "allocations", testing.AllocsPerRun(1000, get), 0)
+	onSimulatedClock(t, 1, func(t *testing.T, w *world, _ *testutil.Link) {
+		_, cache := w.open(defaults)
+		flat := must(cacheaside.Query(cache, "flat", func(*gorm.DB, int64) (stock, error) { return stock{}, nil }, onItems))
+		get := func() { must(flat.Get(t.Context(), 1)) }
+		testutil.Eventually(t, "it hits", func() bool { get(); return flat.Stats().Hits > 0 })
+		want(t, "allocations", testing.AllocsPerRun(1000, get), 0)
+	})
 }

@@ -28,7 +28,8 @@ func TestUnknownIDsBarelyReachTheDatabaseOrRedis(t *testing.T) {
 	if t.Logf("%d queries for 100,000 ids", w.queries.Load()); passed > 200 || w.queries.Load() > passed {
 		t.Errorf("%d ids passed the filter", passed)
 	}
-	want(t, "entries and version keys in Redis", len(testutil.Keys(t, w.redis, "*:e:*}"))+len(testutil.Keys(t, w.redis, "*:k:*")), 2*int(passed))
+	check(t, n.cache.Close()) // which waits for the fills
+	want(t, "entries in Redis", len(testutil.Keys(t, w.redis, "*:e:*")), int(passed))
 }
 
 func TestRowIsFoundOnAnotherInstanceAtOnce(t *testing.T) {

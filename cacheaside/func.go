@@ -7,7 +7,7 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/lookup"
 )
 
 // Func returns a lookup of values that are not from the database, such as an HTTP call's.
@@ -33,8 +33,8 @@ func declareFunc[V any, K comparable](cache *Cache, name string, load func(conte
 	case policy.Bloom != Bloom{} || len(policy.DependsOn) > 0 || policy.lenient() || len(policy.SecretColumns) > 0 || policy.CheckRate > 0:
 		return nil, errors.New("policy: Bloom, DependsOn, IgnoreColumns, MaxStale, SecretColumns and CheckRate are for values from the database")
 	}
-	return declare(cache, source[V, K]{
-		kind: ofFunc, name: name, identity: "func " + name + thisBuild(), scope: invalidate.LookupScope(name), maxBatch: 1,
-		query: oneByOne(func(tx *gorm.DB, key K) (V, error) { return load(tx.Statement.Context, key) }),
+	return declare(cache, lookup.Source[V, K]{
+		Kind: lookup.OfFunc, Name: name, Identity: "func " + name + thisBuild(), MaxBatch: 1,
+		Query: lookup.OneByOne(func(tx *gorm.DB, key K) (V, error) { return load(tx.Statement.Context, key) }),
 	}, policy)
 }

@@ -68,7 +68,7 @@ func TestManyInvalidationsStayRight(t *testing.T) {
 	f := cachetest.NewFleet(t, testutil.SQLite, 600, gorm.Config{})
 	keys := cachetest.Keys{SKUs: []string{"p1", "p300", "p600"}}
 	check(t, errors.Join(f.Compare(keys), f.Truth.Exec("DELETE FROM items").Error))
-	for _, id := range upTo(600) { // more than the row log holds
+	for _, id := range upTo(600) {
 		check(t, f.Instances[0].ByID.Invalidate(t.Context(), id))
 	}
 	check(t, f.Compare(keys))

@@ -86,8 +86,8 @@ func tableNames(db *gorm.DB, tables []any) (names []string, err error) {
 
 func (c *Cache) startJournal(key string) {
 	cache := journal.Cache{
-		Invalidator: c.coordinator.Invalidator, Turns: c.coordinator.Locks(), Key: key,
-		Health: c.coordinator.Servers().Reach, OwnCatalog: !c.coordinator.HasRedis(), Tasks: c.coordinator.Tasks,
+		Invalidator: c.coordinator.Invalidator, Turns: c.coordinator.Locks, Key: key,
+		Health: c.coordinator.Vital.Reach, OwnCatalog: !c.coordinator.HasRedis(), Tasks: c.coordinator.Tasks,
 	}
 	if c.coordinator.MemcachedAlone() {
 		cache.Startup = time.Second

@@ -84,21 +84,19 @@ func TestAnotherInstanceTakesOverADeadHoldersLock(t *testing.T) {
 	want(t, "stock", survivor.stock(1), 1)
 }
 
-func TestWaiterGetsTheResultOfALoadThatWasInvalidated(t *testing.T) {
+func TestWaiterLoadsAgainAfterALoadThatWasInvalidated(t *testing.T) {
 	w := onRedis(t, 3)
 	a, b := w.node(defaults, plain), w.node(defaults, plain)
 	held, release := w.holdNextQuery()
 	first := later(func() int64 { return a.stock(1) })
 	<-held
-	check(t, w.redis.ConfigResetStat(t.Context()).Err())
 	second := later(func() int64 { return b.stock(1) })
-	testutil.Eventually(t, "the waiter polls", func() bool {
-		return strings.Contains(must(w.redis.Info(t.Context(), "commandstats").Result()), "cmdstat_mget:calls=3")
-	})
+	testutil.Eventually(t, "it waits", func() bool { return misses(b) == 1 })
 	a.setStock(1, 50)
 	release()
-	want(t, "both began before the write", [2]int64{<-first, <-second}, [2]int64{1, 1})
-	want(t, "a later reader", b.stock(1), 50)
+	want(t, "the loader and the waiter", [2]int64{<-first, <-second}, [2]int64{1, 50})
+	want(t, "later readers", [2]int64{a.stock(1), b.stock(1)}, [2]int64{50, 50})
+	want(t, "queries", w.queries.Load(), 2)
 }
 
 func TestFailedLoadReachesItsWaitersAndCachesNothing(t *testing.T) {
@@ -194,7 +192,7 @@ func TestWaitingMissesGoOutAsOneQuery(t *testing.T) {
 	})
 }
 
-func TestGetManyTakesOneQueryAndOneRoundTrip(t *testing.T) {
+func TestGetManyTakesOneQueryAndAnotherInstanceOneRoundTrip(t *testing.T) {
 	onSimulatedClock(t, 100, func(t *testing.T, w *world, link *testutil.Link) {
 		n := w.node(defaults, cacheaside.Policy{Bloom: filtered.Bloom})
 		n.stock(5)
@@ -202,8 +200,11 @@ func TestGetManyTakesOneQueryAndOneRoundTrip(t *testing.T) {
 		want(t, "queries", w.queries.Load(), 2)
 		want(t, "round trips of 100 hits and 20 unknown keys", link.RoundTrips(func() {
 			want(t, "stock", must(n.GetMany(t.Context(), upTo(120)))[77].Stock, 77)
-		}), 1)
-		want(t, "round trips of one hit", link.RoundTrips(func() { n.stock(5) }), 1)
+		}), 0)
+		other := w.node(defaults, plain)
+		other.stock(5)
+		want(t, "round trips of 100 hits in Redis", link.RoundTrips(func() { must(other.GetMany(t.Context(), upTo(100))) }), 1)
+		want(t, "hits there", other.Stats().Hits, 101)
 		want(t, "queries", w.queries.Load(), 2)
 	})
 }

@@ -49,7 +49,7 @@ func (c *Cache) metrics() []metrics.Metric {
 			}
 		}},
 		{Name: "cache.scope_evictions", Unit: "{entry}", Help: "Entries removed for the sake of MaxScopeBytes.", Read: func(report metrics.Report) {
-			report(c.scopes.quota.Removed.Load())
+			report(c.lookups.ScopeEvictions())
 		}},
 	}
 }

@@ -1,8 +1,9 @@
 package cacheaside
 
 import (
-	"cmp"
 	"context"
+
+	"github.com/ginshield/ginshield/internal/cache/lookup"
 )
 
 // Layer is the step of the read path that has answered a key.
@@ -13,7 +14,7 @@ const (
 	FromNearCache  Layer = "near_cache"
 	FromFilter     Layer = "filter" // it knows that the key does not exist
 	FromNullMarker Layer = "null_marker"
-	FromStore      Layer = "store"
+	FromStore      Layer = "store" // from memory, or from what the instances share
 	// FromDatabase says that the caller needed a load, which it may have shared with others, and which may have failed.
 	FromDatabase Layer = "database"
 )
@@ -21,24 +22,8 @@ const (
 // Observe returns a context whose reads tell which layer has answered each key, as for a request's
 // log line. They call report on their own goroutine, before they return. A loader's reads do not.
 func Observe(ctx context.Context, report func(Layer)) context.Context {
-	opts := readOptionsOf(ctx)
-	opts.observer = report
-	return context.WithValue(ctx, readOptionsKey, opts)
-}
-
-// readOptions is what Bypass and Observe leave in a context. One key serves both, so that a read looks once.
-type readOptions struct {
-	bypass   bool
-	observer func(Layer)
-}
-
-func readOptionsOf(ctx context.Context) readOptions {
-	opts, _ := ctx.Value(readOptionsKey).(readOptions)
-	return opts
-}
-
-func reportLayers[V any, K comparable](observer func(Layer), reads []keyRead[V, K]) {
-	for i := range reads {
-		observer(cmp.Or(reads[i].layer, FromDatabase))
+	if report == nil {
+		return lookup.Observe(ctx, nil)
 	}
+	return lookup.Observe(ctx, func(layer lookup.Layer) { report(Layer(layer)) })
 }

@@ -16,7 +16,7 @@ type Options struct {
 	Off bool
 
 	// MaxLoads bounds the loads that this instance runs at once, over all
-	// lookups. Default: 16.
+	// lookups. If there are several, the loads of one table take at most three quarters. Default: 16.
 	MaxLoads int
 
 	// LoadWait is how long a miss waits for its turn before it fails with
@@ -35,11 +35,12 @@ type Options struct {
 	// served all the same. Default: 512 KiB.
 	MaxValueBytes int
 
-	// MaxBytes bounds the store in process, used without Redis and memcached. Default: 128 MiB.
+	// MaxBytes bounds the lookups' entries in this process's memory. Default: 32 MiB
+	// in front of Redis or memcached, and 128 MiB without them.
 	MaxBytes int64
 
-	// MaxScopeBytes bounds what this instance's scopes keep in the store, together. Past it,
-	// the entries that are read least are removed. Default: 64 MiB.
+	// MaxScopeBytes bounds what this instance's scopes keep in memory, and so what they
+	// keep in the store. Past it, the entries that are read least are removed. Default: 64 MiB.
 	MaxScopeBytes int64
 
 	// Memcached holds entries and locks in place of Redis. Filters and near
@@ -60,12 +61,16 @@ type Options struct {
 	MeterProvider metric.MeterProvider
 }
 
-func (o Options) resolve() (Options, error) {
+// resolve fills in the defaults. Shared is true if there is a store behind memory.
+func (o Options) resolve(shared bool) (Options, error) {
 	o.MaxLoads = cmp.Or(o.MaxLoads, 16)
 	o.LoadWait = cmp.Or(o.LoadWait, 5*time.Second)
 	o.LoadTimeout = cmp.Or(o.LoadTimeout, 30*time.Second)
 	o.LockTTL = cmp.Or(o.LockTTL, 3*time.Second)
 	o.MaxValueBytes = cmp.Or(o.MaxValueBytes, 512<<10)
+	if shared {
+		o.MaxBytes = cmp.Or(o.MaxBytes, 32<<20)
+	}
 	o.MaxBytes = cmp.Or(o.MaxBytes, 128<<20)
 	o.MaxScopeBytes = cmp.Or(o.MaxScopeBytes, 64<<20)
 	switch {

@@ -76,20 +76,19 @@ func TestWritesDuringAnOutageAreMadeGood(t *testing.T) {
 	})
 }
 
-func TestEvictedIntentIsPlacedAgainWhenItsTransactionIsSeenToEnd(t *testing.T) {
+func TestIntentThatRedisHasLostIsAnnouncedAgain(t *testing.T) {
 	onSimulatedClock(t, 1, func(t *testing.T, w *world, _ *testutil.Link) {
 		writer, reader := w.node(defaults, plain), w.node(defaults, plain)
 		check(t, writer.db.Connection(func(conn *gorm.DB) error {
 			return conn.Transaction(func(tx *gorm.DB) error {
 				node{db: tx}.setStock(1, 50)
-				time.Sleep(time.Second)
-				check(t, w.redis.Del(t.Context(), "ginshield:k:items:id:1").Err())
+				check(t, w.redis.FlushAll(t.Context()).Err())
+				time.Sleep(3 * time.Second)
 				want(t, "before the commit", reader.stock(1)+reader.stock(1), 2)
+				want(t, "degraded", reader.cache.Stats().Degraded, false)
 				return nil
 			})
 		}))
-		want(t, "hits of the old row", reader.Stats().Hits, 1)
-		time.Sleep(250 * time.Millisecond)
 		want(t, "after it", reader.stock(1), 50)
 	})
 }

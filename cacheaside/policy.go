@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/entry"
+	"github.com/ginshield/ginshield/internal/cache/lookup"
 )
 
 // Policy configures one lookup or scope. The zero value is ready to use. Only
@@ -43,11 +44,12 @@ type Policy struct {
 	// LookupStats and are reloaded before they expire. Default: 0, or 100 with NearHot.
 	HotKeys int
 
-	// Near keeps entries in process too. An instance then sees its own writes
-	// at once and other instances' within a second. Default: NearOff.
+	// Near lets hits come from memory without the check that keeps them exact, which costs a quiet
+	// instance a round trip, and other instances' writes a moment. An instance then sees its own
+	// writes at once and other instances' within a second. Default: NearOff.
 	Near Near
 
-	// NearBytes bounds the near cache. Default: 32 MiB.
+	// NearBytes bounds the memory of a lookup with Near, in place of Options.MaxBytes. Default: 32 MiB.
 	NearBytes int64
 
 	// Partition returns the tenant that a caller belongs to. Each tenant has
@@ -105,15 +107,15 @@ const (
 	NeverExpire
 )
 
-// Near says which entries are kept in process.
+// Near says which reads may lag behind other instances' writes.
 type Near int
 
 const (
-	// NearOff keeps none.
+	// NearOff lets none.
 	NearOff Near = iota
-	// NearHot keeps the hot keys.
+	// NearHot lets those of the hot keys.
 	NearHot
-	// NearAll keeps every key that fits.
+	// NearAll lets all.
 	NearAll
 )
 
@@ -130,9 +132,8 @@ type Bloom struct {
 	// those that other programs inserted. Default: 1 hour.
 	RebuildEvery time.Duration
 
-	// NeverLags is for a lookup with a near cache, whose filter otherwise answers
-	// without Redis, and so may hide another instance's new row for up to a second.
-	// With it, a key that does not exist costs a round trip. Default: false.
+	// NeverLags is for a lookup with Near, whose filter may otherwise hide
+	// another instance's new row for up to a second. Default: false.
 	NeverLags bool
 
 	// Column is for Query, and required there: the column, or "table.column",
@@ -141,9 +142,25 @@ type Bloom struct {
 	Column string
 }
 
+// forLookup returns a resolved policy as the read path has it.
+func (p Policy) forLookup(c *Cache, kind lookup.Kind) lookup.Policy {
+	named := p
+	if kind == lookup.OfRows { // its columns have been found in its model
+		named.IgnoreColumns, named.SecretColumns = nil, nil
+	}
+	return lookup.Policy{
+		Lifetime: p.lifetime(p.Refresh), PinnedLifetime: p.lifetime(NeverExpire), OneCallerReloads: p.Refresh == ByOneCaller,
+		Filter:  lookup.FilterPolicy{Keys: p.Bloom.Keys, Rate: p.Bloom.FalsePositiveRate, Every: p.Bloom.RebuildEvery, NeverLags: p.Bloom.NeverLags},
+		HotKeys: p.HotKeys, Near: p.Near != NearOff, NearOnlyHot: p.Near == NearHot, NearBytes: p.NearBytes,
+		Partition: p.Partition, Ignored: p.IgnoreColumns, SecretKeys: p.SecretKeys, CheckRate: p.CheckRate,
+		Identity: p.identity(), Fingerprint: p.fingerprint(),
+		CheckNames: func() (bool, error) { return c.checkNames(named) },
+	}
+}
+
 // lifetime returns how entries age under a resolved policy, with this strategy.
-func (p Policy) lifetime(refresh Refresh) *entry.Lifetime {
-	return &entry.Lifetime{
+func (p Policy) lifetime(refresh Refresh) entry.Lifetime {
+	return entry.Lifetime{
 		TTL: p.TTL, HardTTL: p.HardTTL, NullTTL: p.NullTTL, Jitter: p.Jitter,
 		ServesStale: refresh != OnMiss, KeepsOnError: p.StaleOnError || refresh == NeverExpire, Endless: refresh == NeverExpire,
 		MaxStale: p.MaxStale,
@@ -160,10 +177,7 @@ func (p Policy) fingerprint() string {
 
 // identity is the part of a resolved policy that decides what an entry holds, or when it counts.
 func (p Policy) identity() string {
-	if len(p.IgnoreColumns) == 0 && len(p.SecretColumns) == 0 && !p.SecretKeys {
-		return ""
-	}
-	return fmt.Sprintf(" %q %q %t", p.IgnoreColumns, p.SecretColumns, p.SecretKeys)
+	return fmt.Sprintf(" %q %q %t %t", p.IgnoreColumns, p.SecretColumns, p.SecretKeys, p.MaxStale > 0)
 }
 
 // lenient reports whether an entry may outlive a write that changes its answer.

@@ -12,7 +12,7 @@ import (
 	"gorm.io/gorm/schema"
 
 	"github.com/ginshield/ginshield/internal/cache/colkey"
-	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/lookup"
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
@@ -37,7 +37,7 @@ var (
 // The name identifies the entries across the instances that run one executable.
 // Another build keeps entries of its own, since its load may differ.
 func Query[V any, K comparable](cache *Cache, name string, load func(tx *gorm.DB, key K) (V, error), policy Policy) (*Lookup[V, K], error) {
-	l, err := query(cache, name, oneByOne(load), policy, 1, nil)
+	l, err := query(cache, name, lookup.OneByOne(load), policy, 1, nil)
 	if err != nil {
 		return nil, fmt.Errorf("cacheaside: Query %q: %w", name, err)
 	}
@@ -79,24 +79,11 @@ func keyColumnsFor[K comparable](names []string) (readset.Columns, error) {
 	return slices.Clone(names), nil
 }
 
-// loader is a source's query.
-type loader[V any, K comparable] = func(tx *gorm.DB, keys []K) []loaded[V]
-
-func oneByOne[V any, K comparable](load func(*gorm.DB, K) (V, error)) loader[V, K] {
+func allAtOnce[V any, K comparable](load func(*gorm.DB, []K) (map[K]V, error)) lookup.Query[V, K] {
 	if load == nil {
 		return nil
 	}
-	return func(tx *gorm.DB, keys []K) []loaded[V] {
-		value, err := load(tx, keys[0])
-		return []loaded[V]{{value: value, err: err}}
-	}
-}
-
-func allAtOnce[V any, K comparable](load func(*gorm.DB, []K) (map[K]V, error)) loader[V, K] {
-	if load == nil {
-		return nil
-	}
-	return func(tx *gorm.DB, keys []K) []loaded[V] {
+	return func(tx *gorm.DB, keys []K) []lookup.Loaded[V] {
 		var distinct []K // and a copy, which load may sort
 		for _, key := range keys {
 			if !slices.Contains(distinct, key) {
@@ -107,18 +94,19 @@ func allAtOnce[V any, K comparable](load func(*gorm.DB, []K) (map[K]V, error)) l
 		if errors.Is(err, gorm.ErrRecordNotFound) { // it would be cached for keys that have a value too
 			err = fmt.Errorf("the loader says %q of a whole batch: leave the keys that have no value out of its map", err.Error())
 		}
-		answers := make([]loaded[V], len(keys))
+		answers := make([]lookup.Loaded[V], len(keys))
 		for i, key := range keys {
 			value, found := values[key]
-			if answers[i] = (loaded[V]{value: value, err: err}); err == nil && !found {
-				answers[i].err = gorm.ErrRecordNotFound
+			answers[i] = lookup.Loaded[V]{Value: value, Err: err}
+			if err == nil && !found {
+				answers[i].Err = gorm.ErrRecordNotFound
 			}
 		}
 		return answers
 	}
 }
 
-func query[V any, K comparable](cache *Cache, name string, load loader[V, K], policy Policy, maxBatch int, keyColumns readset.Columns) (*Lookup[V, K], error) {
+func query[V any, K comparable](cache *Cache, name string, load lookup.Query[V, K], policy Policy, maxBatch int, keyColumns readset.Columns) (*Lookup[V, K], error) {
 	if !validName.MatchString(name) || load == nil {
 		return nil, errNameOrLoader
 	}
@@ -135,22 +123,22 @@ func query[V any, K comparable](cache *Cache, name string, load loader[V, K], po
 		tables = append(tables, sqlscan.TableName(own.Table))
 	}
 	tables = sortedSet(tables...)
-	src := source[V, K]{
-		kind: ofQuery, name: name, identity: "query " + name + thisBuild(), scope: invalidate.LookupScope(name), tables: tables,
-		reads:  &readset.Query{Declared: tables, HasDependsOn: len(policy.DependsOn) > 0, Ignored: policy.IgnoreColumns, KeyColumns: keyColumns},
-		secret: policy.SecretColumns, maxBatch: maxBatch, query: load,
+	src := lookup.Source[V, K]{
+		Kind: lookup.OfQuery, Name: name, Identity: "query " + name + thisBuild(), Tables: tables,
+		Reads:  &readset.Query{Declared: tables, HasDependsOn: len(policy.DependsOn) > 0, Ignored: policy.IgnoreColumns, KeyColumns: keyColumns},
+		Secret: policy.SecretColumns, MaxBatch: maxBatch, Query: load,
 	}
 	if policy.Bloom != (Bloom{}) {
-		if src.column, err = filterColumn[K](models, policy.Bloom.Column); err != nil {
+		if src.Column, err = filterColumn[K](models, policy.Bloom.Column); err != nil {
 			return nil, fmt.Errorf("policy: Bloom.Column: %w", err)
 		}
-		src.identity += " filtered"
+		src.Identity += " filtered"
 	}
 	return declare(cache, src, policy)
 }
 
 // filterColumn refuses to guess between models: the wrong column would hide rows.
-func filterColumn[K comparable](models []*schema.Schema, name string) (*column, error) {
+func filterColumn[K comparable](models []*schema.Schema, name string) (*lookup.Column, error) {
 	dot := strings.LastIndexByte(name, '.')
 	table, field := name[:max(dot, 0)], name[dot+1:]
 	models = slices.DeleteFunc(slices.Clone(models), func(m *schema.Schema) bool {
@@ -162,5 +150,5 @@ func filterColumn[K comparable](models []*schema.Schema, name string) (*column, 
 	if slices.ContainsFunc(models, func(m *schema.Schema) bool { return m.Table != models[0].Table }) {
 		return nil, fmt.Errorf(`several models have %q: write it as "table.column"`, name)
 	}
-	return newColumn[K](models[0], field)
+	return lookup.NewColumn[K](models[0], field)
 }

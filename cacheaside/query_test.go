@@ -52,7 +52,7 @@ func stockQuery(cache *cacheaside.Cache, policy cacheaside.Policy) *cacheaside.L
 	}, policy))
 }
 
-func TestQueryHitIsOneRoundTrip(t *testing.T) {
+func TestLargeHitOnAQuietInstanceIsOneRoundTrip(t *testing.T) {
 	onSimulatedClock(t, 1001, func(t *testing.T, w *world, link *testutil.Link) {
 		n := w.node(defaults, plain)
 		list := must(cacheaside.Query(n.cache, "list", func(tx *gorm.DB, size int) (rows []item, err error) {

@@ -38,9 +38,7 @@ func TestSlowReaderCannotStoreAnOldRow(t *testing.T) {
 					release()
 					want(t, "the slow reader", <-slow, c.old)
 					want(t, "after the slow reader's fill", n.stock(c.id), 50)
-					if near == cacheaside.NearOff {
-						want(t, "queries", w.queries.Load(), 2)
-					}
+					want(t, "queries", w.queries.Load(), 2)
 				})
 			})
 		}
@@ -200,10 +198,9 @@ func TestUncachedTablesCostNothing(t *testing.T) {
 		db.Exec("INSERT INTO makers (name) SELECT sku FROM items").Error,
 	))
 	want(t, "statements", statements.Load(), 3)
-	// Events and the removal of an intent both take a DEL, which no background work sends.
-	want(t, "Redis was written to", strings.Contains(monitor(), "cmdstat_del:"), false)
+	want(t, "Redis was written to", strings.Contains(monitor(), "cmdstat_xadd:"), false)
 	node{db: db}.setStock(1, 5)
-	testutil.Eventually(t, "Redis is written to for a cached table", func() bool { return strings.Contains(monitor(), "cmdstat_del:") })
+	want(t, "Redis is written to for a cached table", strings.Contains(monitor(), "cmdstat_xadd:"), true)
 }
 
 func TestHitRateUnderSingleRowWrites(t *testing.T) {
@@ -252,12 +249,12 @@ func TestInvalidateCoversOutsideWrites(t *testing.T) {
 func TestCorruptEntriesAreRepairedAndCounted(t *testing.T) {
 	w := onRedis(t, 5)
 	n, ctx := w.node(defaults, plain), t.Context()
-	must(n.GetMany(ctx, upTo(5)))
+	must(w.node(defaults, plain).Warm(ctx, cacheaside.WarmUp[int64]{Keys: upTo(5)}))
 	key := func(id string) string { return testutil.Keys(t, w.redis, "*:e:*:"+id+"}")[0] }
 	check(t, errors.Join(
 		w.redis.SetRange(ctx, key("1"), 80, "damage").Err(),
 		w.redis.Copy(ctx, key("5"), key("2"), 0, true).Err(),
-		w.redis.SetRange(ctx, key("3"), 0, "\x09").Err(), // a format from the future
+		w.redis.SetRange(ctx, key("3"), 16, "\x09").Err(), // a format from the future
 		w.redis.Eval(ctx, "redis.call('del', KEYS[1]) return redis.call('rpush', KEYS[1], 'x')", []string{key("4")}).Err(),
 	))
 	for range 2 {
@@ -265,6 +262,29 @@ func TestCorruptEntriesAreRepairedAndCounted(t *testing.T) {
 			want(t, "stock", n.stock(id+1), id+1)
 		}
 	}
-	want(t, "counted", n.Stats().Corrupt, 3) // MGET shows a key of another type as missing
-	want(t, "misses", n.Stats().Misses, 5+4)
+	want(t, "counted", n.Stats().Corrupt, 3) // a key of another type counts as missing
+	want(t, "misses", n.Stats().Misses, 4)
+	later := w.node(defaults, plain)
+	must(later.GetMany(ctx, upTo(5)))
+	want(t, "corrupt entries that are left", later.Stats().Corrupt, 0)
+}
+
+func TestInvalidateReachesAnEntryThatIsBeingRead(t *testing.T) {
+	onEither(t, 1, func(t *testing.T, w *world) {
+		n := w.node(defaults, plain)
+		var done atomic.Bool
+		reader := later(func() (reads int) {
+			for ; !done.Load(); reads++ {
+				n.stock(1)
+			}
+			return reads
+		})
+		for stock := int64(0); stock < 300 && !t.Failed(); stock++ {
+			check(t, w.outside.Exec("UPDATE items SET stock = ?", stock).Error)
+			check(t, n.Invalidate(t.Context(), 1))
+			want(t, "stock", n.stock(1), stock)
+		}
+		done.Store(true)
+		<-reader
+	})
 }

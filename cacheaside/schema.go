@@ -11,8 +11,7 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
-	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
@@ -20,11 +19,14 @@ import (
 )
 
 func (c *Cache) monitorConfig(dialect sqlscan.Dialect, cfg redisconn.Config) monitor.Config {
-	return monitor.Config{
-		Dialect: dialect, Store: c.coordinator.SharedStore(), Key: cfg.Prefix + ":schema",
-		Invalidate: c.schemaChanged, Flushes: c.coordinator.Versions.Of(invalidate.Epoch).Load,
+	monitorCfg := monitor.Config{
+		Dialect: dialect, Key: cfg.Prefix + ":schema", Invalidate: c.schemaChanged, Flushes: c.coordinator.Resets,
 		Tasks: c.coordinator.Tasks, Logger: cfg.Logger,
 	}
+	if !c.coordinator.InProcess() {
+		monitorCfg.Store = c.coordinator.BackgroundStore
+	}
+	return monitorCfg
 }
 
 // schemaChanged is a monitor.Config's Invalidate. What fails is sent later.
@@ -32,23 +34,22 @@ func (c *Cache) schemaChanged(tables []string, opening bool) {
 	invalidator := c.coordinator.Invalidator
 	switch {
 	case opening && c.coordinator.MemcachedAlone(): // where no catalog says how the tables are cached
-		invalidator.RequireRetry(cluster.FlushAll)
+		set := invalidator.NewChangeSet()
+		set.PurgeAll(fleet.AnyTable)
+		_ = invalidator.Invalidate(set)
 	case !invalidator.NothingIsCached():
 		set := invalidator.NewChangeSet()
-		if slices.Contains(tables, cluster.AnyTable) {
+		if slices.Contains(tables, fleet.AnyTable) {
 			tables = slices.AppendSeq(tables, maps.Keys(set.Catalog().Tables))
 		}
 		_ = c.invalidateTables(set, tables)
 	}
 }
 
-// trusted reports whether the entries in the store may be believed.
-func (c *Cache) trusted() bool { return c.coordinator.Heartbeat.Trusted() && c.monitor.Settled() }
-
-// keyspace goes into the names of entries and filter snapshots, so that only instances which get the same answers share
-// them. It does not go into those of version keys, so one database that is reached in two ways is invalidated under both.
+// keyspace is a lookup.Config's Keyspace. It is no part of what writers publish,
+// so one database that is reached in two ways is invalidated under both.
 func (c *Cache) keyspace() string {
-	text := cluster.Protocol + c.driverOptions
+	text := fleet.Protocol + c.driverOptions
 	var others []string
 	for _, d := range c.plugin.Databases() {
 		others = append(others, d.Keyspace())
@@ -105,18 +106,4 @@ func checkColumns(list string, names []string, schemas []*dbschema.Schema) error
 		}
 	}
 	return nil
-}
-
-// checkNames is called at the declaration, and again at each load until they have been checked.
-func (rd *reader[V, K]) checkNames() error {
-	if rd.namesChecked.Load() {
-		return nil
-	}
-	policy := rd.policy
-	if rd.source.kind == ofRows { // its columns have been found in its model
-		policy.IgnoreColumns, policy.SecretColumns = nil, nil
-	}
-	checked, err := rd.cache.checkNames(policy)
-	rd.namesChecked.Store(checked && err == nil)
-	return err
 }

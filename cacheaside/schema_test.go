@@ -63,6 +63,26 @@ func TestFullStopOnMemcachedAloneStartsCold(t *testing.T) {
 	want(t, "after a full stop", w.node(opts, plain).stock(1), 50)
 }
 
+func TestNothingIsCachedOnMemcachedAloneBesideAnotherRelease(t *testing.T) {
+	w, client := inProcess(t, 3), memcache.New(testutil.Memcached(t).Addr)
+	defer client.Close()
+	olderLoads := func() { check(t, client.Set(&memcache.Item{Key: "ginshield:epoch", Value: []byte("version")})) }
+	olderLoads()
+	n := w.node(cacheaside.Options{Memcached: client}, plain)
+	n.stock(1)
+	check(t, w.outside.Exec("UPDATE items SET stock = 50").Error)
+	want(t, "after its write", n.stock(1), 50)
+
+	olderLoads()
+	n.setStock(1, 60)
+	if epoch, err := client.Get("ginshield:epoch"); err == nil && len(epoch.Value) > 0 {
+		t.Error("its entries have outlived a write")
+	}
+
+	check(t, client.Delete("ginshield:mixed"))
+	testutil.Eventually(t, "it caches afterwards", func() bool { return n.stock(1) == 60 && n.Stats().Hits > 0 })
+}
+
 func TestFullStopOfAKilledInstanceStartsCold(t *testing.T) {
 	w := onRedis(t, 3)
 	cutOff := redis.NewClient(&redis.Options{Addr: w.redis.Options().Addr})

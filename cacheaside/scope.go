@@ -7,15 +7,9 @@ import (
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
 
-	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/lookup"
 	"github.com/ginshield/ginshield/internal/gormwatch"
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
-	"github.com/ginshield/ginshield/internal/gormwatch/replay"
-	"github.com/ginshield/ginshield/internal/keytext"
 )
-
-// scopeName is what scopes are called in Stats. No Query can have it.
-const scopeName = "(scope)"
 
 // Scope caches the queries that it is put on, with their preloads:
 //
@@ -34,14 +28,14 @@ type Scope func(*gorm.DB) *gorm.DB
 // not valid, or has DependsOn or Bloom: views need a Query, and a scope uses the filters that
 // the cache's lookups have declared.
 func (c *Cache) Scope(policy Policy) Scope {
-	l, err := c.declareScope(policy)
+	scope, err := c.declareScope(policy)
 	if err != nil {
 		panic(fmt.Sprintf("cacheaside: Scope: %v", err))
 	}
-	return (&gormwatch.Scope{Owner: c.plugin, Answer: selects{l}.answer, Player: c.scopes.player, Scans: c.scopes.scans}).Mark
+	return scope.Mark
 }
 
-func (c *Cache) declareScope(policy Policy) (*Lookup[replay.Result, selectKey], error) {
+func (c *Cache) declareScope(policy Policy) (*gormwatch.Scope, error) {
 	if len(policy.DependsOn) > 0 || policy.Bloom != (Bloom{}) {
 		return nil, errors.New("policy: DependsOn and Bloom are for lookups; a scope uses the filter that ByID declares")
 	}
@@ -50,12 +44,8 @@ func (c *Cache) declareScope(policy Policy) (*Lookup[replay.Result, selectKey], 
 		return nil, err
 	}
 	// Two scopes may run the same SQL, and one must not be served what the other keeps for longer.
-	identity := keytext.Digest(fmt.Sprint(replay.Format, policy.TTL, policy.NullTTL, policy.HardTTL, policy.Refresh, policy.MaxStale))
-	return declare(c, source[replay.Result, selectKey]{
-		kind: ofScope, name: scopeName, identity: "scope " + identity, scope: invalidate.LookupScope("scope:" + identity[:8]),
-		reads:  &readset.Query{Ignored: policy.IgnoreColumns, OrdinaryTablesOnly: true},
-		secret: policy.SecretColumns, maxBatch: 1, query: oneByOne(c.recordSelect),
-	}, policy)
+	lifetimes := fmt.Sprint(policy.TTL, policy.NullTTL, policy.HardTTL, policy.Refresh, policy.MaxStale)
+	return lookup.DeclareScope(c.lookups, policy.forLookup(c, lookup.OfScope), lifetimes, policy.SecretColumns)
 }
 
 // On returns a handle that is like db, but has the scope on every query. Give it to a repository

@@ -63,9 +63,9 @@ func TestSpellingsOfOneKeyAreRationed(t *testing.T) {
 // A filter does not hold the spelling of a row that another program has added, which must not be hidden.
 func TestPaddedRowThatTheFilterCannotVouchForIsNotCalledMissing(t *testing.T) {
 	w := inProcess(t, 1)
-	_, bySKU := skuLookup(t, w)
+	db, bySKU := skuLookup(t, w)
 	padded := spell["trailing spaces"]
-	check(t, w.outside.Create(&item{ID: 8, SKU: padded(200)}).Error)
+	check(t, db.Create(&item{ID: 8, SKU: strings.ToUpper(padded(200))}).Error)
 	for n := 1; n < 200; n++ {
 		_, _ = bySKU.Get(t.Context(), padded(n))
 	}

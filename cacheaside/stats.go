@@ -1,14 +1,9 @@
 package cacheaside
 
 import (
-	"fmt"
-	"sync/atomic"
 	"time"
 
-	"github.com/ginshield/ginshield/internal/cache/entry"
-	"github.com/ginshield/ginshield/internal/cache/load"
-	"github.com/ginshield/ginshield/internal/keytext"
-	"github.com/ginshield/ginshield/internal/metrics"
+	"github.com/ginshield/ginshield/internal/cache/lookup"
 	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
 
@@ -34,7 +29,7 @@ type Stats struct {
 
 // LookupStats describes one lookup. Each key that the cache is asked for counts in one of the first six fields.
 type LookupStats struct {
-	Hits      int64 `json:"hits"`       // fresh values from the store
+	Hits      int64 `json:"hits"`       // fresh values, from memory or from the store
 	StaleHits int64 `json:"stale_hits"` // values past their TTL
 	NearHits  int64 `json:"near_hits"`
 	NullHits  int64 `json:"null_hits"`
@@ -86,79 +81,44 @@ type HotKey struct {
 	Count     int64  `json:"count"` // requests, halved every 10 s
 }
 
-type counts struct {
-	hits, staleHits, nullHits  atomic.Int64
-	nearHits, filtered         metrics.Counter // which may need no round trip
-	misses                     [missReasons]atomic.Int64
-	corrupt, checked, differed atomic.Int64
-	invalidatedBy, uncached    metrics.Tally
-	load                       load.Counts
-}
-
-func (n *counts) countMiss(m miss) {
-	if n.misses[m.reason].Add(1); m.reason == missInvalidated {
-		n.invalidatedBy.Add(m.table)
-	}
-}
-
-func (n *counts) countHit(e entry.Entry, now int64) {
-	switch {
-	case e.Null:
-		n.nullHits.Add(1)
-	case now >= e.RefreshAt:
-		n.staleHits.Add(1)
-	default:
-		n.hits.Add(1)
-	}
-}
-
 // Stats returns the current figures.
 func (c *Cache) Stats() Stats {
 	status := c.status()
-	s := Stats{Lookups: map[string]LookupStats{}, PeakLoads: c.loads.Slots.Peak(), Off: c.off.Load(), Degraded: status.Degraded, ServerErrors: status.Errors}
-	s.Invalidations, s.ScopeEvictions = c.coordinator.Invalidator.Reported(), c.scopes.quota.Removed.Load()
-	s.MissingGrants = c.monitor.MissingGrants()
-	for name, rd := range c.readers.all() {
-		s.Lookups[name] = rd.stats()
+	s := Stats{
+		Lookups: map[string]LookupStats{}, PeakLoads: c.lookups.Loads.Slots.Peak(), Off: c.off.Load(),
+		Degraded: status.Degraded, ServerErrors: status.Errors, MissingGrants: c.monitor.MissingGrants(),
+		Invalidations: c.coordinator.Invalidator.Reported(), ScopeEvictions: c.lookups.ScopeEvictions(),
+	}
+	for name, reader := range c.lookups.Readers() {
+		s.Lookups[name] = statsOf(reader.Figures())
 	}
 	return s
 }
 
 func (c *Cache) status() breaker.Status {
-	return c.coordinator.Servers().Status().Add(breaker.Status{Degraded: !c.coordinator.Heartbeat.Trusted()})
+	return c.coordinator.Servers.Status().Add(breaker.Status{Degraded: !c.coordinator.Trusted()})
 }
 
 // Stats returns the current figures.
-func (l *Lookup[V, K]) Stats() LookupStats { return l.reader.stats() }
+func (l *Lookup[V, K]) Stats() LookupStats { return statsOf(l.inner.Figures()) }
 
-func (rd *reader[V, K]) stats() LookupStats {
-	n := rd.counts
+func statsOf(f lookup.Figures) LookupStats {
 	why := MissReasons{
-		First: n.misses[missFirst].Load(), Expired: n.misses[missExpired].Load(), Evicted: n.misses[missEvicted].Load() + n.misses[missCorrupt].Load(),
-		Invalidated: n.misses[missInvalidated].Load(), Unavailable: n.misses[missUnavailable].Load(),
+		First: f.First.Load(), Expired: f.Expired.Load(), Evicted: f.Evicted.Load(),
+		Invalidated: f.Invalidated.Load(), Unavailable: f.Unavailable.Load(),
 	}
 	s := LookupStats{
-		Hits: n.hits.Load(), StaleHits: n.staleHits.Load(), NearHits: n.nearHits.Load(), NullHits: n.nullHits.Load(),
-		Filtered: n.filtered.Load(), Misses: why.First + why.Expired + why.Evicted + why.Invalidated + why.Unavailable,
-		MissReasons: why, InvalidatedBy: n.invalidatedBy.Counts(), Uncached: n.uncached.Counts(), Checked: n.checked.Load(), Differed: n.differed.Load(),
-		Loads: n.load.Loads.Load(), LoadTime: time.Duration(n.load.Nanoseconds.Load()), LoadErrors: n.load.Errors.Load(),
-		Shed: n.load.Shed.Load(), Corrupt: n.corrupt.Load(), Oversized: n.load.Oversized.Load(), HotKeys: []HotKey{},
+		Hits: f.Hits.Load(), StaleHits: f.StaleHits.Load(), NearHits: f.NearHits.Load(), NullHits: f.NullHits.Load(),
+		Filtered: f.Filtered.Load(), Misses: why.First + why.Expired + why.Evicted + why.Invalidated + why.Unavailable,
+		MissReasons: why, InvalidatedBy: f.InvalidatedBy.Counts(), Uncached: f.Uncached.Counts(),
+		Loads: f.Load.Loads.Load(), LoadTime: time.Duration(f.Load.Nanoseconds.Load()), LoadErrors: f.Load.Errors.Load(),
+		Shed: f.Load.Shed.Load(), Corrupt: f.Load.Corrupt.Load(), Oversized: f.Load.Oversized.Load(),
+		Checked: f.Checked.Load(), Differed: f.Differed.Load(),
+		FilterBuilt: f.Filter.Built, FilterKeys: f.Filter.Keys, FilterBytes: f.Filter.Bytes, FilterScans: f.Filter.Scans,
+		HotKeys: []HotKey{}, WholeTables: f.WholeTables,
 	}
-	if rd.source.reads != nil {
-		s.WholeTables = rd.source.reads.WholeTables()
-	}
-	if rd.filter != nil {
-		f := rd.filter.Stats()
-		s.FilterBuilt, s.FilterKeys, s.FilterBytes, s.FilterScans = f.Built, f.Keys, f.Bytes, f.Scans
-	}
-	if rd.hot != nil {
-		for _, hot := range rd.hot.Top(time.Now()) {
-			key := fmt.Sprint(hot.Key.key)
-			if rd.policy.SecretKeys {
-				key = keytext.Digest(key)
-			}
-			s.HotKeys = append(s.HotKeys, HotKey{Key: fmt.Sprintf("%.100s", key), Partition: hot.Key.tenant, Count: int64(hot.Count)})
-		}
+	for _, hot := range f.HotKeys {
+		s.HotKeys = append(s.HotKeys, HotKey(hot))
 	}
 	return s
 }

@@ -17,11 +17,14 @@ import (
 func TestEachMissHasItsReason(t *testing.T) {
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		w := onRedis(t, 3)
-		n := w.nodeOf(declare, defaults, plain)
+		n := w.nodeOf(declare, cacheaside.Options{MaxBytes: 1}, plain)
 		brief := must(cacheaside.ByID[item, int64](n.cache, cacheaside.Policy{TTL: 20 * time.Millisecond}))
-		n.stock(1)
-		check(t, w.redis.Del(t.Context(), testutil.Keys(t, w.redis, "ginshield:e:*")...).Err())
-		n.stock(1)
+		testutil.Eventually(t, "an entry is evicted", func() bool {
+			w.redis.Del(t.Context(), testutil.Keys(t, w.redis, "ginshield:e:*}")...)
+			n.stock(1)
+			return n.Stats().MissReasons.Evicted > 0
+		})
+		testutil.Eventually(t, "it is stored again", func() bool { return len(testutil.Keys(t, w.redis, "ginshield:e:*:lock:*")) == 0 })
 		n.setStock(1, 7)
 		n.stock(1)
 		want(t, "reasons", n.Stats().MissReasons, cacheaside.MissReasons{First: 1, Evicted: 1, Invalidated: 1})

@@ -5,264 +5,232 @@ package cache
 
 import (
 	"log/slog"
-	"time"
+	"sync/atomic"
 
 	"github.com/bradfitz/gomemcache/memcache"
 	"github.com/redis/go-redis/v9"
 
 	"github.com/ginshield/ginshield/internal/background"
 	"github.com/ginshield/ginshield/internal/cache/bloom"
-	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/cache/feed"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/memcached"
 	"github.com/ginshield/ginshield/internal/cache/recall"
 	"github.com/ginshield/ginshield/internal/cache/store"
+	"github.com/ginshield/ginshield/internal/keytext"
 	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 	"github.com/ginshield/ginshield/internal/redisconn/stream"
 )
 
-// maxMemcachedKeys stands in for invalidate.MaxKeys on memcached, where each key takes round trips of its own.
-const maxMemcachedKeys = 1000
+const commands = stream.Commands + "EXPIRE HDEL HEXISTS HGET HGETALL HMGET HSET HSETNX ZADD ZCOUNT ZRANGEBYSCORE ZREM"
 
-const commands = stream.Commands + "EXPIRE HDEL HEXISTS HGET HGETALL HSET HSETNX PTTL"
-
-// Config says where a cache lives: in Memcached if there is one, else in Redis,
-// else in process.
+// Config names the servers that instances share. Either may be missing.
 type Config struct {
 	redisconn.Config
 	Redis     redis.UniversalClient
 	Memcached *memcache.Client
-	MaxBytes  int64 // of the store in process
 	Journal   Journal
 }
 
 // Journal is the cache's table in the database; see package journal.
 type Journal interface {
-	cluster.Journal
+	fleet.Journal
+	CaughtUp(outages uint64) bool
 	Keep(*invalidate.ChangeSet)
 }
 
-// Coordinator connects the parts to each other, and starts and stops them. It
-// is safe for concurrent use.
-type Coordinator struct {
-	Store       store.Store
-	Invalidator *invalidate.Invalidator
-	Heartbeat   *cluster.Heartbeat
-	Feed        *Feed
-	Tracker     depend.Tracker
-	Tasks       *background.Group
-	// Versions is what near caches check in place of the store's version keys.
-	Versions invalidate.LocalVersions
+// membership is what an instance knows of the others: a fleet.Heartbeat, a memcached.Member, or alone.
+type membership interface {
+	invalidate.Member
+	Arrive(database string)
+	Recovered(outages uint64) bool
+	Mixed() bool
+	Leave()
+}
 
-	background store.Store // the Store, for work that no request waits for
-	servers    breaker.Group
-	redis      *redisconn.Conn // nil without Redis
-	memory     *store.Memory   // nil unless it is the Store
-	filters    bloom.Registry
+type alone struct{}
+
+func (alone) Current() bool         { return true }
+func (alone) Wake()                 {}
+func (alone) Arrive(string)         {}
+func (alone) Recovered(uint64) bool { return true }
+func (alone) Mixed() bool           { return false }
+func (alone) Leave()                {}
+
+// Coordinator connects the parts to each other, and starts and stops them. It is safe for concurrent use.
+type Coordinator struct {
+	Prefix string
+	// Store is the second tier, and BackgroundStore the same for work that no request waits for. In process both
+	// are store.None.
+	Store, BackgroundStore store.Store
+	// Locks is where the instances take turns at background work: in Redis if there is one.
+	Locks       store.Store
+	Tracker     depend.Tracker
+	Feed        *feed.Feed // the Tracker; nil on memcached alone
+	Invalidator *invalidate.Invalidator
+	Needs       *fleet.Needs
+	// Tasks are cancelled at Close. Finishing is what is left of reads and writes that have returned, and is
+	// waited for.
+	Tasks, Finishing *background.Group
+	// Servers is the breakers of Redis and memcached. Vital is that of the one which carries the writes.
+	Servers, Vital breaker.Group
+
+	membership membership
+	heartbeat  *fleet.Heartbeat // nil without Redis, like the next
 	recall     *recall.Recall
-	changes    changeLog
+	filters    bloom.Registry
+	resets     atomic.Uint32
 	journal    Journal
 	logger     *slog.Logger
 }
 
 // New starts a cache. It succeeds while its servers are down.
 func New(cfg Config) (*Coordinator, error) {
-	c := &Coordinator{Tasks: background.NewGroup(), journal: cfg.Journal, logger: cfg.Logger}
-	if err := c.connect(cfg); err != nil {
+	c := &Coordinator{
+		Prefix: cfg.Prefix, Store: store.None{}, BackgroundStore: store.None{}, Needs: fleet.NewNeeds(cfg.Budget / 2),
+		Tasks: background.NewGroup(), Finishing: background.NewGroup(), journal: cfg.Journal, logger: cfg.Logger,
+	}
+	conn, memcachedStore, err := c.connect(cfg)
+	switch {
+	case err != nil:
+		c.Servers.Close()
 		return nil, err
+	case conn != nil:
+		c.startOnRedis(conn)
+	case memcachedStore != nil:
+		c.startOnMemcached(memcachedStore)
+	default:
+		c.startInProcess()
 	}
-	c.Feed = newFeed(c.redis, cfg.Memcached == nil, c.apply, c.resynchronise)
-	c.changes.feed, c.changes.tasks = c.Feed, c.Tasks
-	c.changes.log.Store(depend.NewLog(0, invalidate.IntentTTL))
-	c.Tracker = newRowTracker(c, cfg.Budget/2)
-	if c.MemcachedAlone() {
-		c.Tracker = tableTracker{c}
-	}
-	maxKeys := invalidate.MaxKeys
-	if cfg.Memcached != nil {
-		maxKeys = maxMemcachedKeys
-	}
-	c.Heartbeat = cluster.NewHeartbeat(cluster.Config{
-		Redis:     c.Feed.conn,
-		Store:     c.background,
-		Prefix:    cfg.Prefix,
-		Servers:   c.servers,
-		Journal:   cfg.Journal,
-		OnView:    func(v cluster.View, asked time.Time) { c.recall.OnView(v, asked) },
-		WakePeers: func() error { return c.Feed.tell(invalidate.WantHeartbeat, "") },
-		Tasks:     c.Tasks,
-		Logger:    cfg.Logger,
-	})
-	c.recall = recall.New(recall.Config{
-		Member:       c.Heartbeat.ID(),
-		Journal:      cfg.Journal,
-		Publish:      c.Feed.send,
-		AsOf:         func() time.Time { return c.Feed.follower.AsOf() },
-		ResetFilters: func() { c.filters.Each("", (*bloom.Filter).Reset) },
-		Tasks:        c.Tasks,
-	})
-	c.Invalidator = invalidate.New(invalidate.Config{
-		Requests:     c.route(c.Store, c.redis, c.Feed.requests),
-		Background:   c.route(c.background, c.Feed.conn, c.Feed.stream),
-		Prefix:       cfg.Prefix,
-		MaxKeys:      maxKeys,
-		Apply:        c.apply,
-		Member:       c.Heartbeat,
-		Shared:       c.redis != nil,
-		KeepsIntents: c.keepsIntents,
-		Journal:      cfg.Journal.Keep,
-		Tasks:        c.Tasks,
-	})
-	if c.redis != nil {
-		c.Tasks.Go(func() { c.Feed.follower.Run(c.Tasks.Context()) })
-	}
-	c.Heartbeat.Start(c.Invalidator)
 	return c, nil
 }
 
-func (c *Coordinator) connect(cfg Config) (err error) {
+func (c *Coordinator) connect(cfg Config) (conn *redisconn.Conn, m *memcached.Store, err error) {
 	if !redisconn.IsNil(cfg.Redis) {
 		needs := redisconn.Needs{Component: "cacheaside", Commands: commands, ReadsManyKeys: cfg.Memcached == nil}
-		if c.redis, err = redisconn.New(cfg.Redis, cfg.Config, needs); err != nil {
-			return err
+		conn, err = redisconn.New(cfg.Redis, cfg.Config, needs)
+		if err != nil {
+			return nil, nil, err
 		}
-		c.Store, c.background = store.Redis{Conn: c.redis}, store.Redis{Conn: c.redis.Background()}
-		c.servers = append(c.servers, c.redis.Breaker)
+		c.Store, c.BackgroundStore = store.Redis{Conn: conn}, store.Redis{Conn: conn.Background()}
+		c.Servers = append(c.Servers, conn.Breaker)
 	}
 	if cfg.Memcached != nil {
-		memcached, err := store.NewMemcached(cfg.Memcached, cfg.Config)
+		m, err = memcached.New(cfg.Memcached, cfg.Config)
 		if err != nil {
-			c.servers.Close()
-			return err
+			return nil, nil, err
 		}
-		c.Store, c.background = memcached, memcached.Background()
-		c.servers = append(c.servers, memcached.Breaker)
+		c.Store, c.BackgroundStore = m, m.Background()
+		c.Servers = append(c.Servers, m.Breaker)
 	}
-	if c.Store == nil {
-		c.memory = store.NewMemory(cfg.MaxBytes)
-		c.Store, c.background = c.memory, c.memory
-	}
-	return nil
+	return conn, m, nil
 }
 
-// route returns a way for invalidations. Without Redis, conn and feed are nil.
-func (c *Coordinator) route(s store.Store, conn *redisconn.Conn, feed *stream.Feed) invalidate.Route {
-	return invalidate.Route{
-		Store: s,
-		Publish: func(events ...invalidate.Event) (depend.Position, error) {
-			if conn != nil {
-				defer c.recall.Remember(events)()
-			}
-			return c.Feed.publish(feed, events...)
-		},
-		Record: func(name, changeSet string, ops []store.Op) (bool, error) {
-			if shared, inRedis := s.(store.Redis); inRedis {
-				return c.Heartbeat.Record(conn, name, changeSet, shared.Calls(ops))
-			}
-			if err := s.Apply(ops); err != nil || conn == nil {
-				return conn == nil, err
-			}
-			return c.Heartbeat.Record(conn, name, changeSet, redisconn.Calls{})
-		},
-	}
+func (c *Coordinator) startInProcess() {
+	c.Feed = feed.New(feed.Config{Needs: c.Needs, Tasks: c.Tasks})
+	c.Tracker, c.Locks, c.membership = c.Feed, store.None{}, alone{}
+	c.newInvalidator(c.Feed, "")
+	c.Feed.Start(listener{c})
 }
 
-// keepsIntents reports whether the store is a healthy Redis that does not evict.
-func (c *Coordinator) keepsIntents() bool {
-	_, inRedis := c.Store.(store.Redis)
-	return inRedis && c.redis.NeverEvicts() && c.Heartbeat.Trusted()
+func (c *Coordinator) startOnRedis(conn *redisconn.Conn) {
+	c.heartbeat = fleet.NewHeartbeat(fleet.Config{
+		Redis: conn.Background(), Needs: c.Needs, Journal: c.journal, Tasks: c.Tasks, Logger: c.logger,
+	})
+	c.Feed = feed.New(feed.Config{Redis: conn, Heartbeat: c.heartbeat, Needs: c.Needs, Tasks: c.Tasks})
+	c.Tracker, c.Locks, c.membership = c.Feed, store.Redis{Conn: conn.Background()}, c.heartbeat
+	c.Vital = breaker.Group{conn.Breaker}
+	c.recall = recall.New(recall.Config{
+		Member: c.heartbeat.Member.ID, Journal: c.journal, Publish: c.Feed.Send, AsOf: c.Feed.AsOf,
+		ResetFilters: c.filters.Reset, Tasks: c.Tasks,
+	})
+	c.newInvalidator(c.Feed, c.heartbeat.Member.ID)
+	c.Feed.Start(listener{c})
+	c.heartbeat.Start(duties{c.Invalidator, c})
 }
 
-// apply passes an event, from the feed or from this instance, to the part that it concerns.
-func (c *Coordinator) apply(e invalidate.Event) {
-	c.changes.apply(e)
-	c.recall.Apply(e)
-	switch e.Kind {
-	case invalidate.Changed:
-		for _, name := range e.Keys {
-			c.Versions.Of(name).Add(1)
-		}
-	case invalidate.Added:
-		c.filters.Each(e.Scope, func(f *bloom.Filter) { f.Add(e.Keys) })
-	case invalidate.KeysLost:
-		c.filters.Each(e.Scope, (*bloom.Filter).Reset)
-	case invalidate.Flushed:
-		c.Versions.Of(invalidate.Epoch).Add(1)
-		if e.Scope == invalidate.DataLost {
-			c.recall.Begin()
-		} else {
-			c.filters.Each("", (*bloom.Filter).Reset)
-		}
-	case invalidate.WantSnapshot:
-		c.filters.Each(e.Scope, (*bloom.Filter).Want)
-	case invalidate.WantHeartbeat:
-		c.Heartbeat.Wake()
+func (c *Coordinator) startOnMemcached(s *memcached.Store) {
+	member := memcached.NewMember(s, c.Prefix, c.Tasks, c.logger)
+	versions := &memcached.Versions{Store: s, Prefix: c.Prefix}
+	c.Tracker, c.Locks, c.membership = versions, c.BackgroundStore, member
+	c.Vital = c.Servers
+	c.newInvalidator(versions, keytext.Random())
+	member.Start(c.Invalidator)
+}
+
+func (c *Coordinator) newInvalidator(channel invalidate.Channel, name string) {
+	c.Invalidator = invalidate.New(invalidate.Config{
+		Channel: fenced{channel, c}, Needs: c.Needs, Member: c.membership, Name: name,
+		Journal: c.journal.Keep, Finishing: c.Finishing,
+	})
+}
+
+// Arrive waits until the instance may believe what others have cached of a database, or cannot for now.
+// The database is "" if no other instance can have entries for this one.
+func (c *Coordinator) Arrive(database string) { c.membership.Arrive(database) }
+
+// Declare adds a lookup's needs to the catalog, and gives the other instances a moment to hear of them.
+func (c *Coordinator) Declare(needs []depend.Need) {
+	c.Needs.Declare(needs)
+	if c.heartbeat != nil {
+		c.heartbeat.TickUntil(func() bool { return c.Needs.Met(needs) })
+		c.Feed.AwaitStart()
 	}
 }
 
-// resynchronise starts afresh at the feed's head, when any event may have been missed.
-func (c *Coordinator) resynchronise(head stream.ID) {
-	c.apply(invalidate.Event{Kind: invalidate.Flushed, Scope: invalidate.DataLost})
-	c.Heartbeat.Wake()
-	c.changes.rebuild(head)
+// Trusted reports whether entries may be believed: the server that carries the writes answers, nothing is pending
+// here, and since the last outage the journal has been read and every other instance has been heard from or found gone.
+func (c *Coordinator) Trusted() bool {
+	outages, up := c.Vital.Health()
+	return up && c.membership.Recovered(outages) && !c.Invalidator.Pending() && c.journal.CaughtUp(outages)
 }
 
-// Filter starts the filter for a scope, or returns the one that has the same
-// cfg.Key. It adds to cfg's Ready, and fills in Locks and Shared.
-func (c *Coordinator) Filter(scope string, d *cluster.Declaration, cfg bloom.Config) *bloom.Filter {
-	wanted := cfg.Ready
-	cfg.Ready = func() bool { return wanted() && d.Ready() && c.Heartbeat.Trusted() && !c.recall.Suspended() }
-	cfg.Locks = c.Locks()
-	if c.redis != nil {
-		cfg.Shared = c.Feed.share(scope, c.Heartbeat.HasPeers)
-		cfg.Shared.Suspended = c.recall.Suspended
+// Mixed reports whether nothing is cached because of an instance of another release.
+func (c *Coordinator) Mixed() bool { return c.membership.Mixed() }
+
+// Resets changes whenever the store may have lost its data.
+func (c *Coordinator) Resets() uint32 { return c.resets.Load() }
+
+// HasRedis reports whether the instances know of each other.
+func (c *Coordinator) HasRedis() bool { return c.heartbeat != nil }
+
+// InProcess reports whether the instance shares nothing.
+func (c *Coordinator) InProcess() bool { return len(c.Servers) == 0 }
+
+// MemcachedAlone reports whether instances share a store but have no feed.
+func (c *Coordinator) MemcachedAlone() bool { return c.Feed == nil }
+
+// Filter starts the filter that a need announces keys to, or returns the one that has the same
+// cfg.Key. It adds to cfg's Ready, and fills in Name, Locks and Shared.
+func (c *Coordinator) Filter(need depend.Need, cfg bloom.Config) *bloom.Filter {
+	wanted, suspended := cfg.Ready, func() bool { return c.recall != nil && c.recall.Suspended() }
+	cfg.Ready = func() bool { return wanted() && c.Needs.Met([]depend.Need{need}) && c.Trusted() && !suspended() }
+	cfg.Name, cfg.Locks = invalidate.FilterOf(need.Table, need.Column), c.Locks
+	if c.heartbeat != nil {
+		cfg.Shared = &bloom.Shared{Feed: c.Feed, Suspended: suspended, HasPeers: c.heartbeat.HasPeers}
 	}
-	f, isNew := c.filters.Add(scope, cfg)
+	f, isNew := c.filters.Add(cfg)
 	if isNew {
 		c.Tasks.Go(func() { f.Run(c.Tasks.Context()) })
 	}
 	return f
 }
 
-// Locks returns where the instances take turns at background work: in Redis if there is one.
-func (c *Coordinator) Locks() store.Store {
-	if c.redis != nil {
-		return store.Redis{Conn: c.Feed.conn}
-	}
-	return c.background
-}
-
-// SharedStore returns the Store for background work, or nil if it is this process's own.
-func (c *Coordinator) SharedStore() store.Store {
-	if c.memory != nil {
-		return nil
-	}
-	return c.background
-}
-
-// Servers returns the breakers of Redis and memcached.
-func (c *Coordinator) Servers() breaker.Group { return c.servers }
-
-// HasRedis reports whether the instances know of each other.
-func (c *Coordinator) HasRedis() bool { return c.redis != nil }
-
-// MemcachedAlone reports whether instances share a store but have no feed.
-func (c *Coordinator) MemcachedAlone() bool { return c.memory == nil && c.redis == nil }
-
 // Close stops every goroutine, and leaves the clients open.
 func (c *Coordinator) Close() {
-	c.Invalidator.Drain()
+	c.Finishing.Stop()
+	c.Finishing.Wait()
 	c.Tasks.Stop()
-	if !c.Heartbeat.Leave() && !c.journal.Usable() {
+	c.membership.Leave()
+	if c.Invalidator.Pending() && !c.journal.Usable() {
 		c.logger.Error("ginshield: the cache was closed before its last invalidations could be sent; cacheaside.InstallJournal would have kept them")
 	}
-	if c.redis != nil {
-		c.Feed.follower.Interrupt()
+	if c.Feed != nil {
+		c.Feed.Interrupt()
 	}
-	c.servers.Close()
+	c.Servers.Close()
 	c.Tasks.Wait()
-	if c.memory != nil {
-		c.memory.Close()
-	}
 }

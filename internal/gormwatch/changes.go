@@ -11,7 +11,7 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
 	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
@@ -22,24 +22,36 @@ import (
 type changes struct {
 	cache    *Cache
 	database *monitor.Database
-	db       *sql.DB            // its pool; nil if that is not known
-	intent   *invalidate.Intent // from prepare until finish
+	db       *sql.DB // its pool; nil if that is not known
+	intent   *invalidate.Intent
 
-	mu  sync.Mutex // guards set
-	set *invalidate.ChangeSet
+	mu       sync.Mutex // guards the fields below
+	prepared bool
+	set      *invalidate.ChangeSet
 }
 
 func (s *statement) newChanges() *changes {
-	return &changes{cache: s.cache, database: s.database, db: cmp.Or(poolOf(s.ConnPool), poolOf(s.plugin.pool)), set: s.cache.Invalidator.NewChangeSet()}
+	return newChanges(s.cache, s.database, cmp.Or(poolOf(s.ConnPool), poolOf(s.plugin.pool)))
+}
+
+func newChanges(cache *Cache, database *monitor.Database, db *sql.DB) *changes {
+	return &changes{cache: cache, database: database, db: db, intent: cache.Invalidator.NewIntent(), set: cache.Invalidator.NewChangeSet()}
 }
 
 // copy returns the same changes, to be reported apart.
 func (c *changes) copy() *changes {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	set := c.cache.Invalidator.NewChangeSet()
-	set.Absorb(c.set, set.Catalog())
-	return &changes{cache: c.cache, database: c.database, db: c.db, set: set}
+	copied := newChanges(c.cache, c.database, c.db)
+	copied.set.Absorb(c.set, copied.set.Catalog())
+	return copied
+}
+
+// expect announces a statement's change before the statement takes its locks.
+func (c *changes) expect(next *invalidate.ChangeSet) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.intent.Expect(c.set, next)
 }
 
 // matter reports whether they may concern cached data.
@@ -64,12 +76,13 @@ func (c *changes) around(tx gorm.TxCommitter, conn gorm.ConnPool) error {
 	return err
 }
 
-// prepare places the write intents, unless they are in place.
+// prepare opens the write intent, unless it is open.
 func (c *changes) prepare(commit invalidate.Tracking) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.intent == nil {
-		c.intent = c.cache.Invalidator.Prepare(c.set, commit)
+	if !c.prepared {
+		c.prepared = true
+		c.intent.Prepare(c.set, commit)
 	}
 }
 
@@ -86,12 +99,8 @@ func (c *changes) journal(tx gorm.ConnPool) error {
 	return err
 }
 
-// finish deletes the intents. The write has succeeded whatever happens here, and what fails is sent later.
-func (c *changes) finish() {
-	intent := c.intent
-	c.intent = nil
-	_ = intent.Finish()
-}
+// finish ends the intent. The write has succeeded whatever happens here, and what fails is sent later.
+func (c *changes) finish() { _ = c.intent.Finish() }
 
 // finishAfter finishes at once after a definite answer to a commit that was sent at some time.
 // After a broken connection or a cancelled context, the server may still be at it.
@@ -104,7 +113,7 @@ func (c *changes) finishAfter(err error, sent time.Time) {
 }
 
 // note remembers the tables of a write, and returns those that are cached.
-func (c *changes) note(w sqlscan.Write) (cached []*cluster.Table) {
+func (c *changes) note(w sqlscan.Write) (cached []*fleet.Table) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	catalog := c.set.Catalog()
@@ -122,7 +131,7 @@ func (c *changes) note(w sqlscan.Write) (cached []*cluster.Table) {
 		}
 	}
 	if w.Anything {
-		c.set.Wrote(cluster.AnyTable)
+		c.set.Wrote(fleet.AnyTable)
 		cached = slices.AppendSeq(cached, maps.Values(catalog.Tables))
 	}
 	return cached
@@ -152,7 +161,7 @@ func (c *changes) recordReached(reached []sqlscan.Change) {
 	}
 }
 
-func (c *changes) currentCatalog() *cluster.Catalog {
+func (c *changes) currentCatalog() *fleet.Catalog {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.set.Catalog()
@@ -165,7 +174,7 @@ func (c *changes) record(set *invalidate.ChangeSet) {
 }
 
 // recordTables records that any row of these tables may have changed.
-func (c *changes) recordTables(tables []*cluster.Table, onlyDeletes bool) {
+func (c *changes) recordTables(tables []*fleet.Table, onlyDeletes bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, t := range tables {

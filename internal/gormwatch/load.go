@@ -26,6 +26,8 @@ type Load struct {
 	Secret   readset.Columns   // which no result may have
 	// HasDependsOn is true if the program has said what the views and functions of a load without a Recorder read.
 	HasDependsOn bool
+	// Direct is true if its query goes straight to the pool, so that no hook or callback can ask for Running.
+	Direct bool
 	// Key is the column by whose values the load's rows are cached, if they are. A scan of it is Strict: it fails rather than run in vain.
 	Key    Column
 	Strict bool
@@ -40,7 +42,8 @@ type Load struct {
 	obstacle atomic.Pointer[readset.Obstacle]
 	err      atomic.Pointer[error]
 
-	mu sync.Mutex // guards outcomes
+	mu       sync.Mutex         // guards the fields below
+	readings []*readset.Reading // of a load that has a Key
 	// outcomes are those of its statements. They are kept only during Run, and nil otherwise. A driver's rows
 	// keep their context, and so this Load, and SQLite's have a finalizer: a cycle would never be collected.
 	outcomes []func() error
@@ -112,6 +115,19 @@ func (l *Load) Reads(tables ...string) error {
 		l.Recorder.Whole(tables, "the loader reads it through another cache")
 	}
 	return nil
+}
+
+// Readings returns what is known of the SELECTs of a load that has a Key.
+func (l *Load) Readings() []*readset.Reading {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.Clone(l.readings)
+}
+
+func (l *Load) noteReading(r *readset.Reading) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.readings = append(l.readings, r)
 }
 
 // Decline keeps the load from being cached.

@@ -131,6 +131,7 @@ func (c *loadConn) record(ctx context.Context, query string, args []any) (r *rea
 		inTransaction := c.inTransaction || c.plugin.handWrittenBegin.Load()
 		watch, obstacle, err = l.Recorder.Select(readset.Select{Reading: r, InTransaction: inTransaction, Stray: c.stray})
 	default:
+		l.noteReading(r)
 		obstacle, err = l.obstacleIn(r), l.Reads(r.TableNames()...)
 	}
 	if obstacle != "" {

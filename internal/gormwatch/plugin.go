@@ -5,11 +5,11 @@
 //  2. Change set. Package rowdiff finds the keys of the changed rows, and they are
 //     added to the transaction's change set, in changes.go. So are those that its
 //     foreign keys reach, which package cascade finds.
-//  3. Prepare. Write intents stop those keys from being served or cached, and the
-//     change set is recorded in Redis. If that fails, it goes into package journal's table.
+//  3. Prepare. A write intent stops those rows from being served. Where the SQL shows them,
+//     it is opened before the statement. If that fails, the change set goes into package journal's table.
 //  4. Commit. No GORM callback runs after an explicit one, so pool.go wraps the
 //     connection pool to see it.
-//  5. Finish. New keys are announced, and the intents are deleted.
+//  5. Finish. The change is published, and the intent ends.
 //
 // Steps 3 to 5 are changes.around. The plugin reads SQL rather than GORM's clauses,
 // so every write form, raw ones included, takes this one path. SQL that it does not

@@ -2,10 +2,10 @@ package gormwatch
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -13,63 +13,70 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/background"
-	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
-	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/gormwatch/journal"
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
 
-var byID = cluster.Item{Table: "items", Column: cluster.Column{Name: "id", Integer: true, Primary: true, Keyed: true}}
+var byID = depend.Need{Role: depend.GiveKeys, Table: "items", Column: "id", Integer: true, Primary: true}
 
-// recording is a store that notes each Prepare and Finish, with the stock of row
+// recording is a Channel that notes each Begin and End, with the stock of row
 // 1 that other connections see at that moment. The stock tells on which side of
 // the commit each one came.
 type recording struct {
-	store.Store
 	outside *gorm.DB
-	catalog atomic.Pointer[cluster.Catalog]
+	needs   *fleet.Needs
 	mu      sync.Mutex // guards steps
 	steps   []string
 }
 
 // It stands in for the membership too.
-func (r *recording) Catalog() *cluster.Catalog { return r.catalog.Load() }
-func (*recording) Current() bool               { return true }
-func (*recording) Wake()                       {}
+func (*recording) Current() bool { return true }
+func (*recording) Wake()         {}
 
-func (r *recording) Apply(ops []store.Op) error {
-	var keys []string
-	for _, op := range ops {
-		keys = append(keys, strings.TrimPrefix(op.Key, "p:"))
+func (*recording) EndsLater() bool { return true }
+
+func (r *recording) Begin(_ invalidate.Route, _ string, report invalidate.Report) (invalidate.Receipt, error) {
+	return r.note("begin", report), nil
+}
+
+func (r *recording) End(_ invalidate.Route, report invalidate.Report, _ []string) (invalidate.Receipt, error) {
+	return r.note("end", report), nil
+}
+
+func (r *recording) note(step string, report invalidate.Report) invalidate.Receipt {
+	var words []string
+	for _, c := range report.Changes {
+		if c.Whole {
+			words = append(words, c.Table)
+		}
+		for _, id := range []string{"1", "2"} {
+			if slices.Contains(c.Rows, depend.Where("items", "id", id)) {
+				words = append(words, id)
+			}
+		}
 	}
+	slices.Sort(words)
 	var stock string
 	r.outside.Raw("SELECT stock FROM items WHERE id = 1").Scan(&stock)
-	step := map[store.Verb]string{store.AddIntent: "prepare", store.RemoveIntent: "finish"}[ops[0].Verb]
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.steps = append(r.steps, step+" "+strings.Join(slices.Sorted(slices.Values(keys)), " ")+" at "+stock)
-	return nil
+	r.steps = append(r.steps, fmt.Sprint(step, " ", words, " at ", stock))
+	return invalidate.Receipt{Recorded: true}
 }
 
 func watched(t *testing.T) (*gorm.DB, *recording) {
 	connect := testutil.SQLite(t)
-	db, r := testutil.Connect(t, connect(), gorm.Config{}), &recording{outside: testutil.Connect(t, connect(), gorm.Config{})}
-	r.catalog.Store(cluster.NewCatalog([]cluster.Item{byID}))
+	db := testutil.Connect(t, connect(), gorm.Config{})
+	r := &recording{outside: testutil.Connect(t, connect(), gorm.Config{}), needs: fleet.NewNeeds(0)}
 	tasks := background.NewGroup()
 	t.Cleanup(func() { tasks.Stop(); tasks.Wait() })
-	route := invalidate.Route{
-		Store:   r,
-		Publish: func(...invalidate.Event) (depend.Position, error) { return 0, nil },
-		Record:  func(_, _ string, ops []store.Op) (bool, error) { return true, r.Apply(ops) },
-	}
-	inv := invalidate.New(invalidate.Config{
-		Requests: route, Background: route, Member: r, Prefix: "p", MaxKeys: invalidate.MaxKeys, Tasks: tasks, Apply: func(invalidate.Event) {},
-		KeepsIntents: func() bool { return false },
-	})
+	inv := invalidate.New(invalidate.Config{Channel: r, Needs: r.needs, Member: r, Finishing: tasks})
+	r.needs.Declare([]depend.Need{byID})
 	err := db.Exec("CREATE TABLE items (id integer PRIMARY KEY, stock integer); INSERT INTO items VALUES (1, 0), (2, 0); CREATE TABLE notes (id integer)").Error
 	cfg := monitor.Config{Dialect: sqlscan.SQLite, Invalidate: func([]string, bool) {}, Tasks: tasks, Logger: testutil.Quiet}
 	if _, attachErr := Attach(db, &Cache{Invalidator: inv, Monitor: monitor.Start(cfg, db.ConnPool, poolOf(db.ConnPool)), Journal: journal.Open(nil, "", testutil.Quiet), Tasks: tasks, Logger: testutil.Quiet}); errors.Join(err, attachErr) != nil {
@@ -80,8 +87,8 @@ func watched(t *testing.T) (*gorm.DB, *recording) {
 
 func restock(db *gorm.DB) error { return db.Exec("UPDATE items SET stock = 5 WHERE id = 1").Error }
 
-func TestEveryCommitComesBetweenOnePrepareAndOneFinish(t *testing.T) {
-	const row1 = "prepare k:items:id:1 at 0; finish k:items:id:1 at 5"
+func TestEveryCommitComesBetweenItsBeginAndItsEnd(t *testing.T) {
+	const row1 = "begin [1] at 0; end [1] at 5"
 	undo := errors.New("undo")
 	for name, c := range map[string]struct {
 		write func(*gorm.DB, *recording) error
@@ -98,14 +105,14 @@ func TestEveryCommitComesBetweenOnePrepareAndOneFinish(t *testing.T) {
 			return db.Transaction(func(tx *gorm.DB) error {
 				return errors.Join(tx.Transaction(restock), tx.Exec("DELETE FROM items WHERE id = 2").Error)
 			})
-		}, "prepare k:items:id:1 k:items:id:2 at 0; finish k:items:id:1 k:items:id:2 at 5"},
+		}, "begin [1] at 0; begin [2] at 0; end [1 2] at 5"},
 		"a rollback": {func(db *gorm.DB, _ *recording) error {
 			return db.Transaction(func(tx *gorm.DB) error { return errors.Join(restock(tx), undo) })
-		}, ""},
+		}, "begin [1] at 0; end [] at 0"},
 		"a table that is not cached": {func(db *gorm.DB, _ *recording) error { return db.Exec("DELETE FROM notes").Error }, ""},
 		"SQL that is not understood": {func(db *gorm.DB, _ *recording) error {
 			return db.Exec("REPLACE INTO items VALUES (1, 5)").Error
-		}, "prepare g:items:id at 0; finish g:items:id at 5"},
+		}, "begin [items] at 0; end [items] at 5"},
 		"a commit out of sight": {func(db *gorm.DB, _ *recording) error {
 			return db.Connection(func(conn *gorm.DB) error {
 				return conn.Session(&gorm.Session{}).Transaction(func(tx *gorm.DB) error {
@@ -113,18 +120,17 @@ func TestEveryCommitComesBetweenOnePrepareAndOneFinish(t *testing.T) {
 					return restock(tx)
 				})
 			})
-		}, "prepare k:items:id:1 at 0; prepare k:items:id:1 at 5; finish k:items:id:1 at 5"}, // again, in case it was evicted
+		}, "begin [1] at 0; begin [1] at 5; end [1] at 5"}, // again, in case it was lost
 		"rows that are read later": {func(db *gorm.DB, _ *recording) error {
 			row := db.Raw("UPDATE items SET stock = 5 WHERE id = 1 RETURNING id").Row()
 			return row.Scan(new(int))
 		}, row1},
 		"a lookup declared during the transaction": {func(db *gorm.DB, r *recording) error {
-			cached := r.catalog.Swap(cluster.NewCatalog(nil))
 			return db.Transaction(func(tx *gorm.DB) error {
-				defer r.catalog.Store(cached)
-				return restock(tx)
+				defer r.needs.Declare([]depend.Need{{Table: "notes"}})
+				return tx.Exec("INSERT INTO notes VALUES (1)").Error
 			})
-		}, "prepare g:items:id at 0; finish g:items:id at 5"},
+		}, "begin [notes] at 0; end [notes] at 0"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {

@@ -25,6 +25,15 @@ var running struct {
 func (l *Load) Run(loader func()) (statementFailed bool) {
 	l.setOutcomes([]func() error{})
 	defer l.setOutcomes(nil)
+	if l.Direct {
+		loader()
+	} else {
+		l.runAsRunning(loader)
+	}
+	return l.statementFailed()
+}
+
+func (l *Load) runAsRunning(loader func()) {
 	id := goroutine()
 	outer, nested := running.loads.Swap(id, l)
 	running.count.Add(1)
@@ -36,7 +45,6 @@ func (l *Load) Run(loader func()) (statementFailed bool) {
 		}
 	}()
 	callLoader(loader)
-	return l.statementFailed()
 }
 
 //go:noinline

@@ -9,7 +9,7 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/cascade"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
@@ -39,10 +39,10 @@ type statement struct {
 	write    sqlscan.Write
 	sentAt   time.Time
 
-	changes *changes         // nil if nothing was written
-	tables  []*cluster.Table // the cached ones among those written
-	diff    *rowdiff.Diff    // nil unless the statement is followed in a transaction
-	result  sql.Result       // nil unless it was sent with Exec
+	changes *changes       // nil if nothing was written
+	tables  []*fleet.Table // the cached ones among those written
+	diff    *rowdiff.Diff  // nil unless the statement is followed in a transaction
+	result  sql.Result     // nil unless it was sent with Exec
 
 	afterwards   func()    // reads its cascade's rows once it has run; may be nil
 	cascadesInto []string  // the tables within reach of its cascade
@@ -245,6 +245,9 @@ func (s *statement) follow(ctx context.Context, w sqlscan.Write, all *cascade.Ca
 	case conn == nil:
 		s.changes.record(diff.FromSQL())
 	default:
+		if s.tracked != nil && !s.tracked.ended && caused == nil && !diff.NeedsRows() {
+			s.changes.expect(diff.Expected())
+		}
 		s.diff, err = diff, diff.Before(ctx, s.diffTx())
 	}
 	if err = cmp.Or(err, s.lockErr); err != nil {

@@ -77,6 +77,12 @@ func (t *transaction) Commit() error {
 func (t *transaction) Rollback() error {
 	defer t.end()
 	t.runLast()
+	t.mu.Lock()
+	c := t.changes
+	t.mu.Unlock()
+	if c != nil {
+		defer c.intent.Cancel()
+	}
 	return t.tx.Rollback()
 }
 

@@ -38,7 +38,7 @@ func (c *changes) finishWhen(ended func() bool, delay time.Duration) {
 				return
 			}
 		}
-		if delay > 0 { // the store may have evicted the intents, and cached the old rows since
+		if delay > 0 { // memcached may have evicted the intent, and cached the old rows since
 			_ = c.intent.Renew() // the outage that fails it is followed by another try
 		}
 		if tasks.Sleep(delay) {

@@ -27,7 +27,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -61,7 +60,6 @@ type link struct {
 	roundTrip func() time.Duration
 	// poolRefusals counts the times that the client had no connection for a pipeline.
 	poolRefusals atomic.Uint32
-	eviction     eviction
 }
 
 // New connects. An unreachable server is not an error: the Conn starts down
@@ -115,15 +113,8 @@ func (c *Conn) Build() redis.Cmdable { return c.client.Pipeline() }
 func (c *Conn) Do(cmds ...*redis.Cmd) error { return c.Run(nil, cmds...) }
 
 // Run is Do for commands among which are calls of a script.
-func (c *Conn) Run(s *Script, cmds ...*redis.Cmd) error { return c.RunTogether(Calls{s, cmds}) }
-
-// RunTogether is Run for the calls of several scripts, which share a round trip.
-func (c *Conn) RunTogether(first Calls, others ...Calls) error {
-	scripts, cmds := []*Script{first.Script}, slices.Clip(first.Cmds)
-	for _, calls := range others {
-		scripts, cmds = append(scripts, calls.Script), append(cmds, calls.Cmds...)
-	}
-	if err := c.exchange(scripts, cmds); err != nil {
+func (c *Conn) Run(s *Script, cmds ...*redis.Cmd) error {
+	if err := c.exchange(s, cmds); err != nil {
 		return c.noted(err)
 	}
 	for _, cmd := range cmds {
@@ -137,14 +128,14 @@ func (c *Conn) RunTogether(first Calls, others ...Calls) error {
 // exchange sends cmds, and then again those that Redis has turned away without running
 // them. It does so with a script that it does not know, and with a command whose keys
 // are on two masters while their slot moves.
-func (c *Conn) exchange(scripts []*Script, cmds []*redis.Cmd) error {
+func (c *Conn) exchange(s *Script, cmds []*redis.Cmd) error {
 	q, err := c.openQueue()
 	if err == nil {
 		err = q.do(c.background, cmds)
 	}
 	var firstRefusal time.Time
 	for err == nil {
-		refused, again, moving := turnedAway(scripts, cmds)
+		refused, again, moving := turnedAway(s, cmds)
 		if len(again) == 0 {
 			break
 		}
@@ -166,13 +157,13 @@ func (c *Conn) exchange(scripts []*Script, cmds []*redis.Cmd) error {
 }
 
 // turnedAway returns the commands that did not run, a copy of each to send instead, and the error of a moving slot.
-func turnedAway(scripts []*Script, cmds []*redis.Cmd) (refused, again []*redis.Cmd, moving error) {
+func turnedAway(script *Script, cmds []*redis.Cmd) (refused, again []*redis.Cmd, moving error) {
 	for _, cmd := range cmds {
 		err := cmd.Err()
 		if err == nil {
 			continue
 		}
-		s := calledBy(cmd, scripts)
+		s := calledBy(cmd, script)
 		switch {
 		case redis.HasErrorPrefix(err, "TRYAGAIN"): // only our scripts have several keys
 			moving = err

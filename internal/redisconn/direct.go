@@ -3,7 +3,6 @@ package redisconn
 import (
 	"context"
 	"fmt"
-	"reflect"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -56,12 +55,17 @@ type budgeted struct {
 
 func (c budgeted) Deadline() (time.Time, bool) { return time.Now().Add(c.budget), true }
 
-// withTimeout returns a copy of a client that shares its pool, or nil if a copy would not do as the client does.
-// A ClusterClient has none, and a type that embeds a client may have changed its methods. A
-// client with deadlines switched off may be on a connection that has none, such as a tunnel.
+// withTimeout returns a client that obeys a context's deadline, and otherwise does as the given one does. That is
+// nil if there is none. A ClusterClient has no copies, and a type that embeds a client may have changed its methods.
+// A client with deadlines switched off may be on a connection that has none, such as a tunnel.
 func withTimeout(client redis.UniversalClient, timeout time.Duration) *redis.Client {
 	plain, isPlain := client.(*redis.Client)
-	if !isPlain || min(plain.Options().ReadTimeout, plain.Options().WriteTimeout) < 0 || !copyHasEveryHook(plain) {
+	switch {
+	case !isPlain || min(plain.Options().ReadTimeout, plain.Options().WriteTimeout) < 0:
+		return nil
+	case plain.Options().ContextTimeoutEnabled:
+		return plain
+	case !copiesKeepHooks:
 		return nil
 	}
 	copied := plain.WithTimeout(timeout)
@@ -69,12 +73,9 @@ func withTimeout(client redis.UniversalClient, timeout time.Duration) *redis.Cli
 	return copied
 }
 
-// copyHasEveryHook looks into the client before go-redis 9.24, whose copies have no hooks.
-func copyHasEveryHook(client *redis.Client) bool {
+// copiesKeepHooks is true from go-redis 9.24 on.
+var copiesKeepHooks = func() bool {
 	var minor int
-	if _, err := fmt.Sscanf(redis.Version(), "9.%d", &minor); err == nil && minor >= 24 {
-		return true
-	}
-	hooks := reflect.ValueOf(client).Elem().FieldByName("slice")
-	return hooks.IsValid() && hooks.Len() == 0
-}
+	_, err := fmt.Sscanf(redis.Version(), "9.%d", &minor)
+	return err == nil && minor >= 24
+}()

@@ -32,6 +32,13 @@ func goesDirectly(c *Conn) (direct bool) {
 	return direct
 }
 
+// directClientOf returns a client of a new server that allows direct calls on this version of go-redis.
+func directClientOf(t *testing.T) *redis.Client {
+	client := redis.NewClient(&redis.Options{Addr: testutil.Redis(t).Addr, ContextTimeoutEnabled: !copiesKeepHooks})
+	t.Cleanup(func() { client.Close() })
+	return client
+}
+
 func connectTo(t *testing.T, client redis.UniversalClient, budget time.Duration) *Conn {
 	cfg, _ := Config{Budget: budget, Logger: testutil.Quiet}.Resolve()
 	c, err := New(client, cfg, Needs{})
@@ -45,7 +52,7 @@ func connectTo(t *testing.T, client redis.UniversalClient, budget time.Duration)
 func TestDirectCallOutlivesNoFrozenServerWhateverTheClientsTimeout(t *testing.T) {
 	for _, timeout := range []time.Duration{time.Hour, -1} { // the last means none
 		server := testutil.Redis(t)
-		client := redis.NewClient(&redis.Options{Addr: server.Addr, ReadTimeout: timeout, WriteTimeout: timeout})
+		client := redis.NewClient(&redis.Options{Addr: server.Addr, ReadTimeout: timeout, WriteTimeout: timeout, ContextTimeoutEnabled: !copiesKeepHooks})
 		defer client.Close()
 		c := connectTo(t, client, 0)
 		testutil.Eventually(t, "a lone caller sends its own batch", func() bool { return goesDirectly(c) })
@@ -74,7 +81,7 @@ func (h countingHook) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.
 }
 
 func TestHookThatIsAddedLateSeesALoneCallersCommands(t *testing.T) {
-	client := testutil.Client(t, testutil.Redis(t).Addr)
+	client := directClientOf(t)
 	c, seen := connectTo(t, client, testutil.Patient), 0
 	if !goesDirectly(c) {
 		t.Fatal("a lone caller's batch went to a worker")
@@ -100,7 +107,7 @@ func TestClientThatACopyCannotStandForIsLeftToTheWorkers(t *testing.T) {
 }
 
 func TestReadsGetTheirOwnValuesWhicheverWayTheyGo(t *testing.T) {
-	c := connectTo(t, testutil.Client(t, testutil.Redis(t).Addr), testutil.Patient)
+	c := connectTo(t, directClientOf(t), testutil.Patient)
 	for _, key := range []string{"a", "b", "c"} {
 		if err := c.Do(Cmd(1, "set", key, key)); err != nil {
 			t.Fatal(err)

@@ -29,7 +29,7 @@ const warmConnections = 3*workers + 2
 // sampleArgs holds, for each command, Lua arguments with which it succeeds on a missing key.
 var sampleArgs = map[string]string{
 	"EXPIRE": "KEYS[1], 1", "GET": "KEYS[1]", "MGET": "KEYS[1]", "PERSIST": "KEYS[1]", "PEXPIRE": "KEYS[1], 1",
-	"PTTL": "KEYS[1]", "SET": "KEYS[1], 1", "TIME": "",
+	"SET": "KEYS[1], 1", "TIME": "",
 	"HDEL": "KEYS[1], 1", "HEXISTS": "KEYS[1], 1", "HGET": "KEYS[1], 1", "HGETALL": "KEYS[1]", "HLEN": "KEYS[1]",
 	"HMGET": "KEYS[1], 1", "HSCAN": "KEYS[1], 0", "HSET": "KEYS[1], 1, 1", "HSETNX": "KEYS[1], 1, 1",
 	"XADD": "KEYS[1], '*', 1, 1", "XREAD": "'STREAMS', KEYS[1], 0",

@@ -19,18 +19,10 @@ func (s *Script) Cmd(keys []string, args ...any) *redis.Cmd {
 	return EvalCmd("evalsha", s.hash, keys, args)
 }
 
-// Calls is commands, and the script that some of them call. That may be nil.
-type Calls struct {
-	Script *Script
-	Cmds   []*redis.Cmd
-}
-
-// calledBy returns the script that a command calls, or nil if it is none of these.
-func calledBy(cmd *redis.Cmd, scripts []*Script) *Script {
-	for _, s := range scripts {
-		if args := cmd.Args(); s != nil && len(args) > 1 && (args[1] == s.hash || args[1] == s.source) {
-			return s
-		}
+// calledBy returns the script if a command calls it, and otherwise nil.
+func calledBy(cmd *redis.Cmd, s *Script) *Script {
+	if args := cmd.Args(); s != nil && len(args) > 1 && (args[1] == s.hash || args[1] == s.source) {
+		return s
 	}
 	return nil
 }

@@ -4,12 +4,9 @@
 // otter's own type in ours, each package of a program that imports the cache would compile all of it.
 package weighted
 
-import "github.com/maypok86/otter/v2"
-
 // Cache is the part of otter.Cache that is used.
 type Cache[K comparable, V any] interface {
 	GetIfPresent(key K) (V, bool)
 	Set(key K, value V) (V, bool)
-	Compute(key K, remap func(old V, found bool) (V, otter.ComputeOp)) (V, bool)
-	StopAllGoroutines() bool
+	Invalidate(key K) (V, bool)
 }

@@ -26,11 +26,13 @@ import (
 
 	"github.com/bits-and-blooms/bloom/v3"
 
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
 )
 
 // Config describes one filter.
 type Config struct {
+	Name  invalidate.FilterName
 	Key   string // starts its keys in the store
 	Keys  int
 	Rate  float64

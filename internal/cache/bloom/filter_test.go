@@ -9,15 +9,14 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
 )
 
 // run starts a filter of 100 keys, whose scans the test carries out.
 func run(t *testing.T, scan func(f *Filter, page func([]string)) error) (f *Filter) {
-	locks := store.NewMemory(1 << 20)
-	t.Cleanup(locks.Close)
 	f = New(Config{
-		Key: "f", Keys: 100, Rate: 1e-6, Every: time.Hour, Locks: locks, Logger: slog.New(slog.DiscardHandler),
+		Key: "f", Keys: 100, Rate: 1e-6, Every: time.Hour, Locks: store.None{}, Logger: slog.New(slog.DiscardHandler),
 		Ready: func() bool { return true },
 		Scan:  func(_ context.Context, page func([]string)) error { return scan(f, page) },
 	})
@@ -84,13 +83,16 @@ func TestFilterGrowsAndKeepsItsSizeThroughAReset(t *testing.T) {
 	})
 }
 
-func TestRegistrySharesFiltersByKeyAndFindsThemByScope(t *testing.T) {
+func TestRegistrySharesFiltersByKeyAndFindsThemByName(t *testing.T) {
 	var r Registry
-	first, _ := r.Add("items:id", Config{Key: "a"})
-	again, isNew := r.Add("items:id", Config{Key: "a"})
-	r.Add("items:sku", Config{Key: "b"})
-	count := func(scope string) (n int) { r.Each(scope, func(*Filter) { n++ }); return n }
+	first, _ := r.Add(Config{Name: "items:id", Key: "a"})
+	again, isNew := r.Add(Config{Name: "items:id", Key: "a"})
+	r.Add(Config{Name: "items:sku", Key: "b"})
+	count := func(name invalidate.FilterName) (n int) {
+		r.each(name, func(*Filter) { n++ })
+		return n
+	}
 	if again != first || isNew || count("items:id") != 1 || count("") != 2 {
-		t.Errorf("new: %v; %d in the scope, %d in all", isNew, count("items:id"), count(""))
+		t.Errorf("new: %v; %d with the name, %d in all", isNew, count("items:id"), count(""))
 	}
 }

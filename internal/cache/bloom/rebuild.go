@@ -6,12 +6,10 @@ import (
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/store"
-	"github.com/ginshield/ginshield/internal/keytext"
 )
 
 const (
 	retryEvery = 25 * time.Millisecond
-	lockLease  = 3 * time.Second
 	// After a scan, no instance starts another for cooldownFactor times as long, and minCooldown at least.
 	cooldownFactor = 4
 	minCooldown    = time.Second
@@ -25,16 +23,22 @@ var errReset = errors.New("keys were missed during the build")
 // Run builds the filter, and rebuilds it when it is reset, full or old, until ctx ends.
 func (f *Filter) Run(ctx context.Context) {
 	var search snapshotSearch
+	var nextScan time.Time
 	for ctx.Err() == nil {
 		if f.wanted.Swap(false) {
-			f.locked(f.cfg.Key+":saving", func() time.Duration { f.save(ctx); return 0 })
+			store.Exclusively(f.cfg.Locks, f.cfg.Key+":saving", func() time.Duration { f.save(ctx); return 0 })
 		}
 		wait := f.untilDue()
 		if wait <= 0 {
-			if f.cfg.Ready() && (f.cfg.Shared == nil || f.shouldScan(ctx, &search)) {
-				f.locked(f.cfg.Key+":scanning", func() time.Duration { return f.scan(ctx) })
+			if f.cfg.Ready() && (f.cfg.Shared == nil || f.shouldScan(ctx, &search)) && time.Now().After(nextScan) {
+				store.Exclusively(f.cfg.Locks, f.cfg.Key+":scanning", func() time.Duration {
+					cooldown := f.scan(ctx)
+					nextScan = time.Now().Add(cooldown)
+					return cooldown
+				})
 			}
-			if wait = f.untilDue(); wait > 0 {
+			wait = f.untilDue()
+			if wait > 0 {
 				search = snapshotSearch{}
 			}
 		}
@@ -57,23 +61,6 @@ func (f *Filter) untilDue() time.Duration {
 		return 0
 	}
 	return time.Until(time.UnixMicro(b.scannedAt).Add(f.cfg.Every))
-}
-
-// locked runs work unless another instance holds the lock, and then keeps the
-// lock for as long as work says.
-func (f *Filter) locked(key string, work func() (cooldown time.Duration)) {
-	lock := []store.Op{{Verb: store.Add, Key: key, Value: keytext.Random(), TTL: lockLease}}
-	if f.cfg.Locks.Apply(lock) != nil || lock[0].Current != lock[0].Value {
-		return
-	}
-	lock[0].Verb = store.Extend
-	stop := store.Renew(lockLease, func() { _ = f.cfg.Locks.Apply(lock) })
-	cooldown := work()
-	stop()
-	if lock[0].Verb, lock[0].TTL = store.Set, cooldown; cooldown == 0 {
-		lock[0].Verb = store.Remove
-	}
-	_ = f.cfg.Locks.Apply(lock) // else it expires
 }
 
 func (f *Filter) scan(ctx context.Context) (cooldown time.Duration) {

@@ -1,42 +1,64 @@
 package bloom
 
-import "sync"
+import (
+	"sync"
+
+	"github.com/ginshield/ginshield/internal/cache/feed"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+)
 
 // Registry holds an instance's filters, so that lookups share them and events
 // reach them. The zero Registry is empty. It is safe for concurrent use.
 type Registry struct {
 	mu      sync.RWMutex // guards filters, which is only appended to
-	filters []scoped
-}
-
-type scoped struct {
-	scope string
-	*Filter
+	filters []*Filter
 }
 
 // Add returns the filter that has cfg.Key, which it makes if there is none. The
 // caller must Run one that is new.
-func (r *Registry) Add(scope string, cfg Config) (f *Filter, isNew bool) {
+func (r *Registry) Add(cfg Config) (f *Filter, isNew bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, known := range r.filters {
 		if known.cfg.Key == cfg.Key {
-			return known.Filter, false
+			return known, false
 		}
 	}
 	f = New(cfg)
-	r.filters = append(r.filters, scoped{scope, f})
+	r.filters = append(r.filters, f)
 	return f, true
 }
 
-// Each visits the filters of a scope, or all of them for "".
-func (r *Registry) Each(scope string, visit func(*Filter)) {
+// Hear passes an event on to the filters that it concerns.
+func (r *Registry) Hear(e feed.Event) {
+	switch e := e.(type) {
+	case feed.Added:
+		if e.Unknown {
+			r.each(e.Filter, (*Filter).Reset)
+		} else {
+			r.each(e.Filter, func(f *Filter) { f.Add(e.Keys) })
+		}
+	case feed.Reset:
+		if e.Extent == fleet.ResetAll {
+			r.Reset()
+		}
+	case feed.WantSnapshot:
+		r.each(e.Filter, (*Filter).Want)
+	}
+}
+
+// Reset resets every filter.
+func (r *Registry) Reset() { r.each("", (*Filter).Reset) }
+
+// each visits the filters that have a name, or all of them for "".
+func (r *Registry) each(name invalidate.FilterName, visit func(*Filter)) {
 	r.mu.RLock()
 	filters := r.filters
 	r.mu.RUnlock()
 	for _, f := range filters {
-		if scope == "" || scope == f.scope {
-			visit(f.Filter)
+		if name == "" || name == f.cfg.Name {
+			visit(f)
 		}
 	}
 }

@@ -33,6 +33,15 @@ type Codec[T any] struct {
 // For returns the codec for T, or an error naming a field that cannot be stored.
 func For[T any]() (*Codec[T], error) { return compile[T](reflect.TypeFor[T]()) }
 
+// Must is For for a type of this module's own, which is known to fit.
+func Must[T any]() *Codec[T] {
+	c, err := For[T]()
+	if err != nil {
+		panic(err)
+	}
+	return c
+}
+
 func compile[T any](t reflect.Type) (*Codec[T], error) {
 	c := &compiler{plans: map[planKey]*plan{}, flat: true}
 	root, err := c.compile(t, strings.TrimPrefix(t.String(), "*"), false)
@@ -57,6 +66,16 @@ func (c *Codec[T]) Decode(data string, into *T) error {
 		return errCorrupt
 	}
 	return nil
+}
+
+// DecodeNext is Decode for the first of several values. It returns the data that follows.
+func (c *Codec[T]) DecodeNext(data string, into *T) (rest string, err error) {
+	r := reader{rest: data}
+	c.root.decode(&r, unsafe.Pointer(into))
+	if r.failed {
+		return "", errCorrupt
+	}
+	return r.rest, nil
 }
 
 // Dynamic is a codec for a type that is known only at run time. Its methods take a

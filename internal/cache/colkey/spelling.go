@@ -3,6 +3,8 @@ package colkey
 import (
 	"regexp"
 	"strings"
+	"unicode"
+	"unicode/utf8"
 
 	"github.com/ginshield/ginshield/internal/keytext"
 )
@@ -39,5 +41,17 @@ func AppendFilterKeys(keys []string, exact string, integer bool) []string {
 	if key, needed := Spelling(exact); needed {
 		keys = append(keys, key)
 	}
+	if endsInSpace(exact) {
+		keys = append(keys, Padded(exact))
+	}
 	return keys
+}
+
+// Padded returns the filter key that says that some row's value folds like this one, and ends in a space.
+func Padded(exact string) string { return "+" + Of(exact) }
+
+// endsInSpace also counts what a collation may take for a space, or may ignore after one.
+func endsInSpace(exact string) bool {
+	last, _ := utf8.DecodeLastRuneInString(exact)
+	return exact != "" && (unicode.IsSpace(last) || foldRune(last) < 0)
 }

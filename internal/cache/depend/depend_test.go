@@ -1,6 +1,7 @@
 package depend
 
 import (
+	"encoding/json"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -9,11 +10,30 @@ import (
 	"time"
 )
 
-const ttl = 16 * time.Second
-
 func row(id int) Rows { return Where("items", "id", fmt.Sprint(id)) }
 
-func update(column string, rows ...Rows) Change { return Change{Assigning(column), rows} }
+func update(column string, rows ...Rows) Change {
+	return Change{Table: "items", Aspects: Assigning(column), Rows: rows}
+}
+
+func commit(log *Log, at Position, c Change) {
+	open(log, at, Opening{Intent: "w", Change: c})
+	log.Apply(at, func(u Update) { u.Close("w") })
+}
+
+func open(log *Log, at Position, o Opening) { log.Apply(at, func(u Update) { u.Open(o) }) }
+
+func judge(log *Log, set Set) Verdict { return log.Judge(set, new(Memo), AnyChange).Verdict }
+
+func rowAt(at Position, id int) Set { return setOf(at, On("items", ReadingAll(), row(id))) }
+
+func restored(t *testing.T, log *Log) *Log {
+	copied, err := RestoreLog(string(log.Snapshot()), log.Position())
+	if err != nil {
+		t.Fatal(err)
+	}
+	return copied
+}
 
 func setOf(at Position, dependencies ...Dependency) Set {
 	var b Builder
@@ -23,17 +43,18 @@ func setOf(at Position, dependencies ...Dependency) Set {
 	return b.Set(Start{Position: at}, nil)
 }
 
-// Entries and the feed hold these, and are shared with every release that may run beside this one.
+// The journal holds the hashes, and entries the sets.
 func TestStoredForms(t *testing.T) {
-	aspects, rows := update("stock", row(7), InTable("items")).Words()
-	if got := fmt.Sprint(aspects, rows); got != "3sds3bc9jwpxx,3mjogu9xnwxsf[1vtyzgankrzb0 3j60t92kwl59h]" {
-		t.Errorf("a change reads %q", got)
+	change, _ := json.Marshal(update("stock", row(7), InTable("items")))
+	const want = `{"table":"items","aspects":[17950934813090415189,17182773459126001167],"rows":[8928235806587280252,16737975861690719717]}`
+	if string(change) != want {
+		t.Errorf("a change reads %s", change)
 	}
 	var b Builder
 	b.Add(On("items", ReadingAll(), row(7)))
 	need := Need{Role: GiveValues, Table: "items", Column: "id", Integer: true, Primary: true}
-	set := b.Set(Start{5, 6}, map[Need]Stamp{need: 9})
-	if got := fmt.Sprintf("%x", set); got != "0500000000000000060000000000000012090000000000000031056974656d73026964056974656d7308558272b81a881ef909087cdb8e8a2977e77b" {
+	set := b.Set(Start{Incarnation: "i", Position: 5, Time: 6}, map[Need]Stamp{need: 9})
+	if got := fmt.Sprintf("%x", set); got != "05000000000000000600000000000000016912090000000000000031056974656d73026964056974656d7308558272b81a881ef909087cdb8e8a2977e77b" {
 		t.Errorf("a set reads %q", got)
 	}
 	if needs, stamps := set.AllNeeds(); set.Position() != 5 || set.Time() != 6 || !slices.Equal(needs, []Need{need}) || stamps[0] != 9 {
@@ -49,67 +70,95 @@ func TestChangeCountsIfItIsLaterAndSharesAnAspectInEveryDomain(t *testing.T) {
 		change Change
 		want   Verdict
 	}{
-		"all of it":      {11, update("PRICE", Where("items", "category", "lamps "), red), Changed},
-		"a delete":       {11, Change{AddingOrRemoving(), []Rows{lamps, red}}, Changed},
-		"earlier":        {10, update("price", lamps, red), Current},
-		"another column": {11, update("stock", lamps, red), Current},
-		"one domain":     {11, update("price", lamps), Current},
+		"all of it":       {11, update("PRICE", Where("items", "category", "lamps "), red), Changed},
+		"a delete":        {11, Change{Table: "items", Aspects: AddingOrRemoving(), Rows: []Rows{lamps, red}}, Changed},
+		"the whole table": {11, Change{Table: "items", Whole: true}, Changed},
+		"another table":   {11, Change{Table: "notes", Whole: true}, Current},
+		"earlier":         {10, update("price", lamps, red), Current},
+		"another column":  {11, update("stock", lamps, red), Current},
+		"one domain":      {11, update("price", lamps), Current},
 	} {
-		log := NewLog(0, ttl)
-		log.Record(c.at, ParseChange(c.change.Words()))
-		if got := log.Judge(set).Verdict; got != c.want {
+		log := NewLog(0)
+		commit(log, c.at, c.change)
+		if got := judge(log, set); got != c.want {
 			t.Errorf("%s: got %v", name, got)
 		}
 	}
 }
 
-func TestOpenIntentBlocksItsRowsUntilItIsClosedOrExpires(t *testing.T) {
+func TestOpenIntentBlocksItsRowsAndItsEndRecordsThem(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		log, seven, eight := NewLog(0, ttl), setOf(5, On("items", ReadingAll(), row(7))), setOf(5, On("items", ReadingAll(), row(8)))
+		log, seven, eight := NewLog(0), rowAt(5, 7), rowAt(5, 8)
 		expect := func(when string, want Verdict) {
 			t.Helper()
-			if got := log.Judge(seven).Verdict; got != want || !log.Judge(eight).Holds() || (log.Settled() == Never) == (want == Current) {
-				t.Errorf("%s: got %v, settled at %d", when, got, log.Settled())
+			isOpen := want == Committing || want == Unknown
+			if got := judge(log, seven); got != want || (log.Start(seven).Version == 0) != isOpen {
+				t.Errorf("%s: got %v, and %+v", when, got, log.Start(seven))
+			}
+			if judge(log, eight) != Current || log.Start(eight).Version != 1 {
+				t.Errorf("%s: another row is affected", when)
 			}
 		}
-		log.Open("a", true, update("stock", row(7)))
-		expect("a brief intent", Committing)
-		log.Open("b", false, update("stock", row(7)))
-		log.Close("a")
-		expect("a long one", Unknown)
-		log = RestoreLog(string(log.AppendSnapshot(nil)), ttl)
+		open(log, 6, Opening{Intent: "a", Change: update("stock", row(7))})
+		expect("a new intent", Committing)
+		log.Apply(7, func(u Update) { u.Cancel("a") })
+		expect("a rollback", Current)
+		open(log, 8, Opening{Intent: "b", Change: update("stock", row(7))})
+		time.Sleep(CommitWait)
+		expect("an old one", Unknown)
+		log = restored(t, log)
 		expect("in a snapshot", Unknown)
-		time.Sleep(ttl + time.Second)
-		expect("when its writer has died", Current)
+		log.Apply(9, func(u Update) { u.Close("b") })
+		expect("its end", Changed)
 	})
 }
 
-func TestFullLogCallsTheEntriesThatItCannotJudgeChanged(t *testing.T) {
-	log := NewLog(0, ttl)
-	for n := 1; n <= Capacity; n++ {
-		log.Record(Position(n), update("stock", row(n)))
+func TestOwnIntentIsNotOpenedAgainAfterItsEnd(t *testing.T) {
+	log, opening := NewLog(0), Opening{Intent: "a", Change: update("stock", row(7))}
+	open(log, 1, opening)
+	log.Apply(2, func(u Update) { u.Cancel("a") })
+	log.OpenAhead(1, opening)
+	if got := judge(log, rowAt(2, 7)); got != Current {
+		t.Error(got)
 	}
-	for _, log := range []*Log{log, RestoreLog(string(log.AppendSnapshot(nil)), ttl)} {
-		judge := func(loadedAt Position, id int) Verdict {
-			return log.Judge(setOf(loadedAt, On("items", ReadingAll(), row(id)))).Verdict
+}
+
+func TestPositionsCompareOnlyWithinAnIncarnation(t *testing.T) {
+	log := NewLog(0)
+	entry := new(Builder).Set(log.Start(""), nil)
+	log.Apply(0, func(u Update) { u.Reset("next") })
+	if judge(log, entry) != Changed || judge(log, new(Builder).Set(log.Start(""), nil)) != Current {
+		t.Error("a reset is not told from what follows it")
+	}
+}
+
+func TestFullLogForgetsOnlyOfItsBusiestTable(t *testing.T) {
+	log, note := NewLog(0), Where("notes", "id", "1")
+	commit(log, 2, Change{Table: "notes", Aspects: ReadingAll(), Rows: []Rows{note}})
+	var memo Memo
+	for n := 3; n <= Capacity; n++ {
+		commit(log, Position(n), update("stock", row(n)))
+		if n%10_000 == 0 && !log.Judge(rowAt(1, 1), &memo, AnyChange).Holds() {
+			t.Fatal("an entry that is read all the time has met the floor")
 		}
-		if len(log.last) > Capacity || judge(1, 2) != Changed || judge(Capacity-1, Capacity) != Changed || judge(Capacity-1000, 2) != Current {
-			t.Errorf("%d subjects from position %d", len(log.last), log.floor)
+	}
+	for _, log := range []*Log{log, restored(t, log)} {
+		got := []Verdict{
+			judge(log, rowAt(1, 2)), judge(log, rowAt(Capacity-1, Capacity)), judge(log, rowAt(Capacity-1000, 2)),
+			judge(log, setOf(1, On("notes", ReadingAll(), note))), judge(log, setOf(1, On("notes", ReadingAll(), Where("notes", "id", "2")))),
+		}
+		if log.size > Capacity || !slices.Equal(got, []Verdict{Changed, Changed, Current, Changed, Current}) {
+			t.Errorf("%d subjects, and the verdicts %v", log.size, got)
 		}
 	}
 }
 
 func TestTooManyChangesBecomeTheWholeTable(t *testing.T) {
-	var changes, merged Changes
+	var changes Changes
 	for n := range maxSubjects {
-		changes.Add("g:items", update("stock", row(n)))
+		changes.Add(update("stock", row(n)))
 	}
-	merged.Merge(&changes)
-	var all []Change
-	for _, c := range merged.All() {
-		all = append(all, c)
-	}
-	if fmt.Sprint(all) != fmt.Sprint([]Change{Whole("g:items")}) {
+	if all := changes.All(); len(all) != 1 || !all[0].Whole {
 		t.Errorf("%d changes", len(all))
 	}
 }
@@ -134,11 +183,17 @@ func TestRangesUpToAKeyHoldEveryEarlierKeyAndFewOthers(t *testing.T) {
 func FuzzStoredForms(f *testing.F) {
 	f.Add(string(setOf(1, On("items", ReadingAll(), row(7)))))
 	f.Fuzz(func(t *testing.T, stored string) {
-		log := RestoreLog(stored, ttl)
-		log.Record(Never, update("stock", row(7)))
+		log, err := RestoreLog(stored, 0)
+		if err != nil {
+			log = NewLog(0)
+		}
+		commit(log, 2, update("stock", row(7)))
+		set := Set(stored)
+		set.AllNeeds()
 		var b Builder
-		b.Include(Set(stored))
-		if Set(stored).AllNeeds(); log.Judge(b.Set(Start{Position: Set(stored).Position()}, nil)) != log.Judge(Set(stored)) {
+		b.Include(set, AnyChange)
+		copied := b.Set(Start{Incarnation: set.Incarnation(), Position: set.Position()}, nil)
+		if judge(log, copied) != judge(log, set) {
 			t.Error("a copy is judged otherwise")
 		}
 	})

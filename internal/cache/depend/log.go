@@ -1,198 +1,167 @@
 package depend
 
 import (
-	"maps"
-	"slices"
+	"math/rand/v2"
+	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
 // Capacity is how many subjects a Log remembers. It takes about 36 bytes for each.
 const Capacity = 200_000
 
-// Log knows the last position at which each subject changed, and the write intents
-// that are open. When it is full it forgets the oldest changes. It cannot judge an
-// entry from before those, so it calls that changed. It is safe for concurrent use.
+// Log knows the last position at which each subject changed, and the write intents that are open.
+//
+// When it is full it forgets the oldest changes of the table that has the most. It cannot judge an
+// entry of that table from before those, so it calls that changed. It is safe for concurrent use.
 type Log struct {
-	intentTTL time.Duration
+	// revision changes with all that could change a judgement, and is another in each Log.
+	revision atomic.Uint64
 
-	mu      sync.RWMutex // guards the fields below
-	last    map[subject]Position
-	latest  Position // the greatest in last
-	floor   Position // every change after it is in last
-	intents map[string]*intent
-	blocked map[subject]blockers
-	sweptAt time.Time
+	mu          sync.RWMutex // guards the fields below
+	incarnation string
+	floor       Position // every change after it has been applied
+	position    Position // of the last that has
+	tables      map[string]*tableLog
+	size        int // the subjects in all of those
+	intents     map[string]*intent
+	closed      chan struct{} // is closed with the next intent; nil unless a reader waits for that
 }
 
 type intent struct {
-	subjects map[subject]bool
-	brief    bool
-	until    time.Time
+	changes  []Change
+	openedAt time.Time
 }
 
-// blockers counts the open intents on a subject, and those of them that are not brief.
-type blockers struct{ all, long int32 }
+// NewLog returns a log that is to be told of every change after a position.
+func NewLog(from Position) *Log {
+	l := &Log{floor: from, position: from, tables: map[string]*tableLog{}, intents: map[string]*intent{}}
+	l.revision.Store(rand.Uint64() | 1)
+	return l
+}
 
-// NewLog returns a log that is to be told of every change after a position. An intent
-// that is neither closed nor opened again lasts for intentTTL, by when the fleet has
-// made up for its writer's death.
-func NewLog(from Position, intentTTL time.Duration) *Log {
-	return &Log{
-		intentTTL: intentTTL, floor: from,
-		last: map[subject]Position{}, intents: map[string]*intent{}, blocked: map[subject]blockers{},
+func (l *Log) lock() {
+	l.mu.Lock()
+	l.revision.Add(2) // which keeps it odd, and so apart from a new Memo's
+}
+
+func (l *Log) table(name string) *tableLog {
+	t := l.tables[name]
+	if t == nil {
+		t = newTableLog()
+		l.tables[strings.Clone(name)] = t
 	}
+	return t
 }
 
-// Empty reports whether no change has been recorded.
-func (l *Log) Empty() bool {
+// Position returns that of the last event.
+func (l *Log) Position() Position {
 	l.mu.RLock()
 	defer l.mu.RUnlock()
-	return l.latest == 0
+	return l.position
 }
 
-// Record notes a change that has committed.
-func (l *Log) Record(at Position, c Change) {
-	l.mu.Lock()
+// Update is the way to change a log. It is valid only within Apply.
+type Update struct {
+	log *Log
+	at  Position
+}
+
+// Apply makes all the changes of one position at once. A reader that saw the
+// position with only some of them would never look for the rest.
+func (l *Log) Apply(at Position, change func(Update)) {
+	l.lock()
 	defer l.mu.Unlock()
-	for s := range c.subjects() {
-		l.record(s, at)
+	l.position = max(l.position, at)
+	change(Update{l, at})
+}
+
+// Reset invalidates every entry of another incarnation. The intents stay open.
+func (u Update) Reset(incarnation string) { u.log.incarnation = incarnation }
+
+// Opening adds a change to a write intent.
+type Opening struct {
+	Intent string
+	Change Change // which must not be modified afterwards
+	// Slow is true if the intent will not end soon, so that no reader should wait for it.
+	Slow bool
+}
+
+// Open applies an Opening.
+func (u Update) Open(o Opening) { u.log.open(o) }
+
+// OpenAhead is Open for an event of this instance's own, unless the log has reached that. It is to be given the
+// event again.
+func (l *Log) OpenAhead(at Position, o Opening) {
+	l.lock()
+	defer l.mu.Unlock()
+	if l.position < at {
+		l.open(o)
 	}
 }
 
-func (l *Log) record(s subject, at Position) {
-	l.last[s], l.latest = max(l.last[s], at), max(l.latest, at)
-	if len(l.last) > Capacity {
-		l.forgetOldest()
+func (l *Log) open(o Opening) {
+	now := time.Now()
+	in := l.intents[o.Intent]
+	if in == nil {
+		in = &intent{openedAt: now}
+		l.intents[o.Intent] = in
+	}
+	in.changes = append(in.changes, o.Change)
+	if o.Slow {
+		now = now.Add(-CommitWait)
+	}
+	l.table(o.Change.Table).block(o.Change, now)
+}
+
+// Close ends a write intent, and records all of its subjects.
+func (u Update) Close(name string) {
+	l := u.log
+	for _, c := range l.remove(name) {
+		l.size += l.table(c.Table).record(c, u.at)
+	}
+	for l.size > Capacity {
+		l.size -= l.largestTable().forgetOldest()
 	}
 }
 
-// forgetOldest drops about a sixteenth of the changes, which it finds from a sample.
-func (l *Log) forgetOldest() {
-	const sampleSize, share = 512, 16
-	sample := make([]Position, 0, sampleSize)
-	for _, at := range l.last { // in random order
-		if sample = append(sample, at); len(sample) == sampleSize {
-			break
+// Cancel ends a write intent that has changed nothing, or whose changes another intent records.
+func (u Update) Cancel(name string) { u.log.remove(name) }
+
+func (l *Log) remove(name string) []Change {
+	in := l.intents[name]
+	if in == nil {
+		return nil
+	}
+	delete(l.intents, name)
+	for _, c := range in.changes {
+		l.table(c.Table).unblock(c)
+	}
+	if l.closed != nil {
+		close(l.closed)
+		l.closed = nil
+	}
+	return in.changes
+}
+
+func (l *Log) largestTable() (largest *tableLog) {
+	for _, t := range l.tables {
+		if largest == nil || len(t.last) > len(largest.last) {
+			largest = t
 		}
 	}
-	slices.Sort(sample)
-	upTo := sample[sampleSize/share]
-	maps.DeleteFunc(l.last, func(_ subject, at Position) bool { return at <= upTo })
-	l.floor = max(l.floor, upTo)
+	return largest
 }
 
-// Open adds a change to the write intent that has this name, and renews that.
-// A brief intent is one that a reader may wait for.
-func (l *Log) Open(name string, brief bool, c Change) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.sweep()
-	in := l.open(name, brief)
-	for s := range c.subjects() {
-		l.block(in, s)
-	}
-}
-
-func (l *Log) open(name string, brief bool) *intent {
-	if l.intents[name] == nil {
-		l.intents[name] = &intent{subjects: map[subject]bool{}, brief: brief}
-	}
-	l.intents[name].until = time.Now().Add(l.intentTTL)
-	return l.intents[name]
-}
-
-func (l *Log) block(in *intent, s subject) {
-	if !in.subjects[s] {
-		in.subjects[s] = true
-		l.count(in, s, +1)
-	}
-}
-
-func (l *Log) count(in *intent, s subject, by int32) {
-	b := l.blocked[s]
-	if b.all += by; !in.brief {
-		b.long += by
-	}
-	if l.blocked[s] = b; b.all == 0 {
-		delete(l.blocked, s)
-	}
-}
-
-// Close ends a write intent.
-func (l *Log) Close(name string) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.close(name)
-}
-
-func (l *Log) close(name string) {
-	if in := l.intents[name]; in != nil {
-		for s := range in.subjects {
-			l.count(in, s, -1)
-		}
-		delete(l.intents, name)
-	}
-}
-
-func (l *Log) sweepIsDue() bool { return len(l.intents) > 0 && time.Since(l.sweptAt) >= time.Second }
-
-// sweep closes the intents that have expired, once a second.
-func (l *Log) sweep() {
-	if !l.sweepIsDue() {
-		return
-	}
-	l.sweptAt = time.Now()
+// OpenSince names the intents that were opened before some time.
+func (l *Log) OpenSince(before time.Time) (names []string) {
+	l.mu.RLock()
+	defer l.mu.RUnlock()
 	for name, in := range l.intents {
-		if l.sweptAt.After(in.until) {
-			l.close(name)
+		if in.openedAt.Before(before) {
+			names = append(names, name)
 		}
 	}
-}
-
-// rLock takes the read lock, with expired intents gone.
-func (l *Log) rLock() {
-	if l.mu.RLock(); l.sweepIsDue() {
-		l.mu.RUnlock()
-		l.mu.Lock()
-		l.sweep()
-		l.mu.Unlock()
-		l.mu.RLock()
-	}
-}
-
-// Settled returns a position such that a load from there on sees every write that
-// has returned. While an intent is open that is Never, since its write may have
-// returned without being able to say so.
-func (l *Log) Settled() Position {
-	l.rLock()
-	defer l.mu.RUnlock()
-	if len(l.intents) > 0 {
-		return Never
-	}
-	return max(l.latest, l.floor)
-}
-
-// Judge says whether the writes in the log leave an entry's answer as it was.
-func (l *Log) Judge(set Set) Judgement {
-	l.rLock()
-	defer l.mu.RUnlock()
-	if len(l.blocked) > 0 {
-		if table, open := set.touched(func(s subject) bool { return l.blocked[s].all > 0 }); open {
-			if _, long := set.touched(func(s subject) bool { return l.blocked[s].long > 0 }); long {
-				return Judgement{Unknown, table}
-			}
-			return Judgement{Committing, table}
-		}
-	}
-	loadedAt := set.Position()
-	if loadedAt < l.floor {
-		return Judgement{Verdict: Changed}
-	}
-	if loadedAt < l.latest {
-		if table, changed := set.touched(func(s subject) bool { return l.last[s] > loadedAt }); changed {
-			return Judgement{Changed, table}
-		}
-	}
-	return Judgement{}
+	return names
 }

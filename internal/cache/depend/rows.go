@@ -1,4 +1,4 @@
-// Package depend tells whether a write can have changed a query's answer.
+// Package depend tells whether a write can have changed a cached answer.
 //
 // Both sides speak of sets of rows, and of aspects of them. A query depends on
 // "the reviews whose product_id is 7: which there are, and their rating". A write
@@ -6,18 +6,17 @@
 // they share a set of rows and an aspect. Both are hashes, so a write says the
 // same whatever queries there are, and a collision costs only a miss.
 //
-// Version keys cannot serve here. They must be read before the load, and which
-// rows a query returns is known only after it. So order is used instead:
+// Which rows a query returns is known only after its load, so the two are matched by their order:
 //
-//  1. A load notes the position of the change feed, runs, and stores that
-//     position in its entry, with what it depends on. See set.go.
+//  1. A load notes the position of the feed, runs, and stores that position in its
+//     entry, with what it depends on. See set.go.
 //  2. A writer publishes what it changes, as an intent before its commit and
 //     again after it. See change.go.
 //  3. Each instance follows the feed into a log of the last position at which
 //     each thing changed. An entry counts if nothing that it depends on has a
 //     later one, or an open intent. See log.go.
 //
-// So a hit reads no key for its rows, however many it has.
+// So a write never touches an entry, and knows nothing of queries, types or tenants.
 package depend
 
 import (
@@ -72,9 +71,20 @@ func OldUnknown(table, column string) Rows { return Rows(hash("old", table, stri
 // NewUnknown is OldUnknown for the value after the write.
 func NewUnknown(table, column string) Rows { return Rows(hash("new", table, strings.ToLower(column))) }
 
-// Version stands for all that a version key covers. A write that cannot say which
-// rows it changed names its table's, on which every query of that table depends.
-func Version(name string) Rows { return Rows(hash("version", name)) }
+// EveryQuery stands for all that scopes and queries hold of a table, though not ByID and ByColumn.
+func EveryQuery(table string) Rows { return Rows(hash("queries", table)) }
+
+// Purges names a table that does not exist. A call of Invalidate counts as a write to it, and the
+// entries that the call is to reach depend on it. Its owner is a lookup, or a real table.
+func Purges(owner string) string { return purgesMark + owner }
+
+const purgesMark = "="
+
+// IsPurges reports whether a table's name is from Purges.
+func IsPurges(table string) bool { return strings.HasPrefix(table, purgesMark) }
+
+// Named stands for the entries that a purge names by some text, such as their key.
+func Named(text string) Rows { return Rows(hash("named", text)) }
 
 var (
 	// existence changes when a row is inserted or deleted.
@@ -107,3 +117,6 @@ func withColumns(first Aspect, columns []string) []Aspect {
 type subject uint64
 
 func subjectOf(rows Rows, aspect Aspect) subject { return subject(uint64(rows) ^ uint64(aspect)) }
+
+// wholeTable is the subject of a change that concerns all that depends on its table.
+const wholeTable subject = 0

@@ -3,14 +3,11 @@ package depend
 import (
 	"encoding/binary"
 	"iter"
-	"math"
+	"slices"
 )
 
 // Position is a place in the change feed. Later ones are greater.
 type Position uint64
-
-// Never is later than every position.
-const Never Position = math.MaxUint64
 
 // Dependency is one way in which a query's answer can change.
 //
@@ -18,7 +15,7 @@ const Never Position = math.MaxUint64
 // whose product_id a writer did not know. Every row that matters is in all the
 // domains, so the answer holds while any one of them is free of changes to the aspects.
 type Dependency struct {
-	Table   string // only to say why an entry has gone; "" if it is about no table
+	Table   string
 	Aspects []Aspect
 	Domains [][]Rows
 }
@@ -31,46 +28,13 @@ func On(table string, aspects []Aspect, rows ...Rows) Dependency {
 // OnWhole returns the dependency on every write to a table.
 func OnWhole(table string) Dependency { return On(table, ReadingAll(), InTable(table)) }
 
-// Start is when a load began, on the feed and on the clock.
-type Start struct {
-	Position Position
-	Time     int64 // Unix milliseconds
-}
-
-// Need is something that writers must do for a query's sake.
-type Need struct {
-	Role             Role
-	Table, Column    string
-	Integer, Primary bool // of a column with the role GiveValues
-}
-
-// Role is the kind of a Need.
-type Role byte
-
-// The roles.
-const (
-	// ReportWrites asks that the table's writes be published.
-	ReportWrites Role = iota
-	// GiveValues asks that they give the column's values, or say that they do not know them.
-	GiveValues
-	// Decides says that the column, or with "*" any, decides which rows a query
-	// returns. An update of it is then worth a SELECT to learn those values. This is
-	// only a hint, and no entry holds it.
-	Decides
-)
-
-// Stamp names one unbroken period in which writers have met a Need. An entry that
-// was loaded in another period may have missed a write. The zero Stamp is no period.
-type Stamp uint64
-
 // Set is all that one entry depends on, in its stored form, which is read in place:
 //
-//	start         8 bytes for its position, and 8 for its time
+//	start         8 bytes for its position, 8 for its time, and a field with its incarnation
 //	needs         a field; for each, its stamp, a byte of flags, and the fields table and column
 //	dependencies  to the end; for each, the fields table and aspects, and a field with one for each domain
 //
 // A field is a varint length and that many bytes. Hashes and stamps have 8 bytes.
-// The empty Set is none, as in an entry that depends on version keys alone.
 type Set string
 
 const (
@@ -92,9 +56,17 @@ func (s Set) Time() int64 {
 	return int64(c.uint64())
 }
 
+// Incarnation returns that of the entry's Start.
+func (s Set) Incarnation() string {
+	c := cursor(s)
+	c.take(16)
+	return string(c.field())
+}
+
 func (s Set) parts() (needs, dependencies cursor) {
 	c := cursor(s)
 	c.take(16)
+	c.field()
 	needs = c.field()
 	return needs, c
 }
@@ -124,7 +96,7 @@ func (s Set) AllNeeds() (needs []Need, stamps []Stamp) {
 // Tables returns the tables that the load read.
 func (s Set) Tables() (tables []string) {
 	for need := range s.Needs() {
-		if need.Role == ReportWrites {
+		if !slices.Contains(tables, need.Table) {
 			tables = append(tables, need.Table)
 		}
 	}
@@ -134,23 +106,51 @@ func (s Set) Tables() (tables []string) {
 // Widened returns the set with a dependency on every write to its tables.
 func (s Set) Widened() Set {
 	for _, table := range s.Tables() {
-		s += Set(OnWhole(table).encode())
+		s += Set(OnWhole(table).appendTo(nil))
 	}
 	return s
 }
 
-// touched finds a dependency that has, in each of its domains, a subject that passes the test.
-func (s Set) touched(test func(subject) bool) (table string, found bool) {
-	for _, c := s.parts(); c != ""; {
-		table, aspects, domains, inAll := c.field(), c.field(), c.field(), true
-		for inAll && domains != "" {
-			inAll = domains.field().anySubject(aspects, test)
-		}
-		if inAll {
-			return string(table), true
+// Rows yields every set of rows that the entry depends on, with its table.
+func (s Set) Rows() iter.Seq2[string, Rows] {
+	return func(yield func(string, Rows) bool) {
+		for d := range s.dependencies(AnyChange) {
+			for d.domains != "" {
+				for domain := d.domains.field(); domain != ""; {
+					if !yield(d.table, Rows(domain.uint64())) {
+						return
+					}
+				}
+			}
 		}
 	}
-	return "", false
+}
+
+// stored is a Dependency in its stored form.
+type stored struct {
+	table            string
+	aspects, domains cursor
+}
+
+func (s Set) dependencies(by Strictness) iter.Seq[stored] {
+	return func(yield func(stored) bool) {
+		for _, c := s.parts(); c != ""; {
+			d := stored{string(c.field()), c.field(), c.field()}
+			if (by == AnyChange || IsPurges(d.table)) && !yield(d) {
+				return
+			}
+		}
+	}
+}
+
+// touched reports whether each of the domains has a subject that passes the test.
+func (d stored) touched(test func(subject) bool) bool {
+	for d.domains != "" {
+		if !d.domains.field().anySubject(d.aspects, test) {
+			return false
+		}
+	}
+	return true
 }
 
 // cursor is the unread part of a stored form. Past its end, it gives zeros.
@@ -169,6 +169,9 @@ func (c *cursor) uint64() uint64 {
 }
 
 func (c *cursor) uvarint() uint64 {
+	if *c != "" && (*c)[0] < 0x80 {
+		return uint64(c.take(1)[0])
+	}
 	var b [binary.MaxVarintLen64]byte
 	copy(b[:], *c)
 	value, n := binary.Uvarint(b[:])
@@ -209,25 +212,22 @@ type Builder struct {
 	seen    map[cursor]bool
 }
 
-func (d Dependency) encode() cursor {
-	var domains []byte
+func (d Dependency) appendTo(b []byte) []byte {
+	var buffer [128]byte
+	domains := buffer[:0]
 	for _, domain := range d.Domains {
 		domains = appendHashes(domains, domain)
 	}
-	return cursor(appendField(appendHashes(appendField(nil, d.Table), d.Aspects), domains))
+	return appendField(appendHashes(appendField(b, d.Table), d.Aspects), domains)
 }
 
 // Add adds a dependency.
-func (b *Builder) Add(d Dependency) { b.add(d.encode()) }
+func (b *Builder) Add(d Dependency) { b.add(cursor(d.appendTo(nil))) }
 
-// Include adds the dependencies of another entry.
-func (b *Builder) Include(s Set) {
-	for _, c := s.parts(); c != ""; {
-		start := c
-		for range 3 {
-			c.field()
-		}
-		b.add(start[:len(start)-len(c)])
+// Include adds the dependencies of another entry, or only those on purges.
+func (b *Builder) Include(s Set, by Strictness) {
+	for d := range s.dependencies(by) {
+		b.add(cursor(appendField(appendField(appendField(nil, d.table), d.aspects), d.domains)))
 	}
 }
 
@@ -243,9 +243,13 @@ func (b *Builder) add(dependency cursor) {
 // Len returns the size of the dependencies in bytes.
 func (b *Builder) Len() int { return len(b.encoded) }
 
+// Known returns a Set of some dependencies alone, for View.Start.
+func Known(dependencies ...Dependency) Set { return new(Builder).Set(Start{}, nil, dependencies...) }
+
 // Set returns the Set of a load, with some further dependencies that the Builder does not keep.
 func (b *Builder) Set(start Start, needs map[Need]Stamp, further ...Dependency) Set {
-	var encoded []byte
+	var needsBuffer [128]byte
+	encoded := needsBuffer[:0]
 	for need, stamp := range needs {
 		flags := byte(need.Role)
 		if need.Integer {
@@ -257,10 +261,12 @@ func (b *Builder) Set(start Start, needs map[Need]Stamp, further ...Dependency) 
 		encoded = append(binary.LittleEndian.AppendUint64(encoded, uint64(stamp)), flags)
 		encoded = appendField(appendField(encoded, need.Table), need.Column)
 	}
-	set := binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(nil, uint64(start.Position)), uint64(start.Time))
-	set = append(appendField(set, encoded), b.encoded...)
+	var setBuffer [512]byte
+	set := binary.LittleEndian.AppendUint64(setBuffer[:0], uint64(start.Position))
+	set = binary.LittleEndian.AppendUint64(set, uint64(start.Time))
+	set = append(appendField(appendField(set, start.Incarnation), encoded), b.encoded...)
 	for _, d := range further {
-		set = append(set, d.encode()...)
+		set = d.appendTo(set)
 	}
 	return Set(set)
 }

@@ -1,47 +1,71 @@
 package depend
 
-import (
-	"encoding/binary"
-	"time"
-)
+import "github.com/ginshield/ginshield/internal/cache/codec"
 
-// A log's snapshot lets a new instance judge the entries that were loaded before it
-// started. In the terms of Set, it reads:
-//
-//	floor    8 bytes
-//	changes  a field; for each, its subject and its position
-//	intents  to the end; for each, a field with its name and one with its subjects
+// A log's snapshot lets a new instance judge the entries that were loaded before it started.
 
-// AppendSnapshot appends all that the log knows.
-func (l *Log) AppendSnapshot(b []byte) []byte {
-	l.rLock()
-	defer l.mu.RUnlock()
-	b = binary.LittleEndian.AppendUint64(b, uint64(l.floor))
-	b = binary.AppendUvarint(b, uint64(16*len(l.last)))
-	for s, at := range l.last {
-		b = binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(b, uint64(s)), uint64(at))
-	}
-	for name, in := range l.intents {
-		b = binary.AppendUvarint(appendField(b, name), uint64(8*len(in.subjects)))
-		for s := range in.subjects {
-			b = binary.LittleEndian.AppendUint64(b, uint64(s))
-		}
-	}
-	return b
+type snapshot struct {
+	incarnation string
+	floor       Position
+	tables      []tableSnapshot
+	intents     map[string][]Change
 }
 
-// RestoreLog returns the log of a snapshot. None of its intents counts as brief.
-func RestoreLog(snapshot string, intentTTL time.Duration) *Log {
-	c := cursor(snapshot)
-	l := NewLog(Position(c.uint64()), intentTTL)
-	for changes := c.field(); changes != ""; {
-		l.record(subject(changes.uint64()), Position(changes.uint64()))
+type tableSnapshot struct {
+	name      string
+	floor     Position
+	subjects  []subject
+	positions []Position
+}
+
+var snapshots = codec.Must[snapshot]()
+
+// Snapshot returns all that the log knows.
+func (l *Log) Snapshot() []byte {
+	s := l.copy()
+	encoded, _ := snapshots.Append(nil, &s) // it does not refer to itself
+	return encoded
+}
+
+func (l *Log) copy() snapshot {
+	l.mu.RLock()
+	defer l.mu.RUnlock()
+	s := snapshot{incarnation: l.incarnation, floor: l.floor, intents: map[string][]Change{}}
+	for name, t := range l.tables {
+		copied := tableSnapshot{name, t.floor, make([]subject, 0, len(t.last)), make([]Position, 0, len(t.last))}
+		for subject, at := range t.last {
+			copied.subjects = append(copied.subjects, subject)
+			copied.positions = append(copied.positions, at)
+		}
+		s.tables = append(s.tables, copied)
 	}
-	for c != "" {
-		in := l.open(string(c.field()), false)
-		for subjects := c.field(); subjects != ""; {
-			l.block(in, subject(subjects.uint64()))
+	for name, in := range l.intents {
+		s.intents[name] = in.changes
+	}
+	return s
+}
+
+// RestoreLog returns the log of a snapshot that has every change up to a position.
+func RestoreLog(encoded string, at Position) (*Log, error) {
+	var s snapshot
+	if err := snapshots.Decode(encoded, &s); err != nil {
+		return nil, err
+	}
+	l := NewLog(s.floor)
+	l.position, l.incarnation = max(at, s.floor), s.incarnation
+	for _, copied := range s.tables {
+		t := l.table(copied.name)
+		t.floor = copied.floor
+		for i := range min(len(copied.subjects), len(copied.positions)) {
+			t.last[copied.subjects[i]] = copied.positions[i]
+			t.latest = max(t.latest, copied.positions[i])
+		}
+		l.size += len(t.last)
+	}
+	for name, changes := range s.intents {
+		for _, c := range changes {
+			l.open(Opening{Intent: name, Change: c, Slow: true})
 		}
 	}
-	return l
+	return l, nil
 }

@@ -1,24 +1,69 @@
 package depend
 
-// Tracker is the cache as queries see it: it follows writes, and judges entries by them.
+import (
+	"sync/atomic"
+	"time"
+)
+
+// CommitWait is how long a reader waits for a commit of its rows to end, counted from the start of that.
+// What is loaded meanwhile is outdated at once, so the fleet would load it twice.
+const CommitWait = 25 * time.Millisecond
+
+// Tracker is the cache as readers see it: it follows writes, and judges entries by them. The feed is
+// one, and memcached without Redis has another.
 type Tracker interface {
 	// Require has writers meet some needs, and waits a moment for that. It returns
 	// a stamp for each, which is zero if the need is not met yet.
 	Require(needs []Need) []Stamp
 
-	// Position returns the position that a load which begins now is to note.
-	Position() Position
+	// Sync returns a View that knows of every write that has returned before now, or nil if there is none.
+	Sync(now time.Time) View
+}
 
-	// CatchUp makes sure that Judge and Settled know of every write that has returned.
-	// Head is the feed's head if the caller has just read it, and otherwise "".
-	CatchUp(head string) bool
+// View is what a Tracker knows of writes. It is safe for concurrent use.
+type View interface {
+	// Start comes before a load. Known is what its entry is sure to depend on.
+	Start(known Set) Start
 
-	// Settled returns a position such that the caller may be given the result of any
-	// load that began there or later, even if that has been invalidated meanwhile.
-	Settled() Position
+	// Judge says whether an entry still counts. The Memo is that entry's.
+	Judge(set Set, memo *Memo, by Strictness) Judgement
 
-	// Judge says whether an entry still counts.
-	Judge(Set) Judgement
+	// Batch returns a View that judges these sets with no further round trip.
+	Batch(sets []Set) View
+
+	// AwaitCommit returns once a set is no longer Committing, or after CommitWait.
+	AwaitCommit(set Set)
+}
+
+// Strictness says which changes end an entry.
+type Strictness bool
+
+// The strictnesses.
+const (
+	AnyChange  Strictness = false
+	PurgesOnly Strictness = true
+)
+
+// Start is the state of writes before a load. An entry keeps its first three fields.
+type Start struct {
+	// Incarnation changes when the whole cache is invalidated. Positions compare only within one.
+	Incarnation string
+	Position    Position
+	Time        int64 // Unix milliseconds
+
+	// Version changes with each write to what is known, and is 0 during one. Loads that differ in it do not wait
+	// for each other.
+	Version uint64
+	// Verdict is Current unless what is known has an open intent.
+	Verdict Verdict
+}
+
+// Memo lets an entry that stays in memory be judged only by what has come since its last
+// judgement. That is faster, and the entry outlives the log's memory of older changes.
+type Memo struct {
+	position atomic.Uint64 // the entry is known to count up to here
+	// These are revisions of the log and of the needs at which it did.
+	log, Needs atomic.Uint64
 }
 
 // Judgement is a verdict, and the table whose write has led to it, if there is one.
@@ -37,6 +82,6 @@ type Verdict int
 const (
 	Current    Verdict = iota
 	Changed            // by a write since its load
-	Committing         // a write that concerns it is committing, and will soon be done
+	Committing         // a write that concerns it has just begun to commit
 	Unknown            // it cannot be judged, perhaps for seconds
 )

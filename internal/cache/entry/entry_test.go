@@ -1,61 +1,42 @@
 package entry
 
 import (
-	"encoding/hex"
 	"errors"
+	"strings"
 	"testing"
 	"time"
 
-	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/sealed"
+	"github.com/ginshield/ginshield/internal/cache/store"
 )
 
-var snapshot = invalidate.Snapshot{Shared: "shared", Key: "key"}
-
-func TestStoredForm(t *testing.T) {
-	const header = "06" + "0500000000000000" + "0900000000000000" + "0900" + "0400" + "04000000"
-	e := Entry{Endless: true, Timed: true, RefreshAt: 5, ExpiresAt: 9, Value: "value", Snapshot: "sharedkey", Dependencies: "rows", Asked: "keys"}
-	stored := e.Seal("k", snapshot)
-	body, err := sealed.Format(4).Open("k", stored)
-	if err != nil || hex.EncodeToString([]byte(body[:headerLen])) != header || body[headerLen:] != "sharedkeykeysrowsvalue" {
-		t.Errorf("%q, %v", body, err)
-	}
-	if got, err := Open("k", stored, snapshot, 1); err != nil || got != e {
-		t.Errorf("%+v, %v", got, err)
-	}
+var sample = Entry{
+	Loader: strings.Repeat("L", store.HeadLen), Endless: true, Timed: true, RefreshAt: 5, ExpiresAt: 9,
+	Asked: "keys", Dependencies: "rows", Value: "value",
 }
 
-func TestEntryCountsOnlyUnderItsVersionsAndUntilItExpires(t *testing.T) {
-	e := Entry{RefreshAt: 5, ExpiresAt: 9, Value: "value", Snapshot: "sharedkey"}
-	stored := e.Seal("k", snapshot)
-	for name, c := range map[string]struct {
-		key, stored string
-		snapshot    invalidate.Snapshot
-		now         int64
-		want        error
-	}{
-		"unchanged":              {"k", stored, snapshot, 8, nil},
-		"expired":                {"k", stored, snapshot, 9, ErrExpired},
-		"missing":                {"k", "", snapshot, 1, ErrMissing},
-		"a new key version":      {"k", stored, invalidate.Snapshot{Shared: "shared", Key: "new"}, 1, ErrInvalidated},
-		"a new shared version":   {"k", stored, invalidate.Snapshot{Shared: "SHARED", Key: "key"}, 1, ErrInvalidated},
-		"no snapshot":            {"k", stored, invalidate.Snapshot{}, 1, ErrInvalidated},
-		"under another key":      {"other", stored, snapshot, 1, sealed.ErrCorrupt},
-		"cut short":              {"k", stored[:len(stored)-1], snapshot, 1, sealed.ErrCorrupt},
-		"the row log has grown":  {"k", stored, invalidate.Snapshot{Shared: "shared", Key: "key", Logged: 7}, 1, nil},
-		"a log taken as version": {"k", e.Seal("k", invalidate.Snapshot{Shared: "shared;1:id:7", Key: "key"}), snapshot, 1, ErrInvalidated},
+func TestEntryOpensOnlyWholeAndUnderItsKey(t *testing.T) {
+	stored := sample.Seal("k")
+	if got, err := Open("k", stored); err != nil || *got != sample || store.Head(stored) != sample.Loader {
+		t.Errorf("%+v, %v", got, err)
+	}
+	for name, c := range map[string]struct{ key, stored string }{
+		"under another key": {"other", stored},
+		"cut short":         {"k", stored[:len(stored)-1]},
+		"another head":      {"k", "x" + stored[1:]},
+		"another format":    {"k", sample.Loader + "\x04" + stored[store.HeadLen+1:]},
+		"empty":             {"k", ""},
 	} {
-		if got, err := Open(c.key, c.stored, c.snapshot, c.now); !errors.Is(err, c.want) || err == nil && got != e {
-			t.Errorf("%s: got %+v, %v", name, got, err)
+		if _, err := Open(c.key, c.stored); !errors.Is(err, sealed.ErrCorrupt) {
+			t.Errorf("%s: %v", name, err)
 		}
 	}
 }
 
-func TestEntryRemembersTheLengthOfTheRowLog(t *testing.T) {
-	stored := Entry{ExpiresAt: 9}.Seal("k", invalidate.Snapshot{Shared: "shared", Key: "key", Logged: 14})
-	if e, err := Open("k", stored, snapshot, 1); err != nil || e.Logged != 14 {
-		t.Errorf("%+v, %v", e, err)
-	}
+func filled(l Lifetime, null bool) *Entry {
+	e := &Entry{Null: null}
+	l.SetTimes(e, 0)
+	return e
 }
 
 func TestLifetime(t *testing.T) {
@@ -64,7 +45,7 @@ func TestLifetime(t *testing.T) {
 	stale, endless := plain, plain
 	stale.ServesStale = true
 	endless.ServesStale, endless.Endless = true, true
-	value, null := plain.SetTimes(Entry{}, 0), plain.SetTimes(Entry{Null: true}, 0)
+	value, null := filled(plain, false), filled(plain, true)
 	if value.RefreshAt != 100*second || value.ExpiresAt != 200*second || null.ExpiresAt != 10*second {
 		t.Errorf("%+v, %+v", value, null)
 	}
@@ -76,8 +57,8 @@ func TestLifetime(t *testing.T) {
 		"a hot one a fifth earlier":                !plain.Due(value, true, 79*second) && plain.Due(value, true, 80*second),
 		"a hot null marker no earlier":             !plain.Due(null, true, 9*second),
 		"an entry is due as soon as it is pinned":  endless.Due(value, false, 0),
-		"and then lasts for weeks":                 endless.SetTimes(Entry{}, 0).ExpiresAt == forever.Milliseconds(),
-		"a null marker is not endless, even if so": endless.SetTimes(Entry{Null: true}, 0).ExpiresAt == 10*second,
+		"and then lasts for weeks":                 filled(endless, false).ExpiresAt == forever.Milliseconds(),
+		"a null marker is not endless, even if so": filled(endless, true).ExpiresAt == 10*second,
 	} {
 		if !holds {
 			t.Error("not true:", claim)
@@ -86,23 +67,15 @@ func TestLifetime(t *testing.T) {
 }
 
 func FuzzOpen(f *testing.F) {
-	f.Add(byte(1), Entry{RefreshAt: 5, ExpiresAt: 9, Value: "value"}.Seal("k", snapshot)[5:])
-	f.Add(byte(2), Entry{RefreshAt: 5, ExpiresAt: 9, Value: "value", Dependencies: "rows"}.Seal("k", snapshot)[5:])
-	f.Fuzz(func(t *testing.T, format byte, body string) {
-		stored := sealed.Format(format).Seal("k", append(sealed.Start(0), body...))
-		e, err := Open("k", stored, snapshot, 1)
+	body, _ := entries.Append(nil, &sample)
+	f.Add(string(body))
+	f.Fuzz(func(t *testing.T, body string) {
+		e, err := Open("k", sample.Loader+format.Seal("k", append(sealed.Start(0), body...)))
 		if err != nil {
 			return
 		}
-		logged := snapshot
-		logged.Logged = e.Logged
-		if again, err := Open("k", e.Seal("k", logged), snapshot, 1); again != e || err != nil {
+		if again, err := Open("k", e.Seal("k")); err != nil || *again != *e {
 			t.Errorf("%+v came back as %+v, %v", e, again, err)
-		}
-		for _, other := range []invalidate.Snapshot{{}, {Shared: "shared", Key: "ke"}, {Shared: "shared", Key: "key" + e.Value + "x"}, {Shared: "other", Key: "key"}} {
-			if _, err := Open("k", stored, other, 1); err == nil {
-				t.Errorf("it opens under the snapshot %v", other)
-			}
 		}
 	})
 }

@@ -24,16 +24,18 @@ func (h *History) find(key string) (place *atomic.Uint64, tag uint64) {
 }
 
 // Note records the entry that a key has.
-func (h *History) Note(key string, e Entry) {
+func (h *History) Note(key string, e *Entry) {
 	place, tag := h.find(key)
 	if noted := tag | uint64(e.ExpiresAt)&timeMask; place.Load() != noted {
 		place.Store(noted)
 	}
 }
 
-// ExpiresAt returns that of the last entry that was noted under a key.
-func (h *History) ExpiresAt(key string) (at int64, known bool) {
+// ExpiresAt returns that of the last entry that was noted under a key, or 0.
+func (h *History) ExpiresAt(key string) int64 {
 	place, tag := h.find(key)
-	noted := place.Load()
-	return int64(noted & timeMask), noted != 0 && noted&^timeMask == tag
+	if noted := place.Load(); noted&^timeMask == tag {
+		return int64(noted & timeMask)
+	}
+	return 0
 }

@@ -3,6 +3,8 @@ package entry
 import (
 	"math/rand/v2"
 	"time"
+
+	"github.com/ginshield/ginshield/internal/cache/depend"
 )
 
 // forever stays under the 30 days that memcached takes as a duration.
@@ -26,7 +28,7 @@ type Lifetime struct {
 }
 
 // SetTimes gives a new entry its times.
-func (l *Lifetime) SetTimes(e Entry, now int64) Entry {
+func (l *Lifetime) SetTimes(e *Entry, now int64) {
 	soft, hard := l.TTL, l.HardTTL
 	if e.Null {
 		soft, hard = l.NullTTL, l.NullTTL
@@ -37,18 +39,20 @@ func (l *Lifetime) SetTimes(e Entry, now int64) Entry {
 	share := 1 - l.Jitter*rand.Float64()
 	after := func(d time.Duration) int64 { return now + max(int64(float64(d.Milliseconds())*share), 1) }
 	e.RefreshAt, e.ExpiresAt = after(soft), after(hard)
-	if e.Endless = l.Endless && !e.Null && !e.Timed; e.Endless {
+	e.Endless = l.Endless && !e.Null && !e.Timed
+	if e.Endless {
 		e.ExpiresAt = now + max(forever, soft).Milliseconds()
 	}
-	return e
 }
 
-// Servable reports whether an entry that has not expired may be given to a reader.
-func (l *Lifetime) Servable(e Entry, now int64) bool { return now < e.RefreshAt || l.ServesStale }
+// Servable reports whether an entry is young enough to be given to a reader.
+func (l *Lifetime) Servable(e *Entry, now int64) bool {
+	return now < e.RefreshAt || l.ServesStale && now < e.ExpiresAt
+}
 
 // Due reports whether an entry should be reloaded. A hot key's is due with a
 // fifth of its TTL to spare, and that of a key that has just been pinned at once.
-func (l *Lifetime) Due(e Entry, hot bool, now int64) bool {
+func (l *Lifetime) Due(e *Entry, hot bool, now int64) bool {
 	switch {
 	case e.Null, e.Timed:
 	case l.Endless && !e.Endless:
@@ -59,12 +63,14 @@ func (l *Lifetime) Due(e Entry, hot bool, now int64) bool {
 	return now >= e.RefreshAt
 }
 
-// Young reports whether an entry is within MaxStale. One from a clock that is ahead is not.
-// Nor is a null marker: a program that is told "no such row" may go on to insert it again.
-func (l *Lifetime) Young(e Entry, now int64) bool {
+// Strictness says what ends an entry. Within MaxStale a write does not, unless the entry is from a clock
+// that is ahead, or is a null marker: a program that is told "no such row" may go on to insert it again.
+func (l *Lifetime) Strictness(e *Entry, now int64) depend.Strictness {
 	if l.MaxStale == 0 || e.Null {
-		return false
+		return depend.AnyChange
 	}
-	age := now - e.Dependencies.Time()
-	return 0 <= age && age < l.MaxStale.Milliseconds()
+	if age := now - e.Dependencies.Time(); age < 0 || age >= l.MaxStale.Milliseconds() {
+		return depend.AnyChange
+	}
+	return depend.PurgesOnly
 }

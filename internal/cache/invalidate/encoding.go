@@ -3,52 +3,55 @@ package invalidate
 import (
 	"encoding/json"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 )
 
 const (
-	changeSetFormat = 1
-	// maxEncoded is the size past which a change set is stored without its keys.
-	maxEncoded = 1 << 20
+	changeSetFormat = 2
+	// maxStored is the number of rows and keys past which a change set is stored without them.
+	maxStored = 50_000
 )
 
-// storedSet is a ChangeSet as it is written down in Redis and in the journal.
+// storedSet is a ChangeSet as the journal has it.
+//
+// Format 1 has Written as it is here, and its other fields have other names. So it reads as a set that was
+// recorded against an empty catalog, and invalidates the tables that it wrote.
 type storedSet struct {
-	Format  int                     `json:"format"`
-	Near    bool                    `json:"near,omitempty"`
-	Scopes  map[string]*scopeChange `json:"scopes,omitempty"`
-	Rows    depend.Changes          `json:"rows,omitzero"`
-	Written map[string]keySet       `json:"written,omitempty"`
-	Catalog []cluster.Item          `json:"catalog,omitempty"` // of the written tables
+	Format int `json:"format"`
+	Report
+	Written map[string]keySet `json:"written,omitempty"`
+	Needs   []depend.Need     `json:"needs,omitempty"` // on the written tables
 }
 
 // Encode returns the set as text, for Decode in any process.
 func (s *ChangeSet) Encode() string {
-	text := s.encode()
-	if len(text) > maxEncoded {
-		return s.withoutKeys().encode()
-	}
-	return text
-}
-
-func (s *ChangeSet) encode() string {
-	stored := storedSet{Format: changeSetFormat, Near: s.near, Scopes: s.scopes, Rows: s.rows, Written: s.written}
+	stored := storedSet{Format: changeSetFormat, Report: s.Report().Bounded(), Written: s.written}
 	for _, name := range s.tablesIn(s.catalog) {
-		stored.Catalog = append(stored.Catalog, s.catalog.Table(name).Items()...)
+		stored.Needs = append(stored.Needs, s.catalog.Table(name).Needs()...)
 	}
 	text, _ := json.Marshal(stored) // strings, numbers and booleans always encode
 	return string(text)
 }
 
-// withoutKeys returns a set that covers this one, and that lists no key and no row.
-func (s *ChangeSet) withoutKeys() *ChangeSet {
-	wide := &ChangeSet{near: s.near, footprint: s.footprint}
-	for name, change := range s.scopes {
-		wide.scope(name).Changed.all, wide.scope(name).Added.all = !change.Changed.IsZero(), !change.Added.IsZero()
+// Bounded returns the report, or if that is too large to store, one that covers it and lists no row and no key.
+func (r Report) Bounded() Report {
+	size := 0
+	for _, c := range r.Changes {
+		size += len(c.Rows)
 	}
-	for version := range s.rows.All() {
-		wide.rows.AddWhole(version)
+	for _, added := range r.Keys {
+		size += len(added.Keys)
+	}
+	if size <= maxStored {
+		return r
+	}
+	var wide Report
+	for _, c := range r.Changes {
+		wide.Changes = append(wide.Changes, depend.Change{Table: c.Table, Whole: true})
+	}
+	for _, added := range r.Keys {
+		wide.Keys = append(wide.Keys, NewKeys{Filter: added.Filter, Unknown: true})
 	}
 	return wide
 }
@@ -56,14 +59,10 @@ func (s *ChangeSet) withoutKeys() *ChangeSet {
 // Decode undoes Encode. Text that it cannot read, such as a later release's, stands for any change.
 func Decode(text string) *ChangeSet {
 	var stored storedSet
-	if json.Unmarshal([]byte(text), &stored) != nil || stored.Format != changeSetFormat {
-		stored = storedSet{Written: map[string]keySet{cluster.AnyTable: everyKey}}
+	if json.Unmarshal([]byte(text), &stored) != nil || stored.Format < 1 || stored.Format > changeSetFormat {
+		stored = storedSet{Written: map[string]keySet{fleet.AnyTable: everyKey}}
 	}
-	s := &ChangeSet{near: stored.Near, rows: stored.Rows, footprint: footprint{cluster.NewCatalog(stored.Catalog), stored.Written}}
-	for name, change := range stored.Scopes {
-		if change != nil {
-			*s.scope(name) = *change
-		}
-	}
+	s := &ChangeSet{footprint: footprint{new(fleet.Catalog).With(stored.Needs...), stored.Written}}
+	s.add(stored.Report)
 	return s
 }

@@ -4,7 +4,7 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 )
 
 // maxWritten bounds a footprint's tables, and the columns of each.
@@ -19,22 +19,22 @@ const maxWritten = 1000
 //  3. The transaction commits, with nothing in its change set.
 //
 // The same happens to a writer that is cut off from Redis, whose catalog is old. So
-// whoever reports a change set first invalidates, whole, what its tables have gained.
+// whoever reports a change set first invalidates all that relies on what its tables have gained.
 type footprint struct {
-	catalog *cluster.Catalog
-	// written gives the columns that may hold new values, by table. It may have cluster.AnyTable.
+	catalog *fleet.Catalog
+	// written gives the columns that may hold new values, by table. It may have fleet.AnyTable.
 	written map[string]keySet
 }
 
 // NewChangeSet returns an empty set that is to be recorded against a catalog.
-func NewChangeSet(catalog *cluster.Catalog) *ChangeSet {
+func NewChangeSet(catalog *fleet.Catalog) *ChangeSet {
 	return &ChangeSet{footprint: footprint{catalog: catalog}}
 }
 
 // Catalog returns the one that the set is recorded against.
-func (s *ChangeSet) Catalog() *cluster.Catalog { return s.catalog }
+func (s *ChangeSet) Catalog() *fleet.Catalog { return s.catalog }
 
-// Wrote notes that a table, or with cluster.AnyTable any table, may have changed in any way.
+// Wrote notes that a table, or with fleet.AnyTable any table, may have changed in any way.
 func (s *ChangeSet) Wrote(table string) { s.note(table, everyKey) }
 
 // WroteOnly notes that a table's rows were deleted or updated, and that no columns
@@ -52,36 +52,40 @@ func (f *footprint) note(table string, assigned keySet) {
 		f.written = map[string]keySet{}
 	}
 	if _, known := f.written[table]; !known && len(f.written) >= maxWritten {
-		table = cluster.AnyTable
+		table = fleet.AnyTable
 	}
 	columns := f.written[table]
 	columns.merge(assigned, maxWritten)
 	f.written[table] = columns
 }
 
-// tablesIn names the written tables. For cluster.AnyTable it names all of a catalog's.
-func (f *footprint) tablesIn(catalog *cluster.Catalog) []string {
+// tablesIn names the written tables. For fleet.AnyTable it names all of a catalog's.
+func (f *footprint) tablesIn(catalog *fleet.Catalog) []string {
 	names := slices.Collect(maps.Keys(f.written))
-	if _, anyTable := f.written[cluster.AnyTable]; anyTable {
+	if _, anyTable := f.written[fleet.AnyTable]; anyTable {
 		names = slices.AppendSeq(names, maps.Keys(catalog.Tables))
 	}
 	return names
 }
 
 // gained returns the change that covers what the written tables have gained in a later catalog.
-func (f *footprint) gained(now *cluster.Catalog) *ChangeSet {
+func (f *footprint) gained(now *fleet.Catalog) *ChangeSet {
 	late := &ChangeSet{}
 	if now == f.catalog {
 		return late
 	}
 	for _, name := range f.tablesIn(now) {
-		t := now.Table(name).Since(f.catalog.Table(name))
+		t, earlier := now.Table(name), f.catalog.Table(name)
 		if t == nil {
 			continue
 		}
-		late.Deleted(t)
-		for _, c := range t.Columns {
-			if f.written[name].has(c.Lower()) || f.written[cluster.AnyTable].has(c.Lower()) {
+		if earlier == nil {
+			late.Deleted(t)
+			earlier = &fleet.Table{}
+		}
+		for _, c := range t.Since(earlier) {
+			late.ChangedUnknown(Write{Table: t}, c)
+			if f.written[name].has(c.Lower()) || f.written[fleet.AnyTable].has(c.Lower()) {
 				late.AddedUnknown(Write{Table: t}, c)
 			}
 		}
@@ -90,13 +94,13 @@ func (f *footprint) gained(now *cluster.Catalog) *ChangeSet {
 }
 
 // rebase makes the set complete for another catalog.
-func (s *ChangeSet) rebase(now *cluster.Catalog) {
+func (s *ChangeSet) rebase(now *fleet.Catalog) {
 	s.Merge(s.gained(now))
 	s.catalog = now
 }
 
 // Absorb adds other to s with its footprint, and makes s complete for a catalog.
-func (s *ChangeSet) Absorb(other *ChangeSet, now *cluster.Catalog) {
+func (s *ChangeSet) Absorb(other *ChangeSet, now *fleet.Catalog) {
 	s.rebase(now)
 	s.Merge(other)
 	s.Merge(other.gained(now))

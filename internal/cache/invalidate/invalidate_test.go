@@ -12,327 +12,336 @@ import (
 	"time"
 
 	"github.com/ginshield/ginshield/internal/background"
-	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/depend"
-	"github.com/ginshield/ginshield/internal/cache/store"
-	"github.com/ginshield/ginshield/internal/keytext"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 )
 
-var (
-	id    = cluster.Column{Name: "id", Integer: true, Keyed: true, Filtered: true}
-	sku   = cluster.Column{Name: "sku", Keyed: true}
-	items = &cluster.Table{Name: "items", Queried: true, Columns: []cluster.Column{id, sku}}
-	write = Write{Table: items}
+const (
+	roundTrip = 10 * time.Millisecond
+	lease     = 3 * time.Millisecond
 )
 
-func numbers(n int) (values []string) {
-	for i := range n {
-		values = append(values, strconv.Itoa(i+1))
-	}
-	return values
+var needs = []depend.Need{
+	{Role: depend.GiveKeys, Table: "items", Column: "id", Integer: true},
+	{Role: depend.AnnounceKeys, Table: "items", Column: "id", Integer: true},
 }
 
-// The names of version keys and the text of events are shared with other releases.
-func TestWhatAChangeSetInvalidatesAndAnnounces(t *testing.T) {
-	for name, c := range map[string]struct {
-		record           func(*ChangeSet)
-		versions, events string
-	}{
-		"a table":          {func(s *ChangeSet) { s.Touch(write) }, "g:items", ""},
-		"a row":            {func(s *ChangeSet) { s.Changed(write, sku, "ABC ") }, "k:items:sku:abc", ""},
-		"a new row":        {func(s *ChangeSet) { s.Added(write, id, "7") }, "k:items:id:7", "added items:id 7"},
-		"too many rows":    {func(s *ChangeSet) { s.Changed(write, id, numbers(MaxKeys+1)...) }, "g:items:id", ""},
-		"too many new":     {func(s *ChangeSet) { s.Added(write, id, numbers(maxAdded+1)...) }, "g:items:id", "lost items:id"},
-		"any delete":       {func(s *ChangeSet) { s.Deleted(items) }, "g:items g:items:id g:items:sku", ""},
-		"any write":        {func(s *ChangeSet) { s.Anything(items) }, "g:items g:items:id g:items:sku", "lost items:id"},
-		"a query's entry":  {func(s *ChangeSet) { s.Entries("=shelf", "a") }, "k:=shelf:a", "changed k:=shelf:a"},
-		"a column and row": {func(s *ChangeSet) { s.ChangedUnknown(write, sku); s.Changed(write, sku, "a") }, "g:items:sku", ""},
-	} {
-		var recorded, merged ChangeSet
-		c.record(&recorded)
-		merged.Merge(&recorded)
-		versions, events := strings.Join(slices.Sorted(slices.Values(merged.Versions(MaxKeys))), " "), strings.Join(EncodeEvents(merged.Events()...), "|")
-		if versions != c.versions || events != c.events {
-			t.Errorf("%s: %q and %q", name, versions, events)
-		}
-	}
-}
-
-func TestEventsComeBackWholeFromBoundedMessages(t *testing.T) {
+// describe names a report's whole tables, its rows 7 and 8, and its keys.
+func describe(r Report) string {
 	var words []string
-	for _, message := range EncodeEvents(Event{Kind: Flushed}, Event{Kind: Added, Scope: "items:id", Keys: numbers(1000)}) {
-		for e := range DecodeEvents(message) {
-			if len(message) > 2*sharedMessageBytes || e.Kind != Flushed && e.Scope != "items:id" {
-				t.Errorf("%+v in a message of %d bytes", e, len(message))
+	for _, c := range r.Changes {
+		if c.Whole {
+			words = append(words, c.Table)
+		}
+		for _, id := range []string{"7", "8"} {
+			if slices.Contains(c.Rows, depend.Where("items", "id", id)) {
+				words = append(words, id)
 			}
-			words = append(words, e.Keys...)
 		}
 	}
-	if !slices.Equal(words, numbers(1000)) {
-		t.Errorf("%d words", len(words))
+	for _, added := range r.Keys {
+		if added.Unknown {
+			words = append(words, "+?")
+		}
+		for _, key := range added.Keys {
+			words = append(words, "+"+key)
+		}
 	}
+	slices.Sort(words)
+	return strings.Join(words, ",")
 }
 
-// world is an Invalidator on a store in process, with a feed that can fail. It is its own Member.
+// world is an Invalidator, and its Channel and Member.
 type world struct {
 	*Invalidator
-	feedDown, keepsIntents bool
-	roundTrip              time.Duration // of a Record
-	published              []string
-	catalog                *cluster.Catalog
-	journaled              int
+	t *testing.T
 
-	mu      sync.Mutex // intents are renewed side by side
-	records map[string]string
+	mu               sync.Mutex // guards the fields below
+	down, unrecorded bool
+	calls            []string
+	open             map[string]bool
+	journaled        int
 }
 
-func (w *world) Catalog() *cluster.Catalog { return w.catalog }
-func (w *world) Current() bool             { return !w.feedDown }
-func (*world) Wake()                       {}
+func (w *world) Current() bool { return true }
+func (*world) Wake()           {}
+func (*world) EndsLater() bool { return true }
 
-func (w *world) Record(name, changeSet string, ops []store.Op) (bool, error) {
-	time.Sleep(w.roundTrip)
+func (w *world) call(what string, apply func()) (Receipt, error) {
+	time.Sleep(roundTrip)
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.records[name] = changeSet; changeSet == "" {
-		delete(w.records, name)
+	if w.down {
+		return Receipt{}, errors.New("down")
 	}
-	return true, w.cfg.Requests.Store.Apply(ops)
+	apply()
+	w.calls = append(w.calls, strings.TrimSpace(what))
+	return Receipt{Recorded: !w.unrecorded, HeardAt: time.Now().Add(lease)}, nil
 }
 
-func (w *world) publish(events ...Event) (depend.Position, error) {
+func (w *world) Begin(_ Route, name string, r Report) (Receipt, error) {
+	return w.call("begin "+describe(r), func() { w.open[name] = true })
+}
+
+func (w *world) End(_ Route, committed Report, names []string) (Receipt, error) {
+	return w.call("end "+describe(committed), func() {
+		for _, name := range names {
+			delete(w.open, name)
+		}
+	})
+}
+
+func (w *world) setDown(down bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.feedDown {
-		return 0, errors.New("down")
-	}
-	w.published = append(w.published, EncodeEvents(events...)...)
-	return depend.Position(len(w.published)), nil
+	w.down = down
 }
 
 func inWorld(t *testing.T, test func(t *testing.T, w *world)) {
 	synctest.Test(t, func(t *testing.T) {
-		memory, tasks := store.NewMemory(64<<20), background.NewGroup()
-		defer memory.Close()
-		defer tasks.Stop()
-		w := &world{catalog: cluster.NewCatalog(items.Items()), records: map[string]string{}}
-		route := Route{Store: memory, Publish: w.publish, Record: w.Record}
+		w := &world{t: t, open: map[string]bool{}}
 		w.Invalidator = New(Config{
-			Requests: route, Background: route, Prefix: "p", MaxKeys: MaxKeys, Tasks: tasks, Member: w, Shared: true,
-			Apply: func(Event) {}, Journal: func(*ChangeSet) { w.journaled++ }, KeepsIntents: func() bool { return w.keepsIntents },
+			Channel: w, Needs: fleet.NewNeeds(0), Member: w, Finishing: background.NewGroup(),
+			Journal: func(*ChangeSet) { w.journaled++ },
 		})
+		w.cfg.Needs.Declare(needs)
 		test(t, w)
 	})
 }
 
-// read takes a snapshot for one key of a scope, as a load does.
-func (w *world) read(scope, key string) (Snapshot, Shared) {
-	var ops []store.Op
-	for _, name := range []string{Epoch, ScopeVersion(scope), KeyVersion(scope, key)} {
-		ops = append(ops, store.Op{Verb: store.Add, Key: w.StoreKey(name), Value: keytext.Random()})
-	}
-	_ = w.cfg.Requests.Store.Apply(ops) // it cannot fail in process
-	shared := ParseShared([]string{ops[0].Current, ops[1].Current})
-	return shared.With(ops[2].Current), shared
-}
-
-func (w *world) row(key string) Snapshot {
-	snapshot, _ := w.read("items:id", key)
-	return snapshot
-}
-
-func insertOfRow7() *ChangeSet {
-	set := NewChangeSet(cluster.NewCatalog(items.Items()))
+func (w *world) insertOf(ids ...string) *ChangeSet {
+	set := w.NewChangeSet()
+	table := set.Catalog().Table("items")
 	set.Wrote("items")
-	set.Added(write, id, "7")
+	set.Added(Write{Table: table}, table.Columns[0], ids...)
 	return set
 }
 
-func TestNothingIsCachedBetweenPrepareAndFinish(t *testing.T) {
-	inWorld(t, func(t *testing.T, w *world) {
-		before, other := w.row("7"), w.row("8")
-		first, second := w.Prepare(insertOfRow7(), Tracked), w.Prepare(insertOfRow7(), Tracked)
-		time.Sleep(10 * IntentTTL) // a slow commit
-		if w.row("7").Cacheable() || len(w.published) > 0 {
-			t.Errorf("before the commit: %+v, %q", w.row("7"), w.published)
-		}
-		if err := first.Finish(); err != nil || w.row("7").Cacheable() || !w.CommitsInProgress() {
-			t.Errorf("while a second writer commits: %+v, %v", w.row("7"), err)
-		}
-		if err := second.Finish(); err != nil || !w.row("7").Cacheable() || w.row("7") == before || w.row("8") != other || w.published[0] != "added items:id 7" {
-			t.Errorf("afterwards: %+v, %q, %v", w.row("7"), w.published, err)
+func (w *world) waits(what string, want time.Duration, work func()) {
+	w.t.Helper()
+	began := time.Now()
+	work()
+	if got := time.Since(began); got != want {
+		w.t.Errorf("%s took %v, want %v", what, got, want)
+	}
+}
+
+func (w *world) finish(in *Intent, wait time.Duration) {
+	w.t.Helper()
+	w.waits("Finish", wait, func() {
+		if err := in.Finish(); err != nil {
+			w.t.Error(err)
 		}
 	})
 }
 
-func TestFinishWaitsForTheRemovalUnlessTheIntentIsSureToStay(t *testing.T) {
-	many := func(s *ChangeSet) { s.Changed(write, id, numbers(maxLeftBehind+1)...) }
+// expect compares all the calls, once nothing is left to send.
+func (w *world) expect(calls string) {
+	w.t.Helper()
+	time.Sleep(10 * roundTrip)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if got := strings.Join(w.calls, "; "); got != calls || len(w.open) > 0 || !w.Idle() {
+		w.t.Errorf("got %q, want %q; open: %v", got, calls, w.open)
+	}
+}
+
+func TestWriteWaitsForItsBeginAndTheLeaseButNotForItsEnd(t *testing.T) {
+	inWorld(t, func(_ *testing.T, w *world) {
+		in := w.NewIntent()
+		w.waits("Prepare", roundTrip, func() { in.Prepare(w.insertOf("7"), Tracked) })
+		time.Sleep(lease / 3) // the commit
+		w.finish(in, 2*lease/3)
+		w.expect("begin +7,7; end +7,7")
+	})
+}
+
+func TestCommitThatCannotBeSeenWaitsOutTheLeaseFirst(t *testing.T) {
+	inWorld(t, func(_ *testing.T, w *world) {
+		in := w.NewIntent()
+		w.waits("Prepare", roundTrip+lease, func() { in.Prepare(w.insertOf("7"), Untracked) })
+		w.finish(in, 0)
+		w.expect("begin +7,7; end +7,7")
+	})
+}
+
+func TestOnlyTheFirstStatementWaitsForItsAnnouncement(t *testing.T) {
+	inWorld(t, func(_ *testing.T, w *world) {
+		in := w.NewIntent()
+		w.waits("the first", roundTrip, func() { in.Expect(w.NewChangeSet(), w.insertOf("7")) })
+		w.waits("the second", 0, func() { in.Expect(w.insertOf("7"), w.insertOf("8")) })
+		time.Sleep(roundTrip / 2)
+		w.waits("Prepare", roundTrip/2, func() { in.Prepare(w.insertOf("7", "8"), Tracked) })
+		w.finish(in, lease)
+		w.expect("begin +7,7; begin +8,8; end +7,+8,7,8")
+	})
+}
+
+func TestWhatWasAnnouncedAndHasNotChangedIsTakenBack(t *testing.T) {
 	for name, c := range map[string]struct {
-		evicts, waits bool
-		commit        time.Duration
-		more          func(*ChangeSet)
+		then  func(*world, *Intent)
+		calls string
 	}{
-		"a row":               {more: func(s *ChangeSet) { s.Touch(write) }},
-		"a store that evicts": {evicts: true, waits: true},
-		"a slow commit":       {commit: IntentTTL / 4, waits: true},
-		"many rows":           {more: many, waits: true},
-		"a whole column":      {more: func(s *ChangeSet) { s.ChangedUnknown(write, sku) }, waits: true},
-		"a whole query":       {more: func(s *ChangeSet) { s.AllEntries(LookupScope("shelf")) }, waits: true},
+		"a rollback": {func(_ *world, in *Intent) { in.Cancel() }, "begin +7,7; end"},
+		"a rollback during an announcement": {func(w *world, in *Intent) {
+			in.Expect(w.insertOf("7"), w.insertOf("8"))
+			time.Sleep(roundTrip / 2)
+			in.Cancel()
+		}, "begin +7,7; begin +8,8; end; end"},
+		"a statement that has matched no row": {func(w *world, in *Intent) {
+			in.Prepare(w.NewChangeSet(), Tracked)
+			w.finish(in, lease)
+		}, "begin +7,7; end"},
+		"a long transaction": {func(w *world, in *Intent) {
+			time.Sleep(2 * earlyLife)
+			in.Prepare(w.insertOf("7"), Tracked)
+			w.finish(in, lease)
+		}, "begin +7,7; end; begin +7,7; end +7,7"},
 	} {
-		inWorld(t, func(t *testing.T, w *world) {
-			w.keepsIntents, w.roundTrip = !c.evicts, time.Millisecond
-			before, set := w.row("7"), insertOfRow7()
-			if c.more != nil {
-				c.more(set)
-			}
-			in := w.Prepare(set, Tracked)
-			time.Sleep(c.commit)
-			if err := in.Finish(); err != nil || w.row("7") == before || w.row("7").Cacheable() != c.waits || len(w.published) == 0 {
-				t.Errorf("%s: when Finish returns: %+v, %q, %v", name, w.row("7"), w.published, err)
-			}
-			if w.Drain(); !w.row("7").Cacheable() || len(w.records) > 0 {
-				t.Errorf("%s: afterwards: %+v, records %v", name, w.row("7"), w.records)
-			}
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, func(_ *testing.T, w *world) {
+				in := w.NewIntent()
+				in.Expect(w.NewChangeSet(), w.insertOf("7"))
+				c.then(w, in)
+				w.expect(c.calls)
+			})
 		})
 	}
 }
 
-func TestDeadWritersIntentExpiresAndLeavesANewVersion(t *testing.T) {
-	inWorld(t, func(t *testing.T, w *world) {
-		before := w.row("7")
-		w.Prepare(insertOfRow7(), Tracked)
-		w.cfg.Tasks.Stop()
-		if time.Sleep(IntentTTL); !w.row("7").Cacheable() || w.row("7") == before {
-			t.Errorf("%+v", w.row("7"))
-		}
+func TestFinishWaitsForItsEndUnlessTheIntentIsSureToStand(t *testing.T) {
+	for name, c := range map[string]struct {
+		unrecorded bool
+		commit     time.Duration
+	}{"Redis has lost the writer": {true, 0}, "a slow commit": {false, fleet.Timeout / 2}} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, func(_ *testing.T, w *world) {
+				w.unrecorded = c.unrecorded
+				in := w.NewIntent()
+				in.Prepare(w.insertOf("7"), Tracked)
+				time.Sleep(c.commit)
+				w.finish(in, roundTrip+lease)
+			})
+		})
+	}
+}
+
+func TestOpenIntentGrowsWithTheCatalog(t *testing.T) {
+	inWorld(t, func(_ *testing.T, w *world) {
+		in, set := w.NewIntent(), w.NewChangeSet()
+		set.Wrote("notes")
+		in.Prepare(set, Tracked)
+		w.waits("a new need", roundTrip+lease, func() { w.cfg.Needs.Declare([]depend.Need{{Table: "notes"}}) })
+		w.finish(in, 0)
+		w.expect("begin notes; end notes")
 	})
 }
 
-func TestFailedReportIsSentLaterAndCostsOnlyItsRows(t *testing.T) {
-	inWorld(t, func(t *testing.T, w *world) {
-		written, other := w.row("7"), w.row("8")
-		w.feedDown = true
-		if w.Invalidate(insertOfRow7()) == nil || w.row("7").Cacheable() || w.Retry() == nil || !w.Pending() || w.journaled != 1 {
-			t.Error("the failure was forgotten")
-		}
-		w.feedDown = false
-		if err := w.Retry(); err != nil || w.Pending() || w.published[0] != "added items:id 7" || len(w.records) > 0 {
-			t.Errorf("%v, %q, records %v", err, w.published, w.records)
-		}
-		if now := w.row("7"); !now.Cacheable() || now == written || w.row("8") != other {
-			t.Errorf("row 7 has %+v, and row 8 %+v", now, w.row("8"))
-		}
-	})
-}
-
-func TestTooManyPendingRowsWidenToTheirColumn(t *testing.T) {
-	inWorld(t, func(t *testing.T, w *world) {
-		other := w.row("0")
-		w.feedDown = true
-		for part := range slices.Chunk(numbers(MaxKeys+1), 5000) {
-			set := w.NewChangeSet()
-			set.Wrote("items")
-			set.Added(write, id, part...)
-			_ = w.Invalidate(set)
-		}
-		w.feedDown = false
-		if err := w.Retry(); err != nil || w.row("0") == other || slices.Contains(w.published, "all") {
-			t.Errorf("%v, %+v", err, w.row("0"))
-		}
-	})
-}
-
-func TestRecordOfADeadWriterAnnouncesItsRows(t *testing.T) {
-	inWorld(t, func(t *testing.T, w *world) {
-		if in := w.Prepare(insertOfRow7(), Tracked); !in.Recorded() || len(w.records) != 1 {
-			t.Fatalf("records %v", w.records)
-		}
-		for _, record := range w.records {
-			if err := w.Replay(record); err != nil || fmt.Sprint(w.published) != "[added items:id 7]" {
-				t.Errorf("%v, %q", err, w.published)
+func TestEndThatFailsIsSentLaterWithItsChange(t *testing.T) {
+	for name, journaled := range map[string]int{"after the intent": 0, "before it": 1} {
+		inWorld(t, func(t *testing.T, w *world) {
+			in := w.NewIntent()
+			w.setDown(journaled == 1)
+			in.Prepare(w.insertOf("7"), Tracked)
+			w.setDown(true)
+			failed := in.Finish() != nil
+			time.Sleep(2 * roundTrip)
+			if failed != (journaled == 1) || w.journaled != journaled || w.Retry() == nil || !w.Pending() {
+				t.Errorf("an outage %s was forgotten", name)
 			}
+			w.setDown(false)
+			w.calls = nil
+			if err := w.Retry(); err != nil {
+				t.Error(err)
+			}
+			w.expect("end +7,7")
+		})
+	}
+}
+
+func TestFinishOvertakesARenewalAndLeavesNoIntent(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		in := w.NewIntent()
+		in.Prepare(w.insertOf("7"), Tracked)
+		renewed := make(chan error, 1)
+		go func() { renewed <- in.Renew() }()
+		time.Sleep(roundTrip / 2)
+		w.finish(in, roundTrip+lease)
+		if err := <-renewed; err != nil {
+			t.Error(err)
+		}
+		w.expect("begin +7,7; begin +7,7; end +7,7; end")
+	})
+}
+
+func TestCommitDoesNotWaitForARenewal(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		in := w.NewIntent()
+		in.Expect(w.NewChangeSet(), w.insertOf("7"))
+		go func() { _ = in.Renew() }() // the channel is up
+		time.Sleep(roundTrip / 2)
+		w.waits("Prepare", 0, func() { in.Prepare(w.insertOf("7"), Tracked) })
+		if in.Recorded() {
+			t.Error("it counts on that renewal")
+		}
+		w.finish(in, roundTrip+lease)
+		w.expect("begin +7,7; begin +7,7; end +7,7; end")
+	})
+}
+
+func numbers(from, count int) (texts []string) {
+	for n := range count {
+		texts = append(texts, strconv.Itoa(from+n))
+	}
+	return texts
+}
+
+func TestAnnouncementsThatAddUpToAWholeTableSayThat(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		in, all := w.NewIntent(), w.NewChangeSet()
+		for _, ids := range [][]string{numbers(100_000, 20_000), numbers(200_000, 20_000), numbers(300_000, 20_000), {"7"}} {
+			in.Expect(all, w.insertOf(ids...))
+			all.Merge(w.insertOf(ids...))
+			time.Sleep(2 * roundTrip)
+		}
+		in.Prepare(all, Tracked)
+		if last := w.calls[len(w.calls)-1]; !strings.HasSuffix(last, "items") {
+			t.Errorf("the last call was %.50s", last)
+		}
+		w.finish(in, 0)
+		time.Sleep(2 * roundTrip)
+	})
+}
+
+func TestTooManyRowsAndKeysAreStoredAsTheirTable(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		if got := describe(Decode(w.insertOf(numbers(0, maxStored)...).Encode()).Report()); got != "+?,items" {
+			t.Errorf("%.100s", got)
 		}
 	})
 }
 
 func TestStoredChangeSetCoversWhatItsWriterDidNotKnowOf(t *testing.T) {
-	for name, c := range map[string]struct{ stored, versions, events string }{
+	const needsOf2 = `[{"role":3,"table":"items","column":"id"},{"role":4,"table":"items","column":"id"}]`
+	for name, c := range map[string]struct{ stored, want string }{
+		"format 2": {
+			fmt.Sprintf(`{"format":2,"changes":[{"table":"items","aspects":[1],"rows":[%d]}],"keys":[{"filter":"items:id","keys":["7"]}],`+
+				`"written":{"items":null},"needs":%s}`, depend.Where("items", "id", "7"), needsOf2),
+			"+7,7",
+		},
 		"format 1": {
 			`{"format":1,"scopes":{"items:id":{"changed":["7"],"added":["7"]}},"written":{"items":null},"catalog":[` +
-				`{"table":"items","queried":true},{"table":"items","column":"id","keyed":true,"filtered":true},{"table":"items","column":"sku","keyed":true}]}`,
-			"k:items:id:7", "added items:id 7",
+				`{"table":"items","queried":true},{"table":"items","column":"id","keyed":true,"filtered":true}]}`,
+			"+?,items",
 		},
-		"an update, with no catalog": {`{"format":1,"written":{"items":["stock"]}}`, "g:items g:items:id g:items:sku", ""},
-		"an insert, with no catalog": {`{"format":1,"written":{"items":null}}`, "g:items g:items:id g:items:sku", "lost items:id"},
-		"another table":              {`{"format":1,"written":{"notes":null}}`, "", ""},
-		"a later format":             {`{"format":2}`, "g:items g:items:id g:items:sku", "lost items:id"},
+		"an update, with no catalog": {`{"format":1,"written":{"items":["stock"]}}`, "items"},
+		"another table":              {`{"format":1,"written":{"notes":null}}`, ""},
+		"a later format":             {`{"format":3}`, "+?,items"},
 	} {
 		var set ChangeSet
-		set.Absorb(Decode(Decode(c.stored).Encode()), cluster.NewCatalog(items.Items()))
-		versions, events := strings.Join(slices.Sorted(slices.Values(set.Versions(MaxKeys))), " "), strings.Join(EncodeEvents(set.Events()...), "|")
-		if versions != c.versions || events != c.events {
-			t.Errorf("%s: %q and %q", name, versions, events)
+		set.Absorb(Decode(Decode(c.stored).Encode()), new(fleet.Catalog).With(needs...))
+		if got := describe(set.Report()); got != c.want {
+			t.Errorf("%s: %q", name, got)
 		}
 	}
-}
-
-func TestRowLogNamesRowsWithoutANewVersionUntilItIsFull(t *testing.T) {
-	inWorld(t, func(t *testing.T, w *world) {
-		before, _ := w.read("items:sku", "abc")
-		if err := w.LogRows(items, "sku", "ID", []string{"7", "9"}); err != nil {
-			t.Fatal(err)
-		}
-		after, shared := w.read("items:sku", "abc")
-		withID := func(id string) func(string) (string, bool) {
-			return func(column string) (string, bool) { return id, column == "id" }
-		}
-		logged, sameVersions := after.Matches(before.String())
-		for claim, holds := range map[string]bool{
-			"the stored form":                       shared.Rows == ";1:id:7;1:id:9",
-			"older entries keep their versions":     sameVersions && logged == 0,
-			"a logged row is named":                 shared.Rows.Names(withID("9")),
-			"another is not":                        !shared.Rows.Names(withID("8")),
-			"nor is one that was loaded afterwards": !shared.Rows.Since(after.Logged).Names(withID("9")),
-			"a row without the column may be":       shared.Rows.Names(func(string) (string, bool) { return "", false }),
-			"an unknown format names every row":     RowLog(";2:whatever").Names(withID("8")),
-		} {
-			if !holds {
-				t.Error("not true:", claim)
-			}
-		}
-		err := w.LogRows(items, "sku", "id", numbers(1000))
-		if full, _ := w.read("items:sku", "abc"); err != nil || full.Shared == before.Shared || full.Logged != 0 {
-			t.Errorf("after an overflow: %+v, %v", full, err)
-		}
-	})
-}
-
-// farStore takes a second for each call.
-type farStore struct{ store.Store }
-
-func (s farStore) Apply(ops []store.Op) error {
-	time.Sleep(time.Second)
-	return s.Store.Apply(ops)
-}
-
-func TestFinishOvertakesARenewalAndLeavesNoIntent(t *testing.T) {
-	inWorld(t, func(t *testing.T, w *world) {
-		w.cfg.Background.Store = farStore{w.cfg.Background.Store}
-		var set ChangeSet
-		set.Changed(write, id, "7")
-		in, began := w.Prepare(&set, Tracked), time.Now()
-		renewed := make(chan error)
-		go func() { renewed <- in.Renew() }()
-		synctest.Wait()
-		if err := in.Finish(); err != nil || time.Since(began) > 0 {
-			t.Errorf("%v after %v", err, time.Since(began))
-		}
-		if err := errors.Join(<-renewed, w.Retry()); err != nil {
-			t.Fatal(err)
-		}
-		ops := []store.Op{{Verb: store.Add, Key: w.StoreKey(KeyVersion("items:id", "7")), Value: "new"}}
-		if err := w.cfg.Requests.Store.Apply(ops); err != nil || ops[0].Current != "new" || len(w.records) > 0 {
-			t.Errorf("the version is %q, with the records %v; %v", ops[0].Current, w.records, err)
-		}
-	})
 }

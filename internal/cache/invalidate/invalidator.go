@@ -1,80 +1,97 @@
+// Package invalidate is the writer's side of the cache. A ChangeSet says what a transaction has
+// changed. An Intent publishes it around the commit. What could not be published is pending, and is sent later.
 package invalidate
 
 import (
+	"maps"
+	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/ginshield/ginshield/internal/background"
-	"github.com/ginshield/ginshield/internal/cache/cluster"
-	"github.com/ginshield/ginshield/internal/cache/store"
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/metrics"
 )
 
-// Member is this instance's place in the fleet; see cluster.Heartbeat.
+// Channel carries writes to their readers. The feed is one, and memcached without Redis has another.
+type Channel interface {
+	// Begin opens an intent: nothing that it names is served until End. It may be called again with the same name.
+	Begin(via Route, name string, r Report) (Receipt, error)
+	// End reports what has committed, and then ends some intents. Either may be empty.
+	End(via Route, committed Report, names []string) (Receipt, error)
+	// EndsLater reports whether a Begin is cheap and lasts, so that it may come early, and its End after the write
+	// has returned.
+	EndsLater() bool
+}
+
+// Route is one of two ways through a Channel.
+type Route bool
+
+const (
+	// ForRequest fails at once while a server is too slow for the budget.
+	ForRequest Route = false
+	// InBackground waits for it.
+	InBackground Route = true
+)
+
+// Receipt is a Channel's answer. It is valid after an error too.
+type Receipt struct {
+	// Recorded is true if the others will end the intent should this instance die.
+	Recorded bool
+	// HeardAt is when every read lease from before the call will have run out.
+	HeardAt time.Time
+}
+
+// Member is this instance's place in the fleet; see fleet.Heartbeat.
 type Member interface {
-	Catalog() *cluster.Catalog
 	Current() bool
 	Wake()
 }
 
 // Config connects an Invalidator to the rest of the cache.
 type Config struct {
-	Requests, Background Route
-	Prefix               string
-	// MaxKeys is the most version keys of one scope that the store is to delete one by one.
-	MaxKeys int
-	// Apply acts on an event here.
-	Apply  func(Event)
-	Member Member
-	// Shared is true if other instances can find this one gone, and read its records.
-	Shared bool
-	// KeepsIntents reports whether the store is remote, and is known not to evict.
-	KeepsIntents func() bool
+	Channel Channel
+	Needs   *fleet.Needs
+	Member  Member
+	// Name starts the names of intents.
+	Name string
 	// Journal writes down a committed change that the others may not have heard of.
 	Journal func(*ChangeSet)
-	Tasks   *background.Group
+	// Finishing runs what is left of a write after its return.
+	Finishing *background.Group
 }
 
-// Invalidator reports changes to the store and to the other instances. A report
-// that fails never fails the write; see pending. It is safe for concurrent use.
+// Invalidator reports changes to the other instances. A report that fails never
+// fails the write; see pending. It is safe for concurrent use.
 type Invalidator struct {
-	cfg       Config
-	pending   pending
-	untracked atomic.Int64 // open intents whose commit will not be observed
-	byTable   metrics.Tally
-	removals  *background.Group // of intents, after their writes have returned
+	cfg     Config
+	pending pending
+	byTable metrics.Tally
+	names   atomic.Uint64
 
-	mu         sync.Mutex // guards the fields below
-	open       map[*Intent]bool
-	extendable map[*Intent]bool // the untracked ones, even if they name nothing yet
+	mu   sync.Mutex // guards open
+	open map[*Intent]bool
 }
 
 // New returns an Invalidator with nothing pending.
 func New(cfg Config) *Invalidator {
-	return &Invalidator{cfg: cfg, open: map[*Intent]bool{}, extendable: map[*Intent]bool{}, removals: background.NewGroup()}
+	inv := &Invalidator{cfg: cfg, open: map[*Intent]bool{}}
+	cfg.Needs.OnGrowth = func() { inv.forEachOpen((*Intent).extend) }
+	return inv
 }
-
-// Drain waits for the removals of intents that are on their way. Later writes wait for their own.
-func (inv *Invalidator) Drain() {
-	inv.removals.Stop()
-	inv.removals.Wait()
-}
-
-// StoreKey returns the key in the store for a name, such as a version key's.
-func (inv *Invalidator) StoreKey(name string) string { return inv.cfg.Prefix + ":" + name }
-
-// MaxKeys returns the most keys of one scope that are invalidated one by one.
-func (inv *Invalidator) MaxKeys() int { return inv.cfg.MaxKeys }
 
 // NewChangeSet returns an empty set for the present catalog.
-func (inv *Invalidator) NewChangeSet() *ChangeSet { return NewChangeSet(inv.cfg.Member.Catalog()) }
+func (inv *Invalidator) NewChangeSet() *ChangeSet { return NewChangeSet(inv.cfg.Needs.Catalog()) }
 
 // CatalogIsCurrent reports whether the catalog has all that any instance may have cached.
 func (inv *Invalidator) CatalogIsCurrent() bool { return inv.cfg.Member.Current() }
 
 // NothingIsCached reports whether the catalog is both current and empty.
 func (inv *Invalidator) NothingIsCached() bool {
-	return inv.CatalogIsCurrent() && len(inv.cfg.Member.Catalog().Tables) == 0
+	return inv.CatalogIsCurrent() && len(inv.cfg.Needs.Catalog().Tables) == 0
 }
 
 // Matters reports whether a set may concern cached data.
@@ -83,67 +100,71 @@ func (inv *Invalidator) Matters(set *ChangeSet) bool {
 }
 
 // Invalidate reports a change that has already committed. After an error it is pending.
-func (inv *Invalidator) Invalidate(set *ChangeSet) error { return inv.Prepare(set, Tracked).Finish() }
+func (inv *Invalidator) Invalidate(set *ChangeSet) error {
+	in := inv.NewIntent()
+	in.set = set
+	return in.Finish()
+}
 
 // Forward reports a committed change that is written down elsewhere, as background
 // work. After an error it is not pending, and the caller must try again.
-func (inv *Invalidator) Forward(set *ChangeSet) error { return inv.forward(&inv.cfg.Background, set) }
-
-func (inv *Invalidator) forward(via *Route, set *ChangeSet) error {
-	set.rebase(inv.cfg.Member.Catalog())
-	if set.Empty() {
-		return nil
-	}
-	in := inv.newIntent(set, Tracked)
-	_ = in.apply(via, store.AddIntent) // a failure of these shows in the next step too
-	_ = inv.broadcast(via, in.openingEvents()...)
-	return in.report(via)
+func (inv *Invalidator) Forward(set *ChangeSet) error {
+	set.rebase(inv.cfg.Needs.Catalog())
+	_, err := inv.end(InBackground, set.Report(), nil)
+	return err
 }
 
-// Replay is Forward for an encoded set.
-func (inv *Invalidator) Replay(encoded string) error { return inv.Forward(Decode(encoded)) }
-
-// InvalidateTables is Forward for any change to a catalog's tables.
-func (inv *Invalidator) InvalidateTables(c *cluster.Catalog) error {
-	var set ChangeSet
-	for _, t := range c.Tables {
-		set.Anything(t)
+func (inv *Invalidator) end(via Route, committed Report, names []string) (Receipt, error) {
+	if len(committed.Changes)+len(committed.Keys)+len(names) == 0 {
+		return Receipt{}, nil
 	}
-	return inv.Forward(&set)
+	return inv.cfg.Channel.End(via, committed, names)
 }
 
-// Fence stops every instance from serving or storing entries, for IntentTTL or until a flush.
-// Near caches and filters do not look at the store, and can be told to start afresh.
-func (inv *Invalidator) Fence(resetFilters bool) error {
-	via := &inv.cfg.Background
-	err := via.Store.Apply([]store.Op{{Verb: store.AddIntent, Key: inv.StoreKey(Epoch), Value: longIntent + "fence", TTL: IntentTTL}})
-	if err != nil || !resetFilters {
-		return err
+func (inv *Invalidator) count(set *ChangeSet) {
+	for table := range set.rows.Tables() {
+		if !depend.IsPurges(table) {
+			inv.byTable.Add(table)
+		}
 	}
-	return inv.broadcast(via, Event{Kind: Flushed})
 }
 
-// Reported counts, by table, the change sets that this instance has reported.
+// Reported counts, by table, this instance's commits and calls that have concerned cached data.
 func (inv *Invalidator) Reported() map[string]int64 { return inv.byTable.Counts() }
 
-// CommitsInProgress reports whether any write intent of this instance is unfinished.
-func (inv *Invalidator) CommitsInProgress() bool { return len(inv.openIntents()) > 0 }
+// Idle reports whether nothing is pending, and no intent is open.
+func (inv *Invalidator) Idle() bool { return !inv.Pending() && len(inv.openIntents()) == 0 }
 
-// NoUntrackedCommits reports whether the filters here have every key that this
-// instance has committed.
-func (inv *Invalidator) NoUntrackedCommits() bool { return inv.untracked.Load() == 0 }
+// IsOpen reports whether an intent is this instance's, and has not been finished.
+func (inv *Invalidator) IsOpen(name string) bool {
+	return slices.ContainsFunc(inv.openIntents(), func(in *Intent) bool { return in.has(name) })
+}
 
-// broadcast sends events to the others, and applies them here without waiting
-// for the feed to bring them back. The order matters: a filter that is loading a
-// snapshot replays the feed only as far as it then goes.
-func (inv *Invalidator) broadcast(via *Route, events ...Event) error {
-	if len(events) == 0 {
-		return nil
+func (inv *Invalidator) newName() string {
+	return inv.cfg.Name + "/" + strconv.FormatUint(inv.names.Add(1), 36)
+}
+
+func (inv *Invalidator) setOpen(in *Intent, open bool) {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	if open {
+		inv.open[in] = true
+	} else {
+		delete(inv.open, in)
 	}
-	at, err := via.Publish(events...)
-	for _, e := range events {
-		e.At = at
-		inv.cfg.Apply(e)
+}
+
+func (inv *Invalidator) openIntents() []*Intent {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	return slices.Collect(maps.Keys(inv.open))
+}
+
+// forEachOpen does not go one by one, which would hold up the heartbeat of an instance that is far from Redis.
+func (inv *Invalidator) forEachOpen(do func(*Intent)) {
+	var calls sync.WaitGroup
+	for _, in := range inv.openIntents() {
+		calls.Go(func() { do(in) })
 	}
-	return err
+	calls.Wait()
 }

@@ -19,7 +19,8 @@ func (s *keySet) add(key string, most int) {
 	if s.keys == nil {
 		s.keys = map[string]bool{}
 	}
-	if s.keys[key] = true; len(s.keys) > most {
+	s.keys[key] = true
+	if len(s.keys) > most {
 		*s = everyKey
 	}
 }

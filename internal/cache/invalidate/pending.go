@@ -4,128 +4,91 @@ import (
 	"errors"
 	"sync"
 	"sync/atomic"
-
-	"github.com/ginshield/ginshield/internal/cache/cluster"
-	"github.com/ginshield/ginshield/internal/cache/store"
 )
 
-// maxAbandoned bounds the intents that are deleted after an outage. Others expire.
-// The first of an outage are kept, since later ones never reached the store.
-const maxAbandoned = 256
+// maxPendingNames bounds the intents that are ended after an outage. The first of an outage are kept,
+// since later ones were never sent. Any others are ended when they are seen to stay open.
+const maxPendingNames = 1024
 
-var errOldCatalog = errors.New("the catalog is out of date")
+var (
+	errOldCatalog = errors.New("the catalog is out of date")
+	errNotRenewed = errors.New("an open intent could not be announced again")
+)
 
-// pending is what this instance still owes the fleet, after reports that failed.
+// pending is what this instance has failed to publish.
 //
 // The change sets are merged into one. That bounds them, since a set that grows too
-// large stands for whole columns and tables. While anything is pending this instance
-// does not trust the store, and the heartbeat calls Retry. So an outage costs the rows
-// that were written during it, and no others.
+// large stands for whole tables. While anything is pending this instance does not trust the
+// cache, and the heartbeat calls Retry. So an outage costs the rows that were written during it, and no others.
 type pending struct {
 	// Something is pending while these differ.
 	noted, retried atomic.Uint64
 
-	mu sync.Mutex // guards debt
-	debt
+	mu    sync.Mutex // guards the fields below
+	set   *ChangeSet // may be nil
+	names []string   // of intents that may be open, and whose changes are in set
 }
 
-type debt struct {
-	set       ChangeSet
-	abandoned []*Intent // those that may still be in the store
-	flush     cluster.Flush
-}
-
-// owe changes the debt, and has it paid soon.
-func (inv *Invalidator) owe(change func(*debt)) {
+// addPending takes a committed change, and intents that are to be ended after it.
+func (inv *Invalidator) addPending(set *ChangeSet, names []string) {
 	p := &inv.pending
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	change(&p.debt)
-	p.noted.Add(1)
+	if p.set == nil {
+		p.set = inv.NewChangeSet()
+	}
+	p.set.Absorb(set, inv.cfg.Needs.Catalog())
+	p.names = append(p.names, names[:min(len(names), maxPendingNames-len(p.names))]...)
+	p.mu.Unlock()
+	inv.RequireRetry()
+}
+
+// RequireRetry notes that the channel may lack the intents that are open.
+func (inv *Invalidator) RequireRetry() {
+	inv.pending.noted.Add(1)
 	inv.cfg.Member.Wake()
 }
 
-func (inv *Invalidator) oweSet(set *ChangeSet) {
-	inv.owe(func(d *debt) { d.set.Absorb(set, inv.cfg.Member.Catalog()) })
-}
-
-func (inv *Invalidator) abandon(intents ...*Intent) {
-	inv.owe(func(d *debt) {
-		d.abandoned = append(d.abandoned, intents[:min(len(intents), maxAbandoned-len(d.abandoned))]...)
-	})
-}
-
-// RequireRetry notes that the store may lack the intents that are open, and that
-// it may have to be flushed.
-func (inv *Invalidator) RequireRetry(flush cluster.Flush) {
-	inv.owe(func(d *debt) { d.flush = max(d.flush, flush) })
-}
-
-// Pending reports whether the store may lack something that this instance owes it.
+// Pending reports whether the channel may lack something from this instance.
 func (inv *Invalidator) Pending() bool { return inv.pending.noted.Load() != inv.pending.retried.Load() }
 
-// Retry sends what is pending, for the present catalog. Calls must not overlap.
+// Retry announces the open intents again, and sends what is pending. Calls must not overlap.
 func (inv *Invalidator) Retry() error {
 	if !inv.Pending() {
 		return nil
 	}
-	p := &inv.pending
-	p.mu.Lock()
-	noted, d := p.noted.Load(), p.debt
-	p.debt = debt{}
-	p.mu.Unlock()
-	err := inv.pay(&d)
-	if err != nil {
-		inv.oweSet(&d.set)
-		inv.abandon(d.abandoned...)
-		inv.RequireRetry(d.flush)
-	}
-	p.retried.Store(noted)
-	return err
-}
-
-// pay takes from the debt each part that it has sent.
-func (inv *Invalidator) pay(d *debt) error {
 	if !inv.CatalogIsCurrent() {
 		return errOldCatalog
 	}
-	if err := forEach(inv.openIntents(), (*Intent).Renew); err != nil {
+	p := &inv.pending
+	noted := p.noted.Load()
+	if err := inv.RenewIntents(); err != nil {
 		return err
 	}
-	if err := inv.flush(d.flush); err != nil {
-		return err
+	p.mu.Lock()
+	set, names := p.set, p.names
+	p.set, p.names = nil, nil
+	p.mu.Unlock()
+	if set != nil {
+		set.rebase(inv.cfg.Needs.Catalog())
+		if _, err := inv.end(InBackground, set.Report(), names); err != nil {
+			inv.addPending(set, names)
+			return err
+		}
 	}
-	d.flush = cluster.NoFlush
-	if err := inv.Forward(&d.set); err != nil {
-		return err
-	}
-	d.set = ChangeSet{}
-	return forEach(d.abandoned, (*Intent).withdraw)
+	p.retried.Store(noted)
+	return nil
 }
 
-// forEach does not go one by one, which would hold up the heartbeat of an instance that is far from Redis.
-func forEach(intents []*Intent, do func(*Intent) error) error {
-	errs := make([]error, len(intents))
-	var calls sync.WaitGroup
-	for i, in := range intents {
-		calls.Go(func() { errs[i] = do(in) })
+// RenewIntents announces those that are open again.
+func (inv *Invalidator) RenewIntents() error {
+	var failed atomic.Bool
+	inv.forEachOpen(func(in *Intent) {
+		if in.Renew() != nil {
+			failed.Store(true)
+		}
+	})
+	if failed.Load() {
+		return errNotRenewed
 	}
-	calls.Wait()
-	return errors.Join(errs...)
-}
-
-// flush invalidates the whole cache, by deleting the epoch.
-func (inv *Invalidator) flush(kind cluster.Flush) error {
-	e := Event{Kind: Flushed}
-	switch kind {
-	case cluster.NoFlush:
-		return nil
-	case cluster.FlushEntries:
-		e.Scope = DataLost
-	}
-	via := &inv.cfg.Background
-	if err := via.Store.Apply([]store.Op{{Verb: store.Remove, Key: inv.StoreKey(Epoch)}}); err != nil {
-		return err
-	}
-	return errors.Join(inv.broadcast(via, e), via.erase(""))
+	return nil
 }

@@ -1,41 +1,75 @@
 package load
 
+import (
+	"sync"
+
+	"github.com/ginshield/ginshield/internal/cache/depend"
+)
+
 // batch is flights that wait for one slot, and go out as one query.
+//
+// A batch starts to wait as soon as it has one flight, and takes more until it gets the slot or is full. So batching
+// adds no delay: on an idle instance a batch is one key, and batches grow only as the database falls behind.
 type batch[K comparable] struct {
 	caller  Caller
-	flights []*Flight[K]
+	flights []*Flight[K] // guarded by the mutex of flights, until it is closed
+
+	// lent is closed by lend, when a load that holds a slot waits for this batch. That slot then serves for both.
+	lent chan struct{}
+	lend func()
 }
 
-// batcher gathers flights into batches. A batch starts to wait for a slot as
-// soon as it has one flight, and takes more until it gets the slot or is full.
-// So batching adds no delay: on an idle instance a batch is one key, and batches
-// grow only as the database falls behind.
-//
-// It is guarded by the mutex of the flights that it belongs to.
-type batcher[K comparable] struct {
-	size      int
-	open      map[string]*batch[K] // by tenant
-	unstarted []*batch[K]          // made, and not yet waiting for a slot
+func newBatch[K comparable](caller Caller) *batch[K] {
+	b := &batch[K]{caller: caller, lent: make(chan struct{})}
+	b.lend = sync.OnceFunc(func() { close(b.lent) })
+	return b
 }
 
-func (bs *batcher[K]) add(f *Flight[K]) {
-	b := bs.open[f.caller.Tenant]
-	if b == nil || len(b.flights) == bs.size {
-		b = &batch[K]{caller: f.caller}
-		bs.open[f.caller.Tenant], bs.unstarted = b, append(bs.unstarted, b)
+// batchID is equal for the callers whose keys one query can serve.
+type batchID struct {
+	tenant string
+	view   depend.View
+}
+
+// enqueue adds flights to the batches that wait, and returns those that it has had to make.
+func (fs *flights[K]) enqueue(caller Caller, all []*Flight[K], size int) (made []*batch[K]) {
+	id := batchID{caller.Tenant, caller.View}
+	fs.mu.Lock()
+	defer fs.mu.Unlock()
+	for _, f := range all {
+		b := fs.open[id]
+		if b == nil || len(b.flights) == size {
+			b = newBatch[K](caller)
+			fs.open[id], made = b, append(made, b)
+		}
+		b.take(f)
 	}
-	b.flights = append(b.flights, f)
+	return made
 }
 
-// close keeps further flights out of a batch.
-func (bs *batcher[K]) close(b *batch[K]) {
-	if bs.open[b.caller.Tenant] == b {
-		delete(bs.open, b.caller.Tenant)
+// close keeps further flights out of a batch, and returns those that it has.
+func (fs *flights[K]) close(b *batch[K]) []*Flight[K] {
+	id := batchID{b.caller.Tenant, b.caller.View}
+	fs.mu.Lock()
+	defer fs.mu.Unlock()
+	if fs.open[id] == b {
+		delete(fs.open, id)
 	}
+	return b.flights
 }
 
-func (bs *batcher[K]) takeUnstarted() []*batch[K] {
-	unstarted := bs.unstarted
-	bs.unstarted = nil
-	return unstarted
+// assign puts flights in a batch that takes no others.
+func (fs *flights[K]) assign(b *batch[K], all []*Flight[K]) {
+	fs.mu.Lock()
+	defer fs.mu.Unlock()
+	b.take(all...)
+}
+
+func (b *batch[K]) take(flights ...*Flight[K]) {
+	for _, f := range flights {
+		f.batch, b.flights = b, append(b.flights, f)
+		if f.urgent {
+			b.lend()
+		}
+	}
 }

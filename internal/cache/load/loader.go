@@ -1,14 +1,13 @@
-// Package load takes a miss to the database, and its result into the store. It
-// keeps that traffic small in four ways, each a type of its own:
+// Package load takes a key that memory lacks to the store, then to the database, and its result
+// back into both. It keeps that traffic small in four ways:
 //
 //   - Callers on one instance share a key's load: flights.go.
 //   - Keys that wait go out as one query: batch.go.
 //   - An instance runs a bounded number of loads at once: slots.go.
 //   - Of all instances, one loads a key while the others wait: lock.go.
 //
-// This file runs them in order. claim.go takes the version snapshot with the lock, fill.go
-// stores the result, and quota.go bounds what is stored. All four only save work. What keeps
-// a stale row out of the cache is the version snapshot; see package invalidate.
+// This file runs them in order. All four only save work. What keeps a stale row
+// from being served is the judgement of each entry; see package depend.
 package load
 
 import (
@@ -24,7 +23,6 @@ import (
 	"github.com/ginshield/ginshield/internal/background"
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/entry"
-	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
 )
 
@@ -51,13 +49,12 @@ func (e *Error) Unwrap() error { return e.Cause }
 
 // Env is what the loaders of one cache share.
 type Env struct {
-	Store   store.Store
-	Trusted func() bool // whether the Store may be believed
-	// HeadKey holds the head of the feed. It is "" unless that is in the Store.
-	HeadKey string
-	Slots   *Slots
-	Tasks   *background.Group
-	Logger  *slog.Logger
+	// BackgroundStore is Store for the calls that no caller waits for.
+	Store, BackgroundStore store.Store
+	Slots                  *Slots
+	// Tasks runs the loads, and Finishing their fills, which no caller waits for.
+	Tasks, Finishing *background.Group
+	Logger           *slog.Logger
 
 	LoadWait, LoadTimeout, LockTTL time.Duration
 	MaxValueBytes                  int
@@ -66,299 +63,284 @@ type Env struct {
 // Source is the lookup that a Loader works for.
 type Source[K comparable] struct {
 	Name string
-	// Query asks the database for at most MaxBatch keys, and returns a result for each.
-	Query    func(ctx context.Context, keys []K) []Result
+	// Query asks the database for at most MaxBatch keys, and returns a result for each. Without a view, none is
+	// cacheable.
+	Query    func(ctx context.Context, view depend.View, requests []Request[K]) []Result
 	MaxBatch int
 	// Decodes reports whether a stored value is one of the lookup's type.
 	Decodes func(value string) bool
-	// SharedVersions is the keys of the versions that every entry depends on.
-	SharedVersions []string
-	// Caching reports whether results may be stored now.
-	Caching func() bool
-	// Tracker judges entries that have dependencies. It is nil if none has.
-	Tracker depend.Tracker
-	Counts  *Counts
+	// Keep puts an entry in memory, or with nil takes the key's out. If this instance
+	// stores the entry, stored is closed when it has. Otherwise that is nil.
+	Keep   func(r Request[K], e *entry.Entry, stored <-chan struct{})
+	Counts *Counts
 	// Patient lets a load outlast LoadTimeout for as long as some caller from before then is waiting.
 	Patient bool
-	// Quota bounds what is stored. It may be nil.
-	Quota *Quota
 }
 
 // Result is what the database says of one key.
 type Result struct {
-	Value string // encoded
-	Null  bool   // there is no such row
-	Err   error
+	entry.Entry // less its Loader and its times
+	Err         error
 	// Uncacheable marks a result that a write might not invalidate.
-	Uncacheable  bool
-	Dependencies depend.Set
-	// Timed and Asked are as in entry.Entry.
-	Timed bool
-	Asked string
+	Uncacheable bool
 }
 
 // Counts is a lookup's figures.
 type Counts struct {
-	Loads, Errors, Panics, Shed, Oversized atomic.Int64
-	Nanoseconds                            atomic.Int64 // spent in loads
+	Loads, Errors, Panics, Shed, Oversized, Corrupt atomic.Int64
+	Nanoseconds                                     atomic.Int64 // spent in loads
 }
 
 // Caller is whom a load is for.
 type Caller struct {
 	// Tenant keeps batches apart: one query serves one tenant.
 	Tenant string
+	// View knows of every write that had returned when the caller began. Without one, nothing is read from the
+	// store or cached.
+	View depend.View
+	// Tables are those that the load is likely to read.
+	Tables []string
 	// Context adds to a load's context what it may know of the caller.
 	Context func(context.Context) context.Context
-	// Nested is true if the caller is itself a load, and so holds a slot.
+	// Nested is true if the caller is itself a load, and so holds a slot. It must ask for one batch at a time.
 	Nested bool
 }
 
 // Request is one key that a reader found missing, or due for a reload.
 type Request[K comparable] struct {
-	Key                  K
-	EntryKey, VersionKey string              // in the store
-	Seen                 invalidate.Snapshot // what the reader saw there
-	SeenEntry            string              // the store.Head of what it saw under EntryKey
-	Since                depend.Position     // from the reader's depend.Tracker.Settled
-	Lifetime             *entry.Lifetime
-	// Replaces is the RefreshAt of the entry that is due, if there is one.
-	Replaces int64
-	// Optional is true if the reader has its answer, and only starts a reload.
+	Key      K
+	Tenant   string
+	EntryKey string // in the store
+	KeyBytes int    // about what Key takes in memory
+	// Known is what its entry is sure to depend on, and Version is that of depend.Start.
+	Known    depend.Set
+	Version  uint64
+	Lifetime *entry.Lifetime
+	// Seen is the Loader of an entry that the reader has, and that will not do.
+	Seen string
+	// Reload is true if that is only due, and Stale if it is past its TTL.
+	Reload, Stale bool
+	// Optional is true if the reader only starts a reload, and does not join one.
 	Optional bool
+	// After is a flight that has failed to serve the reader, if there is one.
+	After *Flight[K]
+	// Durable makes the flight end only once its entry is in the store.
+	Durable bool
 }
 
 // Loader loads the keys of one lookup. It is safe for concurrent use.
 type Loader[K comparable] struct {
 	env     *Env
 	source  Source[K]
-	flights *flights[K]
-	filler  *filler[K]
+	flights flights[K]
 }
 
 // New returns a Loader for a lookup.
 func New[K comparable](env *Env, source Source[K]) *Loader[K] {
-	l := &Loader[K]{env: env, source: source, filler: &filler[K]{env: env, shared: source.SharedVersions}}
-	l.flights = newFlights(source.MaxBatch, func(b *batch[K]) { env.Tasks.Go(func() { l.run(b) }) })
-	return l
+	return &Loader[K]{env: env, source: source, flights: flights[K]{byID: map[flightID]*Flight[K]{}, open: map[batchID]*batch[K]{}}}
 }
 
-// Load returns the flight that will answer each request. It is nil for an
-// Optional one whose reload is in hand already, or must wait.
+// Ticket returns the next. A caller takes one before its first Load.
+func (l *Loader[K]) Ticket() Ticket { return Ticket(l.flights.tickets.Add(1)) }
+
+// Load returns the flight that will answer each request, or nil if too many are waiting, or if it is Optional and
+// in hand.
 func (l *Loader[K]) Load(caller Caller, requests []Request[K]) []*Flight[K] {
-	if !caller.Nested {
-		joined, shed := l.flights.join(caller, requests)
-		l.source.Counts.Shed.Add(int64(shed))
-		return joined
+	joined, made := l.flights.join(caller, requests)
+	if len(made) > 0 {
+		l.env.Tasks.Go(func() { l.start(caller, made) })
 	}
-	// A nested load runs at once, on its caller's slot. If it joined a flight that
-	// waits for a slot it could deadlock. The lock still makes it one load.
-	own := make([]*Flight[K], len(requests))
-	for i, request := range requests {
-		own[i] = newFlight(caller, request)
-	}
-	for part := range slices.Chunk(own, l.source.MaxBatch) {
-		l.run(&batch[K]{caller: caller, flights: part})
-	}
-	return own
+	return joined
 }
 
-// run sees a batch through to its results. A lock is taken only with a slot in
+// start sends new flights on their way. If they can be loaded at once, one call looks in the store and takes
+// their locks. Otherwise they look first, since an entry that is there needs no slot.
+func (l *Loader[K]) start(caller Caller, flights []*Flight[K]) {
+	if len(flights) <= l.source.MaxBatch && !caller.Nested {
+		if release := l.env.Slots.try(caller.Tables); release != nil {
+			b := newBatch[K](caller)
+			l.flights.assign(b, flights)
+			l.run(b, flights, release)
+			return
+		}
+	}
+	if caller.View != nil {
+		flights, _ = l.lookAt(flights, false) // a failure shows again at the locks
+	}
+	noteMisses(flights)
+	for _, b := range l.flights.enqueue(caller, flights, l.source.MaxBatch) {
+		l.env.Tasks.Go(func() {
+			release, err := l.takeSlot(b)
+			flights := l.flights.close(b) // keys that came during that wait have joined the batch
+			if err != nil {
+				l.fail(flights, err)
+			} else {
+				l.run(b, flights, release)
+			}
+		})
+	}
+}
+
+func (l *Loader[K]) takeSlot(b *batch[K]) (release func(), err error) {
+	return l.env.Slots.acquire(l.env.Tasks.Context(), b.caller.Tables, l.env.LoadWait, b.lent)
+}
+
+// run sees a batch that has a slot through to its results. A lock is taken only with a slot in
 // hand, and whoever waits for a lock has given its slot back. So the holder of a
 // lock never waits for a slot behind those who wait for it.
-func (l *Loader[K]) run(b *batch[K]) {
+func (l *Loader[K]) run(b *batch[K], flights []*Flight[K], releaseSlot func()) {
 	deadline := time.Now().Add(l.env.LoadWait + l.env.LoadTimeout + l.env.LockTTL)
-	releaseSlot, err := l.takeSlot(l.env.Tasks.Context(), b.caller)
-	pending := l.flights.start(b) // keys that came during that wait have joined the batch
-	for err == nil {
-		pending = l.attempt(b.caller, pending, releaseSlot)
-		if pending, err = l.awaitOthers(pending, deadline); err != nil || len(pending) == 0 {
-			break
+	for {
+		var err error
+		flights, err = l.awaitOthers(l.attempt(b.caller, flights, releaseSlot), deadline)
+		if err == nil && len(flights) > 0 { // a lock has come free without a result
+			releaseSlot, err = l.takeSlot(b)
 		}
-		releaseSlot, err = l.takeSlot(l.env.Tasks.Context(), b.caller) // a lock came free without a result, or a commit may be over
+		if err != nil || len(flights) == 0 {
+			l.fail(flights, err)
+			return
+		}
 	}
-	for _, f := range pending {
-		if f.Err = err; errors.Is(err, ErrOverloaded) {
+}
+
+func (l *Loader[K]) fail(flights []*Flight[K], err error) {
+	for _, f := range flights {
+		f.Err = err
+		if errors.Is(err, ErrOverloaded) {
 			l.source.Counts.Shed.Add(1)
-		}
-	}
-	l.flights.complete(pending...)
-}
-
-func (l *Loader[K]) takeSlot(ctx context.Context, caller Caller) (release func(), err error) {
-	if caller.Nested {
-		return func() {}, nil
-	}
-	return l.env.Slots.acquire(ctx, l.env.LoadWait)
-}
-
-// attempt completes the flights that it can, and returns those that wait for
-// another instance's load, or for a commit.
-func (l *Loader[K]) attempt(caller Caller, flights []*Flight[K], releaseSlot func()) (elsewhere []*Flight[K]) {
-	defer releaseSlot()
-
-	// The version snapshot comes before the query, so that any write from here on voids the fill.
-	// With it come the lock and a second check: the last holder may have just filled the entry.
-	locks := newLocks[K](l.env)
-	flights = l.claim(flights, locks)
-	var answered, postponed, mine []*Flight[K]
-	for _, f := range flights {
-		e, usable := l.usable(f, f.stored)
-		switch {
-		case usable && (!f.locked || !f.wantsReload(e)):
-			f.Entry, f.Stored = e, true
-			answered = append(answered, f)
-		case f.waitsForCommit():
-			postponed = append(postponed, f)
-		case f.locked || !f.snapshot.Cacheable() || f.verdict >= depend.Committing:
-			mine = append(mine, f)
-		default:
-			elsewhere = append(elsewhere, f)
-		}
-	}
-	locks.release(slices.Concat(answered, postponed), nil)
-	l.flights.complete(answered...)
-	l.flights.postpone(postponed)
-	elsewhere = append(elsewhere, postponed...)
-	if len(mine) == 0 {
-		return elsewhere
-	}
-
-	// The database, and the fill.
-	stopRenewal := locks.renew(mine)
-	l.query(caller, mine, stopRenewal)
-	releaseSlot()
-	rest := l.filler.fill(mine)
-	stopRenewal()
-	l.finish(mine, locks, rest)
-	return elsewhere
-}
-
-// finish applies what is left of a fill, frees the locks, and releases the callers. If every
-// entry is stored already, the callers go first: a later reader finds the entry, and needs no lock.
-func (l *Loader[K]) finish(flights []*Flight[K], locks locks[K], rest []store.Op) {
-	if len(rest) == 0 && !slices.ContainsFunc(flights, func(f *Flight[K]) bool { return !f.Stored }) {
-		defer locks.release(flights, nil)
-	} else if !locks.release(flights, rest) {
-		for _, f := range flights {
-			f.Stored = false
-		}
-	}
-	for _, f := range flights {
-		if f.Stored && l.source.Quota != nil {
-			l.source.Quota.add(f.request.EntryKey, f.request.VersionKey, f.snapshot, f.Entry)
 		}
 	}
 	l.flights.complete(flights...)
 }
 
-// usable returns a stored entry if the flight's callers may be given it.
-func (l *Loader[K]) usable(f *Flight[K], stored string) (entry.Entry, bool) {
-	now := time.Now().UnixMilli()
-	e, err := entry.Open(f.request.EntryKey, stored, f.snapshot, now)
-	if err == nil && l.source.Tracker != nil && !f.request.Lifetime.Young(e, now) {
-		// One that has changed since is still right for callers who came before its load.
-		// Without that, they might never get a query that is invalidated all the time.
-		f.verdict = l.source.Tracker.Judge(e.Dependencies).Verdict
-		if f.verdict != depend.Current && e.Dependencies.Position() < f.since {
-			return e, false
-		}
+// attempt completes the flights that it can, and returns those that wait for another instance's load.
+func (l *Loader[K]) attempt(caller Caller, flights []*Flight[K], releaseSlot func()) (elsewhere []*Flight[K]) {
+	defer releaseSlot()
+	mine, locks := flights, slices.Repeat([]store.Lock{{Owner: "none"}}, len(flights))
+	if caller.View != nil {
+		mine, locks, elsewhere = l.acquire(flights)
 	}
-	return e, err == nil && e.Logged >= f.snapshot.Logged && f.request.Lifetime.Servable(e, now) && (e.Null || l.source.Decodes(e.Value))
+	noteMisses(mine)
+	noteMisses(elsewhere)
+	elsewhere = slices.DeleteFunc(elsewhere, func(f *Flight[K]) bool {
+		if f.request.Reload { // its callers have the current value
+			l.flights.complete(f)
+		}
+		return f.request.Reload
+	})
+	if len(mine) == 0 {
+		return elsewhere
+	}
+
+	stopRenewal := store.Keep(l.env.Store, held(locks))
+	results := l.query(caller, mine, stopRenewal)
+	stopRenewal()
+	releaseSlot()
+	stored, durable := make(chan struct{}), false
+	for i, f := range mine {
+		l.take(f, results[i], &locks[i], stored)
+		durable = durable || f.request.Durable || locks[i].Fill == ""
+	}
+	release := func(via store.Store) {
+		l.release(via, held(locks))
+		close(stored)
+	}
+	// The callers need not wait, since a later one finds the entry in memory. One that did not would meet the lock.
+	if durable {
+		release(l.env.Store)
+	} else {
+		l.env.Finishing.Go(func() { release(l.env.BackgroundStore) })
+	}
+	l.flights.complete(mine...)
+	return elsewhere
+}
+
+func held(locks []store.Lock) []store.Lock {
+	return slices.DeleteFunc(slices.Clone(locks), func(lock store.Lock) bool { return !lock.Held() })
+}
+
+// take sets a flight's Outcome, keeps its entry in memory, and gives its lock the fill.
+func (l *Loader[K]) take(f *Flight[K], result Result, lock *store.Lock, stored <-chan struct{}) {
+	if !lock.Held() {
+		stored = nil
+	}
+	e, r, now := &result.Entry, f.request, time.Now().UnixMilli()
+	oversized := len(e.Value) > l.env.MaxValueBytes
+	if result.Err != nil {
+		f.Err = &Error{l.source.Name, result.Err}
+	} else {
+		e.Loader, f.Entry, f.Uncacheable = lock.Owner, e, result.Uncacheable
+		r.Lifetime.SetTimes(e, now)
+	}
+	switch {
+	case f.Err == nil && oversized:
+		l.source.Counts.Oversized.Add(1)
+	case f.Err == nil && !result.Uncacheable:
+		l.source.Keep(r, e, stored)
+		l.fill(lock, f, now)
+		return
+	case f.Err != nil && (r.Lifetime.KeepsOnError || l.env.Tasks.Stopped()):
+		return
+	}
+	if r.Stale { // its reload has stored nothing
+		l.source.Keep(r, nil, nil)
+		_ = l.env.Store.Write(store.Item{Key: r.EntryKey}) // otherwise it is dropped after the next reload
+	}
+}
+
+// fill lets an entry that is outdated already go to those who wait for it, but not replace a newer one.
+func (l *Loader[K]) fill(lock *store.Lock, f *Flight[K], now int64) {
+	if _, isNone := l.env.Store.(store.None); isNone {
+		return
+	}
+	lock.Entry, lock.Fill = f.request.EntryKey, f.Entry.Seal(f.request.EntryKey)
+	lock.FillTTL = time.Duration(f.Entry.ExpiresAt-now) * time.Millisecond
+	lock.Yields = !f.id.view.Judge(f.Entry.Dependencies, new(depend.Memo), depend.AnyChange).Holds()
 }
 
 // Aside loads one key within the bound on loads, and neither shares nor stores the result.
 // It gives up when ctx ends, which must hold no caller's values.
 func (l *Loader[K]) Aside(ctx context.Context, caller Caller, key K) Result {
-	release, err := l.takeSlot(ctx, caller)
-	if err != nil {
-		return Result{Err: err}
+	if !caller.Nested {
+		release, err := l.env.Slots.acquire(ctx, caller.Tables, l.env.LoadWait, nil)
+		if err != nil {
+			return Result{Err: err}
+		}
+		defer release()
 	}
-	defer release()
 	ctx, cancel := l.contextFor(ctx, caller)
 	defer cancel()
-	return l.queryOrRecover(ctx, []K{key})[0]
+	return l.queryOrRecover(ctx, nil, []Request[K]{{Key: key}})[0]
 }
 
-// query asks the database, and sets each flight's entry or error. It calls
-// timedOut if the query outlasts its context.
-func (l *Loader[K]) query(caller Caller, flights []*Flight[K], timedOut func()) {
+// query asks the database. It calls timedOut if the query outlasts its context.
+func (l *Loader[K]) query(caller Caller, flights []*Flight[K], timedOut func()) []Result {
 	ctx, cancel := l.contextOf(flights, caller)
 	defer cancel()
 	defer context.AfterFunc(ctx, timedOut)()
 
-	keys := make([]K, len(flights))
+	requests, asked := make([]Request[K], len(flights)), l.flights.now()
 	for i, f := range flights {
-		keys[i] = f.request.Key
+		requests[i], f.asOf = f.request, asked
 	}
 	l.source.Counts.Loads.Add(1)
 	began := time.Now()
-	results := l.queryOrRecover(ctx, keys)
+	results := l.queryOrRecover(ctx, caller.View, requests)
 	l.source.Counts.Nanoseconds.Add(int64(time.Since(began)))
 	if slices.ContainsFunc(results, func(r Result) bool { return r.Err != nil && !errors.Is(r.Err, ErrDeclined) }) {
 		l.source.Counts.Errors.Add(1)
 	}
-	now := time.Now().UnixMilli()
-	for i, f := range flights {
-		result := results[i]
-		if result.Err != nil {
-			f.Err = &Error{l.source.Name, result.Err}
-			continue
-		}
-		f.Uncacheable = result.Uncacheable
-		e := entry.Entry{Null: result.Null, Value: result.Value, Dependencies: result.Dependencies, Timed: result.Timed, Asked: result.Asked}
-		f.Entry = f.request.Lifetime.SetTimes(e, now)
-		if len(result.Value) > l.env.MaxValueBytes {
-			l.source.Counts.Oversized.Add(1)
-		} else {
-			f.cacheable = f.locked && !result.Uncacheable
-		}
-	}
+	return results
 }
 
-func (l *Loader[K]) queryOrRecover(ctx context.Context, keys []K) (results []Result) {
+func (l *Loader[K]) queryOrRecover(ctx context.Context, view depend.View, requests []Request[K]) (results []Result) {
 	defer func() {
 		if cause := recover(); cause != nil {
 			if l.source.Counts.Panics.Add(1) == 1 {
 				l.env.Logger.Error("ginshield: a loader panicked", "lookup", l.source.Name, "panic", cause, "stack", string(debug.Stack()))
 			}
-			results = slices.Repeat([]Result{{Err: fmt.Errorf("the loader panicked: %v", cause)}}, len(keys))
+			results = slices.Repeat([]Result{{Err: fmt.Errorf("the loader panicked: %v", cause)}}, len(requests))
 		}
 	}()
-	return l.source.Query(ctx, keys)
-}
-
-// awaitOthers polls for other instances' loads, until all are complete or a
-// lock is free, and returns the flights that are left. The pause is a twentieth
-// of the wait so far, so that it adds little to a short load and asks little
-// during a long one. If a flight waits for a commit, all try again after one pause.
-func (l *Loader[K]) awaitOthers(flights []*Flight[K], deadline time.Time) ([]*Flight[K], error) {
-	for began, free := time.Now(), false; len(flights) > 0 && !free; {
-		if !l.env.Tasks.Sleep(min(max(time.Since(began)/20, time.Millisecond), longestPoll)) {
-			return flights, ErrClosed
-		}
-		if time.Now().After(deadline) && !l.goesOn(flights) {
-			return flights, ErrOverloaded
-		}
-		if slices.ContainsFunc(flights, func(f *Flight[K]) bool { return f.postponed }) {
-			break
-		}
-		states, ok := pollLocks(l.env, flights)
-		if !ok {
-			break
-		}
-		var waiting []*Flight[K]
-		for i, f := range flights {
-			var handedOver bool
-			if f.Entry, f.Stored = l.usable(f, states[i].entry); !f.Stored {
-				f.Entry, handedOver = l.usable(f, states[i].lock)
-			}
-			if f.Stored || handedOver {
-				l.flights.complete(f)
-			} else {
-				waiting, free = append(waiting, f), free || states[i].lock == ""
-			}
-		}
-		flights = waiting
-	}
-	return flights, nil
+	return l.source.Query(ctx, view, requests)
 }

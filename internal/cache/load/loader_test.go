@@ -4,99 +4,127 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"strconv"
-	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/ginshield/ginshield/internal/background"
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/entry"
-	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
+	"github.com/ginshield/ginshield/internal/redisconn"
+	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 const queryTime = time.Second
 
-// fleet is loaders that share a store and a database. A value is the number of the query that read it.
+// fleet is loaders that share a store, a log and a database. A value is the number of the query that read it.
 type fleet struct {
+	*depend.Log
 	t        *testing.T
-	store    *store.Memory
+	store    store.Store
 	mu       sync.Mutex // guards queries
 	queries  [][]int
 	slowness time.Duration // added to the first query
 }
 
+func (f *fleet) Batch([]depend.Set) depend.View { return f }
+
 func inFleet(t *testing.T, test func(t *testing.T, f *fleet)) {
-	synctest.Test(t, func(t *testing.T) {
-		f := &fleet{t: t, store: store.NewMemory(1 << 20)}
-		defer f.store.Close()
-		test(t, f)
+	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
+		cfg := redisconn.Config{Prefix: "p", Budget: time.Minute, Logger: testutil.Quiet}
+		conn, err := redisconn.New(connect().Client, cfg, redisconn.Needs{})
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(conn.Close)
+		test(t, &fleet{Log: depend.NewLog(0), t: t, store: store.Redis{Conn: conn}})
 	})
 }
 
+func row(key int) depend.Dependency { return depend.On("t", depend.ReadingAll(), depend.Rows(key)) }
+
 func (f *fleet) instance(slots int, loadWait time.Duration) *Loader[int] {
+	tasks := background.NewGroup()
+	f.t.Cleanup(tasks.Wait)
+	f.t.Cleanup(tasks.Stop)
 	env := &Env{
-		Store: f.store, Trusted: func() bool { return true }, Slots: NewSlots(slots), Tasks: background.NewGroup(), Logger: slog.New(slog.DiscardHandler),
-		LoadWait: loadWait, LoadTimeout: time.Minute, LockTTL: queryTime / 10, MaxValueBytes: 100,
+		Store: f.store, BackgroundStore: f.store, Slots: NewSlots(slots), Tasks: tasks, Finishing: tasks, Logger: testutil.Quiet,
+		LoadWait: loadWait, LoadTimeout: time.Minute, LockTTL: time.Minute, MaxValueBytes: 100,
 	}
-	f.t.Cleanup(func() { env.Tasks.Stop(); env.Tasks.Wait() })
 	return New(env, Source[int]{
-		Name: "test", MaxBatch: 3, SharedVersions: []string{"epoch"}, Counts: &Counts{},
-		Decodes: func(string) bool { return true }, Caching: func() bool { return true },
-		Query: func(_ context.Context, keys []int) (results []Result) {
-			f.mu.Lock()
-			f.queries = append(f.queries, keys)
-			number := strconv.Itoa(len(f.queries))
-			f.mu.Unlock()
-			if time.Sleep(queryTime); number == "1" {
-				time.Sleep(f.slowness)
-			}
-			for range keys {
-				results = append(results, Result{Value: number})
-			}
-			return results
-		},
+		Name: "test", MaxBatch: 3, Counts: &Counts{}, Query: f.query,
+		Decodes: func(string) bool { return true },
+		Keep:    func(Request[int], *entry.Entry, <-chan struct{}) {},
 	})
+}
+
+func (f *fleet) query(_ context.Context, view depend.View, requests []Request[int]) []Result {
+	keys, results := make([]int, len(requests)), make([]Result, len(requests))
+	f.mu.Lock()
+	f.queries = append(f.queries, keys)
+	number := len(f.queries)
+	for i, r := range requests {
+		keys[i], results[i].Value = r.Key, strconv.Itoa(number)
+		results[i].Dependencies = new(depend.Builder).Set(view.Start(r.Known), nil, row(r.Key))
+	}
+	f.mu.Unlock()
+	time.Sleep(queryTime)
+	if number == 1 {
+		time.Sleep(f.slowness)
+	}
+	return results
+}
+
+type call struct {
+	*Flight[int]
+	ticket Ticket
 }
 
 // miss does what a reader does that finds no entry, and lets the load get as far as it can.
-func (f *fleet) miss(l *Loader[int], key int) *Flight[int] {
-	r := Request[int]{Key: key, EntryKey: fmt.Sprint("e", key), VersionKey: fmt.Sprint("v", key), Lifetime: &entry.Lifetime{TTL: time.Hour, HardTTL: time.Hour}}
-	values := make([]string, 3)
-	_ = f.store.Read([]string{"epoch", r.VersionKey, r.EntryKey}, values) // it cannot fail in process
-	r.Seen, r.SeenEntry = invalidate.ParseShared(values[:1]).With(values[1]), store.Head(values[2])
+func (f *fleet) miss(l *Loader[int], key int) call {
+	r := Request[int]{Key: key, EntryKey: fmt.Sprint("e", key), Known: depend.Known(row(key))}
+	r.Version, r.Lifetime = f.Start(r.Known).Version, &entry.Lifetime{TTL: time.Hour, HardTTL: time.Hour}
 	defer synctest.Wait()
-	return l.Load(Caller{Context: func(ctx context.Context) context.Context { return ctx }}, []Request[int]{r})[0]
+	ticket := l.Ticket()
+	caller := Caller{View: f, Context: func(ctx context.Context) context.Context { return ctx }}
+	return call{l.Load(caller, []Request[int]{r})[0], ticket}
 }
 
-// write acts on the version of key 7.
-func (f *fleet) write(verb store.Verb, intent string) {
-	_ = f.store.Apply([]store.Op{{Verb: verb, Key: "v7", Value: intent, TTL: time.Hour}})
+func (f *fleet) beginWrite(key int) {
+	change := depend.Change{Table: "t", Aspects: depend.ReadingAll(), Rows: []depend.Rows{depend.Rows(key)}}
+	f.Apply(f.Position()+1, func(u depend.Update) { u.Open(depend.Opening{Intent: "w", Change: change}) })
 }
 
-// expect waits for flights, and compares their values and all the queries so far.
-func (f *fleet) expect(values, queries string, flights ...*Flight[int]) {
+func (f *fleet) write(key int) {
+	f.beginWrite(key)
+	f.Apply(f.Position()+1, func(u depend.Update) { u.Close("w") })
+}
+
+// expect waits for calls, and compares their values and all the queries so far.
+func (f *fleet) expect(values, queries string, calls ...call) {
 	f.t.Helper()
 	var got []string
-	for _, flight := range flights {
-		switch <-flight.Done; {
-		case errors.Is(flight.Err, ErrOverloaded):
+	for _, c := range calls {
+		<-c.done
+		switch {
+		case errors.Is(c.Err, ErrOverloaded):
 			got = append(got, "shed")
-		case flight.Stored:
-			got = append(got, flight.Entry.Value)
+		case c.Serves(c.ticket) || f.Judge(c.Entry.Dependencies, new(depend.Memo), depend.AnyChange).Holds():
+			got = append(got, c.Entry.Value)
 		default:
-			got = append(got, flight.Entry.Value+"-uncached")
+			got = append(got, "again")
 		}
 	}
+	synctest.Wait() // for the fills
 	if fmt.Sprint(got) != values || fmt.Sprint(f.queries) != queries {
 		f.t.Errorf("got %v from the queries %v, want %s from %s", got, f.queries, values, queries)
 	}
 }
 
-func TestCallersOnAnyInstanceShareALoadThatOutlastsItsLock(t *testing.T) {
+func TestCallersOnAnyInstanceShareALoad(t *testing.T) {
 	inFleet(t, func(_ *testing.T, f *fleet) {
 		a, b := f.instance(1, time.Minute), f.instance(1, time.Minute)
 		f.expect("[1 1 1 1]", "[[7]]", f.miss(a, 7), f.miss(a, 7), f.miss(b, 7), f.miss(b, 7))
@@ -111,74 +139,53 @@ func TestSecondCheckFindsAFillThatCameMeanwhile(t *testing.T) {
 	})
 }
 
-func TestWriteDuringALoadRefusesItsFillAndStartsAnother(t *testing.T) {
+func TestCallerAfterAWriteDoesNotWaitForTheLoadFromBeforeIt(t *testing.T) {
 	inFleet(t, func(_ *testing.T, f *fleet) {
-		a, b := f.instance(2, time.Minute), f.instance(2, time.Minute)
-		slow, waiter := f.miss(a, 7), f.miss(b, 7)
-		f.write(store.Remove, "")
-		f.expect("[1-uncached 1-uncached 2]", "[[7] [7]]", slow, waiter, f.miss(a, 7))
+		a := f.instance(2, time.Minute)
+		slow := f.miss(a, 7)
+		f.write(7)
+		f.expect("[1 2]", "[[7] [7]]", slow, f.miss(a, 7))
 	})
 }
 
 func TestNewerResultIsTheOneThatStays(t *testing.T) {
-	for _, slowness := range []time.Duration{0, queryTime} { // the void result comes first, or last
+	for _, slowness := range []time.Duration{0, queryTime} { // the outdated result comes first, or last
 		inFleet(t, func(_ *testing.T, f *fleet) {
 			a, b := f.instance(1, time.Minute), f.instance(1, time.Minute)
 			f.slowness = slowness
-			void := f.miss(a, 7)
-			f.write(store.Remove, "")
+			outdated := f.miss(a, 7)
+			f.write(7)
 			time.Sleep(queryTime / 2)
-			f.expect("[1-uncached 2]", "[[7] [7]]", void, f.miss(b, 7))
+			f.expect("[1 2]", "[[7] [7]]", outdated, f.miss(b, 7))
 			f.expect("[2]", "[[7] [7]]", f.miss(a, 7))
 		})
 	}
 }
 
-func TestValidResultReplacesAVoidOneThatHasStayed(t *testing.T) {
-	inFleet(t, func(_ *testing.T, f *fleet) {
+func TestResultReplacesACorruptEntry(t *testing.T) {
+	inFleet(t, func(t *testing.T, f *fleet) {
 		a := f.instance(1, time.Minute)
-		valid := f.miss(a, 7)
-		_ = f.store.Apply([]store.Op{{Verb: store.Set, Key: "e7", Value: "its loader has died"}})
-		f.expect("[1]", "[[7]]", valid)
+		if err := f.store.Write(store.Item{Key: "e7", Value: "this is no entry at all"}); err != nil {
+			t.Fatal(err)
+		}
+		f.expect("[1]", "[[7]]", f.miss(a, 7))
 		f.expect("[1]", "[[7]]", f.miss(a, 7))
 	})
 }
 
-// slowLocks is a store on which taking a lock by itself, after a wrong guess, takes long.
-type slowLocks struct{ store.Store }
-
-func (s slowLocks) Apply(ops []store.Op) error {
-	if len(ops) > 0 && ops[0].Verb == store.Add && strings.Contains(ops[0].Key, ":lock:") {
-		time.Sleep(2 * queryTime)
-	}
-	return s.Store.Apply(ops)
-}
-
-func TestVoidResultSparesAnEntryThatCameBeforeItsLock(t *testing.T) {
-	inFleet(t, func(_ *testing.T, f *fleet) {
-		a, b := f.instance(1, time.Minute), f.instance(1, time.Minute)
-		a.env.Store = slowLocks{f.store}
-		void := f.miss(a, 7)
-		f.write(store.Remove, "")
-		f.expect("[2-uncached 1]", "[[7] [7]]", void, f.miss(b, 7))
-		f.expect("[1]", "[[7] [7]]", f.miss(b, 7))
-	})
-}
-
-func TestWrongGuessAtTheSnapshotCostsNoLoad(t *testing.T) {
-	inFleet(t, func(_ *testing.T, f *fleet) {
-		a, b := f.instance(1, time.Minute), f.instance(1, time.Minute)
-		f.expect("[1 2]", "[[1] [2]]", f.miss(a, 1), f.miss(b, 2))
-		_ = f.store.Apply([]store.Op{{Verb: store.Remove, Key: "epoch"}})
-		f.expect("[3 3]", "[[1] [2] [7]]", f.miss(a, 7), f.miss(b, 7))
-	})
-}
-
-func TestDuringACommitCallersShareOnlyALoadThatHasNotStarted(t *testing.T) {
+func TestDuringACommitALoadServesOnlyThoseWhoCameBeforeIt(t *testing.T) {
 	inFleet(t, func(_ *testing.T, f *fleet) {
 		a := f.instance(2, time.Minute)
-		f.write(store.AddIntent, "longW")
-		f.expect("[1-uncached 2-uncached 2-uncached]", "[[7] [7]]", f.miss(a, 7), f.miss(a, 7), f.miss(a, 7))
+		f.beginWrite(7)
+		f.expect("[1 again]", "[[7]]", f.miss(a, 7), f.miss(a, 7))
+	})
+}
+
+func TestCommitOfAnotherRowDoesNotStopTheSharingOfALoad(t *testing.T) {
+	inFleet(t, func(_ *testing.T, f *fleet) {
+		a, b := f.instance(2, time.Minute), f.instance(2, time.Minute)
+		f.beginWrite(8)
+		f.expect("[1 1 1]", "[[7]]", f.miss(a, 7), f.miss(a, 7), f.miss(b, 7))
 	})
 }
 

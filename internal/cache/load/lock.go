@@ -2,161 +2,228 @@ package load
 
 import (
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
-	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
+// When a hot key expires, every instance misses at once. The one that takes the key's lock loads
+// it, and the others poll for its fill, which needs no feed and so works on memcached.
+//
+// An entry that is outdated when it comes is still right for a flight that has seen its loader take the
+// lock. Without that, an instance might never get a key that is written all the time.
+
 // longestPoll is the longest pause between two looks at a lock.
 const longestPoll = 25 * time.Millisecond
 
-// locks is the rebuild locks of one attempt at a batch. When a hot key expires,
-// every instance misses at once. The one that takes the key's lock loads it, and
-// the others poll for its fill, which needs no feed and so works on memcached.
-//
-// A lock is a key with a TTL that its holder renews, so a load may take any
-// time, and a dead holder delays the key by one TTL. A lock that is lost costs a
-// second load, never a wrong answer.
-//
-// A lock on the key alone would hold readers up for nothing:
-//
-//  1. Instance A takes the lock, and starts a slow load.
-//  2. A write invalidates the key.
-//  3. A reader on B waits for A's result, which it may not use.
-//
-// So a lock's name includes the version snapshot.
-type locks[K comparable] struct {
-	env   *Env
-	owner string
+// claim is a flight's dealings with the store.
+type claim struct {
+	seen   string // the head of the last entry that would not do
+	miss   Miss   // what was wrong with that
+	holder string // of the lock, at the last look
+	// follower is the last owner that has been seen to take the lock from another, after the ticket since was taken.
+	follower string
+	since    Ticket
 }
 
-func newLocks[K comparable](env *Env) locks[K] { return locks[K]{env, keytext.Random()} }
+// Miss is what was wrong with the entry that a flight found in the store.
+type Miss struct {
+	Reason    Reason
+	Judgement depend.Judgement // if it was Invalidated
+}
 
-// opsPerTry is the number of ops that try one lock.
-const opsPerTry = 3
+// Reason is the kind of a Miss.
+type Reason int
 
-// try returns the ops that try the lock of each flight that has a snapshot, and read its entry just after.
-func (ls locks[K]) try(flights []*Flight[K]) (ops []store.Op) {
+// The reasons.
+const (
+	NoEntry Reason = iota
+	Unavailable
+	Corrupt
+	Expired
+	Invalidated
+)
+
+func (f *Flight[K]) lockKey() string {
+	return f.request.EntryKey + ":lock:" + strconv.FormatUint(f.request.Version, 36)
+}
+
+// lookAt completes the flights whose entries are in the store, without a lock, and returns the rest.
+func (l *Loader[K]) lookAt(flights []*Flight[K], withLocks bool) (rest []*Flight[K], ok bool) {
+	var keys []string
 	for _, f := range flights {
-		if f.lockKey, f.lockedFor, f.locked, f.stored = "", f.snapshot, false, ""; f.snapshot.Cacheable() {
-			f.lockKey = f.request.EntryKey + ":lock:" + keytext.Digest(f.snapshot.String())
-			ops = append(ops,
-				store.Op{Verb: store.Add, Key: f.lockKey, Value: ls.owner, TTL: ls.env.LockTTL},
-				store.Op{Verb: store.Get, Key: f.request.EntryKey},
-				ls.keepVersion(f))
+		keys = append(keys, f.request.EntryKey)
+	}
+	for i := 0; withLocks && i < len(flights); i++ {
+		keys = append(keys, flights[i].lockKey())
+	}
+	values, asked := make([]string, len(keys)), l.flights.now()
+	if l.env.Store.Read(keys, values) != nil {
+		return flights, false
+	}
+	rest = l.takeEntries(flights, values)
+	for i := 0; withLocks && i < len(flights); i++ {
+		flights[i].noteHolder(values[len(flights)+i], asked)
+	}
+	return rest, true
+}
+
+func (c *claim) noteHolder(holder string, asked Ticket) {
+	switch {
+	case c.since == 0:
+		c.since = asked
+	case holder != c.holder && holder != "":
+		c.follower = holder
+	}
+	c.holder = holder
+}
+
+// acquire completes the flights whose entries are in the store, and tries the locks of the others. It returns
+// those that are to be loaded here, with a lock for each, and those that another instance is loading.
+func (l *Loader[K]) acquire(flights []*Flight[K]) (mine []*Flight[K], locks []store.Lock, elsewhere []*Flight[K]) {
+	const maxLooks = 3 // at entries that will not do, before it takes the lock regardless
+	owner := keytext.Random()
+	for look := 0; len(flights) > 0; look++ {
+		tried, asked := make([]store.Lock, len(flights)), l.flights.now()
+		for i, f := range flights {
+			tried[i] = store.Lock{Key: f.lockKey(), Owner: owner, TTL: l.env.LockTTL, Entry: f.request.EntryKey, Seen: f.seen}
+			if look == maxLooks {
+				tried[i].Entry = ""
+			}
+		}
+		if l.env.Store.Acquire(tried) != nil {
+			return append(mine, flights...), append(locks, l.giveUp(flights, tried)...), elsewhere
+		}
+		var found []*Flight[K]
+		var values []string
+		for i, f := range flights {
+			switch lock := &tried[i]; {
+			case lock.Found != "":
+				found, values = append(found, f), append(values, lock.Found)
+			case lock.Held():
+				mine, locks = append(mine, f), append(locks, *lock)
+			default:
+				f.noteHolder(lock.Holder, asked)
+				elsewhere = append(elsewhere, f)
+			}
+		}
+		flights = l.takeEntries(found, values)
+	}
+	return mine, locks, elsewhere
+}
+
+// giveUp follows a failure of the store. It returns locks that are not held, so that the flights are loaded here
+// and not stored.
+func (l *Loader[K]) giveUp(flights []*Flight[K], tried []store.Lock) []store.Lock {
+	l.releaseLater(tried)
+	unheld := make([]store.Lock, len(flights))
+	for i, f := range flights {
+		f.miss.Reason, unheld[i].Owner = Unavailable, tried[i].Owner
+	}
+	return unheld
+}
+
+// takeEntries completes each flight that the value at its place will do for, and returns the rest.
+func (l *Loader[K]) takeEntries(flights []*Flight[K], values []string) (rest []*Flight[K]) {
+	entries := make([]*entry.Entry, len(flights))
+	var sets []depend.Set
+	for i, f := range flights {
+		if values[i] != "" && store.Head(values[i]) != f.seen {
+			entries[i] = l.open(f, values[i])
+		}
+		if entries[i] != nil {
+			sets = append(sets, entries[i].Dependencies)
 		}
 	}
-	return ops
-}
-
-// learn notes what those ops have found.
-func (ls locks[K]) learn(flights []*Flight[K], ops []store.Op) {
-	for _, f := range flights {
-		if f.lockKey != "" {
-			f.locked, f.stored, ops = ops[0].Current == ls.owner, ops[1].Current, ops[opsPerTry:]
+	var view depend.View
+	asked := l.flights.now()
+	if len(sets) > 0 {
+		view = flights[0].id.view.Batch(sets)
+	}
+	for i, f := range flights {
+		if entries[i] == nil || !f.accept(entries[i], view, asked) {
+			rest = append(rest, f)
+			continue
 		}
+		f.Entry = entries[i]
+		l.source.Keep(f.request, f.Entry, nil)
+		l.flights.complete(f)
 	}
+	return rest
 }
 
-// correct frees the locks that were taken for a wrong guess at the snapshot, and tries the right ones.
-func (ls locks[K]) correct(flights []*Flight[K]) {
-	wrong := slices.DeleteFunc(slices.Clone(flights), func(f *Flight[K]) bool { return f.lockedFor == f.snapshot })
-	frees := ls.frees(wrong)
-	ops := append(ls.try(wrong), frees...)
-	if ls.env.Store.Apply(ops) == nil && ls.env.Trusted() {
-		ls.learn(wrong, ops)
-	} else {
-		ls.giveUp(wrong)
+// open returns nil for a value that is no entry which the lookup could serve.
+func (l *Loader[K]) open(f *Flight[K], value string) *entry.Entry {
+	f.seen = store.Head(value)
+	e, err := entry.Open(f.request.EntryKey, value)
+	if err != nil || !e.Null && !l.source.Decodes(e.Value) {
+		l.source.Counts.Corrupt.Add(1)
+		f.miss = Miss{Reason: Corrupt}
+		return nil
 	}
-}
-
-// giveUp takes the flights' snapshots away after the store has failed, so they are loaded here and not cached.
-func (ls locks[K]) giveUp(flights []*Flight[K]) {
-	ls.releaseLater(flights)
-	for _, f := range flights {
-		f.snapshot, f.verdict, f.lockKey, f.locked, f.stored = invalidate.Snapshot{}, depend.Current, "", false, ""
+	now, lifetime := time.Now().UnixMilli(), f.request.Lifetime
+	if !lifetime.Servable(e, now) || f.request.Reload && lifetime.Due(e, false, now) {
+		f.miss = Miss{Reason: Expired}
+		return nil
 	}
+	return e
 }
 
-// keepVersion makes a key's version last as long as its lock.
-func (ls locks[K]) keepVersion(f *Flight[K]) store.Op {
-	return store.Op{Verb: store.Extend, Key: f.request.VersionKey, Value: f.snapshot.Key, TTL: ls.env.LockTTL}
+func (f *Flight[K]) accept(e *entry.Entry, view depend.View, asked Ticket) bool {
+	j := view.Judge(e.Dependencies, new(depend.Memo), f.request.Lifetime.Strictness(e, time.Now().UnixMilli()))
+	switch {
+	case j.Holds():
+		f.asOf = asked
+	case e.Loader == f.follower:
+		f.asOf = f.since
+	default:
+		f.miss = Miss{Invalidated, j}
+		return false
+	}
+	return true
 }
 
-// renew keeps the flights' locks until stop is called.
-func (ls locks[K]) renew(flights []*Flight[K]) (stop func()) {
-	var ops []store.Op
-	for _, f := range flights {
-		if f.locked {
-			ops = append(ops, store.Op{Verb: store.Extend, Key: f.lockKey, Value: ls.owner, TTL: ls.env.LockTTL}, ls.keepVersion(f))
+// awaitOthers polls for other instances' loads, until all are complete or a lock is free, and returns the flights
+// that are left. The pause is a twentieth of the wait so far, so that it adds little to a short load and asks
+// little during a long one.
+func (l *Loader[K]) awaitOthers(flights []*Flight[K], deadline time.Time) ([]*Flight[K], error) {
+	isFree := func(f *Flight[K]) bool { return f.holder == "" }
+	for began, ok := time.Now(), true; ok && len(flights) > 0 && !slices.ContainsFunc(flights, isFree); {
+		if !l.env.Tasks.Sleep(min(max(time.Since(began)/20, time.Millisecond), longestPoll)) {
+			return flights, ErrClosed
 		}
-	}
-	return store.Renew(ls.env.LockTTL, func() { _ = ls.env.Store.Apply(ops) })
-}
-
-// release applies ops and then frees the flights' locks, in one round trip. It reports false if the store has failed.
-func (ls locks[K]) release(flights []*Flight[K], ops []store.Op) bool {
-	err := ls.env.Store.Apply(append(ops, ls.frees(flights)...))
-	if err != nil {
-		ls.releaseLater(flights)
-	}
-	return err == nil
-}
-
-func (ls locks[K]) frees(flights []*Flight[K]) (ops []store.Op) {
-	for _, f := range flights {
-		if f.locked {
-			ops = append(ops, ls.free(f))
+		if time.Now().After(deadline) && !l.goesOn(flights) {
+			return flights, ErrOverloaded
 		}
+		flights, ok = l.lookAt(flights, true)
 	}
-	return ops
+	return flights, nil
 }
 
-func (ls locks[K]) free(f *Flight[K]) store.Op {
-	return store.Op{Verb: store.Remove, Key: f.lockKey, Value: ls.owner}
+// release stores the fills and frees the locks.
+func (l *Loader[K]) release(via store.Store, locks []store.Lock) {
+	if len(locks) > 0 && via.Release(locks) != nil {
+		l.releaseLater(locks)
+	}
 }
 
 // releaseLater frees locks that a failed call may have left in the store, so
 // that a short outage does not hold their keys up for a whole TTL.
-func (ls locks[K]) releaseLater(flights []*Flight[K]) {
-	var ops []store.Op
-	for _, f := range flights {
-		if f.lockKey != "" {
-			ops = append(ops, ls.free(f))
-		}
+func (l *Loader[K]) releaseLater(failed []store.Lock) {
+	bare := make([]store.Lock, len(failed))
+	for i := range failed {
+		bare[i] = store.Lock{Key: failed[i].Key, Owner: failed[i].Owner}
 	}
-	if len(ops) == 0 {
-		return
-	}
-	expiry := time.Now().Add(ls.env.LockTTL)
-	ls.env.Tasks.Go(func() {
-		for ls.env.Store.Apply(ops) != nil {
-			if time.Now().After(expiry) || !ls.env.Tasks.Sleep(longestPoll) {
+	expiry := time.Now().Add(l.env.LockTTL)
+	l.env.Tasks.Go(func() {
+		for l.env.Store.Release(bare) != nil {
+			if time.Now().After(expiry) || !l.env.Tasks.Sleep(longestPoll) {
 				return
 			}
 		}
 	})
-}
-
-// lockState is what a waiting flight finds under the keys of its lock and its entry.
-type lockState struct{ lock, entry string }
-
-// pollLocks looks at locks that other instances hold. It reports false if the store has failed.
-func pollLocks[K comparable](env *Env, flights []*Flight[K]) ([]lockState, bool) {
-	var keys []string
-	for _, f := range flights {
-		keys = append(keys, f.lockKey, f.request.EntryKey)
-	}
-	values := make([]string, len(keys))
-	if env.Store.Read(keys, values) != nil || !env.Trusted() {
-		return nil, false
-	}
-	states := make([]lockState, len(flights))
-	for i := range states {
-		states[i] = lockState{lock: values[2*i], entry: values[2*i+1]}
-	}
-	return states, true
 }

@@ -2,42 +2,126 @@ package load
 
 import (
 	"context"
+	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 )
 
-// Slots bounds the loads that an instance runs at once, which is what protects
-// the database when many keys miss together. Waiters are served in order, and
-// one that waits too long is shed.
+// Slots bounds the loads that an instance runs at once, which is what protects the database when many keys
+// miss together. Waiters are served in order, and one that waits too long is shed.
+//
+// Loads that wait on one locked table must not hold up the others. So after Share, a table's
+// loads leave a slot free for every three that they hold. It is safe for concurrent use.
 type Slots struct {
-	taken chan struct{}
-	peak  atomic.Int64
+	size int
+
+	mu      sync.Mutex // guards the fields below
+	shared  bool
+	taken   int
+	peak    int
+	byTable map[string]int
+	waiting []*waiter
+}
+
+type waiter struct {
+	tables  []string
+	granted chan struct{}
 }
 
 // NewSlots returns n free slots.
-func NewSlots(n int) *Slots { return &Slots{taken: make(chan struct{}, n)} }
+func NewSlots(n int) *Slots { return &Slots{size: n, byTable: map[string]int{}} }
+
+// Share says that loads of several tables may come.
+func (s *Slots) Share() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.shared = true
+}
 
 // Peak returns the most slots that have been in use at once.
-func (s *Slots) Peak() int64 { return s.peak.Load() }
+func (s *Slots) Peak() int64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return int64(s.peak)
+}
 
-// acquire returns a release function that may be called more than once.
-func (s *Slots) acquire(ctx context.Context, patience time.Duration) (release func(), err error) {
+// try takes a slot for a load of some tables, if one is free for it. Otherwise it returns nil.
+// The function that it returns may be called more than once.
+func (s *Slots) try(tables []string) (release func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.hasRoom(tables) {
+		return nil
+	}
+	s.count(tables, +1)
+	return s.releaser(tables)
+}
+
+// acquire is try for a caller that waits. Once lent is closed it needs no slot, and gets none.
+func (s *Slots) acquire(ctx context.Context, tables []string, patience time.Duration, lent <-chan struct{}) (release func(), err error) {
+	w := &waiter{tables, make(chan struct{})}
+	s.mu.Lock()
+	s.waiting = append(s.waiting, w)
+	s.grant()
+	s.mu.Unlock()
+
+	timer := time.NewTimer(patience)
+	defer timer.Stop()
 	select {
-	case s.taken <- struct{}{}:
-	default:
-		timer := time.NewTimer(patience)
-		defer timer.Stop()
-		select {
-		case s.taken <- struct{}{}:
-		case <-timer.C:
-			return nil, ErrOverloaded
-		case <-ctx.Done():
-			return nil, ErrClosed
+	case <-w.granted:
+	case <-lent:
+	case <-timer.C:
+		err = ErrOverloaded
+	case <-ctx.Done():
+		err = ErrClosed
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	at := slices.Index(s.waiting, w)
+	if at < 0 {
+		return s.releaser(tables), nil
+	}
+	s.waiting = slices.Delete(s.waiting, at, at+1)
+	return func() {}, err
+}
+
+func (s *Slots) releaser(tables []string) func() {
+	return sync.OnceFunc(func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.count(tables, -1)
+		s.grant()
+	})
+}
+
+// hasRoom needs mu, like the next two.
+func (s *Slots) hasRoom(tables []string) bool {
+	free := s.size - s.taken
+	hasItsShare := func(table string) bool { return s.shared && free <= s.byTable[table]/3 }
+	return free > 0 && !slices.ContainsFunc(tables, hasItsShare)
+}
+
+func (s *Slots) count(tables []string, by int) {
+	s.taken += by
+	s.peak = max(s.peak, s.taken)
+	for _, table := range tables {
+		s.byTable[table] += by
+		if s.byTable[table] == 0 {
+			delete(s.byTable, table)
 		}
 	}
-	for now, peak := int64(len(s.taken)), s.peak.Load(); now > peak && !s.peak.CompareAndSwap(peak, now); {
-		peak = s.peak.Load()
+}
+
+func (s *Slots) grant() {
+	for s.taken < s.size {
+		at := slices.IndexFunc(s.waiting, func(w *waiter) bool { return s.hasRoom(w.tables) })
+		if at < 0 {
+			return
+		}
+		w := s.waiting[at]
+		s.waiting = slices.Delete(s.waiting, at, at+1)
+		s.count(w.tables, +1)
+		close(w.granted)
 	}
-	return sync.OnceFunc(func() { <-s.taken }), nil
 }

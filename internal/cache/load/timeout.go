@@ -20,7 +20,7 @@ func (f *Flight[K]) Wait(ctx context.Context) error {
 		defer f.waiting.Add(-1)
 	}
 	select {
-	case <-f.Done:
+	case <-f.done:
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()
@@ -29,14 +29,12 @@ func (f *Flight[K]) Wait(ctx context.Context) error {
 
 // goesOn reports whether flights that are past their time are to be waited for all the same.
 func (l *Loader[K]) goesOn(flights []*Flight[K]) bool {
-	l.flights.mu.Lock()
-	defer l.flights.mu.Unlock()
 	return l.source.Patient && slices.ContainsFunc(flights, (*Flight[K]).isAwaited)
 }
 
 func (f *Flight[K]) isAwaited() bool {
 	f.overdue.Store(true)
-	return f.waiting.Load() > 0 || slices.ContainsFunc(f.followers, (*Flight[K]).isAwaited)
+	return f.waiting.Load() > 0
 }
 
 func (l *Loader[K]) contextFor(ctx context.Context, caller Caller) (context.Context, context.CancelFunc) {

@@ -1,11 +1,13 @@
 package recall
 
 import (
-	"strconv"
-	"strings"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
+	"github.com/ginshield/ginshield/internal/cache/feed"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 )
 
@@ -28,7 +30,7 @@ type history struct {
 }
 
 type announcement struct {
-	invalidate.Event
+	invalidate.NewKeys
 	done time.Time // zero while it is being published
 }
 
@@ -40,12 +42,17 @@ func (a *announcement) doneOrNow() time.Time {
 }
 
 // Remember takes events that this instance is about to publish. Call done when it has.
-func (r *Recall) Remember(events []invalidate.Event) (done func()) {
+func (r *Recall) Remember(events []feed.Event) (done func()) {
 	h := &r.history
 	var added []*announcement
 	for _, e := range events {
-		if e.Kind == invalidate.Added || e.Kind == invalidate.KeysLost || e.Kind == invalidate.Flushed && e.Scope != invalidate.DataLost {
-			added = append(added, &announcement{Event: e})
+		switch e := e.(type) {
+		case feed.Added:
+			added = append(added, &announcement{NewKeys: e.NewKeys})
+		case feed.Reset:
+			if e.Extent == fleet.ResetAll { // it stands for unknown keys in every filter
+				added = append(added, &announcement{NewKeys: invalidate.NewKeys{Unknown: true}})
+			}
 		}
 	}
 	if len(added) == 0 {
@@ -76,16 +83,15 @@ func (h *history) trim() {
 	}
 }
 
-// answerSoon takes the Scope of a WantKeys event. One that asks for more than is kept gets no answer.
-func (r *Recall) answerSoon(scope string) {
-	name, span, _ := strings.Cut(scope, ":")
-	milliseconds, err := strconv.ParseInt(span, 10, 64)
-	since := time.Now().Add(-time.Duration(milliseconds) * time.Millisecond)
+// answerSoon gives no answer to a request for more than is kept.
+func (r *Recall) answerSoon(want feed.WantKeys) {
+	since := time.Now().Add(-want.Span)
 	h := &r.history
 	h.mu.Lock()
-	answerable, first := err == nil && h.forgotten.Before(since), len(h.requests) == 0
+	answerable, first := h.forgotten.Before(since), len(h.requests) == 0
 	if answerable {
-		if h.requests = append(h.requests, name); first || since.Before(h.since) {
+		h.requests = append(h.requests, want.Request)
+		if first || since.Before(h.since) {
 			h.since = since
 		}
 	}
@@ -97,30 +103,27 @@ func (r *Recall) answerSoon(scope string) {
 
 func (r *Recall) answer() {
 	r.cfg.Tasks.Sleep(gatherFor)
-	if events, requests := r.history.take(); len(requests) > 0 && r.cfg.Publish(events...) == nil {
-		_ = r.cfg.Publish(invalidate.Event{Kind: invalidate.KeysRepeated, Scope: r.cfg.Member, Keys: requests}) // they ask again
+	keys, requests := r.history.take()
+	if len(requests) > 0 {
+		events := append(feed.AddedEvents(keys...), feed.KeysRepeated{Member: r.cfg.Member, Requests: requests})
+		_ = r.cfg.Publish(events...) // they ask again
 	}
 }
 
-// take returns the requests that can be answered, and the announcements that they ask for, merged by scope.
-func (h *history) take() (events []invalidate.Event, requests []string) {
+// take returns the requests that can be answered, and the keys that they ask for.
+func (h *history) take() (keys []invalidate.NewKeys, requests []string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if requests, h.requests = h.requests, nil; !h.forgotten.Before(h.since) {
+	requests, h.requests = h.requests, nil
+	if !h.forgotten.Before(h.since) {
 		return nil, nil
 	}
-	places := map[[2]string]int{}
+	merged := map[invalidate.FilterName]invalidate.NewKeys{}
 	for _, a := range h.kept {
-		if a.doneOrNow().Before(h.since) {
-			continue
+		if !a.doneOrNow().Before(h.since) {
+			sum := merged[a.Filter]
+			merged[a.Filter] = invalidate.NewKeys{Filter: a.Filter, Keys: append(sum.Keys, a.Keys...), Unknown: sum.Unknown || a.Unknown}
 		}
-		topic := [2]string{string(a.Kind), a.Scope}
-		place, found := places[topic]
-		if !found {
-			place, events = len(events), append(events, invalidate.Event{Kind: a.Kind, Scope: a.Scope})
-			places[topic] = place
-		}
-		events[place].Keys = append(events[place].Keys, a.Keys...)
 	}
-	return events, requests
+	return slices.Collect(maps.Values(merged)), requests
 }

@@ -16,14 +16,13 @@ package recall
 
 import (
 	"slices"
-	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/ginshield/ginshield/internal/background"
-	"github.com/ginshield/ginshield/internal/cache/cluster"
-	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/feed"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
@@ -39,8 +38,8 @@ const (
 // Config connects a Recall to the rest of the cache.
 type Config struct {
 	Member  string // this instance's name in the views
-	Journal cluster.Journal
-	Publish func(...invalidate.Event) error
+	Journal fleet.Journal
+	Publish func(...feed.Event) error
 	// AsOf returns a time before which every event on the feed has been applied.
 	AsOf         func() time.Time
 	ResetFilters func()
@@ -63,7 +62,7 @@ type Recall struct {
 // checkpoint is a view of the membership. Once confirmed, the filters have every key
 // that was announced before it, and a later one comes from a member or from one who joined since.
 type checkpoint struct {
-	cluster.View
+	fleet.View
 	at time.Time // just before the view
 	// appliedAt is when every member was known to have applied the view, and so to have reported
 	// any loss of data before it. It is confirmed when the feed has been read up to then.
@@ -83,7 +82,7 @@ func New(cfg Config) *Recall { return &Recall{cfg: cfg} }
 func (r *Recall) Suspended() bool { return r.suspended.Load() }
 
 // OnView takes each view that the heartbeat has applied, and the time at which it was asked for.
-func (r *Recall) OnView(v cluster.View, asked time.Time) {
+func (r *Recall) OnView(v fleet.View, asked time.Time) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.latest = (checkpoint{View: v, at: asked}); r.current != nil {
@@ -138,8 +137,7 @@ func (r *Recall) pursue(req *request) {
 		joins, counted := int64(0), false
 		if len(awaited) > 0 {
 			// Each measures the span on its own clock, from a moment that is at most patience later.
-			span := strconv.FormatInt((time.Since(from.at) + patience).Milliseconds(), 10)
-			_ = r.cfg.Publish(invalidate.Event{Kind: invalidate.WantKeys, Scope: req.name + ":" + span, Keys: awaited}) // it asks again
+			_ = r.cfg.Publish(feed.WantKeys{Request: req.name, Span: time.Since(from.at) + patience, Members: awaited}) // it asks again
 		} else if viewIsNew {
 			joins, counted = r.cfg.Journal.Joins()
 		}
@@ -151,16 +149,22 @@ func (r *Recall) pursue(req *request) {
 	}
 }
 
-// Apply takes any event from the feed.
-func (r *Recall) Apply(e invalidate.Event) {
-	switch {
-	case e.Kind == invalidate.WantKeys && slices.Contains(e.Keys, r.cfg.Member):
-		r.answerSoon(e.Scope)
-	case e.Kind == invalidate.KeysRepeated:
+// Hear takes any event from the feed.
+func (r *Recall) Hear(e feed.Event) {
+	switch e := e.(type) {
+	case feed.Reset:
+		if e.Extent == fleet.ResetEntries {
+			r.Begin()
+		}
+	case feed.WantKeys:
+		if slices.Contains(e.Members, r.cfg.Member) {
+			r.answerSoon(e)
+		}
+	case feed.KeysRepeated:
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		if req := r.current; req != nil && slices.Contains(e.Keys, req.name) && time.Since(req.began) < patience {
-			req.answered[e.Scope] = true
+		if req := r.current; req != nil && slices.Contains(e.Requests, req.name) && time.Since(req.began) < patience {
+			req.answered[e.Member] = true
 		}
 	}
 }

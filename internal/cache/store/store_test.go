@@ -1,4 +1,4 @@
-package store
+package store_test
 
 import (
 	"context"
@@ -12,19 +12,14 @@ import (
 	"time"
 
 	"github.com/bradfitz/gomemcache/memcache"
-	"github.com/maypok86/otter/v2"
 
+	"github.com/ginshield/ginshield/internal/cache/memcached"
+	"github.com/ginshield/ginshield/internal/cache/store"
 	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 var config = redisconn.Config{Prefix: "test", Budget: testutil.Patient, Logger: testutil.Quiet}
-
-func TestMemory(t *testing.T) {
-	m := NewMemory(64 << 20)
-	defer m.Close()
-	suite(t, m)
-}
 
 func TestRedis(t *testing.T) {
 	l, err := redisconn.New(testutil.Client(t, testutil.Redis(t).Addr), config, redisconn.Needs{})
@@ -32,17 +27,17 @@ func TestRedis(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer l.Close()
-	suite(t, Redis{l})
+	suite(t, store.Redis{Conn: l})
 }
 
 func TestMemcached(t *testing.T) {
-	m, err := NewMemcached(memcache.New(testutil.Memcached(t).Addr), config)
+	m, err := memcached.New(memcache.New(testutil.Memcached(t).Addr), config)
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer m.Close()
 	suite(t, m)
-	if err := m.Apply([]Op{{Verb: Set, Key: "huge", Value: strings.Repeat("x", 2<<20)}}); err == nil || !m.Up() {
+	if err := m.Write(store.Item{Key: "huge", Value: strings.Repeat("x", 2<<20)}); err == nil || !m.Up() {
 		t.Errorf("an item over the size limit: %v, up %v", err, m.Up())
 	}
 }
@@ -65,7 +60,7 @@ func TestMemcachedBehindTwemproxy(t *testing.T) {
 		conn, err := new(net.Dialer).DialContext(ctx, network, addr)
 		return twemproxyConn{conn}, err
 	}
-	m, err := NewMemcached(client, config)
+	m, err := memcached.New(client, config)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -73,97 +68,91 @@ func TestMemcachedBehindTwemproxy(t *testing.T) {
 	suite(t, m)
 }
 
-func TestMemoryIsBounded(t *testing.T) {
-	m := NewMemory(1 << 20)
-	defer m.Close()
-	for i := range 20_000 {
-		tester{t, m}.do(Set, strconv.Itoa(i), strings.Repeat("x", 1000), time.Hour)
-	}
-	cells := m.cells.(*otter.Cache[string, cell])
-	if cells.CleanUp(); cells.EstimatedSize() > 1100 {
-		t.Errorf("%d entries are kept", cells.EstimatedSize())
-	}
-}
-
 type tester struct {
 	t *testing.T
-	Store
+	store.Store
 }
 
-func (s tester) do(verb Verb, key, value string, ttl time.Duration) string {
-	ops := []Op{{Verb: verb, Key: key, Value: value, TTL: ttl}}
-	if err := s.Apply(ops); err != nil {
+func (s tester) check(err error) {
+	s.t.Helper()
+	if err != nil {
 		s.t.Error(err)
 	}
-	return ops[0].Current
 }
 
 func (s tester) read(key string) string {
 	values := make([]string, 2)
-	if err := s.Read([]string{"absent", key}, values); err != nil || values[0] != "" {
-		s.t.Error(values, err)
-	}
-	if HasIntent(values[1]) {
-		return "intent"
-	}
-	return values[1]
+	s.check(s.Read([]string{"absent", key}, values))
+	return values[0] + values[1]
 }
 
-func suite(t *testing.T, store Store) {
-	s := tester{t, store}
+func (s tester) acquire(lock store.Lock) store.Lock {
+	locks := []store.Lock{lock}
+	s.check(s.Acquire(locks))
+	return locks[0]
+}
+
+func (s tester) release(lock store.Lock) { s.check(s.Release([]store.Lock{lock})) }
+
+func (s tester) expect(what string, holds bool) {
+	s.t.Helper()
+	if !holds {
+		s.t.Error("not true:", what)
+	}
+}
+
+func suite(t *testing.T, tested store.Store) {
+	s := tester{t, tested}
 	const year = 365 * 24 * time.Hour // past what memcached reads as a duration
-	for i, step := range []struct {
-		verb        Verb
-		value, want string
-	}{
-		{Add, "a", "a"}, {Add, "b", "a"}, {Remove, "b", "a"}, {Extend, "b", "a"}, {Remove, "a", ""},
-		{Set, "\x00\xff \r\n", "\x00\xff \r\n"}, {Remove, "", ""}, {Extend, "a", ""},
-		{Set, "version", "version"}, {AddIntent, "W1", "intent"}, {Add, "version", "intent"}, {AddIntent, "W2", "intent"}, {AddIntent, "W2", "intent"},
-		{RemoveIntent, "W1", "intent"}, {RemoveIntent, "W2", ""},
-		{Set, "version", "version"}, {RemoveIntent, "W3", ""},
-		{Append, "+", ""}, {Set, "v", "v"}, {Append, "+", "v+"}, {Append, strings.Repeat("x", MaxAppended-1), ""},
-		{AddIntent, "W4", "intent"}, {Append, strings.Repeat("x", MaxAppended), "intent"}, {RemoveIntent, "W4", ""},
-	} {
-		if s.do(step.verb, "k", step.value, year); s.read("k") != step.want {
-			t.Errorf("step %d, %s %q: the key holds %q, want %q", i, step.verb, step.value, s.read("k"), step.want)
+	for _, value := range []string{"\x00\xff \r\n", ""} {
+		s.check(s.Write(store.Item{Key: "k", Value: value, TTL: year}))
+		s.expect("a key holds what was written", s.read("k") == value)
+	}
+	s.testFills()
+	s.testRace()
+	s.testExpiry()
+}
+
+func (s tester) testFills() {
+	const first, second = "the first value of the key", "the second value"
+	lock := func(owner, seen, fill string, yields bool) store.Lock {
+		return store.Lock{
+			Key: "lock", Owner: owner, TTL: time.Hour,
+			Entry: "entry", Seen: store.Head(seen), Fill: fill, FillTTL: time.Hour, Yields: yields,
 		}
 	}
+	s.expect("a free lock is taken", s.acquire(lock("a", "", "", false)).Holder == "a")
+	s.release(lock("b", "", "", false))
+	s.expect("only its owner frees it", s.acquire(lock("b", "", "", false)).Holder == "a")
+	s.release(lock("a", "", first, true))
+	s.expect("an entry is found in place of a lock", s.acquire(lock("b", "", "", false)).Found == first && s.read("lock") == "")
+	s.expect("unless it has been seen", s.acquire(lock("b", first, "", false)).Holder == "b")
+	s.release(lock("b", "", second, true))
+	s.expect("a fill yields to an entry that it has not seen", s.read("entry") == first && s.read("lock") == "")
+	s.release(lock("b", "", second, false))
+	s.expect("or else replaces it", s.read("entry") == second)
+}
 
-	first, second := "the first value of the key", "the second value"
-	for i, step := range []struct{ old, value, want string }{
-		{Head(second), first, first}, {"", second, first}, {Head(second), second, first}, {Head(first), second, second},
-	} {
-		ops := []Op{{Verb: Swap, Key: "swapped", Old: step.old, Value: step.value, TTL: time.Hour}}
-		if err := s.Apply(ops); err != nil || s.read("swapped") != step.want || ops[0].Current != Head(step.want) {
-			t.Errorf("swap %d: the key holds %q, and the op says %q, %v", i, s.read("swapped"), ops[0].Current, err)
-		}
-	}
-
+func (s tester) testRace() {
 	var winners atomic.Int64
 	var racers sync.WaitGroup
 	for i := range 20 {
 		racers.Go(func() {
-			name := "W" + strconv.Itoa(i)
-			if s.do(Add, "lock", name, time.Hour) == name {
+			if lock := s.acquire(store.Lock{Key: "raced", Owner: strconv.Itoa(i), TTL: time.Hour}); lock.Held() {
 				winners.Add(1)
 			}
-			s.do(AddIntent, "intents", name, time.Hour)
 		})
 	}
-	if racers.Wait(); winners.Load() != 1 || strings.Count(s.do(Get, "intents", "", 0), ";") != 20 {
-		t.Errorf("%d took the lock; intents: %s", winners.Load(), s.do(Get, "intents", "", 0))
-	}
+	racers.Wait()
+	s.expect("one of many takes a lock", winners.Load() == 1)
+}
 
+func (s tester) testExpiry() {
 	const moment = 300 * time.Millisecond
-	s.do(Set, "extended", "v", moment)
-	s.do(Extend, "extended", "v", time.Hour)
-	s.do(Extend, "extended", "v", time.Millisecond)
-	s.do(AddIntent, "shared", "Dead", moment)
-	s.do(AddIntent, "shared", "Live", time.Hour)
-	s.do(AddIntent, "abandoned", "Dead", moment)
-	s.do(Set, "brief", "v", moment)
-	testutil.Eventually(t, "short lives end", func() bool { return s.read("brief")+s.read("abandoned") == "" })
-	if s.do(RemoveIntent, "shared", "Live", 0); s.read("extended") != "v" || s.read("shared") != "" {
-		t.Errorf("extended holds %q, shared %q", s.read("extended"), s.read("shared"))
-	}
+	s.acquire(store.Lock{Key: "renewed", Owner: "a", TTL: moment})
+	s.acquire(store.Lock{Key: "renewed", Owner: "a", TTL: time.Hour})
+	s.acquire(store.Lock{Key: "abandoned", Owner: "a", TTL: moment})
+	s.check(s.Write(store.Item{Key: "brief", Value: "v", TTL: moment}))
+	testutil.Eventually(s.t, "short lives end", func() bool { return s.read("brief")+s.read("abandoned") == "" })
+	s.expect("a renewed lock lasts", s.read("renewed") == "a")
 }

@@ -26,7 +26,7 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
@@ -44,7 +44,7 @@ type Statement struct {
 	Dialect sqlscan.Dialect
 	GORM    *gorm.Statement
 	Keys    dbschema.ForeignKeys
-	Catalog *cluster.Catalog
+	Catalog *fleet.Catalog
 }
 
 // Cascade is what one statement causes through foreign keys.
@@ -154,7 +154,7 @@ func (t *tracer) read(ctx context.Context, path []action) (hasRows bool, err err
 	if table == nil && !slices.ContainsFunc(path[:len(path)-1], func(a action) bool { return a.table == last.table }) {
 		return true, nil
 	} else if table == nil {
-		table = &cluster.Table{}
+		table = &fleet.Table{}
 	}
 	t.selects++
 	set, hasRows, err := rowdiff.New(last.plain(), table, t.stmt.Dialect, t.stmt.GORM).FromSelect(ctx, t.conn, t.from(path), t.args)

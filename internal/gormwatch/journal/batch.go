@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/cascade"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
@@ -51,7 +51,7 @@ func (b *batcher) add(ctx context.Context, db *sql.DB, s *state, page []row, set
 
 func addRow(r row, keys dbschema.ForeignKeys, set *invalidate.ChangeSet) {
 	catalog := set.Catalog()
-	if r.table == cluster.AnyTable {
+	if r.table == fleet.AnyTable {
 		for _, t := range catalog.Tables {
 			set.Anything(t)
 		}
@@ -68,10 +68,10 @@ func (b *batcher) take(table string, now time.Time) bool {
 	if b.spent == nil {
 		b.spent = map[string]time.Time{}
 	}
-	debt := max(b.spent[table].Sub(now), 0) + cost
-	if debt > invalidate.MaxKeys*cost {
+	backlog := max(b.spent[table].Sub(now), 0) + cost
+	if backlog > invalidate.MaxKeys*cost {
 		return false
 	}
-	b.spent[table] = now.Add(debt)
+	b.spent[table] = now.Add(backlog)
 	return true
 }

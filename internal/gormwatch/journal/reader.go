@@ -159,7 +159,7 @@ func (r *reader) report(ctx context.Context, s *state, page []row) (sent bool, e
 		r.reported.add(page)
 	}
 	if len(r.reported.ids) > 0 { // another reader would report them again
-		r.takeTurn(store.Set, "read", strconv.FormatInt(r.after, 10), 2*readEvery)
+		r.seizeTurn("read", strconv.FormatInt(r.after, 10), 2*readEvery)
 	}
 	return true, nil
 }

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
@@ -51,7 +51,7 @@ type row struct {
 // understood returns the row, or if it is of a later release one that covers whatever it means.
 func (r row) understood() row {
 	if r.format != rowFormat || !slices.Contains([]kind{inserted, updated, deleted, anyDelete, anyChange, changeSet}, r.kind) {
-		return row{kind: anyChange, table: cluster.AnyTable}
+		return row{kind: anyChange, table: fleet.AnyTable}
 	}
 	return r
 }
@@ -83,7 +83,7 @@ func (r row) values() map[string][]string {
 }
 
 // addTo records the change of a row that is about one cached table.
-func (r row) addTo(set *invalidate.ChangeSet, t *cluster.Table) {
+func (r row) addTo(set *invalidate.ChangeSet, t *fleet.Table) {
 	switch r.kind { //nolint:exhaustive // the others list values
 	case anyChange:
 		set.Anything(t)

@@ -15,23 +15,28 @@ import (
 // To spare Redis too, an instance that has no rows in hand asks only at every second step.
 
 // takeTurn returns the name of the instance whose turn it is, and the note that it has left.
-func (r *reader) takeTurn(verb store.Verb, job, note string, length time.Duration) (holder, itsNote string) {
-	turn := []store.Op{{Verb: verb, Key: r.cache.Key + ":" + job, Value: r.name + " " + note, TTL: length}}
-	if r.cache.Turns.Apply(turn) != nil {
+func (r *reader) takeTurn(job, note string, length time.Duration) (holder, itsNote string) {
+	turn := []store.Lock{{Key: r.cache.Key + ":" + job, Owner: r.name + " " + note, TTL: length}}
+	if r.cache.Turns.Acquire(turn) != nil {
 		return "", ""
 	}
-	holder, itsNote, _ = strings.Cut(turn[0].Current, " ")
+	holder, itsNote, _ = strings.Cut(turn[0].Holder, " ")
 	return holder, itsNote
+}
+
+// seizeTurn is takeTurn whoever has it.
+func (r *reader) seizeTurn(job, note string, length time.Duration) {
+	_ = r.cache.Turns.Write(store.Item{Key: r.cache.Key + ":" + job, Value: r.name + " " + note, TTL: length}) // otherwise two may work at once
 }
 
 // surveyInTurn surveys if no other instance has lately, or if one has found something else.
 func (r *reader) surveyInTurn(ctx context.Context) {
 	r.surveyed = time.Now()
 	known := r.state.Load().summary()
-	if holder, found := r.takeTurn(store.Add, "survey", known, surveyEvery); holder == r.name || found != known || r.failing {
+	if holder, found := r.takeTurn("survey", known, surveyEvery); holder == r.name || found != known || r.failing {
 		r.survey(ctx)
 		if found := r.state.Load().summary(); found != known {
-			r.takeTurn(store.Set, "survey", found, 2*surveyEvery)
+			r.seizeTurn("survey", found, 2*surveyEvery)
 		}
 	}
 }
@@ -47,7 +52,7 @@ func (r *reader) readInTurn(ctx context.Context, s *state) error {
 	}
 	holder, note := r.name, ""
 	if !r.failing { // otherwise it leaves the turn to an instance that can read
-		holder, note = r.takeTurn(store.Add, "read", "0", readEvery)
+		holder, note = r.takeTurn("read", "0", readEvery)
 	}
 	if holder == "" || holder != r.name && caughtUp {
 		return nil

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/gormwatch/cascade"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 )
@@ -63,7 +63,7 @@ func changedObjects(old, next map[dbschema.Object]dbschema.Version) (changed []d
 // tableOf returns what a change to an object invalidates. Which entries have called a function is not known.
 func tableOf(object dbschema.Object) string {
 	if object.IsRoutine {
-		return cluster.AnyTable
+		return fleet.AnyTable
 	}
 	return object.Table()
 }
@@ -77,7 +77,7 @@ func missedByWrites(old, next *dbschema.Schema, written names) (tables []string)
 	for name := range written {
 		before, now := old.Closure(name), next.Closure(name)
 		if now.Anything && !before.Anything {
-			tables = append(tables, cluster.AnyTable)
+			tables = append(tables, fleet.AnyTable)
 		}
 		known := map[string]bool{}
 		for _, change := range before.Changes {

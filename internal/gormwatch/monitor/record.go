@@ -62,7 +62,7 @@ func (d *Database) readRecord() (record, error) {
 func (d *Database) writeRecord(r record) {
 	body, _ := json.Marshal(r) // strings and booleans always encode
 	value := recordFormat.Seal(d.recordKey(), append(sealed.Start(len(body)), body...))
-	_ = d.monitor.cfg.Store.Apply([]store.Op{{Verb: store.Set, Key: d.recordKey(), Value: value}})
+	_ = d.monitor.cfg.Store.Write(store.Item{Key: d.recordKey(), Value: value})
 }
 
 func (d *Database) setUnrecorded(unrecorded bool) {

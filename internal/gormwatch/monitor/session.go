@@ -10,7 +10,7 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
@@ -99,7 +99,7 @@ func (d *Database) checkSession(ctx context.Context, conn gorm.ConnPool) error {
 	if !d.isAsAtFirst(now) && d.isUniform() {
 		d.doubt(0, false)
 		if d.Known() { // it has been changed unseen, so its answers may have been stored
-			d.monitor.cfg.Invalidate([]string{cluster.AnyTable}, false)
+			d.monitor.cfg.Invalidate([]string{fleet.AnyTable}, false)
 		}
 	}
 	return nil

@@ -19,10 +19,8 @@ import (
 	"maps"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
-	"github.com/ginshield/ginshield/internal/cache/invalidate"
 )
 
 // maxBytes bounds the dependencies of one entry. Past it, the entry depends on whole tables.
@@ -34,8 +32,7 @@ const NoTable = "*"
 // Recorder collects what one load depends on. It is safe for concurrent use.
 type Recorder struct {
 	query   *Query
-	tracker depend.Tracker
-	began   depend.Start
+	require Require
 	early   map[depend.Need]depend.Stamp // those that were met before the load began
 
 	mu           sync.Mutex // guards the fields below
@@ -43,7 +40,7 @@ type Recorder struct {
 	needs        map[depend.Need]bool // those of them that the entry relies on
 	plans        []*plan
 	batch        batch
-	versions     []depend.Rows
+	nested       []depend.Set // the entries of other lookups that it has used
 	perKey       []func(key string) []depend.Dependency
 	dependencies depend.Builder // less those of the plans, until End
 	// hasSnapshot is true if the loader has read in a transaction. Such a read may be as
@@ -51,10 +48,13 @@ type Recorder struct {
 	hasSnapshot bool
 }
 
+// Require is as in depend.Tracker.
+type Require func([]depend.Need) []depend.Stamp
+
 // Begin returns the Recorder of a load that is about to run. Keys is their exact texts, if the Query has KeyColumns.
-func (q *Query) Begin(tracker depend.Tracker, keys []string) *Recorder {
+func (q *Query) Begin(require Require, keys []string) *Recorder {
 	r := &Recorder{
-		query: q, tracker: tracker, began: depend.Start{Time: time.Now().UnixMilli(), Position: tracker.Position()},
+		query: q, require: require,
 		batch: newBatch(keys, q.KeyColumns), stamps: map[depend.Need]depend.Stamp{}, needs: map[depend.Need]bool{},
 	}
 	r.stamp(append(q.usualNeeds(), reporting(q.Declared)...)) // the loader may read declared tables out of sight
@@ -77,7 +77,7 @@ func (r *Recorder) stamp(needs []depend.Need) {
 		return
 	}
 	r.query.noteNeeds(needs)
-	for i, stamp := range r.tracker.Require(needs) {
+	for i, stamp := range r.require(needs) {
 		r.stamps[needs[i]] = stamp
 	}
 }
@@ -108,23 +108,26 @@ func (r *Recorder) Whole(tables []string, reason string) {
 	r.whole(tables, reason)
 }
 
-// Rows records that the load is about to ask another lookup for some aspects of the rows that have these values in a column.
-func (r *Recorder) Rows(column depend.Need, aspects []depend.Aspect, values []string) {
+// Expect records that the load is about to ask another lookup, which relies on some needs. The
+// dependencies are those of an answer that comes with no entry.
+func (r *Recorder) Expect(needs []depend.Need, dependencies ...depend.Dependency) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.rely(column)
-	r.query.noteAnalysed(column.Table)
-	r.dependencies.Add(depend.On(column.Table, aspects, depend.AmongOrUnknown(column.Table, column.Column, values)...))
+	r.rely(needs...)
+	for _, need := range needs {
+		r.query.noteAnalysed(need.Table)
+	}
+	for _, d := range dependencies {
+		r.dependencies.Add(d)
+	}
 }
 
-// Entry records that the load has used another lookup's entry, which is also invalidated with these version keys.
-func (r *Recorder) Entry(set depend.Set, versions ...string) {
+// Entry records that the load has used another lookup's entry.
+func (r *Recorder) Entry(set depend.Set) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.dependencies.Include(set)
-	for _, version := range versions {
-		r.versions = append(r.versions, depend.Version(version))
-	}
+	r.dependencies.Include(set, depend.AnyChange)
+	r.nested = append(r.nested, set)
 	needs, _ := set.AllNeeds()
 	r.query.noteNeeds(needs)
 	for need, stamp := range set.Needs() {
@@ -136,8 +139,11 @@ func (r *Recorder) Entry(set depend.Set, versions ...string) {
 	}
 }
 
-// End returns a function that gives all that a key's answer depends on. It is nil if the load may not be cached.
-func (r *Recorder) End() (setOf func(key string) depend.Set) {
+// SetOf gives all that one key's answer depends on. Known is what the load's caller knows of that.
+type SetOf func(key string, start depend.Start, known ...depend.Dependency) depend.Set
+
+// End returns nil if the load may not be cached.
+func (r *Recorder) End() SetOf {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if len(r.needs) > 0 || r.query.HasDependsOn { // a loader that works out of sight may read more than its value's table
@@ -157,17 +163,14 @@ func (r *Recorder) End() (setOf func(key string) depend.Set) {
 		}
 	}
 	for _, table := range r.tables() {
-		r.dependencies.Add(depend.On(table, depend.ReadingAll(), depend.Version(invalidate.TableVersion(table))))
+		r.dependencies.Add(depend.On(table, depend.ReadingAll(), depend.EveryQuery(table)))
 	}
-	if len(r.versions) > 0 {
-		r.dependencies.Add(depend.On("", depend.ReadingAll(), r.versions...))
-	}
-	return func(key string) depend.Set {
-		var own []depend.Dependency
+	return func(key string, start depend.Start, known ...depend.Dependency) depend.Set {
+		known = slices.Clip(known)
 		for _, of := range r.perKey {
-			own = append(own, of(key)...)
+			known = append(known, of(key)...)
 		}
-		return r.dependencies.Set(r.began, stamps, own...)
+		return r.dependencies.Set(start, stamps, known...)
 	}
 }
 
@@ -194,9 +197,12 @@ func (r *Recorder) addPlans() {
 			}
 		}
 	}
-	r.tracker.Require(hints)
+	r.require(hints)
 	if r.dependencies.Len() > maxBytes {
 		r.dependencies, r.perKey = depend.Builder{}, nil
 		r.whole(r.tables(), "the load reads too many rows to depend on them one by one")
+		for _, set := range r.nested {
+			r.dependencies.Include(set, depend.PurgesOnly)
+		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"database/sql/driver"
 	"errors"
+	"io"
 	"reflect"
 	"testing"
 	"time"
@@ -41,12 +42,23 @@ func TestCopiedArgumentsAreOutOfTheCallersReach(t *testing.T) {
 	}
 }
 
-func rowsOf(t *testing.T, p Player, values ...any) *sql.Rows {
-	r := &recorded{table{Names: []string{"v"}, Types: []int{1}, Cells: make([]cell, len(values))}}
-	for i, value := range values {
-		r.table.Cells[i].value = value
+// column is a driver's rows that have one value each.
+type column struct{ values []any }
+
+func (*column) Columns() []string { return []string{"v"} }
+
+func (*column) Close() error { return nil }
+
+func (c *column) Next(row []driver.Value) error {
+	if len(c.values) == 0 {
+		return io.EOF
 	}
-	rows, err := p.Rows(r)
+	row[0], c.values = c.values[0], c.values[1:]
+	return nil
+}
+
+func rowsOf(t *testing.T, p Player, values ...any) *sql.Rows {
+	rows, err := p.Rows(&column{values})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -6,7 +6,7 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
@@ -95,7 +95,7 @@ func (d *Diff) readOldByUniqueKey(ctx context.Context) error {
 }
 
 // pinnedRow returns a unique key to which the condition gives one value, and its index, or "".
-func (d *Diff) pinnedRow() (key cluster.Column, index string, value any) {
+func (d *Diff) pinnedRow() (key fleet.Column, index string, value any) {
 	for _, c := range d.table.Columns {
 		values, ok := d.bound(c)
 		if !ok || len(values) != 1 || !c.Identifies() {

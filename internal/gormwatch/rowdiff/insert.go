@@ -6,8 +6,8 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
@@ -18,7 +18,7 @@ type insertion struct {
 }
 
 // inserted returns what the SQL says of a column.
-func (d *Diff) inserted(c cluster.Column) (in insertion) {
+func (d *Diff) inserted(c fleet.Column) (in insertion) {
 	for _, v := range d.plain.Column(c.Lower()) {
 		texts, given := givenTexts(c, v)
 		// NULL, and in MySQL 0, asks for the next id.
@@ -42,7 +42,7 @@ func (d *Diff) allInserted() map[string]insertion {
 
 // generatesOpenValues reports whether the values that the SQL leaves open come
 // from the column's counter, rather than from an expression or a conversion.
-func (d *Diff) generatesOpenValues(c cluster.Column) bool {
+func (d *Diff) generatesOpenValues(c fleet.Column) bool {
 	return !slices.ContainsFunc(d.plain.Column(c.Lower()), func(v sqlscan.Value) bool {
 		kind := kindOf(v)
 		return v.Origin == sqlscan.Computed || v.Origin == sqlscan.Given && kind != colkey.Integer && kind != colkey.Null
@@ -53,7 +53,7 @@ func (d *Diff) generatesOpenValues(c cluster.Column) bool {
 // database handed back, else from a read-back. O is nil before the statement.
 func (d *Diff) recordInsert(o *Outcome, n count) {
 	known := d.allInserted()
-	var open []cluster.Column
+	var open []fleet.Column
 	for _, c := range d.table.Columns {
 		if _, returned := d.new.texts(c); returned {
 			known[c.Name] = insertion{values: d.new[c.Name]}
@@ -83,7 +83,7 @@ func (d *Diff) recordInsert(o *Outcome, n count) {
 // withReturned adds the values that the database handed back. GORM may put them
 // on the wrong elements or drop some, so they count only as a set, and only if it
 // has a new value for every open row.
-func (d *Diff) withReturned(c cluster.Column, in insertion, o *Outcome, n count) insertion {
+func (d *Diff) withReturned(c fleet.Column, in insertion, o *Outcome, n count) insertion {
 	if ids, ok := d.generatedIDs(c, in, o, n); ok {
 		return insertion{values: ids}
 	}
@@ -112,7 +112,7 @@ func (d *Diff) withReturned(c cluster.Column, in insertion, o *Outcome, n count)
 }
 
 // lastInsertID returns the driver's, if the database chose every row's id in this column.
-func (d *Diff) lastInsertID(c cluster.Column, in insertion, o *Outcome, n count) (int64, bool) {
+func (d *Diff) lastInsertID(c fleet.Column, in insertion, o *Outcome, n count) (int64, bool) {
 	if !n.exact || !c.Primary || !c.Integer || in.open != len(d.plain.Rows) || !d.generatesOpenValues(c) {
 		return 0, false
 	}
@@ -122,7 +122,7 @@ func (d *Diff) lastInsertID(c cluster.Column, in insertion, o *Outcome, n count)
 
 // generatedIDs works out MySQL's ids, which are evenly spaced within one
 // statement if every row got one.
-func (d *Diff) generatedIDs(c cluster.Column, in insertion, o *Outcome, n count) (ids []any, ok bool) {
+func (d *Diff) generatedIDs(c fleet.Column, in insertion, o *Outcome, n count) (ids []any, ok bool) {
 	rows := int64(len(d.plain.Rows))
 	if d.dialect != sqlscan.MySQL || n.atLeast != rows || rows > 1 && d.plain.Verb == sqlscan.Upsert {
 		return nil, false

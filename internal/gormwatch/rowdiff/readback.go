@@ -6,7 +6,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
@@ -75,9 +75,9 @@ func (d *Diff) selectSQL(f finder, most int) string {
 // were written, its columns are recorded as unknown.
 type ReadBack struct {
 	write   invalidate.Write
-	columns []cluster.Column // that it selects
-	changed []cluster.Column // whose values are keys to invalidate
-	added   []cluster.Column // whose values may be new, too
+	columns []fleet.Column // that it selects
+	changed []fleet.Column // whose values are keys to invalidate
+	added   []fleet.Column // whose values may be new, too
 	finders []finder
 	queries []string // one for each finder
 	atLeast int64

@@ -8,8 +8,8 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
@@ -75,7 +75,7 @@ func (d *Diff) execReturning(ctx context.Context, conn gorm.ConnPool, args []any
 }
 
 // withReturning returns the statement with the clause, and the columns whose old values follow the cached ones.
-func (d *Diff) withReturning() (query string, overwritten []cluster.Column) {
+func (d *Diff) withReturning() (query string, overwritten []fleet.Column) {
 	if d.dialect != sqlscan.Postgres {
 		return d.plain.SQL + " RETURNING " + d.columnsSQL(asItIs), nil
 	}
@@ -83,7 +83,7 @@ func (d *Diff) withReturning() (query string, overwritten []cluster.Column) {
 	return d.plain.SQL + " RETURNING " + d.columnsSQL(postgresAsBytes) + oldValues, overwritten
 }
 
-func (d *Diff) takeReturned(rows [][]any, overwritten []cluster.Column) {
+func (d *Diff) takeReturned(rows [][]any, overwritten []fleet.Column) {
 	d.new.add(d.table.Columns, rows)
 	for _, c := range d.table.Columns {
 		if !d.assigns(c) {
@@ -116,7 +116,7 @@ func (d *Diff) takeReturned(rows [][]any, overwritten []cluster.Column) {
 //
 // A row version's xmax names the transaction that replaced it, so the subquery
 // takes only a version that this transaction replaced.
-func (d *Diff) oldValuesSQL() (overwritten []cluster.Column, expressions string) {
+func (d *Diff) oldValuesSQL() (overwritten []fleet.Column, expressions string) {
 	key, ok := d.versionKey()
 	if !ok || d.plain.Verb != sqlscan.Update || d.tx.partitioned() {
 		return nil, ""
@@ -137,7 +137,7 @@ func (d *Diff) oldValuesSQL() (overwritten []cluster.Column, expressions string)
 }
 
 // versionKey returns a column that links the old version of a row to the new one.
-func (d *Diff) versionKey() (key cluster.Column, ok bool) {
+func (d *Diff) versionKey() (key fleet.Column, ok bool) {
 	for _, c := range d.table.Columns {
 		if _, bound := d.bound(c); c.Identifies() && !d.assigns(c) && (c.Primary || bound && !ok) {
 			key, ok = c, true

@@ -36,7 +36,7 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
@@ -46,8 +46,8 @@ import (
 type Diff struct {
 	plain   *sqlscan.Plain
 	write   invalidate.Write
-	table   *cluster.Table   // less the spared columns
-	spared  []cluster.Column // whose values are not worth asking for
+	table   *fleet.Table   // less the spared columns
+	spared  []fleet.Column // whose values are not worth asking for
 	dialect sqlscan.Dialect
 	stmt    *gorm.Statement
 	tx      *Tx // nil if the database cannot be asked
@@ -75,14 +75,14 @@ type count struct {
 }
 
 // New returns the Diff of a statement on a cached table, which is part of stmt.
-func New(plain *sqlscan.Plain, table *cluster.Table, dialect sqlscan.Dialect, stmt *gorm.Statement) *Diff {
+func New(plain *sqlscan.Plain, table *fleet.Table, dialect sqlscan.Dialect, stmt *gorm.Statement) *Diff {
 	d := &Diff{plain: plain, table: table, dialect: dialect, stmt: stmt, old: columnValues{}, new: columnValues{}, inModel: columnValues{}}
 	d.dropIdleAssignments()
 	d.write = invalidate.Write{Table: table, Assigned: slices.Sorted(maps.Keys(d.plain.Set))}
 	switch plain.Verb {
 	case sqlscan.Update:
 		d.write.Effect = invalidate.Updates
-		d.spareDomains()
+		d.spareColumns()
 	case sqlscan.Delete:
 		d.write.Effect = invalidate.Deletes
 	}
@@ -95,7 +95,7 @@ func (d *Diff) inserts() bool {
 
 // NeedsRows reports whether the SQL alone leaves some cached column's values open.
 func (d *Diff) NeedsRows() bool {
-	return slices.ContainsFunc(d.table.Columns, func(c cluster.Column) bool {
+	return slices.ContainsFunc(d.table.Columns, func(c fleet.Column) bool {
 		if d.inserts() {
 			return d.plain.Verb == sqlscan.Upsert || d.inserted(c).open > 0
 		}
@@ -107,6 +107,13 @@ func (d *Diff) NeedsRows() bool {
 func (d *Diff) FromSQL() *invalidate.ChangeSet {
 	d.record(nil, count{atLeast: 1})
 	return &d.set
+}
+
+// Expected is FromSQL for a statement that will be followed all the same.
+func (d *Diff) Expected() *invalidate.ChangeSet {
+	ahead := *d
+	ahead.write.Assigned = slices.Clone(d.write.Assigned)
+	return ahead.FromSQL()
 }
 
 // FromSelect returns the change of an update or a delete whose rows are those of a FROM

@@ -7,7 +7,8 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
@@ -16,24 +17,39 @@ import (
 
 // These run on SQLite. What only PostgreSQL or MariaDB does is tested in internal/lab/databases.
 
-var items = cluster.NewCatalog([]cluster.Item{
-	{Table: "items", Column: cluster.Column{Name: "id", Integer: true, Primary: true, Keyed: true, Filtered: true}},
-	{Table: "items", Column: cluster.Column{Name: "sku", Keyed: true}},
-}).Tables["items"]
+// Queries select by the SKU, so that its old values matter too.
+var items = new(fleet.Catalog).With(
+	depend.Need{Role: depend.GiveKeys, Table: "items", Column: "id", Integer: true, Primary: true},
+	depend.Need{Role: depend.AnnounceKeys, Table: "items", Column: "id", Integer: true, Primary: true},
+	depend.Need{Role: depend.GiveValues, Table: "items", Column: "sku"},
+	depend.Need{Role: depend.GiveKeys, Table: "items", Column: "sku"},
+	depend.Need{Role: depend.Decides, Table: "items", Column: "*"},
+).Table("items")
 
-// describe lists the keys to invalidate, with * for a whole column, and then what the filter hears.
+// describe lists the values that have changed, or * for a column with some that are not known, and then what the filter hears.
 func describe(set *invalidate.ChangeSet) string {
-	words := slices.Sorted(slices.Values(set.Versions(invalidate.MaxKeys)))
-	for i, name := range words {
-		if column, whole := strings.CutPrefix(name, "g:items:"); whole {
-			words[i] = column + ":*"
-		} else {
-			words[i] = strings.TrimPrefix(name, "k:items:")
+	report := set.Report()
+	has := func(rows depend.Rows) bool {
+		return slices.ContainsFunc(report.Changes, func(c depend.Change) bool { return c.Whole || slices.Contains(c.Rows, rows) })
+	}
+	var words []string
+	for _, column := range []string{"id", "sku"} {
+		if has(depend.OldUnknown("items", column)) || has(depend.NewUnknown("items", column)) {
+			words = append(words, column+":*")
+			continue
+		}
+		for value := range strings.FieldsSeq("1 11 2 3 4 5 7 9 a ax b c y z") {
+			if has(depend.Where("items", column, value)) {
+				words = append(words, column+":"+value)
+			}
 		}
 	}
-	slices.Sort(words)
-	for _, e := range set.Events() {
-		words = append(append(words, string(e.Kind)), slices.Sorted(slices.Values(e.Keys))...)
+	for _, added := range report.Keys {
+		if added.Unknown {
+			words = append(words, "lost")
+		} else {
+			words = append(append(words, "added"), slices.Sorted(slices.Values(added.Keys))...)
+		}
 	}
 	return strings.Join(words, " ")
 }

@@ -4,8 +4,8 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
@@ -40,7 +40,7 @@ func (d *Diff) dropUnchangedColumns() {
 }
 
 // assignsOwnValue reports whether rows with these values in a column get the very same.
-func (d *Diff) assignsOwnValue(c cluster.Column, old []any) bool {
+func (d *Diff) assignsOwnValue(c fleet.Column, old []any) bool {
 	fresh, given := givenTexts(c, d.plain.Set[c.Lower()])
 	return given && len(old) > 0 && !slices.ContainsFunc(old, func(value any) bool {
 		had, ok := textsOf([]any{value})

@@ -3,25 +3,23 @@ package rowdiff
 import (
 	"slices"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// spareDomains keeps an update of a counter, say, from costing a SELECT. If it assigns
-// no column that decides which rows a query returns, it concerns only the queries
-// that hold its rows, and those know them by their primary keys. Its values in the
-// columns that give queries their domains are then published as unknown.
-func (d *Diff) spareDomains() {
+// spareColumns keeps an update of a counter, say, from costing a SELECT. If it assigns no column
+// that decides which rows a query returns, it concerns only the entries that hold its rows, and those
+// know them by their primary keys. Its values in the other columns are then published as unknown.
+func (d *Diff) spareColumns() {
 	if slices.ContainsFunc(d.write.Assigned, d.table.Decides) {
 		return
 	}
 	lean := *d.table
 	lean.Columns = nil
 	for _, c := range d.table.Columns {
-		if _, bound := d.bound(c); c.Scoping && !c.Identifies() && !bound {
-			d.spared, c.Scoping = append(d.spared, cluster.Column{Name: c.Name, Scoping: true}), false
-		}
-		if c.NeedsOld() || c.Filtered {
+		if _, bound := d.bound(c); c.NeedsKept() && !c.Primary && !bound && !d.assigns(c) {
+			d.spared = append(d.spared, c)
+		} else {
 			lean.Columns = append(lean.Columns, c)
 		}
 	}
@@ -29,34 +27,36 @@ func (d *Diff) spareDomains() {
 }
 
 // bound returns the values to which the condition confines a column, if it does.
-func (d *Diff) bound(c cluster.Column) (values []sqlscan.Value, ok bool) {
+func (d *Diff) bound(c fleet.Column) (values []sqlscan.Value, ok bool) {
 	if values, ok = d.plain.Where.Bound(c.Lower()); ok {
 		_, ok = givenTexts(c, values...)
 	}
 	return values, ok
 }
 
-func (d *Diff) assigns(c cluster.Column) bool {
+func (d *Diff) assigns(c fleet.Column) bool {
 	_, assigned := d.plain.Set[c.Lower()]
 	return assigned
 }
 
 // lacksOld reports whether the SQL leaves open under which keys the rows were cached.
-func (d *Diff) lacksOld(c cluster.Column) bool {
+func (d *Diff) lacksOld(c fleet.Column) bool {
 	_, bound := d.bound(c)
-	return c.NeedsOld() && !bound
+	return !bound && (c.NeedsOld() || c.NeedsKept() && d.keeps(c))
 }
 
+func (d *Diff) keeps(c fleet.Column) bool { return d.plain.Verb != sqlscan.Delete && !d.assigns(c) }
+
 // lacksNew reports whether the statement gives a column values that it does not show.
-func (d *Diff) lacksNew(c cluster.Column) bool {
+func (d *Diff) lacksNew(c fleet.Column) bool {
 	_, given := givenTexts(c, d.plain.Set[c.Lower()])
 	return d.assigns(c) && !given
 }
 
 // losesOld reports whether a column's old values are needed, and are gone once
 // the statement has run, so that no read-back can tell them.
-func (d *Diff) losesOld(c cluster.Column) bool {
-	return d.lacksOld(c) && (d.plain.Verb == sqlscan.Delete || d.assigns(c))
+func (d *Diff) losesOld(c fleet.Column) bool {
+	return d.lacksOld(c) && !d.keeps(c)
 }
 
 // readBackTellsAll reports whether a read-back by key is all that is needed. It
@@ -82,7 +82,7 @@ func (d *Diff) recordUpdateOrDelete(n count) {
 	for _, c := range d.spared {
 		d.set.ChangedUnknown(d.write, c)
 	}
-	var kept, written []cluster.Column // to be read back
+	var kept, written []fleet.Column // to be read back
 	for _, c := range d.table.Columns {
 		old, oldKnown := d.old.texts(c)
 		switch values, isBound := d.bound(c); {
@@ -93,7 +93,7 @@ func (d *Diff) recordUpdateOrDelete(n count) {
 			d.set.Changed(d.write, c, old...)
 		case d.losesOld(c):
 			d.set.ChangedUnknown(d.write, c)
-		case c.NeedsOld():
+		case d.lacksOld(c):
 			kept = append(kept, c)
 		}
 		if !d.assigns(c) {

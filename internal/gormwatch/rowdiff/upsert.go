@@ -3,8 +3,8 @@ package rowdiff
 import (
 	"slices"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
@@ -16,7 +16,7 @@ import (
 const noRows = "1 = 0"
 
 // overwrites reports whether an upsert may replace a row's value in a column whose old values are needed.
-func (d *Diff) overwrites(c cluster.Column) bool {
+func (d *Diff) overwrites(c fleet.Column) bool {
 	assignment, assigned := d.plain.Set[c.Lower()]
 	return c.NeedsOld() && assigned && (assignment.Origin != sqlscan.Incoming || !slices.Contains(d.plain.Target, c.Lower()))
 }
@@ -28,7 +28,7 @@ func (d *Diff) conflictingOn(index []string, known map[string]insertion) (f find
 		assignment, assigned := d.plain.Set[name]
 		return assigned && assignment.Origin != sqlscan.Incoming
 	})
-	if i := slices.IndexFunc(d.table.Columns, func(c cluster.Column) bool { return slices.Equal(index, []string{c.Lower()}) }); i >= 0 {
+	if i := slices.IndexFunc(d.table.Columns, func(c fleet.Column) bool { return slices.Equal(index, []string{c.Lower()}) }); i >= 0 {
 		return d.conflictingOnCached(d.table.Columns[i], known[d.table.Columns[i].Name])
 	}
 	var columns []string
@@ -51,7 +51,7 @@ func (d *Diff) conflictingOn(index []string, known map[string]insertion) (f find
 
 // conflictingOnCached is conflictingOn for an index of one cached column, of
 // which more may be known than the SQL says.
-func (d *Diff) conflictingOnCached(c cluster.Column, in insertion) (finder, bool) {
+func (d *Diff) conflictingOnCached(c fleet.Column, in insertion) (finder, bool) {
 	// Ids that the database chooses meet no row, except on PostgreSQL, whose sequence
 	// may be behind ids that were inserted by hand. A 0 on MySQL may be an id too.
 	givesZero := slices.ContainsFunc(d.plain.Column(c.Lower()), func(v sqlscan.Value) bool { return colkey.TextOf(v.Arg) == "0" })
@@ -94,7 +94,7 @@ func (d *Diff) recordUpsert(known map[string]insertion) {
 	if ok && len(finders) == 0 {
 		return
 	}
-	var kept, written []cluster.Column // to be read back
+	var kept, written []fleet.Column // to be read back
 	for _, c := range d.table.Columns {
 		assignment, assigned := d.plain.Set[c.Lower()]
 		given, isGiven := givenTexts(c, assignment)
@@ -102,7 +102,7 @@ func (d *Diff) recordUpsert(known map[string]insertion) {
 		switch incoming := assignment.Origin == sqlscan.Incoming; {
 		case assigned && !isGiven && (!incoming || known[c.Name].open > 0):
 			written = append(written, c)
-		case !assigned && c.NeedsOld() && (known[c.Name].open > 0 || !slices.Contains(d.plain.Target, c.Lower())):
+		case !assigned && c.NeedsKept() && (known[c.Name].open > 0 || !slices.Contains(d.plain.Target, c.Lower())):
 			kept = append(kept, c)
 		}
 		if !d.overwrites(c) {

@@ -4,8 +4,8 @@ import (
 	"bytes"
 	"database/sql/driver"
 
-	"github.com/ginshield/ginshield/internal/cache/cluster"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
@@ -14,7 +14,7 @@ import (
 type columnValues map[string][]any
 
 // add takes rows that start with one value for each of the columns.
-func (cv columnValues) add(columns []cluster.Column, rows [][]any) {
+func (cv columnValues) add(columns []fleet.Column, rows [][]any) {
 	for i, c := range columns {
 		values := cv[c.Name]
 		for _, row := range rows {
@@ -25,7 +25,7 @@ func (cv columnValues) add(columns []cluster.Column, rows [][]any) {
 }
 
 // texts returns a column's values as a change set takes them, if they are known.
-func (cv columnValues) texts(c cluster.Column) ([]string, bool) {
+func (cv columnValues) texts(c fleet.Column) ([]string, bool) {
 	values, known := cv[c.Name]
 	texts, ok := textsOf(values)
 	return texts, known && ok
@@ -47,7 +47,7 @@ func textsOf(values []any) (texts []string, ok bool) {
 
 // givenTexts returns the texts of values written in a statement. It reports
 // false if one is computed, or of a type that the database would convert.
-func givenTexts(c cluster.Column, values ...sqlscan.Value) (texts []string, ok bool) {
+func givenTexts(c fleet.Column, values ...sqlscan.Value) (texts []string, ok bool) {
 	for _, v := range values {
 		text, kind := colkey.InColumn(v.Arg, c.Integer)
 		if v.Origin != sqlscan.Given || kind == colkey.Other {

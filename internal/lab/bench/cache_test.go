@@ -17,8 +17,6 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/lab/servers"
-	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
@@ -41,7 +39,7 @@ func openCache(b *testing.B, database gorm.Dialector, rdb *redis.Client) (*gorm.
 
 const rowCount = 10_000
 
-// cachedRows is a table, with a cache on it.
+// cachedRows is a table, with a cache on it. A second instance shares its Redis.
 type cachedRows struct {
 	db    *gorm.DB
 	cache *cacheaside.Cache
@@ -52,7 +50,9 @@ type cachedRows struct {
 
 func newCachedRows(b *testing.B) cachedRows {
 	t := cachedRows{rdb: testutil.Client(b, testutil.Redis(b).Addr)}
-	t.db, t.cache = openCache(b, testutil.SQLite(b)(), t.rdb)
+	connect := testutil.SQLite(b)
+	t.db, t.cache = openCache(b, connect(), t.rdb)
+	openCache(b, connect(), testutil.Client(b, t.rdb.Options().Addr))
 	for i := range rowCount {
 		t.names = append(t.names, "row:"+strconv.Itoa(i))
 		t.rows = append(t.rows, row{int64(i + 1), fmt.Sprint("SKU-", i), fmt.Sprint("A product called ", i), "garden", 1999, 42, true, time.Now().UTC()})
@@ -80,61 +80,84 @@ func (t cachedRows) hits(b *testing.B, near cacheaside.Near, local peercache.Loc
 		}
 }
 
-// bareReads fetches what a hit fetches, by the same way to Redis, and does nothing with it. No hit can be faster.
-func (t cachedRows) bareReads(b *testing.B) worker {
-	conn := must(redisconn.New(t.rdb, must(redisconn.Config{}.Resolve()), redisconn.Needs{}))
-	b.Cleanup(conn.Close)
-	shared := append(testutil.Keys(b, t.rdb, "ginshield:epoch"), testutil.Keys(b, t.rdb, "ginshield:g:*")...)
-	versions, entries := testutil.Keys(b, t.rdb, "ginshield:k:*"), testutil.Keys(b, t.rdb, "ginshield:e:*}")
+// clientSideHits reads the peer's keys through rueidis's client-side cache, and decodes them as go-redis/cache does.
+func (t cachedRows) clientSideHits(b *testing.B) worker {
+	client := must(rueidis.NewClient(rueidis.ClientOption{InitAddress: []string{t.rdb.Options().Addr}}))
+	b.Cleanup(client.Close)
+	ctx, decoder := context.Background(), peercache.New(&peercache.Options{})
 	return func(r *rand.Rand) func() {
-		keys, values := append([]string{"", ""}, shared...), make([]string, 2+len(shared))
 		return func() {
-			keys[0], keys[1] = versions[r.IntN(rowCount)], entries[r.IntN(rowCount)]
-			must(0, conn.Get(keys, values))
+			reply := client.DoCache(ctx, client.B().Get().Key(t.names[r.IntN(rowCount)]).Cache(), time.Hour)
+			must(0, decoder.Unmarshal(must(reply.AsBytes()), new(row)))
 		}
 	}
 }
 
 func BenchmarkCacheHit(b *testing.B) {
 	t := newCachedRows(b)
-	b.Run("Redis", func(b *testing.B) {
+	b.Run("default", func(b *testing.B) {
 		ours, peer := t.hits(b, cacheaside.NearOff, nil)
-		compare("Redis hit", "go-redis/cache", t.rdb, 64, ours, peer)
-		compare("its keys alone", "go-redis/cache", t.rdb, 64, t.bareReads(b), peer)
-		compare("Redis hit, one caller", "go-redis/cache", t.rdb, 1, ours, peer)
+		clientSide := t.clientSideHits(b)
+		compare("hit, one caller", "go-redis/cache", t.rdb, 1, ours, peer)
+		compare("hit", "go-redis/cache", t.rdb, 64, ours, peer)
+		compare("hit, one caller", "rueidis, client-side", t.rdb, 1, ours, clientSide)
+		compare("hit", "rueidis, client-side", t.rdb, 64, ours, clientSide)
 	})
 	b.Run("near", func(b *testing.B) {
 		ours, peer := t.hits(b, cacheaside.NearAll, peercache.NewTinyLFU(10*rowCount, time.Hour))
-		compare("near-cache hit", "go-redis/cache", t.rdb, 64, ours, peer)
+		compare("near-cache hit", "go-redis/cache, local", t.rdb, 64, ours, peer)
 	})
 }
 
-// BenchmarkColdMiss has one caller ask for keys that are not cached. Both sides run the same query, and store its row.
+// BenchmarkColdMiss asks for keys that are not cached. Both sides run the same query, and store its row.
 func BenchmarkColdMiss(b *testing.B) {
 	type tenant struct{}
-	t, ctx, asked := newCachedRows(b), context.Background(), 0
+	t, ctx, count := newCachedRows(b), context.Background(), new(atomic.Int64)
 	lookup := must(cacheaside.ByID[row, int64](t.cache, cacheaside.Policy{Partition: func(ctx context.Context) string { return ctx.Value(tenant{}).(string) }}))
 	peer := peercache.New(&peercache.Options{Redis: t.rdb})
 	next := func() (pass string, id int64) { // each pass over the table has new keys
-		asked++
-		return strconv.Itoa(asked / rowCount), int64(1 + asked%rowCount)
+		asked := count.Add(1)
+		return fmt.Sprint(asked / rowCount), 1 + asked%rowCount
 	}
-	compare("cold miss, one caller", "go-redis/cache", t.rdb, 1,
-		func(*rand.Rand) func() {
-			return func() {
-				pass, id := next()
-				must(lookup.Get(context.WithValue(ctx, tenant{}, pass), id))
-			}
-		},
+	ours := func(*rand.Rand) func() {
+		return func() {
+			pass, id := next()
+			must(lookup.Get(context.WithValue(ctx, tenant{}, pass), id))
+		}
+	}
+	plain := testutil.Connect(b, t.db.Dialector, gorm.Config{})
+	theirs :=
 		func(*rand.Rand) func() {
 			return func() {
 				pass, id := next()
 				must(0, peer.Once(&peercache.Item{Key: fmt.Sprint(pass, ":", id), Value: new(row), Do: func(*peercache.Item) (any, error) {
 					var found row
-					return &found, t.db.Take(&found, id).Error
+					return &found, plain.Take(&found, id).Error
 				}}))
 			}
-		})
+		}
+	// The least that a load can do which takes a lock, outlives its caller and has a timeout.
+	lock := redis.NewScript(`return redis.call('GET', KEYS[1]) or redis.call('SET', KEYS[2], 'owner', 'PX', 1000)`)
+	fill := redis.NewScript(`redis.call('SET', KEYS[1], ARGV[1]) return redis.call('DEL', KEYS[2])`)
+	bare := func(*rand.Rand) func() {
+		return func() {
+			pass, id := next()
+			key, loaded := fmt.Sprint(pass, ":", id), make(chan struct{})
+			go func() {
+				ctx, cancel := context.WithTimeout(ctx, time.Minute)
+				defer cancel()
+				keys := []string{key, key + ":lock"}
+				must(lock.Run(ctx, t.rdb, keys).Result())
+				must(0, plain.WithContext(ctx).Take(new(row), id).Error)
+				close(loaded)
+				_ = fill.Run(ctx, t.rdb, keys, "row") // the last may meet a closed client
+			}()
+			<-loaded
+		}
+	}
+	compare("cold miss, one caller", "go-redis/cache", t.rdb, 1, ours, theirs)
+	compare("its bare steps", "go-redis/cache", t.rdb, 1, bare, theirs)
+	compare("cold miss", "go-redis/cache", t.rdb, 64, ours, theirs)
 	if hits := lookup.Stats().Hits; hits > 0 {
 		b.Errorf("%d reads were hits", hits)
 	}
@@ -208,42 +231,5 @@ func BenchmarkHotKeyAcrossTenExpiries(b *testing.B) {
 			longest[0] = max(longest[0], d)
 		}
 		fmt.Printf("%-13s %d reads, %d waited for a load, longest %v\n", name, reads.Load(), waited.Load(), longest[0].Round(100*time.Microsecond))
-	}
-}
-
-func BenchmarkWrite(b *testing.B) {
-	rdb := testutil.Client(b, testutil.Redis(b).Addr)
-	mariaDB := servers.MariaDB(b)
-	for name, database := range map[string]cachetest.Database{"SQLite": testutil.SQLite, "PostgreSQL": servers.Postgres(b), "MariaDB": mariaDB} {
-		connect := database(b)
-		var handles [5]*gorm.DB
-		for i := range handles {
-			if handles[i] = testutil.Connect(b, connect(), gorm.Config{}); i == 0 {
-				cachetest.Seed(b, handles[0], 1000)
-				continue
-			}
-			cache := cachetest.Open(b, handles[i], rdb, cacheaside.Options{Prefix: fmt.Sprint(name, i)})
-			switch i {
-			case 2:
-				must(cacheaside.ByID[cachetest.Item, int64](cache, cacheaside.Policy{}))
-			case 3:
-				must(cacheaside.ByColumn[cachetest.Item, string](cache, "sku", cacheaside.Policy{}))
-			case 4:
-				must(must(cacheaside.Query(cache, "shelf", func(tx *gorm.DB, category string) (rows []item, err error) {
-					err = tx.Where("category = ?", category).Order("id DESC").Limit(20).Find(&rows).Error
-					return rows, err
-				}, forAnHour)).Get(b.Context(), "c1"))
-			}
-		}
-		var times [len(handles)][]time.Duration
-		for n := range 2000 {
-			for i, db := range handles {
-				began := time.Now()
-				must(0, db.Model(&cachetest.Item{}).Where("id = ?", 1+n%1000).Update("stock", gorm.Expr("stock - 1")).Error)
-				times[i] = append(times[i], time.Since(began).Round(time.Microsecond))
-			}
-		}
-		fmt.Printf("%-10s one UPDATE: plain GORM %v, table not cached %v, ByID %v, ByID and ByColumn %v, a Query %v\n",
-			name, median(times[0]), median(times[1]), median(times[2]), median(times[3]), median(times[4]))
 	}
 }

@@ -10,6 +10,8 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache"
 	"github.com/ginshield/ginshield/internal/cache/bloom"
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/gormwatch/journal"
 	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
@@ -30,10 +32,14 @@ func BenchmarkFilter(b *testing.B) {
 		return nil
 	}
 	for _, role := range []string{"first instance", "second instance"} {
-		coordinator := must(cache.New(cache.Config{Config: must(redisconn.Config{Logger: testutil.Quiet}.Resolve()), Redis: rdb}))
+		cfg := must(redisconn.Config{Logger: testutil.Quiet}.Resolve())
+		coordinator := must(cache.New(cache.Config{Config: cfg, Redis: rdb, Journal: journal.Open(nil, "", testutil.Quiet)}))
 		defer coordinator.Close()
+		need := depend.Need{Role: depend.AnnounceKeys, Table: "t", Column: "id"}
+		coordinator.Arrive("")
+		coordinator.Declare([]depend.Need{need})
 		before, began := heapMiB(), time.Now()
-		f := coordinator.Filter("t:id", coordinator.Heartbeat.Declare(nil), bloom.Config{
+		f := coordinator.Filter(need, bloom.Config{
 			Key: "filter", Keys: keys, Rate: 0.001, Every: time.Hour, Ready: func() bool { return true }, Scan: scan, Logger: testutil.Quiet,
 		})
 		worst := worstWhile(func() {

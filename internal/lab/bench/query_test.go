@@ -157,11 +157,15 @@ func BenchmarkNewInstance(b *testing.B) {
 }
 
 func BenchmarkChangeLogMemory(*testing.B) {
-	before, log := heapMiB(), depend.NewLog(0, time.Second)
+	before, log := heapMiB(), depend.NewLog(0)
 	for n := 1; n <= 5_000_000; n++ {
-		log.Record(depend.Position(n), depend.Change{Aspects: depend.Assigning("stock"), Rows: []depend.Rows{depend.Where("items", "id", fmt.Sprint(n))}})
+		change := depend.Change{Table: "items", Aspects: depend.Assigning("stock"), Rows: depend.Among("items", "id", []string{fmt.Sprint(n)})}
+		log.Apply(depend.Position(n), func(u depend.Update) {
+			u.Open(depend.Opening{Change: change})
+			u.Close("")
+		})
 		if n == 100_000 || n == 5_000_000 {
-			fmt.Printf("the change log after %d changed rows: %.1f MiB, and a snapshot of %.1f MiB\n", n, heapMiB()-before, float64(len(log.AppendSnapshot(nil)))/(1<<20))
+			fmt.Printf("the change log after %d changed rows: %.1f MiB, and a snapshot of %.1f MiB\n", n, heapMiB()-before, float64(len(log.Snapshot()))/(1<<20))
 		}
 	}
 }

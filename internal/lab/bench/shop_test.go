@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
+	"net/url"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -32,11 +33,12 @@ import (
 
 // site is the shop's five pages, its sales and its reviews, on PostgreSQL. The example itself needs SQLite.
 type site struct {
-	name   string
-	db     *gorm.DB
-	router *gin.Engine
-	reads  *gorm.DB          // db, or a handle with a cached scope
-	cache  *cacheaside.Cache // set if the pages are lookups
+	name     string
+	database gorm.Dialector
+	db       *gorm.DB
+	router   *gin.Engine
+	reads    *gorm.DB          // db, or a handle with a cached scope
+	cache    *cacheaside.Cache // set if the pages are lookups
 
 	requests, queries atomic.Int64
 }
@@ -51,15 +53,20 @@ func (s *site) TraceQueryStart(ctx context.Context, _ *pgx.Conn, query pgx.Trace
 
 func (*site) TraceQueryEnd(context.Context, *pgx.Conn, pgx.TraceQueryEndData) {}
 
-func newSite(b *testing.B, name string, database gorm.Dialector, seeded *gorm.DB) *site {
+func connectSite(b *testing.B, name string, database gorm.Dialector) *site {
 	gin.SetMode(gin.ReleaseMode)
-	s, config := &site{name: name, router: gin.New()}, must(pgx.ParseConfig(database.(*postgres.Dialector).DSN))
+	s, config := &site{name: name, database: database, router: gin.New()}, must(pgx.ParseConfig(database.(*postgres.Dialector).DSN))
 	config.Tracer = s
 	pool := stdlib.OpenDB(*config)
 	s.db = testutil.Connect(b, postgres.New(postgres.Config{Conn: pool}), gorm.Config{})
 	pool.SetMaxOpenConns(16)
 	pool.SetMaxIdleConns(16)
 	s.reads = s.db
+	return s
+}
+
+func newSite(b *testing.B, name string, database gorm.Dialector, seeded *gorm.DB) *site {
+	s := connectSite(b, name, database)
 	must(0, s.db.AutoMigrate(&shop.Brand{}, &shop.Details{}, &shop.Review{}))
 	for _, table := range []string{"brands", "tags", "authors", "products", "product_tags", "reviews"} {
 		var rows []map[string]any
@@ -103,20 +110,26 @@ func (s *site) route() {
 	})
 }
 
-// visitors serves the site on loopback. One request in twenty is a write: three in four a sale, and else a review.
+// nextRequest draws a page, or for some percent a write: three in four a sale, and else a review.
+func nextRequest(r *rand.Rand, percentWrites int) (method, path string) {
+	popular := func(keys uint64) uint64 { return rand.NewZipf(r, 1.1, 1, keys-1).Uint64() }
+	if r.IntN(100) < percentWrites {
+		action := []string{"/buy", "/buy", "/buy", "/reviews"}[r.IntN(4)]
+		return http.MethodPost, fmt.Sprint("/products/", productOf(popular(shopProducts)), action)
+	}
+	p := pages[r.IntN(len(pages))]
+	return http.MethodGet, p.path(popular(p.keys))
+}
+
+// visitors serves the site on loopback. One request in twenty is a write.
 func (s *site) visitors(b *testing.B) worker {
 	s.route()
 	server := httptest.NewServer(s.router)
 	b.Cleanup(server.Close)
 	client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 32}}
 	return func(r *rand.Rand) func() {
-		popular := func(keys uint64) uint64 { return rand.NewZipf(r, 1.1, 1, keys-1).Uint64() }
 		return func() {
-			p := pages[r.IntN(len(pages))]
-			method, path := http.MethodGet, p.path(popular(p.keys))
-			if r.IntN(20) == 0 {
-				method, path = http.MethodPost, fmt.Sprint("/products/", productOf(popular(shopProducts)), []string{"/buy", "/buy", "/buy", "/reviews"}[r.IntN(4)])
-			}
+			method, path := nextRequest(r, 5)
 			request := must(http.NewRequestWithContext(b.Context(), method, server.URL+path, nil))
 			request.Header.Set("X-Forwarded-For", addresses[r.IntN(len(addresses))])
 			response := must(client.Do(request)) //nolint:bodyclose // closed below, which it does not see through must
@@ -129,14 +142,60 @@ func (s *site) visitors(b *testing.B) worker {
 	}
 }
 
+func seededShop(b *testing.B) *gorm.DB {
+	seeded := must(shop.OpenDatabase(filepath.Join(b.TempDir(), "db"), 0))
+	b.Cleanup(func() { must(0, seeded.Close()) })
+	must(0, seeded.Seed(b.Context(), shopProducts))
+	return seeded.DB
+}
+
+// handlers calls ServeHTTP on two instances in turn.
+func handlers(instances [2]*site, percentWrites int) worker {
+	return func(r *rand.Rand) func() {
+		return func() {
+			method, path := nextRequest(r, percentWrites)
+			request := &http.Request{Method: method, URL: must(url.ParseRequestURI(path))}
+			instances[r.IntN(2)].router.ServeHTTP(discard{http.Header{}}, request)
+		}
+	}
+}
+
+// BenchmarkShopHandlers compares two instances that have a scope with two that have no cache. Neither has a limiter.
+func BenchmarkShopHandlers(b *testing.B) {
+	const clients, turns = 32, 5
+	seeded, database, addr := seededShop(b), servers.Postgres(b), testutil.Redis(b).Addr
+	var cached, plain [2]*site
+	for _, instances := range []*[2]*site{&cached, &plain} {
+		first := newSite(b, "", database(b)(), seeded)
+		*instances = [2]*site{first, connectSite(b, "", first.database)}
+	}
+	for i, s := range cached {
+		s.reads = cachetest.Open(b, s.db, testutil.Client(b, addr), cacheaside.Options{}).Scope(forAnHour).On(s.db)
+		s.route()
+		plain[i].route()
+	}
+	throughput(clients, 15*time.Second, handlers(cached, 0)) // warms the cache
+	for _, percent := range []int{0, 1, 5} {
+		var rates [2][]float64
+		var ratios []float64
+		for turn := range turns {
+			for side, instances := range [][2]*site{cached, plain} {
+				requests, seconds := throughput(clients, 2*time.Second, handlers(instances, percent))
+				rates[side] = append(rates[side], requests/seconds)
+			}
+			ratios = append(ratios, rates[0][turn]/rates[1][turn])
+		}
+		fmt.Printf("%d%% writes: %6.0f requests a second, without the cache %5.0f, ratio %.2f\n",
+			percent, median(rates[0]), median(rates[1]), median(ratios))
+	}
+}
+
 func BenchmarkShopOnPostgreSQL(b *testing.B) {
 	const clients, turns = 32, 9
-	seeded, database := must(shop.OpenDatabase(filepath.Join(b.TempDir(), "db"), 0)), servers.Postgres(b)
-	defer seeded.Close()
-	must(0, seeded.Seed(b.Context(), shopProducts))
+	seeded, database := seededShop(b), servers.Postgres(b)
 	var sites []*site
 	for _, name := range []string{"without ginshield", "with a scope", "with lookups"} {
-		sites = append(sites, newSite(b, name, database(b)(), seeded.DB))
+		sites = append(sites, newSite(b, name, database(b)(), seeded))
 	}
 	sites[1].reads, sites[2].cache = sites[1].shield(b).Scope(forAnHour).On(sites[1].db), sites[2].shield(b)
 

@@ -53,12 +53,12 @@ func TestHookSeesTheArguments(t *testing.T) {
 				if reflect.ValueOf(arg).Kind() == reflect.Pointer {
 					once.Do(func() { t.Errorf("a pointer in %v", cmd.Args()) })
 				}
-				sawKey.CompareAndSwap(false, cmd.Name() == "mget" && arg == "ginshield:k:items:id:1")
+				sawKey.CompareAndSwap(false, cmd.Name() == "evalsha" && arg == "ginshield:{cache}:state")
 			}
 		}
 	}), conditions{}, func(*fleet) {})
 	if !sawKey.Load() {
-		t.Error("it saw no read of a version key")
+		t.Error("it saw no key of a script")
 	}
 }
 

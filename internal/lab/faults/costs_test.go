@@ -3,6 +3,7 @@ package faults
 import (
 	"errors"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -11,8 +12,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/cache/cluster"
-	"github.com/ginshield/ginshield/internal/cache/store"
+	members "github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/lab/servers"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
@@ -45,7 +45,7 @@ func newWarmFleet(t *testing.T, rows int64, journal bool) *warmFleet {
 		f.ids = append(f.ids, id+1)
 	}
 	f.Instances = []*cachetest.Instance{f.start(s.Addr), f.start(f.relay.Addr)}
-	time.Sleep(5 * cluster.HeartbeatEvery) // the instances come to know of each other
+	time.Sleep(5 * members.HeartbeatEvery) // the instances come to know of each other
 	testutil.Eventually(t, "the cache is warm", func() bool { f.reloads = 0; f.readAll(); return f.reloads == 0 })
 	return f
 }
@@ -96,16 +96,12 @@ func (f *warmFleet) isSettled() bool {
 			return false
 		}
 	}
-	if len(testutil.Keys(f.t, f.Redis, "*:records:*")) != len(f.Instances) { // one for each member
-		return false
-	}
-	return !slices.ContainsFunc(testutil.Keys(f.t, f.Redis, "ginshield:k:items:id:5?????"), func(key string) bool {
-		return store.HasIntent(f.Redis.Get(ctx, key).Val())
-	})
+	state := strings.Join(f.Redis.HKeys(ctx, "ginshield:{cache}:state").Val(), " ")
+	return strings.Count(state, "mark:") == len(f.Instances) && !strings.Contains(state, "intent:")
 }
 
 func (f *warmFleet) settle() {
-	time.Sleep(2 * cluster.HeartbeatEvery) // by which all have noticed
+	time.Sleep(2 * members.HeartbeatEvery) // by which all have noticed
 	testutil.Eventually(f.t, "the fleet settles", f.isSettled)
 }
 

@@ -55,8 +55,7 @@ func TestOneRedis(t *testing.T) {
 		"eviction": func(s single) {
 			s.do("config", "set", "maxmemory-policy", "allkeys-random")
 			s.do("config", "set", "maxmemory", "4mb")
-			time.Sleep(time.Second) // in which writers learn that their intents may now be evicted
-			for range 6 {           // the DEL lets the script go on when eviction cannot free enough
+			for range 6 { // the DEL lets the script go on when eviction cannot free enough
 				s.do("eval", "redis.call('del', 'junk') for i = 1, 300 do redis.call('set', 'junk' .. math.random(1e9) .. ARGV[1], string.rep('x', 10000)) end return 1", 0, time.Now().UnixNano())
 				time.Sleep(phase / 6)
 			}
@@ -148,7 +147,7 @@ func TestMemcachedBesideRedis(t *testing.T) {
 	}
 }
 
-func TestIntentEvictedBeforeACommitThatCannotBeSeen(t *testing.T) {
+func TestIntentLostBeforeACommitThatCannotBeSeen(t *testing.T) {
 	s := single{testutil.Redis(t), t}
 	f := newFleet(t, clientsOf(s.Addr), false)
 	writer, reader := f.apps[0], f.apps[1]
@@ -156,14 +155,14 @@ func TestIntentEvictedBeforeACommitThatCannotBeSeen(t *testing.T) {
 	cachetest.Check(t, writer.DB.Connection(func(conn *gorm.DB) error {
 		return conn.Transaction(func(tx *gorm.DB) error {
 			err := tx.Model(&cachetest.Item{ID: 8}).Update("stock", 0).Error
-			s.do("del", "ginshield:k:items:id:8")
+			s.do("flushall")
+			time.Sleep(phase)
+			f.awaitRecovery()
 			reader.stock(8)
 			return err
 		})
 	}))
-	committed := time.Now()
-	testutil.Eventually(t, "the write is seen", func() bool { return reader.stock(8) == 0 })
-	if t.Log("seen after", time.Since(committed).Round(time.Millisecond)); time.Since(committed) > blocked {
-		t.Error("it was seen only when its intent was removed")
+	if reader.stock(8) != 0 {
+		t.Error("the old row was served")
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -66,8 +67,16 @@ func (r *Relay) forward(from, to net.Conn, dead *atomic.Bool) {
 		_, _ = io.Copy(w, from) // ends when either side closes
 	}()
 	for p := range w.packets {
-		time.Sleep(time.Until(p.due))
+		sleepUntil(p.due)
 		_, _ = to.Write(p.data) // the other direction sees a closed connection too
+	}
+}
+
+// sleepUntil is exact to a tenth of a millisecond, where time.Sleep may add a whole one.
+func sleepUntil(due time.Time) {
+	for left := time.Until(due); left > 0; left = time.Until(due) {
+		length := syscall.NsecToTimespec(int64(left))
+		_ = syscall.Nanosleep(&length, nil) // a signal may end it early
 	}
 }
 

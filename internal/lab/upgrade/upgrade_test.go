@@ -9,6 +9,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/ginshield/ginshield/internal/lab/servers"
 	"github.com/ginshield/ginshield/internal/testutil"
@@ -51,6 +52,7 @@ func (in instance) caches() bool {
 func write(step int, writer instance, readers ...instance) {
 	name, newID := fmt.Sprint("step-", step), 1000+step
 	paths := []string{"/products/1", "/products/sku/SKU-000001", "/products?category=" + name, fmt.Sprint("/products/", newID)}
+	time.Sleep(1500 * time.Millisecond) // in which the release builds its filters again
 	for _, reader := range readers {
 		for _, path := range paths {
 			reader.Do("GET "+path, "", "")
@@ -80,8 +82,8 @@ func TestRollingDeployShowsNoOldRowAndLosesNoBan(t *testing.T) {
 	current.expect("GET /me", "user-99", "", http.StatusForbidden, "")
 	write(2, old, old, current)
 	write(3, current, old, current)
-	if old.caches() || current.caches() {
-		t.Error("one of two protocols caches")
+	if current.caches() {
+		t.Error("it caches beside another protocol")
 	}
 
 	old.Stop(syscall.SIGTERM)
@@ -95,4 +97,15 @@ func TestRollingDeployShowsNoOldRowAndLosesNoBan(t *testing.T) {
 	write(6, current, old, current)
 	current.Stop(syscall.SIGTERM)
 	write(7, old, old)
+
+	// The release has run alone, and the entries of the present code are still in Redis.
+	old.Stop(syscall.SIGTERM)
+	current = instance{startNew(flags...), t}
+	write(8, current, current)
+	current.expect("GET /products/2", "", "", http.StatusOK, "")
+	current.Stop(syscall.SIGTERM)
+	old = instance{startOld(flags...), t}
+	old.expect("PATCH /products/2", admin, `{"name": "unheard"}`, http.StatusOK, "")
+	old.Stop(syscall.SIGTERM)
+	instance{startNew(flags...), t}.expect("GET /products/2", "", "", http.StatusOK, "unheard")
 }

@@ -100,9 +100,6 @@ func (f *Feed) Keys(more ...string) []string {
 	return append([]string{f.stream, f.head}, more...)
 }
 
-// HeadKey names the string that holds the ID of the latest event.
-func (f *Feed) HeadKey() string { return f.head }
-
 // Publish appends events, and returns the ID of the last.
 func (f *Feed) Publish(events ...string) (ID, error) {
 	cmds := make([]*redis.Cmd, len(events))

@@ -253,7 +253,7 @@ func testSharedTransaction(t *testing.T, database Database) {
 
 func testTwoDatabasesOnOnePrefix(t *testing.T, database Database) {
 	production := NewFleet(t, database, 3, gorm.Config{}, gorm.Config{})
-	Must(production.Instances[0].ByID.Get(t.Context(), 1))
+	Must(production.Instances[0].ByID.Warm(t.Context(), cacheaside.WarmUp[int64]{Keys: []int64{1}}))
 	Must(production.Instances[1].ByID.Get(t.Context(), 1))
 	if s := production.Instances[1].ByID.Stats(); s.Hits != 1 || s.FilterScans != 0 {
 		t.Errorf("the instances of one database do not share entries and filters: %+v", s)

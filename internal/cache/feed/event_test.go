@@ -1,0 +1,64 @@
+package feed
+
+import (
+	"reflect"
+	"slices"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+)
+
+// The lease and the log are tested with whole instances, in package cache.
+
+var oneOfEach = []Event{
+	Begin{Opening: depend.Opening{Intent: "a", Change: depend.Change{Table: "items", Rows: []depend.Rows{7}}, Slow: true}},
+	End{Intent: "a"},
+	Cancel{Intent: "b"},
+	Added{NewKeys: invalidate.NewKeys{Filter: "items:id", Keys: []string{"a b|\x00"}}},
+	Reset{Incarnation: "i", Extent: fleet.ResetAll},
+	WantHeartbeat{},
+	WantSnapshot{Filter: "items:id"},
+	LogSaved{},
+	WantKeys{Request: "r", Span: time.Second, Members: []string{"m"}},
+	KeysRepeated{Member: "m", Requests: []string{"r"}},
+}
+
+func TestEveryKindOfEventComesBackAsItWasSent(t *testing.T) {
+	messages := encode(oneOfEach)
+	got, ok := decode(string(messages[0]))
+	if !ok || len(messages) != 1 || len(got) != len(kinds) || !reflect.DeepEqual(got, oneOfEach) {
+		t.Errorf("%d messages: %+v", len(messages), got)
+	}
+}
+
+func TestLargeChangeComesWholeInBoundedMessages(t *testing.T) {
+	var sent, got []string
+	for n := range 5000 {
+		sent = append(sent, strconv.Itoa(n))
+	}
+	for _, message := range encode(AddedEvents(invalidate.NewKeys{Filter: "items:id", Keys: sent})) {
+		if len(message) > 2*sharedMessageBytes {
+			t.Errorf("a message of %d bytes", len(message))
+		}
+		events, _ := decode(string(message))
+		for _, e := range events {
+			got = append(got, e.(Added).Keys...)
+		}
+	}
+	if !slices.Equal(got, sent) {
+		t.Errorf("%d keys", len(got))
+	}
+}
+
+func TestMessageOfAnotherProtocolIsNotUnderstood(t *testing.T) {
+	whole := string(encode(oneOfEach)[0])
+	for _, message := range []string{"", "added items:id 7", "2." + whole[2:], whole[:len(whole)-1], whole + "x", fleet.Protocol + "\xff\x00\x00\x00\x00"} {
+		if _, ok := decode(message); ok {
+			t.Errorf("%q was understood", message)
+		}
+	}
+}

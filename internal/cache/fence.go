@@ -1,0 +1,41 @@
+package cache
+
+import (
+	"cmp"
+
+	"github.com/ginshield/ginshield/internal/cache/fleet"
+	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/cache/store"
+)
+
+// fenced is a Channel whose writes also end all that the instances of another protocol have cached; see fleet.Protocol.
+type fenced struct {
+	invalidate.Channel
+	c *Coordinator
+}
+
+func (f fenced) Begin(via invalidate.Route, name string, r invalidate.Report) (invalidate.Receipt, error) {
+	receipt, err := f.Channel.Begin(via, name, r)
+	return receipt, cmp.Or(err, f.c.fence(via))
+}
+
+func (f fenced) End(via invalidate.Route, committed invalidate.Report, names []string) (invalidate.Receipt, error) {
+	receipt, err := f.Channel.End(via, committed, names)
+	return receipt, cmp.Or(err, f.c.fence(via))
+}
+
+func (f fenced) EndsLater() bool { return f.Channel.EndsLater() && !f.c.Mixed() }
+
+func (c *Coordinator) fence(via invalidate.Route) error {
+	if !c.Mixed() {
+		return nil
+	}
+	entries := c.Store
+	if via == invalidate.InBackground {
+		entries = c.BackgroundStore
+	}
+	if err := entries.Write(store.Item{Key: c.Prefix + fleet.ForeignKey}); err != nil || c.Feed == nil {
+		return err
+	}
+	return c.Feed.SendForeignReset(via)
+}

@@ -1,0 +1,44 @@
+package fleet
+
+import (
+	"slices"
+	"strings"
+)
+
+// Protocol starts the name of every member. Change it with any change to how instances
+// tell each other of writes: to events, needs, hashes or folding.
+//
+// Nothing is translated between protocols. While the roll has two, neither side can rely on hearing
+// the other's writes. So this side caches nothing, and afterwards invalidates the whole cache.
+const Protocol = "3."
+
+// A member that does not know this rule goes on caching. So each write, to any table, deletes the
+// key that all its entries depend on, and sends the message that resets its filters and near caches.
+const (
+	ForeignKey   = ":epoch"
+	ForeignReset = "all"
+)
+
+func (v View) hasOtherProtocols() bool {
+	return slices.ContainsFunc(v.Members, func(id string) bool { return !strings.HasPrefix(id, Protocol) })
+}
+
+// followProtocols applies that rule to a view. Fields that are left of another protocol show that it has run unseen.
+func (h *Heartbeat) followProtocols(v View) error {
+	mixed := v.hasOtherProtocols()
+	if mixed && !h.mixed.Load() {
+		h.cfg.Logger.Warn("ginshield: an instance of another release shares this prefix; nothing is cached until it has gone")
+	}
+	if !mixed && (h.mixed.Load() || len(v.foreign) > 0) {
+		if err := h.duties.Reset(ResetAll); err != nil {
+			return err
+		}
+		if err := h.Member.deleteFields(v.foreign); err != nil {
+			return err
+		}
+		h.register.version = version{} // so that the catalog is read again, without AnyTable
+		h.cfg.Logger.Info("ginshield: the last instance of another release has gone; the cache starts empty")
+	}
+	h.mixed.Store(mixed)
+	return nil
+}

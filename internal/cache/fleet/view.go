@@ -1,0 +1,95 @@
+package fleet
+
+import (
+	"encoding/json"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/ginshield/ginshield/internal/cache/depend"
+)
+
+// View is the membership at one moment. Times are Redis's, in microseconds.
+type View struct {
+	Now int64
+	// Applied is a time whose view, or a later one, every member has applied.
+	Applied int64
+	Members []string
+	// Joins is the highest number that the journal has given to a member.
+	Joins int64
+
+	server  string
+	catalog version
+	peers   []peer   // one for each of Members
+	foreign []string // fields of the roll that this protocol does not have
+	found   found
+}
+
+type peer struct {
+	id       string
+	deadline int64
+	standing
+}
+
+// found is what a heartbeat found of its member, before it changed anything.
+type found struct {
+	wasMember           bool
+	mark, confirmedMark int64
+	server              string
+	intact              bool // no key is missing
+}
+
+func number(text string) int64 {
+	n, _ := strconv.ParseInt(text, 10, 64) // anything else counts as 0
+	return n
+}
+
+// parseView reads the reply to a heartbeat.
+func parseView(reply []string) View {
+	v := View{Now: number(reply[0]), Applied: math.MaxInt64}
+	v.found = found{mark: number(reply[1]), wasMember: reply[2] == "1", intact: reply[3] == "1", server: reply[4]}
+	roll := map[string]string{}
+	for pair := range slices.Chunk(reply[5:], 2) {
+		roll[pair[0]] = pair[1]
+	}
+	v.server, v.Joins = roll["s:server"], number(roll["s:joins"])
+	v.catalog = version{roll["s:edition"], depend.Stamp(number(roll["s:latest"]))}
+	for field, value := range roll {
+		switch kind, id, _ := strings.Cut(field, ":"); {
+		case kind == "m":
+			v.add(id, value, roll["a:"+id])
+		case kind != "s" && (kind != "a" || roll["m:"+id] == ""):
+			v.foreign = append(v.foreign, field)
+		}
+	}
+	return v
+}
+
+func (v *View) add(id, times, standing string) {
+	deadline, applied, _ := strings.Cut(times, " ")
+	p := peer{id: id, deadline: number(deadline)}
+	p.Applied = number(applied)
+	_ = json.Unmarshal([]byte(standing), &p.standing) // a member that has been put back has none
+	v.Members, v.peers = append(v.Members, id), append(v.peers, p)
+	v.Applied = min(v.Applied, p.Applied)
+}
+
+// knownUpTo returns the latest stamp up to which every member has the catalog.
+func (v View) knownUpTo() depend.Stamp {
+	stamp := v.catalog.Latest
+	for _, p := range v.peers {
+		if p.Catalog.Edition != v.catalog.Edition {
+			return 0
+		}
+		stamp = min(stamp, p.Catalog.Latest)
+	}
+	return stamp
+}
+
+// hasHeardFrom reports whether a member that is established on a database has sent a heartbeat after some time.
+func (v View) hasHeardFrom(database string, after int64) bool {
+	return slices.ContainsFunc(v.peers, func(p peer) bool {
+		return p.EstablishedOn == database && p.deadline-Timeout.Microseconds() > after
+	})
+}

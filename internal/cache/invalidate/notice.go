@@ -1,0 +1,120 @@
+package invalidate
+
+import (
+	"cmp"
+	"slices"
+	"time"
+)
+
+// notice is one call of Channel.Begin for an Intent. Its intent's mutex guards it until done is closed.
+type notice struct {
+	name   string
+	report Report
+	madeAt time.Time
+	// renewal is true if it is sent again, as background work. No request may wait for that.
+	renewal bool
+
+	done     chan struct{}
+	answered bool
+	receipt  Receipt
+	err      error
+	// overtaken is true if the intent has ended while the call was on its way, so that its sender must end the notice.
+	overtaken bool
+}
+
+func newNotice(name string, r Report) *notice {
+	return &notice{name: name, report: r, madeAt: time.Now(), done: make(chan struct{})}
+}
+
+// add returns a notice that the caller must send. The caller holds mu, as for takeNames.
+func (in *Intent) add(r Report) *notice {
+	in.announced.add(r)
+	r = in.announced.widened(r) // or it would cover more than has been sent
+	r.Slow = in.commit == Untracked
+	n := newNotice(in.inv.newName(), r)
+	in.notices = append(in.notices, n)
+	return n
+}
+
+// takeNames forgets the notices, and returns those that the caller must end.
+func (in *Intent) takeNames() (names []string) {
+	for _, n := range in.notices {
+		n.overtaken = !n.answered
+		if n.answered {
+			names = append(names, n.name)
+		}
+	}
+	in.notices, in.announced = nil, ChangeSet{}
+	return names
+}
+
+func (in *Intent) send(via Route, n *notice) {
+	receipt, err := in.inv.cfg.Channel.Begin(via, n.name, n.report)
+	if err != nil {
+		in.inv.RequireRetry()
+	}
+	in.mu.Lock()
+	n.answered, n.receipt, n.err = true, receipt, err
+	overtaken := n.overtaken
+	in.mu.Unlock()
+	close(n.done)
+	if overtaken {
+		in.inv.endLater(Report{}, []string{n.name})
+	}
+}
+
+// await returns the weakest of some notices' receipts.
+func await(notices []*notice) Receipt {
+	all := Receipt{Recorded: true}
+	for _, n := range notices {
+		<-n.done
+		all = Receipt{all.Recorded && n.receipt.Recorded, later(all.HeardAt, n.receipt.HeardAt)}
+	}
+	return all
+}
+
+func later(a, b time.Time) time.Time {
+	if b.After(a) {
+		return b
+	}
+	return a
+}
+
+// Renew announces the intent again, as background work. That stops whatever was cached while the channel lacked it.
+func (in *Intent) Renew() (err error) {
+	var again []*notice
+	in.mu.Lock()
+	for i, n := range in.notices {
+		if n.answered {
+			in.notices[i] = newNotice(n.name, n.report)
+			in.notices[i].renewal = true
+			again = append(again, in.notices[i])
+		}
+	}
+	in.mu.Unlock()
+	for _, n := range again {
+		in.send(InBackground, n)
+		err = cmp.Or(err, n.err)
+	}
+	return err
+}
+
+func (in *Intent) has(name string) bool {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return slices.ContainsFunc(in.notices, func(n *notice) bool { return n.name == name })
+}
+
+// endLater is Channel.End for a caller that does not wait.
+func (inv *Invalidator) endLater(committed Report, names []string) {
+	if len(names) == 0 {
+		return
+	}
+	inv.cfg.Finishing.Go(func() {
+		if _, err := inv.end(InBackground, committed, names); err != nil {
+			var set ChangeSet
+			set.add(committed)
+			inv.addPending(&set, names)
+		}
+	})
+}

@@ -1,0 +1,179 @@
+package lookup
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"reflect"
+	"slices"
+
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/cache/load"
+	"github.com/ginshield/ginshield/internal/gormwatch"
+)
+
+// ginContextKey is the key under which a *gin.Context returns itself.
+const ginContextKey = "_gin-gonic/gin/contextkey"
+
+// contextKey is the type of this package's own.
+type contextKey int
+
+const (
+	readOptionsKey contextKey = iota
+	selectArgKey              // a scope's load finds its *gormwatch.Select under it
+	transcriptKey             // a load finds its gormwatch.Load.Transcribe under it
+)
+
+// caller is all that a load may learn from the context of a Get. The context
+// itself is never kept: a *gin.Context is reused for the next user's request,
+// and one caller's values must not shape a result that others share.
+type caller struct {
+	tenant   string
+	values   []contextValue  // those that Policy.Partition read
+	parent   *gormwatch.Load // set if the Get comes from inside a load
+	passing  string          // why the read goes past the cache, if it does
+	warming  bool
+	tables   []string    // those that a scope's query reads
+	observer func(Layer) // may be nil
+}
+
+type contextValue struct{ key, value any }
+
+func (v contextValue) isContext() bool {
+	_, isContext := v.value.(context.Context)
+	return isContext || v.key == ginContextKey && v.value != nil
+}
+
+// callerOf examines the context of a read, and returns the one to go on with.
+func (l *Lookup[V, K]) callerOf(ctx context.Context) (_ context.Context, who caller, err error) {
+	c := l.env
+	if err := ctx.Err(); err != nil {
+		return ctx, who, err
+	}
+	ctx, who.parent = c.originOf(ctx)
+	opts := readOptionsOf(ctx)
+	if who.parent == nil {
+		who.observer = opts.observer
+	}
+	if l.partition != nil {
+		r := &recorder{Context: ctx}
+		who.tenant = l.partition(r)
+		who.values = r.values
+	}
+	if slices.ContainsFunc(who.values, contextValue.isContext) {
+		return ctx, who, errors.New("cacheaside: Policy.Partition read a whole context, which a load may not keep: read the tenant's own key")
+	}
+	switch {
+	case c.Off.Load():
+		who.passing = whenOff
+	case opts.bypass:
+		who.passing = whenBypassed
+	case l.source.Kind != OfFunc:
+		who.passing = string(c.Monitor.Obstacle(ctx, who.isPartitionedBy))
+	}
+	return ctx, who, nil
+}
+
+func (c caller) isPartitionedBy(key any) bool {
+	return slices.ContainsFunc(c.values, func(v contextValue) bool { return v.key == key })
+}
+
+// originOf finds the load that a read comes from, or else adds the values of its Gin request to its context.
+func (c *Env) originOf(ctx context.Context) (context.Context, *gormwatch.Load) {
+	if parent := gormwatch.LoadOf(ctx); parent != nil {
+		return ctx, parent
+	}
+	if request := ginRequest(ctx); request != nil {
+		return withRequest{ctx, request.Context()}, nil
+	}
+	if ctx.Done() == nil { // perhaps a loader has passed context.Background()
+		if parent := gormwatch.Running(); parent.RecordsFor(c.Plugin) {
+			return ctx, parent
+		}
+	}
+	return ctx, nil
+}
+
+// ginRequest returns the Request of the *gin.Context that ctx is, or is made from.
+func ginRequest(ctx context.Context) *http.Request {
+	c := reflect.ValueOf(ctx.Value(ginContextKey))
+	if c.Kind() != reflect.Pointer || c.Elem().Kind() != reflect.Struct {
+		return nil
+	}
+	field := c.Elem().FieldByName("Request")
+	if !field.IsValid() {
+		return nil
+	}
+	request, _ := reflect.TypeAssert[*http.Request](field)
+	return request
+}
+
+// withRequest is a *gin.Context with the values of its request, which Gin hides unless its engine has
+// ContextWithFallback.
+type withRequest struct {
+	context.Context
+	request context.Context
+}
+
+func (c withRequest) Value(key any) any {
+	if value := c.Context.Value(key); value != nil {
+		return value
+	}
+	return c.request.Value(key)
+}
+
+// holdsSlot reports whether the caller is a load, and so must not wait for a second slot.
+func (c caller) holdsSlot(plugin *gormwatch.Plugin) bool {
+	if c.parent != nil && c.parent.Owner == plugin {
+		return true
+	}
+	running := gormwatch.Running()
+	if running == nil || running.Owner != plugin {
+		return false
+	}
+	if c.parent == nil && running.Tables != nil { // a Func depends on nothing that it reads
+		running.Uncacheable.Store(true) // it has not passed its context, and is not told what it depends on
+	}
+	return true
+}
+
+// forLoad describes a caller to the reader's loader.
+func (rd *reader[V, K]) forLoad(ctx context.Context, who caller, view depend.View) load.Caller {
+	tables := who.tables
+	if tables == nil && rd.source.Kind != OfFunc { // whose slots are its own
+		tables = rd.Tables()
+	}
+	if len(tables) == 0 && rd.source.Kind == OfQuery { // it has not read any yet
+		tables = []string{rd.source.purges}
+	}
+	span := trace.SpanFromContext(ctx)
+	return load.Caller{
+		Tenant: who.tenant,
+		View:   view,
+		Tables: tables,
+		Nested: who.holdsSlot(rd.env.Plugin),
+		Context: func(ctx context.Context) context.Context {
+			if rd.asked != nil {
+				ctx = asking{ctx, rd.asked}
+			}
+			for _, v := range who.values {
+				ctx = context.WithValue(ctx, v.key, v.value)
+			}
+			return trace.ContextWithSpan(ctx, span)
+		},
+	}
+}
+
+// recorder notes the values that are read through it.
+type recorder struct {
+	context.Context
+	values []contextValue
+}
+
+func (r *recorder) Value(key any) any {
+	value := r.Context.Value(key)
+	r.values = append(r.values, contextValue{key, value})
+	return value
+}

@@ -1,0 +1,71 @@
+package lookup
+
+import (
+	"context"
+	"errors"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/gormwatch"
+)
+
+// readForLoad is the read of a lookup that a loader has called. The answers may come from
+// the cache, with no SQL for that load to record, so it is told what they depend on.
+func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []keyRead[V, K]) error {
+	parent := who.parent
+	if parent.Transcribe != nil { // to a trial, another tenant's entry is as good as other SQL
+		parent.Transcribe(gormwatch.Sent{SQL: rd.source.Name, Args: []any{who.tenant}})
+	}
+	records := parent.RecordsFor(rd.env.Plugin)
+	for i := 0; rd.policy.Lifetime.MaxStale > 0 && i < len(reads); i++ {
+		strict := *reads[i].lifetime
+		strict.MaxStale, reads[i].lifetime = 0, &strict // the load's result would outlast it
+	}
+	var err error
+	if records {
+		rd.expectIn(parent, reads)
+	} else {
+		err = parent.Reads(rd.source.Tables...)
+	}
+	if err == nil {
+		err = rd.readLayers(ctx, who, reads)
+	}
+	for i := 0; err == nil && i < len(reads); i++ {
+		r := &reads[i]
+		if r.entry != nil && r.entry.Timed {
+			parent.Timed.Store(true)
+		}
+		switch {
+		case r.uncacheable || r.err != nil && !errors.Is(r.err, gorm.ErrRecordNotFound):
+			parent.Uncacheable.Store(true)
+		case r.entry == nil: // the filter has answered
+		case records:
+			parent.Recorder.Entry(r.entry.Dependencies)
+		default:
+			err = parent.Reads(r.entry.Dependencies.Tables()...)
+		}
+	}
+	if err != nil {
+		parent.Uncacheable.Store(true) // the loader may swallow it
+	}
+	return err
+}
+
+// expectIn tells a load of the table that holds the keys, and of what the filter's answers depend on.
+func (rd *reader[V, K]) expectIn(parent *gormwatch.Load, reads []keyRead[V, K]) {
+	if rd.source.Kind == OfRows {
+		parent.Recorder.Expect(reporting([]string{rd.source.Column.Table()}))
+		parent.Recorder.Whole(rd.source.Queried, "it is in the DependsOn of "+rd.source.Name+", which the loader calls")
+	}
+	if rd.filter == nil {
+		return
+	}
+	var absences []depend.Dependency
+	for i := range reads {
+		if p, ok := rd.probeOf(&reads[i]); ok {
+			absences = append(absences, rd.filter.dependency(p.text))
+		}
+	}
+	parent.Recorder.Expect([]depend.Need{rd.filter.column.need(depend.AnnounceKeys)}, absences...)
+}

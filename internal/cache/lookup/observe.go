@@ -1,0 +1,49 @@
+package lookup
+
+import (
+	"cmp"
+	"context"
+)
+
+// Layer is as in package cacheaside.
+type Layer string
+
+// The layers.
+const (
+	FromNearCache  Layer = "near_cache"
+	FromFilter     Layer = "filter"
+	FromNullMarker Layer = "null_marker"
+	FromStore      Layer = "store"
+	FromDatabase   Layer = "database"
+)
+
+// readOptions is what Bypass and Observe leave in a context. One key serves both, so that a read looks once.
+type readOptions struct {
+	bypass   bool
+	observer func(Layer)
+}
+
+func readOptionsOf(ctx context.Context) readOptions {
+	opts, _ := ctx.Value(readOptionsKey).(readOptions)
+	return opts
+}
+
+// Observe returns a context whose reads tell which layer has answered each key.
+func Observe(ctx context.Context, report func(Layer)) context.Context {
+	opts := readOptionsOf(ctx)
+	opts.observer = report
+	return context.WithValue(ctx, readOptionsKey, opts)
+}
+
+// Bypass returns a context whose reads go to the database.
+func Bypass(ctx context.Context) context.Context {
+	opts := readOptionsOf(ctx)
+	opts.bypass = true
+	return context.WithValue(ctx, readOptionsKey, opts)
+}
+
+func reportLayers[V any, K comparable](observer func(Layer), reads []keyRead[V, K]) {
+	for i := range reads {
+		observer(cmp.Or(reads[i].layer, FromDatabase))
+	}
+}

@@ -1,0 +1,184 @@
+package lookup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/ginshield/ginshield/internal/boundedmap"
+	"github.com/ginshield/ginshield/internal/cache/codec"
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/cache/entry"
+	"github.com/ginshield/ginshield/internal/cache/hotkeys"
+	"github.com/ginshield/ginshield/internal/cache/load"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+)
+
+// Policy is the public one, with its defaults filled in.
+type Policy struct {
+	Lifetime, PinnedLifetime entry.Lifetime
+	// OneCallerReloads makes the caller who finds an entry stale wait for its reload.
+	OneCallerReloads bool
+	Filter           FilterPolicy
+	HotKeys          int
+	// Near lets reads do without a lease: all of them, or with NearOnlyHot those of hot keys.
+	Near, NearOnlyHot bool
+	NearBytes         int64
+	Partition         func(context.Context) string // may be nil
+	Ignored           readset.Columns
+	SecretKeys        bool
+	CheckRate         float64
+
+	// Identity is the part that decides what an entry holds, and Fingerprint is equal for policies that can share
+	// a reader.
+	Identity, Fingerprint string
+	// CheckNames returns an error for a name that the database does not have. It reports false if that cannot be
+	// told yet.
+	CheckNames func() (checked bool, err error)
+}
+
+// FilterPolicy is as in bloom.Config. Without Keys there is no filter.
+type FilterPolicy struct {
+	Keys      int
+	Rate      float64
+	Every     time.Duration
+	NeverLags bool
+}
+
+// Lookup is one declaration's way to a reader. It is safe for concurrent use.
+type Lookup[V any, K comparable] struct {
+	*reader[V, K]
+	partition func(context.Context) string
+	pinned    atomic.Pointer[map[K]bool]
+}
+
+// Pin gives these keys, and no others, the PinnedLifetime.
+func (l *Lookup[V, K]) Pin(keys []K) {
+	pinned := make(map[K]bool, len(keys))
+	for _, key := range keys {
+		pinned[key] = true
+	}
+	l.pinned.Store(&pinned)
+}
+
+func (l *Lookup[V, K]) lifetimeOf(key K) *entry.Lifetime {
+	if pinned := l.pinned.Load(); pinned != nil && (*pinned)[key] {
+		return &l.policy.PinnedLifetime
+	}
+	return &l.policy.Lifetime
+}
+
+// reader holds the layers that a read passes through. Lookups that were declared alike share one.
+type reader[V any, K comparable] struct {
+	env          *Env
+	source       Source[V, K]
+	policy       Policy
+	needs        []depend.Need // those that are known before any load
+	names        *namer[K]
+	values       *codec.Codec[V]
+	counts       *Counts
+	namesChecked atomic.Bool
+
+	memory *memory
+	loader *load.Loader[K]
+
+	hot       *hotkeys.Tracker[tenantKey[K]] // nil if off, like the next two
+	filter    *filter
+	spellings *spellingLimit
+	tenants   *boundedmap.Map[uint64, served] // by a hash; nil without a filter and a Partition
+	asked     *askedKeys                      // nil with a Partition
+}
+
+// newReader checks everything that can be refused, and changes nothing outside
+// the reader. It is not usable before start.
+func newReader[V any, K comparable](env *Env, src Source[V, K], policy Policy) (*reader[V, K], error) {
+	values, err := codec.For[V]()
+	if err != nil {
+		return nil, err
+	}
+	keys, err := codec.For[K]()
+	if err != nil {
+		return nil, fmt.Errorf("key: %w", err)
+	}
+	switch {
+	case env.Coordinator.MemcachedAlone() && (policy.Filter.Keys > 0 || policy.Near):
+		return nil, errors.New("policy: Bloom and Near need Redis beside memcached, to hear of other instances' writes")
+	case env.Coordinator.MemcachedAlone() && len(policy.Ignored) > 0:
+		return nil, errors.New("policy: IgnoreColumns needs Redis beside memcached, to hear which columns are written")
+	case !keys.Flat && (policy.HotKeys > 0 || policy.Near):
+		return nil, errors.New("policy: HotKeys and Near need a key without pointers")
+	}
+	rd := &reader[V, K]{
+		env: env, source: src, policy: policy, values: values, counts: &Counts{}, memory: env.memory,
+		names: newNamer(env, &src, policy, values.Signature, keys),
+	}
+	return rd, rd.checkNames()
+}
+
+// checkNames is called at the declaration, and again at each load until they have been checked.
+func (rd *reader[V, K]) checkNames() error {
+	if rd.namesChecked.Load() {
+		return nil
+	}
+	checked, err := rd.policy.CheckNames()
+	rd.namesChecked.Store(checked && err == nil)
+	return err
+}
+
+// start tells the fleet's writers of the lookup, and sets up its layers.
+func (rd *reader[V, K]) start() {
+	policy := rd.policy
+	rd.needs = rd.source.needs(rd.env.Coordinator.MemcachedAlone())
+	if policy.Filter.Keys > 0 {
+		rd.needs = append(rd.needs, rd.source.Column.need(depend.AnnounceKeys))
+	}
+	rd.env.Coordinator.Declare(rd.needs)
+	if policy.Partition == nil {
+		rd.asked = newAskedKeys()
+	}
+	if policy.HotKeys > 0 {
+		rd.hot = hotkeys.New[tenantKey[K]](policy.HotKeys)
+	}
+	if rd.source.Kind == OfScope {
+		rd.memory = rd.env.scopes.memory
+	} else if policy.Near && !rd.env.Coordinator.InProcess() {
+		rd.memory = newMemory(policy.NearBytes, nil)
+	}
+	if policy.Filter.Keys > 0 {
+		rd.startFilter()
+	}
+	if rd.source.Kind == OfScope || len(rd.env.readers.all()) > 0 {
+		rd.env.Loads.Slots.Share()
+	}
+	rd.loader = rd.newLoader()
+}
+
+func (rd *reader[V, K]) newLoader() *load.Loader[K] {
+	env := rd.env.Loads
+	if rd.source.Kind == OfFunc {
+		env.Slots = load.NewSlots(rd.env.MaxLoads) // a slow service must not hold up the database's loads
+	}
+	return load.New(&env, load.Source[K]{
+		Name:     rd.source.Name,
+		Query:    rd.load,
+		MaxBatch: rd.source.MaxBatch,
+		Decodes:  func(value string) bool { return rd.values.Decode(value, new(V)) == nil },
+		Keep:     rd.keep,
+		Counts:   &rd.counts.Load,
+		Patient:  rd.source.Kind == OfScope && rd.env.PatientScopes,
+	})
+}
+
+func (rd *reader[V, K]) trusted() bool {
+	if rd.source.Kind == OfFunc {
+		return rd.env.Coordinator.Trusted()
+	}
+	return rd.env.Trusted()
+}
+
+// Ready implements Reader.
+func (rd *reader[V, K]) Ready() bool {
+	return rd.env.Coordinator.Needs.Met(rd.needs) && (rd.filter == nil || rd.filter.Stats().Built || rd.filter.Stats().Refused)
+}

@@ -1,0 +1,132 @@
+package lookup
+
+import (
+	"errors"
+	"slices"
+	"strings"
+	"sync"
+
+	"gorm.io/gorm"
+	"gorm.io/gorm/schema"
+
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+)
+
+// rowKeys says what the entries of a ByID or ByColumn lookup depend on. No SQL need be read for that:
+// a row is under its key, and can change only by a write to its primary key's row.
+type rowKeys struct {
+	key *Column
+	// primary is the model's primary key, which may be key. It is nil if a loaded row does not tell it.
+	primary *Column
+	// others is the model's other unique columns that a loaded row tells. Invalidate may name the row by one of those.
+	others []*Column
+}
+
+// RowsBy returns the source of a model's rows by a unique column. Its Tables and Queried are left to the caller.
+func RowsBy[T any, K comparable](env *Env, key *Column, secret []*schema.Field) Source[T, K] {
+	rows := &rowKeys{key: key}
+	for _, name := range key.model.DBNames {
+		field := key.model.FieldsByDBName[name]
+		other := &Column{key.model, field}
+		if field == key.field || key.model.AfterFind || slices.Contains(secret, field) || !IsUnique(field, true) || !other.tellsKeys() {
+			continue
+		}
+		rows.others = append(rows.others, other)
+		if other.isPrimary() && !env.Coordinator.MemcachedAlone() { // which judges by what is known before the load
+			rows.primary = other
+		}
+	}
+	if key.isPrimary() {
+		rows.primary = key
+	}
+	return Source[T, K]{
+		Kind: OfRows, Name: key.Table() + "." + key.field.DBName, Identity: key.model.Table + " by " + key.field.DBName,
+		Column: key, MaxBatch: maxIn, Query: rowQuery[T, K]{key, secret}.load,
+		purges: depend.Purges(key.Table()), rows: rows,
+	}
+}
+
+func (k *rowKeys) byPrimary() bool { return k.primary != nil }
+
+func (k *rowKeys) needs() []depend.Need {
+	needs := []depend.Need{k.key.need(depend.GiveKeys)}
+	switch k.primary {
+	case nil:
+		needs = append(needs, k.key.need(depend.GiveValues))
+	case k.key:
+	default:
+		needs = append(needs, k.primary.need(depend.GiveKeys))
+	}
+	return needs
+}
+
+// watchRows is watch for a source of rows.
+func (rd *reader[V, K]) watchRows(watched *gormwatch.Load, require readset.Require) (conclude func() dependenciesOf[V]) {
+	src, keys := &rd.source, rd.source.rows
+	watched.Key, watched.HasDependsOn = keys.key.key(), len(src.Queried) > 0
+	needs, stamps := append(keys.needs(), reporting(src.Queried)...), map[depend.Need]depend.Stamp{}
+	met := true
+	for i, stamp := range require(needs) {
+		stamps[needs[i]], met = stamp, met && stamp != 0
+	}
+	return func() dependenciesOf[V] {
+		if !met {
+			return nil
+		}
+		var shared depend.Builder
+		for _, table := range src.Queried {
+			shared.Add(depend.On(table, depend.ReadingAll(), depend.InTable(table), depend.EveryQuery(table)))
+		}
+		use := readset.RowUse{Table: keys.key.Table(), Readings: watched.Readings(), Ignored: rd.policy.Ignored}
+		found := use.Found()
+		missing := sync.OnceValue(func() []depend.Aspect { return keys.missingAspects(use, require) })
+		return func(_ int, text string, start depend.Start, answer *Loaded[V]) depend.Set {
+			own := rd.purgesOf(text)
+			if errors.Is(answer.Err, gorm.ErrRecordNotFound) {
+				return shared.Set(start, stamps, append(own, keys.key.appearing(text, missing()))...)
+			}
+			return shared.Set(start, stamps, append(own, keys.ofRow(use, found, text, &answer.Value)...)...)
+		}
+	}
+}
+
+// missingAspects returns those of a null marker, and has writers learn the keys of the rows in which they change.
+func (k *rowKeys) missingAspects(use readset.RowUse, require readset.Require) []depend.Aspect {
+	if k.primary == k.key && len(use.Ignored) == 0 { // writers learn those in any case
+		return depend.ReadingAll()
+	}
+	aspects, columns := use.Missing()
+	var hints []depend.Need
+	for _, name := range columns {
+		if k.primary != k.key && !strings.EqualFold(name, k.key.field.DBName) {
+			hints = append(hints, depend.Need{Role: depend.Decides, Table: use.Table, Column: name})
+		}
+	}
+	require(hints)
+	return aspects
+}
+
+// ofRow returns the dependencies of a row that was found under a key. Row is a pointer to the model.
+func (k *rowKeys) ofRow(use readset.RowUse, aspects []depend.Aspect, text string, row any) []depend.Dependency {
+	table := use.Table
+	rows := k.key.orUnknown(text)
+	// Invalidate names one column's values, and says that the rows' other values are unknown.
+	named := depend.Dependency{Table: depend.Purges(table), Aspects: depend.ReadingAll(), Domains: [][]depend.Rows{rows[:2]}}
+	if k.primary != nil && k.primary != k.key { // unless the row tells its primary key after all
+		rows = []depend.Rows{depend.InTable(table)}
+	}
+	for _, other := range k.others {
+		stored, exists := other.in(use.Schema())
+		if !exists || stored.Unkeyable {
+			continue
+		}
+		value := other.textIn(row)
+		named.Domains = append(named.Domains, other.orUnknown(value)[:2])
+		if other == k.primary && value != "" && value != "0" { // which may stand for NULL
+			rows = other.orUnknown(value)
+		}
+	}
+	return []depend.Dependency{depend.On(table, aspects, rows...), named}
+}

@@ -1,0 +1,202 @@
+package lookup
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
+	"github.com/ginshield/ginshield/internal/cache/load"
+	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+)
+
+// Source is where a lookup's values come from, and so all that tells one kind of lookup from another.
+type Source[V any, K comparable] struct {
+	Kind     Kind
+	Name     string
+	Identity string   // all else that shapes a value
+	Column   *Column  // holds the keys; nil unless they are rows', or have a filter
+	Tables   []string // the model's own and those in DependsOn, which is all that a source of rows may read
+	Queried  []string // for a source of rows, those of them where any write matters
+	// Reads learns what each load reads. It is nil for rows, and for a Func.
+	Reads    *readset.Query
+	Secret   readset.Columns
+	MaxBatch int
+	Query    Query[V, K]
+
+	purges string   // the table that Invalidate writes to; see depend.Purges
+	rows   *rowKeys // nil unless it is of rows
+}
+
+// Query asks the database for some keys, and returns a result for each.
+type Query[V any, K comparable] func(tx *gorm.DB, keys []K) []Loaded[V]
+
+// Kind is the function that has declared a lookup.
+type Kind int
+
+// The kinds.
+const (
+	OfRows  Kind = iota // ByID or ByColumn
+	OfQuery             // Query or QueryMany
+	OfScope
+	OfFunc
+)
+
+// Loaded is the result of a Query for one key.
+type Loaded[V any] struct {
+	Value V
+	Err   error
+
+	uncacheable bool // see load.Result
+}
+
+// OneByOne makes a Query of a function for one key, unless that is nil.
+func OneByOne[V any, K comparable](load func(*gorm.DB, K) (V, error)) Query[V, K] {
+	if load == nil {
+		return nil
+	}
+	return func(tx *gorm.DB, keys []K) []Loaded[V] {
+		value, err := load(tx, keys[0])
+		return []Loaded[V]{{Value: value, Err: err}}
+	}
+}
+
+// needs returns what the source is known to need of writers before any load.
+func (src *Source[V, K]) needs(memcachedAlone bool) (needs []depend.Need) {
+	switch {
+	case src.Kind == OfFunc:
+	case src.Kind == OfRows:
+		needs = append(src.rows.needs(), reporting(src.Queried)...)
+		if !src.rows.byPrimary() {
+			needs = append(needs, depend.Need{Role: depend.Decides, Table: src.Column.Table(), Column: "*"})
+		}
+	case memcachedAlone: // an instance cannot hear what the others' queries have read
+		needs = reporting([]string{fleet.AnyTable})
+	default: // its loads add the rest as they go
+		needs = reporting(src.Tables)
+	}
+	return needs
+}
+
+func reporting(tables []string) (needs []depend.Need) {
+	for _, table := range tables {
+		needs = append(needs, depend.Need{Role: depend.ReportWrites, Table: table})
+	}
+	return needs
+}
+
+// load queries the primary database, and encodes what it finds.
+func (rd *reader[V, K]) load(ctx context.Context, view depend.View, requests []load.Request[K]) []load.Result {
+	src := &rd.source
+	if err := rd.checkNames(); err != nil {
+		return slices.Repeat([]load.Result{{Err: err}}, len(requests))
+	}
+	// The position comes before the query, so that any write from here on outdates the entry.
+	keys, texts, starts := make([]K, len(requests)), make([]string, len(requests)), make([]depend.Start, len(requests))
+	for i, r := range requests {
+		keys[i] = r.Key
+		texts[i], _, _ = rd.names.text(r.Key)
+		if view != nil {
+			starts[i] = view.Start(r.Known)
+		}
+	}
+	require := func(needs []depend.Need) []depend.Stamp { return make([]depend.Stamp, len(needs)) }
+	if view != nil {
+		require = rd.env.Coordinator.Tracker.Require
+	}
+	watched, conclude := rd.watch(keys, require)
+	watched.Transcribe, _ = ctx.Value(transcriptKey).(func(gormwatch.Sent))
+	if rd.asked != nil && src.Kind != OfScope { // whose SQL is built with its caller's context
+		watched.OnModel = rd.asked.noteModel
+	}
+	var answers []Loaded[V]
+	statementFailed := watched.Run(func() { answers = src.Query(watched.Session(ctx, rd.env.DB), keys) })
+
+	common := rd.conclude(watched, len(keys))
+	var dependenciesOf dependenciesOf[V]
+	if view != nil && common.Err == nil && watched.Obstacle() == "" {
+		dependenciesOf = conclude()
+	}
+	common.Uncacheable = common.Uncacheable || statementFailed || dependenciesOf == nil
+	results := slices.Repeat([]load.Result{common}, len(keys))
+	for i := range answers {
+		rd.encode(&answers[i], &results[i])
+		if dependenciesOf != nil && results[i].Err == nil {
+			results[i].Dependencies = dependenciesOf(i, texts[i], starts[i], &answers[i])
+		}
+	}
+	return results
+}
+
+// dependenciesOf gives all that the answer for one of a load's keys depends on.
+type dependenciesOf[V any] func(place int, text string, start depend.Start, answer *Loaded[V]) depend.Set
+
+// watch returns the Load of some keys. Call conclude when it has run. That returns nil if nothing may be cached.
+func (rd *reader[V, K]) watch(keys []K, require readset.Require) (watched *gormwatch.Load, conclude func() dependenciesOf[V]) {
+	src := &rd.source
+	watched = &gormwatch.Load{Owner: rd.env.Plugin, Direct: src.Kind == OfScope}
+	if src.Kind == OfFunc { // it may read any table
+		return watched, func() dependenciesOf[V] {
+			return func(_ int, text string, start depend.Start, _ *Loaded[V]) depend.Set {
+				return new(depend.Builder).Set(start, nil, rd.knownOf(text)...)
+			}
+		}
+	}
+	watched.Tables, watched.Secret = append([]string{}, src.Tables...), src.Secret
+	if src.Kind == OfRows {
+		return watched, rd.watchRows(watched, require)
+	}
+	inColumn := make([]string, len(keys)) // by which a batch is split
+	for i := 0; len(src.Reads.KeyColumns) > 0 && i < len(keys); i++ {
+		inColumn[i] = colkey.TextOf(keys[i])
+	}
+	watched.Recorder = src.Reads.Begin(require, inColumn)
+	return watched, func() dependenciesOf[V] {
+		setOf := watched.Recorder.End()
+		if setOf == nil {
+			return nil
+		}
+		return func(place int, text string, start depend.Start, _ *Loaded[V]) depend.Set {
+			return setOf(inColumn[place], start, rd.knownOf(text)...)
+		}
+	}
+}
+
+// conclude returns what holds for all the keys of a load that has run.
+func (rd *reader[V, K]) conclude(watched *gormwatch.Load, keys int) (common load.Result) {
+	common.Err, common.Timed = watched.Err(), watched.Timed.Load()
+	if common.Timed && rd.policy.Lifetime.MaxStale == 0 {
+		watched.Decline(readset.ClockOrChance)
+	}
+	for i := 0; watched.Obstacle() != "" && common.Err == nil && i < keys; i++ {
+		rd.counts.Uncached.Add(string(watched.Obstacle()))
+	}
+	common.Uncacheable = watched.Uncacheable.Load()
+	if rd.asked != nil {
+		common.Asked = rd.asked.names()
+		common.Uncacheable = common.Uncacheable || rd.asked.mistaken.Load()
+	}
+	return common
+}
+
+// encode completes a result that has what is common to its load.
+func (rd *reader[V, K]) encode(answer *Loaded[V], result *load.Result) {
+	switch {
+	case errors.Is(answer.Err, load.ErrDeclined):
+		result.Err = answer.Err
+	case result.Err != nil:
+	case errors.Is(answer.Err, gorm.ErrRecordNotFound):
+		result.Null = true
+	case answer.Err != nil:
+		result.Err = answer.Err
+	default:
+		encoded, err := rd.values.Append(make([]byte, 0, 256), &answer.Value)
+		result.Value, result.Err = string(encoded), err
+		result.Uncacheable = result.Uncacheable || answer.uncacheable
+	}
+}

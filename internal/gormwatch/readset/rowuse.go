@@ -1,0 +1,64 @@
+package readset
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+)
+
+// RowUse is what the SELECTs of a ByID or ByColumn lookup have done with its table. Its rows are known
+// from its keys, so all that is left to learn is which columns matter.
+type RowUse struct {
+	Table    string
+	Readings []*Reading
+	// Ignored is the columns whose updates do not count.
+	Ignored Columns
+}
+
+// Schema returns the table's, or nil if no SELECT has named it.
+func (u RowUse) Schema() *dbschema.Table {
+	for _, r := range u.Readings {
+		for name, t := range r.Tables {
+			if name.Name == u.Table {
+				return t
+			}
+		}
+	}
+	return nil
+}
+
+// Found returns the aspects on which a row that was found depends.
+func (u RowUse) Found() []depend.Aspect {
+	if len(u.Ignored) == 0 {
+		return depend.ReadingAll()
+	}
+	aspects, _ := u.aspects(func(s *source) map[string]bool { return s.read })
+	return aspects
+}
+
+// Missing returns those whose change can make a row appear under a key, and the columns behind them. Those may be "*".
+func (u RowUse) Missing() (aspects []depend.Aspect, columns []string) {
+	return u.aspects(func(s *source) map[string]bool { return s.deciding })
+}
+
+func (u RowUse) aspects(of func(*source) map[string]bool) ([]depend.Aspect, []string) {
+	columns := map[string]bool{}
+	for _, r := range u.Readings {
+		if r.Refusal.Obstacle != "" || r.whyWhole() != "" {
+			return depend.ReadingAll(), []string{allColumns}
+		}
+		for _, s := range newPlan(r.Query.Blocks, r.Tables).sources {
+			if s.Name == u.Table {
+				s.ignore(u.Ignored)
+				maps.Copy(columns, of(s))
+			}
+		}
+	}
+	if len(columns) == 0 || columns[allColumns] {
+		return depend.ReadingAll(), []string{allColumns}
+	}
+	names := slices.Sorted(maps.Keys(columns))
+	return depend.Reading(names...), names
+}
