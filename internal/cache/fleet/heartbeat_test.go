@@ -162,6 +162,7 @@ func TestWhatCostsAReset(t *testing.T) {
 		}, nothing, everything},
 		"Redis loses its data":   {func(rdb *redis.Client, _ *instance) { rdb.FlushAll(ctx) }, entries, entries},
 		"Redis evicts the state": {func(rdb *redis.Client, other *instance) { rdb.Del(ctx, other.Member.keys.state) }, entries, entries},
+		"Redis evicts the roll":  {func(rdb *redis.Client, other *instance) { rdb.Del(ctx, other.Member.keys.roll) }, entries, entries},
 		"Redis evicts the catalog": {func(rdb *redis.Client, other *instance) {
 			rdb.Del(ctx, other.Member.keys.catalog)
 		}, entries, entries},

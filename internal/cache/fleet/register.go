@@ -29,6 +29,8 @@ var declareScript = redisconn.NewScript(nowLua + `
 local roll, catalog, deadlines, life = KEYS[1], KEYS[2], KEYS[3], tonumber(ARGV[1])
 redis.call('HDEL', roll, '') -- a write comes first, so that the script may go on when memory is full
 local latest = tonumber(redis.call('HGET', roll, 's:latest')) or 0
+local later = redis.call('ZRANGEBYSCORE', catalog, '(' .. whole(latest), '+inf', 'WITHSCORES') -- the roll may have been evicted
+latest = tonumber(later[#later]) or latest
 for i = 2, #ARGV do
   local stamp = math.max(now, latest + 1)
   if redis.call('ZADD', catalog, 'NX', whole(stamp), ARGV[i]) == 1 then latest = stamp end
