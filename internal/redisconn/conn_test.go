@@ -1,7 +1,9 @@
 package redisconn
 
 import (
+	"context"
 	"errors"
+	"net"
 	"strconv"
 	"strings"
 	"sync"
@@ -132,6 +134,49 @@ func TestNewConnectionToAFarServerDoesNotTrip(t *testing.T) {
 		link.Delay(0)
 		down := func() { _ = c.Do(Cmd(1, "get", "k")) }
 		link.CheckBudget(t, down, down) // on a connection that is open
+	})
+}
+
+// slowDial makes opening a connection take some time.
+type slowDial struct{ takes time.Duration }
+
+func (s slowDial) DialHook(next redis.DialHook) redis.DialHook {
+	return func(ctx context.Context, network, addr string) (net.Conn, error) {
+		time.Sleep(s.takes)
+		return next(ctx, network, addr)
+	}
+}
+
+func (slowDial) ProcessHook(next redis.ProcessHook) redis.ProcessHook { return next }
+
+func (slowDial) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return next
+}
+
+func TestConnectionThatIsOpenedWhileAnotherIsDoesNotTrip(t *testing.T) {
+	// The watchdog makes a check during the first dial, and the second call comes just after that.
+	const roundTrip, dial, apart = 50 * time.Millisecond, 20 * time.Millisecond, 65 * time.Millisecond
+	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
+		link, admin := connect(), connect()
+		link.Delay(roundTrip)
+		cfg, _ := Config{Logger: testutil.Quiet}.Resolve()
+		c, err := New(link.Client, cfg, Needs{})
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer c.Close()
+		admin.Client.ClientKillByFilter(t.Context(), "type", "normal")
+		link.Client.AddHook(slowDial{dial})
+		var calls sync.WaitGroup
+		for range workers {
+			calls.Go(func() {
+				if err := c.Do(Cmd(1, "get", "k")); err != nil {
+					t.Error(err)
+				}
+			})
+			time.Sleep(apart)
+		}
+		calls.Wait()
 	})
 }
 

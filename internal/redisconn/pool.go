@@ -9,7 +9,19 @@ import (
 
 // poolCounts is how often callers have found the client's pool full, have got a
 // working connection from it, and have had it open one.
-type poolCounts struct{ waits, reuses, dials uint32 }
+type poolCounts struct {
+	waits, reuses uint32
+	dials         dialCounts
+}
+
+// dialCounts changes when the client has to open a connection. Their sum would not, if one
+// caller got its connection while the next asked for one.
+type dialCounts struct{ misses, pending uint32 }
+
+func (c *dialCounts) add(stats *redis.PoolStats) {
+	c.misses += stats.Misses
+	c.pending += stats.PendingRequests
+}
 
 func (l *link) poolCounts() poolCounts {
 	counts := poolCounts{waits: l.poolRefusals.Load()}
@@ -29,10 +41,9 @@ func (l *link) poolCounts() poolCounts {
 func (c *poolCounts) add(stats *redis.PoolStats) {
 	c.waits += stats.WaitCount
 	c.reuses += stats.Hits
-	c.dials += stats.Misses + stats.PendingRequests
+	c.dials.add(stats)
 	// The pool for pipelines is looked up by name, since older versions of go-redis have none.
 	if field := reflect.ValueOf(stats).Elem().FieldByName("PipelineStats"); field.IsValid() && !field.IsNil() {
-		pipelines := field.Convert(reflect.TypeOf(stats)).Interface().(*redis.PoolStats)
-		c.dials += pipelines.Misses + pipelines.PendingRequests
+		c.dials.add(field.Convert(reflect.TypeOf(stats)).Interface().(*redis.PoolStats))
 	}
 }

@@ -47,7 +47,7 @@ type watchdog struct {
 type wait struct {
 	batch           *batch
 	checks, allowed int
-	dials           uint32     // before it was sent
+	dials           dialCounts // before it was sent
 	connected       bool       // it has been given the time to connect
 	pool            poolCounts // as of the start of the present budget
 }
