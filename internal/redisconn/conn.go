@@ -175,14 +175,20 @@ func turnedAway(script *Script, cmds []*redis.Cmd) (refused, again []*redis.Cmd,
 	return refused, again, moving
 }
 
-// Get reads string keys into values, "" for a missing one. Callers in one
-// pipeline share one read, which is sent after all of them have asked.
+// Get reads string keys into values. A key that is missing, or of another type, reads as "".
 func (c *Conn) Get(keys, values []string) error {
-	q, err := c.openQueue()
-	if err != nil {
+	cmds := make([]*redis.Cmd, len(keys))
+	for i, key := range keys {
+		cmds[i] = Cmd(1, "mget", key) // which minds no type, and on a Cluster may not cross slots
+	}
+	if err := c.Do(cmds...); err != nil {
 		return err
 	}
-	return c.noted(q.get(c.background, keys, values))
+	for i, cmd := range cmds {
+		found, _ := cmd.Slice()
+		values[i], _ = found[0].(string)
+	}
+	return nil
 }
 
 func (c *Conn) openQueue() (*queue, error) {

@@ -18,7 +18,7 @@ type Needs struct {
 	Component string
 	// Commands lists those that it sends or calls in scripts, besides EVAL, EVALSHA and DEL.
 	Commands string
-	// ReadsManyKeys is true if one Get may span slots.
+	// ReadsManyKeys is true if its keys are spread over the slots.
 	ReadsManyKeys bool
 }
 

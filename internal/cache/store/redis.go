@@ -45,16 +45,7 @@ return reply
 type Redis struct{ Conn *redisconn.Conn }
 
 // Read implements Store.
-func (r Redis) Read(keys, values []string) error {
-	const part = 2000 // keeps one MGET well inside the budget
-	for len(keys) > part {
-		if err := r.Conn.Get(keys[:part], values); err != nil {
-			return err
-		}
-		keys, values = keys[part:], values[part:]
-	}
-	return r.Conn.Get(keys, values)
-}
+func (r Redis) Read(keys, values []string) error { return r.Conn.Get(keys, values) }
 
 // Write implements Store.
 func (r Redis) Write(items ...Item) error {
