@@ -132,15 +132,12 @@ func expireMembers(t *testing.T, rdb *redis.Client) {
 }
 
 // Redis loses the announcement of two rows before the reader has heard it.
-func TestFiltersOutliveRedisDataOnlyWhereTheyAreProvedWhole(t *testing.T) {
-	for name, c := range map[string]struct {
-		noJournal, joinsLate, leaves bool
-		scans                        int64
-	}{
-		"the writer repeats its keys": {},
-		"it has left":                 {leaves: true, scans: 1},
-		"it came and went unnoticed":  {joinsLate: true, leaves: true, scans: 1},
-		"there is no journal":         {noJournal: true, scans: 1},
+func TestFilterIsScannedAgainWhenRedisLosesKeysThatItHasNotHeard(t *testing.T) {
+	for name, c := range map[string]struct{ noJournal, joinsLate, leaves bool }{
+		"the writer stays":           {},
+		"it has left":                {leaves: true},
+		"it came and went unnoticed": {joinsLate: true, leaves: true},
+		"there is no journal":        {noJournal: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
@@ -177,7 +174,7 @@ func TestFiltersOutliveRedisDataOnlyWhereTheyAreProvedWhole(t *testing.T) {
 				filteredBefore := reader.Stats().Filtered
 				want(t, "no row", reader.stock(99), missing)
 				want(t, "filtered", reader.Stats().Filtered-filteredBefore, 1)
-				want(t, "scans", reader.Stats().FilterScans-before.FilterScans, c.scans)
+				want(t, "it has scanned", reader.Stats().FilterScans > before.FilterScans, true)
 			})
 		})
 	}

@@ -3,6 +3,7 @@ package cacheaside_test
 import (
 	"errors"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -74,13 +75,18 @@ func TestNothingIsCachedOnMemcachedAloneBesideAnotherRelease(t *testing.T) {
 	want(t, "after its write", n.stock(1), 50)
 
 	olderLoads()
-	n.setStock(1, 60)
-	if epoch, err := client.Get("ginshield:epoch"); err == nil && len(epoch.Value) > 0 {
-		t.Error("its entries have outlived a write")
-	}
+	check(t, n.db.Connection(func(conn *gorm.DB) error { // whose commit the plugin does not see
+		return conn.Transaction(func(tx *gorm.DB) error {
+			node{db: tx}.setStock(1, 60)
+			if epoch := must(client.Get("ginshield:epoch")); !strings.HasPrefix(string(epoch.Value), "pending:long") {
+				t.Errorf("it may cache the old row until the commit: its epoch is %q", epoch.Value)
+			}
+			return nil
+		})
+	}))
 
 	check(t, client.Delete("ginshield:mixed"))
-	testutil.Eventually(t, "it caches afterwards", func() bool { return n.stock(1) == 60 && n.Stats().Hits > 0 })
+	testutil.Eventually(t, "it caches afterwards", func() bool { return n.stock(1) == 60 && n.stock(2) == 2 && n.Stats().Hits > 0 })
 }
 
 func TestFullStopOfAKilledInstanceStartsCold(t *testing.T) {

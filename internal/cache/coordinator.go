@@ -5,6 +5,7 @@ package cache
 
 import (
 	"log/slog"
+	"math"
 	"sync/atomic"
 
 	"github.com/bradfitz/gomemcache/memcache"
@@ -17,15 +18,13 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/memcached"
-	"github.com/ginshield/ginshield/internal/cache/recall"
 	"github.com/ginshield/ginshield/internal/cache/store"
-	"github.com/ginshield/ginshield/internal/keytext"
 	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 	"github.com/ginshield/ginshield/internal/redisconn/stream"
 )
 
-const commands = stream.Commands + "EXPIRE HDEL HEXISTS HGET HGETALL HMGET HSET HSETNX ZADD ZCOUNT ZRANGEBYSCORE ZREM"
+const commands = stream.Commands + "EXPIRE HDEL HEXISTS HGET HGETALL HMGET HSET HSETNX"
 
 // Config names the servers that instances share. Either may be missing.
 type Config struct {
@@ -79,8 +78,7 @@ type Coordinator struct {
 	Servers, Vital breaker.Group
 
 	membership membership
-	heartbeat  *fleet.Heartbeat // nil without Redis, like the next
-	recall     *recall.Recall
+	heartbeat  *fleet.Heartbeat // nil without Redis
 	filters    bloom.Registry
 	resets     atomic.Uint32
 	journal    Journal
@@ -130,26 +128,21 @@ func (c *Coordinator) connect(cfg Config) (conn *redisconn.Conn, m *memcached.St
 }
 
 func (c *Coordinator) startInProcess() {
-	c.Feed = feed.New(feed.Config{Needs: c.Needs, Tasks: c.Tasks})
+	c.Feed = feed.New(feed.Config{Needs: c.Needs, OnEvent: c.hear, Tasks: c.Tasks})
 	c.Tracker, c.Locks, c.membership = c.Feed, store.None{}, alone{}
-	c.newInvalidator(c.Feed, "")
-	c.Feed.Start(listener{c})
+	c.newInvalidator(c.Feed)
 }
 
 func (c *Coordinator) startOnRedis(conn *redisconn.Conn) {
 	c.heartbeat = fleet.NewHeartbeat(fleet.Config{
 		Redis: conn.Background(), Needs: c.Needs, Journal: c.journal, Tasks: c.Tasks, Logger: c.logger,
 	})
-	c.Feed = feed.New(feed.Config{Redis: conn, Heartbeat: c.heartbeat, Needs: c.Needs, Tasks: c.Tasks})
+	c.Feed = feed.New(feed.Config{Redis: conn, Heartbeat: c.heartbeat, Needs: c.Needs, OnEvent: c.hear, Tasks: c.Tasks})
 	c.Tracker, c.Locks, c.membership = c.Feed, store.Redis{Conn: conn.Background()}, c.heartbeat
 	c.Vital = breaker.Group{conn.Breaker}
-	c.recall = recall.New(recall.Config{
-		Member: c.heartbeat.Member.ID, Journal: c.journal, Publish: c.Feed.Send, AsOf: c.Feed.AsOf,
-		ResetFilters: c.filters.Reset, Tasks: c.Tasks,
-	})
-	c.newInvalidator(c.Feed, c.heartbeat.Member.ID)
-	c.Feed.Start(listener{c})
-	c.heartbeat.Start(duties{c.Invalidator, c})
+	c.newInvalidator(c.Feed)
+	c.Feed.Start()
+	c.heartbeat.Start(duties{c.Invalidator, c.Feed, c})
 }
 
 func (c *Coordinator) startOnMemcached(s *memcached.Store) {
@@ -157,15 +150,21 @@ func (c *Coordinator) startOnMemcached(s *memcached.Store) {
 	versions := &memcached.Versions{Store: s, Prefix: c.Prefix}
 	c.Tracker, c.Locks, c.membership = versions, c.BackgroundStore, member
 	c.Vital = c.Servers
-	c.newInvalidator(versions, keytext.Random())
+	c.newInvalidator(versions)
 	member.Start(c.Invalidator)
 }
 
-func (c *Coordinator) newInvalidator(channel invalidate.Channel, name string) {
+func (c *Coordinator) newInvalidator(channel invalidate.Channel) {
 	c.Invalidator = invalidate.New(invalidate.Config{
-		Channel: fenced{channel, c}, Needs: c.Needs, Member: c.membership, Name: name,
-		Journal: c.journal.Keep, Finishing: c.Finishing,
+		Channel: fenced{channel, c}, Needs: c.Needs, Member: c.membership, Journal: c.journal.Keep, Finishing: c.Finishing,
 	})
+}
+
+func (c *Coordinator) hear(e feed.Event) {
+	if _, isReset := e.(feed.Reset); isReset {
+		c.resets.Add(1)
+	}
+	c.filters.Hear(e)
 }
 
 // Arrive waits until the instance may believe what others have cached of a database, or cannot for now.
@@ -174,9 +173,9 @@ func (c *Coordinator) Arrive(database string) { c.membership.Arrive(database) }
 
 // Declare adds a lookup's needs to the catalog, and gives the other instances a moment to hear of them.
 func (c *Coordinator) Declare(needs []depend.Need) {
-	c.Needs.Declare(needs)
+	c.Needs.Want(math.MaxInt, needs...)
 	if c.heartbeat != nil {
-		c.heartbeat.TickUntil(func() bool { return c.Needs.Met(needs) })
+		c.heartbeat.TickUntil(func() bool { return c.Needs.Met(needs) || c.Mixed() })
 		c.Feed.AwaitStart()
 	}
 }
@@ -206,11 +205,11 @@ func (c *Coordinator) MemcachedAlone() bool { return c.Feed == nil }
 // Filter starts the filter that a need announces keys to, or returns the one that has the same
 // cfg.Key. It adds to cfg's Ready, and fills in Name, Locks and Shared.
 func (c *Coordinator) Filter(need depend.Need, cfg bloom.Config) *bloom.Filter {
-	wanted, suspended := cfg.Ready, func() bool { return c.recall != nil && c.recall.Suspended() }
-	cfg.Ready = func() bool { return wanted() && c.Needs.Met([]depend.Need{need}) && c.Trusted() && !suspended() }
+	wanted := cfg.Ready
+	cfg.Ready = func() bool { return wanted() && c.Needs.Met([]depend.Need{need}) && c.Trusted() }
 	cfg.Name, cfg.Locks = invalidate.FilterOf(need.Table, need.Column), c.Locks
 	if c.heartbeat != nil {
-		cfg.Shared = &bloom.Shared{Feed: c.Feed, Suspended: suspended, HasPeers: c.heartbeat.HasPeers}
+		cfg.Shared = &bloom.Shared{Feed: c.Feed, HasPeers: c.heartbeat.HasPeers}
 	}
 	f, isNew := c.filters.Add(cfg)
 	if isNew {

@@ -71,17 +71,21 @@ func (in instance) insert(key string) {
 }
 
 // load returns the dependencies of a row's entry that is loaded now.
-func (in instance) load(key string) depend.Set {
-	row := depend.On("items", depend.ReadingAll(), depend.Where("items", "id", key))
-	return new(depend.Builder).Set(in.Feed.Sync(time.Now()).Start(""), nil, row)
+func (in instance) load(key string, needs ...depend.Need) *depend.Set {
+	set := &depend.Set{Start: in.Feed.Sync(time.Now()).Start(nil)}
+	set.Dependencies = append(set.Dependencies, depend.On("items", depend.ReadingAll(), depend.Where("items", "id", key)))
+	for _, need := range needs {
+		set.Needs = append(set.Needs, depend.MetNeed{Need: need, Stamp: 1})
+	}
+	return set
 }
 
-func (in instance) judge(set depend.Set) depend.Verdict {
+func (in instance) judge(set *depend.Set) depend.Verdict {
 	view := in.Feed.Sync(time.Now())
 	if view == nil {
 		return depend.Unknown
 	}
-	return view.Judge(set, new(depend.Memo), depend.AnyChange).Verdict
+	return view.Judge(set, nil, depend.AnyChange).Verdict
 }
 
 func inPair(t *testing.T, test func(t *testing.T, writer, reader instance, connect func() *testutil.Link)) {

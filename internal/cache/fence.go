@@ -2,13 +2,18 @@ package cache
 
 import (
 	"cmp"
+	"fmt"
+	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
 )
 
-// fenced is a Channel whose writes also end all that the instances of another protocol have cached; see fleet.Protocol.
+// fenceLife outlasts the time in which an open intent is renewed, or its writer is found gone.
+const fenceLife = 2 * fleet.Timeout
+
+// fenced is a Channel whose writes also stop the instances of another protocol from caching; see fleet.Protocol.
 type fenced struct {
 	invalidate.Channel
 	c *Coordinator
@@ -34,7 +39,8 @@ func (c *Coordinator) fence(via invalidate.Route) error {
 	if via == invalidate.InBackground {
 		entries = c.BackgroundStore
 	}
-	if err := entries.Write(store.Item{Key: c.Prefix + fleet.ForeignKey}); err != nil || c.Feed == nil {
+	intent := fmt.Sprintf(fleet.ForeignIntent, time.Now().Add(fenceLife).UnixMilli())
+	if err := entries.Write(store.Item{Key: c.Prefix + fleet.ForeignKey, Value: intent, TTL: fenceLife}); err != nil || c.Feed == nil {
 		return err
 	}
 	return c.Feed.SendForeignReset(via)

@@ -40,6 +40,8 @@ func (*recording) Wake()         {}
 
 func (*recording) EndsLater() bool { return true }
 
+func (*recording) NewName() string { return "intent" }
+
 func (r *recording) Begin(_ invalidate.Route, _ string, report invalidate.Report) (invalidate.Receipt, error) {
 	return r.note("begin", report), nil
 }
@@ -76,7 +78,7 @@ func watched(t *testing.T) (*gorm.DB, *recording) {
 	tasks := background.NewGroup()
 	t.Cleanup(func() { tasks.Stop(); tasks.Wait() })
 	inv := invalidate.New(invalidate.Config{Channel: r, Needs: r.needs, Member: r, Finishing: tasks})
-	r.needs.Declare([]depend.Need{byID})
+	r.needs.Require([]depend.Need{byID})
 	err := db.Exec("CREATE TABLE items (id integer PRIMARY KEY, stock integer); INSERT INTO items VALUES (1, 0), (2, 0); CREATE TABLE notes (id integer)").Error
 	cfg := monitor.Config{Dialect: sqlscan.SQLite, Invalidate: func([]string, bool) {}, Tasks: tasks, Logger: testutil.Quiet}
 	if _, attachErr := Attach(db, &Cache{Invalidator: inv, Monitor: monitor.Start(cfg, db.ConnPool, poolOf(db.ConnPool)), Journal: journal.Open(nil, "", testutil.Quiet), Tasks: tasks, Logger: testutil.Quiet}); errors.Join(err, attachErr) != nil {
@@ -127,7 +129,7 @@ func TestEveryCommitComesBetweenItsBeginAndItsEnd(t *testing.T) {
 		}, row1},
 		"a lookup declared during the transaction": {func(db *gorm.DB, r *recording) error {
 			return db.Transaction(func(tx *gorm.DB) error {
-				defer r.needs.Declare([]depend.Need{{Table: "notes"}})
+				defer r.needs.Require([]depend.Need{{Table: "notes"}})
 				return tx.Exec("INSERT INTO notes VALUES (1)").Error
 			})
 		}, "begin [notes] at 0; end [notes] at 0"},

@@ -11,8 +11,7 @@
 //
 // So a filter that is being built takes announcements from before its scan begins.
 // A row is then either committed early enough for the scan, or announced late
-// enough to be heard. When announcements may have been missed, the filter is reset,
-// unless package recall can have them repeated.
+// enough to be heard. When announcements may have been missed, the filter is reset.
 //
 // A Bloom filter cannot forget, so deleted keys pass until the next scan.
 package bloom
@@ -88,17 +87,9 @@ func (b *bits) full() bool { return b.count.Load() > int64(b.capacity) }
 // New returns a filter that says "maybe" until Run has built it.
 func New(cfg Config) *Filter { return &Filter{cfg: cfg, wake: make(chan struct{}, 1)} }
 
-// complete returns the generation in use, or nil if it may lack keys.
-func (f *Filter) complete() *bits {
-	if f.cfg.Shared != nil && f.cfg.Shared.Suspended() {
-		return nil
-	}
-	return f.live.Load()
-}
-
 // Absent reports whether the key is in no row whose announcement has been added.
 func (f *Filter) Absent(key string) bool {
-	b := f.complete()
+	b := f.live.Load()
 	if b == nil {
 		return false
 	}
@@ -173,7 +164,7 @@ type Stats struct {
 // Stats returns the current figures.
 func (f *Filter) Stats() Stats {
 	s := Stats{Scans: f.scans.Load(), Refused: f.refused.Load()}
-	if b := f.complete(); b != nil {
+	if b := f.live.Load(); b != nil {
 		s.Built, s.Keys, s.Bytes = true, b.count.Load(), int64(b.bloom.Cap()/8)
 	}
 	return s
@@ -185,7 +176,10 @@ func (f *Filter) build(capacity int, scannedAt int64, fill func(*bits) error) er
 	f.mu.Lock()
 	f.next = b
 	f.mu.Unlock()
-	err := fill(b)
+	err := errReset
+	if f.cfg.Ready() { // or a reset has come since it last was
+		err = fill(b)
+	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if err == nil && f.next != b {

@@ -4,7 +4,6 @@ import (
 	"sync"
 
 	"github.com/ginshield/ginshield/internal/cache/feed"
-	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 )
 
@@ -40,16 +39,11 @@ func (r *Registry) Hear(e feed.Event) {
 			r.each(e.Filter, func(f *Filter) { f.Add(e.Keys) })
 		}
 	case feed.Reset:
-		if e.Extent == fleet.ResetAll {
-			r.Reset()
-		}
+		r.each("", (*Filter).Reset)
 	case feed.WantSnapshot:
 		r.each(e.Filter, (*Filter).Want)
 	}
 }
-
-// Reset resets every filter.
-func (r *Registry) Reset() { r.each("", (*Filter).Reset) }
 
 // each visits the filters that have a name, or all of them for "".
 func (r *Registry) each(name invalidate.FilterName, visit func(*Filter)) {

@@ -22,10 +22,8 @@ const (
 // Shared connects a filter to the other instances, so that one scan serves the
 // fleet. The instance that scans saves a snapshot, and the others load that.
 type Shared struct {
-	Feed *feed.Feed
-	// Suspended reports whether announcements may have been missed, and are being repeated.
-	Suspended func() bool
-	HasPeers  func() bool
+	Feed     *feed.Feed
+	HasPeers func() bool
 }
 
 // header describes the generation in a snapshot.
@@ -49,7 +47,7 @@ func (f *Filter) save(ctx context.Context) {
 	}
 	// In this order: a reset at or before the position has then emptied live.
 	s := feed.Snapshot{Key: f.cfg.Key, Life: f.cfg.Every + time.Hour, Position: f.cfg.Shared.Feed.Position()}
-	b := f.complete()
+	b := f.live.Load()
 	if b == nil || s.Position == "" {
 		return
 	}

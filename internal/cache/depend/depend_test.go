@@ -3,6 +3,7 @@ package depend
 import (
 	"encoding/json"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -23,9 +24,9 @@ func commit(log *Log, at Position, c Change) {
 
 func open(log *Log, at Position, o Opening) { log.Apply(at, func(u Update) { u.Open(o) }) }
 
-func judge(log *Log, set Set) Verdict { return log.Judge(set, new(Memo), AnyChange).Verdict }
+func judge(log *Log, set *Set) Verdict { return log.Judge(set, nil, AnyChange).Verdict }
 
-func rowAt(at Position, id int) Set { return setOf(at, On("items", ReadingAll(), row(id))) }
+func rowAt(at Position, id int) *Set { return setOf(at, On("items", ReadingAll(), row(id))) }
 
 func restored(t *testing.T, log *Log) *Log {
 	copied, err := RestoreLog(string(log.Snapshot()), log.Position())
@@ -35,30 +36,16 @@ func restored(t *testing.T, log *Log) *Log {
 	return copied
 }
 
-func setOf(at Position, dependencies ...Dependency) Set {
-	var b Builder
-	for _, d := range dependencies {
-		b.Add(d)
-	}
-	return b.Set(Start{Position: at}, nil)
+func setOf(at Position, dependencies ...Dependency) *Set {
+	return &Set{Start: Start{Position: at}, Dependencies: dependencies}
 }
 
-// The journal holds the hashes, and entries the sets.
-func TestStoredForms(t *testing.T) {
+// The journal holds the hashes.
+func TestStoredForm(t *testing.T) {
 	change, _ := json.Marshal(update("stock", row(7), InTable("items")))
 	const want = `{"table":"items","aspects":[17950934813090415189,17182773459126001167],"rows":[8928235806587280252,16737975861690719717]}`
 	if string(change) != want {
 		t.Errorf("a change reads %s", change)
-	}
-	var b Builder
-	b.Add(On("items", ReadingAll(), row(7)))
-	need := Need{Role: GiveValues, Table: "items", Column: "id", Integer: true, Primary: true}
-	set := b.Set(Start{Incarnation: "i", Position: 5, Time: 6}, map[Need]Stamp{need: 9})
-	if got := fmt.Sprintf("%x", set); got != "05000000000000000600000000000000016912090000000000000031056974656d73026964056974656d7308558272b81a881ef909087cdb8e8a2977e77b" {
-		t.Errorf("a set reads %q", got)
-	}
-	if needs, stamps := set.AllNeeds(); set.Position() != 5 || set.Time() != 6 || !slices.Equal(needs, []Need{need}) || stamps[0] != 9 {
-		t.Errorf("it opens as %v, %v", needs, stamps)
 	}
 }
 
@@ -92,10 +79,10 @@ func TestOpenIntentBlocksItsRowsAndItsEndRecordsThem(t *testing.T) {
 		expect := func(when string, want Verdict) {
 			t.Helper()
 			isOpen := want == Committing || want == Unknown
-			if got := judge(log, seven); got != want || (log.Start(seven).Version == 0) != isOpen {
-				t.Errorf("%s: got %v, and %+v", when, got, log.Start(seven))
+			if got := judge(log, seven); got != want || (log.Start(seven.Dependencies).Version == 0) != isOpen {
+				t.Errorf("%s: got %v, and %+v", when, got, log.Start(seven.Dependencies))
 			}
-			if judge(log, eight) != Current || log.Start(eight).Version != 1 {
+			if judge(log, eight) != Current || log.Start(eight.Dependencies).Version != 1 {
 				t.Errorf("%s: another row is affected", when)
 			}
 		}
@@ -125,9 +112,9 @@ func TestOwnIntentIsNotOpenedAgainAfterItsEnd(t *testing.T) {
 
 func TestPositionsCompareOnlyWithinAnIncarnation(t *testing.T) {
 	log := NewLog(0)
-	entry := new(Builder).Set(log.Start(""), nil)
+	entry := &Set{Start: log.Start(nil)}
 	log.Apply(0, func(u Update) { u.Reset("next") })
-	if judge(log, entry) != Changed || judge(log, new(Builder).Set(log.Start(""), nil)) != Current {
+	if judge(log, entry) != Changed || judge(log, &Set{Start: log.Start(nil)}) != Current {
 		t.Error("a reset is not told from what follows it")
 	}
 }
@@ -180,21 +167,19 @@ func TestRangesUpToAKeyHoldEveryEarlierKeyAndFewOthers(t *testing.T) {
 	}
 }
 
-func FuzzStoredForms(f *testing.F) {
-	f.Add(string(setOf(1, On("items", ReadingAll(), row(7)))))
+func FuzzRestoreLog(f *testing.F) {
+	log := NewLog(0)
+	commit(log, 1, update("stock", row(7)))
+	f.Add(string(log.Snapshot()))
 	f.Fuzz(func(t *testing.T, stored string) {
 		log, err := RestoreLog(stored, 0)
-		if err != nil {
-			log = NewLog(0)
+		if err != nil || log.Position() == math.MaxUint64 {
+			return
 		}
-		commit(log, 2, update("stock", row(7)))
-		set := Set(stored)
-		set.AllNeeds()
-		var b Builder
-		b.Include(set, AnyChange)
-		copied := b.Set(Start{Incarnation: set.Incarnation(), Position: set.Position()}, nil)
-		if judge(log, copied) != judge(log, set) {
-			t.Error("a copy is judged otherwise")
+		before := log.Position()
+		commit(log, before+1, update("stock", row(7)))
+		if judge(log, rowAt(before, 7)) == Current {
+			t.Error("it has missed a change")
 		}
 	})
 }

@@ -1,51 +1,71 @@
 package depend
 
-import "time"
+import (
+	"iter"
+	"time"
+)
 
-// Judge is as in View. It does not look at the set's needs.
-func (l *Log) Judge(set Set, memo *Memo, by Strictness) Judgement {
-	if memo.log.Load() == l.revision.Load() {
+// Judge is as in View.
+func (l *Log) Judge(set *Set, memo *Memo, by Strictness) Judgement {
+	if memo == nil {
+		memo = new(Memo)
+	}
+	if memo.revision.Load() == l.revision.Load() {
 		return Judgement{}
 	}
 	l.mu.RLock()
 	defer l.mu.RUnlock()
-	if j := l.judgeByIntents(set, by); !j.Holds() {
+	if j := l.judgeByIntents(set.Dependencies, by); !j.Holds() {
 		return j
 	}
-	since := max(set.Position(), Position(memo.position.Load()))
-	if set.Incarnation() != l.incarnation || since < l.floor {
+	since := max(set.Position, Position(memo.position.Load()))
+	if set.Incarnation != l.incarnation || since < l.floor {
 		return Judgement{Verdict: Changed}
 	}
-	for d := range set.dependencies(by) {
-		if t := l.tables[d.table]; t != nil && t.hasChanged(d, since) {
-			return Judgement{Changed, d.table}
+	for t, d := range l.logsOf(set.Dependencies, by) {
+		if t.hasChanged(d, since) {
+			return Judgement{Changed, d.Table}
 		}
 	}
-	if by == AnyChange {
-		memo.position.Store(uint64(l.position))
-		memo.log.Store(l.revision.Load())
+	if by == PurgesOnly {
+		return Judgement{}
 	}
+	for _, need := range set.Needs {
+		if t := l.tables[need.Table]; t != nil && t.hasRetired(need.Need, since) {
+			return Judgement{Verdict: Changed}
+		}
+	}
+	memo.position.Store(uint64(l.position))
+	memo.revision.Store(l.revision.Load())
 	return Judgement{}
 }
 
-func (l *Log) judgeByIntents(set Set, by Strictness) (j Judgement) {
+// logsOf yields each dependency that counts with its table's log, if that has been written.
+func (l *Log) logsOf(dependencies []Dependency, by Strictness) iter.Seq2[*tableLog, *Dependency] {
+	return func(yield func(*tableLog, *Dependency) bool) {
+		for i := range dependencies {
+			d := &dependencies[i]
+			if t := l.tables[d.Table]; t != nil && by.Minds(d.Table) && !yield(t, d) {
+				return
+			}
+		}
+	}
+}
+
+func (l *Log) judgeByIntents(dependencies []Dependency, by Strictness) (j Judgement) {
 	if len(l.intents) == 0 {
 		return j
 	}
-	for d := range set.dependencies(by) {
-		t := l.tables[d.table]
-		if t == nil {
-			continue
-		}
+	for t, d := range l.logsOf(dependencies, by) {
 		if verdict := t.judgeByIntents(d); verdict > j.Verdict {
-			j = Judgement{verdict, d.table}
+			j = Judgement{verdict, d.Table}
 		}
 	}
 	return j
 }
 
 // Start is as in View.
-func (l *Log) Start(known Set) Start {
+func (l *Log) Start(known []Dependency) Start {
 	l.mu.RLock()
 	defer l.mu.RUnlock()
 	start := Start{Incarnation: l.incarnation, Position: l.position, Time: time.Now().UnixMilli()}
@@ -53,17 +73,15 @@ func (l *Log) Start(known Set) Start {
 	if start.Verdict != Current {
 		return start
 	}
-	for d := range known.dependencies(AnyChange) {
-		if t := l.tables[d.table]; t != nil {
-			start.Version = max(start.Version, uint64(t.lastChange(d)))
-		}
+	for t, d := range l.logsOf(known, AnyChange) {
+		start.Version = max(start.Version, uint64(t.lastChange(d)))
 	}
 	start.Version++
 	return start
 }
 
 // AwaitCommit is as in View.
-func (l *Log) AwaitCommit(set Set) {
+func (l *Log) AwaitCommit(set *Set) {
 	timeout := time.NewTimer(CommitWait)
 	defer timeout.Stop()
 	for {
@@ -80,10 +98,10 @@ func (l *Log) AwaitCommit(set Set) {
 }
 
 // nextClose returns a channel that is closed with the next intent, or nil unless the set is Committing.
-func (l *Log) nextClose(set Set) <-chan struct{} {
+func (l *Log) nextClose(set *Set) <-chan struct{} {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.judgeByIntents(set, AnyChange).Verdict != Committing {
+	if l.judgeByIntents(set.Dependencies, AnyChange).Verdict != Committing {
 		return nil
 	}
 	if l.closed == nil {

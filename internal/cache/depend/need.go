@@ -30,6 +30,18 @@ const (
 	AnnounceKeys
 )
 
-// Stamp names one unbroken period in which writers have met a Need. An entry that
-// was loaded in another period may have missed a write. The zero Stamp is no period.
+// Stamp says that a Need is met, unless it is zero. On memcached it is also a version.
 type Stamp uint64
+
+// MetNeed is a Need that an entry relies on.
+type MetNeed struct {
+	Need
+	Stamp Stamp
+}
+
+// Retirement returns the change that ends the entries which rely on the need.
+func (n Need) Retirement() Change {
+	return Change{Table: n.Table, Aspects: ReadingAll(), Rows: []Rows{n.reliants()}}
+}
+
+func (n Need) reliants() Rows { return Rows(hash("need", n.Column) + uint64(n.Role)) }

@@ -97,7 +97,9 @@ var (
 func Reading(columns ...string) []Aspect { return withColumns(existence, columns) }
 
 // ReadingAll returns those of a query that reads every column.
-func ReadingAll() []Aspect { return []Aspect{anything} }
+func ReadingAll() []Aspect { return readingAll }
+
+var readingAll = []Aspect{anything}
 
 // Assigning returns the aspects that an update of these columns changes.
 func Assigning(columns ...string) []Aspect { return withColumns(anything, columns) }

@@ -80,15 +80,19 @@ func (t *tableLog) unblock(c Change) {
 	}
 }
 
-func (t *tableLog) hasChanged(d stored, since Position) bool {
+func (t *tableLog) hasChanged(d *Dependency, since Position) bool {
 	if since < t.floor {
 		return true
 	}
 	return since < t.latest && d.touched(func(s subject) bool { return t.last[s] > since })
 }
 
+func (t *tableLog) hasRetired(need Need, since Position) bool {
+	return since < t.floor || since < t.latest && t.last[subjectOf(need.reliants(), anything)] > since
+}
+
 // lastChange returns the position of the last that has touched any of a dependency's subjects.
-func (t *tableLog) lastChange(d stored) Position {
+func (t *tableLog) lastChange(d *Dependency) Position {
 	last := t.last[wholeTable]
 	d.touched(func(s subject) bool {
 		last = max(last, t.last[s])
@@ -97,7 +101,7 @@ func (t *tableLog) lastChange(d stored) Position {
 	return last
 }
 
-func (t *tableLog) judgeByIntents(d stored) Verdict {
+func (t *tableLog) judgeByIntents(d *Dependency) Verdict {
 	if len(t.blocked) == 0 {
 		return Current
 	}

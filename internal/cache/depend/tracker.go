@@ -23,16 +23,16 @@ type Tracker interface {
 // View is what a Tracker knows of writes. It is safe for concurrent use.
 type View interface {
 	// Start comes before a load. Known is what its entry is sure to depend on.
-	Start(known Set) Start
+	Start(known []Dependency) Start
 
-	// Judge says whether an entry still counts. The Memo is that entry's.
-	Judge(set Set, memo *Memo, by Strictness) Judgement
+	// Judge says whether an entry still counts. The Memo is that entry's, or nil.
+	Judge(set *Set, memo *Memo, by Strictness) Judgement
 
 	// Batch returns a View that judges these sets with no further round trip.
-	Batch(sets []Set) View
+	Batch(sets []*Set) View
 
 	// AwaitCommit returns once a set is no longer Committing, or after CommitWait.
-	AwaitCommit(set Set)
+	AwaitCommit(set *Set)
 }
 
 // Strictness says which changes end an entry.
@@ -44,7 +44,10 @@ const (
 	PurgesOnly Strictness = true
 )
 
-// Start is the state of writes before a load. An entry keeps its first three fields.
+// Minds reports whether a write to a table is such a change.
+func (s Strictness) Minds(table string) bool { return s == AnyChange || IsPurges(table) }
+
+// Start is the state of writes before a load.
 type Start struct {
 	// Incarnation changes when the whole cache is invalidated. Positions compare only within one.
 	Incarnation string
@@ -62,8 +65,7 @@ type Start struct {
 // judgement. That is faster, and the entry outlives the log's memory of older changes.
 type Memo struct {
 	position atomic.Uint64 // the entry is known to count up to here
-	// These are revisions of the log and of the needs at which it did.
-	log, Needs atomic.Uint64
+	revision atomic.Uint64 // of the log, when it did
 }
 
 // Judgement is a verdict, and the table whose write has led to it, if there is one.

@@ -19,9 +19,9 @@ type Entry struct {
 	RefreshAt int64 // Unix milliseconds, like ExpiresAt
 	ExpiresAt int64
 	// Asked names the keys that its lookup has been seen to ask a context for.
-	Asked        string
-	Dependencies depend.Set
-	Value        string
+	Asked string
+	Set   depend.Set
+	Value string
 }
 
 const format sealed.Format = 5
@@ -30,8 +30,7 @@ var entries = codec.Must[Entry]()
 
 // Seal returns the stored form: the Loader, and then the whole entry, sealed.
 func (e *Entry) Seal(key string) string {
-	const header = 64
-	b, _ := entries.Append(sealed.Start(header+len(e.Asked)+len(e.Dependencies)+len(e.Value)), e) // it has no pointers
+	b, _ := entries.Append(sealed.Start(e.Set.Bytes()+len(e.Value)), e) // it does not refer to itself
 	return e.Loader + format.Seal(key, b)
 }
 

@@ -2,22 +2,25 @@ package entry
 
 import (
 	"errors"
+	"reflect"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/sealed"
 	"github.com/ginshield/ginshield/internal/cache/store"
 )
 
 var sample = Entry{
 	Loader: strings.Repeat("L", store.HeadLen), Endless: true, Timed: true, RefreshAt: 5, ExpiresAt: 9,
-	Asked: "keys", Dependencies: "rows", Value: "value",
+	Asked: "keys", Value: "value",
+	Set: depend.Set{Needs: []depend.MetNeed{{Stamp: 1}}, Dependencies: []depend.Dependency{depend.OnWhole("items")}},
 }
 
 func TestEntryOpensOnlyWholeAndUnderItsKey(t *testing.T) {
 	stored := sample.Seal("k")
-	if got, err := Open("k", stored); err != nil || *got != sample || store.Head(stored) != sample.Loader {
+	if got, err := Open("k", stored); err != nil || !reflect.DeepEqual(*got, sample) || store.Head(stored) != sample.Loader {
 		t.Errorf("%+v, %v", got, err)
 	}
 	for name, c := range map[string]struct{ key, stored string }{
@@ -74,7 +77,7 @@ func FuzzOpen(f *testing.F) {
 		if err != nil {
 			return
 		}
-		if again, err := Open("k", e.Seal("k")); err != nil || *again != *e {
+		if again, err := Open("k", e.Seal("k")); err != nil || !reflect.DeepEqual(again, e) {
 			t.Errorf("%+v came back as %+v, %v", e, again, err)
 		}
 	})

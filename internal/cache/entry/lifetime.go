@@ -63,13 +63,18 @@ func (l *Lifetime) Due(e *Entry, hot bool, now int64) bool {
 	return now >= e.RefreshAt
 }
 
-// Strictness says what ends an entry. Within MaxStale a write does not, unless the entry is from a clock
+// Judge says whether an entry still counts under the lifetime. The Memo may be nil.
+func (l *Lifetime) Judge(view depend.View, e *Entry, memo *depend.Memo, now int64) depend.Judgement {
+	return view.Judge(&e.Set, memo, l.strictness(e, now))
+}
+
+// strictness says what ends an entry. Within MaxStale a write does not, unless the entry is from a clock
 // that is ahead, or is a null marker: a program that is told "no such row" may go on to insert it again.
-func (l *Lifetime) Strictness(e *Entry, now int64) depend.Strictness {
+func (l *Lifetime) strictness(e *Entry, now int64) depend.Strictness {
 	if l.MaxStale == 0 || e.Null {
 		return depend.AnyChange
 	}
-	if age := now - e.Dependencies.Time(); age < 0 || age >= l.MaxStale.Milliseconds() {
+	if age := now - e.Set.Time; age < 0 || age >= l.MaxStale.Milliseconds() {
 		return depend.AnyChange
 	}
 	return depend.PurgesOnly

@@ -1,11 +1,9 @@
 package feed
 
 import (
-	"encoding/binary"
 	"reflect"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/codec"
 	"github.com/ginshield/ginshield/internal/cache/depend"
@@ -49,7 +47,18 @@ type (
 	Reset struct {
 		event
 		Incarnation string
-		Extent      fleet.Reset
+	}
+
+	// Declare adds needs to the catalog, or keeps them there.
+	Declare struct {
+		event
+		Needs []depend.Need
+	}
+
+	// Retire takes some out.
+	Retire struct {
+		event
+		Needs []depend.Need
 	}
 
 	// WantHeartbeat says that an instance is waiting for the others' heartbeats.
@@ -63,72 +72,54 @@ type (
 
 	// LogSaved says that an instance has saved a snapshot of its log.
 	LogSaved struct{ event }
-
-	// WantKeys asks some members to repeat the keys that they have added within a span; see package recall.
-	WantKeys struct {
-		event
-		Request string
-		Span    time.Duration
-		Members []string
-	}
-
-	// KeysRepeated says that a member has done so.
-	KeysRepeated struct {
-		event
-		Member   string
-		Requests []string
-	}
 )
 
 // kind is the encoding of one type of Event.
 type kind struct {
 	of     reflect.Type
-	encode func(Event) []byte
-	decode func(string) (Event, error)
+	encode func(message []byte, e Event) []byte
+	decode func(message string) (e Event, rest string, err error)
 }
 
 // kinds are known by their places, which are part of fleet.Protocol.
 var kinds = []kind{
 	kindOf[Begin](), kindOf[End](), kindOf[Cancel](), kindOf[Added](), kindOf[Reset](),
-	kindOf[WantHeartbeat](), kindOf[WantSnapshot](), kindOf[LogSaved](), kindOf[WantKeys](), kindOf[KeysRepeated](),
+	kindOf[Declare](), kindOf[Retire](), kindOf[WantHeartbeat](), kindOf[WantSnapshot](), kindOf[LogSaved](),
 }
 
 func kindOf[E Event]() kind {
 	c := codec.Must[E]()
 	return kind{
 		of: reflect.TypeFor[E](),
-		encode: func(e Event) []byte {
+		encode: func(message []byte, e Event) []byte {
 			typed, _ := e.(E)
-			encoded, _ := c.Append(make([]byte, 0, 128), &typed) // no event refers to itself
-			return encoded
+			message, _ = c.Append(message, &typed) // no event refers to itself
+			return message
 		},
-		decode: func(encoded string) (Event, error) {
+		decode: func(message string) (Event, string, error) {
 			var e E
-			err := c.Decode(encoded, &e)
-			return e, err
+			rest, err := c.DecodeNext(message, &e)
+			return e, rest, err
 		},
 	}
 }
 
 const (
-	// Events share a message up to this size, so that a small write is one message.
+	// Events share a message until it has this size, so that a small write is one message.
 	sharedMessageBytes = 1024
 	// itemsPerEvent bounds the size of a message, and so that of the feed.
 	itemsPerEvent = 200
-	// A message starts with the protocol. Each event follows with its kind and the 4 bytes of its length.
-	eventHeader = 5
 )
 
+// encode starts each message with the protocol. Its events follow, each behind a byte for its kind.
 func encode(events []Event) (messages [][]byte) {
 	for _, e := range events {
-		place := slices.IndexFunc(kinds, func(k kind) bool { return k.of == reflect.TypeOf(e) })
-		body := kinds[place].encode(e)
-		if len(messages) == 0 || len(messages[len(messages)-1])+len(body) > sharedMessageBytes {
+		if len(messages) == 0 || len(messages[len(messages)-1]) >= sharedMessageBytes {
 			messages = append(messages, append(make([]byte, 0, 256), fleet.Protocol...))
 		}
+		place := slices.IndexFunc(kinds, func(k kind) bool { return k.of == reflect.TypeOf(e) })
 		last := &messages[len(messages)-1]
-		*last = binary.LittleEndian.AppendUint32(append(*last, byte(place)), uint32(len(body)))
-		*last = append(*last, body...)
+		*last = kinds[place].encode(append(*last, byte(place)), e)
 	}
 	return messages
 }
@@ -136,19 +127,14 @@ func encode(events []Event) (messages [][]byte) {
 // decode returns a message's events. It reports false for one that is not of this protocol.
 func decode(message string) (events []Event, ok bool) {
 	rest, ok := strings.CutPrefix(message, fleet.Protocol)
-	for ok && len(rest) >= eventHeader {
-		place, length := int(rest[0]), int(binary.LittleEndian.Uint32([]byte(rest[1:eventHeader])))
-		rest = rest[eventHeader:]
-		if place >= len(kinds) || length > len(rest) {
-			return nil, false
-		}
-		e, err := kinds[place].decode(rest[:length])
-		if err != nil {
-			return nil, false
-		}
-		events, rest = append(events, e), rest[length:]
+	for ok && rest != "" && int(rest[0]) < len(kinds) {
+		e, next, err := kinds[rest[0]].decode(rest[1:])
+		events, rest, ok = append(events, e), next, err == nil
 	}
-	return events, ok && rest == ""
+	if !ok || rest != "" {
+		return nil, false
+	}
+	return events, true
 }
 
 // beginEvents opens an intent on a report's changes.
@@ -167,9 +153,11 @@ func beginEvents(intent string, r invalidate.Report) (events []Event) {
 	return events
 }
 
-// AddedEvents returns those that tell filters of some keys.
-func AddedEvents(all ...invalidate.NewKeys) (events []Event) {
-	for _, added := range all {
+// endEvents reports what has committed as an intent of its own, so that every log records all of it at once.
+// It cancels some others before that ends.
+func endEvents(intent string, committed invalidate.Report, others ...string) []Event {
+	events := beginEvents(intent, committed)
+	for _, added := range committed.Keys {
 		if added.Unknown {
 			events = append(events, Added{NewKeys: invalidate.NewKeys{Filter: added.Filter, Unknown: true}})
 		}
@@ -177,5 +165,8 @@ func AddedEvents(all ...invalidate.NewKeys) (events []Event) {
 			events = append(events, Added{NewKeys: invalidate.NewKeys{Filter: added.Filter, Keys: keys}})
 		}
 	}
-	return events
+	for _, other := range others {
+		events = append(events, Cancel{Intent: other})
+	}
+	return append(events, End{Intent: intent}) // in the last message, for openAhead
 }

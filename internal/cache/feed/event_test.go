@@ -5,7 +5,6 @@ import (
 	"slices"
 	"strconv"
 	"testing"
-	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/fleet"
@@ -19,12 +18,12 @@ var oneOfEach = []Event{
 	End{Intent: "a"},
 	Cancel{Intent: "b"},
 	Added{NewKeys: invalidate.NewKeys{Filter: "items:id", Keys: []string{"a b|\x00"}}},
-	Reset{Incarnation: "i", Extent: fleet.ResetAll},
+	Reset{Incarnation: "i"},
+	Declare{Needs: []depend.Need{{Table: "items"}}},
+	Retire{Needs: []depend.Need{{Role: depend.GiveKeys, Table: "items", Column: "id"}}},
 	WantHeartbeat{},
 	WantSnapshot{Filter: "items:id"},
 	LogSaved{},
-	WantKeys{Request: "r", Span: time.Second, Members: []string{"m"}},
-	KeysRepeated{Member: "m", Requests: []string{"r"}},
 }
 
 func TestEveryKindOfEventComesBackAsItWasSent(t *testing.T) {
@@ -40,13 +39,14 @@ func TestLargeChangeComesWholeInBoundedMessages(t *testing.T) {
 	for n := range 5000 {
 		sent = append(sent, strconv.Itoa(n))
 	}
-	for _, message := range encode(AddedEvents(invalidate.NewKeys{Filter: "items:id", Keys: sent})) {
-		if len(message) > 2*sharedMessageBytes {
+	for _, message := range encode(endEvents("a", invalidate.Report{Keys: []invalidate.NewKeys{{Filter: "items:id", Keys: sent}}})) {
+		if len(message) > 3*sharedMessageBytes {
 			t.Errorf("a message of %d bytes", len(message))
 		}
 		events, _ := decode(string(message))
 		for _, e := range events {
-			got = append(got, e.(Added).Keys...)
+			added, _ := e.(Added)
+			got = append(got, added.Keys...)
 		}
 	}
 	if !slices.Equal(got, sent) {

@@ -7,6 +7,7 @@ package feed
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -32,24 +33,16 @@ type Config struct {
 	Heartbeat *fleet.Heartbeat
 	Needs     *fleet.Needs
 	Tasks     *background.Group
-}
-
-// Listener keeps the filters complete.
-type Listener interface {
-	// Hear is given each event, before the log is.
-	Hear(Event)
-	// Missed is called before the first event, and whenever some may have been missed.
-	Missed()
-	// Publishing is given this instance's events on their way. Done is called when they have been sent, or have failed.
-	Publishing([]Event) (done func())
+	// OnEvent is given each event before the log is, and a Reset whenever some may have been missed.
+	OnEvent func(Event)
 }
 
 // Feed is a depend.Tracker and an invalidate.Channel. It is safe for concurrent use.
 type Feed struct {
-	cfg      Config
-	listener Listener
-	view     atomic.Pointer[view]
-	names    atomic.Uint64
+	cfg    Config
+	view   atomic.Pointer[view]
+	names  atomic.Uint64
+	member string // "" in process
 
 	mu       sync.Mutex      // in process, held while events are applied
 	position depend.Position // guarded by mu
@@ -67,19 +60,16 @@ func New(cfg Config) *Feed {
 	f := &Feed{cfg: cfg}
 	f.setLog(depend.NewLog(0))
 	if cfg.Redis != nil {
-		f.conn = cfg.Redis.Background()
+		f.conn, f.member = cfg.Redis.Background(), cfg.Heartbeat.Member.ID
 		f.stream = stream.New(f.conn, fleet.Base(f.conn.Prefix))
 		f.follower = f.stream.Follow(period, f.onMessage, f.resynchronise)
 	}
 	return f
 }
 
-// Start follows the feed until the Tasks stop.
-func (f *Feed) Start(listener Listener) {
-	f.listener = listener
-	if f.conn != nil {
-		f.cfg.Tasks.Go(func() { f.follower.Run(f.cfg.Tasks.Context()) })
-	}
+// Start follows the feed on Redis until the Tasks stop.
+func (f *Feed) Start() {
+	f.cfg.Tasks.Go(func() { f.follower.Run(f.cfg.Tasks.Context()) })
 }
 
 // Interrupt ends the follower's wait, once the Tasks have stopped.
@@ -104,31 +94,48 @@ func (f *Feed) onMessage(id stream.ID, message string) {
 		f.cfg.Heartbeat.Doubt()
 	}
 	f.apply(positionOf(id), events)
+	if slices.ContainsFunc(events, awaitsHeartbeat) {
+		f.cfg.Heartbeat.Wake()
+	}
 	if f.unsaved.Add(1) >= saveEvery {
 		f.unsaved.Store(0)
 		f.cfg.Tasks.Go(f.saveLog)
 	}
 }
 
-func (f *Feed) apply(at depend.Position, events []Event) {
-	for _, e := range events {
-		f.listener.Hear(e)
-		switch e.(type) {
-		case WantHeartbeat:
-			f.cfg.Heartbeat.Wake()
-		case LogSaved:
-			f.unsaved.Store(0)
-		}
+func awaitsHeartbeat(e Event) bool {
+	switch e.(type) {
+	case WantHeartbeat, Declare, Retire, Reset:
+		return true
 	}
-	applyTo(f.view.Load().log, at, events...)
+	return false
 }
 
-// Position returns that of the last message that has been applied, or "" while there is none. Like the next three,
+func (f *Feed) apply(at depend.Position, events []Event) {
+	for _, e := range events {
+		f.hear(at, e)
+	}
+	applyTo(f.view.Load().Log, at, events...)
+}
+
+// hear passes an event to all but the log, which comes last.
+func (f *Feed) hear(at depend.Position, e Event) {
+	switch e := e.(type) {
+	case Declare:
+		f.cfg.Needs.Declared(at, e.Needs...)
+	case Retire:
+		f.cfg.Needs.Retired(e.Needs...)
+	case Reset:
+		f.cfg.Needs.Doubt()
+	case LogSaved:
+		f.unsaved.Store(0)
+	}
+	f.cfg.OnEvent(e)
+}
+
+// Position returns that of the last message that has been applied, or "" while there is none. Like the next two,
 // it needs Redis.
 func (f *Feed) Position() stream.ID { return f.follower.Position() }
-
-// AsOf returns a time before which every event has been applied.
-func (f *Feed) AsOf() time.Time { return f.follower.AsOf() }
 
 // CatchUp waits a moment for the follower to reach the present head, and reports whether it has.
 func (f *Feed) CatchUp() bool {

@@ -49,8 +49,8 @@ return {type(id) == 'string' and id or '', otherLease}
 
 // view is a log, and the lease on it. It implements depend.View.
 type view struct {
+	*depend.Log
 	feed *Feed
-	log  *depend.Log
 
 	born     time.Time
 	until    atomic.Int64 // the end of the lease, as a Duration from born
@@ -63,7 +63,7 @@ type check struct {
 }
 
 func (f *Feed) setLog(log *depend.Log) {
-	v := &view{feed: f, log: log, born: time.Now()}
+	v := &view{Log: log, feed: f, born: time.Now()}
 	v.until.Store(math.MinInt64 / 2)
 	f.view.Store(v)
 }
@@ -124,7 +124,7 @@ func (v *view) joinCheck() (c *check, isNew bool) {
 
 func (v *view) run(c *check) {
 	sent := time.Now()
-	if sent.Sub(v.feed.AsOf()) < hopelessLag {
+	if sent.Sub(v.feed.follower.AsOf()) < hopelessLag {
 		c.ok = v.feed.check(sent)
 	}
 	c.ok = c.ok && v.feed.view.Load() == v
@@ -138,7 +138,7 @@ func (v *view) run(c *check) {
 // check reports whether the log has reached the head.
 func (f *Feed) check(sent time.Time) bool {
 	member, before := f.cfg.Heartbeat.Member, f.follower.Position()
-	cmd := checkScript.Cmd(f.stream.Keys(member.StateKey()), member.ID, f.newName())
+	cmd := checkScript.Cmd(f.stream.Keys(member.StateKey()), member.ID, f.NewName())
 	if f.conn.Run(checkScript, cmd) != nil {
 		f.noteFailure(sent)
 		return false
@@ -192,16 +192,4 @@ func (f *Feed) noteFailure(sent time.Time) time.Time {
 	return l.end
 }
 
-func (v *view) Start(known depend.Set) depend.Start { return v.log.Start(known) }
-
-func (v *view) Judge(set depend.Set, memo *depend.Memo, by depend.Strictness) depend.Judgement {
-	j := v.log.Judge(set, memo, by)
-	if j.Holds() && by == depend.AnyChange && !v.feed.cfg.Needs.Hold(set, memo) {
-		return depend.Judgement{Verdict: depend.Changed}
-	}
-	return j
-}
-
-func (v *view) Batch([]depend.Set) depend.View { return v }
-
-func (v *view) AwaitCommit(set depend.Set) { v.log.AwaitCommit(set) }
+func (v *view) Batch([]*depend.Set) depend.View { return v }

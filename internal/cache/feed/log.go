@@ -2,18 +2,13 @@ package feed
 
 import (
 	"context"
-	"errors"
+	"maps"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/ginshield/ginshield/internal/cache/depend"
-	"github.com/ginshield/ginshield/internal/cache/fleet"
-	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
-	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/redisconn/stream"
 )
 
@@ -52,7 +47,7 @@ func (f *Feed) logKey() string { return f.conn.Prefix + ":log" }
 func (f *Feed) saveLog() {
 	store.Exclusively(store.Redis{Conn: f.conn}, f.logKey()+":saving", func() time.Duration {
 		s := Snapshot{Key: f.logKey(), Life: logLife, Position: f.Position()}
-		log := f.view.Load().log // after the position, so that it has all up to there
+		log := f.view.Load().Log // after the position, so that it has all up to there
 		if s.Position != "" && f.Save(f.cfg.Tasks.Context(), s, slices.Chunk(log.Snapshot(), ChunkBytes)) == nil {
 			_ = f.Send(LogSaved{}) // otherwise another instance saves one too
 		}
@@ -69,12 +64,12 @@ func (f *Feed) resynchronise(head stream.ID) error {
 	}
 	switch {
 	case !f.started:
-	case positionOf(oldest) <= f.view.Load().log.Position(): // the stream has not just been trimmed past this instance
+	case positionOf(oldest) <= f.view.Load().Position(): // the stream has not just been trimmed past this instance
 		f.cfg.Heartbeat.ReportLoss()
 	default:
 		f.cfg.Heartbeat.Doubt()
 	}
-	f.listener.Missed()
+	f.hear(0, Reset{})
 
 	log, err := f.logFromSnapshot(ctx)
 	if err != nil {
@@ -83,11 +78,12 @@ func (f *Feed) resynchronise(head stream.ID) error {
 	if err != nil {
 		log = depend.NewLog(positionOf(head))
 	}
-	if err := f.readState(log); err != nil {
+	if err := f.takeState(log); err != nil {
 		return err
 	}
 	f.setLog(log)
 	f.started = true
+	f.cfg.Heartbeat.Wake() // to tell of the new position
 	return nil
 }
 
@@ -124,63 +120,17 @@ func (f *Feed) replayInto(ctx context.Context, log *depend.Log, from stream.ID) 
 	return log, err
 }
 
-// readState gives a log the incarnation and the open intents, which may be older than all that it has replayed.
-func (f *Feed) readState(log *depend.Log) error {
-	cmd := f.conn.Build().HGetAll(context.Background(), f.cfg.Heartbeat.Member.StateKey())
-	if err := f.conn.Aside(0, cmd); err != nil {
-		return err
+// takeState learns what may be older than all that a log has replayed.
+func (f *Feed) takeState(log *depend.Log) error {
+	s, err := f.readState()
+	applyTo(log, 0, Reset{Incarnation: s.incarnation})
+	for intent, record := range s.intents {
+		record.Slow = true
+		applyTo(log, 0, beginEvents(intent, record)...)
 	}
-	for name, value := range cmd.Val() {
-		var record invalidate.Report
-		intent, isIntent := strings.CutPrefix(name, intentField)
-		switch {
-		case name == fleet.IncarnationField:
-			applyTo(log, 0, Reset{Incarnation: value})
-		case isIntent && reports.Decode(value, &record) == nil:
-			record.Slow = true
-			applyTo(log, 0, beginEvents(intent, record)...)
-		}
+	f.cfg.Needs.Declared(0, slices.Collect(maps.Keys(s.needs))...) // which builds the catalog once
+	for need, at := range s.needs {
+		f.cfg.Needs.Declared(at, need)
 	}
-	return nil
-}
-
-// EndOrphans ends the intents that have been open for long, and that nobody else will: their writer is
-// gone, or is this instance and knows nothing of them. All that they name counts as changed.
-func (f *Feed) EndOrphans(members []string, isOwnAndOpen func(intent string) bool) error {
-	for _, intent := range f.oldIntents() {
-		writer := intent[:max(strings.IndexAny(intent, "/#"), 0)]
-		isOwn := writer == f.cfg.Heartbeat.Member.ID
-		if isOwn && isOwnAndOpen(intent) || !isOwn && slices.Contains(members, writer) {
-			continue
-		}
-		if err := f.endOrphan(intent); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (f *Feed) oldIntents() []string {
-	return f.view.Load().log.OpenSince(time.Now().Add(-fleet.Timeout))
-}
-
-func (f *Feed) endOrphan(intent string) error {
-	cmd := redisconn.Cmd(1, "hget", f.cfg.Heartbeat.Member.StateKey(), intentField+intent)
-	if err := f.conn.Do(cmd); err != nil {
-		return err
-	}
-	var record invalidate.Report
-	stored, err := cmd.Text()
-	if errors.Is(err, redis.Nil) || reports.Decode(stored, &record) != nil {
-		if !f.CatchUp() || !slices.Contains(f.oldIntents(), intent) { // another instance has ended it
-			return nil
-		}
-		if err := f.Reset(fleet.ResetAll); err != nil { // Redis has lost its keys
-			return err
-		}
-	}
-	// A log that begins after the intent has, and reads the state after this, knows of it only from here.
-	events := slices.Concat(beginEvents(intent, record), AddedEvents(record.Keys...), []Event{End{Intent: intent}})
-	_, err = f.publish(invalidate.InBackground, events, field{name: intentField + intent})
 	return err
 }

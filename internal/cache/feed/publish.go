@@ -4,7 +4,6 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/ginshield/ginshield/internal/cache/codec"
 	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/keytext"
@@ -12,26 +11,17 @@ import (
 	"github.com/ginshield/ginshield/internal/redisconn/stream"
 )
 
-// The fleet's state is a hash beside the stream. Besides its members' marks, it has these fields:
-//
-//	incarnation    that of the last Reset
-//	intent:<name>  the invalidate.Report of an open intent, which is its commit record
-//	lease          the latest check of the feed; see lease.go
-//	lease:other    the latest by another instance than that one's
-//
-// So an instance that has not heard an intent begin can still know of it, and can end it if its writer has died.
-const intentField = "intent:"
-
-var reports = codec.Must[invalidate.Report]()
-
-// publishScript appends messages, and sets or with an empty value deletes some fields of the state. It returns the
-// last message's ID, the member's next mark or 0 if Redis has lost that, and the latest check by any other member.
+// publishScript appends messages, and sets some fields of the state. It returns the last message's
+// ID, the member's next mark or 0 if Redis has lost that, and the latest check by any other member.
 var publishScript = redisconn.NewScript(stream.Lua + `
 local state, member, markField, confirmed, firstMessage = KEYS[3], ARGV[1], ARGV[2], tonumber(ARGV[3]), 5 + ARGV[4]
 local id
 for i = firstMessage, #ARGV do id = publish(ARGV[i]) end
 for i = 5, firstMessage - 1, 2 do
-  if ARGV[i + 1] == '' then redis.call('HDEL', state, ARGV[i]) else redis.call('HSET', state, ARGV[i], ARGV[i + 1]) end
+  local name, value = ARGV[i], ARGV[i + 1]
+  if value == '' then redis.call('HDEL', state, name)
+  elseif value == '` + firstID + `' then redis.call('HSETNX', state, name, id)
+  else redis.call('HSET', state, name, value) end
 end
 
 local mark, lease, otherLease = unpack(redis.call('HMGET', state, markField, 'lease', 'lease:other'))
@@ -44,9 +34,6 @@ end
 return {id, mark, string.sub(lease, 1, #member) == member and otherLease or lease}
 `)
 
-// field is one of the state's. An empty value deletes it.
-type field struct{ name, value string }
-
 // Begin implements invalidate.Channel.
 func (f *Feed) Begin(via invalidate.Route, name string, r invalidate.Report) (invalidate.Receipt, error) {
 	events := beginEvents(name, r)
@@ -58,24 +45,21 @@ func (f *Feed) Begin(via invalidate.Route, name string, r invalidate.Report) (in
 	return f.publish(via, events, field{intentField + name, string(record)})
 }
 
-// End implements invalidate.Channel. The change goes as an intent of its own, so that every log records all of it
-// at once.
+// End implements invalidate.Channel.
 func (f *Feed) End(via invalidate.Route, committed invalidate.Report, names []string) (invalidate.Receipt, error) {
-	exact := f.newName()
-	events := append(beginEvents(exact, committed), AddedEvents(committed.Keys...)...)
 	fields := make([]field, len(names))
 	for i, name := range names {
-		events, fields[i].name = append(events, Cancel{Intent: name}), intentField+name
+		fields[i].name = intentField + name
 	}
-	return f.publish(via, append(events, End{Intent: exact}), fields...) // in the last message, for openAhead
+	return f.publish(via, endEvents(f.NewName(), committed, names...), fields...)
 }
 
 // EndsLater implements invalidate.Channel.
 func (f *Feed) EndsLater() bool { return f.conn != nil }
 
 // Reset invalidates the whole cache, as background work.
-func (f *Feed) Reset(extent fleet.Reset) error {
-	e := Reset{Incarnation: keytext.Random()[:8], Extent: extent}
+func (f *Feed) Reset() error {
+	e := Reset{Incarnation: keytext.Random()[:8]}
 	_, err := f.publish(invalidate.InBackground, []Event{e}, field{fleet.IncarnationField, e.Incarnation})
 	return err
 }
@@ -99,13 +83,9 @@ func (f *Feed) connFor(via invalidate.Route) *redisconn.Conn {
 	return f.cfg.Redis
 }
 
-// newName returns one that starts with the member's, and that no other call in the fleet returns.
-func (f *Feed) newName() string {
-	number := "#" + strconv.FormatUint(f.names.Add(1), 36)
-	if f.conn == nil {
-		return number
-	}
-	return f.cfg.Heartbeat.Member.ID + number
+// NewName implements invalidate.Channel. It starts with the member's.
+func (f *Feed) NewName() string {
+	return f.member + "/" + strconv.FormatUint(f.names.Add(1), 36)
 }
 
 func (f *Feed) publish(via invalidate.Route, events []Event, fields ...field) (invalidate.Receipt, error) {
@@ -113,7 +93,6 @@ func (f *Feed) publish(via invalidate.Route, events []Event, fields ...field) (i
 		f.applyInProcess(events)
 		return invalidate.Receipt{Recorded: true}, nil
 	}
-	defer f.listener.Publishing(events)()
 	member := f.cfg.Heartbeat.Member
 	markField, confirmed := member.Mark()
 	args := []any{member.ID, markField, confirmed, 2 * len(fields)}
@@ -151,7 +130,7 @@ func (f *Feed) applyInProcess(events []Event) {
 // writer need not wait out its own lease. A log that replaces this one has no lease yet, and so will have them
 // before it is used.
 func (f *Feed) openAhead(at stream.ID, events []Event) {
-	log := f.view.Load().log
+	log := f.view.Load().Log
 	for _, e := range events {
 		if begin, isBegin := e.(Begin); isBegin {
 			log.OpenAhead(positionOf(at), begin.Opening)

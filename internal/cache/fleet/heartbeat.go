@@ -21,11 +21,11 @@ package fleet
 import (
 	"log/slog"
 	"math"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/ginshield/ginshield/internal/background"
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
@@ -36,30 +36,25 @@ const (
 	quickTick = 50 * time.Millisecond
 )
 
-// Reset says how much of the cache must go.
-type Reset int
-
-// The resets.
-const (
-	// ResetEntries follows a loss of Redis's data. Every writer is still accounted for, so filters may yet be
-	// proved complete.
-	ResetEntries Reset = iota
-	// ResetAll follows writes that nobody can tell of, and takes the filters too.
-	ResetAll
-)
-
 // Duties is what a view can ask of the rest of the cache. All of it is background work.
 type Duties interface {
 	// RequireRetry notes that Redis may lack the intents that are open. Retry sends those, and what else is pending.
 	RequireRetry()
 	Retry() error
+	RenewIntents() error
 	// Idle reports whether nothing is pending, and no commit is in progress.
 	Idle() bool
-	Reset(Reset) error
-	ResetFilter(table, column string) error
+	// Reset invalidates the whole cache.
+	Reset() error
+	// Declare and Retire publish needs. ReadNeeds passes those that Redis has to Needs.Declared.
+	Declare([]depend.Need) error
+	Retire([]depend.Need) error
+	ReadNeeds() error
+	// Heard returns a position up to which Needs has been told of every declaration.
+	Heard() depend.Position
 	InvalidateTables(names []string) error
-	// OnView is called with each view, and the time at which it was asked for.
-	OnView(v View, asked time.Time) error
+	// EndOrphans ends the intents that none of the members will.
+	EndOrphans(members []string) error
 	// WakePeers asks the other instances to send their heartbeats now.
 	WakePeers() error
 }
@@ -101,15 +96,14 @@ type Heartbeat struct {
 	// mixed is true while some member speaks another protocol; see protocol.go.
 	mixed atomic.Bool
 
-	mu         sync.Mutex // held through a tick, and guards the fields below; no request takes it
-	register   register
+	ticking    chan struct{}   // holds a value through a tick, and guards the fields below; no request waits for it
+	cataloged  depend.Position // the catalog has the declarations up to here
 	applied    View
 	lost       bool   // Redis has lost data, and that has not been repaired yet
 	join       int64  // this instance's number from the journal, or 0
 	troubles   uint64 // the outages and doubts that an applied view has followed
 	resumedAt  int64  // the time of that view, until every member has applied one as new
 	backSince  int64  // the time of the first view after the last outage
-	renewedAt  int64  // when the needs last were
 	peersWoken time.Time
 	arrivedAt  int64  // the time of the first view
 	arriving   bool   // Arrive has been called
@@ -125,8 +119,7 @@ type answer struct {
 
 // NewHeartbeat returns a Heartbeat that trusts nothing until Start and Arrive.
 func NewHeartbeat(cfg Config) *Heartbeat {
-	h := &Heartbeat{cfg: cfg, Member: newMember(cfg.Redis), wake: make(chan struct{}, 1)}
-	h.register = register{conn: cfg.Redis, keys: h.Member.keys}
+	h := &Heartbeat{cfg: cfg, Member: newMember(cfg.Redis), wake: make(chan struct{}, 1), ticking: make(chan struct{}, 1)}
 	h.last.Store(&answer{})
 	h.recovered.Store(math.MaxUint64)
 	cfg.Needs.wake = h.Wake
@@ -189,14 +182,19 @@ func (h *Heartbeat) TickUntil(done func() bool) {
 // Leave ends the membership of an instance whose Tasks have stopped, if it has
 // nothing left to report. Otherwise the others find it gone.
 func (h *Heartbeat) Leave() {
-	h.mu.Lock()
-	defer h.mu.Unlock()
+	defer h.lock()()
 	if !h.duties.Idle() {
 		_, _ = h.beat() // Idle tells
 	}
 	if h.duties.Idle() {
 		_ = h.Member.drop(h.Member.ID, math.MaxInt64) // otherwise it is found gone later
 	}
+}
+
+// lock is not a mutex, since a simulated clock stands still for a goroutine that waits for one.
+func (h *Heartbeat) lock() (unlock func()) {
+	h.ticking <- struct{}{}
+	return func() { <-h.ticking }
 }
 
 func (h *Heartbeat) loop() {

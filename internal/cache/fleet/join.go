@@ -19,9 +19,9 @@ import (
 // Arrive waits until the instance is established on a database, or cannot be for now. It follows Start.
 // The database is "" if no other instance can have entries for this one.
 func (h *Heartbeat) Arrive(database string) {
-	h.mu.Lock()
+	unlock := h.lock()
 	h.database, h.arriving = database, true
-	h.mu.Unlock()
+	unlock()
 	h.TickUntil(h.established.Load)
 }
 

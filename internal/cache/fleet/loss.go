@@ -1,7 +1,6 @@
 package fleet
 
 import (
-	"maps"
 	"slices"
 	"time"
 )
@@ -63,10 +62,7 @@ func (h *Heartbeat) restore(v View) error {
 	if err := h.Member.putBack(last.Members, v.Now); err != nil {
 		return err
 	}
-	if err := h.duties.Reset(ResetEntries); err != nil {
-		return err
-	}
-	return h.register.restore(slices.Collect(maps.Keys(h.register.stamps)))
+	return h.duties.Reset()
 }
 
 // dropSilentMembers removes those that are past their deadline. After an outage it gives them
@@ -78,7 +74,7 @@ func (h *Heartbeat) dropSilentMembers(v View) error {
 	silent := slices.DeleteFunc(slices.Clone(v.peers), func(p peer) bool { return p.deadline >= v.Now })
 	isUnheard := func(p peer) bool { return p.JournaledOn == "" || p.JournaledOn != v.server || !h.cfg.Journal.Usable() }
 	if slices.ContainsFunc(silent, isUnheard) || len(silent) > 0 && h.mixed.Load() {
-		if err := h.duties.Reset(ResetAll); err != nil {
+		if err := h.duties.Reset(); err != nil {
 			return err
 		}
 		h.cfg.Logger.Info("ginshield: invalidated the whole cache", "cause", "an instance is gone, and no journal tells what it wrote")

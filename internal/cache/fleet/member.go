@@ -3,12 +3,12 @@ package fleet
 import (
 	"encoding/json"
 	"fmt"
-	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/keytext"
 	"github.com/ginshield/ginshield/internal/redisconn"
 )
@@ -28,10 +28,9 @@ const (
 //	a:<member>  its standing, as JSON
 //	s:server    the identity of the Redis that holds the hash, or "" if no member may ask for it
 //	s:joins     View.Joins
-//	s:edition, s:latest  the catalog's version
 //
 // The state is a hash that belongs to package feed, but for the members' marks.
-type keys struct{ roll, state, catalog, deadlines string }
+type keys struct{ roll, state string }
 
 // Base returns the start of those keys' names.
 func Base(prefix string) string { return prefix + ":{cache}" }
@@ -42,23 +41,19 @@ const (
 	markField        = "mark:" // and a member
 )
 
-const nowLua = `
-local clock = redis.call('TIME')
+// heartbeatScript renews one member. It returns what it has found before that, and then the roll.
+var heartbeatScript = redisconn.NewScript(`
+local roll, state, clock = KEYS[1], KEYS[2], redis.call('TIME')
 local now = clock[1] * 1000000 + clock[2]
 local function whole(number) return string.format('%.0f', number) end
-`
-
-// heartbeatScript renews one member. It returns what it has found before that, and then the roll.
-var heartbeatScript = redisconn.NewScript(nowLua + `
-local roll, state, catalog = KEYS[1], KEYS[2], KEYS[3]
 local id, timeout, applied, standing, mark, server, joins = unpack(ARGV)
 -- A write comes first, so that the script may go on when memory is full. A key of another type counts as lost.
-for key, remove in pairs({[roll] = 'HDEL', [state] = 'HDEL', [catalog] = 'ZREM'}) do
-  if type(redis.pcall(remove, key, 'none')) ~= 'number' then redis.call('DEL', key) end
+for _, key in ipairs(KEYS) do
+  if type(redis.pcall('HDEL', key, 'none')) ~= 'number' then redis.call('DEL', key) end
 end
 local formerServer = redis.call('HGET', roll, 's:server')
 local storedMark = tonumber(redis.call('HGET', state, '` + markField + `' .. id)) or 0
-local intact = formerServer and redis.call('HEXISTS', state, '` + IncarnationField + `') * redis.call('ZCOUNT', catalog, 0, 0) or 0
+local intact = formerServer and redis.call('HEXISTS', state, '` + IncarnationField + `') or 0
 local found = {whole(now), whole(storedMark), redis.call('HEXISTS', roll, 'm:' .. id) .. '', intact .. '', formerServer or ''}
 
 redis.call('HSET', state, '` + markField + `' .. id, whole(math.max(storedMark, tonumber(mark)) + 1))
@@ -90,8 +85,7 @@ type Member struct {
 
 func newMember(conn *redisconn.Conn) *Member {
 	base := Base(conn.Prefix)
-	names := keys{base + ":roll", base + ":state", base + ":catalog", base + ":deadlines"}
-	return &Member{ID: Protocol + keytext.Random(), conn: conn, keys: names}
+	return &Member{ID: Protocol + keytext.Random(), conn: conn, keys: keys{base + ":roll", base + ":state"}}
 }
 
 // StateKey names the hash that holds the marks.
@@ -111,8 +105,8 @@ func (m *Member) Confirm(mark int64) {
 // standing is what a member says of itself.
 type standing struct {
 	// Applied is the time of the last view that it has acted on in full.
-	Applied int64   `json:"-"`
-	Catalog version `json:"catalog"`
+	Applied int64           `json:"-"`
+	Catalog depend.Position `json:"catalog"`
 	// JournaledOn is the server that holds its commit records, if it has a journal for the rest.
 	JournaledOn string `json:"journaled_on,omitempty"`
 	// EstablishedOn names its database, once it is established; see join.go.
@@ -122,7 +116,7 @@ type standing struct {
 func (m *Member) heartbeat(s standing, server string, joins int64) (View, error) {
 	text, _ := json.Marshal(s) // strings and numbers always encode
 	confirmed := m.mark.Load()
-	names := []string{m.keys.roll, m.keys.state, m.keys.catalog}
+	names := []string{m.keys.roll, m.keys.state}
 	cmd := heartbeatScript.Cmd(names, m.ID, Timeout.Microseconds(), s.Applied, text, confirmed, server, joins)
 	if err := m.conn.Run(heartbeatScript, cmd); err != nil {
 		return View{}, err
@@ -152,14 +146,9 @@ func (m *Member) putBack(ids []string, now int64) error {
 }
 
 func (m *Member) deleteFields(fields []string) error {
-	for part := range slices.Chunk(fields, needsPerCall) {
-		args := []any{"hdel", m.keys.roll}
-		for _, field := range part {
-			args = append(args, field)
-		}
-		if err := m.conn.Do(redisconn.Cmd(1, args...)); err != nil {
-			return err
-		}
+	var cmds []*redis.Cmd
+	for _, field := range fields {
+		cmds = append(cmds, redisconn.Cmd(1, "hdel", m.keys.roll, field))
 	}
-	return nil
+	return m.conn.Do(cmds...)
 }

@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"sync"
@@ -10,41 +11,55 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/depend"
 )
 
-// maxNeeds bounds what queries add to the catalog from one instance, since a program
-// may have a table for each tenant. A query that needs more is not cached.
-const maxNeeds = 4096
+const (
+	// MaxNeeds bounds what queries add to the catalog from one instance, since a program
+	// may have a table for each tenant. A query that needs more is not cached.
+	MaxNeeds = 4096
+	// renewEvery is how often a need is declared again, by the first of its instances to find that due.
+	renewEvery = time.Minute
+	// needLife is how long it stays in the catalog without that. It outlasts a deploy, so that a restart
+	// finds its entries still valid.
+	needLife = 10*time.Minute + renewEvery
+)
 
 // Needs holds this instance's, and the catalog. It is safe for concurrent use.
 //
-// A query's needs are known only as it runs, so each is put in the catalog then, and the
-// load waits a moment until every writer has heard. Its stamp is the time at which it
-// entered the catalog. An instance that is served an entry takes on its needs too, which
-// keeps them there when the instance that loaded it has gone.
+// Needs are declared and retired on the feed. Each heartbeat says up to which position its instance has
+// them in its catalog, and a need is met once every member has passed its declaration. A query's
+// needs are known only as it runs, so its load waits a moment for that.
 type Needs struct {
 	// OnGrowth is called when the catalog has grown, before any entry relies on that. Set it before the first need.
 	OnGrowth func()
 
 	patience time.Duration
-	wake     func() // that of the Heartbeat; nil if there is none, when a need is met at once
+	wake     func() // has new needs declared
 	catalog  atomic.Pointer[Catalog]
-	revision atomic.Uint64 // changes with any stamp
-	growing  sync.Mutex    // held while a need is met without a Heartbeat
 
-	mu    sync.RWMutex // guards the fields below
-	own   map[depend.Need]declaration
-	unmet map[depend.Need]bool
+	mu       sync.RWMutex              // guards the fields below
+	own      map[depend.Need]time.Time // and since when
+	declared map[depend.Need]declaration
+	next     *Catalog        // of those; writers get it from update
+	metUpTo  depend.Position // every member has had the declarations up to here
 }
 
 type declaration struct {
-	madeAt time.Time
-	stamp  depend.Stamp
+	at      depend.Position // 0 if that is not known, so that it must be declared again
+	heardAt time.Time       // of its last renewal
 }
 
 // NewNeeds returns those of an instance whose loads wait so long for a new one.
 func NewNeeds(patience time.Duration) *Needs {
-	n := &Needs{patience: patience, own: map[depend.Need]declaration{}, unmet: map[depend.Need]bool{}}
-	n.catalog.Store(&Catalog{})
-	n.revision.Store(1)
+	n := &Needs{patience: patience, own: map[depend.Need]time.Time{}, declared: map[depend.Need]declaration{}, next: &Catalog{}}
+	n.catalog.Store(n.next)
+	var alone sync.Mutex
+	n.wake = func() { // until there is a Heartbeat, no other writer has to hear
+		alone.Lock()
+		defer alone.Unlock()
+		due, _ := n.due()
+		n.Declared(n.metUpTo+1, due...)
+		n.update()
+		n.meet(n.metUpTo + 1)
+	}
 	return n
 }
 
@@ -59,11 +74,7 @@ func (n *Needs) Met(needs []depend.Need) bool {
 
 // Require is as in depend.Tracker.
 func (n *Needs) Require(needs []depend.Need) []depend.Stamp {
-	stamps, _ := n.stamps(needs)
-	if !slices.Contains(stamps, 0) {
-		return stamps
-	}
-	n.add(needs, maxNeeds)
+	n.Want(MaxNeeds, needs...)
 	for ; ; time.Sleep(time.Millisecond) {
 		stamps, lastUnmet := n.stamps(needs)
 		if time.Since(lastUnmet) >= n.patience {
@@ -72,109 +83,107 @@ func (n *Needs) Require(needs []depend.Need) []depend.Stamp {
 	}
 }
 
-// Declare adds those of a lookup, whatever their number, and does not wait.
-func (n *Needs) Declare(needs []depend.Need) { n.add(needs, 0) }
-
-// Hold reports whether writers have met an entry's needs ever since its load.
-func (n *Needs) Hold(set depend.Set, memo *depend.Memo) bool {
-	revision := n.revision.Load()
-	if memo.Needs.Load() == revision {
-		return true
-	}
-	if !n.haveStampsOf(set) {
-		needs, stamps := set.AllNeeds()
-		return slices.Equal(n.Require(needs), stamps)
-	}
-	memo.Needs.Store(revision)
-	return true
-}
-
-func (n *Needs) haveStampsOf(set depend.Set) bool {
-	n.mu.RLock()
-	defer n.mu.RUnlock()
-	for need, stamp := range set.Needs() {
-		if n.own[need].stamp != stamp {
-			return false
-		}
-	}
-	return true
-}
-
-// stamps also returns when the last of those that are not met was added.
+// stamps also returns when the last of those that are not met was first wanted.
 func (n *Needs) stamps(needs []depend.Need) (stamps []depend.Stamp, lastUnmet time.Time) {
 	stamps = make([]depend.Stamp, len(needs))
 	n.mu.RLock()
 	defer n.mu.RUnlock()
 	for i, need := range needs {
-		d := n.own[need]
-		stamps[i] = d.stamp
-		if d.stamp == 0 && d.madeAt.After(lastUnmet) {
-			lastUnmet = d.madeAt
+		if at := n.declared[need].at; at != 0 && at <= n.metUpTo {
+			stamps[i] = 1
+		} else if n.own[need].After(lastUnmet) {
+			lastUnmet = n.own[need]
 		}
 	}
 	return stamps, lastUnmet
 }
 
-// add takes on the needs that are new, up to a most unless that is 0.
-func (n *Needs) add(needs []depend.Need, most int) {
-	var added []depend.Need
+// Want makes needs this instance's own, while it has fewer than a most. It does not wait for the other instances.
+func (n *Needs) Want(most int, needs ...depend.Need) {
+	undeclared := false
 	n.mu.Lock()
 	for _, need := range needs {
-		if _, known := n.own[need]; !known && (most == 0 || len(n.own) < most) {
-			n.own[need], n.unmet[need] = declaration{madeAt: time.Now()}, true
-			added = append(added, need)
+		if n.own[need].IsZero() && len(n.own) < most {
+			n.own[need] = time.Now()
+			undeclared = undeclared || n.declared[need].at == 0
 		}
 	}
 	n.mu.Unlock()
-	switch {
-	case len(added) == 0:
-	case n.wake != nil:
+	if undeclared {
 		n.wake()
-	default:
-		n.meetAlone(added)
 	}
 }
 
-func (n *Needs) meetAlone(needs []depend.Need) {
-	n.growing.Lock()
-	defer n.growing.Unlock()
-	n.setCatalog(n.Catalog().With(needs...))
-	n.restamp(needs, func(depend.Need, depend.Stamp) depend.Stamp { return 1 })
+// Declared takes needs that have been declared at a position, or with 0 at one that is not known.
+func (n *Needs) Declared(at depend.Position, needs ...depend.Need) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	var added []depend.Need
+	for _, need := range needs {
+		d, known := n.declared[need]
+		if !known {
+			added = append(added, need)
+		}
+		n.declared[need] = declaration{cmp.Or(d.at, at), time.Now()}
+	}
+	if len(added) > 0 {
+		n.next = n.next.With(added...)
+	}
 }
 
-func (n *Needs) setCatalog(c *Catalog) {
-	n.catalog.Store(c)
-	n.OnGrowth()
-}
-
-// restamp gives each of some needs what a function makes of its stamp.
-func (n *Needs) restamp(needs []depend.Need, next func(depend.Need, depend.Stamp) depend.Stamp) {
+// Retired takes needs out of the catalog.
+func (n *Needs) Retired(needs ...depend.Need) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, need := range needs {
-		d := n.own[need]
-		stamp := next(need, d.stamp)
-		if stamp == d.stamp {
-			continue
-		}
-		n.own[need] = declaration{d.madeAt, stamp}
-		n.revision.Add(1)
-		if stamp == 0 {
-			n.unmet[need] = true
-		} else {
-			delete(n.unmet, need)
-		}
+		delete(n.declared, need)
+	}
+	n.next = new(Catalog).With(slices.Collect(maps.Keys(n.declared))...)
+}
+
+// Doubt says that a new member may not find the needs in Redis. None is met until it has been declared again.
+func (n *Needs) Doubt() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.metUpTo = 0
+	for need, d := range n.declared {
+		n.declared[need] = declaration{heardAt: d.heardAt}
 	}
 }
 
-func (n *Needs) all() []depend.Need {
+// due returns the needs that this instance should declare, and those that it should retire.
+func (n *Needs) due() (declare, retire []depend.Need) {
 	n.mu.RLock()
 	defer n.mu.RUnlock()
-	return slices.Collect(maps.Keys(n.own))
+	for need := range n.own {
+		if d := n.declared[need]; d.at == 0 || time.Since(d.heardAt) >= renewEvery {
+			declare = append(declare, need)
+		}
+	}
+	for need, d := range n.declared {
+		if n.own[need].IsZero() && time.Since(d.heardAt) >= needLife {
+			retire = append(retire, need)
+		}
+	}
+	return declare, retire
 }
 
-func (n *Needs) waiting() []depend.Need {
+// update gives writers the catalog of all that has been declared.
+func (n *Needs) update() {
 	n.mu.RLock()
-	defer n.mu.RUnlock()
-	return slices.Collect(maps.Keys(n.unmet))
+	next := n.next
+	n.mu.RUnlock()
+	if n.catalog.Swap(next) != next {
+		n.OnGrowth()
+	}
+}
+
+// meet takes a position up to which every member has the catalog, and reports whether this instance's needs are met.
+// One that is stays so when a member joins, since that reads the catalog before it writes.
+func (n *Needs) meet(upTo depend.Position) (all bool) {
+	n.mu.Lock()
+	n.metUpTo = max(n.metUpTo, upTo)
+	own := slices.Collect(maps.Keys(n.own))
+	n.mu.Unlock()
+	return n.Met(own)
 }

@@ -3,6 +3,8 @@ package fleet
 import (
 	"slices"
 	"strings"
+
+	"github.com/ginshield/ginshield/internal/cache/depend"
 )
 
 // Protocol starts the name of every member. Change it with any change to how instances
@@ -12,11 +14,12 @@ import (
 // the other's writes. So this side caches nothing, and afterwards invalidates the whole cache.
 const Protocol = "3."
 
-// A member that does not know this rule goes on caching. So each write, to any table, deletes the
-// key that all its entries depend on, and sends the message that resets its filters and near caches.
+// A member that does not know this rule would go on caching. So while there is one, each write puts an intent of
+// its own form on the key that all its entries depend on, and sends the message that resets its filters and near caches.
 const (
-	ForeignKey   = ":epoch"
-	ForeignReset = "all"
+	ForeignKey    = ":epoch"
+	ForeignIntent = "pending:long:%d;" // with its deadline, in Unix milliseconds
+	ForeignReset  = "all"
 )
 
 func (v View) hasOtherProtocols() bool {
@@ -30,15 +33,18 @@ func (h *Heartbeat) followProtocols(v View) error {
 		h.cfg.Logger.Warn("ginshield: an instance of another release shares this prefix; nothing is cached until it has gone")
 	}
 	if !mixed && (h.mixed.Load() || len(v.foreign) > 0) {
-		if err := h.duties.Reset(ResetAll); err != nil {
+		if err := h.duties.Reset(); err != nil {
 			return err
 		}
 		if err := h.Member.deleteFields(v.foreign); err != nil {
 			return err
 		}
-		h.register.version = version{} // so that the catalog is read again, without AnyTable
+		h.cfg.Needs.Retired(depend.Need{Table: AnyTable})
 		h.cfg.Logger.Info("ginshield: the last instance of another release has gone; the cache starts empty")
 	}
 	h.mixed.Store(mixed)
+	if mixed {
+		return h.duties.RenewIntents() // and so the one on ForeignKey
+	}
 	return nil
 }

@@ -1,7 +1,7 @@
 package fleet
 
 import (
-	"slices"
+	"errors"
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
@@ -11,15 +11,14 @@ import (
 // tick sends a heartbeat, and applies the view that comes back. Settled means that
 // nothing is awaited of other instances.
 func (h *Heartbeat) tick() (settled bool, err error) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
+	defer h.lock()()
 	if err := h.cfg.Tasks.Context().Err(); err != nil {
 		return false, err
 	}
 	return h.beat()
 }
 
-// beat is tick for a caller that holds mu.
+// beat is tick for a caller that holds the lock.
 func (h *Heartbeat) beat() (settled bool, err error) {
 	reachable := h.cfg.Redis.Reachable()
 	outages, doubts := h.cfg.Redis.Outages(), h.doubts.Load()
@@ -35,7 +34,8 @@ func (h *Heartbeat) beat() (settled bool, err error) {
 		return false, err
 	}
 	h.awaitPeers(a, outages+doubts)
-	settled = h.resumedAt == 0 && h.established.Load() && len(h.cfg.Needs.waiting()) == 0
+	met := h.cfg.Needs.meet(a.view.cataloged)
+	settled = h.resumedAt == 0 && h.established.Load() && (met || h.mixed.Load())
 	// The others must see a new member at once, or a restart of Redis could erase its whole life unnoticed.
 	return settled, h.wakePeersUnless(settled && a.view.found.wasMember)
 }
@@ -44,9 +44,6 @@ func (h *Heartbeat) beat() (settled bool, err error) {
 func (h *Heartbeat) renew(outages uint64) (*answer, error) {
 	server, err := h.cfg.Redis.Identity()
 	if err != nil {
-		return nil, err
-	}
-	if err := h.declareNeeds(); err != nil {
 		return nil, err
 	}
 	last, next := h.last.Load(), &answer{asked: time.Now(), outages: outages}
@@ -83,7 +80,7 @@ func (h *Heartbeat) renew(outages uint64) (*answer, error) {
 }
 
 func (h *Heartbeat) send(server string) (View, error) {
-	s := standing{Applied: h.applied.Now, Catalog: h.register.version}
+	s := standing{Applied: h.applied.Now, Catalog: h.cataloged}
 	if h.cfg.Journal.Usable() {
 		s.JournaledOn = server
 	}
@@ -93,39 +90,19 @@ func (h *Heartbeat) send(server string) (View, error) {
 	return h.Member.heartbeat(s, server, max(h.join, h.last.Load().view.Joins))
 }
 
-// declareNeeds sends those that the catalog lacks.
-func (h *Heartbeat) declareNeeds() error {
-	missing := slices.DeleteFunc(h.cfg.Needs.waiting(), func(need depend.Need) bool { return h.register.stamps[need] != 0 })
-	if len(missing) > 0 {
-		h.peersWoken = time.Time{}
-	}
-	return h.register.declare(missing)
-}
-
-// readCatalog takes on a view's catalog, and gives each need that every member has its stamp.
-// A need that is met stays so when a member joins, since that reads the catalog before it writes.
+// readCatalog gives writers the catalog. The feed keeps that current, but needs may have
+// been met without this instance while it was no member.
 func (h *Heartbeat) readCatalog(v View) error {
-	needs, doubtful := h.cfg.Needs, h.cfg.Needs.waiting()
-	if v.catalog.Edition != h.register.version.Edition {
-		doubtful = needs.all()
-	}
-	catalog, err := h.register.read(v.catalog, needs.Catalog())
-	if err != nil {
-		return err
-	}
-	if v.hasOtherProtocols() && catalog.Tables[AnyTable] == nil { // nobody knows what those cache
-		catalog = catalog.With(depend.Need{Table: AnyTable})
-	}
-	if catalog != needs.Catalog() {
-		needs.setCatalog(catalog)
-	}
-	knownUpTo := v.knownUpTo()
-	needs.restamp(doubtful, func(need depend.Need, old depend.Stamp) depend.Stamp {
-		if stamp := h.register.stamps[need]; stamp == old || stamp <= knownUpTo {
-			return stamp
+	if !h.Current() {
+		if err := h.duties.ReadNeeds(); err != nil {
+			return err
 		}
-		return 0
-	})
+	}
+	if v.hasOtherProtocols() { // nobody knows what those cache
+		h.cfg.Needs.Declared(0, depend.Need{Table: AnyTable})
+	}
+	h.cataloged = h.duties.Heard()
+	h.cfg.Needs.update()
 	return nil
 }
 
@@ -136,8 +113,8 @@ func (h *Heartbeat) apply(a *answer) error {
 		h.dropSilentMembers,
 		h.followProtocols,
 		h.establish,
-		h.renewNeeds,
-		func(v View) error { return h.duties.OnView(v, a.asked) },
+		func(View) error { return h.declareNeeds() },
+		func(v View) error { return h.duties.EndOrphans(v.Members) },
 	}
 	for _, step := range steps {
 		if err := step(a.view); err != nil {
@@ -147,19 +124,10 @@ func (h *Heartbeat) apply(a *answer) error {
 	return nil
 }
 
-// renewNeeds keeps this instance's in the catalog, and retires those that nobody has.
-func (h *Heartbeat) renewNeeds(v View) error {
-	if h.renewedAt == 0 { // a new instance has not declared its own yet
-		h.renewedAt = v.Now
-	}
-	if v.Now-h.renewedAt < renewEvery.Microseconds() {
-		return nil
-	}
-	if err := h.register.declare(h.cfg.Needs.all()); err != nil {
-		return err
-	}
-	h.renewedAt = v.Now
-	return h.register.retire(v.Now, h.duties.ResetFilter)
+// declareNeeds keeps this instance's in the catalog, and retires those that nobody has.
+func (h *Heartbeat) declareNeeds() error {
+	declare, retire := h.cfg.Needs.due()
+	return errors.Join(h.duties.Declare(declare), h.duties.Retire(retire))
 }
 
 // awaitPeers follows an applied view. The others may have written during an outage, so the cache is believed only

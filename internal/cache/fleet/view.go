@@ -19,11 +19,11 @@ type View struct {
 	// Joins is the highest number that the journal has given to a member.
 	Joins int64
 
-	server  string
-	catalog version
-	peers   []peer   // one for each of Members
-	foreign []string // fields of the roll that this protocol does not have
-	found   found
+	server    string
+	cataloged depend.Position // every member has the declarations up to here
+	peers     []peer          // one for each of Members
+	foreign   []string        // fields of the roll that this protocol does not have
+	found     found
 }
 
 type peer struct {
@@ -47,14 +47,13 @@ func number(text string) int64 {
 
 // parseView reads the reply to a heartbeat.
 func parseView(reply []string) View {
-	v := View{Now: number(reply[0]), Applied: math.MaxInt64}
+	v := View{Now: number(reply[0]), Applied: math.MaxInt64, cataloged: math.MaxUint64}
 	v.found = found{mark: number(reply[1]), wasMember: reply[2] == "1", intact: reply[3] == "1", server: reply[4]}
 	roll := map[string]string{}
 	for pair := range slices.Chunk(reply[5:], 2) {
 		roll[pair[0]] = pair[1]
 	}
 	v.server, v.Joins = roll["s:server"], number(roll["s:joins"])
-	v.catalog = version{roll["s:edition"], depend.Stamp(number(roll["s:latest"]))}
 	for field, value := range roll {
 		switch kind, id, _ := strings.Cut(field, ":"); {
 		case kind == "m":
@@ -72,19 +71,7 @@ func (v *View) add(id, times, standing string) {
 	p.Applied = number(applied)
 	_ = json.Unmarshal([]byte(standing), &p.standing) // a member that has been put back has none
 	v.Members, v.peers = append(v.Members, id), append(v.peers, p)
-	v.Applied = min(v.Applied, p.Applied)
-}
-
-// knownUpTo returns the latest stamp up to which every member has the catalog.
-func (v View) knownUpTo() depend.Stamp {
-	stamp := v.catalog.Latest
-	for _, p := range v.peers {
-		if p.Catalog.Edition != v.catalog.Edition {
-			return 0
-		}
-		stamp = min(stamp, p.Catalog.Latest)
-	}
-	return stamp
+	v.Applied, v.cataloged = min(v.Applied, p.Applied), min(v.cataloged, p.Catalog)
 }
 
 // hasHeardFrom reports whether a member that is established on a database has sent a heartbeat after some time.

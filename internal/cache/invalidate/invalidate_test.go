@@ -14,6 +14,7 @@ import (
 	"github.com/ginshield/ginshield/internal/background"
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/fleet"
+	"github.com/ginshield/ginshield/internal/keytext"
 )
 
 const (
@@ -66,6 +67,7 @@ type world struct {
 func (w *world) Current() bool { return true }
 func (*world) Wake()           {}
 func (*world) EndsLater() bool { return true }
+func (*world) NewName() string { return keytext.Random() }
 
 func (w *world) call(what string, apply func()) (Receipt, error) {
 	time.Sleep(roundTrip)
@@ -104,7 +106,7 @@ func inWorld(t *testing.T, test func(t *testing.T, w *world)) {
 			Channel: w, Needs: fleet.NewNeeds(0), Member: w, Finishing: background.NewGroup(),
 			Journal: func(*ChangeSet) { w.journaled++ },
 		})
-		w.cfg.Needs.Declare(needs)
+		w.cfg.Needs.Require(needs)
 		test(t, w)
 	})
 }
@@ -231,7 +233,7 @@ func TestOpenIntentGrowsWithTheCatalog(t *testing.T) {
 		in, set := w.NewIntent(), w.NewChangeSet()
 		set.Wrote("notes")
 		in.Prepare(set, Tracked)
-		w.waits("a new need", roundTrip+lease, func() { w.cfg.Needs.Declare([]depend.Need{{Table: "notes"}}) })
+		w.waits("a new need", roundTrip+lease, func() { w.cfg.Needs.Require([]depend.Need{{Table: "notes"}}) })
 		w.finish(in, 0)
 		w.expect("begin notes; end notes")
 	})

@@ -5,9 +5,7 @@ package invalidate
 import (
 	"maps"
 	"slices"
-	"strconv"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/ginshield/ginshield/internal/background"
@@ -18,6 +16,8 @@ import (
 
 // Channel carries writes to their readers. The feed is one, and memcached without Redis has another.
 type Channel interface {
+	// NewName returns one for an intent, which no other in the fleet has.
+	NewName() string
 	// Begin opens an intent: nothing that it names is served until End. It may be called again with the same name.
 	Begin(via Route, name string, r Report) (Receipt, error)
 	// End reports what has committed, and then ends some intents. Either may be empty.
@@ -56,8 +56,6 @@ type Config struct {
 	Channel Channel
 	Needs   *fleet.Needs
 	Member  Member
-	// Name starts the names of intents.
-	Name string
 	// Journal writes down a committed change that the others may not have heard of.
 	Journal func(*ChangeSet)
 	// Finishing runs what is left of a write after its return.
@@ -70,7 +68,6 @@ type Invalidator struct {
 	cfg     Config
 	pending pending
 	byTable metrics.Tally
-	names   atomic.Uint64
 
 	mu   sync.Mutex // guards open
 	open map[*Intent]bool
@@ -138,10 +135,6 @@ func (inv *Invalidator) Idle() bool { return !inv.Pending() && len(inv.openInten
 // IsOpen reports whether an intent is this instance's, and has not been finished.
 func (inv *Invalidator) IsOpen(name string) bool {
 	return slices.ContainsFunc(inv.openIntents(), func(in *Intent) bool { return in.has(name) })
-}
-
-func (inv *Invalidator) newName() string {
-	return inv.cfg.Name + "/" + strconv.FormatUint(inv.names.Add(1), 36)
 }
 
 func (inv *Invalidator) setOpen(in *Intent, open bool) {

@@ -31,7 +31,7 @@ func (in *Intent) add(r Report) *notice {
 	in.announced.add(r)
 	r = in.announced.widened(r) // or it would cover more than has been sent
 	r.Slow = in.commit == Untracked
-	n := newNotice(in.inv.newName(), r)
+	n := newNotice(in.inv.cfg.Channel.NewName(), r)
 	in.notices = append(in.notices, n)
 	return n
 }

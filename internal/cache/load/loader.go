@@ -113,7 +113,7 @@ type Request[K comparable] struct {
 	EntryKey string // in the store
 	KeyBytes int    // about what Key takes in memory
 	// Known is what its entry is sure to depend on, and Version is that of depend.Start.
-	Known    depend.Set
+	Known    []depend.Dependency
 	Version  uint64
 	Lifetime *entry.Lifetime
 	// Seen is the Loader of an entry that the reader has, and that will not do.
@@ -295,7 +295,7 @@ func (l *Loader[K]) fill(lock *store.Lock, f *Flight[K], now int64) {
 	}
 	lock.Entry, lock.Fill = f.request.EntryKey, f.Entry.Seal(f.request.EntryKey)
 	lock.FillTTL = time.Duration(f.Entry.ExpiresAt-now) * time.Millisecond
-	lock.Yields = !f.id.view.Judge(f.Entry.Dependencies, new(depend.Memo), depend.AnyChange).Holds()
+	lock.Yields = !f.id.view.Judge(&f.Entry.Set, nil, depend.AnyChange).Holds()
 }
 
 // Aside loads one key within the bound on loads, and neither shares nor stores the result.

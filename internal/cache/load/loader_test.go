@@ -30,7 +30,7 @@ type fleet struct {
 	slowness time.Duration // added to the first query
 }
 
-func (f *fleet) Batch([]depend.Set) depend.View { return f }
+func (f *fleet) Batch([]*depend.Set) depend.View { return f }
 
 func inFleet(t *testing.T, test func(t *testing.T, f *fleet)) {
 	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
@@ -68,7 +68,7 @@ func (f *fleet) query(_ context.Context, view depend.View, requests []Request[in
 	number := len(f.queries)
 	for i, r := range requests {
 		keys[i], results[i].Value = r.Key, strconv.Itoa(number)
-		results[i].Dependencies = new(depend.Builder).Set(view.Start(r.Known), nil, row(r.Key))
+		results[i].Set = depend.Set{Start: view.Start(r.Known), Dependencies: r.Known}
 	}
 	f.mu.Unlock()
 	time.Sleep(queryTime)
@@ -85,7 +85,7 @@ type call struct {
 
 // miss does what a reader does that finds no entry, and lets the load get as far as it can.
 func (f *fleet) miss(l *Loader[int], key int) call {
-	r := Request[int]{Key: key, EntryKey: fmt.Sprint("e", key), Known: depend.Known(row(key))}
+	r := Request[int]{Key: key, EntryKey: fmt.Sprint("e", key), Known: []depend.Dependency{row(key)}}
 	r.Version, r.Lifetime = f.Start(r.Known).Version, &entry.Lifetime{TTL: time.Hour, HardTTL: time.Hour}
 	defer synctest.Wait()
 	ticket := l.Ticket()
@@ -112,7 +112,7 @@ func (f *fleet) expect(values, queries string, calls ...call) {
 		switch {
 		case errors.Is(c.Err, ErrOverloaded):
 			got = append(got, "shed")
-		case c.Serves(c.ticket) || f.Judge(c.Entry.Dependencies, new(depend.Memo), depend.AnyChange).Holds():
+		case c.Serves(c.ticket) || f.Judge(&c.Entry.Set, nil, depend.AnyChange).Holds():
 			got = append(got, c.Entry.Value)
 		default:
 			got = append(got, "again")

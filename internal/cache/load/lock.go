@@ -130,13 +130,13 @@ func (l *Loader[K]) giveUp(flights []*Flight[K], tried []store.Lock) []store.Loc
 // takeEntries completes each flight that the value at its place will do for, and returns the rest.
 func (l *Loader[K]) takeEntries(flights []*Flight[K], values []string) (rest []*Flight[K]) {
 	entries := make([]*entry.Entry, len(flights))
-	var sets []depend.Set
+	var sets []*depend.Set
 	for i, f := range flights {
 		if values[i] != "" && store.Head(values[i]) != f.seen {
 			entries[i] = l.open(f, values[i])
 		}
 		if entries[i] != nil {
-			sets = append(sets, entries[i].Dependencies)
+			sets = append(sets, &entries[i].Set)
 		}
 	}
 	var view depend.View
@@ -174,7 +174,7 @@ func (l *Loader[K]) open(f *Flight[K], value string) *entry.Entry {
 }
 
 func (f *Flight[K]) accept(e *entry.Entry, view depend.View, asked Ticket) bool {
-	j := view.Judge(e.Dependencies, new(depend.Memo), f.request.Lifetime.Strictness(e, time.Now().UnixMilli()))
+	j := f.request.Lifetime.Judge(view, e, nil, time.Now().UnixMilli())
 	switch {
 	case j.Holds():
 		f.asOf = asked

@@ -64,7 +64,7 @@ func (rd *reader[V, K]) check(caller load.Caller, hit keyRead[V, K]) {
 	}
 	if rd.sameResult(found, ask()) && rd.stillServes(hit) {
 		if n := rd.counts.Differed.Add(1); n&(n-1) == 0 { // the first, second, fourth and so on
-			tables := append(served.Dependencies.Tables(), rd.source.Tables...)
+			tables := append(served.Set.Tables(), rd.source.Tables...)
 			slices.Sort(tables)
 			rd.env.Loads.Logger.Error("ginshield: a cached answer differs from the database's; has something written to it unseen?",
 				"lookup", rd.source.Name, "tables", slices.Compact(tables),
@@ -83,11 +83,13 @@ func (rd *reader[V, K]) stillServes(hit keyRead[V, K]) bool {
 		p, possible := rd.probeOf(&hit)
 		return possible && p.isAbsent(view)
 	}
-	set := hit.entry.Dependencies
+	set := hit.entry.Set
 	if len(rd.policy.Ignored) > 0 || rd.policy.Lifetime.MaxStale > 0 {
-		set = set.Widened()
+		for _, table := range set.Tables() {
+			set.Dependencies = append(slices.Clip(set.Dependencies), depend.OnWhole(table))
+		}
 	}
-	return hit.lifetime.Servable(hit.entry, time.Now().UnixMilli()) && view.Judge(set, new(depend.Memo), depend.AnyChange).Holds()
+	return hit.lifetime.Servable(hit.entry, time.Now().UnixMilli()) && view.Judge(&set, nil, depend.AnyChange).Holds()
 }
 
 // sameResult reports whether two loads have found the same, or have both failed.

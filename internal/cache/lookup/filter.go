@@ -57,7 +57,7 @@ func (f *filter) dependency(text string) depend.Dependency {
 // A writer announces its keys only after its commit. Until then its intent is open, so the filter is
 // believed only while no intent covers the value. It is asked again after that, since one may just have ended.
 func (f *filter) lacks(view depend.View, key, text string) bool {
-	return f.Absent(key) && view.Start(depend.Known(f.dependency(text))).Verdict == depend.Current && f.Absent(key)
+	return f.Absent(key) && view.Start([]depend.Dependency{f.dependency(text)}).Verdict == depend.Current && f.Absent(key)
 }
 
 func (p probe) isAbsent(view depend.View) bool {

@@ -35,22 +35,21 @@ func (a *askedKeys) knows(names string) bool {
 }
 
 // learn loads a key, for the sake of the context keys that its load asks for.
-func (rd *reader[V, K]) learn(ctx context.Context, who caller, key K, names string) error {
-	a := rd.asked
-	if !who.holdsSlot(rd.env.Plugin) { // a trial in progress may be waiting for that
-		select {
-		case a.trying <- struct{}{}:
-			defer func() { <-a.trying }()
-		case <-ctx.Done():
-			return ctx.Err()
+func (rd *reader[V, K]) learn(ctx context.Context, who caller, key K, names string) (err error) {
+	rd.inTurn(ctx, who, func() {
+		if rd.asked.knows(names) {
+			return
 		}
-	}
-	if a.knows(names) {
-		return nil
-	}
-	if t := rd.transcribe(ctx, who, key); t.incomplete {
-		return cmp.Or(ctx.Err(), t.Err)
-	}
+		if t := rd.transcribe(ctx, who, key); t.incomplete {
+			err = t.Err
+		} else {
+			rd.asked.addKnown(names)
+		}
+	})
+	return cmp.Or(ctx.Err(), err)
+}
+
+func (a *askedKeys) addKnown(names string) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for name := range slices.Chunk([]byte(names), nameLength) {
@@ -58,5 +57,4 @@ func (rd *reader[V, K]) learn(ctx context.Context, who caller, key K, names stri
 			a.known.Store(with(known[max(len(known)-maxKnownNames, 0):], string(name)))
 		}
 	}
-	return nil
 }

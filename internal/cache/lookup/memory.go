@@ -11,6 +11,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/entry"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/weighted"
 )
@@ -114,13 +115,15 @@ func (rd *reader[V, K]) keep(r load.Request[K], e *entry.Entry, stored <-chan st
 	if rd.source.Kind == OfScope {
 		overhead = max(overhead, storedOverhead)
 	}
-	k.where.weight = uint32(min(overhead+len(e.Value)+len(e.Dependencies)+len(r.Tenant)+r.KeyBytes, math.MaxUint32))
+	k.where.weight = uint32(min(overhead+len(e.Value)+e.Set.Bytes()+len(r.Tenant)+r.KeyBytes, math.MaxUint32))
 	rd.memory.entries.Set(rd.hash(key, r.EntryKey), k)
 	rd.env.history.Note(r.EntryKey, e)
+	for i := 0; stored == nil && i < len(e.Set.Needs); i++ { // so that they outlast the instance which has loaded it
+		rd.env.Coordinator.Needs.Want(fleet.MaxNeeds, e.Set.Needs[i].Need)
+	}
 }
 
 // isNewer reports whether a slow load has been overtaken by one whose entry is still fresh.
 func isNewer(e, than *entry.Entry) bool {
-	return e.Dependencies.Position() > than.Dependencies.Position() && e.Dependencies.Time() >= than.Dependencies.Time() &&
-		time.Now().UnixMilli() < e.RefreshAt
+	return e.Set.Position > than.Set.Position && e.Set.Time >= than.Set.Time && time.Now().UnixMilli() < e.RefreshAt
 }

@@ -20,7 +20,7 @@ type miss[K comparable] struct {
 	text     string // see namer.text
 	possible bool   // some row could have the key
 	entryKey string
-	known    depend.Set // what its entry is sure to depend on; "" until it is needed
+	known    []depend.Dependency // what its entry is sure to depend on; nil until it is needed
 
 	why load.Miss
 	// lastExpiry is that of the last entry which this instance has seen under the key, or 0.
@@ -55,7 +55,7 @@ func (rd *reader[V, K]) fromLoader(ctx context.Context, who caller, view depend.
 	ticket := rd.loader.Ticket()
 	for mayAwaitCommit := true; !allAnswered(reads); mayAwaitCommit = false {
 		requests, places, committing := rd.requests(who, view, reads)
-		if mayAwaitCommit && committing != "" {
+		if mayAwaitCommit && committing != nil {
 			view.AwaitCommit(committing)
 		} else if err := rd.awaitLoads(ctx, who, view, ticket, reads, requests, places); err != nil {
 			return err
@@ -94,7 +94,7 @@ func (rd *reader[V, K]) lookAgain(who caller, view depend.View, reads []keyRead[
 // is what one of those keys depends on, if a write to that is committing.
 func (rd *reader[V, K]) requests(
 	who caller, view depend.View, reads []keyRead[V, K],
-) (requests []load.Request[K], places []int, committing depend.Set) {
+) (requests []load.Request[K], places []int, committing *depend.Set) {
 	for i := range reads {
 		r := &reads[i]
 		if r.answered() {
@@ -103,9 +103,9 @@ func (rd *reader[V, K]) requests(
 		request, verdict := rd.request(who, view, r)
 		requests, places = append(requests, request), append(places, i)
 		if r.kept != nil && r.miss.why.Judgement.Verdict == depend.Committing {
-			committing = r.kept.Dependencies
+			committing = &r.kept.Set
 		} else if verdict == depend.Committing {
-			committing = request.Known
+			committing = &depend.Set{Dependencies: request.Known}
 		}
 	}
 	return requests, places, committing
@@ -124,8 +124,8 @@ func (rd *reader[V, K]) request(who caller, view depend.View, r *keyRead[V, K]) 
 		m.explain(load.Miss{Reason: load.Unavailable})
 		return request, depend.Current
 	}
-	if m.known == "" {
-		m.known = depend.Known(rd.knownOf(m.text)...)
+	if m.known == nil {
+		m.known = rd.knownOf(m.text)
 	}
 	start := view.Start(m.known)
 	request.Known, request.Version = m.known, start.Version
@@ -181,7 +181,7 @@ func (rd *reader[V, K]) takeOutcome(who caller, view depend.View, ticket load.Ti
 		r.fail(FromDatabase, flight.Err)
 	case e == nil:
 	case flight.Serves(ticket),
-		view != nil && !flight.Uncacheable && view.Judge(e.Dependencies, new(depend.Memo), r.lifetime.Strictness(e, now)).Holds():
+		view != nil && !flight.Uncacheable && r.lifetime.Judge(view, e, nil, now).Holds():
 		rd.answerFrom(r, e)
 		r.uncacheable = flight.Uncacheable
 		rd.countAnswer(who, r, now)

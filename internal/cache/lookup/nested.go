@@ -41,9 +41,9 @@ func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []key
 			parent.Uncacheable.Store(true)
 		case r.entry == nil: // the filter has answered
 		case records:
-			parent.Recorder.Entry(r.entry.Dependencies)
+			parent.Recorder.Entry(&r.entry.Set)
 		default:
-			err = parent.Reads(r.entry.Dependencies.Tables()...)
+			err = parent.Reads(r.entry.Set.Tables()...)
 		}
 	}
 	if err != nil {

@@ -203,7 +203,7 @@ func (rd *reader[V, K]) fromNear(who caller, reads []keyRead[V, K], now time.Tim
 }
 
 func (r *keyRead[V, K]) judge(view depend.View, now int64) depend.Judgement {
-	return view.Judge(r.kept.Dependencies, &r.kept.memo, r.lifetime.Strictness(&r.kept.Entry, now))
+	return r.lifetime.Judge(view, &r.kept.Entry, &r.kept.memo, now)
 }
 
 func (rd *reader[V, K]) fromMemory(who caller, view depend.View, reads []keyRead[V, K], now time.Time) {
@@ -227,10 +227,10 @@ func (rd *reader[V, K]) fromMemory(who caller, view depend.View, reads []keyRead
 	}
 }
 
-func keptSets[V any, K comparable](reads []keyRead[V, K]) (sets []depend.Set) {
+func keptSets[V any, K comparable](reads []keyRead[V, K]) (sets []*depend.Set) {
 	for i := range reads {
 		if r := &reads[i]; !r.answered() && r.kept != nil {
-			sets = append(sets, r.kept.Dependencies)
+			sets = append(sets, &r.kept.Set)
 		}
 	}
 	return sets

@@ -66,28 +66,30 @@ func (k *rowKeys) needs() []depend.Need {
 func (rd *reader[V, K]) watchRows(watched *gormwatch.Load, require readset.Require) (conclude func() dependenciesOf[V]) {
 	src, keys := &rd.source, rd.source.rows
 	watched.Key, watched.HasDependsOn = keys.key.key(), len(src.Queried) > 0
-	needs, stamps := append(keys.needs(), reporting(src.Queried)...), map[depend.Need]depend.Stamp{}
-	met := true
-	for i, stamp := range require(needs) {
-		stamps[needs[i]], met = stamp, met && stamp != 0
+	needs := append(keys.needs(), reporting(src.Queried)...)
+	stamps, met := require(needs), make([]depend.MetNeed, len(needs))
+	for i, need := range needs {
+		met[i] = depend.MetNeed{Need: need, Stamp: stamps[i]}
 	}
 	return func() dependenciesOf[V] {
-		if !met {
+		if slices.Contains(stamps, 0) {
 			return nil
 		}
-		var shared depend.Builder
+		var queried []depend.Dependency
 		for _, table := range src.Queried {
-			shared.Add(depend.On(table, depend.ReadingAll(), depend.InTable(table), depend.EveryQuery(table)))
+			queried = append(queried, depend.On(table, depend.ReadingAll(), depend.InTable(table), depend.EveryQuery(table)))
 		}
 		use := readset.RowUse{Table: keys.key.Table(), Readings: watched.Readings(), Ignored: rd.policy.Ignored}
 		found := use.Found()
 		missing := sync.OnceValue(func() []depend.Aspect { return keys.missingAspects(use, require) })
 		return func(_ int, text string, start depend.Start, answer *Loaded[V]) depend.Set {
-			own := rd.purgesOf(text)
+			var onRow []depend.Dependency
 			if errors.Is(answer.Err, gorm.ErrRecordNotFound) {
-				return shared.Set(start, stamps, append(own, keys.key.appearing(text, missing()))...)
+				onRow = append(onRow, keys.key.appearing(text, missing()))
+			} else {
+				onRow = keys.ofRow(use, found, text, &answer.Value)
 			}
-			return shared.Set(start, stamps, append(own, keys.ofRow(use, found, text, &answer.Value)...)...)
+			return depend.Set{Start: start, Needs: met, Dependencies: slices.Concat(queried, rd.purgesOf(text), onRow)}
 		}
 	}
 }

@@ -127,7 +127,7 @@ func (rd *reader[V, K]) load(ctx context.Context, view depend.View, requests []l
 	for i := range answers {
 		rd.encode(&answers[i], &results[i])
 		if dependenciesOf != nil && results[i].Err == nil {
-			results[i].Dependencies = dependenciesOf(i, texts[i], starts[i], &answers[i])
+			results[i].Set = dependenciesOf(i, texts[i], starts[i], &answers[i])
 		}
 	}
 	return results
@@ -143,7 +143,7 @@ func (rd *reader[V, K]) watch(keys []K, require readset.Require) (watched *gormw
 	if src.Kind == OfFunc { // it may read any table
 		return watched, func() dependenciesOf[V] {
 			return func(_ int, text string, start depend.Start, _ *Loaded[V]) depend.Set {
-				return new(depend.Builder).Set(start, nil, rd.knownOf(text)...)
+				return depend.Set{Start: start, Dependencies: rd.knownOf(text)}
 			}
 		}
 	}

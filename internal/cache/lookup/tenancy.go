@@ -157,27 +157,28 @@ func (rd *reader[V, K]) checkTenancy(ctx context.Context, who caller, key K) err
 		if due == nil {
 			return nil
 		}
-		if who.holdsSlot(rd.env.Plugin) { // a trial in progress may be waiting for that
-			rd.try(ctx, who, key, due)
-		} else {
-			rd.tryInTurn(ctx, who, key)
-		}
+		rd.inTurn(ctx, who, func() {
+			if due, _ := a.dueIn(ctx); due != nil {
+				rd.try(ctx, who, key, due)
+			}
+		})
 		if err := ctx.Err(); err != nil {
 			return err
 		}
 	}
 }
 
-// tryInTurn waits for a trial in progress, which may make the caller's own needless.
-func (rd *reader[V, K]) tryInTurn(ctx context.Context, who caller, key K) {
+// inTurn runs a trial after the one in progress, which may make it needless. It does not if ctx ends first.
+func (rd *reader[V, K]) inTurn(ctx context.Context, who caller, trial func()) {
+	if who.holdsSlot(rd.env.Plugin) { // the one in progress may be waiting for that
+		trial()
+		return
+	}
 	select {
 	case rd.asked.trying <- struct{}{}:
 		defer func() { <-rd.asked.trying }()
+		trial()
 	case <-ctx.Done():
-		return
-	}
-	if due, _ := rd.asked.dueIn(ctx); due != nil {
-		rd.try(ctx, who, key, due)
 	}
 }
 

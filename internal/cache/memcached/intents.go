@@ -10,6 +10,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/cache/store"
+	"github.com/ginshield/ginshield/internal/keytext"
 )
 
 const (
@@ -20,6 +21,9 @@ const (
 	// A key with intents holds this prefix, and then "name:deadline;" for each.
 	intentPrefix = "pending:"
 )
+
+// NewName implements invalidate.Channel.
+func (*Versions) NewName() string { return keytext.Random() }
 
 // Begin implements invalidate.Channel.
 func (v *Versions) Begin(via invalidate.Route, name string, r invalidate.Report) (invalidate.Receipt, error) {

@@ -1,18 +1,16 @@
 package memcached
 
 import (
-	"time"
+	"strings"
 
 	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/store"
 )
 
-// Without a roll, the instances of another protocol show only by fleet.ForeignKey, which their loads make
-// when it is missing. So it is deleted once a second, and another key says that it has been seen lately.
-const (
-	mixedKey  = ":mixed"
-	mixedLife = 10 * time.Minute
-)
+// mixedKey says that the instances of another protocol have used the prefix. Without a roll they show only by
+// fleet.ForeignKey, which their loads make. One that only writes leaves no sign, and so nothing but an operator
+// can tell that the last has gone.
+const mixedKey = ":mixed"
 
 // Mixed reports whether nothing is cached because of an instance that speaks another protocol.
 func (m *Member) Mixed() bool { return m.mixed.Load() }
@@ -23,11 +21,13 @@ func (m *Member) followProtocols() error {
 	if err := m.store.Read([]string{m.prefix + fleet.ForeignKey, m.prefix + mixedKey}, found[:]); err != nil {
 		return err
 	}
-	seen, mixed := found[0] != "", found[0] != "" || found[1] != ""
+	seen := found[0] != "" && !strings.HasPrefix(found[0], intentPrefix)
+	mixed := seen || found[1] != ""
 	switch {
 	case mixed == m.mixed.Load():
 	case mixed:
-		m.logger.Warn("ginshield: an instance of another release has used this prefix; nothing is cached until 10 minutes after it has gone")
+		m.logger.Warn("ginshield: another release has used this memcached, so nothing is cached; "+
+			"delete the key when its last instance has gone", "key", m.prefix+mixedKey)
 	default:
 		if err := m.invalidateAll(); err != nil {
 			return err
@@ -37,6 +37,5 @@ func (m *Member) followProtocols() error {
 	if !seen {
 		return nil
 	}
-	sign := store.Item{Key: m.prefix + mixedKey, Value: "1", TTL: mixedLife}
-	return m.store.Write(sign, store.Item{Key: m.prefix + fleet.ForeignKey})
+	return m.store.Write(store.Item{Key: m.prefix + mixedKey, Value: "1"}, store.Item{Key: m.prefix + fleet.ForeignKey})
 }

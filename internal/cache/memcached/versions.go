@@ -107,14 +107,14 @@ func (v *Versions) Require(needs []depend.Need) []depend.Stamp {
 func (v *Versions) Sync(time.Time) depend.View { return v }
 
 // Start implements depend.View.
-func (v *Versions) Start(known depend.Set) depend.Start {
+func (v *Versions) Start(known []depend.Dependency) depend.Start {
 	start := depend.Start{Time: time.Now().UnixMilli(), Position: depend.Position(time.Now().UnixMicro())}
 	subjects := []subject{everything}
-	for table, rows := range known.Rows() {
-		if !slices.Contains(subjects, subject{Table: table}) {
-			subjects = append(subjects, subject{Table: table})
+	for _, d := range known {
+		subjects = append(subjects, subject{Table: d.Table})
+		for _, rows := range slices.Concat(d.Domains...) {
+			subjects = append(subjects, subject{d.Table, rows})
 		}
-		subjects = append(subjects, subject{table, rows})
 	}
 	found := make([]noted, len(subjects))
 	for i, value := range v.readOrMake(subjects) {
@@ -129,13 +129,13 @@ func (v *Versions) Start(known depend.Set) depend.Start {
 	return start
 }
 
-func notedIn(set depend.Set) (all []noted) {
-	if notes.Decode(set.Incarnation(), &all) != nil {
+func notedIn(set *depend.Set) (all []noted) {
+	if notes.Decode(set.Incarnation, &all) != nil {
 		all = []noted{{subject: everything}}
 	}
-	for need, stamp := range set.Needs() {
+	for _, need := range set.Needs {
 		if need.Role == depend.ReportWrites {
-			all = append(all, noted{anyWriteTo(need.Table), stamp})
+			all = append(all, noted{anyWriteTo(need.Table), need.Stamp})
 		}
 	}
 	return all
@@ -149,9 +149,9 @@ func subjectsOf(all []noted) (subjects []subject) {
 }
 
 // Judge implements depend.View.
-func (v *Versions) Judge(set depend.Set, _ *depend.Memo, by depend.Strictness) (j depend.Judgement) {
+func (v *Versions) Judge(set *depend.Set, _ *depend.Memo, by depend.Strictness) (j depend.Judgement) {
 	then := slices.DeleteFunc(notedIn(set), func(n noted) bool {
-		return by == depend.PurgesOnly && n.subject != everything && !depend.IsPurges(n.Table)
+		return n.subject != everything && !by.Minds(n.Table)
 	})
 	now, err := v.read(subjectsOf(then))
 	if err != nil {
@@ -181,7 +181,7 @@ func verdictOn(value string, then depend.Stamp) depend.Verdict {
 }
 
 // Batch implements depend.View.
-func (v *Versions) Batch(sets []depend.Set) depend.View {
+func (v *Versions) Batch(sets []*depend.Set) depend.View {
 	fetched := map[subject]string{}
 	for _, set := range sets {
 		for _, n := range notedIn(set) {
@@ -200,10 +200,10 @@ func (v *Versions) Batch(sets []depend.Set) depend.View {
 }
 
 // AwaitCommit implements depend.View.
-func (v *Versions) AwaitCommit(set depend.Set) {
+func (v *Versions) AwaitCommit(set *depend.Set) {
 	verdict := func() depend.Verdict { return v.Judge(set, nil, depend.AnyChange).Verdict }
-	if set.Incarnation() == "" { // it has not been loaded yet
-		verdict = func() depend.Verdict { return v.Start(set).Verdict }
+	if set.Incarnation == "" { // it has not been loaded yet
+		verdict = func() depend.Verdict { return v.Start(set.Dependencies).Verdict }
 	}
 	for deadline := time.Now().Add(depend.CommitWait); verdict() == depend.Committing && time.Now().Before(deadline); {
 		time.Sleep(time.Millisecond)

@@ -77,7 +77,7 @@ func (q *Query) neverAnalysed() []string {
 	return slices.DeleteFunc(slices.Clone(q.Declared), func(table string) bool { return q.analysed[table] })
 }
 
-func (q *Query) noteNeeds(needs []depend.Need) {
+func (q *Query) noteNeeds(needs ...depend.Need) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for _, need := range needs {

@@ -40,7 +40,7 @@ type Recorder struct {
 	needs        map[depend.Need]bool // those of them that the entry relies on
 	plans        []*plan
 	batch        batch
-	nested       []depend.Set // the entries of other lookups that it has used
+	nested       []*depend.Set // the entries of other lookups that it has used
 	perKey       []func(key string) []depend.Dependency
 	dependencies depend.Builder // less those of the plans, until End
 	// hasSnapshot is true if the loader has read in a transaction. Such a read may be as
@@ -76,7 +76,7 @@ func (r *Recorder) stamp(needs []depend.Need) {
 	if len(needs) == 0 {
 		return
 	}
-	r.query.noteNeeds(needs)
+	r.query.noteNeeds(needs...)
 	for i, stamp := range r.require(needs) {
 		r.stamps[needs[i]] = stamp
 	}
@@ -117,25 +117,22 @@ func (r *Recorder) Expect(needs []depend.Need, dependencies ...depend.Dependency
 	for _, need := range needs {
 		r.query.noteAnalysed(need.Table)
 	}
-	for _, d := range dependencies {
-		r.dependencies.Add(d)
-	}
+	r.dependencies.Add(dependencies...)
 }
 
 // Entry records that the load has used another lookup's entry.
-func (r *Recorder) Entry(set depend.Set) {
+func (r *Recorder) Entry(set *depend.Set) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.dependencies.Include(set, depend.AnyChange)
+	r.dependencies.Add(set.Dependencies...)
 	r.nested = append(r.nested, set)
-	needs, _ := set.AllNeeds()
-	r.query.noteNeeds(needs)
-	for need, stamp := range set.Needs() {
-		if own, has := r.stamps[need]; has && own != stamp {
-			stamp = 0
+	for _, met := range set.Needs {
+		if own, has := r.stamps[met.Need]; has && own != met.Stamp {
+			met.Stamp = 0
 		}
-		r.stamps[need], r.needs[need] = stamp, true
-		r.query.noteAnalysed(need.Table)
+		r.stamps[met.Need], r.needs[met.Need] = met.Stamp, true
+		r.query.noteNeeds(met.Need)
+		r.query.noteAnalysed(met.Table)
 	}
 }
 
@@ -156,11 +153,12 @@ func (r *Recorder) End() SetOf {
 		return nil
 	}
 	r.addPlans()
-	stamps := map[depend.Need]depend.Stamp{}
+	needs := make([]depend.MetNeed, 0, len(r.needs))
 	for need := range r.needs {
-		if stamps[need] = r.stamps[need]; stamps[need] == 0 || r.hasSnapshot && r.early[need] == 0 {
+		if r.stamps[need] == 0 || r.hasSnapshot && r.early[need] == 0 {
 			return nil
 		}
+		needs = append(needs, depend.MetNeed{Need: need, Stamp: r.stamps[need]})
 	}
 	for _, table := range r.tables() {
 		r.dependencies.Add(depend.On(table, depend.ReadingAll(), depend.EveryQuery(table)))
@@ -170,7 +168,7 @@ func (r *Recorder) End() SetOf {
 		for _, of := range r.perKey {
 			known = append(known, of(key)...)
 		}
-		return r.dependencies.Set(start, stamps, known...)
+		return depend.Set{Start: start, Needs: needs, Dependencies: slices.Concat(r.dependencies.All, known)}
 	}
 }
 
@@ -192,17 +190,16 @@ func (r *Recorder) addPlans() {
 				r.perKey = append(r.perKey, r.batch.dependencies(source))
 				continue
 			}
-			for _, d := range source.dependencies() {
-				r.dependencies.Add(d)
-			}
+			r.dependencies.Add(source.dependencies()...)
 		}
 	}
 	r.require(hints)
-	if r.dependencies.Len() > maxBytes {
+	if r.dependencies.Bytes > maxBytes {
 		r.dependencies, r.perKey = depend.Builder{}, nil
 		r.whole(r.tables(), "the load reads too many rows to depend on them one by one")
 		for _, set := range r.nested {
-			r.dependencies.Include(set, depend.PurgesOnly)
+			isOnRows := func(d depend.Dependency) bool { return !depend.IsPurges(d.Table) }
+			r.dependencies.Add(slices.DeleteFunc(slices.Clone(set.Dependencies), isOnRows)...)
 		}
 	}
 }

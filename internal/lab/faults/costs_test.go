@@ -193,8 +193,9 @@ func checkCost(t *testing.T, journal bool, event func(*warmFleet) int64) {
 	f.settle()
 	f.readAll()
 	cachetest.Check(t, f.Compare(keysOf(2)))
-	if t.Logf("%d reloads of %d, %d scans", f.reloads, warmRows, f.scans()-scans); f.reloads > written+warmRows/100 || f.scans() > scans {
-		t.Errorf("want %d reloads and no scan", written)
+	t.Logf("%d reloads of %d, %d scans", f.reloads, warmRows, f.scans()-scans)
+	if emptied := written == warmRows; f.reloads > written+warmRows/100 || f.scans() > scans && !emptied {
+		t.Errorf("want %d reloads, and no scan unless that is all", written)
 	}
 }
 

@@ -1,0 +1,119 @@
+package cache
+
+import (
+	"fmt"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
+	"github.com/ginshield/ginshield/internal/testutil"
+)
+
+var bySKU = depend.Need{Role: depend.GiveKeys, Table: "items", Column: "sku"}
+
+func (in instance) meets(need depend.Need) bool { return in.Needs.Met([]depend.Need{need}) }
+
+func (in instance) publishes(need depend.Need) bool {
+	return in.Needs.Catalog().Table(need.Table).HasColumn(need.Column)
+}
+
+func TestNeedIsMetOnlyWhenEveryWriterKnowsIt(t *testing.T) {
+	inPair(t, func(t *testing.T, writer, reader instance, _ func() *testutil.Link) {
+		thaw := writer.link.Freeze()
+		reader.Declare([]depend.Need{bySKU})
+		if reader.meets(bySKU) {
+			t.Error("met before the writer has heard")
+		}
+		thaw()
+		time.Sleep(200 * time.Millisecond)
+		if !reader.meets(bySKU) || !writer.publishes(bySKU) {
+			t.Error("not met afterwards")
+		}
+	})
+}
+
+func TestNewInstanceDoesNotWaitForASilentOneToHearOfAnOldNeed(t *testing.T) {
+	inPair(t, func(t *testing.T, writer, reader instance, connect func() *testutil.Link) {
+		reader.Declare([]depend.Need{bySKU})
+		defer writer.link.Freeze()()
+		if late := start(t, connect()); !late.meets(bySKU) || !late.publishes(bySKU) {
+			t.Error("it has not got the catalog")
+		}
+	})
+}
+
+func TestNeedsOutliveTheStateAndReachWhoeverJoinsAfterThat(t *testing.T) {
+	inPair(t, func(t *testing.T, _, reader instance, connect func() *testutil.Link) {
+		reader.Declare([]depend.Need{bySKU})
+		reader.link.Client.Del(t.Context(), "p:{cache}:state")
+		time.Sleep(2 * fleet.HeartbeatEvery)
+		if late := start(t, connect()); !reader.meets(bySKU) || !late.publishes(bySKU) {
+			t.Errorf("met: %v; the new instance publishes it: %v", reader.meets(bySKU), late.publishes(bySKU))
+		}
+	})
+}
+
+func TestRetirementEndsOnlyWhatReliesOnTheNeed(t *testing.T) {
+	inPair(t, func(t *testing.T, writer, reader instance, connect func() *testutil.Link) {
+		job := start(t, connect())
+		job.Declare([]depend.Need{bySKU})
+		retired, kept := job.load("7", bySKU), job.load("7", keys)
+		job.Close()
+		if err := writer.Feed.Retire([]depend.Need{bySKU}); err != nil {
+			t.Fatal(err)
+		}
+		time.Sleep(100 * time.Millisecond)
+		if reader.publishes(bySKU) || start(t, connect()).publishes(bySKU) || !reader.filter.Stats().Built {
+			t.Error("the need is still in the catalog, or a filter has gone with it")
+		}
+		reader.Declare([]depend.Need{bySKU})
+		if reader.judge(retired) != depend.Changed || reader.judge(kept) != depend.Current {
+			t.Error(reader.judge(retired), reader.judge(kept))
+		}
+
+		scans := func() int64 { return writer.filter.Stats().Scans + reader.filter.Stats().Scans }
+		before := scans()
+		if err := writer.Feed.Retire([]depend.Need{keys}); err != nil {
+			t.Fatal(err)
+		}
+		time.Sleep(100 * time.Millisecond)
+		if reader.filter.Stats().Built && scans() == before {
+			t.Error("a filter has outlived its need")
+		}
+	})
+}
+
+func TestCatalogsSizeDoesNotAddToAHeartbeatOrToANewNeed(t *testing.T) {
+	costs := func(tables int) (idle, growing int) {
+		inPair(t, func(t *testing.T, writer, reader instance, _ func() *testutil.Link) {
+			// traffic returns the bytes that Redis reads and writes during work, and in the seconds after it.
+			traffic := func(work func()) int {
+				reader.link.Client.ConfigResetStat(t.Context())
+				work()
+				time.Sleep(2 * fleet.HeartbeatEvery)
+				stats := reader.link.Client.InfoMap(t.Context(), "stats").Val()["Stats"]
+				in, _ := strconv.Atoi(stats["total_net_input_bytes"])
+				out, _ := strconv.Atoi(stats["total_net_output_bytes"])
+				return in + out
+			}
+			var needs []depend.Need
+			for n := range tables {
+				needs = append(needs, depend.Need{Role: depend.GiveValues, Table: fmt.Sprint("table", n), Column: "id"})
+			}
+			traffic(func() { reader.Declare(needs) })
+			writer.Declare(needs)
+			idle, growing = traffic(func() {}), traffic(func() { reader.Declare([]depend.Need{bySKU}) })
+			if len(writer.Needs.Catalog().Tables) != tables+1 || !reader.meets(bySKU) {
+				t.Error("the catalog has not spread")
+			}
+		})
+		return idle, growing
+	}
+	smallIdle, smallGrowing := costs(5)
+	largeIdle, largeGrowing := costs(500)
+	if smallIdle == 0 || largeIdle > smallIdle*11/10 || largeGrowing > smallGrowing*5/4 {
+		t.Errorf("%d and %d bytes with 5 tables, and %d and %d with 500", smallIdle, smallGrowing, largeIdle, largeGrowing)
+	}
+}
