@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/cache/feed"
 	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
@@ -47,7 +48,7 @@ func TestNewInstanceDoesNotWaitForASilentOneToHearOfAnOldNeed(t *testing.T) {
 func TestNeedsOutliveTheStateAndReachWhoeverJoinsAfterThat(t *testing.T) {
 	inPair(t, func(t *testing.T, _, reader instance, connect func() *testutil.Link) {
 		reader.Declare([]depend.Need{bySKU})
-		reader.link.Client.Del(t.Context(), "p:{cache}:state")
+		reader.link.Client.Del(t.Context(), "p:{cache}:state", "p:filter:scanning") // Redis's clock would not end that lock
 		time.Sleep(2 * fleet.HeartbeatEvery)
 		if late := start(t, connect()); !reader.meets(bySKU) || !late.publishes(bySKU) {
 			t.Errorf("met: %v; the new instance publishes it: %v", reader.meets(bySKU), late.publishes(bySKU))
@@ -64,7 +65,7 @@ func TestRetirementEndsOnlyWhatReliesOnTheNeed(t *testing.T) {
 		if err := writer.Feed.Retire([]depend.Need{bySKU}); err != nil {
 			t.Fatal(err)
 		}
-		time.Sleep(100 * time.Millisecond)
+		time.Sleep(3 * fleet.HeartbeatEvery)
 		if reader.publishes(bySKU) || start(t, connect()).publishes(bySKU) || !reader.filter.Stats().Built {
 			t.Error("the need is still in the catalog, or a filter has gone with it")
 		}
@@ -81,6 +82,46 @@ func TestRetirementEndsOnlyWhatReliesOnTheNeed(t *testing.T) {
 		time.Sleep(100 * time.Millisecond)
 		if reader.filter.Stats().Built && scans() == before {
 			t.Error("a filter has outlived its need")
+		}
+	})
+}
+
+func TestMemberThatReturnsKeepsANeedThroughItsOldRetirement(t *testing.T) {
+	inPair(t, func(t *testing.T, writer, reader instance, connect func() *testutil.Link) {
+		job := start(t, connect())
+		job.Declare([]depend.Need{bySKU})
+		job.Close()
+		thaw := writer.link.Freeze()
+		time.Sleep(fleet.Timeout + 3*time.Second)
+		id := writer.heartbeat.Member.ID // Redis's clock is not the simulated one, and so would not find it gone
+		reader.link.Client.HDel(t.Context(), "p:{cache}:roll", "m:"+id, "a:"+id)
+		reader.link.Client.HDel(t.Context(), "p:{cache}:state", "mark:"+id)
+
+		lengthenFeed := func() {
+			for range 2500 {
+				_ = reader.Feed.Send(feed.WantSnapshot{Filter: "other"})
+			}
+		}
+		lengthenFeed()
+		if err := reader.Feed.Retire([]depend.Need{bySKU}); err != nil {
+			t.Fatal(err)
+		}
+		lengthenFeed()
+		reader.Declare([]depend.Need{bySKU})
+		if !reader.meets(bySKU) {
+			t.Fatal("the need is not met without the writer")
+		}
+
+		writer.link.Delay(2 * time.Millisecond)
+		thaw()
+		for range 400 {
+			time.Sleep(250 * time.Microsecond)
+			if writer.Invalidator.CatalogIsCurrent() && !writer.publishes(bySKU) {
+				t.Fatal("the writer would not publish what the reader relies on")
+			}
+		}
+		if !writer.Invalidator.CatalogIsCurrent() {
+			t.Error("the writer has not returned")
 		}
 	})
 }
@@ -103,7 +144,7 @@ func TestCatalogsSizeDoesNotAddToAHeartbeatOrToANewNeed(t *testing.T) {
 				needs = append(needs, depend.Need{Role: depend.GiveValues, Table: fmt.Sprint("table", n), Column: "id"})
 			}
 			traffic(func() { reader.Declare(needs) })
-			writer.Declare(needs)
+			traffic(func() { writer.Declare(needs) })
 			idle, growing = traffic(func() {}), traffic(func() { reader.Declare([]depend.Need{bySKU}) })
 			if len(writer.Needs.Catalog().Tables) != tables+1 || !reader.meets(bySKU) {
 				t.Error("the catalog has not spread")

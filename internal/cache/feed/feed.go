@@ -126,7 +126,7 @@ func (f *Feed) hear(at depend.Position, e Event) {
 	case Retire:
 		f.cfg.Needs.Retired(e.Needs...)
 	case Reset:
-		f.cfg.Needs.Doubt()
+		f.cfg.Needs.Doubt(e.Incarnation)
 	case LogSaved:
 		f.unsaved.Store(0)
 	}

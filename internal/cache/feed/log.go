@@ -107,7 +107,7 @@ func (f *Feed) logFromSnapshot(ctx context.Context) (*depend.Log, error) {
 	return f.replayInto(ctx, log, s.Position)
 }
 
-// replayInto may go past the place where the follower goes on. Events that are applied twice, in order, do no harm.
+// replayInto may go past the place where the follower goes on. A log may take events twice, in order.
 func (f *Feed) replayInto(ctx context.Context, log *depend.Log, from stream.ID) (*depend.Log, error) {
 	last := log.Position()
 	err := f.Replay(ctx, from, func(at depend.Position, e Event) {
@@ -128,6 +128,7 @@ func (f *Feed) takeState(log *depend.Log) error {
 		record.Slow = true
 		applyTo(log, 0, beginEvents(intent, record)...)
 	}
+	f.cfg.Needs.Doubt(s.incarnation)
 	f.cfg.Needs.Declared(0, slices.Collect(maps.Keys(s.needs))...) // which builds the catalog once
 	for need, at := range s.needs {
 		f.cfg.Needs.Declared(at, need)

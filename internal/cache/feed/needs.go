@@ -3,9 +3,11 @@ package feed
 import (
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/codec"
 	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 )
 
@@ -14,30 +16,14 @@ const needsPerCall = 100
 
 var needCodec = codec.Must[depend.Need]()
 
-func fieldsOf(needs []depend.Need, value string) (fields []field) {
-	for _, need := range needs {
-		name, _ := needCodec.Append([]byte(needField), &need) // it has no pointers
-		fields = append(fields, field{string(name), value})
-	}
-	return fields
-}
-
 // Declare adds needs to every member's catalog, or keeps them there.
 func (f *Feed) Declare(needs []depend.Need) error {
-	for part := range slices.Chunk(needs, needsPerCall) {
-		if _, err := f.publish(invalidate.InBackground, []Event{Declare{Needs: part}}, fieldsOf(part, firstID)...); err != nil {
-			return err
-		}
-	}
-	if len(needs) > 0 {
-		f.CatchUp() // or they would be declared again
-	}
-	return nil
+	return f.publishNeeds(needs, firstID, func(part []depend.Need) []Event { return []Event{Declare{Needs: part}} })
 }
 
 // Retire takes needs out of the catalog, and ends the entries and filters that rely on them.
 func (f *Feed) Retire(needs []depend.Need) error {
-	for part := range slices.Chunk(needs, needsPerCall) {
+	return f.publishNeeds(needs, "", func(part []depend.Need) []Event {
 		var ended invalidate.Report
 		for _, need := range part {
 			ended.Changes = append(ended.Changes, need.Retirement())
@@ -45,10 +31,24 @@ func (f *Feed) Retire(needs []depend.Need) error {
 				ended.Keys = append(ended.Keys, invalidate.NewKeys{Filter: invalidate.FilterOf(need.Table, need.Column), Unknown: true})
 			}
 		}
-		events := append([]Event{Retire{Needs: part}}, endEvents(f.NewName(), ended)...)
-		if _, err := f.publish(invalidate.InBackground, events, fieldsOf(part, "")...); err != nil {
+		return append([]Event{Retire{Needs: part}}, endEvents(f.NewName(), ended)...)
+	})
+}
+
+// publishNeeds also gives their fields of the state a value.
+func (f *Feed) publishNeeds(needs []depend.Need, value string, eventsOf func([]depend.Need) []Event) error {
+	for part := range slices.Chunk(needs, needsPerCall) {
+		var fields []field
+		for _, need := range part {
+			name, _ := needCodec.Append([]byte(needField), &need) // it has no pointers
+			fields = append(fields, field{string(name), value})
+		}
+		if _, err := f.publish(invalidate.InBackground, eventsOf(part), fields...); err != nil {
 			return err
 		}
+	}
+	if len(needs) > 0 {
+		f.CatchUp() // or they would be due again
 	}
 	return nil
 }
@@ -61,4 +61,7 @@ func (f *Feed) ReadNeeds() error {
 }
 
 // Heard implements fleet.Duties.
-func (f *Feed) Heard() depend.Position { return f.view.Load().Position() }
+func (f *Feed) Heard() (upTo fleet.Progress, cutoff time.Time) {
+	log := f.view.Load().Start(nil)
+	return fleet.Progress{Incarnation: log.Incarnation, Position: log.Position}, f.follower.AsOf().Add(-Lease)
+}

@@ -50,8 +50,8 @@ type Duties interface {
 	Declare([]depend.Need) error
 	Retire([]depend.Need) error
 	ReadNeeds() error
-	// Heard returns a position up to which Needs has been told of every declaration.
-	Heard() depend.Position
+	// Heard returns how far Needs has been told of every declaration, and the cutoff for Needs.update.
+	Heard() (upTo Progress, cutoff time.Time)
 	InvalidateTables(names []string) error
 	// EndOrphans ends the intents that none of the members will.
 	EndOrphans(members []string) error
@@ -96,8 +96,8 @@ type Heartbeat struct {
 	// mixed is true while some member speaks another protocol; see protocol.go.
 	mixed atomic.Bool
 
-	ticking    chan struct{}   // holds a value through a tick, and guards the fields below; no request waits for it
-	cataloged  depend.Position // the catalog has the declarations up to here
+	ticking    chan struct{} // holds a value through a tick, and guards the fields below; no request waits for it
+	cataloged  Progress
 	applied    View
 	lost       bool   // Redis has lost data, and that has not been repaired yet
 	join       int64  // this instance's number from the journal, or 0

@@ -32,7 +32,7 @@ func (in *instance) Idle() bool                   { return !in.committing }
 func (*instance) Declare([]depend.Need) error     { return nil }
 func (*instance) Retire([]depend.Need) error      { return nil }
 func (*instance) ReadNeeds() error                { return nil }
-func (*instance) Heard() depend.Position          { return 0 }
+func (*instance) Heard() (Progress, time.Time)    { return Progress{}, time.Now() }
 func (*instance) InvalidateTables([]string) error { return nil }
 func (*instance) EndOrphans([]string) error       { return nil }
 func (*instance) WakePeers() error                { return nil }

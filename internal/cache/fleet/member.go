@@ -8,7 +8,6 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/keytext"
 	"github.com/ginshield/ginshield/internal/redisconn"
 )
@@ -105,8 +104,8 @@ func (m *Member) Confirm(mark int64) {
 // standing is what a member says of itself.
 type standing struct {
 	// Applied is the time of the last view that it has acted on in full.
-	Applied int64           `json:"-"`
-	Catalog depend.Position `json:"catalog"`
+	Applied int64    `json:"-"`
+	Catalog Progress `json:"catalog"`
 	// JournaledOn is the server that holds its commit records, if it has a journal for the rest.
 	JournaledOn string `json:"journaled_on,omitempty"`
 	// EstablishedOn names its database, once it is established; see join.go.

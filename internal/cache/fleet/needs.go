@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -38,13 +39,20 @@ type Needs struct {
 	mu       sync.RWMutex              // guards the fields below
 	own      map[depend.Need]time.Time // and since when
 	declared map[depend.Need]declaration
-	next     *Catalog        // of those; writers get it from update
-	metUpTo  depend.Position // every member has had the declarations up to here
+	next     *Catalog // of those; writers get it from update
+	met      Progress // of every member
+}
+
+// Progress is the place in the feed up to which a catalog has the declarations.
+type Progress struct {
+	Incarnation string          `json:"incarnation"`
+	Position    depend.Position `json:"position"`
 }
 
 type declaration struct {
 	at      depend.Position // 0 if that is not known, so that it must be declared again
-	heardAt time.Time       // of its last renewal
+	heardAt time.Time       // of its last renewal, or of its retirement
+	retired bool
 }
 
 // NewNeeds returns those of an instance whose loads wait so long for a new one.
@@ -56,9 +64,10 @@ func NewNeeds(patience time.Duration) *Needs {
 		alone.Lock()
 		defer alone.Unlock()
 		due, _ := n.due()
-		n.Declared(n.metUpTo+1, due...)
-		n.update()
-		n.meet(n.metUpTo + 1)
+		next := Progress{n.met.Incarnation, n.met.Position + 1}
+		n.Declared(next.Position, due...)
+		n.update(time.Now())
+		n.meet(next)
 	}
 	return n
 }
@@ -68,8 +77,14 @@ func (n *Needs) Catalog() *Catalog { return n.catalog.Load() }
 
 // Met reports whether every writer meets some needs.
 func (n *Needs) Met(needs []depend.Need) bool {
-	stamps, _ := n.stamps(needs)
-	return !slices.Contains(stamps, 0)
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	return !slices.ContainsFunc(needs, n.isUnmet)
+}
+
+func (n *Needs) isUnmet(need depend.Need) bool {
+	at := n.declared[need].at
+	return at == 0 || at > n.met.Position
 }
 
 // Require is as in depend.Tracker.
@@ -89,7 +104,7 @@ func (n *Needs) stamps(needs []depend.Need) (stamps []depend.Stamp, lastUnmet ti
 	n.mu.RLock()
 	defer n.mu.RUnlock()
 	for i, need := range needs {
-		if at := n.declared[need].at; at != 0 && at <= n.metUpTo {
+		if !n.isUnmet(need) {
 			stamps[i] = 1
 		} else if n.own[need].After(lastUnmet) {
 			lastUnmet = n.own[need]
@@ -100,16 +115,22 @@ func (n *Needs) stamps(needs []depend.Need) (stamps []depend.Stamp, lastUnmet ti
 
 // Want makes needs this instance's own, while it has fewer than a most. It does not wait for the other instances.
 func (n *Needs) Want(most int, needs ...depend.Need) {
-	undeclared := false
+	isNew := func(need depend.Need) bool { return n.own[need].IsZero() && len(n.own) < most }
+	n.mu.RLock()
+	anyIsNew := slices.ContainsFunc(needs, isNew)
+	n.mu.RUnlock()
+	if !anyIsNew {
+		return
+	}
 	n.mu.Lock()
 	for _, need := range needs {
-		if n.own[need].IsZero() && len(n.own) < most {
+		if isNew(need) {
+			need.Table, need.Column = strings.Clone(need.Table), strings.Clone(need.Column) // they may be parts of an entry
 			n.own[need] = time.Now()
-			undeclared = undeclared || n.declared[need].at == 0
 		}
 	}
 	n.mu.Unlock()
-	if undeclared {
+	if !n.Met(needs) {
 		n.wake()
 	}
 }
@@ -124,66 +145,83 @@ func (n *Needs) Declared(at depend.Position, needs ...depend.Need) {
 		if !known {
 			added = append(added, need)
 		}
-		n.declared[need] = declaration{cmp.Or(d.at, at), time.Now()}
+		n.declared[need] = declaration{at: cmp.Or(d.at, at), heardAt: time.Now()}
 	}
 	if len(added) > 0 {
 		n.next = n.next.With(added...)
 	}
 }
 
-// Retired takes needs out of the catalog.
+// Retired takes needs that no entry may rely on from now on. They leave the catalog later; see update.
 func (n *Needs) Retired(needs ...depend.Need) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, need := range needs {
-		delete(n.declared, need)
+		if _, known := n.declared[need]; known {
+			n.declared[need] = declaration{heardAt: time.Now(), retired: true}
+		}
 	}
-	n.next = new(Catalog).With(slices.Collect(maps.Keys(n.declared))...)
 }
 
-// Doubt says that a new member may not find the needs in Redis. None is met until it has been declared again.
-func (n *Needs) Doubt() {
+// Doubt says that a new member may not find the needs in Redis. None is met until it has been declared again, and
+// every member is in this incarnation of the feed.
+func (n *Needs) Doubt(incarnation string) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.metUpTo = 0
+	n.met = Progress{Incarnation: incarnation}
 	for need, d := range n.declared {
-		n.declared[need] = declaration{heardAt: d.heardAt}
+		d.at = 0
+		n.declared[need] = d
 	}
 }
 
-// due returns the needs that this instance should declare, and those that it should retire.
+// due returns the needs that this instance should declare, and those that it should retire. It declares each
+// one that it has come to want, since it may not live until the next renewal.
 func (n *Needs) due() (declare, retire []depend.Need) {
 	n.mu.RLock()
 	defer n.mu.RUnlock()
-	for need := range n.own {
-		if d := n.declared[need]; d.at == 0 || time.Since(d.heardAt) >= renewEvery {
+	for need, since := range n.own {
+		if d := n.declared[need]; d.at == 0 || since.After(d.heardAt) || time.Since(d.heardAt) >= renewEvery {
 			declare = append(declare, need)
 		}
 	}
 	for need, d := range n.declared {
-		if n.own[need].IsZero() && time.Since(d.heardAt) >= needLife {
+		if !d.retired && n.own[need].IsZero() && time.Since(d.heardAt) >= needLife {
 			retire = append(retire, need)
 		}
 	}
 	return declare, retire
 }
 
-// update gives writers the catalog of all that has been declared.
-func (n *Needs) update() {
-	n.mu.RLock()
+// update gives writers the catalog of all that has been declared. It drops the needs whose retirement was heard
+// before a cutoff, which must allow for two things. Another instance may serve by a need until its lease ends.
+// And a follower that is behind may not have reached a later declaration, which was met while this was no member.
+func (n *Needs) update(cutoff time.Time) {
+	n.mu.Lock()
+	before := len(n.declared)
+	maps.DeleteFunc(n.declared, func(_ depend.Need, d declaration) bool { return d.retired && d.heardAt.Before(cutoff) })
+	if len(n.declared) < before {
+		n.next = new(Catalog).With(slices.Collect(maps.Keys(n.declared))...)
+	}
 	next := n.next
-	n.mu.RUnlock()
+	n.mu.Unlock()
 	if n.catalog.Swap(next) != next {
 		n.OnGrowth()
 	}
 }
 
-// meet takes a position up to which every member has the catalog, and reports whether this instance's needs are met.
+// meet takes the progress of every member, and reports whether this instance's needs are met.
 // One that is stays so when a member joins, since that reads the catalog before it writes.
-func (n *Needs) meet(upTo depend.Position) (all bool) {
+func (n *Needs) meet(all Progress) bool {
 	n.mu.Lock()
-	n.metUpTo = max(n.metUpTo, upTo)
-	own := slices.Collect(maps.Keys(n.own))
-	n.mu.Unlock()
-	return n.Met(own)
+	defer n.mu.Unlock()
+	if all.Incarnation == n.met.Incarnation {
+		n.met.Position = max(n.met.Position, all.Position)
+	}
+	for need := range n.own {
+		if n.isUnmet(need) {
+			return false
+		}
+	}
+	return true
 }

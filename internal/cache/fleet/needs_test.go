@@ -26,21 +26,22 @@ func TestNeedIsMetOnceEveryMemberHasPassedItsDeclaration(t *testing.T) {
 	for _, step := range []struct {
 		name string
 		do   func()
-		upTo depend.Position
+		all  Progress
 		want bool
 	}{
-		{"before it is declared", func() {}, 5, false},
-		{"found in Redis by a heartbeat", func() { n.Declared(0, byID) }, 5, false},
-		{"declared", func() { n.Declared(7, byID) }, 6, false},
-		{"heard by all", func() {}, 7, true},
-		{"renewed", func() { n.Declared(9, byID) }, 7, true},
-		{"a member joins", func() {}, 0, true},
-		{"a reset", n.Doubt, 10, false},
-		{"declared again", func() { n.Declared(11, byID) }, 11, true},
-		{"retired", func() { n.Retired(byID) }, 12, false},
+		{"before it is declared", func() {}, Progress{"", 5}, false},
+		{"found in Redis by a heartbeat", func() { n.Declared(0, byID) }, Progress{"", 5}, false},
+		{"declared", func() { n.Declared(7, byID) }, Progress{"", 6}, false},
+		{"heard by all", func() {}, Progress{"", 7}, true},
+		{"renewed", func() { n.Declared(9, byID) }, Progress{"", 7}, true},
+		{"a member joins", func() {}, Progress{}, true},
+		{"a reset, on a server whose clock is behind", func() { n.Doubt("next") }, Progress{"next", 1}, false},
+		{"declared again", func() { n.Declared(3, byID) }, Progress{"", 9}, false},
+		{"heard by all again", func() {}, Progress{"next", 3}, true},
+		{"retired", func() { n.Retired(byID) }, Progress{"next", 12}, false},
 	} {
 		step.do()
-		if got := n.meet(step.upTo); got != step.want {
+		if got := n.meet(step.all); got != step.want {
 			t.Errorf("%s: met is %v", step.name, got)
 		}
 	}
@@ -65,9 +66,52 @@ func TestOwnNeedIsRenewedAndOneThatNobodyRenewsIsRetired(t *testing.T) {
 		expect("a minute later", []depend.Need{byID}, []depend.Need{bySKU})
 
 		n.Retired(bySKU)
-		n.update()
-		if columns := n.Catalog().Table("items").Columns; len(columns) != 1 || columns[0].Name != "id" {
-			t.Errorf("the catalog has %+v", columns)
+		expect("once retired", []depend.Need{byID}, nil)
+		n.Want(MaxNeeds, bySKU)
+		n.Declared(2, byID)
+		expect("wanted again", []depend.Need{bySKU}, nil)
+	})
+}
+
+func TestInstanceDeclaresANeedThatItHasFoundOnceAndAsksIfThatIsMet(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n, woken := needsInAFleet(), 0
+		n.wake = func() { woken++ }
+		n.Declared(1, byID)
+		time.Sleep(time.Second)
+		n.Want(MaxNeeds, byID)
+		n.Want(MaxNeeds, byID)
+		if declare, _ := n.due(); len(declare) != 1 || woken != 1 {
+			t.Errorf("it would declare %v, and has asked for %d heartbeats", declare, woken)
 		}
 	})
+}
+
+func TestRetiredNeedLeavesTheCatalogAfterTheCutoffUnlessItIsDeclaredAgain(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := needsInAFleet()
+		expect := func(cutoff time.Time, columns int) {
+			t.Helper()
+			n.update(cutoff)
+			if got := n.Catalog().Table("items").Columns; len(got) != columns || got[0].Name != "id" {
+				t.Errorf("the catalog has %+v", got)
+			}
+		}
+		n.Declared(1, byID, bySKU)
+		n.Retired(byID, bySKU)
+		expect(time.Now(), 2)
+		n.Declared(0, byID)
+		expect(time.Now().Add(time.Millisecond), 1)
+	})
+}
+
+func TestMembersInDifferentIncarnationsHaveNoProgressInCommon(t *testing.T) {
+	for incarnation, want := range map[string]depend.Position{"old": 5, "new": 0} {
+		var v View
+		v.add("a", "", `{"catalog": {"incarnation": "old", "position": 9}}`)
+		v.add("b", "", `{"catalog": {"incarnation": "`+incarnation+`", "position": 5}}`)
+		if v.cataloged.Position != want {
+			t.Errorf("beside one in %q: %+v", incarnation, v.cataloged)
+		}
+	}
 }

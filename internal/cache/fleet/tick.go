@@ -101,8 +101,9 @@ func (h *Heartbeat) readCatalog(v View) error {
 	if v.hasOtherProtocols() { // nobody knows what those cache
 		h.cfg.Needs.Declared(0, depend.Need{Table: AnyTable})
 	}
-	h.cataloged = h.duties.Heard()
-	h.cfg.Needs.update()
+	heard, cutoff := h.duties.Heard()
+	h.cataloged = heard
+	h.cfg.Needs.update(cutoff)
 	return nil
 }
 

@@ -6,8 +6,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-
-	"github.com/ginshield/ginshield/internal/cache/depend"
 )
 
 // View is the membership at one moment. Times are Redis's, in microseconds.
@@ -20,9 +18,9 @@ type View struct {
 	Joins int64
 
 	server    string
-	cataloged depend.Position // every member has the declarations up to here
-	peers     []peer          // one for each of Members
-	foreign   []string        // fields of the roll that this protocol does not have
+	cataloged Progress // the least of the members'
+	peers     []peer   // one for each of Members
+	foreign   []string // fields of the roll that this protocol does not have
 	found     found
 }
 
@@ -47,7 +45,7 @@ func number(text string) int64 {
 
 // parseView reads the reply to a heartbeat.
 func parseView(reply []string) View {
-	v := View{Now: number(reply[0]), Applied: math.MaxInt64, cataloged: math.MaxUint64}
+	v := View{Now: number(reply[0]), Applied: math.MaxInt64}
 	v.found = found{mark: number(reply[1]), wasMember: reply[2] == "1", intact: reply[3] == "1", server: reply[4]}
 	roll := map[string]string{}
 	for pair := range slices.Chunk(reply[5:], 2) {
@@ -70,8 +68,16 @@ func (v *View) add(id, times, standing string) {
 	p := peer{id: id, deadline: number(deadline)}
 	p.Applied = number(applied)
 	_ = json.Unmarshal([]byte(standing), &p.standing) // a member that has been put back has none
+	switch {
+	case len(v.peers) == 0:
+		v.cataloged = p.Catalog
+	case p.Catalog.Incarnation == v.cataloged.Incarnation:
+		v.cataloged.Position = min(v.cataloged.Position, p.Catalog.Position)
+	default:
+		v.cataloged.Position = 0
+	}
 	v.Members, v.peers = append(v.Members, id), append(v.peers, p)
-	v.Applied, v.cataloged = min(v.Applied, p.Applied), min(v.cataloged, p.Catalog)
+	v.Applied = min(v.Applied, p.Applied)
 }
 
 // hasHeardFrom reports whether a member that is established on a database has sent a heartbeat after some time.

@@ -181,6 +181,19 @@ func TestDuringACommitALoadServesOnlyThoseWhoCameBeforeIt(t *testing.T) {
 	})
 }
 
+func TestOutdatedEntryServesWhoeverSawItsLoadBeginButNoOtherEntry(t *testing.T) {
+	inFleet(t, func(t *testing.T, f *fleet) {
+		a, b := f.instance(1, time.Minute), f.instance(1, time.Minute)
+		f.beginWrite(7)
+		first, waiting := f.miss(a, 7), f.miss(b, 7)
+		f.expect("[1]", "[[7]]", first)
+		f.expect("[2 2]", "[[7] [7]]", f.miss(a, 7), waiting)
+		if !waiting.Uncacheable {
+			t.Error("a load that has used it may be cached")
+		}
+	})
+}
+
 func TestCommitOfAnotherRowDoesNotStopTheSharingOfALoad(t *testing.T) {
 	inFleet(t, func(_ *testing.T, f *fleet) {
 		a, b := f.instance(2, time.Minute), f.instance(2, time.Minute)

@@ -179,7 +179,7 @@ func (f *Flight[K]) accept(e *entry.Entry, view depend.View, asked Ticket) bool 
 	case j.Holds():
 		f.asOf = asked
 	case e.Loader == f.follower:
-		f.asOf = f.since
+		f.asOf, f.Uncacheable = f.since, true // what has ended it may be older than a load that uses it
 	default:
 		f.miss = Miss{Invalidated, j}
 		return false

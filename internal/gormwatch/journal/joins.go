@@ -9,8 +9,8 @@ import (
 	"time"
 )
 
-// One row counts the instances that have joined the fleet. When Redis loses data, it
-// shows whether an instance came and went that the others have not heard of.
+// One row counts the instances that have joined the fleet. After a failover or a restart of
+// Redis, it shows whether an instance came and went that the others have not heard of.
 
 // maxAttempts bounds the tries to raise the count while others are doing so.
 const maxAttempts = 20
