@@ -71,7 +71,9 @@ type Source[K comparable] struct {
 	Decodes func(value string) bool
 	// Keep puts an entry in memory, or with nil takes the key's out. If this instance
 	// stores the entry, stored is closed when it has. Otherwise that is nil.
-	Keep   func(r Request[K], e *entry.Entry, stored <-chan struct{})
+	Keep func(r Request[K], e *entry.Entry, stored <-chan struct{})
+	// Kept returns the entry that memory has, or nil.
+	Kept   func(Request[K]) *entry.Entry
 	Counts *Counts
 	// Patient lets a load outlast LoadTimeout for as long as some caller from before then is waiting.
 	Patient bool
@@ -156,6 +158,12 @@ func (l *Loader[K]) Load(caller Caller, requests []Request[K]) []*Flight[K] {
 // start sends new flights on their way. If they can be loaded at once, one call looks in the store and takes
 // their locks. Otherwise they look first, since an entry that is there needs no slot.
 func (l *Loader[K]) start(caller Caller, flights []*Flight[K]) {
+	if caller.View != nil {
+		flights = slices.DeleteFunc(flights, l.completeFromMemory)
+	}
+	if len(flights) == 0 {
+		return
+	}
 	if len(flights) <= l.source.MaxBatch && !caller.Nested {
 		if release := l.env.Slots.try(caller.Tables); release != nil {
 			b := newBatch[K](caller)

@@ -58,6 +58,7 @@ func (f *fleet) instance(slots int, loadWait time.Duration) *Loader[int] {
 		Name: "test", MaxBatch: 3, Counts: &Counts{}, Query: f.query,
 		Decodes: func(string) bool { return true },
 		Keep:    func(Request[int], *entry.Entry, <-chan struct{}) {},
+		Kept:    func(Request[int]) *entry.Entry { return nil },
 	})
 }
 
@@ -136,6 +137,20 @@ func TestSecondCheckFindsAFillThatCameMeanwhile(t *testing.T) {
 		a := f.instance(1, time.Minute)
 		f.expect("[1]", "[[7]]", f.miss(a, 7))
 		f.expect("[1]", "[[7]]", f.miss(a, 7))
+	})
+}
+
+func TestSecondCheckWithoutAStoreFindsWhatMemoryHasGotMeanwhile(t *testing.T) {
+	inFleet(t, func(_ *testing.T, f *fleet) {
+		f.store = store.None{}
+		a := f.instance(1, time.Minute)
+		var kept *entry.Entry
+		a.source.Keep = func(_ Request[int], e *entry.Entry, _ <-chan struct{}) { kept = e }
+		a.source.Kept = func(Request[int]) *entry.Entry { return kept }
+		f.expect("[1]", "[[7]]", f.miss(a, 7))
+		f.expect("[1]", "[[7]]", f.miss(a, 7))
+		f.write(7)
+		f.expect("[2]", "[[7] [7]]", f.miss(a, 7))
 	})
 }
 

@@ -52,6 +52,16 @@ func (f *Flight[K]) lockKey() string {
 	return f.request.EntryKey + ":lock:" + strconv.FormatUint(f.request.Version, 36)
 }
 
+// completeFromMemory takes the entry of a flight that has ended between the caller's look in memory and this one's start.
+func (l *Loader[K]) completeFromMemory(f *Flight[K]) (completed bool) {
+	e := l.source.Kept(f.request)
+	if e == nil || e.Loader == f.seen || f.isTooOld(e) || !f.accept(e, f.id.view, l.flights.now()) {
+		return false
+	}
+	l.flights.complete(f)
+	return true
+}
+
 // lookAt completes the flights whose entries are in the store, without a lock, and returns the rest.
 func (l *Loader[K]) lookAt(flights []*Flight[K], withLocks bool) (rest []*Flight[K], ok bool) {
 	var keys []string
@@ -149,7 +159,6 @@ func (l *Loader[K]) takeEntries(flights []*Flight[K], values []string) (rest []*
 			rest = append(rest, f)
 			continue
 		}
-		f.Entry = entries[i]
 		l.source.Keep(f.request, f.Entry, nil)
 		l.flights.complete(f)
 	}
@@ -165,14 +174,19 @@ func (l *Loader[K]) open(f *Flight[K], value string) *entry.Entry {
 		f.miss = Miss{Reason: Corrupt}
 		return nil
 	}
-	now, lifetime := time.Now().UnixMilli(), f.request.Lifetime
-	if !lifetime.Servable(e, now) || f.request.Reload && lifetime.Due(e, false, now) {
+	if f.isTooOld(e) {
 		f.miss = Miss{Reason: Expired}
 		return nil
 	}
 	return e
 }
 
+func (f *Flight[K]) isTooOld(e *entry.Entry) bool {
+	now, lifetime := time.Now().UnixMilli(), f.request.Lifetime
+	return !lifetime.Servable(e, now) || f.request.Reload && lifetime.Due(e, false, now)
+}
+
+// accept makes an entry the flight's Outcome, if its callers may have it.
 func (f *Flight[K]) accept(e *entry.Entry, view depend.View, asked Ticket) bool {
 	j := f.request.Lifetime.Judge(view, e, nil, time.Now().UnixMilli())
 	switch {
@@ -184,6 +198,7 @@ func (f *Flight[K]) accept(e *entry.Entry, view depend.View, asked Ticket) bool 
 		f.miss = Miss{Invalidated, j}
 		return false
 	}
+	f.Entry = e
 	return true
 }
 

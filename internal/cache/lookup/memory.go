@@ -97,6 +97,14 @@ func (rd *reader[V, K]) find(key tenantKey[K], entryKey string) *kept[V, K] {
 	return nil
 }
 
+// keptEntry is a load.Source's Kept.
+func (rd *reader[V, K]) keptEntry(r load.Request[K]) *entry.Entry {
+	if k := rd.find(tenantKey[K]{r.Tenant, r.Key}, r.EntryKey); k != nil {
+		return &k.Entry
+	}
+	return nil
+}
+
 // keep is a load.Source's Keep.
 func (rd *reader[V, K]) keep(r load.Request[K], e *entry.Entry, stored <-chan struct{}) {
 	key := tenantKey[K]{r.Tenant, r.Key}

@@ -166,6 +166,7 @@ func (rd *reader[V, K]) newLoader() *load.Loader[K] {
 		MaxBatch: rd.source.MaxBatch,
 		Decodes:  func(value string) bool { return rd.values.Decode(value, new(V)) == nil },
 		Keep:     rd.keep,
+		Kept:     rd.keptEntry,
 		Counts:   &rd.counts.Load,
 		Patient:  rd.source.Kind == OfScope && rd.env.PatientScopes,
 	})
