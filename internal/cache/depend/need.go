@@ -30,6 +30,15 @@ const (
 	AnnounceKeys
 )
 
+// Reporting returns the needs that have writers publish their writes to some tables.
+func Reporting(tables ...string) []Need {
+	needs := make([]Need, len(tables))
+	for i, table := range tables {
+		needs[i] = Need{Role: ReportWrites, Table: table}
+	}
+	return needs
+}
+
 // Stamp says that a Need is met, unless it is zero. On memcached it is also a version.
 type Stamp uint64
 

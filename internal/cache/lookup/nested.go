@@ -55,7 +55,7 @@ func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []key
 // expectIn tells a load of the table that holds the keys, and of what the filter's answers depend on.
 func (rd *reader[V, K]) expectIn(parent *gormwatch.Load, reads []keyRead[V, K]) {
 	if rd.source.Kind == OfRows {
-		parent.Recorder.Expect(reporting([]string{rd.source.Column.Table()}))
+		parent.Recorder.Expect(depend.Reporting(rd.source.Column.Table()))
 		parent.Recorder.Whole(rd.source.Queried, "it is in the DependsOn of "+rd.source.Name+", which the loader calls")
 	}
 	if rd.filter == nil {

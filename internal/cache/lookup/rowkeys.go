@@ -50,7 +50,8 @@ func RowsBy[T any, K comparable](env *Env, key *Column, secret []*schema.Field) 
 
 func (k *rowKeys) byPrimary() bool { return k.primary != nil }
 
-func (k *rowKeys) needs() []depend.Need {
+// needs returns those of every entry, given the tables where any write matters.
+func (k *rowKeys) needs(queried []string) []depend.Need {
 	needs := []depend.Need{k.key.need(depend.GiveKeys)}
 	switch k.primary {
 	case nil:
@@ -59,14 +60,14 @@ func (k *rowKeys) needs() []depend.Need {
 	default:
 		needs = append(needs, k.primary.need(depend.GiveKeys))
 	}
-	return needs
+	return append(needs, depend.Reporting(queried...)...)
 }
 
 // watchRows is watch for a source of rows.
 func (rd *reader[V, K]) watchRows(watched *gormwatch.Load, require readset.Require) (conclude func() dependenciesOf[V]) {
 	src, keys := &rd.source, rd.source.rows
 	watched.Key, watched.HasDependsOn = keys.key.key(), len(src.Queried) > 0
-	needs := append(keys.needs(), reporting(src.Queried)...)
+	needs := keys.needs(src.Queried)
 	stamps, met := require(needs), make([]depend.MetNeed, len(needs))
 	for i, need := range needs {
 		met[i] = depend.MetNeed{Need: need, Stamp: stamps[i]}

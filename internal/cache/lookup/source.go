@@ -71,21 +71,14 @@ func (src *Source[V, K]) needs(memcachedAlone bool) (needs []depend.Need) {
 	switch {
 	case src.Kind == OfFunc:
 	case src.Kind == OfRows:
-		needs = append(src.rows.needs(), reporting(src.Queried)...)
+		needs = src.rows.needs(src.Queried)
 		if !src.rows.byPrimary() {
 			needs = append(needs, depend.Need{Role: depend.Decides, Table: src.Column.Table(), Column: "*"})
 		}
 	case memcachedAlone: // an instance cannot hear what the others' queries have read
-		needs = reporting([]string{fleet.AnyTable})
+		needs = depend.Reporting(fleet.AnyTable)
 	default: // its loads add the rest as they go
-		needs = reporting(src.Tables)
-	}
-	return needs
-}
-
-func reporting(tables []string) (needs []depend.Need) {
-	for _, table := range tables {
-		needs = append(needs, depend.Need{Role: depend.ReportWrites, Table: table})
+		needs = depend.Reporting(src.Tables...)
 	}
 	return needs
 }

@@ -57,17 +57,9 @@ func (q *Query) Begin(require Require, keys []string) *Recorder {
 		query: q, require: require,
 		batch: newBatch(keys, q.KeyColumns), stamps: map[depend.Need]depend.Stamp{}, needs: map[depend.Need]bool{},
 	}
-	r.stamp(append(q.usualNeeds(), reporting(q.Declared)...)) // the loader may read declared tables out of sight
+	r.stamp(append(q.usualNeeds(), depend.Reporting(q.Declared...)...)) // the loader may read declared tables out of sight
 	r.early = maps.Clone(r.stamps)
 	return r
-}
-
-func reporting(tables []string) []depend.Need {
-	needs := make([]depend.Need, len(tables))
-	for i, table := range tables {
-		needs[i] = depend.Need{Role: depend.ReportWrites, Table: table}
-	}
-	return needs
 }
 
 // stamp has writers meet some needs. It must come before the read that relies on them.
@@ -94,7 +86,7 @@ func (r *Recorder) rely(needs ...depend.Need) {
 }
 
 func (r *Recorder) whole(tables []string, reason string) {
-	r.rely(reporting(tables)...)
+	r.rely(depend.Reporting(tables...)...)
 	for _, table := range tables {
 		r.dependencies.Add(depend.OnWhole(table))
 		r.query.noteWhole(table, reason)
