@@ -5,10 +5,12 @@ import (
 	"slices"
 	"strconv"
 	"testing"
+	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/redisconn/stream"
 )
 
 // The lease and the log are tested with whole instances, in package cache.
@@ -51,6 +53,24 @@ func TestLargeChangeComesWholeInBoundedMessages(t *testing.T) {
 	}
 	if !slices.Equal(got, sent) {
 		t.Errorf("%d keys", len(got))
+	}
+}
+
+func TestEndThatIsOpenedAheadOfItsLastMessageLeavesNoIntentOpen(t *testing.T) {
+	committed := invalidate.Report{Changes: []depend.Change{{Table: "items", Whole: true}}}
+	events := endEvents("a", committed, slices.Repeat([]string{"another intent"}, 200)...)
+	f, messages := New(Config{}), encode(events)
+	log := f.view.Load().Log
+	for i, message := range messages {
+		id := stream.ID("1-" + strconv.Itoa(i))
+		if i == len(messages)-1 {
+			f.openAhead(id, events)
+		}
+		part, _ := decode(string(message))
+		applyTo(log, positionOf(id), part...)
+	}
+	if open := log.OpenSince(time.Now().Add(time.Hour)); len(messages) < 2 || len(open) > 0 {
+		t.Errorf("after %d messages, %v are open", len(messages), open)
 	}
 }
 
