@@ -174,6 +174,7 @@ func (c *Cache) ready() bool {
 
 // Close cancels loads and stops the Cache's goroutines. It leaves the database
 // and the clients open. Call it after the last write: later ones count as another program's.
+// It waits up to a second for invalidations that Redis has not taken yet.
 func (c *Cache) Close() (err error) {
 	c.closing.Do(func() {
 		c.stop()

@@ -15,7 +15,8 @@ import (
 //
 // For ByID and ByColumn it also invalidates what the table's other lookups may
 // hold of those rows: their entries under other columns, and every Query on the
-// table. After an error it is sent when Redis is back, as a write is.
+// table. For any other lookup it invalidates only the entries under these keys.
+// After an error it is sent when Redis is back, as a write is.
 func (l *Lookup[V, K]) Invalidate(ctx context.Context, keys ...K) error {
 	if err := l.cache.usable(ctx); err != nil || len(keys) == 0 {
 		return err

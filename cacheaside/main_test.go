@@ -133,7 +133,7 @@ func byQuery(cache *cacheaside.Cache, policy cacheaside.Policy) (*cacheaside.Loo
 	}, policy)
 }
 
-// ofEitherKind runs a race on both, since they are kept right by different means.
+// ofEitherKind runs a race on both, since they learn their dependencies in different ways.
 func ofEitherKind(t *testing.T, test func(t *testing.T, declare kind)) {
 	t.Run("ByID", func(t *testing.T) { test(t, cacheaside.ByID[item, int64]) })
 	t.Run("Query", func(t *testing.T) { test(t, byQuery) })

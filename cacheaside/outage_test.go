@@ -76,6 +76,25 @@ func TestWritesDuringAnOutageAreMadeGood(t *testing.T) {
 	})
 }
 
+func TestCloseWaitsAMomentForRedisToTakeTheWritesOfAStall(t *testing.T) {
+	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
+		w, link := inProcess(t, 2), connect()
+		w.redis = connect().Client
+		reader := w.node(defaults, plain)
+		w.redis = link.Client
+		job := w.node(cacheaside.Options{Budget: testutil.DefaultBudget}, plain)
+		want(t, "before", reader.stock(1), 1)
+
+		thaw := link.Freeze()
+		job.setStock(2, 60) // its intent may still arrive; the next write sends nothing
+		job.setStock(1, 50)
+		time.AfterFunc(200*time.Millisecond, thaw)
+		check(t, job.cache.Close())
+		time.Sleep(300 * time.Millisecond)
+		want(t, "after", reader.stock(1), 50)
+	})
+}
+
 func TestIntentThatRedisHasLostIsAnnouncedAgain(t *testing.T) {
 	onSimulatedClock(t, 1, func(t *testing.T, w *world, _ *testutil.Link) {
 		writer, reader := w.node(defaults, plain), w.node(defaults, plain)

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"math"
 	"sync/atomic"
+	"time"
 
 	"github.com/bradfitz/gomemcache/memcache"
 	"github.com/redis/go-redis/v9"
@@ -222,6 +223,7 @@ func (c *Coordinator) Filter(need depend.Need, cfg bloom.Config) *bloom.Filter {
 func (c *Coordinator) Close() {
 	c.Finishing.Stop()
 	c.Finishing.Wait()
+	c.awaitPending()
 	c.Tasks.Stop()
 	c.membership.Leave()
 	if c.Invalidator.Pending() && !c.journal.Usable() {
@@ -232,4 +234,13 @@ func (c *Coordinator) Close() {
 	}
 	c.Servers.Close()
 	c.Tasks.Wait()
+}
+
+// awaitPending gives a server that has just stalled a moment to come back, and take what is pending.
+func (c *Coordinator) awaitPending() {
+	const patience, pause = time.Second, 5 * time.Millisecond
+	deadline := time.Now().Add(patience)
+	for c.Invalidator.Pending() && time.Now().Before(deadline) {
+		time.Sleep(pause)
+	}
 }

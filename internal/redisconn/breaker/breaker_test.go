@@ -102,12 +102,30 @@ func TestShortStallOpensNoSlowPeriod(t *testing.T) {
 
 func TestServerThatPassesProbesAndFailsRequestsIsSeldomTried(t *testing.T) {
 	withServer(t, 0, func(t *testing.T, s *server) {
+		tried := 0
 		for range 600 {
-			s.Trip(errBroken)
+			if s.Up() {
+				tried++
+				s.Trip(errBroken)
+			}
 			time.Sleep(100 * time.Millisecond)
 		}
-		if n := s.Outages(); n < 10 || n > 25 {
-			t.Errorf("%d outages in a minute", n)
+		if tried < 10 || tried > 25 {
+			t.Errorf("tried %d times in a minute", tried)
+		}
+	})
+}
+
+func TestLongTrialDoesNotHoldBackgroundWorkBack(t *testing.T) {
+	withServer(t, 0, func(t *testing.T, s *server) {
+		s.flaps.Store(10)
+		s.Trip(errBroken)
+		time.Sleep(slowAfter + probeEvery)
+		s.want(t, "on trial", false, true)
+		time.Sleep(longestTrial)
+		s.want(t, "after it", true, true)
+		if s.log.Count("too slow") > 0 {
+			t.Errorf("the log:\n%s", &s.log)
 		}
 	})
 }

@@ -16,9 +16,10 @@ const (
 	probeEvery  = 100 * time.Millisecond
 	maxConnects = 8 // that may hang at once
 
-	// slowAfter is how long a server may be late before it counts as slow. After a short
+	// slowAfter is how long a server may be late, or on trial, before it counts as slow. After a short
 	// stall, the other instances must hear nothing from this one until it is up, since
-	// they take its heartbeats to mean that it reports its writes in time.
+	// they take its heartbeats to mean that it reports its writes in time. But one that has
+	// not noticed the stall serves old rows until it hears of them, so the silence must be short.
 	slowAfter = time.Second
 
 	shortPeriod  = 5 * time.Second
@@ -143,19 +144,24 @@ func (b *Breaker) passes(trial time.Duration) bool {
 	var slow *Period
 	defer func() { b.finish(slow, false) }()
 	began := time.Now()
-	for lastLate := began; slow == nil || slow.Err() == nil; {
+	lastLate, warned := began, false
+	for slow == nil || slow.Err() == nil {
 		roundTrip, err := b.ping()
 		switch {
 		case err != nil:
 			return false
 		case !b.isQuick(roundTrip):
-			if lastLate = time.Now(); slow == nil && lastLate.Sub(began) >= slowAfter {
-				b.cfg.Logger.Warn("ginshield: server is too slow for the Budget, so requests do without it: raise Options.Budget, or the client's PoolSize if its pool is full",
-					"round_trip", roundTrip, "budget", b.cfg.Budget)
-				slow, trial = b.begin(true), max(trial, slowTrial)
-			}
+			lastLate = time.Now()
 		case time.Since(lastLate) >= trial:
 			return true
+		}
+		if slow == nil && time.Since(began) >= slowAfter {
+			slow = b.begin(true)
+		}
+		if !warned && lastLate.Sub(began) >= slowAfter {
+			b.cfg.Logger.Warn("ginshield: server is too slow for the Budget, so requests do without it: raise Options.Budget, or the client's PoolSize if its pool is full",
+				"round_trip", roundTrip, "budget", b.cfg.Budget)
+			warned, trial = true, max(trial, slowTrial)
 		}
 		b.sleep(max(probeEvery, trial/8))
 	}
