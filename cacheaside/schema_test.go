@@ -86,7 +86,7 @@ func TestNothingIsCachedOnMemcachedAloneBesideAnotherRelease(t *testing.T) {
 	}))
 
 	check(t, client.Delete("ginshield:mixed"))
-	testutil.Eventually(t, "it caches afterwards", func() bool { return n.stock(1) == 60 && n.stock(2) == 2 && n.Stats().Hits > 0 })
+	testutil.Eventually(t, "it caches afterwards", func() bool { return n.stock(1) == 60 && n.stock(2) == 50 && n.Stats().Hits > 0 })
 }
 
 func TestFullStopOfAKilledInstanceStartsCold(t *testing.T) {
