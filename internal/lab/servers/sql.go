@@ -108,6 +108,7 @@ func MySQL(t testing.TB, options ...string) cachetest.Database {
 
 func innoDBOptions(t testing.TB) []string {
 	options := []string{"--no-defaults", "--datadir=" + t.TempDir(), "--innodb-flush-log-at-trx-commit=0", "--innodb-file-per-table=0"}
+	options = append(options, "--tmpdir="+t.TempDir()) // a server that starts deletes the temporary tables that it finds there
 	if os.Geteuid() == 0 {
 		options = append(options, "--user=root")
 	}
