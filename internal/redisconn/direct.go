@@ -13,11 +13,14 @@ import (
 //
 // Nobody can release a goroutine that is blocked on a socket, so that call has the budget as
 // its timeout. A timeout, unlike the watchdog, holds a pause of this process against the
-// server. Such pauses come with load, so direct calls begin only after a run of lone ones.
+// server. Such pauses come with load, and a far server leaves little of the budget for them. So
+// direct calls begin only after a run of lone ones that were answered quickly.
 
 const (
 	// loneRun is the length of that run.
 	loneRun = 8
+	// quickPerBudget is how many quick answers fit in the budget.
+	quickPerBudget = 10
 	// copyTTL is how long one copy of the client serves them. It lacks the hooks that are added meanwhile.
 	copyTTL = 20 * time.Millisecond
 )
@@ -37,6 +40,16 @@ func (q *queue) directClient(background bool) *redis.Client {
 		q.copied, q.copiedAt = withTimeout(q.link.client, q.link.Budget), time.Now()
 	}
 	return q.copied
+}
+
+// noteAnswer takes the time that a batch has taken, and ends the run if that was long.
+func (q *queue) noteAnswer(took time.Duration) {
+	if took <= q.link.Budget/quickPerBudget {
+		return
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.lone = 0
 }
 
 // sendDirectly runs a batch on its caller's goroutine. The watchdog still judges the wait for

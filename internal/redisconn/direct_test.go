@@ -130,3 +130,15 @@ func TestReadsGetTheirOwnValuesWhicheverWayTheyGo(t *testing.T) {
 	}
 	readers.Wait()
 }
+
+func TestLoneCallerIsLeftToTheWorkersAfterASlowAnswer(t *testing.T) {
+	c := connectTo(t, directClientOf(t), 2*time.Second)
+	testutil.Eventually(t, "a lone caller sends its own batch", func() bool { return goesDirectly(c) })
+	if err := c.Do(Cmd(1, "blpop", "empty", 0.25)); err != nil {
+		t.Fatal(err)
+	}
+	var direct bool
+	if err := c.Do(Cmd(0, "echo", spy{&direct})); err != nil || direct {
+		t.Errorf("%v, direct %v", err, direct)
+	}
+}

@@ -27,7 +27,7 @@ type queue struct {
 	mu       sync.Mutex // guards the fields below, and the batches that wait
 	waiting  []*batch
 	ended    bool
-	lone     int           // requests in a row that found no other
+	lone     int           // requests in a row that found no other, since the last slow answer
 	copied   *redis.Client // for direct calls; may be nil
 	copiedAt time.Time
 }
@@ -114,7 +114,9 @@ func (q *queue) runWorker(worker int) {
 
 // send finishes the batch, however it goes.
 func (q *queue) send(ctx context.Context, client redis.Cmdable, b *batch) {
+	sent := time.Now()
 	err := q.link.exec(ctx, client, b.cmds)
+	q.noteAnswer(time.Since(sent))
 	if unhealthy(err) {
 		q.trip(err)
 	}
