@@ -72,8 +72,12 @@ func (r *Relay) forward(from, to net.Conn, dead *atomic.Bool) {
 	}
 }
 
-// sleepUntil is exact to a tenth of a millisecond, where time.Sleep may add a whole one.
+// sleepUntil makes a short wait exact to a tenth of a millisecond, where time.Sleep may add a whole one.
+// A long wait avoids the system call, since other goroutines may have to wait 10 ms for its processor.
 func sleepUntil(due time.Time) {
+	if left := time.Until(due); left > 5*time.Millisecond {
+		time.Sleep(left)
+	}
 	for left := time.Until(due); left > 0; left = time.Until(due) {
 		length := syscall.NsecToTimespec(int64(left))
 		_ = syscall.Nanosleep(&length, nil) // a signal may end it early
