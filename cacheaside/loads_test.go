@@ -95,8 +95,7 @@ func TestWaiterLoadsAgainAfterALoadThatWasInvalidated(t *testing.T) {
 	a.setStock(1, 50)
 	release()
 	want(t, "the loader and the waiter", [2]int64{<-first, <-second}, [2]int64{1, 50})
-	// Its lock is from before the write, so later readers would not wait for it.
-	testutil.Eventually(t, "the waiter has stored its entry", func() bool { return len(testutil.Keys(t, w.redis, "ginshield:e:*:lock:*")) == 0 })
+	w.awaitFills() // the waiter's lock is from before the write, so later readers would not wait for it
 	want(t, "later readers", [2]int64{a.stock(1), b.stock(1)}, [2]int64{50, 50})
 	want(t, "queries", w.queries.Load(), 2)
 }

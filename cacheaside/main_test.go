@@ -109,6 +109,14 @@ type node struct {
 	cache *cacheaside.Cache
 }
 
+// awaitFills waits until the entries of the loads that have returned are in Redis.
+func (w *world) awaitFills() {
+	w.t.Helper()
+	testutil.Eventually(w.t, "no load holds a lock", func() bool {
+		return len(testutil.Keys(w.t, w.redis, "ginshield:e:*:lock:*")) == 0
+	})
+}
+
 func (w *world) node(opts cacheaside.Options, policy cacheaside.Policy) node {
 	return w.nodeOf(cacheaside.ByID[item, int64], opts, policy)
 }

@@ -24,7 +24,7 @@ func TestEachMissHasItsReason(t *testing.T) {
 			n.stock(1)
 			return n.Stats().MissReasons.Evicted > 0
 		})
-		testutil.Eventually(t, "it is stored again", func() bool { return len(testutil.Keys(t, w.redis, "ginshield:e:*:lock:*")) == 0 })
+		w.awaitFills()
 		n.setStock(1, 7)
 		n.stock(1)
 		want(t, "reasons", n.Stats().MissReasons, cacheaside.MissReasons{First: 1, Evicted: 1, Invalidated: 1})
