@@ -38,6 +38,10 @@ import (
 // was not asked. Answer it with 503.
 var ErrOverloaded = load.ErrOverloaded
 
+// ErrWrongHit is returned under Options.VerifyHits for a cached answer that the database contradicts.
+// Most likely something has written to its tables without the cache seeing it.
+var ErrWrongHit = lookup.ErrWrongHit
+
 var errNilDB = errors.New("the *gorm.DB is nil")
 
 // Cache is the connection between one *gorm.DB and its lookups. It is safe for
@@ -97,6 +101,7 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	c.startJournal(cfg.Prefix + ":journal:" + cmp.Or(database, keytext.Random()))
 	c.plugin, err = gormwatch.Attach(db, &gormwatch.Cache{
 		Invalidator: coordinator.Invalidator, Journal: c.journal, Monitor: c.monitor, Tasks: coordinator.Tasks, Logger: cfg.Logger,
+		BeginLocks: lockOption.MatchString(sqliteDSN(db)),
 	})
 	if err != nil {
 		c.stop()
@@ -118,6 +123,7 @@ func (c *Cache) newLookups(opts Options, logger *slog.Logger, patientScopes bool
 	}
 	return lookup.NewEnv(lookup.Config{
 		DB: c.db, Coordinator: coordinator, Plugin: c.plugin, Monitor: c.monitor, Keyspace: c.keyspace, Off: &c.off,
+		DryRun: opts.DryRun, VerifyHits: opts.VerifyHits, InvalidateTables: c.invalidateNamed,
 		MaxLoads: opts.MaxLoads, MaxBytes: opts.MaxBytes, MaxScopeBytes: opts.MaxScopeBytes, PatientScopes: patientScopes,
 		Loads: load.Env{
 			Store: coordinator.Store, BackgroundStore: coordinator.BackgroundStore,
@@ -161,7 +167,8 @@ func (c *Cache) Ready(ctx context.Context) error {
 
 func (c *Cache) ready() bool {
 	_, up := c.coordinator.Servers.Health()
-	if !up || c.off.Load() || c.coordinator.Mixed() || !c.monitor.Main.Known() || !c.monitor.Uniform() {
+	stopped := c.off.Load() || c.lookups.DryRun || c.monitor.Closed()
+	if !up || stopped || c.coordinator.Mixed() || !c.monitor.Main.Known() || !c.monitor.Uniform() {
 		return !c.coordinator.Tasks.Stopped()
 	}
 	for _, rd := range c.lookups.Readers() {

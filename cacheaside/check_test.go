@@ -1,14 +1,17 @@
 package cacheaside_test
 
 import (
+	"errors"
 	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"gorm.io/driver/sqlite"
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/metrics/promtext"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
@@ -76,5 +79,143 @@ func TestOnlyTheChosenShareOfHitsIsChecked(t *testing.T) {
 		if stats := s.stats(); stats.Checked < 120 || stats.Checked > 280 || stats.Differed > 0 || stats.Loads != 1 {
 			t.Errorf("%+v", stats)
 		}
+	})
+}
+
+func TestOneHitASecondIsCheckedByDefaultAfterTheFirstMinute(t *testing.T) {
+	for rate, perMinute := range map[float64]int64{0: 60, cacheaside.NoChecks: 0} {
+		bubble(t, 3, func(t *testing.T, w *world) {
+			s := w.scoped(defaults, cacheaside.Policy{CheckRate: rate})
+			readFor := func(length time.Duration) int64 {
+				for end := time.Now().Add(length); time.Now().Before(end); time.Sleep(100 * time.Millisecond) {
+					s.stock(1)
+				}
+				return s.stats().Checked
+			}
+			want(t, "in the first minute", readFor(time.Minute), 0)
+			want(t, "in the second", readFor(time.Minute), perMinute)
+		})
+	}
+}
+
+func TestSlowQueryIsCheckedLessOften(t *testing.T) {
+	bubble(t, 3, func(t *testing.T, w *world) {
+		n := w.node(defaults, plain)
+		w.afterQuery.Store(testutil.Ptr(func() { time.Sleep(time.Second) }))
+		for range 119 {
+			n.stock(1)
+			time.Sleep(time.Second)
+		}
+		want(t, "checks in a minute", n.Stats().Checked, 3)
+	})
+}
+
+func TestConfirmedDifferenceInvalidatesItsTablesEverywhere(t *testing.T) {
+	onSimulatedClock(t, 3, func(t *testing.T, w *world, _ *testutil.Link) {
+		log, provider := &testutil.Log{}, &promtext.Provider{}
+		s := w.scoped(cacheaside.Options{Logger: log.Logger(), MeterProvider: provider}, plain)
+		other := w.node(defaults, cacheaside.Policy{CheckRate: cacheaside.NoChecks})
+		private := func() int64 { return must(gorm.G[item](s.DB).Where("sku = 'p1'").Take(t.Context())).Stock }
+		private()
+		other.stock(2)
+		check(t, w.outside.Exec("UPDATE items SET stock = 77777").Error)
+		time.Sleep(time.Minute)
+		want(t, "before the check", [2]int64{private(), other.stock(2)}, [2]int64{1, 2})
+		time.Sleep(2 * time.Second)
+		want(t, "after it", [2]int64{private(), other.stock(2)}, [2]int64{77777, 77777})
+		want(t, "logged with its shape", log.Count("SELECT * FROM `items` WHERE sku = ?"), 1)
+		want(t, "logged with a value", log.Count("'p1'")+log.Count("77777"), 0)
+		want(t, "in the metrics", strings.Count(provider.String(), `ginshield_cache_checks_total{lookup="(scope)",result="differed"} 1`), 1)
+		want(t, "in the query's figures", s.cache.Stats().Queries[0].Differed, 1)
+	})
+}
+
+func TestNoCheckOpensASecondConnectionToADatabaseInMemory(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		db := testutil.Connect(t, sqlite.Open(":memory:"), gorm.Config{})
+		cachetest.Seed(t, db, 1)
+		cache := cachetest.Open(t, db, nil, defaults)
+		s := scoped{cache.Scope(cacheaside.Policy{CheckRate: 1}).On(db), cache}
+		s.stock(1)
+		check(t, db.Transaction(func(*gorm.DB) error {
+			s.stock(1)
+			synctest.Wait()
+			return nil
+		}))
+		want(t, "hits and connections", [2]int{int(s.stats().Hits), must(db.DB()).Stats().OpenConnections}, [2]int{1, 1})
+	})
+}
+
+func TestVerifyHitsFailsTheReadThatIsWrong(t *testing.T) {
+	verified := cacheaside.Options{VerifyHits: true}
+	bubble(t, 3, func(t *testing.T, w *world) {
+		s := w.scoped(verified, plain)
+		byID := must(cacheaside.ByID[item, int64](s.cache, filtered))
+		query := must(byQuery(s.cache, plain))
+		for _, c := range []struct {
+			unseen, shape string
+			read          func() error
+		}{
+			{"UPDATE items SET stock = 8", "(scope): SELECT * FROM `items` WHERE `items`.`id` = ?", func() error { return s.Take(&item{}, 1).Error }},
+			{"UPDATE items SET stock = 9", "items.id: SELECT * FROM `items`", func() error { return failure(byID.GetMany(t.Context(), upTo(2))) }},
+			{"INSERT INTO items (id) VALUES (9)", "items.id: SELECT", func() error { return failure(byID.GetMany(t.Context(), []int64{9})) }},
+			{"DELETE FROM items WHERE id = 2", "item: SELECT * FROM `items`", func() error { return failure(query.GetMany(t.Context(), upTo(2))) }},
+		} {
+			cachetest.Ready(t, s.cache)
+			check(t, errors.Join(c.read(), c.read()))
+			check(t, s.Model(&item{ID: 3}).Update("stock", 0).Error)
+			check(t, w.outside.Exec(c.unseen).Error)
+			err := c.read()
+			want(t, c.unseen, errors.Is(err, cacheaside.ErrWrongHit), true)
+			wantError(t, err, c.shape)
+			wantError(t, err, "written to items unseen")
+			check(t, c.read())
+		}
+	})
+}
+
+func TestWhatTheSQLLeavesOpenIsNoDifference(t *testing.T) {
+	for query, isWrong := range map[string]bool{
+		"SELECT sku FROM items":                           false,
+		"SELECT sku FROM items ORDER BY maker_id LIMIT 1": false,
+		"SELECT sku FROM items ORDER BY stock, id":        true,
+	} {
+		bubble(t, 3, func(t *testing.T, w *world) {
+			s := w.scoped(cacheaside.Options{VerifyHits: true}, plain)
+			list := must(cacheaside.Query(s.cache, "list", func(tx *gorm.DB, _ int) (skus []string, err error) {
+				err = tx.Raw(query).Scan(&skus).Error
+				return skus, err
+			}, plain))
+			for _, read := range []func() error{
+				func() error { return s.Raw(query).Scan(new([]string)).Error },
+				func() error { return failure(list.Get(t.Context(), 0)) },
+			} {
+				check(t, read())
+				// PostgreSQL moves a row that is updated. Here a write that does not matter is seen, and the move is not.
+				check(t, s.Model(&item{}).Where("sku = 'p2'").UpdateColumn("category", "moved").Error)
+				check(t, w.outside.Exec("UPDATE items SET id = id + 3, stock = stock + 3 WHERE id = (SELECT min(id) FROM items)").Error)
+				want(t, query, errors.Is(read(), cacheaside.ErrWrongHit), isWrong)
+			}
+			want(t, "compared", s.stats().Checked+list.Stats().Checked, 2)
+		})
+	}
+}
+
+func TestClosedPoolIsNoticed(t *testing.T) {
+	bubble(t, 1, func(t *testing.T, w *world) {
+		log, provider := &testutil.Log{}, &promtext.Provider{}
+		n := w.node(cacheaside.Options{Logger: log.Logger(), MeterProvider: provider}, plain)
+		n.stock(1)
+		time.Sleep(30 * time.Second) // an idle instance notices too
+		want(t, "before", n.cache.Stats().Degraded || n.cache.Stats().PoolClosed, false)
+		check(t, must(n.db.DB()).Close())
+		check(t, w.handle().Model(&item{ID: 1}).Update("stock", 7).Error)
+		time.Sleep(1100 * time.Millisecond)
+		want(t, "logged", log.Count("pool has been closed"), 1)
+		wantError(t, failure(n.Get(t.Context(), 1)), "database is closed")
+		stats := n.cache.Stats()
+		want(t, "in Stats", stats.Degraded && stats.PoolClosed && n.Stats().Uncached["closed pool"] == 1, true)
+		want(t, "in the metrics", strings.Count(provider.String(), `ginshield_degraded{component="cacheaside"} 1`), 1)
+		cachetest.Ready(t, n.cache)
 	})
 }

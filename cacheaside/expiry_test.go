@@ -30,6 +30,7 @@ func newCounter(w *world, policy cacheaside.Policy) *counter {
 	db, cache := w.open(defaults)
 	c := &counter{db: db}
 	policy.TTL, policy.Jitter, policy.DependsOn = time.Minute, cacheaside.NoJitter, onItems.DependsOn
+	policy.CheckRate = cacheaside.NoChecks // which would count as loads
 	c.Lookup = must(cacheaside.Query(cache, "counter", func(*gorm.DB, string) (int64, error) {
 		if time.Sleep(loadTime); c.failing.Load() {
 			return 0, errDatabase

@@ -53,7 +53,11 @@ func (c *Cache) InvalidateTables(ctx context.Context, tables ...any) error {
 	for i, name := range names {
 		names[i] = sqlscan.TableName(name)
 	}
-	return c.invalidateTables(c.coordinator.Invalidator.NewChangeSet(), names)
+	return c.invalidateNamed(names)
+}
+
+func (c *Cache) invalidateNamed(tables []string) error {
+	return c.invalidateTables(c.coordinator.Invalidator.NewChangeSet(), tables)
 }
 
 func (c *Cache) invalidateTables(set *invalidate.ChangeSet, names []string) error {

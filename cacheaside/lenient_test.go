@@ -99,7 +99,6 @@ func TestBadOptInsAreRefused(t *testing.T) {
 	for cause, policy := range map[string]cacheaside.Policy{
 		"MaxStale":               {MaxStale: time.Hour},
 		"CheckRate":              {CheckRate: 5},
-		"SecretKeys":             {SecretKeys: true, Bloom: filtered.Bloom},
 		`no column "views"`:      {IgnoreColumns: []string{"views"}},
 		`no column "tags.sku"`:   {SecretColumns: []string{"tags.sku"}},
 		"set SecretKeys too":     {SecretColumns: []string{"id"}},

@@ -8,7 +8,7 @@ type byLabel = map[string]int64
 func (c *Cache) metrics() []metrics.Metric {
 	perLookup := func(name, unit, help, label string, read func(LookupStats) byLabel) metrics.Metric {
 		return metrics.Metric{Name: name, Unit: unit, Help: help, Read: func(report metrics.Report) {
-			for lookup, s := range c.Stats().Lookups {
+			for lookup, s := range c.lookupStats() {
 				for value, count := range read(s) {
 					report(count, "lookup", lookup, label, value)
 				}
@@ -23,7 +23,10 @@ func (c *Cache) metrics() []metrics.Metric {
 		}),
 		perLookup("cache.misses", "{key}", "Misses, by their reason.", "reason", func(s LookupStats) byLabel {
 			why := s.MissReasons
-			return byLabel{"first": why.First, "expired": why.Expired, "evicted": why.Evicted, "invalidated": why.Invalidated, "unavailable": why.Unavailable}
+			return byLabel{
+				"first": why.First, "expired": why.Expired, "evicted": why.Evicted, "invalidated": why.Invalidated,
+				"unavailable": why.Unavailable, "uncacheable": why.Uncacheable,
+			}
 		}),
 		perLookup("cache.invalidated_misses", "{key}", "Misses of invalidated entries, by the table that was written.", "table", func(s LookupStats) byLabel {
 			return s.InvalidatedBy
@@ -39,7 +42,7 @@ func (c *Cache) metrics() []metrics.Metric {
 			return byLabel{"corrupt": s.Corrupt, "oversized": s.Oversized}
 		}),
 		{Name: "cache.load_time", Unit: metrics.Seconds, Help: "Time spent in loads.", Read: func(report metrics.Report) {
-			for lookup, s := range c.Stats().Lookups {
+			for lookup, s := range c.lookupStats() {
 				report(int64(s.LoadTime), "lookup", lookup)
 			}
 		}},

@@ -15,6 +15,14 @@ type Options struct {
 	// Off starts the cache switched off; see Cache.SetOff. Default: false.
 	Off bool
 
+	// DryRun answers every read from the database, and counts in Stats what the cache
+	// would have done. Default: false.
+	DryRun bool
+
+	// VerifyHits is for tests. It compares every hit with the database, and fails the
+	// read with ErrWrongHit if they differ. Default: false.
+	VerifyHits bool
+
 	// MaxLoads bounds the loads that this instance runs at once, over all
 	// lookups. If there are several, the loads of one table take at most three quarters. Default: 16.
 	MaxLoads int

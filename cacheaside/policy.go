@@ -75,22 +75,27 @@ type Policy struct {
 	// acts at once, and so does a write that outdates "no such row". Default: 0.
 	MaxStale time.Duration
 
-	// SecretColumns names columns, as IgnoreColumns does, that must stay out of the cache.
-	// ByID and ByColumn leave their fields zero. A Query that selects one fails, and a
-	// scope sends such a query to the database. Default: none.
+	// SecretColumns names columns, as IgnoreColumns does, that must stay out of the store. ByID and
+	// ByColumn leave their fields zero, and a Query that selects one fails. A scope keeps such a result
+	// in this process's memory alone, as every read does whose columns have names such as
+	// password_hash, token or api_key. Default: none.
 	SecretColumns []string
 
-	// SecretKeys keeps keys, such as API keys, out of the store and of Stats. Only
-	// hashes of them are sent. It cannot go with Bloom. Default: false.
+	// SecretKeys keeps keys out of the store and of Stats, as is done for those
+	// of a column with such a name. Only hashes of them are sent. Default: false.
 	SecretKeys bool
 
-	// CheckRate is the share of hits, from 0 to 1, that are compared with the database
-	// in the background. Differences are counted and logged. Default: 0.
+	// CheckRate is the share of hits, up to 1, that are compared with the database in the background. A
+	// difference is counted and logged, and invalidates its tables. NoChecks turns that off.
+	// Default: about one hit a second over all the instance's reads, after its first minute.
 	CheckRate float64
 }
 
 // NoJitter is the Policy.Jitter that gives every entry its full TTL.
 const NoJitter = -1
+
+// NoChecks is the Policy.CheckRate under which no hit is compared with the database.
+const NoChecks = -1
 
 // Refresh is a way to replace an entry that is past its TTL.
 type Refresh int
@@ -154,7 +159,7 @@ func (p Policy) forLookup(c *Cache, kind lookup.Kind) lookup.Policy {
 		HotKeys: p.HotKeys, Near: p.Near != NearOff, NearOnlyHot: p.Near == NearHot, NearBytes: p.NearBytes,
 		Partition: p.Partition, Ignored: p.IgnoreColumns, SecretKeys: p.SecretKeys, CheckRate: p.CheckRate,
 		Identity: p.identity(), Fingerprint: p.fingerprint(),
-		CheckNames: func() (bool, error) { return c.checkNames(named) },
+		CheckNames: func() (bool, error) { return c.checkNames("policy: DependsOn", named) },
 	}
 }
 
@@ -245,10 +250,8 @@ func (p Policy) validateOptIns() (err error) {
 	switch {
 	case p.MaxStale != 0 && (p.MaxStale < time.Millisecond || p.MaxStale > p.TTL):
 		err = fmt.Errorf("policy: MaxStale %v must be between 1ms and the TTL, %v", p.MaxStale, p.TTL)
-	case !(p.CheckRate >= 0 && p.CheckRate <= 1):
-		err = fmt.Errorf("policy: CheckRate %v must be between 0 and 1", p.CheckRate)
-	case p.SecretKeys && p.Bloom != Bloom{}:
-		err = errors.New("policy: SecretKeys cannot go with Bloom, for which writers send each new key through Redis")
+	case !(p.CheckRate >= 0 && p.CheckRate <= 1) && p.CheckRate != NoChecks:
+		err = fmt.Errorf("policy: CheckRate %v must be between 0 and 1, or NoChecks", p.CheckRate)
 	}
 	return err
 }

@@ -125,8 +125,8 @@ func query[V any, K comparable](cache *Cache, name string, load lookup.Query[V, 
 	tables = sortedSet(tables...)
 	src := lookup.Source[V, K]{
 		Kind: lookup.OfQuery, Name: name, Identity: "query " + name + thisBuild(), Tables: tables,
-		Reads:  &readset.Query{Declared: tables, HasDependsOn: len(policy.DependsOn) > 0, Ignored: policy.IgnoreColumns, KeyColumns: keyColumns},
-		Secret: policy.SecretColumns, MaxBatch: maxBatch, Query: load,
+		Reads:         &readset.Query{Declared: tables, HasDependsOn: len(policy.DependsOn) > 0, Ignored: policy.IgnoreColumns, KeyColumns: keyColumns},
+		SecretColumns: policy.SecretColumns, MaxBatch: maxBatch, Query: load,
 	}
 	if policy.Bloom != (Bloom{}) {
 		if src.Column, err = filterColumn[K](models, policy.Bloom.Column); err != nil {

@@ -57,20 +57,29 @@ func (c *Cache) keyspace() string {
 	return text + strings.Join(sortedSet(others...), "")
 }
 
-var timeOption = regexp.MustCompile(`[?&]_(loc|time\w*)=[^&]*`)
+var (
+	timeOption = regexp.MustCompile(`[?&]_(loc|time\w*)=[^&]*`)
+	lockOption = regexp.MustCompile(`(?i)[?&]_txlock=(immediate|exclusive)`)
+)
 
 // driverOptions returns those by which SQLite's drivers read times. They apply only to a table's columns, so no query shows them.
 func driverOptions(db *gorm.DB) string {
+	return strings.Join(timeOption.FindAllString(sqliteDSN(db), -1), "")
+}
+
+// sqliteDSN is "" on any other database.
+func sqliteDSN(db *gorm.DB) string {
 	dialector := reflect.Indirect(reflect.ValueOf(db.Dialector))
 	if db.Name() != string(sqlscan.SQLite) || dialector.Kind() != reflect.Struct {
 		return ""
 	}
-	return strings.Join(timeOption.FindAllString(dialector.FieldByName("DSN").String(), -1), "")
+	return dialector.FieldByName("DSN").String()
 }
 
 // checkNames returns an error for a table or a column of a policy's that the database does not have. It
 // reports false if that cannot be told yet, because the schema is unknown or no migration has run.
-func (c *Cache) checkNames(policy Policy) (checked bool, err error) {
+// List is what an error calls policy.DependsOn.
+func (c *Cache) checkNames(list string, policy Policy) (checked bool, err error) {
 	var tables, databases []string
 	for _, dependency := range policy.DependsOn {
 		if name, isName := dependency.(string); isName {
@@ -91,7 +100,7 @@ func (c *Cache) checkNames(policy Policy) (checked bool, err error) {
 	}
 	for _, table := range tables {
 		if !slices.ContainsFunc(schemas, func(s *dbschema.Schema) bool { return len(s.Named(sqlscan.TableName(table))) > 0 }) {
-			return true, fmt.Errorf("policy: DependsOn: the database has no table %q", table)
+			return true, fmt.Errorf("%s: the database has no table %q", list, table)
 		}
 	}
 	return true, cmp.Or(checkColumns("IgnoreColumns", policy.IgnoreColumns, schemas), checkColumns("SecretColumns", policy.SecretColumns, schemas))

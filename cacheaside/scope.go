@@ -1,7 +1,6 @@
 package cacheaside
 
 import (
-	"errors"
 	"fmt"
 
 	"gorm.io/gorm"
@@ -21,31 +20,35 @@ import (
 // Options.LoadWait or LoadTimeout.
 //
 // One that cannot be cached, such as one in a transaction, runs as usual, and
-// LookupStats.Uncached counts it with the reason. On a write a Scope has no effect.
+// Stats.Queries shows it with the reason. On a write a Scope has no effect.
 type Scope func(*gorm.DB) *gorm.DB
 
 // Scope returns the scope of a policy. Make it once, at start-up. It panics if the policy is
 // not valid, or has DependsOn or Bloom: views need a Query, and a scope uses the filters that
 // the cache's lookups have declared.
 func (c *Cache) Scope(policy Policy) Scope {
-	scope, err := c.declareScope(policy)
+	scope, err := c.declareScope(Rules{Default: policy})
 	if err != nil {
 		panic(fmt.Sprintf("cacheaside: Scope: %v", err))
 	}
 	return scope.Mark
 }
 
-func (c *Cache) declareScope(policy Policy) (*gormwatch.Scope, error) {
-	if len(policy.DependsOn) > 0 || policy.Bloom != (Bloom{}) {
-		return nil, errors.New("policy: DependsOn and Bloom are for lookups; a scope uses the filter that ByID declares")
+// NewScope is Scope with rules by table and for transactions. It returns an error where Scope would panic.
+func (c *Cache) NewScope(rules Rules) (Scope, error) {
+	scope, err := c.declareScope(rules)
+	if err != nil {
+		return nil, fmt.Errorf("cacheaside: NewScope: %w", err)
 	}
-	policy, err := policy.resolve()
+	return scope.Mark, nil
+}
+
+func (c *Cache) declareScope(rules Rules) (*gormwatch.Scope, error) {
+	rules, err := rules.resolve()
 	if err != nil {
 		return nil, err
 	}
-	// Two scopes may run the same SQL, and one must not be served what the other keeps for longer.
-	lifetimes := fmt.Sprint(policy.TTL, policy.NullTTL, policy.HardTTL, policy.Refresh, policy.MaxStale)
-	return lookup.DeclareScope(c.lookups, policy.forLookup(c, lookup.OfScope), lifetimes, policy.SecretColumns)
+	return lookup.DeclareScope(c.lookups, rules.forLookup(c))
 }
 
 // On returns a handle that is like db, but has the scope on every query. Give it to a repository

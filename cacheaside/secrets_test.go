@@ -1,10 +1,15 @@
 package cacheaside_test
 
 import (
+	"context"
+	"errors"
 	"fmt"
+	"io"
 	"strings"
 	"testing"
+	"time"
 
+	"github.com/redis/go-redis/v9"
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
@@ -16,23 +21,44 @@ type member struct {
 	ID           int64
 	Name         string
 	PasswordHash string
+	Diagnosis    string
 	APIKey       string `gorm:"uniqueIndex"`
 	InviterID    *int64
 	Inviter      *member
 }
 
-// withMembers returns a world, and a function that gives all that its Redis holds.
+// withMembers returns a world, and a function that gives all that has been sent to its Redis.
 func withMembers(t *testing.T) (w *world, dump func() string) {
 	w = onRedis(t, 1)
 	check(t, w.outside.AutoMigrate(&member{}))
-	check(t, w.outside.Create(&member{Name: "ann", PasswordHash: "hunter2", APIKey: "key-hunter3", InviterID: testutil.Ptr(int64(1))}).Error)
-	return w, func() (all string) {
-		for _, key := range testutil.Keys(t, w.redis, "*") {
-			ctx := t.Context()
-			all += fmt.Sprintln(key, w.redis.Get(ctx, key).Val(), w.redis.HGetAll(ctx, key).Val(), w.redis.XRange(ctx, key, "-", "+").Val())
+	check(t, w.outside.Create(&member{Name: "ann", PasswordHash: "hunter2", Diagnosis: "gout", APIKey: "key-hunter3", InviterID: testutil.Ptr(int64(1))}).Error)
+	sent := &testutil.Log{}
+	w.redis.AddHook(transcript{sent})
+	return w, func() string {
+		w.awaitFills()
+		want(t, "the rest of the row has been sent", sent.Count("ann") > 0, true)
+		return sent.String()
+	}
+}
+
+// transcript is a hook that writes down every command of a client's.
+type transcript struct{ io.Writer }
+
+func (transcript) DialHook(next redis.DialHook) redis.DialHook { return next }
+
+func (tr transcript) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
+	return func(ctx context.Context, cmd redis.Cmder) error {
+		fmt.Fprintf(tr, "%s\n", cmd.Args())
+		return next(ctx, cmd)
+	}
+}
+
+func (tr transcript) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(ctx context.Context, cmds []redis.Cmder) error {
+		for _, cmd := range cmds {
+			fmt.Fprintf(tr, "%s\n", cmd.Args())
 		}
-		want(t, "the dump has the rest of the row", strings.Contains(all, "ann"), true)
-		return all
+		return next(ctx, cmds)
 	}
 }
 
@@ -58,20 +84,125 @@ func TestSecretColumnsStayOutOfRedis(t *testing.T) {
 		check(t, s.Omit("password_hash", "api_key").Take(&omitted).Error)
 		want(t, "a scope", all.PasswordHash+joined.Inviter.PasswordHash+omitted.Name, "hunter2hunter2ann")
 	}
-	want(t, "uncached", s.stats().Uncached["secret column"], 6)
-	want(t, "hits", s.stats().Hits > 0 && byID.Stats().Hits > 0, true)
+	want(t, "a scope's hits", s.stats().Hits, 6)
+	want(t, "a lookup's hits", byID.Stats().Hits, 2)
 	want(t, "a secret is in Redis", strings.Contains(dump(), "hunter"), false)
 }
 
 func TestSecretUnderAnotherNameStaysOutOfRedis(t *testing.T) {
-	w, dump := withMembers(t)
-	s := w.scoped(defaults, cacheaside.Policy{SecretColumns: []string{"password_hash"}})
-	for _, output := range []string{"name", "password_hash AS name", "lower(password_hash)", "(SELECT max(password_hash) FROM members)"} {
-		for range 2 {
-			check(t, s.Raw("SELECT "+output+" FROM members").Find(new([]string)).Error)
+	for column, policy := range map[string]cacheaside.Policy{"password_hash": plain, "diagnosis": {SecretColumns: []string{"diagnosis"}}} {
+		w, dump := withMembers(t)
+		s := w.scoped(defaults, policy)
+		for _, output := range []string{"name", "# AS name", "lower(#)", "(SELECT max(#) FROM members)", "*"} {
+			for range 2 {
+				check(t, s.Raw("SELECT "+strings.ReplaceAll(output, "#", column)+" FROM members").Find(new([]map[string]any)).Error)
+			}
 		}
+		want(t, "hits", s.stats().Hits, 5)
+		all := dump()
+		want(t, "a secret is in Redis", strings.Contains(all, "hunter") || strings.Contains(all, "gout"), false)
+	}
+}
+
+func TestSecretsStayInMemoryByDefaultInEveryKindOfRead(t *testing.T) {
+	w, dump := withMembers(t)
+	check(t, w.outside.Exec("CREATE VIEW logins AS SELECT id, password_hash AS proof FROM members").Error)
+	ctx, onMembers := t.Context(), cacheaside.Policy{DependsOn: []any{&member{}}}
+	for range 2 { // each instance loads for itself
+		s := w.scoped(defaults, plain)
+		byID := must(cacheaside.ByID[member, int64](s.cache, plain))
+		viaLookup := func(ctx context.Context, id int64) (string, error) {
+			row, err := byID.Get(ctx, id)
+			return row.PasswordHash, err
+		}
+		query := func(name string, policy cacheaside.Policy, load func(tx *gorm.DB, hash *string) error) func() string {
+			l := must(cacheaside.Query(s.cache, name, func(tx *gorm.DB, _ int64) (hash string, err error) {
+				err = load(tx, &hash)
+				return hash, err
+			}, policy))
+			return func() string { return must(l.Get(ctx, 1)) }
+		}
+		nested := must(cacheaside.Func(s.cache, "nested", viaLookup, plain))
+		remote := must(cacheaside.Func(s.cache, "remote", func(context.Context, int) (struct{ Token string }, error) {
+			return struct{ Token string }{"hunter2"}, nil
+		}, plain))
+		reads := map[string]func() string{
+			"a scope": func() string { return must(gorm.G[member](s.DB).Take(ctx)).PasswordHash },
+			"a preload": func() string {
+				return must(gorm.G[member](s.DB).Select("id", "inviter_id").Preload("Inviter", nil).Take(ctx)).Inviter.PasswordHash
+			},
+			"ByID": func() string { return must(byID.Get(ctx, 1)).PasswordHash },
+			"a Query": query("plain", plain, func(tx *gorm.DB, hash *string) error {
+				return tx.Model(&member{}).Pluck("password_hash", hash).Error
+			}),
+			"a view": query("view", onMembers, func(tx *gorm.DB, hash *string) error {
+				return tx.Table("logins").Pluck("proof", hash).Error
+			}),
+			"a read out of sight": query("unseen", onMembers, func(_ *gorm.DB, hash *string) error {
+				return must(w.outside.DB()).QueryRow("SELECT password_hash FROM members").Scan(hash)
+			}),
+			"a Query of a lookup": query("outer", plain, func(tx *gorm.DB, hash *string) (err error) {
+				*hash, err = viaLookup(tx.Statement.Context, 1)
+				return err
+			}),
+			"a Func of a lookup": func() string { return must(nested.Get(ctx, 1)) },
+			"a Func":             func() string { return must(remote.Get(ctx, 1)).Token },
+		}
+		loads := func() (sum int64) {
+			for _, l := range s.cache.Stats().Lookups {
+				sum += l.Loads
+			}
+			return sum
+		}
+		for name, read := range reads {
+			want(t, name, read(), "hunter2")
+			before := loads()
+			want(t, name+", again", fmt.Sprint(read(), " ", loads()-before), "hunter2 0")
+		}
+		check(t, s.Select("name").Take(&member{}).Error)
 	}
 	want(t, "a secret is in Redis", strings.Contains(dump(), "hunter"), false)
+}
+
+func TestSecretInMemoryIsInvalidatedAndCostsNoRoundTrip(t *testing.T) {
+	onSimulatedClock(t, 1, func(t *testing.T, w *world, link *testutil.Link) {
+		check(t, w.outside.AutoMigrate(&member{}))
+		reader := w.scoped(defaults, plain)
+		worker, _ := w.open(defaults)
+		check(t, worker.Create([]member{{PasswordHash: "old", APIKey: "a"}, {APIKey: "b"}}).Error)
+		hash := func(id int64) string {
+			return must(gorm.G[member](reader.DB).Where("id = ?", id).Take(t.Context())).PasswordHash
+		}
+		want(t, "at first", hash(1), "old")
+		check(t, worker.Model(&member{ID: 1}).Update("password_hash", "new").Error)
+		want(t, "after another instance's write", hash(1), "new")
+		time.Sleep(1234 * time.Millisecond) // so that no heartbeat comes between
+		hash(1)
+		want(t, "a miss under the lease", tripsWaitedFor(link, func() { hash(2) }), 0)
+		want(t, "it says so", reader.cache.Stats().Queries[0].MemoryOnly, true)
+	})
+}
+
+func TestKeyInASecretColumnReachesRedisOnlyAsAHash(t *testing.T) {
+	w, dump := withMembers(t)
+	s := w.scoped(defaults, plain)
+	worker, _ := w.open(defaults)
+	policy := cacheaside.Policy{HotKeys: 1, Bloom: filtered.Bloom}
+	byKey := must(cacheaside.ByColumn[member, string](s.cache, "api_key", policy))
+	policy.Bloom.Column, policy.DependsOn = "api_key", []any{&member{}}
+	nameByKey := must(cacheaside.Query(s.cache, "name", func(tx *gorm.DB, key string) (string, error) {
+		row, err := gorm.G[member](tx).Select("name").Where("api_key = ?", key).Take(t.Context())
+		return row.Name, err
+	}, policy))
+	cachetest.Ready(t, s.cache)
+	check(t, worker.Create(&member{Name: "bob", APIKey: "key-hunter4"}).Error)
+	for range 300 {
+		want(t, "names", must(byKey.Get(t.Context(), "key-hunter4")).Name+must(nameByKey.Get(t.Context(), "key-hunter3")), "bobann")
+	}
+	_, err := byKey.Get(t.Context(), "key-hunter5")
+	want(t, "the filter works", errors.Is(err, gorm.ErrRecordNotFound) && byKey.Stats().Filtered == 1, true)
+	check(t, s.Select("name").Take(&member{}).Error)
+	want(t, "a key is in Redis or in Stats", strings.Contains(fmt.Sprint(dump(), s.cache.Stats()), "hunter"), false)
 }
 
 func TestSecretKeysStayOutOfRedis(t *testing.T) {

@@ -10,12 +10,21 @@ import (
 // Stats describes one instance since it started.
 type Stats struct {
 	// Lookups are named "table.column", "(scope)", or as their Query or Func is. A name that repeats is numbered.
-	Lookups   map[string]LookupStats `json:"lookups"`
-	PeakLoads int64                  `json:"peak_loads"` // the most load slots in use at once
-	Off       bool                   `json:"off"`
+	Lookups map[string]LookupStats `json:"lookups"`
+	// Queries has each shape of query that a scope has seen, and each lookup that has been read, but no Func.
+	// Those on which the database has spent most come first. Past about 2,000 shapes, the cheapest are forgotten.
+	Queries []QueryStats `json:"queries"`
+	// WriteHeavyTables names the cached tables that are written more often than they hit. Consider Rules.Except.
+	WriteHeavyTables []string `json:"write_heavy_tables,omitempty"`
+
+	PeakLoads int64 `json:"peak_loads"` // the most load slots in use at once
+	Off       bool  `json:"off"`
+	DryRun    bool  `json:"dry_run"`
 
 	// Degraded is true while reads go past the store, and for two seconds after a server has refused a call.
 	Degraded bool `json:"degraded"`
+	// PoolClosed is true if the database's pool has been closed before the cache. That is Degraded too.
+	PoolClosed bool `json:"pool_closed"`
 	// ServerErrors counts the outages and refusals of Redis and memcached.
 	ServerErrors int64 `json:"server_errors"`
 
@@ -50,7 +59,7 @@ type LookupStats struct {
 	Corrupt    int64         `json:"corrupt"`   // entries that could not be read
 	Oversized  int64         `json:"oversized"` // values over Options.MaxValueBytes
 
-	Checked  int64 `json:"checked"`  // hits compared with the database, under Policy.CheckRate
+	Checked  int64 `json:"checked"`  // hits compared with the database; see Policy.CheckRate
 	Differed int64 `json:"differed"` // those of them that were wrong
 
 	FilterBuilt bool  `json:"filter_built"`
@@ -65,18 +74,19 @@ type LookupStats struct {
 	WholeTables map[string]string `json:"whole_tables,omitempty"`
 }
 
-// MissReasons divides a lookup's misses.
+// MissReasons divides some misses. Each counts here when its load has ended.
 type MissReasons struct {
 	First       int64 `json:"first"` // this instance remembers no entry of the key
 	Expired     int64 `json:"expired"`
 	Evicted     int64 `json:"evicted"` // the entry is gone before its time, or corrupt
 	Invalidated int64 `json:"invalidated"`
 	Unavailable int64 `json:"unavailable"` // the store could not be read, or not be trusted
+	Uncacheable int64 `json:"uncacheable"` // what was loaded could not be cached; Uncached mostly says why
 }
 
 // HotKey is one of the most requested keys.
 type HotKey struct {
-	Key       string `json:"key"` // as fmt prints it, cut to 100 characters; a digest under Policy.SecretKeys
+	Key       string `json:"key"` // as fmt prints it, cut to 100 characters; a digest if it may be a secret
 	Partition string `json:"partition,omitempty"`
 	Count     int64  `json:"count"` // requests, halved every 10 s
 }
@@ -85,32 +95,44 @@ type HotKey struct {
 func (c *Cache) Stats() Stats {
 	status := c.status()
 	s := Stats{
-		Lookups: map[string]LookupStats{}, PeakLoads: c.lookups.Loads.Slots.Peak(), Off: c.off.Load(),
-		Degraded: status.Degraded, ServerErrors: status.Errors, MissingGrants: c.monitor.MissingGrants(),
+		Lookups: c.lookupStats(), Queries: c.queryStats(), PeakLoads: c.lookups.Loads.Slots.Peak(),
+		Off: c.off.Load(), DryRun: c.lookups.DryRun, Degraded: status.Degraded, PoolClosed: c.monitor.Closed(),
+		ServerErrors: status.Errors, MissingGrants: c.monitor.MissingGrants(),
 		Invalidations: c.coordinator.Invalidator.Reported(), ScopeEvictions: c.lookups.ScopeEvictions(),
 	}
-	for name, reader := range c.lookups.Readers() {
-		s.Lookups[name] = statsOf(reader.Figures())
-	}
+	s.WriteHeavyTables = writeHeavyTables(s.Queries, s.Invalidations)
 	return s
 }
 
+func (c *Cache) lookupStats() map[string]LookupStats {
+	all := map[string]LookupStats{}
+	for name, reader := range c.lookups.Readers() {
+		all[name] = statsOf(reader.Figures())
+	}
+	return all
+}
+
 func (c *Cache) status() breaker.Status {
-	return c.coordinator.Servers.Status().Add(breaker.Status{Degraded: !c.coordinator.Trusted()})
+	return c.coordinator.Servers.Status().Add(breaker.Status{Degraded: !c.coordinator.Trusted() || c.monitor.Closed()})
 }
 
 // Stats returns the current figures.
 func (l *Lookup[V, K]) Stats() LookupStats { return statsOf(l.inner.Figures()) }
 
-func statsOf(f lookup.Figures) LookupStats {
-	why := MissReasons{
-		First: f.First.Load(), Expired: f.Expired.Load(), Evicted: f.Evicted.Load(),
-		Invalidated: f.Invalidated.Load(), Unavailable: f.Unavailable.Load(),
+func reasonsOf(m *lookup.Misses) MissReasons {
+	n := &m.Reasons
+	return MissReasons{
+		First: n[lookup.First].Load(), Expired: n[lookup.Expired].Load(), Evicted: n[lookup.Evicted].Load(),
+		Invalidated: n[lookup.Invalidated].Load(), Unavailable: n[lookup.Unavailable].Load(),
+		Uncacheable: n[lookup.Uncacheable].Load(),
 	}
+}
+
+func statsOf(f lookup.Figures) LookupStats {
 	s := LookupStats{
 		Hits: f.Hits.Load(), StaleHits: f.StaleHits.Load(), NearHits: f.NearHits.Load(), NullHits: f.NullHits.Load(),
-		Filtered: f.Filtered.Load(), Misses: why.First + why.Expired + why.Evicted + why.Invalidated + why.Unavailable,
-		MissReasons: why, InvalidatedBy: f.InvalidatedBy.Counts(), Uncached: f.Uncached.Counts(),
+		Filtered: f.Filtered.Load(), Misses: f.Misses.All.Load(),
+		MissReasons: reasonsOf(&f.Misses), InvalidatedBy: f.InvalidatedBy.Counts(), Uncached: f.Uncached.Counts(),
 		Loads: f.Load.Loads.Load(), LoadTime: time.Duration(f.Load.Nanoseconds.Load()), LoadErrors: f.Load.Errors.Load(),
 		Shed: f.Load.Shed.Load(), Corrupt: f.Load.Corrupt.Load(), Oversized: f.Load.Oversized.Load(),
 		Checked: f.Checked.Load(), Differed: f.Differed.Load(),

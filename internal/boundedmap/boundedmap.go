@@ -14,6 +14,7 @@ package boundedmap
 import (
 	"maps"
 	"math"
+	"slices"
 	"sync"
 )
 
@@ -70,6 +71,16 @@ func (m *Map[K, V]) Len() (n int) {
 		s.Unlock()
 	}
 	return n
+}
+
+// Values returns the entries, in no order.
+func (m *Map[K, V]) Values() (all []V) {
+	for i := range uint64(shards) {
+		s := m.Lock(i)
+		all = slices.AppendSeq(all, maps.Values(s.entries))
+		s.Unlock()
+	}
+	return all
 }
 
 // Unlock releases the shard.

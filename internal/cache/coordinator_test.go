@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/bloom"
+	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/feed"
 	"github.com/ginshield/ginshield/internal/cache/fleet"
@@ -42,7 +43,7 @@ func start(t *testing.T, link *testutil.Link) instance {
 		Key: "p:filter", Keys: 100, Rate: 1e-6, Every: time.Hour, Logger: testutil.Quiet,
 		Ready: func() bool { return true },
 		Scan: func(_ context.Context, page func([]string)) error {
-			page([]string{"1"})
+			page([]string{colkey.FilterKey("1")})
 			return nil
 		},
 	})
@@ -143,7 +144,7 @@ func TestLaterInstanceGetsTheFilterAndTheOpenIntents(t *testing.T) {
 		open := writer.prepare("4")
 		writer.link.Client.XTrimMaxLen(t.Context(), "p:{cache}:feed", 5)
 		late := start(t, connect())
-		if f := late.filter; f.Absent("1") || f.Absent("2") || !f.Absent("3") || f.Stats().Scans > 0 {
+		if f := late.filter; f.Absent(colkey.FilterKey("1")) || f.Absent(colkey.FilterKey("2")) || !f.Absent(colkey.FilterKey("3")) || f.Stats().Scans > 0 {
 			t.Errorf("%+v", f.Stats())
 		}
 		entry := late.load("4")
@@ -171,7 +172,7 @@ func TestInstanceKnowsWhenItsFeedIsBehind(t *testing.T) {
 
 		thaw()
 		time.Sleep(feed.NearLag / 2)
-		if reader.Feed.Lagging(time.Now()) == nil || reader.filter.Absent("2") || reader.judge(entry) != depend.Changed {
+		if reader.Feed.Lagging(time.Now()) == nil || reader.filter.Absent(colkey.FilterKey("2")) || reader.judge(entry) != depend.Changed {
 			t.Error("it has not caught up")
 		}
 	})
@@ -191,8 +192,8 @@ func TestIntentThatNobodyEndsIsEndedWithItsRowsAndKeys(t *testing.T) {
 
 		time.Sleep(fleet.Timeout)
 		got := fmt.Sprint(reader.judge(before), reader.judge(during), reader.judge(neighbour), reader.judge(reader.load("7")))
-		if got != fmt.Sprint(depend.Changed, depend.Changed, depend.Current, depend.Current) || reader.filter.Absent("7") {
-			t.Errorf("the verdicts are %s; the filter lacks the key: %v", got, reader.filter.Absent("7"))
+		if got != fmt.Sprint(depend.Changed, depend.Changed, depend.Current, depend.Current) || reader.filter.Absent(colkey.FilterKey("7")) {
+			t.Errorf("the verdicts are %s; the filter lacks the key: %v", got, reader.filter.Absent(colkey.FilterKey("7")))
 		}
 		if state := fmt.Sprint(reader.link.Client.HKeys(t.Context(), "p:{cache}:state").Val()); strings.Contains(state, "intent:") {
 			t.Errorf("left: %s", state)

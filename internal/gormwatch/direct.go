@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"sync"
+	"sync/atomic"
 
 	"gorm.io/gorm"
 )
@@ -17,13 +18,22 @@ type direct struct {
 	inner  gorm.ConnPool
 	outer  gorm.ConnPool // the pool or the transaction itself
 	plugin *Plugin
+	// used is true once anything has been sent to it, or may have been.
+	used atomic.Bool
 
 	mu       sync.Mutex // guards resender
 	resender *sql.DB    // nil until a write is prepared; see prepared.go
 }
 
+func (d *direct) noteUse() {
+	if !d.used.Load() { // a store would slow a pool's statements on other cores
+		d.used.Store(true)
+	}
+}
+
 // route returns the connection for some SQL, and a function that takes the outcome and returns the error to report.
 func (d *direct) route(ctx context.Context, query string, kind chainKind) (gorm.ConnPool, context.Context, func(sql.Result, error) error) {
+	d.noteUse()
 	nothing := func(_ sql.Result, err error) error { return err }
 	if seen, isSeen := ctx.(followed); isSeen {
 		return d.inner, seen.Context, nothing

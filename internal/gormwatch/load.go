@@ -23,7 +23,8 @@ type Load struct {
 	Owner    *Plugin
 	Tables   []string          // nil allows any
 	Recorder *readset.Recorder // nil unless it is a Query's
-	Secret   readset.Columns   // which no result may have
+	// SecretColumns is the policy's. A loader may not select them, though a Direct query may.
+	SecretColumns readset.Columns
 	// HasDependsOn is true if the program has said what the views and functions of a load without a Recorder read.
 	HasDependsOn bool
 	// Direct is true if its query goes straight to the pool, so that no hook or callback can ask for Running.
@@ -31,19 +32,25 @@ type Load struct {
 	// Key is the column by whose values the load's rows are cached, if they are. A scan of it is Strict: it fails rather than run in vain.
 	Key    Column
 	Strict bool
-	// Transcribe is given each SELECT, and OnModel the model of each that has one. They may be nil.
+	// Transcribe and OnSQL are given each SELECT, and OnModel the model of each that has one. They may be nil.
 	Transcribe func(Sent)
+	OnSQL      func(string)
 	OnModel    func(*schema.Schema)
 
 	// Uncacheable is set when the load has used an answer that a write might not invalidate.
 	Uncacheable atomic.Bool
+	// Secret is set when its answer may hold one.
+	Secret atomic.Bool
 	// Timed is set when its answer may change with the clock.
-	Timed    atomic.Bool
+	Timed atomic.Bool
+	// Overhead is the nanoseconds that it has spent on learning what its SELECTs depend on.
+	Overhead atomic.Int64
 	obstacle atomic.Pointer[readset.Obstacle]
 	err      atomic.Pointer[error]
 
 	mu       sync.Mutex         // guards the fields below
 	readings []*readset.Reading // of a load that has a Key
+	ordering readset.Ordering
 	// outcomes are those of its statements. They are kept only during Run, and nil otherwise. A driver's rows
 	// keep their context, and so this Load, and SQLite's have a finalizer: a cycle would never be collected.
 	outcomes []func() error
@@ -128,6 +135,19 @@ func (l *Load) noteReading(r *readset.Reading) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.readings = append(l.readings, r)
+}
+
+// Ordering returns the most that one of its SELECTs leaves to the database.
+func (l *Load) Ordering() readset.Ordering {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.ordering
+}
+
+func (l *Load) noteOrdering(o readset.Ordering) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.ordering = max(l.ordering, o)
 }
 
 // Decline keeps the load from being cached.

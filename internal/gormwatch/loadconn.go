@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
+	"time"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
@@ -14,13 +16,6 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/replay"
 )
-
-// SecretError says that a load's result has one of its Secret columns.
-type SecretError struct{ Column string }
-
-func (e SecretError) Error() string {
-	return fmt.Sprintf("the loader selects %q, which is in Policy.SecretColumns: leave it out with Select or Omit", e.Column)
-}
 
 // DeclinedError says why a Strict load has not run a query.
 type DeclinedError struct{ Obstacle readset.Obstacle }
@@ -79,11 +74,16 @@ func (c *loadConn) query(ctx context.Context, query string, args []any) (*sql.Ro
 	if l.Transcribe != nil {
 		l.Transcribe(Sent{query, args, c.inTransaction})
 	}
+	if l.OnSQL != nil {
+		l.OnSQL(query)
+	}
 	if l.OnModel != nil && c.model != nil {
 		l.OnModel(c.model)
 	}
 	epoch, _ := c.database.Epoch()
+	began := time.Now()
 	reading, watch, err := c.record(ctx, query, args)
+	l.Overhead.Add(int64(time.Since(began)))
 	if err != nil {
 		return nil, nil, err
 	}
@@ -101,26 +101,37 @@ func (c *loadConn) query(ctx context.Context, query string, args []any) (*sql.Ro
 		}
 		return nil
 	})
-	if len(l.Secret) > 0 {
-		names, _ := rows.Columns() // rows that have failed give nothing away
-		if secret := reading.SecretIn(names, l.Secret); secret != "" {
-			_ = rows.Close() // the secret is the error to report
-			return nil, nil, l.fail(SecretError{secret})
-		}
-		if reading.MayReveal(l.Secret) {
-			l.Decline(readset.HasSecret)
-		}
+	if err := l.examine(query, reading, rows); err != nil {
+		_ = rows.Close() // the secret is the error to report
+		return nil, nil, l.fail(err)
 	}
 	return rows, watch, nil
+}
+
+// examine notes whether a query has to do with a secret. The error is for one that the load may not select.
+// The reading is nil if the load has no Tables and no SecretColumns.
+func (l *Load) examine(query string, r *readset.Reading, rows *sql.Rows) error {
+	names, _ := rows.Columns() // rows that have failed give nothing away
+	if listed := r.FirstListed(names, l.SecretColumns); listed != "" && !l.Direct {
+		return fmt.Errorf("the loader selects %q, which is in Policy.SecretColumns: leave it out with Select or Omit", listed)
+	}
+	if r != nil {
+		names = slices.Concat(names, r.Ingredients(l.Tables))
+	}
+	if readset.LooksSecret(query+" "+strings.Join(names, " ")) || r.FirstListed(names, l.SecretColumns) != "" {
+		l.Secret.Store(true)
+	}
+	return nil
 }
 
 // record tells the load what a query reads, and declines the load if that is not understood.
 func (c *loadConn) record(ctx context.Context, query string, args []any) (r *readset.Reading, watch readset.Watch, err error) {
 	l := c.load
-	if l.Tables == nil && len(l.Secret) == 0 { // it is not cached for what it reads
+	if l.Tables == nil && len(l.SecretColumns) == 0 { // it is not cached for what it reads
 		return nil, nil, nil
 	}
 	r = c.understand(ctx, query, args)
+	l.noteOrdering(r.Ordering())
 	if r.ReadsClock {
 		l.Timed.Store(true)
 	}

@@ -43,6 +43,8 @@ type Cache struct {
 	Monitor     *monitor.Monitor
 	Tasks       *background.Group
 	Logger      *slog.Logger
+	// BeginLocks is true if a transaction takes a lock as it begins.
+	BeginLocks bool
 }
 
 // Plugin stays in a *gorm.DB for good, and does nothing while it has no Cache.

@@ -40,6 +40,9 @@ func (p *pool) BeginTx(ctx context.Context, opts *sql.TxOptions) (gorm.ConnPool,
 	conn, err := p.plugin.begin(ctx, p.inner, opts)
 	if tx, ok := unprepared(conn).(*transaction); ok {
 		tx.afterwards(ended)
+		db, isPlain := p.inner.(*sql.DB) // another's BeginTx may have sent something
+		isLoose := tx.isolation == sql.LevelDefault || tx.isolation == sql.LevelReadCommitted
+		tx.isLikePool = isPlain && db == poolOf(p.plugin.pool) && isLoose && !cache.BeginLocks
 	} else {
 		ended()
 	}

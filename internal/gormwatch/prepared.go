@@ -35,6 +35,7 @@ func (w *preparedWrites) queryOf(stmt *sql.Stmt) (query string, found bool) {
 }
 
 func (d *direct) PrepareContext(ctx context.Context, query string) (*sql.Stmt, error) {
+	d.noteUse()
 	if seen, isSeen := ctx.(followed); isSeen {
 		return d.inner.PrepareContext(seen.Context, query)
 	}
@@ -76,6 +77,7 @@ func (d *direct) closeResender() {
 
 // StmtContext implements gorm.Tx.
 func (t *transaction) StmtContext(ctx context.Context, stmt *sql.Stmt) *sql.Stmt {
+	t.noteUse()
 	if query, resends := t.plugin.prepared.queryOf(stmt); resends {
 		return t.resending(query)
 	}

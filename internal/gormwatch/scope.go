@@ -3,15 +3,14 @@ package gormwatch
 import (
 	"context"
 	"database/sql"
-	"errors"
 	"maps"
-	"reflect"
+	"sync/atomic"
 
 	"gorm.io/gorm"
-	"gorm.io/gorm/logger"
 	"gorm.io/gorm/schema"
 
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/replay"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
@@ -21,11 +20,22 @@ const scopeKey = pluginName + ":scope"
 
 // Scope is offered the queries that are marked with it, and may answer them in place of the database.
 type Scope struct {
-	Owner *Plugin
-	// Answer reports false for a query that is to run as usual.
-	Answer func(context.Context, Select) (_ replay.Result, answered bool, _ error)
+	Owner  *Plugin
+	Answer func(context.Context, Select) (Answer, error)
 	Player replay.Player
 	Scans  *replay.Scans
+	// InTransactions lets it answer in a transaction that has sent nothing yet.
+	InTransactions bool
+	// DryRun has its loads go where their queries would have gone, and not to the primary.
+	DryRun bool
+}
+
+// Answer is what a Scope makes of a query.
+type Answer struct {
+	Result replay.Result
+	// Answered is false for a query that is to run as usual. Spent, unless it is nil, is given the nanoseconds of that.
+	Answered bool
+	Spent    *atomic.Int64
 }
 
 // Name implements gorm.Plugin, for Session.
@@ -62,9 +72,14 @@ type Select struct {
 	Args     []any
 	Database string           // "" unless the program has chosen one by name
 	Obstacle readset.Obstacle // "" unless there is one in the way that it is sent
+	// InTransaction is true if its caller holds a connection, on which it can run if a load cannot get another.
+	InTransaction bool
+	// OnReplica is true if Send may read old rows.
+	OnReplica bool
 
-	primary gorm.ConnPool
-	sender  sender
+	primary       gorm.ConnPool
+	sender        sender // for loads
+	callersAccess monitor.Access
 }
 
 // Shape is equal for the queries that Understand reads alike.
@@ -85,81 +100,12 @@ func (s Shape) IsIn(schema *dbschema.Schema) bool { return schema != nil && s.sc
 
 // Understand reads the query, whatever its arguments are.
 func (s *Select) Understand(ctx context.Context) *readset.Reading {
-	return s.sender.understand(ctx, s.SQL, sqlscan.Places(len(s.Args)))
+	caller := s.sender
+	caller.access = s.callersAccess
+	return caller.understand(ctx, s.SQL, sqlscan.Places(len(s.Args)))
 }
 
 // Send runs the query for the load that ctx belongs to. It may outlive the query's caller.
 func (s *Select) Send(ctx context.Context) (*sql.Rows, error) {
 	return (&loadConn{ConnPool: s.primary, sender: s.sender, load: LoadOf(ctx)}).QueryContext(followed{ctx}, s.SQL, s.Args...)
-}
-
-// scanLogger is the type of the logger that Scan puts in place. Nothing else tells Scan from Rows.
-var scanLogger = reflect.TypeOf(logger.Recorder.New())
-
-// errScanned keeps GORM from scanning a result whose destination is filled already.
-var errScanned = errors.New("ginshield: the result is in its destination")
-
-func (c *call) newScopeConn(scope *Scope, conn, primary gorm.ConnPool) *scopeConn {
-	query := Select{Database: databaseOf(c.db), primary: primary, sender: c.senderOn(primary)}
-	_, ownConnection := conn.(*sql.Conn)
-	switch {
-	case ownConnection || isTransaction(conn) || c.plugin.inHandWritten.Load():
-		query.Obstacle = readset.InTransaction
-	case !c.plugin.isOwnPool(conn): // one for each tenant, say, whose rows the same SQL must not mix up
-		query.Obstacle = readset.OtherPool
-	case c.kind == handsOut && reflect.TypeOf(c.db.Logger) != scanLogger:
-		query.Obstacle = readset.Streamed
-	}
-	return &scopeConn{ConnPool: c.statement, scope: scope, db: c.db, leavesRowsOpen: c.kind == handsOut, query: query}
-}
-
-// end follows GORM's scan of the rows.
-func (c *scopeConn) end() {
-	db := c.db
-	if db.Error == nil {
-		c.scan.Remember(db.RowsAffected)
-	} else if errors.Is(db.Error, errScanned) {
-		db.Error = nil
-		if db.Statement.Result != nil {
-			db.Statement.Result.RowsAffected = db.RowsAffected
-		}
-	}
-}
-
-// scopeConn stands in for the connection during a marked query.
-type scopeConn struct {
-	gorm.ConnPool
-	scope          *Scope
-	db             *gorm.DB
-	leavesRowsOpen bool
-	query          Select
-	scan           replay.Scan
-}
-
-func (c *scopeConn) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
-	c.query.SQL, c.query.Args = query, args
-	result, answered, err := c.scope.Answer(ctx, c.query)
-	if err != nil {
-		return nil, err
-	}
-	if answered && !c.leavesRowsOpen {
-		c.scan = c.scope.Scans.Of(c.db.Statement, result)
-		if rows, done := c.scan.Repeat(); done {
-			c.db.RowsAffected = rows
-			return nil, errScanned
-		}
-	}
-	if answered {
-		if rows, err := c.scope.Player.Play(result); err == nil { // it is not once the cache has been closed
-			return rows, nil
-		}
-	}
-	c.scan = replay.Scan{}
-	return c.ConnPool.QueryContext(ctx, query, args...)
-}
-
-func (c *scopeConn) QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row {
-	c.query.Obstacle = readset.Streamed
-	_, _, _ = c.scope.Answer(ctx, c.query) // which only counts it
-	return c.ConnPool.QueryRowContext(ctx, query, args...)
 }

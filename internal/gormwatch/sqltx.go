@@ -21,6 +21,9 @@ func SQLTx(db *gorm.DB, tables []string) (*sql.Tx, error) {
 	case !isOfSQL:
 		return nil, fmt.Errorf("the transaction is a %T, and not a *sql.Tx", bareTx(conn))
 	}
+	if tracked, isTracked := unprepared(conn).(*transaction); isTracked {
+		tracked.noteUse()
+	}
 	if p, installed := db.Plugins[pluginName].(*Plugin); installed && len(tables) > 0 {
 		p.mayWrite(db, tables)
 	}

@@ -23,7 +23,9 @@ type transaction struct {
 	tx        gorm.Tx // the same as inner
 	db        *sql.DB // nil if it does not tell
 	isolation sql.IsolationLevel
-	wroteRows atomic.Bool
+	// isLikePool is true if it has begun on the handle's own *sql.DB, with no lock and no stricter isolation.
+	isLikePool bool
+	wroteRows  atomic.Bool
 	// alone is true if a second connection is of no use to it. One has failed, or would lack its settings.
 	alone atomic.Bool
 
@@ -111,6 +113,7 @@ func (t *transaction) afterwards(do func()) {
 }
 
 func (t *transaction) end() {
+	t.noteUse()
 	t.mu.Lock()
 	onEnd := t.onEnd
 	t.onEnd = nil

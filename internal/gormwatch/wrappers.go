@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"gorm.io/gorm"
 
@@ -78,13 +79,14 @@ type detour struct {
 	gorm.ConnPool
 	call    *call
 	query   string
+	sentAt  time.Time
 	arrived bool // some SQL has
 }
 
 type detourKey struct{}
 
 func (d *detour) start(ctx context.Context, query string) context.Context {
-	d.query = query
+	d.query, d.sentAt = query, time.Now()
 	return context.WithValue(ctx, detourKey{}, d)
 }
 
@@ -111,7 +113,8 @@ func (d *detour) finish(ctx context.Context, args []any) {
 	if c.load != nil {
 		c.load.Decline(readset.OtherPool)
 	} else if scope := c.scope(); scope != nil {
-		_, _, _ = scope.Answer(ctx, Select{Obstacle: readset.OtherPool}) // which only counts it
+		answer, _ := scope.Answer(ctx, Select{SQL: d.query, Obstacle: readset.OtherPool}) // which only counts it
+		answer.Spent.Add(int64(time.Since(d.sentAt)))
 	}
 	if !d.arrived { // the wrapper has connections of its own, and all that is known is the SQL that it was given
 		c.statement = c.newStatement(d.ConnPool)

@@ -28,7 +28,7 @@ func TestOnlyUnusualSpellingsNeedAFilterKeyOfTheirOwn(t *testing.T) {
 		"sku-1": 1, "SKU-1": 1, "7": 1, "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11": 1, "\xa0\xee\xbc\x99\x9c\x0b\x4e\xf8\xbb\x6d\x6b\xb9\xbd\x38\x0a\x41": 1,
 		"Sku-1": 2, "sku-1  ": 3, "ssku-1": 2, "skú-1": 2, "007": 2, "{a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11}": 2,
 	} {
-		if keys := AppendFilterKeys(nil, text, false); len(keys) != want || keys[0] != Of(text) {
+		if keys := AppendFilterKeys(nil, text, false); len(keys) != want || keys[0] != FilterKey(text) {
 			t.Errorf("%q has the keys %q", text, keys)
 		}
 	}

@@ -29,12 +29,16 @@ func Spelling(exact string) (key string, needed bool) {
 	if oneCase && (fold(exact) == lower || IsUUID(exact)) || isBinaryUUID(exact) {
 		return "", false
 	}
-	return "=" + keytext.Safe(exact), true // no folded key starts with "="
+	return keytext.Digest("=" + exact), true
 }
+
+// FilterKey returns the one for all the values that fold like this one. Writers send
+// filter keys through Redis, so each is a digest, and gives no secret away.
+func FilterKey(exact string) string { return keytext.Digest(":" + fold(exact)) }
 
 // AppendFilterKeys appends what a filter must hold for a row with this value.
 func AppendFilterKeys(keys []string, exact string, integer bool) []string {
-	keys = append(keys, Of(exact))
+	keys = append(keys, FilterKey(exact))
 	if integer {
 		return keys
 	}
@@ -48,7 +52,7 @@ func AppendFilterKeys(keys []string, exact string, integer bool) []string {
 }
 
 // Padded returns the filter key that says that some row's value folds like this one, and ends in a space.
-func Padded(exact string) string { return "+" + Of(exact) }
+func Padded(exact string) string { return keytext.Digest("+" + fold(exact)) }
 
 // endsInSpace also counts what a collation may take for a space, or may ignore after one.
 func endsInSpace(exact string) bool {

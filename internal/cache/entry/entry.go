@@ -16,15 +16,18 @@ type Entry struct {
 	Null      bool
 	Endless   bool  // filled under a Lifetime that is Endless
 	Timed     bool  // the answer may change with the clock
+	Secret    bool  // it may hold one, and so is never sealed
 	RefreshAt int64 // Unix milliseconds, like ExpiresAt
 	ExpiresAt int64
+	// Cost is the time that its load took, in nanoseconds. The keys of a batch share that.
+	Cost int64
 	// Asked names the keys that its lookup has been seen to ask a context for.
 	Asked string
 	Set   depend.Set
 	Value string
 }
 
-const format sealed.Format = 5
+const format sealed.Format = 6
 
 var entries = codec.Must[Entry]()
 

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/ginshield/ginshield/internal/background"
+	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/keytext"
@@ -44,8 +45,10 @@ func describe(r Report) string {
 		if added.Unknown {
 			words = append(words, "+?")
 		}
-		for _, key := range added.Keys {
-			words = append(words, "+"+key)
+		for _, id := range []string{"7", "8"} {
+			if slices.Contains(added.Keys, colkey.FilterKey(id)) {
+				words = append(words, "+"+id)
+			}
 		}
 	}
 	slices.Sort(words)
@@ -327,8 +330,8 @@ func TestStoredChangeSetCoversWhatItsWriterDidNotKnowOf(t *testing.T) {
 	const needsOf2 = `[{"role":3,"table":"items","column":"id"},{"role":4,"table":"items","column":"id"}]`
 	for name, c := range map[string]struct{ stored, want string }{
 		"format 2": {
-			fmt.Sprintf(`{"format":2,"changes":[{"table":"items","aspects":[1],"rows":[%d]}],"keys":[{"filter":"items:id","keys":["7"]}],`+
-				`"written":{"items":null},"needs":%s}`, depend.Where("items", "id", "7"), needsOf2),
+			fmt.Sprintf(`{"format":2,"changes":[{"table":"items","aspects":[1],"rows":[%d]}],"keys":[{"filter":"items:id","keys":[%q]}],`+
+				`"written":{"items":null},"needs":%s}`, depend.Where("items", "id", "7"), colkey.FilterKey("7"), needsOf2),
 			"+7,7",
 		},
 		"format 1": {

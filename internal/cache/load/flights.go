@@ -7,6 +7,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/entry"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 )
 
 // maxFlights bounds the keys of one lookup that wait for a load.
@@ -16,8 +17,11 @@ const maxFlights = 1 << 16
 type Outcome struct {
 	Entry *entry.Entry
 	Err   error
-	// Uncacheable is as in Result.
+	// Uncacheable and Obstacle are as in Result.
 	Uncacheable bool
+	Obstacle    readset.Obstacle
+	// Unkept is true if this instance has loaded the key, and may not cache what it has found.
+	Unkept bool
 
 	asOf Ticket // it is right for every caller up to this one
 }

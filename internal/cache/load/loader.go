@@ -15,7 +15,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"runtime/debug"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -24,6 +23,8 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/store"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+	"github.com/ginshield/ginshield/internal/keytext"
 )
 
 // These reach users as they are, so they carry the public package's name.
@@ -85,6 +86,9 @@ type Result struct {
 	Err         error
 	// Uncacheable marks a result that a write might not invalidate.
 	Uncacheable bool
+	// Obstacle says why, if that lies in the query.
+	Obstacle readset.Obstacle
+	Ordering readset.Ordering
 }
 
 // Counts is a lookup's figures.
@@ -100,6 +104,8 @@ type Caller struct {
 	// View knows of every write that had returned when the caller began. Without one, nothing is read from the
 	// store or cached.
 	View depend.View
+	// Private keeps the load away from the store, where its entry would not go.
+	Private bool
 	// Tables are those that the load is likely to read.
 	Tables []string
 	// Context adds to a load's context what it may know of the caller.
@@ -107,6 +113,8 @@ type Caller struct {
 	// Nested is true if the caller is itself a load, and so holds a slot. It must ask for one batch at a time.
 	Nested bool
 }
+
+func (c Caller) usesStore() bool { return c.View != nil && !c.Private }
 
 // Request is one key that a reader found missing, or due for a reload.
 type Request[K comparable] struct {
@@ -128,6 +136,8 @@ type Request[K comparable] struct {
 	After *Flight[K]
 	// Durable makes the flight end only once its entry is in the store.
 	Durable bool
+	// Spent, unless it is nil, is for the source's Query to add the entry's Cost to.
+	Spent *atomic.Int64
 }
 
 // Loader loads the keys of one lookup. It is safe for concurrent use.
@@ -172,7 +182,7 @@ func (l *Loader[K]) start(caller Caller, flights []*Flight[K]) {
 			return
 		}
 	}
-	if caller.View != nil {
+	if caller.usesStore() {
 		flights, _ = l.lookAt(flights, false) // a failure shows again at the locks
 	}
 	noteMisses(flights)
@@ -224,9 +234,12 @@ func (l *Loader[K]) fail(flights []*Flight[K], err error) {
 // attempt completes the flights that it can, and returns those that wait for another instance's load.
 func (l *Loader[K]) attempt(caller Caller, flights []*Flight[K], releaseSlot func()) (elsewhere []*Flight[K]) {
 	defer releaseSlot()
-	mine, locks := flights, slices.Repeat([]store.Lock{{Owner: "none"}}, len(flights))
-	if caller.View != nil {
+	var mine []*Flight[K]
+	var locks []store.Lock
+	if caller.usesStore() {
 		mine, locks, elsewhere = l.acquire(flights)
+	} else {
+		mine, locks = flights, slices.Repeat([]store.Lock{{Owner: keytext.Random()}}, len(flights))
 	}
 	noteMisses(mine)
 	noteMisses(elsewhere)
@@ -275,14 +288,16 @@ func (l *Loader[K]) take(f *Flight[K], result Result, lock *store.Lock, stored <
 	e, r, now := &result.Entry, f.request, time.Now().UnixMilli()
 	oversized := len(e.Value) > l.env.MaxValueBytes
 	if result.Err != nil {
-		f.Err = &Error{l.source.Name, result.Err}
+		f.Err, f.Unkept = &Error{l.source.Name, result.Err}, errors.Is(result.Err, ErrDeclined)
 	} else {
 		e.Loader, f.Entry, f.Uncacheable = lock.Owner, e, result.Uncacheable
+		f.Unkept, f.Obstacle = oversized || result.Uncacheable, result.Obstacle
 		r.Lifetime.SetTimes(e, now)
 	}
 	switch {
 	case f.Err == nil && oversized:
 		l.source.Counts.Oversized.Add(1)
+		f.Obstacle = readset.TooLarge
 	case f.Err == nil && !result.Uncacheable:
 		l.source.Keep(r, e, stored)
 		l.fill(lock, f, now)
@@ -298,57 +313,10 @@ func (l *Loader[K]) take(f *Flight[K], result Result, lock *store.Lock, stored <
 
 // fill lets an entry that is outdated already go to those who wait for it, but not replace a newer one.
 func (l *Loader[K]) fill(lock *store.Lock, f *Flight[K], now int64) {
-	if _, isNone := l.env.Store.(store.None); isNone {
+	if _, isNone := l.env.Store.(store.None); isNone || f.Entry.Secret || !lock.Held() {
 		return
 	}
 	lock.Entry, lock.Fill = f.request.EntryKey, f.Entry.Seal(f.request.EntryKey)
 	lock.FillTTL = time.Duration(f.Entry.ExpiresAt-now) * time.Millisecond
 	lock.Yields = !f.id.view.Judge(&f.Entry.Set, nil, depend.AnyChange).Holds()
-}
-
-// Aside loads one key within the bound on loads, and neither shares nor stores the result.
-// It gives up when ctx ends, which must hold no caller's values.
-func (l *Loader[K]) Aside(ctx context.Context, caller Caller, key K) Result {
-	if !caller.Nested {
-		release, err := l.env.Slots.acquire(ctx, caller.Tables, l.env.LoadWait, nil)
-		if err != nil {
-			return Result{Err: err}
-		}
-		defer release()
-	}
-	ctx, cancel := l.contextFor(ctx, caller)
-	defer cancel()
-	return l.queryOrRecover(ctx, nil, []Request[K]{{Key: key}})[0]
-}
-
-// query asks the database. It calls timedOut if the query outlasts its context.
-func (l *Loader[K]) query(caller Caller, flights []*Flight[K], timedOut func()) []Result {
-	ctx, cancel := l.contextOf(flights, caller)
-	defer cancel()
-	defer context.AfterFunc(ctx, timedOut)()
-
-	requests, asked := make([]Request[K], len(flights)), l.flights.now()
-	for i, f := range flights {
-		requests[i], f.asOf = f.request, asked
-	}
-	l.source.Counts.Loads.Add(1)
-	began := time.Now()
-	results := l.queryOrRecover(ctx, caller.View, requests)
-	l.source.Counts.Nanoseconds.Add(int64(time.Since(began)))
-	if slices.ContainsFunc(results, func(r Result) bool { return r.Err != nil && !errors.Is(r.Err, ErrDeclined) }) {
-		l.source.Counts.Errors.Add(1)
-	}
-	return results
-}
-
-func (l *Loader[K]) queryOrRecover(ctx context.Context, view depend.View, requests []Request[K]) (results []Result) {
-	defer func() {
-		if cause := recover(); cause != nil {
-			if l.source.Counts.Panics.Add(1) == 1 {
-				l.env.Logger.Error("ginshield: a loader panicked", "lookup", l.source.Name, "panic", cause, "stack", string(debug.Stack()))
-			}
-			results = slices.Repeat([]Result{{Err: fmt.Errorf("the loader panicked: %v", cause)}}, len(requests))
-		}
-	}()
-	return l.source.Query(ctx, view, requests)
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 )
 
 // ginContextKey is the key under which a *gin.Context returns itself.
@@ -31,12 +32,16 @@ const (
 // and one caller's values must not shape a result that others share.
 type caller struct {
 	tenant   string
-	values   []contextValue  // those that Policy.Partition read
-	parent   *gormwatch.Load // set if the Get comes from inside a load
-	passing  string          // why the read goes past the cache, if it does
+	values   []contextValue   // those that Policy.Partition read
+	parent   *gormwatch.Load  // set if the Get comes from inside a load
+	passing  readset.Obstacle // why the read goes past the cache, if it does
 	warming  bool
-	tables   []string    // those that a scope's query reads
 	observer func(Layer) // may be nil
+	profile  *profile
+
+	// These are as in a scope's gormwatch.Select.
+	tables                   []string
+	inTransaction, onReplica bool
 }
 
 type contextValue struct{ key, value any }
@@ -53,6 +58,7 @@ func (l *Lookup[V, K]) callerOf(ctx context.Context) (_ context.Context, who cal
 		return ctx, who, err
 	}
 	ctx, who.parent = c.originOf(ctx)
+	who.profile = &l.profile
 	opts := readOptionsOf(ctx)
 	if who.parent == nil {
 		who.observer = opts.observer
@@ -67,11 +73,11 @@ func (l *Lookup[V, K]) callerOf(ctx context.Context) (_ context.Context, who cal
 	}
 	switch {
 	case c.Off.Load():
-		who.passing = whenOff
+		who.passing = readset.Off
 	case opts.bypass:
-		who.passing = whenBypassed
+		who.passing = readset.Bypassed
 	case l.source.Kind != OfFunc:
-		who.passing = string(c.Monitor.Obstacle(ctx, who.isPartitionedBy))
+		who.passing = c.Monitor.Obstacle(ctx, who.isPartitionedBy)
 	}
 	return ctx, who, nil
 }
@@ -150,20 +156,25 @@ func (rd *reader[V, K]) forLoad(ctx context.Context, who caller, view depend.Vie
 	}
 	span := trace.SpanFromContext(ctx)
 	return load.Caller{
-		Tenant: who.tenant,
-		View:   view,
-		Tables: tables,
-		Nested: who.holdsSlot(rd.env.Plugin),
+		Tenant:  who.tenant,
+		View:    view,
+		Private: who.profile.secret.Load(),
+		Tables:  tables,
+		Nested:  who.holdsSlot(rd.env.Plugin),
 		Context: func(ctx context.Context) context.Context {
 			if rd.asked != nil {
 				ctx = asking{ctx, rd.asked}
 			}
-			for _, v := range who.values {
-				ctx = context.WithValue(ctx, v.key, v.value)
-			}
-			return trace.ContextWithSpan(ctx, span)
+			return trace.ContextWithSpan(who.addValues(ctx), span)
 		},
 	}
+}
+
+func (c caller) addValues(ctx context.Context) context.Context {
+	for _, v := range c.values {
+		ctx = context.WithValue(ctx, v.key, v.value)
+	}
+	return ctx
 }
 
 // recorder notes the values that are read through it.

@@ -3,9 +3,11 @@ package lookup
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
-	"reflect"
 	"slices"
+	"strings"
+	"sync/atomic"
 	"time"
 
 	"gorm.io/gorm"
@@ -13,68 +15,137 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/feed"
 	"github.com/ginshield/ginshield/internal/cache/load"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 )
 
 const (
-	// maxChecks bounds the sampled checks in progress. A hit that finds no room is not checked.
+	// maxChecks bounds those in the background. A hit that finds no room is not checked.
 	maxChecks = 4
 	// checkDelay outlasts the time that a near cache or a trigger may take to show a write.
 	checkDelay = feed.NearLag + 500*time.Millisecond
+	// By default an instance checks a hit every checkEvery, from firstCheck on. After a slow
+	// query it rests for restFactor times as long as that takes.
+	firstCheck = time.Minute
+	checkEvery = time.Second
+	restFactor = 20
 )
 
-// sample starts a check for some of the keys that the cache has answered.
-func (rd *reader[V, K]) sample(ctx context.Context, who caller, reads []keyRead[V, K]) {
-	for i := range reads {
-		if reads[i].layer == FromDatabase || rand.Float64() >= rd.policy.CheckRate {
-			continue
-		}
-		select {
-		case rd.env.checks <- struct{}{}:
-		default:
-			return
-		}
-		hit, caller := reads[i], rd.forLoad(ctx, who, nil)
-		caller.Nested = false
-		rd.env.Coordinator.Tasks.Go(func() {
-			defer func() { <-rd.env.checks }()
-			rd.check(caller, hit)
-		})
-	}
+// ErrWrongHit reaches users as it is, so it carries the public package's name.
+var ErrWrongHit = errors.New("cacheaside: a cached answer differs from the database's")
+
+// checks paces those of one cache. It is safe for concurrent use.
+type checks struct {
+	running chan struct{} // holds a value for each
+	next    atomic.Int64  // when the next default one is due, in Unix milliseconds
 }
 
-// check compares a hit with the database.
+func newChecks() *checks {
+	c := &checks{running: make(chan struct{}, maxChecks)}
+	c.next.Store(time.Now().Add(firstCheck).UnixMilli())
+	return c
+}
+
+// mayBeChecked reports whether a read has to call checkHits.
+func (rd *reader[V, K]) mayBeChecked(now time.Time) bool {
+	rate := rd.policy.CheckRate
+	return rd.env.VerifyHits || rate > 0 || rate == 0 && now.UnixMilli() >= rd.env.checks.next.Load()
+}
+
+// checkHits compares all the hits with the database before they are returned, or some of them in the background.
+func (rd *reader[V, K]) checkHits(ctx context.Context, who caller, reads []keyRead[V, K]) error {
+	if rd.source.Kind == OfFunc || who.warming || who.onReplica {
+		return nil
+	}
+	for i := range reads {
+		switch hit := &reads[i]; {
+		case !hit.isComparable():
+		case rd.env.VerifyHits:
+			if err := rd.checkNow(ctx, who, *hit); err != nil {
+				return err
+			}
+		case rd.takeTurnToCheck(hit):
+			rd.checkLater(ctx, who, *hit)
+		}
+	}
+	return nil
+}
+
+// isComparable reports whether the cache has answered, with something that does not change by itself.
+func (r *keyRead[V, K]) isComparable() bool {
+	isAnswer := r.err == nil || errors.Is(r.err, gorm.ErrRecordNotFound)
+	return r.answered() && r.layer != FromDatabase && isAnswer && (r.entry == nil || !r.entry.Timed)
+}
+
+func (rd *reader[V, K]) takeTurnToCheck(hit *keyRead[V, K]) bool {
+	if rate := rd.policy.CheckRate; rate > 0 {
+		return rand.Float64() < rate
+	}
+	pause := checkEvery
+	if hit.entry != nil {
+		pause = max(pause, restFactor*time.Duration(hit.entry.Cost))
+	}
+	now, next := time.Now(), rd.env.checks.next.Load()
+	return now.UnixMilli() >= next && rd.env.checks.next.CompareAndSwap(next, now.Add(pause).UnixMilli())
+}
+
+func (rd *reader[V, K]) checkNow(ctx context.Context, who caller, hit keyRead[V, K]) error {
+	waiting, stop := rd.env.whileWaiting(ctx, who)
+	defer stop()
+	until, cancel := endingWith(rd.env.Coordinator.Tasks.Context(), waiting)
+	defer cancel()
+	return rd.check(until, rd.forLoad(ctx, who, nil), who.profile, hit)
+}
+
+func (rd *reader[V, K]) checkLater(ctx context.Context, who caller, hit keyRead[V, K]) {
+	if !rd.env.Monitor.AllowsSecondConnection() {
+		return
+	}
+	select {
+	case rd.env.checks.running <- struct{}{}:
+	default:
+		return
+	}
+	tasks, caller := rd.env.Coordinator.Tasks, rd.forLoad(ctx, who, nil)
+	caller.Nested = false
+	_, hit.key, _ = rd.names.text(hit.key) // a copy, which the caller cannot change
+	tasks.Go(func() {
+		defer func() { <-rd.env.checks.running }()
+		_ = rd.check(tasks.Context(), caller, who.profile, hit) // which has logged it
+	})
+}
+
+// check compares a hit with the database, and deals with a difference.
 //
 // The two also differ when a write has come in between, or when the answer changes by
 // itself. So a difference counts only if, a moment later, the database says the same
-// again and the cache still serves the same entry.
-func (rd *reader[V, K]) check(caller load.Caller, hit keyRead[V, K]) {
+// again and the cache still knows of no write that would explain it.
+func (rd *reader[V, K]) check(ctx context.Context, caller load.Caller, p *profile, hit keyRead[V, K]) error {
 	var served load.Result
 	if hit.entry != nil {
 		served.Entry = *hit.entry
 	}
-	served.Null = errors.Is(hit.err, gorm.ErrRecordNotFound)
-	ask := func() load.Result { return rd.loader.Aside(rd.env.Coordinator.Tasks.Context(), caller, hit.key) }
-	found := ask()
-	if found.Err != nil || hit.err != nil && !served.Null {
-		return
+	served.Null = hit.err != nil
+	found := rd.loader.Aside(ctx, caller, hit.key)
+	if found.Err != nil {
+		return nil
 	}
 	defer rd.counts.Checked.Add(1)
-	if rd.sameResult(served, found) || !rd.env.Coordinator.Tasks.Sleep(checkDelay) {
-		return
+	if rd.agree(served, found) || !rd.stillHolds(hit, found.Ordering) {
+		return nil
 	}
-	if rd.sameResult(found, ask()) && rd.stillServes(hit) {
-		if n := rd.counts.Differed.Add(1); n&(n-1) == 0 { // the first, second, fourth and so on
-			tables := append(served.Set.Tables(), rd.source.Tables...)
-			slices.Sort(tables)
-			rd.env.Loads.Logger.Error("ginshield: a cached answer differs from the database's; has something written to it unseen?",
-				"lookup", rd.source.Name, "tables", slices.Compact(tables),
-				"cached_as_missing", served.Null, "missing_in_database", found.Null, "differences", n)
-		}
+	select {
+	case <-ctx.Done():
+		return nil
+	case <-time.After(checkDelay):
 	}
+	if !rd.agree(found, rd.loader.Aside(ctx, caller, hit.key)) || !rd.stillHolds(hit, found.Ordering) {
+		return nil
+	}
+	return rd.confirm(p, hit)
 }
 
-// stillServes reports whether the cache would answer as it has, and not only because its policy is lenient.
-func (rd *reader[V, K]) stillServes(hit keyRead[V, K]) bool {
+// stillHolds reports whether no write that the cache has seen can explain a difference from a hit.
+func (rd *reader[V, K]) stillHolds(hit keyRead[V, K], ordering readset.Ordering) bool {
 	view := rd.env.Coordinator.Tracker.Sync(time.Now())
 	if view == nil || !rd.trusted() {
 		return false
@@ -84,22 +155,31 @@ func (rd *reader[V, K]) stillServes(hit keyRead[V, K]) bool {
 		return possible && p.isAbsent(view)
 	}
 	set := hit.entry.Set
-	if len(rd.policy.Ignored) > 0 || rd.policy.Lifetime.MaxStale > 0 {
+	var memo *depend.Memo
+	if len(rd.policy.Ignored) > 0 || rd.policy.Lifetime.MaxStale > 0 || ordering == readset.AnyRows && !hit.entry.Null {
 		for _, table := range set.Tables() {
 			set.Dependencies = append(slices.Clip(set.Dependencies), depend.OnWhole(table))
 		}
+	} else if hit.kept != nil && hit.entry == &hit.kept.Entry {
+		memo = &hit.kept.memo // by which an entry outlives the log's memory
 	}
-	return hit.lifetime.Servable(hit.entry, time.Now().UnixMilli()) && view.Judge(&set, nil, depend.AnyChange).Holds()
+	return view.Judge(&set, memo, depend.AnyChange).Holds()
 }
 
-// sameResult reports whether two loads have found the same, or have both failed.
-func (rd *reader[V, K]) sameResult(a, b load.Result) bool {
-	switch {
-	case a.Err != nil || b.Err != nil:
-		return a.Err != nil && b.Err != nil
-	case a.Null || b.Null || a.Value == b.Value:
-		return a.Null == b.Null
+// confirm counts and logs a wrong hit, and invalidates its tables.
+func (rd *reader[V, K]) confirm(p *profile, hit keyRead[V, K]) error {
+	tables := slices.Clone(rd.source.Tables)
+	if hit.entry != nil {
+		tables = append(tables, hit.entry.Set.Tables()...)
+	} else if probe, ok := rd.probeOf(&hit); ok {
+		tables = append(tables, probe.filter.column.Table())
 	}
-	var first, second V // a map is encoded in any order
-	return rd.values.Decode(a.Value, &first) == nil && rd.values.Decode(b.Value, &second) == nil && reflect.DeepEqual(first, second)
+	tables = slices.Compact(slices.Sorted(slices.Values(tables)))
+	_ = rd.env.InvalidateTables(tables) // what fails is sent later
+	rd.counts.Differed.Add(1)
+	if n := p.differed.Add(1); n&(n-1) == 0 { // the first, second, fourth and so on
+		rd.env.Loads.Logger.Error("ginshield: a cached answer differs from the database's, so its tables have been invalidated; has something written to them unseen?",
+			"lookup", rd.source.Name, "sql", p.shape(), "tables", tables, "cached_as_missing", hit.err != nil, "differences", n)
+	}
+	return fmt.Errorf("%w: %s: %s: has something written to %s unseen?", ErrWrongHit, rd.source.Name, p.shape(), strings.Join(tables, " or "))
 }

@@ -1,132 +1,77 @@
 package lookup
 
 import (
+	"cmp"
 	"context"
-	"fmt"
-	"hash/maphash"
-	"reflect"
 	"slices"
-	"strings"
+	"time"
 
-	"gorm.io/gorm"
-	"gorm.io/gorm/logger"
-	"gorm.io/gorm/schema"
-
-	"github.com/ginshield/ginshield/internal/gormwatch/replay"
+	"github.com/ginshield/ginshield/internal/cache/depend"
+	"github.com/ginshield/ginshield/internal/cache/load"
 )
 
-// What GORM's callbacks make of a context can be seen without the database: a dry run builds the SQL.
-
-// maxModels bounds those of one lookup that are run so.
-const maxModels = 16
-
-// dryRun returns the statement that GORM builds for all of a model's rows, in a context with some values and no others.
-// It also returns the keys that were asked for.
-func (c *Env) dryRun(model *schema.Schema, values []contextValue) (stmt *gorm.Statement, asked []contextValue) {
-	ctx := context.Background()
-	for _, v := range values {
-		ctx = context.WithValue(ctx, v.key, v.value)
+// readDry is the read path of a dry run. It counts what the cache would have done, and sends each key to the
+// database once, as if there were no cache. So no read shares a load, waits for a turn, or is shed.
+//
+// Its entries stay in memory, where no instance that really caches can be served one.
+func (rd *reader[V, K]) readDry(ctx context.Context, who caller, reads []keyRead[V, K]) error {
+	now := time.Now()
+	rd.findInMemory(who, reads, now)
+	var view depend.View
+	if rd.trusted() {
+		view = rd.env.Coordinator.Tracker.Sync(now)
 	}
-	r := &recorder{Context: ctx}
-	defer func() {
-		if cause := recover(); cause != nil { // as a callback may that finds no tenant
-			stmt = &gorm.Statement{DB: &gorm.DB{Error: fmt.Errorf("%v", cause)}}
+	if view != nil {
+		rd.fromMemory(who, view, reads, now)
+	}
+	if rd.mayBeChecked(now) {
+		if err := rd.checkHits(ctx, who, reads); err != nil {
+			return err
 		}
-		asked = r.values
-	}()
-	tx := c.DB.Session(&gorm.Session{DryRun: true, SkipHooks: true, Logger: logger.Discard, Context: r})
-	return tx.Find(reflect.New(reflect.SliceOf(model.ModelType)).Interface()).Statement, nil
+	}
+
+	var hits, misses []int // places among the reads
+	for i := range reads {
+		if r := &reads[i]; r.answered() && !r.due || !rd.missOf(who, r).possible {
+			hits = append(hits, i)
+		} else {
+			misses = append(misses, i)
+		}
+	}
+	rd.loadInline(ctx, who, view, reads, misses)
+	if rd.source.Kind == OfScope { // whose caller sends the query that would have hit
+		return ctx.Err()
+	}
+	return cmp.Or(rd.askDatabase(ctx, reads, hits), ctx.Err())
 }
 
-// tableOf returns the table that a statement selects from, as SQL.
-func tableOf(stmt *gorm.Statement) string {
-	_, from, _ := strings.Cut(sqlComment.ReplaceAllString(stmt.SQL.String(), ""), " FROM ")
-	table, _, _ := strings.Cut(from, " ")
-	return table
-}
-
-func (a *askedKeys) noteModel(model *schema.Schema) {
-	isNew := func() bool { return len(*a.models.Load()) < maxModels && !slices.Contains(*a.models.Load(), model) }
-	if !isNew() {
+// loadInline answers the keys at some places, and keeps their entries.
+func (rd *reader[V, K]) loadInline(ctx context.Context, who caller, view depend.View, reads []keyRead[V, K], places []int) {
+	if len(places) == 0 {
 		return
 	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if isNew() {
-		a.models.Store(with(*a.models.Load(), model))
-	}
-}
-
-// dryRuns is what those of a lookup's models have shown of one context key.
-type dryRuns struct {
-	models   int    // how many there were
-	asked    bool   // some callback asks for the key
-	baseline string // the SQL without any value
-}
-
-// build returns all that the callbacks make of some values, and whether they ask for a key.
-func (c *Env) build(models []*schema.Schema, values []contextValue, key any) (text string, asked bool) {
-	for _, model := range models {
-		stmt, keys := c.dryRun(model, values)
-		_, args, _ := replay.CopyArgs(nil, stmt.Vars)
-		query := strings.Fields(sqlComment.ReplaceAllString(stmt.SQL.String(), ""))
-		text += fmt.Sprint(c.Plugin.IsOtherPool(stmt.ConnPool), query, string(args), stmt.Error != nil)
-		asked = asked || slices.ContainsFunc(keys, func(v contextValue) bool { return v.key == key })
-	}
-	return text, asked
-}
-
-// checkCallbacks notes a mistake if a value of the caller's changes the SQL that the callbacks build.
-func (rd *reader[V, K]) checkCallbacks(ctx context.Context) {
-	a, c := rd.asked, rd.env
-	for _, k := range *a.keys.Load() {
-		models, known := *a.models.Load(), k.dryRuns.Load()
-		current := known != nil && known.models == len(models)
-		if current && !known.asked || k.matters.Load() || k.isTransaction.Load() || ctx.Value(k.key) == nil {
-			continue
+	who.profile.noteCaller()
+	defer rd.countReasons(who, reads)
+	ctx, giveBack := borrow(ctx)
+	defer giveBack()
+	for part := range slices.Chunk(places, rd.source.MaxBatch) {
+		requests := make([]load.Request[K], len(part))
+		for i, place := range part {
+			r := &reads[place]
+			requests[i], _ = rd.request(who, view, r)
+			if !r.answered() {
+				rd.countMiss(who, r)
+			}
 		}
-		text, asked := c.build(models, a.upTo(ctx, k), k.key)
-		if current && text == known.baseline {
-			continue
-		}
-		before, _ := c.build(models, nil, nil)
-		after, _ := c.build(models, nil, nil)
-		k.dryRuns.Store(&dryRuns{len(models), asked, before})
-		if asked && text != before && before == after { // otherwise it changes by itself, as with the time
-			rd.noteMistake(k)
+		for i, outcome := range rd.loader.Inline(who.addValues(ctx), view, requests) {
+			r := &reads[part[i]]
+			rd.noteOutcome(who, r.miss, &outcome)
+			if outcome.Err != nil {
+				r.fail(FromDatabase, outcome.Err)
+				continue
+			}
+			rd.answerFrom(r, outcome.Entry)
+			r.layer, r.uncacheable = FromDatabase, outcome.Uncacheable
 		}
 	}
-}
-
-// maxTenants bounds those of one lookup for which it is remembered whether its filter serves them.
-const maxTenants = 10_000
-
-type served bool
-
-func (served) Worth(int64) float64 { return 1 }
-
-// filterServes reports whether the filter is of the table that the caller's load would read. A callback may choose
-// another for each tenant.
-func (rd *reader[V, K]) filterServes(who caller) bool {
-	if !rd.env.Monitor.Uniform() {
-		return false
-	}
-	if rd.tenants == nil {
-		return true
-	}
-	hash := maphash.String(rd.env.scopes.seed, who.tenant)
-	shard := rd.tenants.Lock(hash)
-	serves, found := shard.Get(hash)
-	shard.Unlock()
-	if found {
-		return bool(serves)
-	}
-	model := rd.source.Column.model
-	own, _ := rd.env.dryRun(model, who.values)
-	serves = served(own.Error == nil && tableOf(own) == rd.env.DB.Statement.Quote(model.Table) && !rd.env.Plugin.IsOtherPool(own.ConnPool))
-	shard = rd.tenants.Lock(hash)
-	defer shard.Unlock()
-	_, found = shard.Get(hash)
-	shard.Put(hash, serves, found, 0)
-	return bool(serves)
 }

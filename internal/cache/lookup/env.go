@@ -33,6 +33,10 @@ type Config struct {
 	Keyspace func() string
 	// Off is true while every read goes past the cache.
 	Off *atomic.Bool
+	// DryRun and VerifyHits are as in cacheaside.Options.
+	DryRun, VerifyHits bool
+	// InvalidateTables reports that anything in them may have changed.
+	InvalidateTables func(names []string) error
 }
 
 // Env holds the lookups of one cache. It is safe for concurrent use.
@@ -42,12 +46,12 @@ type Env struct {
 	memory  *memory
 	scopes  *scopes
 	history entry.History
-	checks  chan struct{} // holds a value for each sampled check in progress
+	checks  *checks
 }
 
 // NewEnv returns one that has no lookups.
 func NewEnv(cfg Config) *Env {
-	e := &Env{Config: cfg, readers: newRegistry(), memory: newMemory(cfg.MaxBytes, nil), checks: make(chan struct{}, maxChecks)}
+	e := &Env{Config: cfg, readers: newRegistry(), memory: newMemory(cfg.MaxBytes, nil), checks: newChecks()}
 	e.scopes = newScopes(e)
 	return e
 }

@@ -35,8 +35,8 @@ func (rd *reader[V, K]) startFilter() {
 		Rate:   policy.Rate,
 		Every:  policy.Every,
 		Logger: env.Loads.Logger.With("table", c.model.Table, "column", c.field.DBName),
-		// While the cache is being rolled out, and so is off, instances without it insert keys unseen.
-		Ready: func() bool { return !env.Off.Load() && env.Monitor.Settled() && env.Monitor.Uniform() },
+		// While the cache is being rolled out, and so is off or in a dry run, instances without it insert keys unseen.
+		Ready: func() bool { return !env.Off.Load() && !env.DryRun && env.Monitor.Settled() && env.Monitor.Uniform() },
 		Scan:  func(ctx context.Context, page func([]string)) error { return c.scan(ctx, env, page) },
 	})}
 	if rd.policy.Partition != nil {
@@ -61,7 +61,7 @@ func (f *filter) lacks(view depend.View, key, text string) bool {
 }
 
 func (p probe) isAbsent(view depend.View) bool {
-	return p.filter.lacks(view, colkey.Of(p.text), p.text)
+	return p.filter.lacks(view, colkey.FilterKey(p.text), p.text)
 }
 
 // probeOf reports false if no filter can tell of a key.

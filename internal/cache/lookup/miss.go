@@ -10,6 +10,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/load"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 )
 
 // reloadPause is the time between two tries at reloading an entry that is due.
@@ -27,6 +28,11 @@ type miss[K comparable] struct {
 	lastExpiry int64
 	counted    bool            // as a miss
 	after      *load.Flight[K] // the last that the caller has waited for
+
+	// These are still to be counted, if reasonIsDue.
+	reason      Reason
+	obstacle    readset.Obstacle
+	reasonIsDue bool
 }
 
 // explain keeps the first reason that it is given.
@@ -49,6 +55,10 @@ func (rd *reader[V, K]) missOf(who caller, r *keyRead[V, K]) *miss[K] {
 // fromLoader answers the keys that are left, and then starts the reloads. A load that began before the caller
 // did may be outdated for it. The caller then looks in memory again, and joins the next.
 func (rd *reader[V, K]) fromLoader(ctx context.Context, who caller, view depend.View, reads []keyRead[V, K]) error {
+	who.profile.noteCaller()
+	defer rd.countReasons(who, reads)
+	ctx, stop := rd.env.whileWaiting(ctx, who)
+	defer stop()
 	if err := rd.screenKeys(ctx, who, view, reads); err != nil {
 		return err
 	}
@@ -115,7 +125,7 @@ func (rd *reader[V, K]) request(who caller, view depend.View, r *keyRead[V, K]) 
 	m := rd.missOf(who, r)
 	request := load.Request[K]{
 		Key: r.key, Tenant: who.tenant, EntryKey: m.entryKey, KeyBytes: len(m.text),
-		Lifetime: r.lifetime, After: m.after, Durable: who.warming,
+		Lifetime: r.lifetime, After: m.after, Durable: who.warming, Spent: &who.profile.loading,
 	}
 	if r.kept != nil {
 		request.Seen = r.kept.Loader
@@ -176,6 +186,7 @@ func (rd *reader[V, K]) shed(who caller, r *keyRead[V, K], err error) {
 // takeOutcome answers a key from its flight, unless that is too old for the caller.
 func (rd *reader[V, K]) takeOutcome(who caller, view depend.View, ticket load.Ticket, r *keyRead[V, K], flight *load.Flight[K]) {
 	now := time.Now().UnixMilli()
+	rd.noteOutcome(who, r.miss, &flight.Outcome)
 	switch e := flight.Entry; {
 	case flight.Err != nil:
 		r.fail(FromDatabase, flight.Err)

@@ -6,6 +6,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/codec"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
@@ -19,7 +20,7 @@ type tenantKey[K comparable] struct {
 // database, so the versions of a rolling deploy keep their own entries.
 type namer[K comparable] struct {
 	keys                        *codec.Codec[K]
-	inColumn, perTenant, secret bool
+	inColumn, perTenant, hashed bool
 	prefix                      string
 	// owner is a hash of that. It is equal for the readers that share their entries.
 	owner uint64
@@ -31,9 +32,17 @@ func newNamer[V any, K comparable](env *Env, src *Source[V, K], policy Policy, v
 	fingerprint := keytext.Digest(identity + env.Keyspace())
 	prefix := env.Coordinator.Prefix + ":e:" + keytext.Safe(src.Name) + ":{" + fingerprint[:12] + ":"
 	return &namer[K]{
-		keys: keys, inColumn: src.Column != nil, perTenant: perTenant, secret: policy.SecretKeys,
+		keys: keys, inColumn: src.Column != nil, perTenant: perTenant, hashed: hashesKeys(src, policy),
 		prefix: prefix, owner: maphash.String(seed, prefix),
 	}
+}
+
+// hashesKeys is true for a loader's keys, which it may compare with any column. A scope's are hashes already.
+func hashesKeys[V any, K comparable](src *Source[V, K], policy Policy) bool {
+	if src.Kind == OfRows {
+		return policy.SecretKeys || readset.LooksSecret(src.Name)
+	}
+	return src.Kind != OfScope
 }
 
 // text returns a key as the database or the codec has it, and a copy of the key that the caller cannot
@@ -55,7 +64,7 @@ func (n *namer[K]) text(key K) (text string, own K, ok bool) {
 }
 
 func (n *namer[K]) entryKey(tenant, text string) string {
-	if n.secret {
+	if n.hashed {
 		text = keytext.Digest(text)
 	}
 	if n.perTenant {

@@ -36,6 +36,9 @@ func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []key
 		if r.entry != nil && r.entry.Timed {
 			parent.Timed.Store(true)
 		}
+		if r.entry != nil && r.entry.Secret {
+			parent.Secret.Store(true)
+		}
 		switch {
 		case r.uncacheable || r.err != nil && !errors.Is(r.err, gorm.ErrRecordNotFound):
 			parent.Uncacheable.Store(true)

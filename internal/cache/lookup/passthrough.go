@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"gorm.io/gorm"
 
@@ -11,34 +12,39 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch"
 )
 
-// Why a read was passed through, in Counts.Uncached.
-const (
-	whenOff      = "off"
-	whenBypassed = "bypass"
-)
-
-// passThrough answers keys by the loader alone, on the caller's goroutine and with its context.
+// passThrough answers keys as if there were no cache.
 func (rd *reader[V, K]) passThrough(ctx context.Context, who caller, reads []keyRead[V, K]) error {
 	if who.parent != nil {
 		who.parent.Uncacheable.Store(true) // it does not see what is read here
 	}
+	who.profile.noteCaller()
+	places := make([]int, len(reads)) // since pointers would move every Get's reads to the heap
+	for i := range reads {
+		rd.countUncached(who.profile, who.passing)
+		places[i] = i
+	}
+	began := time.Now()
+	defer func() { who.profile.passing.Add(int64(time.Since(began))) }()
+	return rd.askDatabase(ctx, reads, places)
+}
+
+// askDatabase answers the keys at some places by the loader alone, on the caller's goroutine and with its context.
+func (rd *reader[V, K]) askDatabase(ctx context.Context, reads []keyRead[V, K], places []int) error {
 	borrowed, giveBack := borrow(ctx)
 	defer giveBack()
-	var possible []int // places among the reads, since pointers would move every Get's to the heap
-	for i := range reads {
-		rd.counts.Uncached.Add(who.passing)
-		if _, _, ok := rd.names.text(reads[i].key); ok {
-			possible = append(possible, i)
-		} else {
-			reads[i].fail(FromDatabase, gorm.ErrRecordNotFound)
+	places = slices.DeleteFunc(places, func(place int) bool {
+		_, _, possible := rd.names.text(reads[place].key)
+		if !possible {
+			reads[place].fail(FromDatabase, gorm.ErrRecordNotFound)
 		}
-	}
-	for part := range slices.Chunk(possible, rd.source.MaxBatch) {
+		return !possible
+	})
+	for part := range slices.Chunk(places, rd.source.MaxBatch) {
 		keys := make([]K, len(part))
 		for i, place := range part {
 			keys[i] = reads[place].key
 		}
-		watched := &gormwatch.Load{Secret: rd.source.Secret}
+		watched := &gormwatch.Load{SecretColumns: rd.source.SecretColumns, OnSQL: rd.noteSQL}
 		for i, answer := range rd.source.Query(watched.Session(borrowed, rd.env.DB), keys) {
 			switch r := &reads[part[i]]; {
 			case answer.Err == nil:

@@ -120,6 +120,9 @@ func (rd *reader[V, K]) read(ctx context.Context, who caller, reads []keyRead[V,
 
 // readLayers is the read path. Each step answers the keys that it can, and leaves the rest to the next.
 func (rd *reader[V, K]) readLayers(ctx context.Context, who caller, reads []keyRead[V, K]) error {
+	if rd.env.DryRun {
+		return rd.readDry(ctx, who, reads)
+	}
 	now, trusted := time.Now(), rd.trusted()
 	rd.findInMemory(who, reads, now)
 
@@ -147,13 +150,15 @@ func (rd *reader[V, K]) readLayers(ctx context.Context, who caller, reads []keyR
 			return err
 		}
 	}
-	if rd.policy.CheckRate > 0 && !who.warming {
-		rd.sample(ctx, who, reads)
+	if rd.asked != nil {
+		if err := rd.checkContext(ctx, who, reads); err != nil {
+			return err
+		}
 	}
-	if rd.asked == nil {
-		return nil
+	if rd.mayBeChecked(now) {
+		return rd.checkHits(ctx, who, reads)
 	}
-	return rd.checkContext(ctx, who, reads)
+	return nil
 }
 
 // anyWaits reports whether some key has no answer, or one that is due for a reload.

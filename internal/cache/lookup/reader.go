@@ -29,7 +29,8 @@ type Policy struct {
 	Partition         func(context.Context) string // may be nil
 	Ignored           readset.Columns
 	SecretKeys        bool
-	CheckRate         float64
+	// CheckRate is 0 for the default pace, and negative for no checks.
+	CheckRate float64
 
 	// Identity is the part that decides what an entry holds, and Fingerprint is equal for policies that can share
 	// a reader.
@@ -79,6 +80,7 @@ type reader[V any, K comparable] struct {
 	names        *namer[K]
 	values       *codec.Codec[V]
 	counts       *Counts
+	profile      profile // unless it is a scope's, which has one for each shape
 	namesChecked atomic.Bool
 
 	memory *memory

@@ -27,6 +27,7 @@ type Reader interface {
 	PurgeKey(ctx context.Context, parse func(key any) error, set *invalidate.ChangeSet) error
 
 	filterOn(table sqlscan.Table, column string) *filter
+	ownProfile(name string) (_ Profile, ok bool)
 }
 
 // readerID is equal for two declarations that can share a reader.

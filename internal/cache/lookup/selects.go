@@ -3,6 +3,7 @@ package lookup
 import (
 	"context"
 	"errors"
+	"hash/maphash"
 
 	"gorm.io/gorm"
 
@@ -17,33 +18,67 @@ import (
 // maxResultBytes bounds the memory in which a load gathers a result. A larger one is left to its callers.
 const maxResultBytes = 16 << 20
 
-// selects answers a scope's queries. Underneath, a scope is a lookup whose key is a
-// SELECT, and whose value is the rows that the driver returned for it.
-type selects struct {
-	*Lookup[replay.Result, selectKey]
-}
-
 // ScopeName is what scopes are called in Stats. No Query can have it.
 const ScopeName = "(scope)"
 
-// DeclareScope returns the scope of a policy. Lifetimes tells it from those that keep their entries for another time.
-func DeclareScope(env *Env, policy Policy, lifetimes string, secret readset.Columns) (*gormwatch.Scope, error) {
-	identity := keytext.Digest(replay.Format + lifetimes)
-	l, err := Declare(env, Source[replay.Result, selectKey]{
-		Kind: OfScope, Name: ScopeName, Identity: "scope " + identity, purges: depend.Purges(ScopeName + identity[:8]),
-		Reads:  &readset.Query{Ignored: policy.Ignored, OrdinaryTablesOnly: true},
-		Secret: secret, MaxBatch: 1, Query: OneByOne(env.recordSelect),
-	}, policy)
+// ScopePolicy is the Policy of a scope, or of some of its tables.
+type ScopePolicy struct {
+	Policy
+	// Lifetimes tells it from those that keep their entries for another time.
+	Lifetimes     string
+	SecretColumns readset.Columns
+}
+
+// Rules is the public one, checked.
+type Rules struct {
+	Default ScopePolicy
+	// For returns the policy of a query on some tables, or false if one of those is left out.
+	For func(tables []string) (ScopePolicy, bool)
+	// CheckNames returns an error for a name in For that the database is known not to have.
+	CheckNames func() error
+	// Fingerprint is equal for rules with equal results of For.
+	Fingerprint    string
+	InTransactions bool
+}
+
+// selects answers a scope's queries. Underneath, each of its policies is a lookup whose key
+// is a SELECT, and whose value is the rows that the driver returned for it.
+type selects struct {
+	// Lookup is that of the default policy. It also counts the queries that get none.
+	*Lookup[replay.Result, selectKey]
+	rules Rules
+	id    uint64 // equal for those that can share their shapes
+}
+
+// DeclareScope returns the scope of some rules.
+func DeclareScope(env *Env, rules Rules) (*gormwatch.Scope, error) {
+	if err := rules.CheckNames(); err != nil {
+		return nil, err
+	}
+	l, err := env.declareSelects(rules.Default)
 	if err != nil {
 		return nil, err
 	}
-	return &gormwatch.Scope{Owner: env.Plugin, Answer: selects{l}.answer, Player: env.scopes.player, Scans: env.scopes.scans}, nil
+	s := &selects{l, rules, maphash.Comparable(seed, l.reader) ^ maphash.String(seed, rules.Fingerprint)}
+	return &gormwatch.Scope{
+		Owner: env.Plugin, Answer: s.answer, Player: env.scopes.player, Scans: env.scopes.scans,
+		InTransactions: rules.InTransactions && !env.DryRun, DryRun: env.DryRun,
+	}, nil
+}
+
+func (c *Env) declareSelects(policy ScopePolicy) (*Lookup[replay.Result, selectKey], error) {
+	identity := keytext.Digest(replay.Format + policy.Lifetimes)
+	return Declare(c, Source[replay.Result, selectKey]{
+		Kind: OfScope, Name: ScopeName, Identity: "scope " + identity, purges: depend.Purges(ScopeName + identity[:8]),
+		Reads:         &readset.Query{Ignored: policy.Ignored, OrdinaryTablesOnly: true},
+		SecretColumns: policy.SecretColumns, MaxBatch: 1, Query: OneByOne(c.recordSelect),
+	}, policy.Policy)
 }
 
 // selectKey stands for a SELECT with its arguments. The load finds those in its context.
 type selectKey struct {
 	digest string
-	label  string // the start of the SQL
+	label  string // the start of its shape
 }
 
 // String gives HotKey.Key.
@@ -67,58 +102,81 @@ func obstacleOf(err error) readset.Obstacle {
 }
 
 // answer is a gormwatch.Scope's.
-func (s selects) answer(ctx context.Context, query gormwatch.Select) (_ replay.Result, answered bool, _ error) {
-	result, err := s.result(ctx, query)
-	for errors.Is(err, load.ErrAbandoned) { // it has joined a load just before the end of that
-		result, err = s.result(ctx, query)
-	}
-	if err == nil {
-		return result, true, nil
-	}
-	if met := obstacleOf(err); met != "" {
-		s.counts.Uncached.Add(string(met))
-		return "", false, nil
-	}
-	if s.env.Coordinator.Tasks.Stopped() {
-		return "", false, nil // a handle outlives its cache
-	}
-	if failure := (*load.Error)(nil); errors.As(err, &failure) {
-		err = failure.Cause // as the driver has given it
-	}
-	return "", false, err
-}
-
-func (s selects) result(ctx context.Context, own gormwatch.Select) (replay.Result, error) {
-	c, query := s.env, &own
+func (s *selects) answer(ctx context.Context, own gormwatch.Select) (gormwatch.Answer, error) {
+	query := &own
 	if query.Obstacle != "" {
-		return "", declined{query.Obstacle}
+		return s.decline(s.env.scopes.profiles.of(query.SQL), query.Obstacle), nil
 	}
 	ctx, who, err := s.callerOf(ctx)
 	if err != nil {
-		return "", err
-	} else if who.passing != "" {
-		return "", declined{readset.Obstacle(who.passing)}
+		return gormwatch.Answer{}, err
 	}
-	shape := c.scopes.shapeOf(ctx, s.reader, query)
+	if who.passing != "" {
+		return s.decline(s.env.scopes.profiles.of(query.SQL), who.passing), nil
+	}
+	shape, err := s.shapeOf(ctx, query)
+	if err != nil {
+		return s.answerFailure(ctx, query, shape, err)
+	}
 	if shape.obstacle != "" {
-		return "", declined{shape.obstacle}
+		return s.decline(shape.profile, shape.obstacle), nil
 	}
-	text := replay.AppendText(replay.AppendText(make([]byte, 0, 512), query.SQL), query.Database)
-	var copied bool
-	if query.Args, text, copied = replay.CopyArgs(text, query.Args); !copied {
-		return "", declined{readset.UnknownType}
+	result, layer, err := shape.read(ctx, who, query)
+	for errors.Is(err, load.ErrAbandoned) { // it has joined a load just before the end of that
+		result, layer, err = shape.read(ctx, who, query)
 	}
-	who.values, who.tables = append(who.values, contextValue{selectArgKey, query}), shape.tables
+	if err != nil {
+		return s.answerFailure(ctx, query, shape, err)
+	}
+	if layer != FromDatabase {
+		shape.profile.hits.Add(1)
+	}
+	return gormwatch.Answer{Result: result, Answered: layer == FromDatabase || !s.env.DryRun}, nil
+}
 
-	key := selectKey{keytext.Digest(string(text)), shape.label}
-	reads := [1]keyRead[replay.Result, selectKey]{{key: key, lifetime: &s.policy.Lifetime, probe: shape.probeFor(query)}}
-	if err = s.read(ctx, who, reads[:]); err == nil && !errors.Is(reads[0].err, gorm.ErrRecordNotFound) {
+// decline leaves a query to the database.
+func (s *selects) decline(p *profile, obstacle readset.Obstacle) gormwatch.Answer {
+	s.countUncached(p, obstacle)
+	p.noteCaller()
+	return gormwatch.Answer{Spent: &p.passing}
+}
+
+func (s *selects) answerFailure(ctx context.Context, query *gormwatch.Select, failed *shape, err error) (gormwatch.Answer, error) {
+	var failure *load.Error
+	switch met := obstacleOf(err); {
+	case met == readset.TooLarge && !s.env.DryRun, met == readset.UnknownType && !errors.As(err, &failure):
+		return s.decline(failed.profile, met), nil // it depends on the arguments
+	case met != "":
+		s.keepShape(query, &shape{obstacle: met, profile: failed.profile})
+		return s.decline(failed.profile, met), nil
+	case s.env.Coordinator.Tasks.Stopped():
+		return gormwatch.Answer{}, nil // a handle outlives its cache
+	case query.InTransaction && ctx.Err() == nil && !errors.Is(err, ErrWrongHit):
+		return s.decline(failed.profile, readset.InTransaction), nil // which has a connection, and must meet its own errors
+	case errors.As(err, &failure):
+		return gormwatch.Answer{}, failure.Cause // as the driver has given it
+	}
+	return gormwatch.Answer{}, err
+}
+
+// read returns the result of a query of this shape, and the layer that has answered.
+func (s *shape) read(ctx context.Context, who caller, query *gormwatch.Select) (replay.Result, Layer, error) {
+	text := replay.AppendText(replay.AppendText(make([]byte, 0, 512), query.SQL), query.Database)
+	args, text, copied := replay.CopyArgs(text, query.Args)
+	if !copied {
+		return "", "", declined{readset.UnknownType}
+	}
+	query.Args = args
+	who.values = append(who.values, contextValue{selectArgKey, query})
+	who.tables, who.profile, who.inTransaction, who.onReplica = s.tables, s.profile, query.InTransaction, query.OnReplica
+
+	key := selectKey{keytext.Digest(string(text)), s.label}
+	reads := [1]keyRead[replay.Result, selectKey]{{key: key, lifetime: &s.reader.policy.Lifetime, probe: s.probeFor(query)}}
+	err := s.reader.read(ctx, who, reads[:])
+	if err == nil && !errors.Is(reads[0].err, gorm.ErrRecordNotFound) {
 		err = reads[0].err
 	}
-	if met := obstacleOf(err); met != "" && met != readset.TooLarge { // which depends on the arguments
-		c.scopes.noteObstacle(s.reader, query, met)
-	}
-	return reads[0].value, err
+	return reads[0].value, reads[0].layer, err
 }
 
 // recordSelect is a scope's loader. A result without rows is cached as a null marker.
@@ -130,8 +188,6 @@ func (c *Env) recordSelect(tx *gorm.DB, _ selectKey) (result replay.Result, err 
 		result, err = replay.Record(rows, max(maxResultBytes, c.Loads.MaxValueBytes))
 	}
 	switch {
-	case errors.As(err, new(gormwatch.SecretError)):
-		err = declined{readset.HasSecret}
 	case err != nil && errors.Is(context.Cause(ctx), load.ErrAbandoned):
 		err = load.ErrAbandoned
 	case errors.Is(err, replay.ErrUnknownType):

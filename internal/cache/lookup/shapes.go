@@ -1,6 +1,7 @@
 package lookup
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"hash/maphash"
@@ -31,16 +32,17 @@ type scopes struct {
 	scans     *replay.Scans
 	memory    *memory
 	evictions atomic.Int64
-	seed      maphash.Seed
 	shapes    *boundedmap.Map[uint64, *shape] // by a hash of the scope and the SQL, which may be long
+	profiles  profiles
 }
 
 // newScopes bounds what they keep in the store by what they keep in memory. Refusing fills past a limit would
 // let a flood of new queries shut the useful ones out. So an entry that memory evicts is removed from the store too,
 // if this instance has put it there.
 func newScopes(env *Env) *scopes {
-	s := &scopes{player: replay.NewPlayer(), scans: replay.NewScans(), seed: maphash.MakeSeed()}
+	s := &scopes{player: replay.NewPlayer(), scans: replay.NewScans()}
 	s.shapes = boundedmap.New[uint64, *shape](maxShapes)
+	s.profiles = profiles{boundedmap.New[uint64, *profile](maxProfiles), sqlscan.Dialect(env.DB.Name())}
 	s.memory = newMemory(env.MaxScopeBytes, func(evicted *place) {
 		if evicted.stored == nil {
 			return
@@ -58,6 +60,8 @@ func newScopes(env *Env) *scopes {
 // seconds, so that a hit need not read the SQL. It is immutable.
 type shape struct {
 	obstacle readset.Obstacle
+	reader   *scopeReader // of its tables' policy; nil with an obstacle
+	profile  *profile
 	label    string
 	tables   []string
 	until    int64 // Unix milliseconds
@@ -69,42 +73,57 @@ type shape struct {
 
 func (s *shape) Worth(now int64) float64 { return float64(s.until - now) }
 
-func (s *scopes) hash(rd *scopeReader, query gormwatch.Shape) uint64 {
-	type id struct {
-		reader *scopeReader
-		query  gormwatch.Shape
-	}
-	return maphash.Comparable(s.seed, id{rd, query})
+func (s *selects) hash(query *gormwatch.Select) uint64 {
+	return maphash.Comparable(seed, query.Shape()) ^ s.id
 }
 
-func (s *scopes) shapeOf(ctx context.Context, rd *scopeReader, query *gormwatch.Select) *shape {
-	hash := s.hash(rd, query.Shape())
-	shard := s.shapes.Lock(hash)
+// shapeOf returns one with an error too. That is for a mistake in the rules.
+func (s *selects) shapeOf(ctx context.Context, query *gormwatch.Select) (_ *shape, err error) {
+	hash := s.hash(query)
+	shard := s.env.scopes.shapes.Lock(hash)
 	known, found := shard.Get(hash)
 	shard.Unlock()
 	if found && known.Worth(time.Now().UnixMilli()) > 0 {
-		return known
+		return known, nil
 	}
 	reading := query.Understand(ctx)
-	made := &shape{obstacle: reading.Obstacle(), label: fmt.Sprintf("%.100s", query.SQL), tables: reading.TableNames()}
+	made := &shape{obstacle: reading.Obstacle(), profile: s.env.scopes.profiles.of(query.SQL), tables: reading.TableNames()}
+	made.label = fmt.Sprintf("%.100s", made.profile.shape())
+	made.profile.noteReading(made.tables, cmp.Or(reading.Refusal.Because, reading.Indirect.Because))
 	if made.obstacle == "" {
-		made.findFilter(rd.env, reading.Query)
+		made.findFilter(s.env, reading.Query)
+		err = s.applyRules(made)
 	}
-	if current := query.Shape(); current.IsIn(reading.Schema) {
-		s.keep(s.hash(rd, current), made)
+	if err == nil && query.Shape().IsIn(reading.Schema) {
+		s.keepShape(query, made)
 	}
-	return made
+	return made, err
 }
 
-// noteObstacle keeps one that only a load could find.
-func (s *scopes) noteObstacle(rd *scopeReader, query *gormwatch.Select, obstacle readset.Obstacle) {
-	s.keep(s.hash(rd, query.Shape()), &shape{obstacle: obstacle})
+// applyRules gives a shape the reader of its tables' policy, or an obstacle.
+func (s *selects) applyRules(made *shape) error {
+	if err := s.rules.CheckNames(); err != nil {
+		return fmt.Errorf("cacheaside: %w", err)
+	}
+	switch policy, isCached := s.rules.For(made.tables); {
+	case !isCached:
+		made.obstacle = readset.LeftOut
+	case policy.Fingerprint == s.policy.Fingerprint:
+		made.reader = s.reader
+	default:
+		l, err := s.env.declareSelects(policy)
+		if err != nil {
+			return fmt.Errorf("cacheaside: %w", err)
+		}
+		made.reader = l.reader
+	}
+	return nil
 }
 
-func (s *scopes) keep(hash uint64, made *shape) {
-	now := time.Now()
+func (s *selects) keepShape(query *gormwatch.Select, made *shape) {
+	now, hash := time.Now(), s.hash(query)
 	made.until = now.Add(shapeTTL).UnixMilli()
-	shard := s.shapes.Lock(hash)
+	shard := s.env.scopes.shapes.Lock(hash)
 	defer shard.Unlock()
 	_, found := shard.Get(hash)
 	shard.Put(hash, made, found, now.UnixMilli())

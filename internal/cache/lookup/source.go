@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
+	"time"
 
 	"gorm.io/gorm"
 
@@ -24,10 +26,10 @@ type Source[V any, K comparable] struct {
 	Tables   []string // the model's own and those in DependsOn, which is all that a source of rows may read
 	Queried  []string // for a source of rows, those of them where any write matters
 	// Reads learns what each load reads. It is nil for rows, and for a Func.
-	Reads    *readset.Query
-	Secret   readset.Columns
-	MaxBatch int
-	Query    Query[V, K]
+	Reads         *readset.Query
+	SecretColumns readset.Columns
+	MaxBatch      int
+	Query         Query[V, K]
 
 	purges string   // the table that Invalidate writes to; see depend.Purges
 	rows   *rowKeys // nil unless it is of rows
@@ -107,10 +109,16 @@ func (rd *reader[V, K]) load(ctx context.Context, view depend.View, requests []l
 	if rd.asked != nil && src.Kind != OfScope { // whose SQL is built with its caller's context
 		watched.OnModel = rd.asked.noteModel
 	}
+	watched.OnSQL = rd.noteSQL
 	var answers []Loaded[V]
+	began := time.Now()
 	statementFailed := watched.Run(func() { answers = src.Query(watched.Session(ctx, rd.env.DB), keys) })
 
-	common := rd.conclude(watched, len(keys))
+	common := rd.conclude(watched)
+	common.Cost = max(int64(time.Since(began))-watched.Overhead.Load(), 0) / int64(len(keys))
+	for i := 0; i < len(requests) && requests[i].Spent != nil; i++ {
+		requests[i].Spent.Add(common.Cost)
+	}
 	var dependenciesOf dependenciesOf[V]
 	if view != nil && common.Err == nil && watched.Obstacle() == "" {
 		dependenciesOf = conclude()
@@ -140,7 +148,7 @@ func (rd *reader[V, K]) watch(keys []K, require readset.Require) (watched *gormw
 			}
 		}
 	}
-	watched.Tables, watched.Secret = append([]string{}, src.Tables...), src.Secret
+	watched.Tables, watched.SecretColumns = append([]string{}, src.Tables...), src.SecretColumns
 	if src.Kind == OfRows {
 		return watched, rd.watchRows(watched, require)
 	}
@@ -161,20 +169,30 @@ func (rd *reader[V, K]) watch(keys []K, require readset.Require) (watched *gormw
 }
 
 // conclude returns what holds for all the keys of a load that has run.
-func (rd *reader[V, K]) conclude(watched *gormwatch.Load, keys int) (common load.Result) {
+func (rd *reader[V, K]) conclude(watched *gormwatch.Load) (common load.Result) {
 	common.Err, common.Timed = watched.Err(), watched.Timed.Load()
 	if common.Timed && rd.policy.Lifetime.MaxStale == 0 {
 		watched.Decline(readset.ClockOrChance)
 	}
-	for i := 0; watched.Obstacle() != "" && common.Err == nil && i < keys; i++ {
-		rd.counts.Uncached.Add(string(watched.Obstacle()))
-	}
-	common.Uncacheable = watched.Uncacheable.Load()
+	common.Obstacle, common.Ordering = watched.Obstacle(), watched.Ordering()
+	common.Uncacheable, common.Secret = watched.Uncacheable.Load(), watched.Secret.Load() || rd.mayReadSecretsUnseen()
 	if rd.asked != nil {
 		common.Asked = rd.asked.names()
 		common.Uncacheable = common.Uncacheable || rd.asked.mistaken.Load()
 	}
 	return common
+}
+
+// mayReadSecretsUnseen goes by a Func's type, and by the tables that a Query has declared and is not seen to read.
+func (rd *reader[V, K]) mayReadSecretsUnseen() bool {
+	var names string
+	switch rd.source.Kind {
+	case OfFunc:
+		names = rd.source.Name + " " + rd.values.Signature
+	case OfQuery:
+		names = strings.Join(readset.ColumnsOf(rd.env.Monitor.Main.Last(), rd.source.Reads.NeverAnalysed()), " ")
+	}
+	return readset.LooksSecret(names)
 }
 
 // encode completes a result that has what is common to its load.

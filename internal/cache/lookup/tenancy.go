@@ -35,7 +35,7 @@ const (
 //     their key with and without it, and compare the SQL, the arguments and the results.
 //  3. If they differ, every read that has such a value fails from then on, hit or miss.
 //
-// A key that GORM's callbacks ask for is checked for every value, by the dry run in dryrun.go.
+// A key that GORM's callbacks ask for is checked for every value, by having them build the SQL, in callbacks.go.
 // And an instance that has had only hits has noted no key, so each entry names those of
 // its lookup. An instance that does not know them all runs one load to learn them.
 type askedKeys struct {
@@ -53,8 +53,8 @@ type askedKeys struct {
 type askedKey struct {
 	key           any
 	name          string
-	dryRuns       atomic.Pointer[dryRuns] // nil until the first
-	harmless      atomic.Pointer[[]any]   // the values that have been found so
+	builds        atomic.Pointer[builds] // nil until the first
+	harmless      atomic.Pointer[[]any]  // the values that have been found so
 	isTransaction atomic.Bool
 	matters       atomic.Bool
 }

@@ -91,5 +91,5 @@ func (rd *reader[V, K]) differs(t, before, after transcript) bool {
 			return true
 		}
 	}
-	return rd.sameResult(before.Result, after.Result) && !rd.sameResult(before.Result, t.Result)
+	return rd.agree(before.Result, after.Result) && !rd.agree(before.Result, t.Result)
 }

@@ -54,8 +54,8 @@ func (d *Database) mayConnect(access Access) bool {
 }
 
 func (d *Database) run() {
-	for pause := checkEvery; d.rest(pause); {
-		if d.skipsCheck() {
+	for pause := checkEvery; d.rest(pause) && !d.monitor.Closed(); {
+		if !d.allowsSecondConnection() || d.skipsCheck() {
 			continue
 		}
 		pause = max(checkEvery, restFactor*d.poll())

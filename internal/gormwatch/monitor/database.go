@@ -79,10 +79,7 @@ func (d *Database) start() {
 		if d.keyspace == "" && d == d.monitor.Main {
 			d.keyspace = keytext.Random()
 		}
-		// In memory, a query in the background could make the program's next one open a second, empty database.
-		if !d.inMemory.Load() || d.db != nil && d.db.Stats().MaxOpenConnections == 1 {
-			d.monitor.cfg.Tasks.Go(d.run)
-		}
+		d.monitor.cfg.Tasks.Go(d.run)
 	})
 }
 

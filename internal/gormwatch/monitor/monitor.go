@@ -57,7 +57,7 @@ type Monitor struct {
 	contextKeys        atomic.Pointer[[]*contextKey]
 	contextChooses     atomic.Bool // some caller has had a value under one of those
 	hasOthers          atomic.Bool
-	paused             atomic.Bool
+	paused, closed     atomic.Bool
 	activity           activity
 
 	mu     sync.RWMutex // guards the fields below
@@ -133,6 +133,9 @@ func (m *Monitor) Uniform() bool {
 // Obstacle says why a caller may not be given what other callers have loaded, if so.
 // Partitioned reports whether its entries are kept apart by the value under a context key.
 func (m *Monitor) Obstacle(ctx context.Context, partitioned func(key any) bool) readset.Obstacle {
+	if m.closed.Load() {
+		return readset.PoolClosed
+	}
 	m.Observe(ctx)
 	m.wake(ctx)
 	if m.Main.Current() == nil && m.Main.Known() && !m.paused.Load() { // a check during the load would invalidate what that loads

@@ -20,8 +20,14 @@ const (
 	Streamed      Obstacle = "Rows or Row"
 	OtherPool     Obstacle = "another connection pool"
 
+	// In what the program has asked for.
+	Off      Obstacle = "off"
+	Bypassed Obstacle = "bypass"
+	LeftOut  Obstacle = "table that is left out"
+
 	// In the database and its connections.
 	SchemaUnknown  Obstacle = "schema that cannot be read"
+	PoolClosed     Obstacle = "closed pool"
 	Replica        Obstacle = "replica"
 	SessionChanged Obstacle = "changed session"
 	ContextChooses Obstacle = "connection set up from the context"
@@ -29,7 +35,6 @@ const (
 	// In its arguments and its result.
 	UnknownType Obstacle = "type that cannot be stored"
 	TooLarge    Obstacle = "result too large"
-	HasSecret   Obstacle = "secret column"
 )
 
 // Finding is an Obstacle, and what exactly has caused it. The zero Finding is none.

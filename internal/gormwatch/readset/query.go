@@ -56,6 +56,13 @@ func (q *Query) WholeTables() map[string]string {
 	return maps.Clone(q.whole)
 }
 
+// Refusal returns the latest reason why a load was not cached, or "".
+func (q *Query) Refusal() string {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.whole[NoTable]
+}
+
 func (q *Query) noteWhole(table, reason string) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -70,8 +77,8 @@ func (q *Query) noteAnalysed(table string) {
 	}
 }
 
-// neverAnalysed returns the declared tables that the loader reads out of sight, if at all.
-func (q *Query) neverAnalysed() []string {
+// NeverAnalysed returns the declared tables that the loader reads out of sight, if at all.
+func (q *Query) NeverAnalysed() []string {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	return slices.DeleteFunc(slices.Clone(q.Declared), func(table string) bool { return q.analysed[table] })

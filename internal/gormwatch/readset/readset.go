@@ -136,7 +136,7 @@ func (r *Recorder) End() SetOf {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if len(r.needs) > 0 || r.query.HasDependsOn { // a loader that works out of sight may read more than its value's table
-		r.whole(slices.DeleteFunc(r.query.neverAnalysed(), func(table string) bool {
+		r.whole(slices.DeleteFunc(r.query.NeverAnalysed(), func(table string) bool {
 			return r.needs[depend.Need{Role: depend.ReportWrites, Table: table}] // whole already, for a better reason
 		}), notRead)
 	}

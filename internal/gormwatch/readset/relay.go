@@ -7,6 +7,8 @@ import (
 	"io"
 	"reflect"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/colkey"
 )
@@ -27,8 +29,25 @@ type relay struct {
 // Relay returns rows as a driver has them, so that they can be made into a *sql.Row.
 func Relay(from *sql.Rows) driver.Rows { return watch(from, nil) }
 
+// TimedRelay is Relay, and adds the nanoseconds that the rows take to come.
+func TimedRelay(from *sql.Rows, spent *atomic.Int64) driver.Rows {
+	return timed{watch(from, nil), spent}
+}
+
+type timed struct {
+	*relay
+	spent *atomic.Int64
+}
+
+func (t timed) Next(dest []driver.Value) error {
+	began := time.Now()
+	err := t.relay.Next(dest)
+	t.spent.Add(int64(time.Since(began)))
+	return err
+}
+
 // watch returns rows that stand in for from.
-func watch(from *sql.Rows, columns []*resultColumn) driver.Rows {
+func watch(from *sql.Rows, columns []*resultColumn) *relay {
 	names, _ := from.Columns() // Next meets the same error
 	r := &relay{from: from, names: names, types: sync.OnceValues(from.ColumnTypes), watched: map[*resultColumn]int{}, row: make([]any, len(names))}
 	for i := range r.row {

@@ -4,21 +4,46 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"unicode"
 
+	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-func (r *Reading) isSecret(secret Columns, name string) bool {
-	inTable := func(table string) bool { return secret.Has(table, name) }
-	return secret.Has("", name) || slices.ContainsFunc(append(r.TableNames(), r.Sources.Tables...), inTable)
+// docs/policies.md states these two lists. A false alarm costs only that each instance loads for itself.
+var (
+	// secretParts count anywhere in a name, with or without underscores.
+	secretParts = []string{
+		"password", "passwd", "passphrase", "passcode", "secret", "token", "credential", "recoverycode", "backupcode",
+		"apikey", "accesskey", "authkey", "encryptionkey", "privatekey", "sessionkey", "signingkey",
+	}
+	// secretWords are too short for that, as "otp" is in "footprint".
+	secretWords = []string{"cvv", "otp", "pass", "pin", "pw", "pwd", "salt", "totp"}
+)
+
+// LooksSecret reports whether some of the names in a text, such as a query's SQL, says that it holds a secret.
+func LooksSecret(text string) bool {
+	text = strings.ToLower(text)
+	for word := range strings.FieldsFuncSeq(text, func(r rune) bool { return !unicode.IsLetter(r) }) {
+		if slices.Contains(secretWords, word) {
+			return true
+		}
+	}
+	joined := strings.ReplaceAll(text, "_", "")
+	return slices.ContainsFunc(secretParts, func(part string) bool { return strings.Contains(joined, part) })
 }
 
-// SecretIn returns the first of the names of the query's result that is one of some columns', or "".
-func (r *Reading) SecretIn(result []string, secret Columns) string {
-	for _, name := range result {
+// FirstListed returns the first of some names in the query that is one of a list of columns, or "".
+func (r *Reading) FirstListed(names []string, listed Columns) string {
+	if len(listed) == 0 {
+		return ""
+	}
+	tables := slices.Concat(r.TableNames(), r.Sources.Tables, []string{""})
+	for _, name := range names {
 		parts := strings.Split(strings.ToLower(name), "__") // GORM calls a joined column "Author__name"
 		for i := range parts {
-			if r.isSecret(secret, strings.Join(parts[i:], "__")) {
+			column := strings.Join(parts[i:], "__")
+			if slices.ContainsFunc(tables, func(table string) bool { return listed.Has(table, column) }) {
 				return name
 			}
 		}
@@ -26,22 +51,26 @@ func (r *Reading) SecretIn(result []string, secret Columns) string {
 	return ""
 }
 
-// MayReveal reports whether the result may hold one of some columns under another name, or something made of one.
-func (r *Reading) MayReveal(secret Columns) bool {
-	isSecret := func(name string) bool { return r.isSecret(secret, name) }
-	for _, table := range r.Sources.Tables { // which views and functions may read in any way
-		for _, t := range r.Schema.Named(table) {
-			if slices.ContainsFunc(slices.Collect(maps.Keys(t.Columns)), isSecret) {
-				return true
-			}
-		}
+// Ingredients returns the columns that the result may hold under another name, or that it may be made of.
+// Declared is the tables that the program has said its views and functions read.
+func (r *Reading) Ingredients(declared []string) (names []string) {
+	if r.Indirect.Obstacle != "" { // views and functions may read their tables in any way
+		names = ColumnsOf(r.Schema, slices.Concat(r.Sources.Tables, declared))
 	}
 	for i := 0; r.Query != nil && i < len(r.Query.Blocks); i++ {
-		if slices.ContainsFunc(r.namesReturned(r.Query.Blocks[i], i == 0 && r.Query.Imprecise == ""), isSecret) {
-			return true
+		names = append(names, r.namesReturned(r.Query.Blocks[i], i == 0 && r.Query.Imprecise == "")...)
+	}
+	return names
+}
+
+// ColumnsOf returns all those of some tables. The schema may be nil.
+func ColumnsOf(s *dbschema.Schema, tables []string) (names []string) {
+	for i := 0; s != nil && i < len(tables); i++ {
+		for _, t := range s.Named(tables[i]) {
+			names = slices.AppendSeq(names, maps.Keys(t.Columns))
 		}
 	}
-	return false
+	return names
 }
 
 // namesReturned returns the columns that go into a block's outputs, under whatever name.

@@ -84,7 +84,8 @@ func (r *Reading) TableNames() (names []string) {
 	for table := range r.Tables {
 		names = append(names, table.Name)
 	}
-	return names
+	slices.Sort(names)
+	return slices.Compact(names)
 }
 
 func (r *Reading) resolve() {

@@ -1,6 +1,7 @@
 package readset
 
 import (
+	"strings"
 	"sync"
 	"testing"
 
@@ -113,7 +114,38 @@ func TestSecretIsFoundUnderAnotherName(t *testing.T) {
 		"SELECT id FROM events WHERE secret = 'abc'": false,
 		"SELECT count(*) FROM events":                false,
 	} {
-		if got := Understand(Statement{SQL: query}, s).MayReveal(Columns{"events.secret"}); got != want {
+		r := Understand(Statement{SQL: query}, s)
+		if got := r.FirstListed(r.Ingredients(nil), Columns{"events.secret"}) != ""; got != want {
+			t.Errorf("%s: got %v", query, got)
+		}
+	}
+}
+
+func TestNamesThatSaySecret(t *testing.T) {
+	for want, names := range map[bool]string{
+		true:  "password_hash PasswordHash passwd secret client_secret token accesstoken api_key APIKey api_keys.key pw_hash otp salt2 Author__token",
+		false: "name key footprint passenger shipping basalt commit_hash monkey spinner",
+	} {
+		for name := range strings.FieldsSeq(names) {
+			if LooksSecret(name) != want {
+				t.Errorf("%s: want %v", name, want)
+			}
+		}
+	}
+}
+
+func TestWhatTheSQLLeavesToTheDatabase(t *testing.T) {
+	s := schemaFor(t, sqlscan.Postgres)
+	for query, want := range map[string]Ordering{
+		"SELECT * FROM events WHERE id = 1 LIMIT 1":          Fixed,
+		"SELECT * FROM events ORDER BY secret, id LIMIT 5":   Fixed,
+		"SELECT * FROM events WHERE id IN (1, 2)":            AnyOrder,
+		"SELECT * FROM events ORDER BY secret":               AnyOrder,
+		"SELECT * FROM events ORDER BY secret LIMIT 5":       AnyRows,
+		"SELECT string_agg(secret, ',') FROM events":         AnyRows,
+		"SELECT * FROM (SELECT id FROM events OFFSET 1) few": AnyRows,
+	} {
+		if got := Understand(Statement{SQL: query}, s).Ordering(); got != want {
 			t.Errorf("%s: got %v", query, got)
 		}
 	}

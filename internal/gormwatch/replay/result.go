@@ -90,6 +90,21 @@ func (p Player) Play(r Result) (_ *sql.Rows, err error) {
 	return p.Rows(rows)
 }
 
+// Rows returns the bytes of each row.
+func (r Result) Rows() (rows []string) {
+	var h header
+	var cells cellReader
+	cells.rest, _ = headers.DecodeNext(string(r), &h) // what fails has none
+	for cells.rest != "" && len(h.Names) > 0 {
+		start := cells.rest
+		for range h.Names {
+			cells.next()
+		}
+		rows = append(rows, start[:len(start)-len(cells.rest)])
+	}
+	return rows
+}
+
 // recorded is a Result as a driver's rows.
 type recorded struct {
 	header header

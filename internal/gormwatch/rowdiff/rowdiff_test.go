@@ -7,6 +7,7 @@ import (
 
 	"gorm.io/gorm"
 
+	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
@@ -38,7 +39,7 @@ func describe(set *invalidate.ChangeSet) string {
 			words = append(words, column+":*")
 			continue
 		}
-		for value := range strings.FieldsSeq("1 11 2 3 4 5 7 9 a ax b c y z") {
+		for _, value := range values {
 			if has(depend.Where("items", column, value)) {
 				words = append(words, column+":"+value)
 			}
@@ -48,11 +49,15 @@ func describe(set *invalidate.ChangeSet) string {
 		if added.Unknown {
 			words = append(words, "lost")
 		} else {
-			words = append(append(words, "added"), slices.Sorted(slices.Values(added.Keys))...)
+			isLeftOut := func(value string) bool { return !slices.Contains(added.Keys, colkey.FilterKey(value)) }
+			words = append(append(words, "added"), slices.DeleteFunc(slices.Clone(values), isLeftOut)...)
 		}
 	}
 	return strings.Join(words, " ")
 }
+
+// values are all that the statements below can leave in a key.
+var values = strings.Fields("1 11 2 3 4 5 7 9 a ax b c y z")
 
 func TestKeysOfAStatement(t *testing.T) {
 	// The rows are (1, 'a', 10), (2, 'b', 20) and (3, 'c', 30).

@@ -28,6 +28,7 @@ func Run(t *testing.T, database cachetest.Database) {
 	t.Run("Reads", func(t *testing.T) { testReads(t, database) })
 	t.Run("Writes", func(t *testing.T) { testWrites(t, database) })
 	t.Run("Triggers", func(t *testing.T) { testTriggersThatAssign(t, database) })
+	t.Run("Transactions", func(t *testing.T) { testReadsInTransactions(t, database) })
 	t.Run("DirectWrites", func(t *testing.T) { testDirectWrites(t, database) })
 }
 

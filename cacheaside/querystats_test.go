@@ -1,0 +1,169 @@
+package cacheaside_test
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+)
+
+// figuresOf returns those of the one shape whose SQL has some text.
+func figuresOf(t *testing.T, cache *cacheaside.Cache, text string) (found cacheaside.QueryStats) {
+	t.Helper()
+	matches := 0
+	for _, q := range cache.Stats().Queries {
+		if strings.Contains(q.SQL, text) {
+			found, matches = q, matches+1
+		}
+	}
+	want(t, "shapes with "+text, matches, 1)
+	return found
+}
+
+func thisLine() string {
+	_, file, line, _ := runtime.Caller(1)
+	return fmt.Sprint(file, ":", line)
+}
+
+func TestEachShapeHasItsFigures(t *testing.T) {
+	s := inProcess(t, 5).scoped(defaults, plain)
+	var outside, inside string
+	for range 3 {
+		for length := range int64(4) {
+			outside = must(thisLine(), s.Find(&[]item{}, upTo(length+1)).Error)
+		}
+	}
+	check(t, s.Model(&item{ID: 4}).Update("stock", 0).Error)
+	check(t, s.Transaction(func(tx *gorm.DB) error {
+		for range 7 {
+			inside = must(thisLine(), tx.Find(&[]item{}, upTo(4)).Error)
+		}
+		return nil
+	}))
+	last := must(thisLine(), s.Find(&[]item{}, upTo(4)).Error)
+
+	got := figuresOf(t, s.cache, "`items`")
+	want(t, "it has times", got.DatabaseTime > 0 && got.SavedTime > 0, true)
+	got.DatabaseTime, got.SavedTime = 0, 0
+	want(t, "figures", fmt.Sprintf("%+v", got), fmt.Sprintf("%+v", cacheaside.QueryStats{
+		SQL: "SELECT * FROM `items` WHERE `items`.`id` IN (...) AND `items`.`deleted_at` IS NULL", Lookup: "(scope)",
+		Callers: []string{inside, outside, last}, Tables: []string{"items"},
+		Hits: 8, Misses: 5, MissReasons: cacheaside.MissReasons{First: 4, Invalidated: 1},
+		InvalidatedBy: map[string]int64{"items": 1}, Uncached: map[string]int64{"transaction": 7},
+	}))
+}
+
+func TestLookupIsOneShape(t *testing.T) {
+	bubble(t, 3, func(t *testing.T, w *world) {
+		n := w.node(defaults, plain)
+		must(byQuery(n.cache, plain)) // which is never read
+		w.afterQuery.Store(testutil.Ptr(func() { time.Sleep(time.Second) }))
+		var line string
+		for range 5 {
+			line = must(thisLine(), failure(n.GetMany(t.Context(), upTo(2))))
+		}
+		must(n.Get(cacheaside.Bypass(t.Context()), 1))
+		got := figuresOf(t, n.cache, "")
+		want(t, "SQL", got.SQL, "SELECT * FROM `items` WHERE `items`.`id` IN (...) AND `items`.`deleted_at` IS NULL")
+		want(t, "figures", fmt.Sprint(got.Lookup, got.Tables, got.Hits, got.Misses, got.Uncached), "items.id[items] 8 2 map[bypass:1]")
+		want(t, "caller", got.Callers[0], line)
+		want(t, "times", [2]time.Duration{got.DatabaseTime, got.SavedTime}, [2]time.Duration{2 * time.Second, 4 * time.Second})
+	})
+}
+
+func TestCostliestQueryComesFirstAndSaysWhy(t *testing.T) {
+	const slow = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 100000) SELECT count(*), sqlite_version() FROM n, items"
+	for name, run := range map[string]func(*gorm.DB) error{
+		"Find": func(db *gorm.DB) error { return db.Find(&[]map[string]any{}).Error },
+		"Scan": func(db *gorm.DB) error { return db.Scan(&[]map[string]any{}).Error },
+		"Row":  func(db *gorm.DB) error { return db.Row().Scan(new(int), new(string)) },
+	} {
+		s := inProcess(t, 3).scoped(defaults, plain)
+		s.stock(1)
+		began := time.Now()
+		check(t, run(s.Raw(slow)))
+		took := time.Since(began)
+
+		response := httptest.NewRecorder()
+		s.cache.Handler().ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/", nil))
+		var stats cacheaside.Stats
+		check(t, json.Unmarshal(response.Body.Bytes(), &stats))
+		first := stats.Queries[0]
+		want(t, name+": its time is counted", first.DatabaseTime > took/10 && strings.HasPrefix(first.SQL, "WITH"), true)
+		if name != "Row" {
+			want(t, "why", fmt.Sprint(first.Uncached, first.Detail), "map[unknown function or variable:1]it calls the function sqlite_version")
+		}
+	}
+}
+
+func TestMissThatCannotBeCachedSaysSo(t *testing.T) {
+	for why, read := range map[string]func(s scoped) error{
+		"map[clock or random function:3]": func(s scoped) error { return s.Find(&[]item{}, "updated_at < date(?)", "now").Error },
+		"map[result too large:3]":         func(s scoped) error { return s.Find(&[]item{}).Error },
+	} {
+		s := inProcess(t, 100).scoped(cacheaside.Options{MaxValueBytes: 1000}, plain)
+		for range 3 {
+			check(t, read(s))
+		}
+		got := figuresOf(t, s.cache, "")
+		want(t, "reasons", [2]cacheaside.MissReasons{got.MissReasons, s.stats().MissReasons}, [2]cacheaside.MissReasons{{Uncacheable: 3}, {Uncacheable: 3}})
+		want(t, "why", fmt.Sprint(got.Uncached, s.stats().Uncached), why+" "+why)
+	}
+}
+
+func TestShapesAreBoundedAndKeepTheCostlyOnes(t *testing.T) {
+	s := inProcess(t, 3).scoped(defaults, plain)
+	for range 1000 {
+		s.stock(1)
+	}
+	check(t, s.Transaction(func(tx *gorm.DB) error {
+		for i := range 4000 {
+			check(t, tx.Raw(fmt.Sprintf("SELECT 1 AS a%d", i)).Find(new(int)).Error)
+		}
+		return tx.Raw("SELECT " + strings.Repeat("1 + ", 900) + "1 AS long").Find(new(int)).Error
+	}))
+	want(t, "shapes", len(s.cache.Stats().Queries) <= 2048, true)
+	want(t, "hits of the useful one", figuresOf(t, s.cache, "`items`").Hits, 999)
+	want(t, "a long one is cut", len(figuresOf(t, s.cache, "AS long").SQL) < 2100, true)
+}
+
+func TestTableThatIsWrittenMoreThanItHitsIsPointedOut(t *testing.T) {
+	for _, readsOfItems := range []int{1, 20} {
+		w := onRedis(t, 3)
+		reader := w.scoped(defaults, plain)
+		writer := reader.DB
+		if readsOfItems > 1 { // another instance's writes show only as misses
+			writer, _ = w.open(defaults)
+		}
+		for i := range 20 {
+			if i < readsOfItems {
+				reader.stock(1)
+			}
+			for range 3 {
+				check(t, reader.Table("tags").Count(new(int64)).Error)
+			}
+			check(t, writer.Model(&item{ID: 1}).Update("stock", 100+i).Error)
+			check(t, errors.Join(writer.Create(&cachetest.Tag{}).Error, writer.Create(&cachetest.Maker{}).Error))
+		}
+		want(t, "tables", fmt.Sprint(reader.cache.Stats().WriteHeavyTables), "[items]")
+	}
+}
+
+func TestWordThatMayMeanTheClockIsCachedInATextColumn(t *testing.T) {
+	s := inProcess(t, 1).scoped(defaults, plain)
+	for range 2 {
+		check(t, s.Find(&[]item{}, "sku = ?", "today").Error)
+	}
+	want(t, "hits", figuresOf(t, s.cache, "sku").Hits, 1)
+}

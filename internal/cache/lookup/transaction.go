@@ -1,0 +1,37 @@
+package lookup
+
+import (
+	"context"
+	"time"
+)
+
+// roomCheck is how often a caller in a transaction looks at the pool while it waits for a load.
+const roomCheck = 2 * time.Millisecond
+
+// whileWaiting returns the context in which a caller waits for loads. That of a caller in a transaction ends
+// when the pool is full, or else:
+//
+//  1. Transactions hold all the pool's connections.
+//  2. Each waits for a load.
+//  3. The loads wait for a connection.
+func (c *Env) whileWaiting(ctx context.Context, who caller) (_ context.Context, stop func()) {
+	if !who.inTransaction {
+		return ctx, func() {}
+	}
+	waiting, giveUp := borrow(ctx)
+	go func() {
+		ticker := time.NewTicker(roomCheck)
+		defer ticker.Stop()
+		for {
+			select {
+			case <-waiting.Done():
+				return
+			case <-ticker.C:
+				if !c.Monitor.Main.HasFreeConnection() {
+					giveUp()
+				}
+			}
+		}
+	}()
+	return waiting, giveUp
+}
