@@ -13,10 +13,12 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil"
 )
 
+func (s snippet) isReadmeProgram() bool { return s.isProgram() && filepath.Base(s.page) == "README.md" }
+
 func TestProgramInTheReadmeLimitsBansAndCaches(t *testing.T) {
 	all, redis, port, dir := snippets(t), testutil.Redis(t), testutil.FreePort(t), t.TempDir()
 	source := strings.NewReplacer("127.0.0.1:6379", redis.Addr, ":8080", ":"+port, "shop.db", filepath.Join(dir, "shop.db")).
-		Replace(all[slices.IndexFunc(all, snippet.isProgram)].code)
+		Replace(all[slices.IndexFunc(all, snippet.isReadmeProgram)].code)
 	program := filepath.Join(dir, "shop")
 	goWith(t, "main.go", source, "build", "-o", program)
 	server, rdb := testutil.Start(t, port, program), testutil.Client(t, redis.Addr)
