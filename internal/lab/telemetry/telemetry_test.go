@@ -1,4 +1,5 @@
-// Package telemetry checks the metrics with the OpenTelemetry SDK, which the main module does not import.
+// Package telemetry checks the metrics with the OpenTelemetry SDK, which the main module does not import,
+// and the recipe, the alerts and the dashboard of docs/monitoring.md with a real Prometheus.
 package telemetry
 
 import (
