@@ -19,7 +19,7 @@ func promtool(t *testing.T, args ...string) {
 	program := testutil.Need(t, "promtool", "prometheus")
 	out, err := exec.CommandContext(t.Context(), program, args...).CombinedOutput()
 	if err != nil {
-		t.Errorf("%v\n%s", err, out)
+		t.Fatalf("%v\n%s", err, out)
 	}
 }
 

@@ -40,6 +40,8 @@ func startPrometheus(t *testing.T, target string) promServer {
 	cachetest.Check(t, os.WriteFile(configFile, []byte(config), 0o600))
 	cachetest.Check(t, os.WriteFile(filepath.Join(dir, "alerts.yml"), []byte(read(t, alertsFile)), 0o600))
 
+	promtool(t, "check", "config", configFile)
+
 	port := testutil.FreePort(t)
 	p := promServer{testutil.Start(t, port, program,
 		"--config.file="+configFile,
