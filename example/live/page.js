@@ -8,6 +8,7 @@ async function refresh() {
     showLayers(stats);
     showLookups(stats.cache.lookups);
     showHotKeys(stats.cache.lookups);
+    showQueries(stats.cache.queries);
     say($("totals"), `${count(stats.requests, "request")}, ${count(stats.db_queries, "database query", "database queries")}`);
     await refreshBans();
     say($("status"), stats.cache.degraded ? "The shop is working without Redis." : "", stats.cache.degraded);

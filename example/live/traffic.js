@@ -1,4 +1,4 @@
-// The layers, the lookups, the hot keys and the bursts.
+// The layers, the lookups, the hot keys, the queries and the bursts.
 
 const layerRows = [...$("layers").rows];
 
@@ -8,6 +8,7 @@ const MISS_REASONS = {
   invalidated: "invalidated",
   evicted: "evicted",
   unavailable: "Redis unavailable",
+  uncacheable: "could not be kept",
 };
 
 // largestFirst turns [name, count] pairs into "name 5, other 2", without those of 0.
@@ -27,15 +28,31 @@ function showLayers({ layers, requests, db_queries, guard }) {
   say($("shed-limit"), count(guard.shedding.limit, "search", "searches"));
 }
 
+// whyNotHits takes the figures of a lookup or of a query.
+function whyNotHits({ miss_reasons, invalidated_by, uncached }) {
+  const tables = Object.keys(invalidated_by ?? {}).filter((table) => table !== "*").join(" or ");
+  const names = { ...MISS_REASONS, ...(tables && { invalidated: `invalidated (${tables})` }) };
+  const misses = Object.entries(miss_reasons).map(([reason, n]) => [names[reason], n]);
+  return largestFirst([...misses, ...Object.entries(uncached ?? {})]);
+}
+
 function showLookups(lookups) {
-  fill($("lookups"), Object.entries(lookups).map(([name, lookup]) => {
+  fill($("lookups"), Object.entries(lookups).filter(([name]) => name !== "(scope)").map(([name, lookup]) => {
     const hits = sum([lookup.hits, lookup.stale_hits, lookup.near_hits, lookup.null_hits, lookup.filtered]);
     const reads = hits + lookup.misses;
     const rate = reads === 0 ? "–" : (Math.floor((1000 * hits) / reads) / 10).toFixed(1) + "%"; // 100% only if none missed
-    const tables = Object.keys(lookup.invalidated_by ?? {}).filter((table) => table !== "*").join(" or ");
-    const reasons = { ...MISS_REASONS, ...(tables && { invalidated: `invalidated (${tables})` }) };
-    return [name, number(reads), rate, largestFirst(Object.entries(lookup.miss_reasons).map(([reason, n]) => [reasons[reason], n]))];
+    return [name, number(reads), rate, whyNotHits(lookup)];
   }));
+}
+
+function showQueries(queries) {
+  const time = (ns) => (ns < 1e7 ? (ns / 1e6).toFixed(1) : number(ns / 1e6)) + "\u00a0ms";
+  fill($("queries"), queries.slice(0, 5).map((query) => {
+    const lines = query.callers.map((caller) => caller.split("/").pop()).join(", ");
+    const about = element("div", { textContent: query.sql || query.lookup });
+    about.append(element("p", { className: "hint", textContent: `${lines}; tables: ${query.tables.join(", ")}` }));
+    return [about, time(query.database_time_ns), time(query.saved_time_ns), number(query.hits), whyNotHits(query)];
+  }), "Nothing has been read yet.");
 }
 
 function showHotKeys(lookups) {

@@ -32,7 +32,7 @@ func (s *Shop) listProducts(c *gin.Context) {
 }
 
 func (s *Shop) searchProducts(c *gin.Context) {
-	found, err := Search(s.db(c), c.Query("q"))
+	found, err := Search(s.db(c).Scopes(s.searches), c.Query("q"))
 	respond(c, http.StatusOK, found, err)
 }
 

@@ -52,6 +52,7 @@ type Shop struct {
 	reviews     *cacheaside.Lookup[[]Review, int64]
 	reviewCount *cacheaside.Lookup[int64, int64]
 	catalog     *cacheaside.Lookup[[]Product, int]
+	searches    cacheaside.Scope
 
 	metrics  promtext.Provider // in your program, the OpenTelemetry SDK's provider
 	requests Tally
@@ -129,13 +130,15 @@ func (s *Shop) declareLookups(cfg Config) (err error) {
 	if s.bySKU, err = cacheaside.ByColumn[Product, string](s.Cache, "sku", policy); err != nil {
 		return err
 	}
-	var errs [5]error
+	var errs [6]error
 	policy = cacheaside.Policy{TTL: cfg.TTL}
 	s.details, errs[0] = cacheaside.Query(s.Cache, "details", LoadDetails, policy)
 	s.reviews, errs[1] = cacheaside.Query(s.Cache, "reviews", LoadReviews, policy)
 	s.reviewCount, errs[2] = cacheaside.Query(s.Cache, "review-count", LoadReviewCount, policy)
 	s.shelves, errs[3] = cacheaside.Query(s.Cache, "shelf", LoadShelf, policy)
 	s.catalog, errs[4] = cacheaside.Query(s.Cache, "catalog", LoadCatalog, policy)
+	// Searches are not cached. With a scope they show in the figures for each query all the same.
+	s.searches, errs[5] = s.Cache.NewScope(cacheaside.Rules{Except: []string{"products"}})
 	return errors.Join(errs[:]...)
 }
 

@@ -16,10 +16,15 @@ import (
 // printStats is put at the start of the patched app's Close, to show that the cache was at work.
 const printStats = `
 	s := a.cache.Stats().Lookups["(scope)"]
-	println("hits", s.Hits+s.NullHits, "off", s.Uncached["off"])
+	println("hits", s.Hits+s.NullHits, "off", s.Uncached["off"], "checked", s.Checked)
+	for _, q := range a.cache.Stats().Queries {
+		for reason := range q.Uncached {
+			println(reason, "at", q.Callers[0], q.SQL)
+		}
+	}
 `
 
-func TestBlogPassesItsOwnTestsWithTheCacheOnAndOff(t *testing.T) {
+func TestBlogPassesItsOwnTestsInEachStateOfTheCache(t *testing.T) {
 	patch, app := cachetest.Must(filepath.Abs("cache.patch")), cachetest.Must(filepath.Abs("../blog/app.go"))
 	changed := regexp.MustCompile(`(?m)^[+-]([^+-]|$)`).FindAll(cachetest.Must(os.ReadFile(patch)), -1)
 	if t.Logf("the patch adds or removes %d lines", len(changed)); len(changed) > 20 {
@@ -34,7 +39,11 @@ func TestBlogPassesItsOwnTestsWithTheCacheOnAndOff(t *testing.T) {
 	cachetest.Check(t, os.WriteFile(patched, []byte(source), 0o600))
 	cachetest.Check(t, os.WriteFile(overlay, fmt.Appendf(nil, `{"Replace": {%q: %q}}`, app, patched), 0o600))
 
-	for state, want := range map[string]string{"on": `hits [3-9]\d off 0`, "off": `hits 0 off [1-9]\d`} {
+	const trending = `(?s:.*)clock or random function at \S+/blog/reads.go:\d+ SELECT .* > datetime\(\?, \?\)`
+	for state, want := range map[string]string{
+		"on": `hits [3-9]\d off 0 checked 0` + trending, "dry": `hits [3-9]\d off 0 checked 0` + trending,
+		"verified": `hits [3-9]\d off 0 checked [3-9]\d`, "off": `hits 0 off [1-9]\d`,
+	} {
 		t.Setenv("CACHE", state)
 		out := run(t, exec.Command("go", "test", "-v", "-count=1", "-overlay", overlay, "../blog"))
 		if t.Logf("with the cache %s:\n%s", state, out); !regexp.MustCompile(want).MatchString(out) {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache"
 	"github.com/ginshield/ginshield/internal/cache/bloom"
+	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/gormwatch/journal"
 	"github.com/ginshield/ginshield/internal/redisconn"
@@ -21,11 +22,12 @@ var filterKeys = flag.Int("filter-keys", 1_000_000, "generated keys in the filte
 // BenchmarkFilter has one instance build a filter from generated keys, and another load it.
 func BenchmarkFilter(b *testing.B) {
 	rdb, keys := testutil.Client(b, testutil.Redis(b).Addr), *filterKeys
+	key := func(i int) string { return colkey.FilterKey(strconv.Itoa(i)) }
 	scan := func(_ context.Context, page func([]string)) error {
 		for from := 0; from < keys; from += 10_000 {
 			var part []string
 			for i := from; i < min(from+10_000, keys); i++ {
-				part = append(part, strconv.Itoa(i))
+				part = append(part, key(i))
 			}
 			page(part)
 		}
@@ -52,10 +54,10 @@ func BenchmarkFilter(b *testing.B) {
 		const probes = 2_000_000
 		passed, hidden := 0, 0
 		for i := range probes {
-			if !f.Absent(strconv.Itoa(keys + i)) {
+			if !f.Absent(key(keys + i)) {
 				passed++
 			}
-			if f.Absent(strconv.Itoa(int(int64(i) * int64(keys) / probes))) {
+			if f.Absent(key(int(int64(i) * int64(keys) / probes))) {
 				hidden++
 			}
 		}

@@ -46,6 +46,7 @@ const story = `
 	GET /posts/first/comments => "User":{"ID":1,"Name":"ann"},"Text":"thanks"
 	GET /posts/first/comments/count => 200 1
 	GET /stats => {"comments":1,"users":2}
+	GET /trending => ["first"]
 	PUT /users {"ID":1,"Name":"anna"} => saved
 	GET /users/1 => anna
 	GET /posts/first => anna

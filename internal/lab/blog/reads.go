@@ -14,6 +14,7 @@ func (a *App) addReads() {
 	a.GET("/posts/:slug/comments/count", a.countComments)
 	a.GET("/search", a.search)
 	a.GET("/popular", a.mostLiked)
+	a.GET("/trending", a.trending)
 	a.GET("/users/:id", a.showUser)
 	a.GET("/tags/:name/posts", a.postsWithTag)
 	a.GET("/authors", a.likesByAuthor)
@@ -67,6 +68,13 @@ func (a *App) mostLiked(c *gin.Context) {
 	var post Post
 	err := a.db.WithContext(c.Request.Context()).Order("likes DESC, id").Take(&post).Error
 	respond(c, post, err)
+}
+
+func (a *App) trending(c *gin.Context) {
+	var slugs []string
+	err := a.db.WithContext(c.Request.Context()).Model(&Post{}).Joins("JOIN comments ON post_id = posts.id").
+		Where("posts.created_at > datetime('now', '-7 days')").Group("posts.id").Order("count(*) DESC, posts.id").Limit(10).Pluck("slug", &slugs).Error
+	respond(c, slugs, err)
 }
 
 func (a *App) showUser(c *gin.Context) {

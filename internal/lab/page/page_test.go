@@ -90,6 +90,7 @@ func bursts(b tab) {
 	}
 
 	b.shows("#totals", "^15,006 requests")
+	b.shows("#queries", `instr\(name, \?\) > \? ORDER BY id LIMIT \?\s+products.go:\d+; tables: products\s+[\d.,]+.ms\s+0.0.ms\s+0\s+table that is left out.\d+`)
 	b.shows("#hot-keys", `^products.id\s+1\s`)
 	var sum int64
 	for _, count := range eval[[]string](b, `[...document.querySelectorAll("#layers td:first-of-type")].map((cell) => cell.innerText)`) {
