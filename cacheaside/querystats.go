@@ -26,7 +26,7 @@ type QueryStats struct {
 	MissReasons   MissReasons      `json:"miss_reasons"`
 	InvalidatedBy map[string]int64 `json:"invalidated_by,omitempty"`
 	Uncached      map[string]int64 `json:"uncached,omitempty"`
-	// Detail says what in the SQL keeps it from being cached, such as the name of a function.
+	// Detail says what in the SQL keeps it from being cached, or lets writes to other rows invalidate it.
 	Detail string `json:"detail,omitempty"`
 	// MemoryOnly is true if it has to do with a secret, so that each instance loads it for itself.
 	MemoryOnly bool `json:"memory_only"`
@@ -55,18 +55,15 @@ func (c *Cache) queryStats() []QueryStats {
 	return all
 }
 
-// writeHeavyTables goes by this instance's own writes, or by the misses that any instance's writes have caused here.
-func writeHeavyTables(queries []QueryStats, ownWrites map[string]int64) (tables []string) {
-	hits, invalidated := map[string]int64{}, map[string]int64{}
+func writeHeavyTables(queries []QueryStats, writes map[string]int64) (tables []string) {
+	hits := map[string]int64{}
 	for _, q := range queries {
-		for i := 0; q.Hits+q.Misses > 0 && i < len(q.Tables); i++ {
-			table := q.Tables[i]
+		for _, table := range q.Tables {
 			hits[table] += q.Hits
-			invalidated[table] += q.InvalidatedBy[table]
 		}
 	}
-	for table := range hits {
-		if writes := max(ownWrites[table], invalidated[table]); writes >= minWrites && writes > hits[table] {
+	for table, count := range writes {
+		if count >= minWrites && count > hits[table] {
 			tables = append(tables, table)
 		}
 	}

@@ -139,24 +139,33 @@ func TestShapesAreBoundedAndKeepTheCostlyOnes(t *testing.T) {
 }
 
 func TestTableThatIsWrittenMoreThanItHitsIsPointedOut(t *testing.T) {
-	for _, readsOfItems := range []int{1, 20} {
-		w := onRedis(t, 3)
-		reader := w.scoped(defaults, plain)
-		writer := reader.DB
-		if readsOfItems > 1 { // another instance's writes show only as misses
-			writer, _ = w.open(defaults)
+	s := inProcess(t, 3).scoped(defaults, plain)
+	for i := range 20 {
+		s.stock(1)
+		for read := range 9 { // each write costs it more misses than hits
+			check(t, s.Table("tags").Where("id > ?", read%7).Count(new(int64)).Error)
 		}
-		for i := range 20 {
-			if i < readsOfItems {
-				reader.stock(1)
-			}
-			for range 3 {
-				check(t, reader.Table("tags").Count(new(int64)).Error)
-			}
-			check(t, writer.Model(&item{ID: 1}).Update("stock", 100+i).Error)
-			check(t, errors.Join(writer.Create(&cachetest.Tag{}).Error, writer.Create(&cachetest.Maker{}).Error))
+		check(t, s.Model(&item{ID: 1}).Update("stock", 100+i).Error)
+		check(t, errors.Join(s.Create(&cachetest.Tag{}).Error, s.Create(&cachetest.Maker{}).Error))
+		if i == 5 {
+			want(t, "after a few writes", len(s.cache.Stats().WriteHeavyTables), 0)
 		}
-		want(t, "tables", fmt.Sprint(reader.cache.Stats().WriteHeavyTables), "[items]")
+	}
+	want(t, "tables", fmt.Sprint(s.cache.Stats().WriteHeavyTables), "[items]")
+}
+
+func TestDetailSaysWhyAQueryHitsSoSeldom(t *testing.T) {
+	for query, detail := range map[string]string{
+		"SELECT sku FROM items WHERE category = 'c0'":                                  "",
+		"SELECT sku FROM items WHERE category IN (SELECT name FROM tags WHERE id = 1)": `writes anywhere in items can invalidate it, since no "=" or IN with values confines it there`,
+		"SELECT sku FROM items WHERE updated_at < datetime('now')":                     "it reads the clock or a random function, or has a text such as 'now'",
+	} {
+		s := inProcess(t, 3).scoped(defaults, plain)
+		for i := range 2 {
+			check(t, s.Raw(query).Scan(new([]string)).Error)
+			check(t, s.Create(&item{SKU: fmt.Sprint(i), Category: "c0"}).Error)
+		}
+		want(t, query, figuresOf(t, s.cache, "").Detail, detail)
 	}
 }
 

@@ -14,7 +14,7 @@ type Stats struct {
 	// Queries has each shape of query that a scope has seen, and each lookup that has been read, but no Func.
 	// Those on which the database has spent most come first. Past about 2,000 shapes, the cheapest are forgotten.
 	Queries []QueryStats `json:"queries"`
-	// WriteHeavyTables names the cached tables that are written more often than they hit. Consider Rules.Except.
+	// WriteHeavyTables names the cached tables that this instance has written more often than they have hit.
 	WriteHeavyTables []string `json:"write_heavy_tables,omitempty"`
 
 	PeakLoads int64 `json:"peak_loads"` // the most load slots in use at once
@@ -53,7 +53,7 @@ type LookupStats struct {
 	Uncached map[string]int64 `json:"uncached,omitempty"`
 
 	Loads      int64         `json:"loads"`        // calls of the loader, each for one batch of keys
-	LoadTime   time.Duration `json:"load_time_ns"` // their sum
+	LoadTime   time.Duration `json:"load_time_ns"` // their sum, with the cache's own work
 	LoadErrors int64         `json:"load_errors"`
 	Shed       int64         `json:"shed"`      // loads of a key given up with ErrOverloaded
 	Corrupt    int64         `json:"corrupt"`   // entries that could not be read

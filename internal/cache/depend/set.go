@@ -54,6 +54,14 @@ func (s *Set) Tables() (tables []string) {
 	return tables
 }
 
+// Spans reports whether a write to any of a table's rows may end the entry.
+func (s *Set) Spans(table string) bool {
+	confines := func(domain []Rows) bool { return !slices.Contains(domain, InTable(table)) }
+	return slices.ContainsFunc(s.Dependencies, func(d Dependency) bool {
+		return d.Table == table && !slices.ContainsFunc(d.Domains, confines)
+	})
+}
+
 // Bytes returns about what the set's lists take in memory.
 func (s *Set) Bytes() int {
 	const perItem = 64

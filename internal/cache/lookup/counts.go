@@ -144,8 +144,12 @@ func (rd *reader[V, K]) countReasons(who caller, reads []keyRead[V, K]) {
 		if m.obstacle != "" {
 			rd.countUncached(who.profile, m.obstacle)
 		}
+		table := m.why.Judgement.Table
+		if e := reads[i].entry; m.reason == Invalidated && e != nil && e.Set.Spans(table) {
+			who.profile.noteSpanned(table)
+		}
 		for _, n := range rd.missesOf(who.profile) {
-			n.count(m.reason, m.why.Judgement.Table)
+			n.count(m.reason, table)
 		}
 	}
 }

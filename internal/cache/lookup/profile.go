@@ -2,6 +2,7 @@ package lookup
 
 import (
 	"cmp"
+	"fmt"
 	"hash/maphash"
 	"maps"
 	"slices"
@@ -38,6 +39,7 @@ type profile struct {
 	mu          sync.Mutex // guards the fields below
 	sql, detail string
 	tables      []string
+	spanned     string // the last table that has invalidated it, and in which it depends on every row
 }
 
 // Worth keeps the shapes that have taken, or saved, the most time.
@@ -81,6 +83,12 @@ func (p *profile) noteReading(tables []string, detail string) {
 	p.tables, p.detail = tables, shortened(detail)
 }
 
+func (p *profile) noteSpanned(table string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.spanned = strings.Clone(table)
+}
+
 func (p *profile) shape() string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -105,8 +113,12 @@ func (p *profile) snapshot(lookup string, hits int64) Profile {
 	})
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	detail := p.detail
+	if detail == "" && p.spanned != "" {
+		detail = fmt.Sprintf(`writes anywhere in %s can invalidate it, since no "=" or IN with values confines it there`, p.spanned)
+	}
 	return Profile{
-		Lookup: lookup, SQL: p.sql, Detail: p.detail, Callers: callers[:min(len(callers), maxCallers)],
+		Lookup: lookup, SQL: p.sql, Detail: detail, Callers: callers[:min(len(callers), maxCallers)],
 		Tables: slices.Clone(p.tables), Hits: hits, Misses: &p.misses, Spent: p.spent(),
 		Saved: p.saved(hits), Secret: p.secret.Load(), Differed: p.differed.Load(),
 	}
@@ -152,7 +164,7 @@ func (rd *reader[V, K]) ownProfile(name string) (_ Profile, ok bool) {
 	p := rd.profile.snapshot(name, rd.counts.allHits())
 	p.Tables = slices.Clone(rd.Tables())
 	if rd.source.Reads != nil {
-		p.Detail = rd.source.Reads.Refusal()
+		p.Detail = cmp.Or(rd.source.Reads.Refusal(), p.Detail)
 	}
 	return p, p.Hits > 0 || len(p.Callers) > 0
 }

@@ -1,7 +1,6 @@
 package lookup
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"hash/maphash"
@@ -87,9 +86,10 @@ func (s *selects) shapeOf(ctx context.Context, query *gormwatch.Select) (_ *shap
 		return known, nil
 	}
 	reading := query.Understand(ctx)
-	made := &shape{obstacle: reading.Obstacle(), profile: s.env.scopes.profiles.of(query.SQL), tables: reading.TableNames()}
+	finding := reading.Finding()
+	made := &shape{obstacle: finding.Obstacle, profile: s.env.scopes.profiles.of(query.SQL), tables: reading.TableNames()}
 	made.label = fmt.Sprintf("%.100s", made.profile.shape())
-	made.profile.noteReading(made.tables, cmp.Or(reading.Refusal.Because, reading.Indirect.Because))
+	made.profile.noteReading(made.tables, finding.Because)
 	if made.obstacle == "" {
 		made.findFilter(s.env, reading.Query)
 		err = s.applyRules(made)

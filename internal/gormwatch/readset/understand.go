@@ -68,15 +68,15 @@ func Understand(stmt Statement, s *dbschema.Schema) *Reading {
 	return r
 }
 
-// Obstacle returns the first, for a reader that caches only what is understood in full.
-func (r *Reading) Obstacle() Obstacle {
+// Finding returns the first, for a reader that caches only what is understood in full.
+func (r *Reading) Finding() Finding {
 	switch {
 	case r.ReadsClock && r.Refusal.Obstacle == "":
-		return ClockOrChance
+		return Finding{ClockOrChance, "it reads the clock or a random function, or has a text such as 'now'"}
 	case len(r.Tables) == 0:
-		return cmp.Or(r.Refusal.Obstacle, r.Indirect.Obstacle, NoOrdinaryTable)
+		return cmp.Or(r.Refusal, r.Indirect, Finding{NoOrdinaryTable, "it reads no table"})
 	}
-	return cmp.Or(r.Refusal.Obstacle, r.Indirect.Obstacle)
+	return cmp.Or(r.Refusal, r.Indirect)
 }
 
 // TableNames returns those of the tables that it names.

@@ -74,13 +74,13 @@ func TestObstacles(t *testing.T) {
 		s := schemaFor(t, dialect)
 		for want, queries := range cases {
 			for _, query := range queries {
-				if r := Understand(Statement{SQL: query}, s); r.Obstacle() != want {
-					t.Errorf("%s: got %q, want %q: %v %v", query, r.Obstacle(), want, r.Refusal, r.Indirect)
+				if r := Understand(Statement{SQL: query}, s); r.Finding().Obstacle != want {
+					t.Errorf("%s: got %q, want %q: %v %v", query, r.Finding().Obstacle, want, r.Refusal, r.Indirect)
 				}
 			}
 		}
 	}
-	if got := Understand(Statement{SQL: "SELECT * FROM posts"}, nil).Obstacle(); got != SchemaUnknown {
+	if got := Understand(Statement{SQL: "SELECT * FROM posts"}, nil).Finding().Obstacle; got != SchemaUnknown {
 		t.Errorf("without a schema: got %q", got)
 	}
 }
@@ -98,7 +98,7 @@ func TestModelMayNotBeAheadOfItsTable(t *testing.T) {
 	for query, want := range map[string]Obstacle{
 		"SELECT * FROM users": PendingMigration, "SELECT *, 1 AS credits FROM users": "", "SELECT id FROM users": "", "SELECT * FROM posts": "",
 	} {
-		if got := Understand(Statement{SQL: query, Model: model}, s).Obstacle(); got != want {
+		if got := Understand(Statement{SQL: query, Model: model}, s).Finding().Obstacle; got != want {
 			t.Errorf("%s: got %q", query, got)
 		}
 	}

@@ -55,7 +55,7 @@ func testGrammar(t *testing.T, database cachetest.Database) {
 		query := generate(random, dialect[0], "query", 3+random.IntN(5))
 		if read, _, err := ask(t.Context(), query); err == nil && len(read) > 0 {
 			valid++
-			if r := readset.Understand(readset.Statement{SQL: query}, schema); r.Obstacle() == "" {
+			if r := readset.Understand(readset.Statement{SQL: query}, schema); r.Finding().Obstacle == "" {
 				accepted++
 				if missing(read, r.TableNames()) {
 					t.Errorf("%q reads %v, and not only %v", query, read, r.TableNames())

@@ -86,11 +86,12 @@ func (l *statementLog) Trace(_ context.Context, _ time.Time, statement func() (s
 // Run runs all the tests of this package on a database, with a worker on Redis.
 func Run(t *testing.T, database cachetest.Database, rounds uint64) {
 	d := Deployment{Redis: testutil.Client(t, testutil.AnyRedis(t))}
+	t.Run("Batches", func(t *testing.T) { Batches(t, database, d) }) // where a key's value may depend on its batch
+	d.Options.VerifyHits = true
 	t.Run("Precision", func(t *testing.T) { Precision(t, database, d) })
 	t.Run("Opaque", func(t *testing.T) { Opaque(t, database, d) })
 	t.Run("Unusual", func(t *testing.T) { Unusual(t, database, d) })
 	t.Run("Scope", func(t *testing.T) { Scope(t, database, d) })
-	t.Run("Batches", func(t *testing.T) { Batches(t, database, d) })
 	t.Run("Cascades", func(t *testing.T) { Cascades(t, database, d) })
 	t.Run("Differential", func(t *testing.T) { Differential(t, database, d, rounds) })
 }
