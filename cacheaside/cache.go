@@ -101,7 +101,7 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	c.startJournal(cfg.Prefix + ":journal:" + cmp.Or(database, keytext.Random()))
 	c.plugin, err = gormwatch.Attach(db, &gormwatch.Cache{
 		Invalidator: coordinator.Invalidator, Journal: c.journal, Monitor: c.monitor, Tasks: coordinator.Tasks, Logger: cfg.Logger,
-		BeginLocks: lockOption.MatchString(sqliteDSN(db)),
+		BeginLocks: beginMayLock(db),
 	})
 	if err != nil {
 		c.stop()

@@ -1,7 +1,10 @@
 package cacheaside_test
 
 import (
+	"context"
 	"errors"
+	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -15,6 +18,8 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
+
+var verified = cacheaside.Options{VerifyHits: true}
 
 func TestSampledCheckFindsOnlyRealDifferences(t *testing.T) {
 	checked := cacheaside.Policy{CheckRate: 1}
@@ -131,23 +136,26 @@ func TestConfirmedDifferenceInvalidatesItsTablesEverywhere(t *testing.T) {
 }
 
 func TestNoCheckOpensASecondConnectionToADatabaseInMemory(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		db := testutil.Connect(t, sqlite.Open(":memory:"), gorm.Config{})
-		cachetest.Seed(t, db, 1)
-		cache := cachetest.Open(t, db, nil, defaults)
-		s := scoped{cache.Scope(cacheaside.Policy{CheckRate: 1}).On(db), cache}
-		s.stock(1)
-		check(t, db.Transaction(func(*gorm.DB) error {
+	for _, opts := range []cacheaside.Options{defaults, verified} {
+		synctest.Test(t, func(t *testing.T) {
+			db := testutil.Connect(t, sqlite.Open(":memory:"), gorm.Config{})
+			cachetest.Seed(t, db, 1)
+			cache := cachetest.Open(t, db, nil, opts)
+			s := scoped{cache.Scope(cacheaside.Policy{CheckRate: 1}).On(db), cache}
 			s.stock(1)
-			synctest.Wait()
-			return nil
-		}))
-		want(t, "hits and connections", [2]int{int(s.stats().Hits), must(db.DB()).Stats().OpenConnections}, [2]int{1, 1})
-	})
+			s.stock(1)
+			want(t, "checked on the one connection", s.stats().Checked == 1, opts.VerifyHits)
+			check(t, db.Transaction(func(*gorm.DB) error {
+				s.stock(1)
+				synctest.Wait()
+				return nil
+			}))
+			want(t, "hits and connections", [2]int{int(s.stats().Hits), must(db.DB()).Stats().OpenConnections}, [2]int{2, 1})
+		})
+	}
 }
 
 func TestVerifyHitsFailsTheReadThatIsWrong(t *testing.T) {
-	verified := cacheaside.Options{VerifyHits: true}
 	bubble(t, 3, func(t *testing.T, w *world) {
 		s := w.scoped(verified, plain)
 		byID := must(cacheaside.ByID[item, int64](s.cache, filtered))
@@ -174,31 +182,68 @@ func TestVerifyHitsFailsTheReadThatIsWrong(t *testing.T) {
 	})
 }
 
-func TestWhatTheSQLLeavesOpenIsNoDifference(t *testing.T) {
+func TestAnotherOrderIsNoDifference(t *testing.T) {
 	for query, isWrong := range map[string]bool{
 		"SELECT sku FROM items":                           false,
 		"SELECT sku FROM items ORDER BY maker_id LIMIT 1": false,
-		"SELECT sku FROM items ORDER BY stock, id":        true,
+		"SELECT sku FROM items ORDER BY id":               true,
 	} {
 		bubble(t, 3, func(t *testing.T, w *world) {
-			s := w.scoped(cacheaside.Options{VerifyHits: true}, plain)
-			list := must(cacheaside.Query(s.cache, "list", func(tx *gorm.DB, _ int) (skus []string, err error) {
-				err = tx.Raw(query).Scan(&skus).Error
-				return skus, err
-			}, plain))
-			for _, read := range []func() error{
-				func() error { return s.Raw(query).Scan(new([]string)).Error },
-				func() error { return failure(list.Get(t.Context(), 0)) },
-			} {
-				check(t, read())
-				// PostgreSQL moves a row that is updated. Here a write that does not matter is seen, and the move is not.
-				check(t, s.Model(&item{}).Where("sku = 'p2'").UpdateColumn("category", "moved").Error)
-				check(t, w.outside.Exec("UPDATE items SET id = id + 3, stock = stock + 3 WHERE id = (SELECT min(id) FROM items)").Error)
-				want(t, query, errors.Is(read(), cacheaside.ErrWrongHit), isWrong)
-			}
-			want(t, "compared", s.stats().Checked+list.Stats().Checked, 2)
+			check(t, w.outside.Exec("DROP INDEX idx_items_sku").Error) // which would give the order
+			s := w.scoped(verified, plain)
+			check(t, s.Raw(query).Scan(new([]string)).Error)
+			// PostgreSQL moves a row that is updated. Here a write that does not matter is seen, and the move is not.
+			check(t, s.Model(&item{ID: 2}).UpdateColumn("category", "moved").Error)
+			check(t, w.outside.Exec("UPDATE items SET id = 4 WHERE id = 1").Error)
+			want(t, query, errors.Is(s.Raw(query).Scan(new([]string)).Error, cacheaside.ErrWrongHit), isWrong)
+			want(t, "compared", s.stats().Checked, 1)
 		})
 	}
+}
+
+func TestLoaderThatIsNotRepeatableIsNotTakenForWrong(t *testing.T) {
+	bubble(t, 3, func(t *testing.T, w *world) {
+		s, ctx := w.scoped(verified, plain), t.Context()
+		minute := func() time.Time { return time.Now().Truncate(time.Minute) }
+		clock := must(cacheaside.Func(s.cache, "clock", func(context.Context, int) (int64, error) {
+			return minute().Unix(), nil
+		}, cacheaside.Policy{TTL: time.Second}))
+		ignoring := must(cacheaside.ByID[item, int64](s.cache, cacheaside.Policy{IgnoreColumns: []string{"stock"}, TTL: time.Second}))
+		answer := func(tx *gorm.DB, arg any) (texts []string, err error) {
+			err = tx.Raw("SELECT ? FROM items WHERE id = 1", arg).Scan(&texts).Error
+			return texts, err
+		}
+		for name, load := range map[string]func(*gorm.DB, int) ([]string, error){
+			"first-argument": func(tx *gorm.DB, _ int) ([]string, error) { return answer(tx, minute().Unix()) },
+			"later-time": func(tx *gorm.DB, _ int) ([]string, error) {
+				must(answer(tx, 0))
+				return answer(tx, minute())
+			},
+			"order": func(tx *gorm.DB, _ int) ([]string, error) {
+				must(answer(tx, 0))
+				texts := []string{"a", "b"}
+				texts[0], texts[minute().Minute()%2] = texts[minute().Minute()%2], texts[0] // as a map's may change
+				return texts, nil
+			},
+			"func": func(tx *gorm.DB, _ int) ([]string, error) {
+				must(answer(tx, 0))
+				return []string{fmt.Sprint(must(clock.Get(tx.Statement.Context, 0)))}, nil
+			},
+			"ignored-column": func(tx *gorm.DB, _ int) ([]string, error) {
+				return []string{fmt.Sprint(must(ignoring.Get(tx.Statement.Context, 2)).Stock)}, nil
+			},
+		} {
+			query := must(cacheaside.Query(s.cache, name, load, plain))
+			before := must(query.Get(ctx, 0))
+			time.Sleep(time.Minute)
+			if name == "ignored-column" {
+				check(t, s.Model(&item{ID: 2}).UpdateColumn("stock", 7).Error)
+			}
+			got, err := query.Get(ctx, 0)
+			want(t, name, fmt.Sprint(got, err, query.Stats().Hits), fmt.Sprint(before, nil, 1))
+			want(t, name+" has changed", slices.Equal(must(query.Get(cacheaside.Bypass(ctx), 0)), before), false)
+		}
+	})
 }
 
 func TestClosedPoolIsNoticed(t *testing.T) {

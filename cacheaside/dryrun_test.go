@@ -3,6 +3,7 @@ package cacheaside_test
 import (
 	"context"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -82,4 +83,25 @@ func TestDryRunFindsAWriteThatTheCacheWouldMiss(t *testing.T) {
 		time.Sleep(2 * time.Second)
 		want(t, "differences", s.stats().Differed, 1)
 	})
+}
+
+// taggedItem has a hook that reads another table.
+type taggedItem struct{ ID, Stock int64 }
+
+func (taggedItem) TableName() string { return "items" }
+
+func (*taggedItem) AfterFind(tx *gorm.DB) error { return tx.Table("tags").Count(new(int64)).Error }
+
+func TestDryRunReportsAMistakeAndDoesNotFailTheRead(t *testing.T) {
+	db := testutil.Connect(t, testutil.SQLite(t)(), gorm.Config{})
+	cache := cachetest.Open(t, db, nil, dry)
+	misspelt := must(cache.NewScope(cacheaside.Rules{Except: []string{"tag"}})).On(db)
+	cachetest.Seed(t, db, 1)
+	undeclared := must(cacheaside.ByID[taggedItem, int64](cache, plain))
+	want(t, "stocks", [2]int64{stockIn(misspelt, 1), must(undeclared.Get(t.Context(), 1)).Stock}, [2]int64{1, 1})
+	details := map[string]string{"(scope)": `no table "tag"`, "items.id": "Policy.DependsOn"}
+	for _, q := range cache.Stats().Queries {
+		want(t, q.Lookup, q.Uncached["mistake in the policy"] == 1 && strings.Contains(q.Detail, details[q.Lookup]), true)
+	}
+	want(t, "shapes", len(cache.Stats().Queries), 2)
 }

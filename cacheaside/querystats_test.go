@@ -176,3 +176,15 @@ func TestWordThatMayMeanTheClockIsCachedInATextColumn(t *testing.T) {
 	}
 	want(t, "hits", figuresOf(t, s.cache, "sku").Hits, 1)
 }
+
+func TestNoValueShowsInTheFigures(t *testing.T) {
+	s := inProcess(t, 1).scoped(defaults, cacheaside.Policy{HotKeys: 5})
+	for _, condition := range []string{`sku = "hunter"`, "sku = 'hunter' /* hunter */", "sku REGEXP 'hunter' 'hunter'"} {
+		for range 300 {
+			_ = s.Where(condition).Find(&[]item{}) // the last fails
+		}
+	}
+	stats := s.cache.Stats()
+	want(t, "there are figures", len(stats.Queries) == 2 && len(s.stats().HotKeys) == 1, true)
+	want(t, "a value is among them", strings.Contains(fmt.Sprint(stats), "hunter"), false)
+}

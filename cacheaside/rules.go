@@ -5,13 +5,15 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"sync/atomic"
 
 	"github.com/ginshield/ginshield/internal/cache/lookup"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// Rules configures a scope by table. Tables are named as the database names them. The zero value is ready to use.
+// Rules configures a scope by table. A rule holds for the tables of its name in every schema. The zero value is
+// ready to use.
 type Rules struct {
 	// Default is the policy of the tables that have none of their own. Its Partition holds for all.
 	Default Policy
@@ -42,6 +44,9 @@ func (r Rules) resolve() (resolved Rules, err error) {
 		table := sqlscan.TableName(name)
 		if _, repeats := resolved.Tables[table]; repeats || slices.Contains(resolved.Except, table) {
 			return r, fmt.Errorf("table %q has two rules", name)
+		}
+		if strings.Contains(name, ".") { // a lenient policy would reach the other schemas' tables
+			return r, fmt.Errorf("table %q: leave out the schema, since a rule holds for that name in all of them", name)
 		}
 		if policy.Partition != nil {
 			return r, fmt.Errorf("table %q: set Partition in Default, where it holds for all tables", name)

@@ -2,6 +2,7 @@ package cacheaside_test
 
 import (
 	"context"
+	"database/sql"
 	"fmt"
 	"path/filepath"
 	"strings"
@@ -115,6 +116,7 @@ func TestWrongRulesAreRefused(t *testing.T) {
 		`"items" has two rules`:        {Except: []string{"items"}, Tables: byTable{"items": plain}},
 		`table "items": policy: TTL`:   {Tables: byTable{"items": {TTL: -1}}},
 		`table "items": set Partition`: {Tables: byTable{"items": {Partition: categoryOf}}},
+		"leave out the schema":         {Tables: byTable{"main.items": plain}},
 		"Bloom are for lookups":        {Default: filtered},
 	} {
 		wantError(t, failure(cache.NewScope(rules)), words)
@@ -132,12 +134,20 @@ func TestRulesOnAnEmptyDatabaseAreCheckedAtTheFirstRead(t *testing.T) {
 }
 
 func TestTransactionThatBeginsWithALockIsNotCached(t *testing.T) {
-	for option, hits := range map[string]string{"deferred": "[false true]", "immediate": "[]"} {
-		db := testutil.Connect(t, sqlite.Open(filepath.Join(t.TempDir(), "db")+"?_txlock="+option), gorm.Config{})
+	dsn := func(lock string) string { return filepath.Join(t.TempDir(), "db") + "?_txlock=" + lock }
+	for option, c := range map[string]struct {
+		dialector gorm.Dialector
+		hits      string
+	}{
+		"deferred":  {sqlite.Open(dsn("deferred")), "[false true]"},
+		"immediate": {sqlite.Open(dsn("immediate")), "[]"},
+		"unknown":   {sqlite.Dialector{Conn: must(sql.Open("sqlite3", dsn("exclusive")))}, "[]"},
+	} {
+		db := testutil.Connect(t, c.dialector, gorm.Config{})
 		cachetest.Seed(t, db, 1)
 		cache := cachetest.Open(t, db, nil, defaults)
 		tx := must(cache.NewScope(cacheaside.Rules{InTransactions: true})).On(db).Begin()
-		want(t, option, scoped{tx, cache}.hitsOf(itemsOnly, itemsOnly), hits)
+		want(t, option, scoped{tx, cache}.hitsOf(itemsOnly, itemsOnly), c.hits)
 		tx.Rollback()
 	}
 }

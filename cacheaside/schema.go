@@ -67,6 +67,12 @@ func driverOptions(db *gorm.DB) string {
 	return strings.Join(timeOption.FindAllString(sqliteDSN(db), -1), "")
 }
 
+// beginMayLock is true of a SQLite pool that the program has opened itself, since its options cannot be seen.
+func beginMayLock(db *gorm.DB) bool {
+	dsn := sqliteDSN(db)
+	return db.Name() == string(sqlscan.SQLite) && (dsn == "" || lockOption.MatchString(dsn))
+}
+
 // sqliteDSN is "" on any other database.
 func sqliteDSN(db *gorm.DB) string {
 	dialector := reflect.Indirect(reflect.ValueOf(db.Dialector))

@@ -107,6 +107,7 @@ func TestSecretUnderAnotherNameStaysOutOfRedis(t *testing.T) {
 func TestSecretsStayInMemoryByDefaultInEveryKindOfRead(t *testing.T) {
 	w, dump := withMembers(t)
 	check(t, w.outside.Exec("CREATE VIEW logins AS SELECT id, password_hash AS proof FROM members").Error)
+	check(t, w.outside.Exec("ALTER TABLE members ADD loud AS (password_hash || '')").Error)
 	ctx, onMembers := t.Context(), cacheaside.Policy{DependsOn: []any{&member{}}}
 	for range 2 { // each instance loads for itself
 		s := w.scoped(defaults, plain)
@@ -122,7 +123,10 @@ func TestSecretsStayInMemoryByDefaultInEveryKindOfRead(t *testing.T) {
 			}, policy))
 			return func() string { return must(l.Get(ctx, 1)) }
 		}
-		nested := must(cacheaside.Func(s.cache, "nested", viaLookup, plain))
+		function := func(name string, load func(context.Context, int64) (string, error)) func() string {
+			l := must(cacheaside.Func(s.cache, name, load, plain))
+			return func() string { return must(l.Get(ctx, 1)) }
+		}
 		remote := must(cacheaside.Func(s.cache, "remote", func(context.Context, int) (struct{ Token string }, error) {
 			return struct{ Token string }{"hunter2"}, nil
 		}, plain))
@@ -145,8 +149,16 @@ func TestSecretsStayInMemoryByDefaultInEveryKindOfRead(t *testing.T) {
 				*hash, err = viaLookup(tx.Statement.Context, 1)
 				return err
 			}),
-			"a Func of a lookup": func() string { return must(nested.Get(ctx, 1)) },
-			"a Func":             func() string { return must(remote.Get(ctx, 1)).Token },
+			"a generated column": query("generated", plain, func(tx *gorm.DB, hash *string) error {
+				return tx.Table("members").Pluck("loud", hash).Error
+			}),
+			"a Func of a lookup":           function("nested", viaLookup),
+			"the same without its context": function("stray", func(_ context.Context, id int64) (string, error) { return viaLookup(ctx, id) }),
+			"a Func of a view": function("direct", func(context.Context, int64) (hash string, err error) {
+				err = s.Table("logins").Pluck("proof", &hash).Error
+				return hash, err
+			}),
+			"a Func": func() string { return must(remote.Get(ctx, 1)).Token },
 		}
 		loads := func() (sum int64) {
 			for _, l := range s.cache.Stats().Lookups {

@@ -65,7 +65,7 @@ func (p *Plugin) around(kind chainKind) func(callback) callback {
 			}
 			cache.Monitor.Observe(db.Statement.Context)
 			c := &call{plugin: p, cache: cache, db: db, kind: kind}
-			c.load, c.stray = p.loadOn(db)
+			c.load, c.stray = p.loadOn(db, kind)
 			if c.load != nil {
 				c.load.expect(func() error { return db.Error })
 			}

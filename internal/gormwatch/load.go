@@ -4,15 +4,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
 
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/replay"
 )
 
 // Load marks a context as a cache load's. Its queries go to the primary database.
@@ -29,6 +32,8 @@ type Load struct {
 	HasDependsOn bool
 	// Direct is true if its query goes straight to the pool, so that no hook or callback can ask for Running.
 	Direct bool
+	// OneKey is true if it is never for a batch, so that its first SELECT is the same each time.
+	OneKey bool
 	// Key is the column by whose values the load's rows are cached, if they are. A scan of it is Strict: it fails rather than run in vain.
 	Key    Column
 	Strict bool
@@ -51,6 +56,8 @@ type Load struct {
 	mu       sync.Mutex         // guards the fields below
 	readings []*readset.Reading // of a load that has a Key
 	ordering readset.Ordering
+	selects  int
+	inputs   uint32
 	// outcomes are those of its statements. They are kept only during Run, and nil otherwise. A driver's rows
 	// keep their context, and so this Load, and SQLite's have a finalizer: a cycle would never be collected.
 	outcomes []func() error
@@ -86,17 +93,21 @@ func (l *Load) Session(ctx context.Context, db *gorm.DB) *gorm.DB {
 }
 
 // loadOn returns the load that a statement belongs to, if any. It is stray if only its goroutine tells.
-func (p *Plugin) loadOn(db *gorm.DB) (l *Load, stray bool) {
-	if l, ok := db.Plugins[loadPlugin].(*Load); ok {
-		return l, false
+func (p *Plugin) loadOn(db *gorm.DB, kind chainKind) (l *Load, stray bool) {
+	l, _ = db.Plugins[loadPlugin].(*Load)
+	if l == nil {
+		l = LoadOf(db.Statement.Context)
 	}
-	if l := LoadOf(db.Statement.Context); l != nil {
-		return l, false
+	if l == nil {
+		l, stray = Running(), true
 	}
-	if l := Running(); l.RecordsFor(p) {
-		return l, true
+	if l != nil && l.Tables == nil && kind != writes { // a Func's queries are not read, so they may return anything
+		l.Secret.Store(true)
 	}
-	return nil, false
+	if stray && !l.RecordsFor(p) {
+		return nil, false
+	}
+	return l, stray
 }
 
 // RecordsFor reports whether it is the load of a Query in this plugin's cache. L may be nil.
@@ -137,17 +148,31 @@ func (l *Load) noteReading(r *readset.Reading) {
 	l.readings = append(l.readings, r)
 }
 
-// Ordering returns the most that one of its SELECTs leaves to the database.
-func (l *Load) Ordering() readset.Ordering {
+// Repeatability returns the most that one of its reads has left open, and a checksum of the
+// arguments that cannot have come from the database: those of its first SELECT, and any time.
+func (l *Load) Repeatability() (_ readset.Ordering, inputs uint32) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.ordering
+	return l.ordering, l.inputs
 }
 
-func (l *Load) noteOrdering(o readset.Ordering) {
+// NoteOrdering takes that of one of its reads.
+func (l *Load) NoteOrdering(o readset.Ordering) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.ordering = max(l.ordering, o)
+}
+
+func (l *Load) noteInputs(args []any) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, arg := range args {
+		if _, isTime := arg.(time.Time); isTime || l.selects == 0 && l.OneKey {
+			_, text, _ := replay.CopyArgs(nil, []any{arg})
+			l.inputs += crc32.ChecksumIEEE(text)
+		}
+	}
+	l.selects++
 }
 
 // Decline keeps the load from being cached.

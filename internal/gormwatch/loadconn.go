@@ -116,7 +116,7 @@ func (l *Load) examine(query string, r *readset.Reading, rows *sql.Rows) error {
 		return fmt.Errorf("the loader selects %q, which is in Policy.SecretColumns: leave it out with Select or Omit", listed)
 	}
 	if r != nil {
-		names = slices.Concat(names, r.Ingredients(l.Tables))
+		names = r.Ingredients(names, l.Tables)
 	}
 	if readset.LooksSecret(query+" "+strings.Join(names, " ")) || r.FirstListed(names, l.SecretColumns) != "" {
 		l.Secret.Store(true)
@@ -131,7 +131,10 @@ func (c *loadConn) record(ctx context.Context, query string, args []any) (r *rea
 		return nil, nil, nil
 	}
 	r = c.understand(ctx, query, args)
-	l.noteOrdering(r.Ordering())
+	l.NoteOrdering(r.Ordering())
+	if !l.Direct { // whose arguments are its key
+		l.noteInputs(args)
+	}
 	if r.ReadsClock {
 		l.Timed.Store(true)
 	}

@@ -43,7 +43,7 @@ type Cache struct {
 	Monitor     *monitor.Monitor
 	Tasks       *background.Group
 	Logger      *slog.Logger
-	// BeginLocks is true if a transaction takes a lock as it begins.
+	// BeginLocks is true if a transaction may take a lock as it begins.
 	BeginLocks bool
 }
 

@@ -74,6 +74,8 @@ type Select struct {
 	Obstacle readset.Obstacle // "" unless there is one in the way that it is sent
 	// InTransaction is true if its caller holds a connection, on which it can run if a load cannot get another.
 	InTransaction bool
+	// Prepared is true on MySQL under PrepareStmt, where a FLOAT then comes with other digits.
+	Prepared bool
 	// OnReplica is true if Send may read old rows.
 	OnReplica bool
 

@@ -39,12 +39,18 @@ type scopeConn struct {
 func (c *call) newScopeConn(scope *Scope, conn, primary gorm.ConnPool) *scopeConn {
 	query := Select{Database: databaseOf(c.db), callersAccess: c.plugin.accessBeside(conn)}
 	if scope.InTransactions && c.readsBeforeTransaction(conn) {
-		conn, primary, query.InTransaction = c.plugin.pool, c.plugin.pool, true
+		primary, query.InTransaction = c.plugin.pool, true
+		if tx, isPrepared := conn.(*gorm.PreparedStmtTX); isPrepared {
+			primary = tx.PreparedStmtDB
+		}
+		conn = primary
 		if c.db.Plugins[resolver] != nil { // which may send the same SQL elsewhere outside a transaction
 			query.Database = pluginName
 		}
 	}
 	query.primary, query.sender = primary, c.senderOn(primary)
+	_, isPrepared := primary.(*gorm.PreparedStmtDB)
+	query.Prepared = isPrepared && c.plugin.dialect == sqlscan.MySQL
 	if scope.DryRun && !sameConn(conn, primary) {
 		query.primary, query.OnReplica = conn, true
 	}

@@ -21,6 +21,8 @@ type Entry struct {
 	ExpiresAt int64
 	// Cost is the time that its load took, in nanoseconds. The keys of a batch share that.
 	Cost int64
+	// Inputs differs between two loads whose loader has asked the database something else, as for another time.
+	Inputs uint32
 	// Asked names the keys that its lookup has been seen to ask a context for.
 	Asked string
 	Set   depend.Set

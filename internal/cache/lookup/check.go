@@ -89,6 +89,9 @@ func (rd *reader[V, K]) takeTurnToCheck(hit *keyRead[V, K]) bool {
 }
 
 func (rd *reader[V, K]) checkNow(ctx context.Context, who caller, hit keyRead[V, K]) error {
+	if !rd.env.Monitor.AllowsSecondConnection() && !rd.env.Monitor.Main.HasFreeConnection() {
+		return nil
+	}
 	waiting, stop := rd.env.whileWaiting(ctx, who)
 	defer stop()
 	until, cancel := endingWith(rd.env.Coordinator.Tasks.Context(), waiting)
@@ -126,7 +129,7 @@ func (rd *reader[V, K]) check(ctx context.Context, caller load.Caller, p *profil
 	}
 	served.Null = hit.err != nil
 	found := rd.loader.Aside(ctx, caller, hit.key)
-	if found.Err != nil {
+	if found.Err != nil || found.Ordering == readset.Unrepeatable || hit.entry != nil && found.Inputs != served.Inputs {
 		return nil
 	}
 	defer rd.counts.Checked.Add(1)

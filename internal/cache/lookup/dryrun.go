@@ -3,11 +3,13 @@ package lookup
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/load"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 )
 
 // readDry is the read path of a dry run. It counts what the cache would have done, and sends each key to the
@@ -30,10 +32,10 @@ func (rd *reader[V, K]) readDry(ctx context.Context, who caller, reads []keyRead
 		}
 	}
 
-	var hits, misses []int // places among the reads
+	var plain, misses []int // places among the reads
 	for i := range reads {
 		if r := &reads[i]; r.answered() && !r.due || !rd.missOf(who, r).possible {
-			hits = append(hits, i)
+			plain = append(plain, i)
 		} else {
 			misses = append(misses, i)
 		}
@@ -42,7 +44,14 @@ func (rd *reader[V, K]) readDry(ctx context.Context, who caller, reads []keyRead
 	if rd.source.Kind == OfScope { // whose caller sends the query that would have hit
 		return ctx.Err()
 	}
-	return cmp.Or(rd.askDatabase(ctx, reads, hits), ctx.Err())
+	for _, place := range misses {
+		if err := reads[place].err; errors.As(err, new(mistake)) {
+			who.profile.noteReading(nil, err.Error())
+			rd.countUncached(who.profile, readset.Mistake)
+			plain = append(plain, place)
+		}
+	}
+	return cmp.Or(rd.askDatabase(ctx, reads, plain), ctx.Err())
 }
 
 // loadInline answers the keys at some places, and keeps their entries.

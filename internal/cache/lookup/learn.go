@@ -36,7 +36,7 @@ func (a *askedKeys) knows(names string) bool {
 
 // learn loads a key, for the sake of the context keys that its load asks for.
 func (rd *reader[V, K]) learn(ctx context.Context, who caller, key K, names string) (err error) {
-	rd.inTurn(ctx, who, func() {
+	waitErr := rd.inTurn(ctx, who, func(ctx context.Context) {
 		if rd.asked.knows(names) {
 			return
 		}
@@ -46,7 +46,7 @@ func (rd *reader[V, K]) learn(ctx context.Context, who caller, key K, names stri
 			rd.asked.addKnown(names)
 		}
 	})
-	return cmp.Or(ctx.Err(), err)
+	return cmp.Or(waitErr, err)
 }
 
 func (a *askedKeys) addKnown(names string) {

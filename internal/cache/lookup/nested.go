@@ -8,6 +8,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 )
 
 // readForLoad is the read of a lookup that a loader has called. The answers may come from
@@ -16,6 +17,10 @@ func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []key
 	parent := who.parent
 	if parent.Transcribe != nil { // to a trial, another tenant's entry is as good as other SQL
 		parent.Transcribe(gormwatch.Sent{SQL: rd.source.Name, Args: []any{who.tenant}})
+	}
+	parent.NoteOrdering(readset.AnyRows) // which may be so of the entries, as may IgnoreColumns
+	if rd.source.Kind == OfFunc {
+		parent.NoteOrdering(readset.Unrepeatable)
 	}
 	records := parent.RecordsFor(rd.env.Plugin)
 	for i := 0; rd.policy.Lifetime.MaxStale > 0 && i < len(reads); i++ {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"hash/maphash"
+	"strconv"
 
 	"gorm.io/gorm"
 
@@ -149,6 +150,9 @@ func (s *selects) answerFailure(ctx context.Context, query *gormwatch.Select, fa
 	case met != "":
 		s.keepShape(query, &shape{obstacle: met, profile: failed.profile})
 		return s.decline(failed.profile, met), nil
+	case s.env.DryRun && errors.As(err, new(mistake)):
+		failed.profile.noteReading(failed.tables, err.Error())
+		return s.decline(failed.profile, readset.Mistake), nil
 	case s.env.Coordinator.Tasks.Stopped():
 		return gormwatch.Answer{}, nil // a handle outlives its cache
 	case query.InTransaction && ctx.Err() == nil && !errors.Is(err, ErrWrongHit):
@@ -162,6 +166,7 @@ func (s *selects) answerFailure(ctx context.Context, query *gormwatch.Select, fa
 // read returns the result of a query of this shape, and the layer that has answered.
 func (s *shape) read(ctx context.Context, who caller, query *gormwatch.Select) (replay.Result, Layer, error) {
 	text := replay.AppendText(replay.AppendText(make([]byte, 0, 512), query.SQL), query.Database)
+	text = strconv.AppendBool(text, query.Prepared)
 	args, text, copied := replay.CopyArgs(text, query.Args)
 	if !copied {
 		return "", "", declined{readset.UnknownType}

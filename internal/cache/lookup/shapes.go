@@ -103,7 +103,7 @@ func (s *selects) shapeOf(ctx context.Context, query *gormwatch.Select) (_ *shap
 // applyRules gives a shape the reader of its tables' policy, or an obstacle.
 func (s *selects) applyRules(made *shape) error {
 	if err := s.rules.CheckNames(); err != nil {
-		return fmt.Errorf("cacheaside: %w", err)
+		return fmt.Errorf("cacheaside: %w", mistake{err})
 	}
 	switch policy, isCached := s.rules.For(made.tables); {
 	case !isCached:
@@ -113,7 +113,7 @@ func (s *selects) applyRules(made *shape) error {
 	default:
 		l, err := s.env.declareSelects(policy)
 		if err != nil {
-			return fmt.Errorf("cacheaside: %w", err)
+			return fmt.Errorf("cacheaside: %w", mistake{err})
 		}
 		made.reader = l.reader
 	}

@@ -89,7 +89,7 @@ func (src *Source[V, K]) needs(memcachedAlone bool) (needs []depend.Need) {
 func (rd *reader[V, K]) load(ctx context.Context, view depend.View, requests []load.Request[K]) []load.Result {
 	src := &rd.source
 	if err := rd.checkNames(); err != nil {
-		return slices.Repeat([]load.Result{{Err: err}}, len(requests))
+		return slices.Repeat([]load.Result{{Err: mistake{err}}}, len(requests))
 	}
 	// The position comes before the query, so that any write from here on outdates the entry.
 	keys, texts, starts := make([]K, len(requests)), make([]string, len(requests)), make([]depend.Start, len(requests))
@@ -134,13 +134,18 @@ func (rd *reader[V, K]) load(ctx context.Context, view depend.View, requests []l
 	return results
 }
 
+// mistake is an error in a policy, which the read would not have without the cache.
+type mistake struct{ error }
+
+func (m mistake) Unwrap() error { return m.error }
+
 // dependenciesOf gives all that the answer for one of a load's keys depends on.
 type dependenciesOf[V any] func(place int, text string, start depend.Start, answer *Loaded[V]) depend.Set
 
 // watch returns the Load of some keys. Call conclude when it has run. That returns nil if nothing may be cached.
 func (rd *reader[V, K]) watch(keys []K, require readset.Require) (watched *gormwatch.Load, conclude func() dependenciesOf[V]) {
 	src := &rd.source
-	watched = &gormwatch.Load{Owner: rd.env.Plugin, Direct: src.Kind == OfScope}
+	watched = &gormwatch.Load{Owner: rd.env.Plugin, Direct: src.Kind == OfScope, OneKey: src.MaxBatch == 1}
 	if src.Kind == OfFunc { // it may read any table
 		return watched, func() dependenciesOf[V] {
 			return func(_ int, text string, start depend.Start, _ *Loaded[V]) depend.Set {
@@ -170,11 +175,18 @@ func (rd *reader[V, K]) watch(keys []K, require readset.Require) (watched *gormw
 
 // conclude returns what holds for all the keys of a load that has run.
 func (rd *reader[V, K]) conclude(watched *gormwatch.Load) (common load.Result) {
-	common.Err, common.Timed = watched.Err(), watched.Timed.Load()
+	if err := watched.Err(); err != nil {
+		common.Err = mistake{err}
+	}
+	common.Timed = watched.Timed.Load()
 	if common.Timed && rd.policy.Lifetime.MaxStale == 0 {
 		watched.Decline(readset.ClockOrChance)
 	}
-	common.Obstacle, common.Ordering = watched.Obstacle(), watched.Ordering()
+	common.Obstacle = watched.Obstacle()
+	common.Ordering, common.Inputs = watched.Repeatability()
+	if rd.source.Kind == OfQuery && common.Ordering < readset.AnyRows {
+		common.Ordering++ // its loader may range over a map, or make anything of the rows' order
+	}
 	common.Uncacheable, common.Secret = watched.Uncacheable.Load(), watched.Secret.Load() || rd.mayReadSecretsUnseen()
 	if rd.asked != nil {
 		common.Asked = rd.asked.names()

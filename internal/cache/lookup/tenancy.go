@@ -157,29 +157,32 @@ func (rd *reader[V, K]) checkTenancy(ctx context.Context, who caller, key K) err
 		if due == nil {
 			return nil
 		}
-		rd.inTurn(ctx, who, func() {
+		err = rd.inTurn(ctx, who, func(ctx context.Context) {
 			if due, _ := a.dueIn(ctx); due != nil {
 				rd.try(ctx, who, key, due)
 			}
 		})
-		if err := ctx.Err(); err != nil {
+		if err != nil {
 			return err
 		}
 	}
 }
 
-// inTurn runs a trial after the one in progress, which may make it needless. It does not if ctx ends first.
-func (rd *reader[V, K]) inTurn(ctx context.Context, who caller, trial func()) {
+// inTurn runs a trial after the one in progress, which may make it needless. It fails if the caller cannot wait for both.
+func (rd *reader[V, K]) inTurn(ctx context.Context, who caller, trial func(context.Context)) error {
+	ctx, stop := rd.env.whileWaiting(ctx, who)
+	defer stop()
 	if who.holdsSlot(rd.env.Plugin) { // the one in progress may be waiting for that
-		trial()
-		return
+		trial(ctx)
+		return ctx.Err()
 	}
 	select {
 	case rd.asked.trying <- struct{}{}:
 		defer func() { <-rd.asked.trying }()
-		trial()
+		trial(ctx)
 	case <-ctx.Done():
 	}
+	return ctx.Err()
 }
 
 // try finds out whether the caller's value under a context key matters.

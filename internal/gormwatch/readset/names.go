@@ -22,10 +22,18 @@ func (r *Reading) resolveNames() {
 				r.Indirect.note(UnknownFunction, "it may call the function "+ref.Name)
 			} else if !ref.MayBeText && !r.isKnown(b, ref) {
 				r.Outdated = true
-				r.Refusal.note(NotUnderstood, ref.Name+" is no column of its tables")
+				r.Refusal.note(NotUnderstood, r.shown(ref)+" is no column of its tables")
 			}
 		}
 	}
+}
+
+// shown hides a name that may be a value. SQLite takes one in double quotes for a text if no column has it.
+func (r *Reading) shown(ref sqlscan.Ref) string {
+	if r.Schema.Dialect == sqlscan.SQLite && ref.Qualifier == "" && r.Query.HasDoubleQuotes {
+		return "a name, perhaps a text in double quotes,"
+	}
+	return ref.Name
 }
 
 func refsOf(b *sqlscan.Block) []sqlscan.Ref {

@@ -23,6 +23,7 @@ const (
 	// In what the program has asked for.
 	Off      Obstacle = "off"
 	Bypassed Obstacle = "bypass"
+	Mistake  Obstacle = "mistake in the policy"
 	LeftOut  Obstacle = "table that is left out"
 
 	// In the database and its connections.

@@ -1,7 +1,6 @@
 package readset
 
 import (
-	"maps"
 	"slices"
 	"strings"
 	"unicode"
@@ -23,14 +22,28 @@ var (
 
 // LooksSecret reports whether some of the names in a text, such as a query's SQL, says that it holds a secret.
 func LooksSecret(text string) bool {
-	text = strings.ToLower(text)
 	for word := range strings.FieldsFuncSeq(text, func(r rune) bool { return !unicode.IsLetter(r) }) {
-		if slices.Contains(secretWords, word) {
-			return true
+		for word != "" {
+			first := word[:firstWordLength(word)]
+			if slices.ContainsFunc(secretWords, func(secret string) bool { return strings.EqualFold(first, secret) }) {
+				return true
+			}
+			word = word[len(first):]
 		}
 	}
-	joined := strings.ReplaceAll(text, "_", "")
+	joined := strings.ReplaceAll(strings.ToLower(text), "_", "")
 	return slices.ContainsFunc(secretParts, func(part string) bool { return strings.Contains(joined, part) })
+}
+
+// firstWordLength divides a name in camel case, such as pinCode or TOTPSeed.
+func firstWordLength(name string) int {
+	isUpper := func(i int) bool { return i >= len(name) || 'A' <= name[i] && name[i] <= 'Z' }
+	for i := 1; i < len(name); i++ {
+		if isUpper(i) && (!isUpper(i-1) || !isUpper(i+1)) {
+			return i
+		}
+	}
+	return len(name)
 }
 
 // FirstListed returns the first of some names in the query that is one of a list of columns, or "".
@@ -51,40 +64,54 @@ func (r *Reading) FirstListed(names []string, listed Columns) string {
 	return ""
 }
 
-// Ingredients returns the columns that the result may hold under another name, or that it may be made of.
-// Declared is the tables that the program has said its views and functions read.
-func (r *Reading) Ingredients(declared []string) (names []string) {
+// Ingredients returns the columns that a result with some names may hold, or be made of. Where that is hard to
+// tell, they are all those of its tables. Declared is the tables that the program has said its views and functions read.
+func (r *Reading) Ingredients(result, declared []string) []string {
+	names := slices.Clone(result)
 	if r.Indirect.Obstacle != "" { // views and functions may read their tables in any way
-		names = ColumnsOf(r.Schema, slices.Concat(r.Sources.Tables, declared))
+		names = append(names, ColumnsOf(r.Schema, slices.Concat(r.Sources.Tables, declared))...)
 	}
-	for i := 0; r.Query != nil && i < len(r.Query.Blocks); i++ {
-		names = append(names, r.namesReturned(r.Query.Blocks[i], i == 0 && r.Query.Imprecise == "")...)
+	if r.Query == nil {
+		return names
+	}
+	obscure := false
+	for i, b := range r.Query.Blocks {
+		obscure = obscure || slices.ContainsFunc(b.Sources, func(s sqlscan.Source) bool { return s.Unnamed || len(s.Columns) > 0 })
+		for _, out := range b.Outputs {
+			showsItsColumns := out.Plain && i == 0 && r.Query.Imprecise == ""
+			for _, ref := range out.Refs {
+				names = append(names, ref.Name)
+				obscure = obscure || ref.Name == allColumns && !showsItsColumns || r.mayBeWholeRow(ref)
+			}
+		}
+	}
+	if obscure || slices.ContainsFunc(names, r.isDerived) {
+		names = append(names, ColumnsOf(r.Schema, r.TableNames())...)
 	}
 	return names
+}
+
+func (r *Reading) mayBeWholeRow(ref sqlscan.Ref) bool {
+	return ref.Qualifier == "" && slices.ContainsFunc(r.Query.Blocks, func(b *sqlscan.Block) bool {
+		return slices.ContainsFunc(b.Sources, func(s sqlscan.Source) bool { return s.Alias == ref.Name })
+	})
+}
+
+func (r *Reading) isDerived(column string) bool {
+	for _, t := range r.Tables {
+		if t.Columns[strings.ToLower(column)].Derived {
+			return true
+		}
+	}
+	return false
 }
 
 // ColumnsOf returns all those of some tables. The schema may be nil.
 func ColumnsOf(s *dbschema.Schema, tables []string) (names []string) {
 	for i := 0; s != nil && i < len(tables); i++ {
 		for _, t := range s.Named(tables[i]) {
-			names = slices.AppendSeq(names, maps.Keys(t.Columns))
-		}
-	}
-	return names
-}
-
-// namesReturned returns the columns that go into a block's outputs, under whatever name.
-// The stars of the outermost block are left out, since the result shows what they stand for.
-func (r *Reading) namesReturned(b *sqlscan.Block, outermost bool) (names []string) {
-	for _, out := range b.Outputs {
-		for _, ref := range out.Refs {
-			names = append(names, ref.Name)
-			for _, s := range b.Sources {
-				wholeRow := ref.Qualifier == "" && ref.Name == s.Alias && !r.has(s, ref.Name, 0)
-				star := ref.Name == allColumns && ref.Covers(s) && (!outermost || !out.Plain)
-				if t := r.Tables[s.Table]; t != nil && (wholeRow || star) {
-					names = slices.AppendSeq(names, maps.Keys(t.Columns))
-				}
+			for _, column := range t.Columns {
+				names = append(names, column.Name)
 			}
 		}
 	}

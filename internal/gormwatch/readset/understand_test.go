@@ -107,15 +107,19 @@ func TestModelMayNotBeAheadOfItsTable(t *testing.T) {
 func TestSecretIsFoundUnderAnotherName(t *testing.T) {
 	s := schemaFor(t, sqlscan.Postgres)
 	for query, want := range map[string]bool{
-		"SELECT secret AS s FROM events":             true,
-		"SELECT upper(e.secret) FROM events e":       true,
-		"SELECT to_json(e) FROM events e":            true,
-		"SELECT x FROM (SELECT * FROM events) x":     true,
-		"SELECT id FROM events WHERE secret = 'abc'": false,
-		"SELECT count(*) FROM events":                false,
+		"SELECT secret AS s FROM events":                                true,
+		"SELECT upper(e.secret) FROM events e":                          true,
+		"SELECT to_json(e) FROM events e":                               true,
+		"SELECT x FROM (SELECT * FROM events) x":                        true,
+		"SELECT (SELECT to_jsonb(e)) FROM events e":                     true,
+		"SELECT x.j FROM events e, LATERAL (SELECT to_jsonb(e) AS j) x": true,
+		"SELECT x.value FROM events e, jsonb_each_text(to_jsonb(e)) x":  true,
+		"SELECT c FROM events AS e(a, b, c)":                            true,
+		"SELECT id FROM events WHERE secret = 'abc'":                    false,
+		"SELECT count(*) FROM events":                                   false,
 	} {
 		r := Understand(Statement{SQL: query}, s)
-		if got := r.FirstListed(r.Ingredients(nil), Columns{"events.secret"}) != ""; got != want {
+		if got := r.FirstListed(r.Ingredients(nil, nil), Columns{"events.secret"}) != ""; got != want {
 			t.Errorf("%s: got %v", query, got)
 		}
 	}
@@ -123,8 +127,8 @@ func TestSecretIsFoundUnderAnotherName(t *testing.T) {
 
 func TestNamesThatSaySecret(t *testing.T) {
 	for want, names := range map[bool]string{
-		true:  "password_hash PasswordHash passwd secret client_secret token accesstoken api_key APIKey api_keys.key pw_hash otp salt2 Author__token",
-		false: "name key footprint passenger shipping basalt commit_hash monkey spinner",
+		true:  "password_hash PasswordHash passwd secret client_secret token accesstoken api_key APIKey api_keys.key pw_hash otp salt2 Author__token pinCode TOTPSeed CardCVV",
+		false: "name key footprint passenger shipping basalt commit_hash monkey spinner SPINNER basAlt PassengerID",
 	} {
 		for name := range strings.FieldsSeq(names) {
 			if LooksSecret(name) != want {
@@ -137,13 +141,16 @@ func TestNamesThatSaySecret(t *testing.T) {
 func TestWhatTheSQLLeavesToTheDatabase(t *testing.T) {
 	s := schemaFor(t, sqlscan.Postgres)
 	for query, want := range map[string]Ordering{
-		"SELECT * FROM events WHERE id = 1 LIMIT 1":          Fixed,
-		"SELECT * FROM events ORDER BY secret, id LIMIT 5":   Fixed,
-		"SELECT * FROM events WHERE id IN (1, 2)":            AnyOrder,
-		"SELECT * FROM events ORDER BY secret":               AnyOrder,
-		"SELECT * FROM events ORDER BY secret LIMIT 5":       AnyRows,
-		"SELECT string_agg(secret, ',') FROM events":         AnyRows,
-		"SELECT * FROM (SELECT id FROM events OFFSET 1) few": AnyRows,
+		"SELECT * FROM events WHERE id = 1 LIMIT 1":            Fixed,
+		"SELECT * FROM events ORDER BY id DESC LIMIT 5":        Fixed,
+		"SELECT * FROM events ORDER BY id = 3, secret":         AnyOrder,
+		"SELECT DISTINCT ON (name) * FROM events":              AnyRows,
+		"SELECT row_number() OVER (ORDER BY name) FROM events": AnyRows,
+		"SELECT * FROM events WHERE id IN (1, 2)":              AnyOrder,
+		"SELECT * FROM events ORDER BY secret":                 AnyOrder,
+		"SELECT * FROM events ORDER BY secret LIMIT 5":         AnyRows,
+		"SELECT string_agg(secret, ',') FROM events":           AnyRows,
+		"SELECT * FROM (SELECT id FROM events OFFSET 1) few":   AnyRows,
 	} {
 		if got := Understand(Statement{SQL: query}, s).Ordering(); got != want {
 			t.Errorf("%s: got %v", query, got)

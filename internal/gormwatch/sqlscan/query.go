@@ -18,9 +18,10 @@ type Query struct {
 	// Operators is those made of punctuation, to which PostgreSQL lets a program add.
 	Operators []string
 
-	Locks        bool // it has a locking clause
-	ReadsClock   bool // or chance
-	ReadsSession bool // a variable, a sequence, or the like
+	Locks           bool // it has a locking clause
+	ReadsClock      bool // or chance
+	ReadsSession    bool // a variable, a sequence, or the like
+	HasDoubleQuotes bool
 	// ClockTexts counts the texts and arguments that would be read as the clock where a date is wanted.
 	ClockTexts int
 	// MayBecomeDates is the names whose values the database may turn into dates.
@@ -110,6 +111,7 @@ func Select(sql string, args []any, dialect Dialect) (*Query, error) {
 	}
 	p := &parser{source: source{sql, args, dialect}, ts: statements[0]}
 	p.isCombined = p.ts.has("union", "intersect", "except")
+	p.HasDoubleQuotes = strings.Contains(sql, `"`)
 	p.query(nil, false)
 	if p.at < len(p.ts) {
 		p.unexpected()

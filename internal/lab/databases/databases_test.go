@@ -101,6 +101,8 @@ func TestPostgres(t *testing.T) {
 	t.Run("TimeZone", func(t *testing.T) { testTimeZones(t, database, " TimeZone=Asia/Tokyo", "date(at)::text") })
 	t.Run("RevokedColumns", func(t *testing.T) { testRevokedColumns(t, database) })
 	t.Run("Hooks", func(t *testing.T) { testHooksThatSetTheSearchPath(t, database) })
+	t.Run("TrialInATransaction", func(t *testing.T) { testTrialInATransactionOnAFullPool(t, database) })
+	t.Run("RowsThatMove", func(t *testing.T) { testRowsThatMove(t, database) })
 	t.Run("OutsideDDL", func(t *testing.T) { testChangesOfSchemaByAnotherTool(t, database) })
 	t.Run("Collation", func(t *testing.T) {
 		testCollationThatEquatesMore(t, database, "a-b", "ab",

@@ -113,8 +113,8 @@ func (in Instance) checkMisses() {
 		}
 	}
 	in.Read(in.Truth, lampStock)
-	if err := tx.Raw("SELECT stock FROM products WHERE id = ? LIMIT ?", 1, "x").Scan(new(int)).Error; err == nil {
-		in.T.Error("a query that fails has not")
+	if err := tx.Raw("SELECT stock FROM products WHERE id = ? AND abs(stock - ? - 9223372036854775807) > 0", 1, 7).Scan(new(int)).Error; err == nil {
+		in.T.Error("a query that overflows has not failed")
 	}
 }
 

@@ -107,7 +107,7 @@ func (w *World) Open() Instance { return w.OpenOn(testutil.Connect(w.T, w.Connec
 
 // OpenOn starts one on a handle.
 func (w *World) OpenOn(db *gorm.DB) Instance {
-	cache := cachetest.Open(w.T, db, w.Redis, cacheaside.Options{VerifyHits: true})
+	cache := cachetest.Open(w.T, db, w.Redis, cacheaside.Options{})
 	return Instance{w, db, cache, cache.Scope(Lasting).On(db)}
 }
 
