@@ -182,6 +182,22 @@ func TestVerifyHitsFailsTheReadThatIsWrong(t *testing.T) {
 	})
 }
 
+func TestEntryThatHasOutlivedTheLogIsStillChecked(t *testing.T) {
+	bubble(t, 1, func(t *testing.T, w *world) {
+		n := w.node(verified, plain)
+		for round := range int64(30) {
+			n.stock(1)
+			others := make([]int64, 10_000)
+			for i := range others {
+				others[i] = 2 + round*10_000 + int64(i)
+			}
+			check(t, n.Invalidate(t.Context(), others...))
+		}
+		check(t, w.outside.Exec("UPDATE items SET stock = 7").Error)
+		want(t, "it is found", errors.Is(failure(n.Get(t.Context(), 1)), cacheaside.ErrWrongHit), true)
+	})
+}
+
 func TestAnotherOrderIsNoDifference(t *testing.T) {
 	for query, isWrong := range map[string]bool{
 		"SELECT sku FROM items":                           false,

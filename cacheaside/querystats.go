@@ -44,13 +44,13 @@ func (c *Cache) queryStats() []QueryStats {
 	for _, p := range c.lookups.Profiles() {
 		all = append(all, QueryStats{
 			SQL: p.SQL, Lookup: p.Lookup, Callers: append([]string{}, p.Callers...), Tables: append([]string{}, p.Tables...),
-			Hits: p.Hits, Misses: p.Misses.All.Load(), MissReasons: reasonsOf(p.Misses),
+			Hits: p.Hits, Misses: p.All.Load(), MissReasons: reasonsOf(p.Misses),
 			InvalidatedBy: p.InvalidatedBy.Counts(), Uncached: p.Uncached.Counts(), Detail: p.Detail,
 			MemoryOnly: p.Secret, Differed: p.Differed, DatabaseTime: p.Spent, SavedTime: p.Saved,
 		})
 	}
 	slices.SortFunc(all, func(a, b QueryStats) int {
-		return cmp.Or(cmp.Compare(b.DatabaseTime, a.DatabaseTime), cmp.Compare(a.SQL, b.SQL), cmp.Compare(a.Lookup, b.Lookup))
+		return cmp.Or(cmp.Compare(b.DatabaseTime, a.DatabaseTime), cmp.Compare(a.SQL, b.SQL))
 	})
 	return all
 }

@@ -131,7 +131,7 @@ func reasonsOf(m *lookup.Misses) MissReasons {
 func statsOf(f lookup.Figures) LookupStats {
 	s := LookupStats{
 		Hits: f.Hits.Load(), StaleHits: f.StaleHits.Load(), NearHits: f.NearHits.Load(), NullHits: f.NullHits.Load(),
-		Filtered: f.Filtered.Load(), Misses: f.Misses.All.Load(),
+		Filtered: f.Filtered.Load(), Misses: f.All.Load(),
 		MissReasons: reasonsOf(&f.Misses), InvalidatedBy: f.InvalidatedBy.Counts(), Uncached: f.Uncached.Counts(),
 		Loads: f.Load.Loads.Load(), LoadTime: time.Duration(f.Load.Nanoseconds.Load()), LoadErrors: f.Load.Errors.Load(),
 		Shed: f.Load.Shed.Load(), Corrupt: f.Load.Corrupt.Load(), Oversized: f.Load.Oversized.Load(),

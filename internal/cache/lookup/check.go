@@ -181,8 +181,11 @@ func (rd *reader[V, K]) confirm(p *profile, hit keyRead[V, K]) error {
 	_ = rd.env.InvalidateTables(tables) // what fails is sent later
 	rd.counts.Differed.Add(1)
 	if n := p.differed.Add(1); n&(n-1) == 0 { // the first, second, fourth and so on
-		rd.env.Loads.Logger.Error("ginshield: a cached answer differs from the database's, so its tables have been invalidated; has something written to them unseen?",
-			"lookup", rd.source.Name, "sql", p.shape(), "tables", tables, "cached_as_missing", hit.err != nil, "differences", n)
+		const message = "ginshield: a cached answer differs from the database's, so its tables have been " +
+			"invalidated; has something written to them unseen?"
+		rd.env.Loads.Logger.Error(message, "lookup", rd.source.Name, "sql", p.shape(), "tables", tables,
+			"cached_as_missing", hit.err != nil, "differences", n)
 	}
-	return fmt.Errorf("%w: %s: %s: has something written to %s unseen?", ErrWrongHit, rd.source.Name, p.shape(), strings.Join(tables, " or "))
+	return fmt.Errorf("%w: %s: %s: has something written to %s unseen?",
+		ErrWrongHit, rd.source.Name, p.shape(), strings.Join(tables, " or "))
 }

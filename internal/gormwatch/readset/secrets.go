@@ -76,7 +76,7 @@ func (r *Reading) Ingredients(result, declared []string) []string {
 	}
 	obscure := false
 	for i, b := range r.Query.Blocks {
-		obscure = obscure || slices.ContainsFunc(b.Sources, func(s sqlscan.Source) bool { return s.Unnamed || len(s.Columns) > 0 })
+		obscure = obscure || slices.ContainsFunc(b.Sources, renamesColumns)
 		for _, out := range b.Outputs {
 			showsItsColumns := out.Plain && i == 0 && r.Query.Imprecise == ""
 			for _, ref := range out.Refs {
@@ -90,6 +90,8 @@ func (r *Reading) Ingredients(result, declared []string) []string {
 	}
 	return names
 }
+
+func renamesColumns(s sqlscan.Source) bool { return s.Unnamed || len(s.Columns) > 0 }
 
 func (r *Reading) mayBeWholeRow(ref sqlscan.Ref) bool {
 	return ref.Qualifier == "" && slices.ContainsFunc(r.Query.Blocks, func(b *sqlscan.Block) bool {
