@@ -18,15 +18,18 @@ var callSites sync.Map
 
 // callSite returns the file and line of the program that has led to this call, or "".
 func callSite() string {
-	var callers [48]uintptr
-	for _, pc := range callers[:runtime.Callers(3, callers[:])] {
-		known, found := callSites.Load(pc)
-		if !found {
-			known = siteAt(pc)
-			callSites.Store(pc, known)
-		}
-		if site, _ := known.(string); site != "" {
-			return site
+	const maxDepth = 96
+	var callers [12]uintptr // a few at a time, since each costs
+	for skip := 3; skip < maxDepth; skip += len(callers) {
+		for _, pc := range callers[:runtime.Callers(skip, callers[:])] {
+			known, found := callSites.Load(pc)
+			if !found {
+				known = siteAt(pc)
+				callSites.Store(pc, known)
+			}
+			if site, _ := known.(string); site != "" {
+				return site
+			}
 		}
 	}
 	return ""

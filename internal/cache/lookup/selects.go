@@ -106,14 +106,14 @@ func obstacleOf(err error) readset.Obstacle {
 func (s *selects) answer(ctx context.Context, own gormwatch.Select) (gormwatch.Answer, error) {
 	query := &own
 	if query.Obstacle != "" {
-		return s.decline(s.env.scopes.profiles.of(query.SQL), query.Obstacle), nil
+		return s.decline(s.env.scopes.profileOf(query.SQL), query.Obstacle), nil
 	}
 	ctx, who, err := s.callerOf(ctx)
 	if err != nil {
 		return gormwatch.Answer{}, err
 	}
 	if who.passing != "" {
-		return s.decline(s.env.scopes.profiles.of(query.SQL), who.passing), nil
+		return s.decline(s.env.scopes.profileOf(query.SQL), who.passing), nil
 	}
 	shape, err := s.shapeOf(ctx, query)
 	if err != nil {
@@ -148,7 +148,7 @@ func (s *selects) answerFailure(ctx context.Context, query *gormwatch.Select, fa
 	case met == readset.TooLarge && !s.env.DryRun, met == readset.UnknownType && !errors.As(err, &failure):
 		return s.decline(failed.profile, met), nil // it depends on the arguments
 	case met != "":
-		s.keepShape(query, &shape{obstacle: met, profile: failed.profile})
+		s.env.scopes.keep(s.hash(query), &shape{obstacle: met, profile: failed.profile})
 		return s.decline(failed.profile, met), nil
 	case s.env.DryRun && errors.As(err, new(mistake)):
 		failed.profile.noteReading(failed.tables, err.Error())

@@ -78,11 +78,7 @@ func (s *selects) hash(query *gormwatch.Select) uint64 {
 
 // shapeOf returns one with an error too. That is for a mistake in the rules.
 func (s *selects) shapeOf(ctx context.Context, query *gormwatch.Select) (_ *shape, err error) {
-	hash := s.hash(query)
-	shard := s.env.scopes.shapes.Lock(hash)
-	known, found := shard.Get(hash)
-	shard.Unlock()
-	if found && known.Worth(time.Now().UnixMilli()) > 0 {
+	if known := s.env.scopes.find(s.hash(query)); known != nil {
 		return known, nil
 	}
 	reading := query.Understand(ctx)
@@ -95,7 +91,7 @@ func (s *selects) shapeOf(ctx context.Context, query *gormwatch.Select) (_ *shap
 		err = s.applyRules(made)
 	}
 	if err == nil && query.Shape().IsIn(reading.Schema) {
-		s.keepShape(query, made)
+		s.env.scopes.keep(s.hash(query), made)
 	}
 	return made, err
 }
@@ -120,10 +116,32 @@ func (s *selects) applyRules(made *shape) error {
 	return nil
 }
 
-func (s *selects) keepShape(query *gormwatch.Select, made *shape) {
-	now, hash := time.Now(), s.hash(query)
+// profileOf is for a query whose SQL need not be understood.
+func (s *scopes) profileOf(sql string) *profile {
+	hash := maphash.String(seed, sql)
+	known := s.find(hash)
+	if known == nil {
+		known = &shape{profile: s.profiles.of(sql)}
+		s.keep(hash, known)
+	}
+	return known.profile
+}
+
+// find returns nil for a shape that is not known, or no longer.
+func (s *scopes) find(hash uint64) *shape {
+	shard := s.shapes.Lock(hash)
+	known, found := shard.Get(hash)
+	shard.Unlock()
+	if found && known.Worth(time.Now().UnixMilli()) > 0 {
+		return known
+	}
+	return nil
+}
+
+func (s *scopes) keep(hash uint64, made *shape) {
+	now := time.Now()
 	made.until = now.Add(shapeTTL).UnixMilli()
-	shard := s.env.scopes.shapes.Lock(hash)
+	shard := s.shapes.Lock(hash)
 	defer shard.Unlock()
 	_, found := shard.Get(hash)
 	shard.Put(hash, made, found, now.UnixMilli())
