@@ -70,7 +70,8 @@ func TestDryRunLeavesAScopesQueriesOnTheReplica(t *testing.T) {
 	cache := cachetest.Open(t, db, nil, cacheaside.Options{DryRun: true, VerifyHits: true})
 	s := scoped{cache.Scope(plain).On(db), cache}
 	want(t, "a miss and a hit", [2]int64{s.stock(1), s.stock(1)}, [2]int64{7, 7})
-	want(t, "hits, and checks against the primary", [2]int64{s.stats().Hits, s.stats().Checked}, [2]int64{1, 0})
+	want(t, "what Observe calls a hit", s.hitsOf(itemsOnly, itemsOnly), "[false false]")
+	want(t, "hits, and checks against the primary", [2]int64{s.stats().Hits, s.stats().Checked}, [2]int64{2, 0})
 }
 
 func TestDryRunFindsAWriteThatTheCacheWouldMiss(t *testing.T) {

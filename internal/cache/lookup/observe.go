@@ -1,9 +1,6 @@
 package lookup
 
-import (
-	"cmp"
-	"context"
-)
+import "context"
 
 // Layer is as in package cacheaside.
 type Layer string
@@ -42,8 +39,12 @@ func Bypass(ctx context.Context) context.Context {
 	return context.WithValue(ctx, readOptionsKey, opts)
 }
 
-func reportLayers[V any, K comparable](observer func(Layer), reads []keyRead[V, K]) {
+func (rd *reader[V, K]) reportLayers(observer func(Layer), reads []keyRead[V, K]) {
 	for i := range reads {
-		observer(cmp.Or(reads[i].layer, FromDatabase))
+		if reads[i].answered() && !rd.env.DryRun {
+			observer(reads[i].layer)
+		} else {
+			observer(FromDatabase)
+		}
 	}
 }

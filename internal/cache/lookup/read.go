@@ -106,7 +106,7 @@ func allAnswered[V any, K comparable](reads []keyRead[V, K]) bool {
 func (rd *reader[V, K]) read(ctx context.Context, who caller, reads []keyRead[V, K]) error {
 	if observer := who.observer; observer != nil {
 		who.observer = nil // for the reads that this one makes
-		defer reportLayers(observer, reads)
+		defer rd.reportLayers(observer, reads)
 	}
 	switch {
 	case rd.env.Coordinator.Tasks.Stopped():

@@ -142,13 +142,18 @@ func (s *selects) decline(p *profile, obstacle readset.Obstacle) gormwatch.Answe
 	return gormwatch.Answer{Spent: &p.passing}
 }
 
-func (s *selects) answerFailure(ctx context.Context, query *gormwatch.Select, failed *shape, err error) (gormwatch.Answer, error) {
+// answerFailure leaves a query to the database, unless the error is for its caller.
+func (s *selects) answerFailure(
+	ctx context.Context, query *gormwatch.Select, failed *shape, err error,
+) (gormwatch.Answer, error) {
 	var failure *load.Error
+	fromLoad := errors.As(err, &failure)
 	switch met := obstacleOf(err); {
-	case met == readset.TooLarge && !s.env.DryRun, met == readset.UnknownType && !errors.As(err, &failure):
-		return s.decline(failed.profile, met), nil // it depends on the arguments
 	case met != "":
-		s.env.scopes.keep(s.hash(query), &shape{obstacle: met, profile: failed.profile})
+		// Other arguments may give a smaller result. But a dry run is not to send each large one twice.
+		if fromLoad && (met != readset.TooLarge || s.env.DryRun) {
+			s.env.scopes.keep(s.hash(query), &shape{obstacle: met, profile: failed.profile})
+		}
 		return s.decline(failed.profile, met), nil
 	case s.env.DryRun && errors.As(err, new(mistake)):
 		failed.profile.noteReading(failed.tables, err.Error())
@@ -157,7 +162,7 @@ func (s *selects) answerFailure(ctx context.Context, query *gormwatch.Select, fa
 		return gormwatch.Answer{}, nil // a handle outlives its cache
 	case query.InTransaction && ctx.Err() == nil && !errors.Is(err, ErrWrongHit):
 		return s.decline(failed.profile, readset.InTransaction), nil // which has a connection, and must meet its own errors
-	case errors.As(err, &failure):
+	case fromLoad:
 		return gormwatch.Answer{}, failure.Cause // as the driver has given it
 	}
 	return gormwatch.Answer{}, err
