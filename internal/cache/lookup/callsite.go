@@ -11,7 +11,9 @@ import (
 const module = "github.com/ginshield/ginshield/"
 
 // libraries are the starts of the functions' names that stand between a program's line and the cache.
-var libraries = []string{"gorm.io/", module + "cacheaside.", module + "internal/cache/", module + "internal/gormwatch."}
+var libraries = []string{
+	"gorm.io/", "slices.", "runtime.", module + "cacheaside.", module + "internal/cache/", module + "internal/gormwatch.",
+}
 
 // callSites maps a program counter to its file and line, or to "" in one of the libraries. The program's size bounds it.
 var callSites sync.Map

@@ -26,6 +26,7 @@ func Differential(t *testing.T, database cachetest.Database, d Deployment, round
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			differential(t, NewStore(t, database, d, 10), generator{rand.New(rand.NewPCG(seed, 11))})
 		})
+		d.Options.VerifyHits = false // it doubles the time, and each answer is compared below in any case
 	}
 }
 
