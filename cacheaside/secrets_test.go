@@ -176,6 +176,28 @@ func TestSecretsStayInMemoryByDefaultInEveryKindOfRead(t *testing.T) {
 	want(t, "a secret is in Redis", strings.Contains(dump(), "hunter"), false)
 }
 
+func TestSecretThatNoCallerHasWaitedForStaysOutOfRedis(t *testing.T) {
+	w, dump := withMembers(t)
+	s := w.scoped(defaults, plain)
+	byID := must(cacheaside.ByID[member, int64](s.cache, plain))
+	held, release := w.holdNextQuery()
+	impatient, giveUp := context.WithCancel(t.Context())
+	first := later(func() error { return failure(byID.Get(impatient, 1)) })
+	<-held
+	giveUp()
+	want(t, "the first caller", <-first, context.Canceled)
+	release()
+	w.awaitFills()
+
+	stray := must(cacheaside.Func(s.cache, "stray", func(_ context.Context, id int64) (string, error) {
+		row, err := byID.Get(t.Context(), id)
+		return row.PasswordHash, err
+	}, plain))
+	want(t, "the value, from a hit", fmt.Sprint(must(stray.Get(t.Context(), 1)), byID.Stats().Hits), "hunter21")
+	check(t, s.Select("name").Take(&member{}).Error)
+	want(t, "a secret is in Redis", strings.Contains(dump(), "hunter"), false)
+}
+
 func TestSecretInMemoryIsInvalidatedAndCostsNoRoundTrip(t *testing.T) {
 	onSimulatedClock(t, 1, func(t *testing.T, w *world, link *testutil.Link) {
 		check(t, w.outside.AutoMigrate(&member{}))

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -216,4 +217,16 @@ func TestFilterDoesNotHideTheRowsOfATenantsOwnTable(t *testing.T) {
 	_, err = lookup.Get(t.Context(), 9)
 	want(t, "for others", err, gorm.ErrRecordNotFound)
 	want(t, "filtered", lookup.Stats().Filtered, 1)
+}
+
+func TestContextValueThatChangesOnlyTheOrderIsAMistake(t *testing.T) {
+	_, cache := inProcess(t, 3).open(defaults)
+	sorted := must(cacheaside.Query(cache, "sorted", func(tx *gorm.DB, _ int) (skus []string, err error) {
+		err = tx.Model(&item{}).Order("id").Pluck("sku", &skus).Error
+		if categoryOf(tx.Statement.Context) == "backwards" {
+			slices.Reverse(skus)
+		}
+		return skus, err
+	}, plain))
+	wantError(t, failure(sorted.Get(asTenant("backwards"), 0)), "Policy.Partition")
 }

@@ -133,7 +133,7 @@ func (rd *reader[V, K]) check(ctx context.Context, caller load.Caller, p *profil
 		return nil
 	}
 	defer rd.counts.Checked.Add(1)
-	if rd.agree(served, found) || !rd.stillHolds(hit, found.Ordering) {
+	if rd.agree(served, found, found.Ordering) || !rd.stillHolds(hit, found.Ordering) {
 		return nil
 	}
 	select {
@@ -141,7 +141,8 @@ func (rd *reader[V, K]) check(ctx context.Context, caller load.Caller, p *profil
 		return nil
 	case <-time.After(checkDelay):
 	}
-	if !rd.agree(found, rd.loader.Aside(ctx, caller, hit.key)) || !rd.stillHolds(hit, found.Ordering) {
+	again := rd.loader.Aside(ctx, caller, hit.key)
+	if !rd.agree(found, again, found.Ordering) || !rd.stillHolds(hit, found.Ordering) {
 		return nil
 	}
 	return rd.confirm(p, hit)

@@ -11,9 +11,9 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/replay"
 )
 
-// agree reports whether two loads have found the same, or have both failed. Where the
-// second's SQL leaves the order to the database, any order is the same.
-func (rd *reader[V, K]) agree(a, b load.Result) bool {
+// agree reports whether two loads have found the same, or have both failed. Unless the ordering is Fixed,
+// any order is the same.
+func (rd *reader[V, K]) agree(a, b load.Result, ordering readset.Ordering) bool {
 	switch {
 	case a.Err != nil || b.Err != nil:
 		return a.Err != nil && b.Err != nil
@@ -24,7 +24,7 @@ func (rd *reader[V, K]) agree(a, b load.Result) bool {
 	if rd.values.Decode(a.Value, &first) != nil || rd.values.Decode(b.Value, &second) != nil {
 		return false
 	}
-	if b.Ordering == readset.Fixed {
+	if ordering == readset.Fixed {
 		return reflect.DeepEqual(first, second)
 	}
 	return unordered(reflect.ValueOf(&first)) == unordered(reflect.ValueOf(&second))

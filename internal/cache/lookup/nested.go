@@ -41,9 +41,6 @@ func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []key
 		if r.entry != nil && r.entry.Timed {
 			parent.Timed.Store(true)
 		}
-		if r.entry != nil && r.entry.Secret {
-			parent.Secret.Store(true)
-		}
 		switch {
 		case r.uncacheable || r.err != nil && !errors.Is(r.err, gorm.ErrRecordNotFound):
 			parent.Uncacheable.Store(true)
@@ -58,6 +55,23 @@ func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []key
 		parent.Uncacheable.Store(true) // the loader may swallow it
 	}
 	return err
+}
+
+// tellLoaderOfSecrets marks the load that has been given one, even if its loader has not passed its context on.
+func tellLoaderOfSecrets[V any, K comparable](who caller, reads []keyRead[V, K]) {
+	for i := range reads {
+		if reads[i].entry == nil || !reads[i].entry.Secret {
+			continue
+		}
+		loader := who.parent
+		if loader == nil {
+			loader = gormwatch.Running()
+		}
+		if loader != nil {
+			loader.Secret.Store(true)
+		}
+		return
+	}
 }
 
 // expectIn tells a load of the table that holds the keys, and of what the filter's answers depend on.

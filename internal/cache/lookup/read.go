@@ -12,7 +12,6 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/cache/sealed"
-	"github.com/ginshield/ginshield/internal/gormwatch"
 )
 
 // maxRead is the most keys that GetMany handles at a time.
@@ -113,16 +112,12 @@ func (rd *reader[V, K]) read(ctx context.Context, who caller, reads []keyRead[V,
 		return load.ErrClosed
 	case who.passing != "":
 		return rd.passThrough(ctx, who, reads)
-	case who.parent != nil:
+	}
+	defer tellLoaderOfSecrets(who, reads)
+	if who.parent != nil {
 		return rd.readForLoad(ctx, who, reads)
 	}
-	err := rd.readLayers(ctx, who, reads)
-	if who.profile.secret.Load() {
-		if loader := gormwatch.Running(); loader != nil { // which has not passed its context on
-			loader.Secret.Store(true)
-		}
-	}
-	return err
+	return rd.readLayers(ctx, who, reads)
 }
 
 // readLayers is the read path. Each step answers the keys that it can, and leaves the rest to the next.

@@ -10,6 +10,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/replay"
 )
 
@@ -91,5 +92,5 @@ func (rd *reader[V, K]) differs(t, before, after transcript) bool {
 			return true
 		}
 	}
-	return rd.agree(before.Result, after.Result) && !rd.agree(before.Result, t.Result)
+	return rd.agree(before.Result, after.Result, readset.Fixed) && !rd.agree(before.Result, t.Result, readset.Fixed)
 }
