@@ -6,7 +6,6 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"sync/atomic"
 
 	"github.com/ginshield/ginshield/internal/cache/lookup"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
@@ -115,20 +114,12 @@ func (r Rules) forLookup(c *Cache) lookup.Rules {
 	}
 }
 
-// namesCheck returns a function that finds a misspelt name in the rules by table, as soon as the database has tables.
-func (r Rules) namesCheck(c *Cache) func() error {
+// namesCheck finds a misspelt name in the rules by table.
+func (r Rules) namesCheck(c *Cache) lookup.NamesCheck {
 	var named Policy
 	for _, table := range slices.AppendSeq(slices.Clone(r.Except), maps.Keys(r.Tables)) {
 		named.DependsOn = append(named.DependsOn, table)
 		named.IgnoreColumns = append(named.IgnoreColumns, r.Tables[table].IgnoreColumns...)
 	}
-	var passed atomic.Bool
-	return func() error {
-		if passed.Load() {
-			return nil
-		}
-		checked, err := c.checkNames("rules", named)
-		passed.Store(checked && err == nil)
-		return err
-	}
+	return func() (bool, error) { return c.checkNames("rules", named) }
 }

@@ -109,15 +109,15 @@ func (c *loadConn) query(ctx context.Context, query string, args []any) (*sql.Ro
 }
 
 // examine notes whether a query has to do with a secret. The error is for one that the load may not select.
-// The reading is nil if the load has no Tables and no SecretColumns.
 func (l *Load) examine(query string, r *readset.Reading, rows *sql.Rows) error {
+	if r == nil { // it has no Tables, so loadOn has taken it for a secret already
+		return nil
+	}
 	names, _ := rows.Columns() // rows that have failed give nothing away
 	if listed := r.FirstListed(names, l.SecretColumns); listed != "" && !l.Direct {
 		return fmt.Errorf("the loader selects %q, which is in Policy.SecretColumns: leave it out with Select or Omit", listed)
 	}
-	if r != nil {
-		names = r.Ingredients(names, l.Tables)
-	}
+	names = r.Ingredients(names, l.Tables)
 	if readset.LooksSecret(query+" "+strings.Join(names, " ")) || r.FirstListed(names, l.SecretColumns) != "" {
 		l.Secret.Store(true)
 	}

@@ -23,11 +23,7 @@ const maxModels = 16
 // buildSQL returns the statement that GORM builds for all of a model's rows, in a context with some values and no others.
 // It also returns the keys that were asked for.
 func (c *Env) buildSQL(model *schema.Schema, values []contextValue) (stmt *gorm.Statement, asked []contextValue) {
-	ctx := context.Background()
-	for _, v := range values {
-		ctx = context.WithValue(ctx, v.key, v.value)
-	}
-	r := &recorder{Context: ctx}
+	r := &recorder{Context: withValues(context.Background(), values)}
 	defer func() {
 		if cause := recover(); cause != nil { // as a callback may that finds no tenant
 			stmt = &gorm.Statement{DB: &gorm.DB{Error: fmt.Errorf("%v", cause)}}

@@ -165,13 +165,13 @@ func (rd *reader[V, K]) forLoad(ctx context.Context, who caller, view depend.Vie
 			if rd.asked != nil {
 				ctx = asking{ctx, rd.asked}
 			}
-			return trace.ContextWithSpan(who.addValues(ctx), span)
+			return trace.ContextWithSpan(withValues(ctx, who.values), span)
 		},
 	}
 }
 
-func (c caller) addValues(ctx context.Context) context.Context {
-	for _, v := range c.values {
+func withValues(ctx context.Context, values []contextValue) context.Context {
+	for _, v := range values {
 		ctx = context.WithValue(ctx, v.key, v.value)
 	}
 	return ctx

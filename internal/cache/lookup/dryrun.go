@@ -72,7 +72,7 @@ func (rd *reader[V, K]) loadInline(ctx context.Context, who caller, view depend.
 				rd.countMiss(who, r)
 			}
 		}
-		for i, outcome := range rd.loader.Inline(who.addValues(ctx), view, requests) {
+		for i, outcome := range rd.loader.Inline(withValues(ctx, who.values), view, requests) {
 			r := &reads[part[i]]
 			rd.noteOutcome(who, r.miss, &outcome)
 			if outcome.Err != nil {

@@ -35,9 +35,23 @@ type Policy struct {
 	// Identity is the part that decides what an entry holds, and Fingerprint is equal for policies that can share
 	// a reader.
 	Identity, Fingerprint string
-	// CheckNames returns an error for a name that the database does not have. It reports false if that cannot be
-	// told yet.
-	CheckNames func() (checked bool, err error)
+	CheckNames            NamesCheck
+}
+
+// NamesCheck returns an error for a name that the database does not have. It reports false if that cannot be told yet.
+type NamesCheck func() (checked bool, err error)
+
+// untilPassed returns a function that runs the check at each call, until the names have been found right.
+func (check NamesCheck) untilPassed() func() error {
+	var passed atomic.Bool
+	return func() error {
+		if passed.Load() {
+			return nil
+		}
+		checked, err := check()
+		passed.Store(checked && err == nil)
+		return err
+	}
 }
 
 // FilterPolicy is as in bloom.Config. Without Keys there is no filter.
@@ -73,15 +87,15 @@ func (l *Lookup[V, K]) lifetimeOf(key K) *entry.Lifetime {
 
 // reader holds the layers that a read passes through. Lookups that were declared alike share one.
 type reader[V any, K comparable] struct {
-	env          *Env
-	source       Source[V, K]
-	policy       Policy
-	needs        []depend.Need // those that are known before any load
-	names        *namer[K]
-	values       *codec.Codec[V]
-	counts       *Counts
-	profile      profile // unless it is a scope's, which has one for each shape
-	namesChecked atomic.Bool
+	env        *Env
+	source     Source[V, K]
+	policy     Policy
+	needs      []depend.Need // those that are known before any load
+	names      *namer[K]
+	values     *codec.Codec[V]
+	counts     *Counts
+	profile    profile      // unless it is a scope's, which has one for each shape
+	checkNames func() error // at the declaration, and at each load
 
 	memory *memory
 	loader *load.Loader[K]
@@ -114,19 +128,9 @@ func newReader[V any, K comparable](env *Env, src Source[V, K], policy Policy) (
 	}
 	rd := &reader[V, K]{
 		env: env, source: src, policy: policy, values: values, counts: &Counts{}, memory: env.memory,
-		names: newNamer(env, &src, policy, values.Signature, keys),
+		names: newNamer(env, &src, policy, values.Signature, keys), checkNames: policy.CheckNames.untilPassed(),
 	}
 	return rd, rd.checkNames()
-}
-
-// checkNames is called at the declaration, and again at each load until they have been checked.
-func (rd *reader[V, K]) checkNames() error {
-	if rd.namesChecked.Load() {
-		return nil
-	}
-	checked, err := rd.policy.CheckNames()
-	rd.namesChecked.Store(checked && err == nil)
-	return err
 }
 
 // start tells the fleet's writers of the lookup, and sets up its layers.

@@ -35,8 +35,8 @@ type Rules struct {
 	Default ScopePolicy
 	// For returns the policy of a query on some tables, or false if one of those is left out.
 	For func(tables []string) (ScopePolicy, bool)
-	// CheckNames returns an error for a name in For that the database is known not to have.
-	CheckNames func() error
+	// CheckNames is of the names behind For.
+	CheckNames NamesCheck
 	// Fingerprint is equal for rules with equal results of For.
 	Fingerprint    string
 	InTransactions bool
@@ -47,20 +47,22 @@ type Rules struct {
 type selects struct {
 	// Lookup is that of the default policy. It also counts the queries that get none.
 	*Lookup[replay.Result, selectKey]
-	rules Rules
-	id    uint64 // equal for those that can share their shapes
+	rules      Rules
+	checkRules func() error
+	id         uint64 // equal for those that can share their shapes
 }
 
 // DeclareScope returns the scope of some rules.
 func DeclareScope(env *Env, rules Rules) (*gormwatch.Scope, error) {
-	if err := rules.CheckNames(); err != nil {
+	checkRules := rules.CheckNames.untilPassed()
+	if err := checkRules(); err != nil {
 		return nil, err
 	}
 	l, err := env.declareSelects(rules.Default)
 	if err != nil {
 		return nil, err
 	}
-	s := &selects{l, rules, maphash.Comparable(seed, l.reader) ^ maphash.String(seed, rules.Fingerprint)}
+	s := &selects{l, rules, checkRules, maphash.Comparable(seed, l.reader) ^ maphash.String(seed, rules.Fingerprint)}
 	return &gormwatch.Scope{
 		Owner: env.Plugin, Answer: s.answer, Player: env.scopes.player, Scans: env.scopes.scans,
 		InTransactions: rules.InTransactions && !env.DryRun, DryRun: env.DryRun,

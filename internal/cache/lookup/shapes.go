@@ -98,7 +98,7 @@ func (s *selects) shapeOf(ctx context.Context, query *gormwatch.Select) (_ *shap
 
 // applyRules gives a shape the reader of its tables' policy, or an obstacle.
 func (s *selects) applyRules(made *shape) error {
-	if err := s.rules.CheckNames(); err != nil {
+	if err := s.checkRules(); err != nil {
 		return fmt.Errorf("cacheaside: %w", mistake{err})
 	}
 	switch policy, isCached := s.rules.For(made.tables); {
