@@ -2,7 +2,6 @@ package middleware
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"maps"
 	"net/http"
@@ -39,9 +38,9 @@ func (g *Guard) resetBuckets(c *gin.Context) {
 		problem(c, http.StatusBadRequest, "give the bucket's subject, its key, or both")
 		return
 	}
-	before, err := g.bucketsOf(c.Request.Context(), rule, who)
+	before := g.bucketsOf(rule, who)
 	switch {
-	case errors.Join(err, g.reset(c.Request.Context(), rule, who)) != nil:
+	case g.reset(rule, who) != nil:
 		problem(c, http.StatusServiceUnavailable, "reset on this instance only: Redis is unavailable")
 	case slices.ContainsFunc(before, func(b bucketState) bool { return b.ResetAfter > 0 }):
 		c.Status(http.StatusNoContent)
@@ -70,11 +69,7 @@ func (g *Guard) explain(c *gin.Context) {
 	}
 	told, rules := explanation{Buckets: []bucketState{}, InFlight: map[string]int{}, Bans: []blacklist.Ban{}}, g.ruleStates()
 	for _, name := range slices.Sorted(maps.Keys(rules)) {
-		buckets, err := g.bucketsOf(c.Request.Context(), rules[name], who)
-		if g.failed(c, err) {
-			return
-		}
-		told.Buckets = append(told.Buckets, buckets...)
+		told.Buckets = append(told.Buckets, g.bucketsOf(rules[name], who)...)
 		if running := rules[name].slots.Running(who.bucketKey(name)); running > 0 {
 			told.InFlight[name] = running
 		}

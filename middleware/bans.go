@@ -1,7 +1,6 @@
 package middleware
 
 import (
-	"context"
 	"fmt"
 	"net/http"
 	"net/netip"
@@ -40,7 +39,7 @@ func (g *Guard) refuseBanned(c *gin.Context, s blacklist.Subject) bool {
 }
 
 // Strike counts one offence against the caller: the signed-in user, or else
-// the address. It needs Options.AutoBan, and never falls on a trusted proxy.
+// the address. It needs Options.AutoBan, and never falls on a proxy.
 func (g *Guard) Strike(c *gin.Context, reason string) {
 	g.strike(g.userOf(c), g.ClientIP(c), reason)
 }
@@ -78,6 +77,6 @@ func (g *Guard) StrikeOn(statuses ...int) gin.HandlerFunc {
 func (g *Guard) refill(s blacklist.Subject) {
 	for _, rule := range g.ruleStates() {
 		// Without Redis the buckets here are refilled, which is all that decides then.
-		_ = g.reset(context.Background(), rule, g.ownerNamed(s, ""))
+		_ = g.reset(rule, g.ownerNamed(s, ""))
 	}
 }

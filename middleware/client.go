@@ -31,6 +31,7 @@ type clients struct {
 	header      string
 	ipv6Prefix  int
 	warnings    proxyWarnings
+	unlisted    unlistedProxies
 }
 
 func newClients(opts Options, log *slog.Logger) (*clients, error) {
@@ -38,6 +39,7 @@ func newClients(opts Options, log *slog.Logger) (*clients, error) {
 		header:      http.CanonicalHeaderKey(cmp.Or(opts.ProxyHeader, "X-Forwarded-For")),
 		ipv6Prefix:  cmp.Or(opts.IPv6Prefix, 64),
 		trustedHops: opts.TrustedHops,
+		unlisted:    newUnlistedProxies(),
 	}
 	cl.warnings.log, cl.warnings.header = log, cl.header
 	switch {
@@ -79,8 +81,10 @@ func (cl *clients) address(r *http.Request) netip.Addr {
 	if addr.IsValid() && cl.proxies.Contains(addr) || !addr.IsValid() && cl.trustUnix {
 		cl.warnings.trustedPeer(addr, len(lines) > 0)
 		addr = cl.forwarded(addr, lines)
-	} else if len(r.Header) > 0 {
-		cl.warnings.untrustedPeer(addr, r.Header)
+	} else if len(r.Header) > 0 && isPrivate(addr) {
+		if header := cl.forwardingHeader(r.Header); header != "" {
+			cl.noteUnlisted(addr, header)
+		}
 	}
 	if !addr.IsValid() {
 		cl.warnings.clientWithoutAddress()
@@ -92,7 +96,7 @@ func (cl *clients) address(r *http.Request) netip.Addr {
 // hops. At an entry that is no address it stops, and the proxy that wrote it counts as the client.
 func (cl *clients) forwarded(addr netip.Addr, lines []string) netip.Addr {
 	hops, toSkip := 0, cl.trustedHops
-	for _, line := range slices.Backward(lines) {
+	for linesLeft, line := range slices.Backward(lines) {
 		for line != "" {
 			if hops++; hops > maxHops {
 				return addr
@@ -109,9 +113,13 @@ func (cl *clients) forwarded(addr netip.Addr, lines []string) netip.Addr {
 			if addr = hop; cl.proxies.Contains(addr) {
 				continue
 			}
-			if toSkip--; toSkip < 0 {
-				return addr
+			if toSkip--; toSkip >= 0 {
+				continue
 			}
+			if (line != "" || linesLeft > 0) && isPrivate(addr) {
+				cl.noteUnlisted(addr, cl.header)
+			}
+			return addr
 		}
 	}
 	return addr
@@ -133,10 +141,10 @@ func (cl *clients) checkOneClient(s blacklist.Subject) error {
 	return nil
 }
 
-// offender returns whom a strike from addr falls on: nobody, if a ban would hit a trusted proxy.
+// offender returns whom a strike from addr falls on: nobody, if a ban would hit a proxy.
 func (cl *clients) offender(addr netip.Addr) blacklist.Subject {
 	network := cl.network(addr)
-	if !addr.IsValid() || cl.proxies.OverlapsPrefix(network) {
+	if !addr.IsValid() || cl.proxies.OverlapsPrefix(network) || cl.unlisted.has(network) {
 		return blacklist.Subject{}
 	}
 	return blacklist.Network(network)

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"log/slog"
 	"net/http"
+	"net/http/httptest"
 	"net/netip"
 	"reflect"
 	"strings"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/google/uuid"
 
+	"github.com/ginshield/ginshield/blacklist"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
 
@@ -63,6 +65,57 @@ func TestWhoIsCalling(t *testing.T) {
 		if got := addressOf(c.opts, c.peer, strings.Split(c.sent, "\n")...); got.String() != c.want {
 			t.Errorf("peer %s sends %.80q: got %v, want %s", c.peer, c.sent, got, c.want)
 		}
+	}
+}
+
+func TestRecipesHoldWhereverTheProxyConnectsFrom(t *testing.T) {
+	cloudFront := Options{TrustedProxies: []string{"10.0.1.0/24"}, ProxyHeader: "CloudFront-Viewer-Address"}
+	cloudflare := Options{TrustedProxies: []string{"173.245.48.0/20", "127.0.0.1", "::1"}, ProxyHeader: "CF-Connecting-IP"}
+	for name, c := range map[string]struct {
+		opts                    Options
+		peer, own, forwardedFor string
+	}{
+		"CloudFront, from outside":     {cloudFront, "10.0.1.5:1", "203.0.113.7:4711", "198.51.100.66, 203.0.113.7, 130.176.0.1"},
+		"CloudFront, in the subnet":    {cloudFront, "10.0.1.5:1", "203.0.113.7:4711", "198.51.100.66, 203.0.113.7, 10.0.1.99"},
+		"Cloudflare, from its ranges":  {cloudflare, "173.245.48.1:1", "203.0.113.7", "198.51.100.66, 203.0.113.7"},
+		"Cloudflare, through a tunnel": {cloudflare, "[::1]:1", "203.0.113.7", "198.51.100.66, 203.0.113.7"},
+	} {
+		request := &http.Request{RemoteAddr: c.peer, Header: http.Header{"X-Forwarded-For": {c.forwardedFor}}}
+		request.Header.Set(c.opts.ProxyHeader, c.own)
+		if got := must(newClients(c.opts, testutil.Quiet)).address(request); got.String() != "203.0.113.7" {
+			t.Errorf("%s: got %v", name, got)
+		}
+	}
+}
+
+func TestProxyThatIsNotListedIsLimitedButNeverBanned(t *testing.T) {
+	const limited, banned = http.StatusTooManyRequests, http.StatusForbidden
+	for name, c := range map[string]struct {
+		peer, header, sent string
+		want               int
+	}{
+		"private":                   {"10.0.0.2:1", "X-Forwarded-For", "203.0.113.9", limited},
+		"loopback":                  {"[::1]:1", "Forwarded", "for=203.0.113.9", limited},
+		"behind one that is listed": {"192.168.0.1:1", "X-Forwarded-For", "203.0.113.9, 10.0.0.2", limited},
+		"a private client":          {"10.0.0.2:1", "Accept", "*/*", banned},
+		"one behind a listed proxy": {"192.168.0.1:1", "X-Forwarded-For", "10.0.0.2", banned},
+		"a public client that lies": {"198.51.100.4:1", "X-Forwarded-For", "203.0.113.9", banned},
+	} {
+		inBubble(t, Options{TrustedProxies: []string{"192.168.0.1"}, AutoBan: blacklist.AutoBan{Strikes: 1}}, func(a app) {
+			a.route(a.StrikeOn(http.StatusOK), a.PerIP("site", one...))
+			var response *httptest.ResponseRecorder
+			for i := range 5 {
+				request := httptest.NewRequest(http.MethodGet, "/", nil)
+				if request.RemoteAddr = c.peer; i%2 == 0 { // its health checks have no header
+					request.Header.Set(c.header, c.sent)
+				}
+				response = httptest.NewRecorder()
+				a.router.ServeHTTP(response, request)
+			}
+			if response.Code != c.want {
+				t.Errorf("%s: got %d, want %d", name, response.Code, c.want)
+			}
+		})
 	}
 }
 

@@ -15,26 +15,21 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/ginshield/ginshield/blacklist"
+	"github.com/ginshield/ginshield/internal/bucket"
 	"github.com/ginshield/ginshield/internal/metrics"
 	"github.com/ginshield/ginshield/internal/override"
 	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/shed"
-	"github.com/ginshield/ginshield/internal/usage"
 	"github.com/ginshield/ginshield/ratelimit"
 )
-
-// maxUsageRecords is the default for Options.MaxKeys, as in package ratelimit.
-const maxUsageRecords = 1_000_000
 
 // Guard makes middlewares that share one limiter and one blacklist. Like Gin's
 // own route set-up, its methods panic at start-up on a bad rule. A Guard is
 // safe for concurrent use.
 type Guard struct {
-	limiter     *ratelimit.Limiter
+	store       *bucket.Store
 	bans        *blacklist.Blacklist
 	overrides   *override.Table
-	usage       *usage.Tracker
-	waits       keptWaits
 	gate        *shed.Gate
 	sheds       atomic.Bool // the gate is in use
 	shedLog     everyMinute
@@ -62,7 +57,6 @@ func New(rdb redis.UniversalClient, opts Options) (*Guard, error) {
 		autoBan:   opts.AutoBan.Strikes > 0,
 		denyAll:   opts.OnOutage == ratelimit.DenyAll,
 		log:       cmp.Or(opts.Logger, slog.Default()),
-		waits:     newKeptWaits(),
 		gate:      shed.New(),
 		rules:     map[string]*ruleState{},
 	}
@@ -73,32 +67,19 @@ func New(rdb redis.UniversalClient, opts Options) (*Guard, error) {
 	if g.clients, err = newClients(opts, g.log); err != nil {
 		return nil, fmt.Errorf("middleware: %w", err)
 	}
-	prefix := cmp.Or(opts.Prefix, redisconn.DefaultPrefix)
-	if err = g.startLimiter(rdb, prefix, opts); err != nil {
-		return nil, err
+	if g.store, err = bucket.New(rdb, opts.store()); err != nil {
+		return nil, fmt.Errorf("middleware: %w", err)
 	}
+	prefix := cmp.Or(opts.Prefix, redisconn.DefaultPrefix)
+	g.overrides = override.New(g.store.Conn(), prefix, g.log)
 	if g.bans, err = blacklist.New(rdb, opts.blacklist(slices.Collect(g.clients.proxies.All()), g.refill)); err != nil {
-		return nil, errors.Join(err, g.limiter.Close())
+		return nil, errors.Join(err, g.store.Close())
 	}
 	owner := metrics.Owner{Component: "middleware", Prefix: prefix}
 	if g.stopMetrics, err = metrics.Register(opts.MeterProvider, owner, g.metrics()...); err != nil {
-		return nil, errors.Join(fmt.Errorf("middleware: %w", err), g.limiter.Close(), g.bans.Close())
+		return nil, errors.Join(fmt.Errorf("middleware: %w", err), g.store.Close(), g.bans.Close())
 	}
 	return g, nil
-}
-
-// startLimiter puts the overrides and the records of usage on the limiter's own way to Redis.
-func (g *Guard) startLimiter(rdb redis.UniversalClient, prefix string, opts Options) (err error) {
-	shared := &redisconn.Shared{UniversalClient: rdb}
-	if !redisconn.IsNil(rdb) {
-		rdb = shared
-	}
-	if g.limiter, err = ratelimit.New(rdb, opts.limiter()); err != nil {
-		return err
-	}
-	g.overrides = override.New(shared.Shards, prefix, g.log)
-	g.usage = usage.New(g.limiter, shared.Shards, prefix, cmp.Or(opts.MaxKeys, maxUsageRecords))
-	return nil
 }
 
 // Bans returns the Guard's blacklist, for banning and importing from code.
@@ -107,5 +88,5 @@ func (g *Guard) Bans() *blacklist.Blacklist { return g.bans }
 
 // Close stops the Guard's goroutines and leaves the Redis client open.
 func (g *Guard) Close() error {
-	return errors.Join(g.stopMetrics(), g.limiter.Close(), g.bans.Close())
+	return errors.Join(g.stopMetrics(), g.store.Close(), g.bans.Close())
 }

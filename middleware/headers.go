@@ -59,9 +59,13 @@ func (g *Guard) describe(c *gin.Context, o *outcome, rule string, d ratelimit.De
 // setIETF gives the burst as the quota, and the time in which all of it returns as its
 // window. Beside what is left stands the time until there is more.
 func setIETF(h http.Header, format, rule string, d ratelimit.Decision) {
-	untilMore := cmp.Or(d.RetryAfter, waitFor(d, d.Remaining+1))
+	untilMore := cmp.Or(d.RetryAfter, max(d.ResetAfter-refillTime(d.Limit, d.Limit.Burst-d.Remaining-1), 1))
 	h.Set("Ratelimit-Policy", fmt.Sprintf("%q;q=%d;w=%d", rule, d.Limit.Burst, seconds(refillTime(d.Limit, d.Limit.Burst))))
 	h.Set("Ratelimit", fmt.Sprintf(format, rule, d.Remaining, seconds(untilMore)))
+}
+
+func refillTime(limit ratelimit.Limit, tokens int) time.Duration {
+	return time.Duration(float64(limit.Period) * float64(tokens) / float64(limit.Rate))
 }
 
 var smallNumbers = func() (text [10_001]string) {

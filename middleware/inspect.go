@@ -1,7 +1,6 @@
 package middleware
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -9,6 +8,7 @@ import (
 
 	"github.com/gin-gonic/gin"
 
+	"github.com/ginshield/ginshield/internal/bucket"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
@@ -21,8 +21,12 @@ func (g *Guard) Peek(c *gin.Context, rule string) ([]ratelimit.Decision, error) 
 		return nil, fmt.Errorf("middleware: %w %q", errNoRule, rule)
 	}
 	e := state.allEnforcers()[0]
-	q := e.quotaFor(c, e.userOf(c), g.ClientIP(c), noMethod)
-	return q.peek(c.Request.Context())
+	limits, err := e.limitsFor(c)
+	if err != nil {
+		return nil, err
+	}
+	who := g.ownerOf(c, &e.Rule, e.userOf(c), g.ClientIP(c))
+	return g.peek(e.quotaOf(who, limits, methodOf(c.Request))), nil
 }
 
 // fits reports whether the rule can have buckets for such an owner.
@@ -35,11 +39,11 @@ func (e *enforcer) fits(who owner) bool {
 // not sure then, nor where the rule would use a key that the owner lacks.
 func (e *enforcer) guessQuota(who owner) (q quota, sure bool) {
 	own := e.Limits
-	if e.LimitsFor != nil {
-		own = e.guard.usage.LastPlan(who.bucketKey(e.Name))
+	if e.LimitsFor != nil && who.by != ByIP {
+		own = fromStore(e.guard.store.LastLimits(e.guard.store.Key(who.bucketKey(e.Name))))
 	}
-	if q = e.quotaOf(who, own); len(q.limits) == 0 && e.LimitsFor != nil {
-		q.limits = e.state.knownLimits()
+	if q = e.quotaOf(who, own, noMethod); q.buckets == nil && e.LimitsFor != nil {
+		q.buckets = e.guard.quota(bucket.Spec{Limits: e.state.knownLimits()})
 		return q, false
 	}
 	return q, e.Key == nil || who.key != "" && (who.by == ByKey) == (e.By == ByKey)
@@ -57,54 +61,42 @@ type bucketState struct {
 }
 
 // bucketsOf returns an owner's buckets under the rules of one name. Of those that are a guess, it leaves out the full ones.
-func (g *Guard) bucketsOf(ctx context.Context, rule *ruleState, who owner) (buckets []bucketState, err error) {
-	byLimit, overridden := map[ratelimit.Limit]ratelimit.Decision{}, false
+func (g *Guard) bucketsOf(rule *ruleState, who owner) (buckets []bucketState) {
+	byLimit, overridden := map[bucket.Limit]ratelimit.Decision{}, false
 	for _, e := range rule.allEnforcers() {
 		if !e.fits(who) {
 			continue
 		}
 		q, sure := e.guessQuota(who)
 		overridden = q.overridden
-		decisions, err := q.peek(ctx)
-		if err != nil {
-			return nil, err
-		}
-		for _, d := range decisions {
+		for _, d := range g.peek(q) {
 			if sure || d.ResetAfter > 0 {
-				byLimit[d.Limit] = d
+				byLimit[bucket.Limit(d.Limit)] = d
 			}
 		}
 	}
-	for _, limit := range inOrder(slices.Collect(maps.Keys(byLimit))) {
+	for _, limit := range slices.SortedFunc(maps.Keys(byLimit), bucket.Limit.Compare) {
 		d := byLimit[limit]
 		buckets = append(buckets, bucketState{
-			Rule: rule.name, Limit: limit, Overridden: overridden, Degraded: d.Degraded,
+			Rule: rule.name, Limit: d.Limit, Overridden: overridden, Degraded: d.Degraded,
 			Remaining: d.Remaining, RetryAfter: seconds(d.RetryAfter), ResetAfter: seconds(d.ResetAfter),
 		})
 	}
-	return buckets, nil
+	return buckets
 }
 
 // reset refills an owner's buckets under every limit that it may have had, or a
 // change of limits could carry old usage back.
-func (g *Guard) reset(ctx context.Context, rule *ruleState, who owner) (err error) {
-	override, earlier := g.overrides.Current().Of(rule.name).Apply(g.overrideName(who), nil)
-	limits := append(rule.knownLimits(), override...)
-	for _, past := range earlier {
-		limits = append(limits, past.Limit)
-	}
-	if rule.hasPlans() {
-		limits = append(limits, g.usage.LastPlan(who.bucketKey(rule.name))...)
-	}
-	keys := []string{who.bucketKey(rule.name)}
+func (g *Guard) reset(rule *ruleState, who owner) error {
+	_, inherited := g.overrides.Current().Of(rule.name).Apply(g.overrideName(who))
+	limits := append(rule.knownLimits(), forStore(inherited)...)
+	err := g.store.ResetAll(g.store.Key(who.bucketKey(rule.name)), limits)
 	if who.by == ByIP { // a preflight has no credentials
 		who.preflight = true
-		keys = append(keys, who.bucketKey(rule.name))
+		err = errors.Join(err, g.store.ResetAll(g.store.Key(who.bucketKey(rule.name)), limits))
 	}
-	for _, key := range keys {
-		for _, limit := range inOrder(limits) {
-			err = errors.Join(err, g.limiter.Reset(ctx, key, limit))
-		}
+	if err != nil {
+		return fmt.Errorf("middleware: %w", err)
 	}
-	return err
+	return nil
 }

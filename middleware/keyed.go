@@ -21,9 +21,8 @@ func (g *Guard) Keyed(name string, limits ...ratelimit.Limit) *Keyed {
 	return &Keyed{g.register(Rule{Name: name, Limits: limits, By: ByKey, Key: noKey})}
 }
 
-func (k *Keyed) quota(key string) *quota {
-	q := k.rule.quotaOf(owner{by: ByKey, key: key}, k.rule.Limits)
-	return &q
+func (k *Keyed) quota(key string) quota {
+	return k.rule.quotaOf(owner{by: ByKey, key: key}, k.rule.Limits, noMethod)
 }
 
 // Allow takes a token from the key's bucket. If it returns false it has
@@ -42,15 +41,22 @@ func (k *Keyed) Settle(key string, finalCost int) error {
 	if finalCost < 0 {
 		return fmt.Errorf("%w: %d is negative", ratelimit.ErrCost, finalCost)
 	}
-	return k.quota(key).add(context.Background(), finalCost-1)
+	k.rule.guard.add(k.quota(key), finalCost-1)
+	return nil
 }
 
 // Peek returns what the key has left under each limit, without spending it.
 func (k *Keyed) Peek(ctx context.Context, key string) ([]ratelimit.Decision, error) {
-	return k.quota(key).peek(ctx)
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	return k.rule.guard.peek(k.quota(key)), nil
 }
 
 // Reset refills the key's bucket, after a successful login for instance.
 func (k *Keyed) Reset(ctx context.Context, key string) error {
-	return k.rule.guard.reset(ctx, k.rule.state, owner{by: ByKey, key: key})
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	return k.rule.guard.reset(k.rule.state, owner{by: ByKey, key: key})
 }

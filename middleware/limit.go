@@ -1,14 +1,14 @@
 package middleware
 
 import (
-	"context"
+	"fmt"
 	"net/http"
-	"net/netip"
 	"time"
 
 	"github.com/gin-gonic/gin"
 
 	"github.com/ginshield/ginshield/blacklist"
+	"github.com/ginshield/ginshield/internal/bucket"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
@@ -33,6 +33,7 @@ type enforcer struct {
 	Rule
 	guard   *Guard
 	state   *ruleState
+	fixed   *bucket.Quota // of Limits, or nil
 	strikes bool
 }
 
@@ -45,8 +46,18 @@ func (e *enforcer) handle(c *gin.Context) {
 	if e.strikes && user == (blacklist.Subject{}) && g.refuseBanned(c, blacklist.IP(addr)) {
 		return
 	}
-	q := e.quotaFor(c, user, addr, methodOf(c.Request))
-	if e.admit(c, &q) == overLimit && e.strikes {
+	limits, err := e.limitsFor(c)
+	if err != nil {
+		e.fail(c, err, Refusal{Status: http.StatusInternalServerError, Detail: "The limit for this request is misconfigured."})
+		return
+	}
+	method := noMethod
+	if e.LimitsFor != nil {
+		method = methodOf(c.Request)
+		e.state.adopt(limits, method)
+	}
+	q := e.quotaOf(g.ownerOf(c, &e.Rule, user, addr), limits, method)
+	if e.admit(c, q) == overLimit && e.strikes {
 		g.strike(user, addr, e.state.strikeReason)
 	}
 }
@@ -58,73 +69,90 @@ func (e *enforcer) userOf(c *gin.Context) blacklist.Subject {
 	return e.guard.userOf(c)
 }
 
-func (e *enforcer) quotaFor(c *gin.Context, user blacklist.Subject, addr netip.Addr, method methods) quota {
-	limits := e.Limits
-	if e.LimitsFor != nil {
-		limits = e.state.adopt(e.LimitsFor(c), method)
+func (e *enforcer) limitsFor(c *gin.Context) ([]ratelimit.Limit, error) {
+	if e.LimitsFor == nil {
+		return e.Limits, nil
 	}
-	q := e.quotaOf(e.guard.ownerOf(c, &e.Rule, user, addr), limits)
-	q.method = method
-	return q
-}
-
-func (e *enforcer) costOf(c *gin.Context, q *quota) int {
-	cost := 1
-	if e.Cost != nil {
-		cost = e.Cost(c)
-	}
-	switch {
-	case len(q.limits) == 0:
-		return 0
-	case cost == 0 && e.FinalCost != nil:
-		return 1 // or a debt would refuse nothing
-	}
-	return cost
+	limits := e.LimitsFor(c)
+	return limits, validate(limits)
 }
 
 // admit takes a slot, and then tokens, since those are lost to a request that is refused
 // after all. If it must come back to the request, it runs the handlers itself.
-func (e *enforcer) admit(c *gin.Context, q *quota) verdict {
-	cost, o := e.costOf(c, q), findOutcome(c)
-	r := o.receiptFor(q)
-	needsSlot, due := e.MaxInFlight > 0 && (r == nil || !r.hasSlot), r.stillDue(c, cost)
-	if !needsSlot && due == 0 && r == nil {
-		return admitted
-	}
+func (e *enforcer) admit(c *gin.Context, q quota) verdict {
+	o, slot := findOutcome(c), q.key.Hash+uint64(e.MaxInFlight)
+	needsSlot := e.MaxInFlight > 0 && o.paid(slot).tokens == 0
 	if needsSlot {
-		release, ok := e.state.slots.Take(c.Request.Context(), q.key, e.MaxInFlight)
+		release, ok := e.state.slots.Take(c.Request.Context(), q.key.Text, e.MaxInFlight)
 		if !ok {
 			return e.refuse(c, o, Refusal{Status: http.StatusTooManyRequests, Detail: detailBusy, RetryAfter: time.Second})
 		}
 		defer release()
 	}
-	if due != 0 {
-		var v verdict
-		if o, v = e.pay(c, o, q, due); v != admitted {
-			return v
-		}
-	}
-	if needsSlot || due != 0 {
+	o, v := e.payOnce(c, o, q)
+	if v == admitted || v == exempt && needsSlot {
 		e.state.allowed.Inc()
+	} else if v != exempt {
+		return v
 	}
-	if r == nil {
-		r = o.orNew(c).addReceipt(q)
+	if needsSlot {
+		o = o.orNew(c)
+		o.setPaid(slot, payment{tokens: 1})
 	}
-	r.path, r.tokens, r.hasSlot = pathOf(c), r.tokens+due, r.hasSlot || needsSlot
-	if needsSlot || e.FinalCost != nil {
+	settles := e.FinalCost != nil && q.buckets != nil
+	if needsSlot || settles {
 		c.Next()
-		e.settle(c, q, r)
 	}
-	return admitted
+	if settles {
+		e.settle(o, q, e.FinalCost(c))
+	}
+	return v
+}
+
+// payOnce takes the part of a request's cost that it has not paid yet. It returns the request's outcome, which it may have made.
+func (e *enforcer) payOnce(c *gin.Context, o *outcome, q quota) (*outcome, verdict) {
+	cost := e.costOf(c)
+	if q.buckets == nil || cost == 0 {
+		return o, exempt
+	}
+	if err := q.buckets.CheckCost(cost); err != nil {
+		detail := fmt.Sprintf("A cost of %d can never be paid under this limit.", cost)
+		return o, e.fail(c, err, Refusal{Status: http.StatusTooManyRequests, Detail: detail})
+	}
+	v := exempt
+	for part, paid := range o.payments(q) {
+		if paid.tokens < cost {
+			if o, v = e.pay(c, o, part, cost-paid.tokens); v != admitted {
+				break
+			}
+			paid.tokens = cost
+		}
+		if e.FinalCost == nil {
+			paid.final = max(paid.final, cost)
+		}
+		o.setPayments(part, paid)
+	}
+	return o, v
+}
+
+func (e *enforcer) costOf(c *gin.Context) int {
+	cost := 1
+	if e.Cost != nil {
+		cost = e.Cost(c)
+	}
+	if cost == 0 && e.FinalCost != nil {
+		return 1 // or a debt would refuse nothing
+	}
+	return cost
 }
 
 // settle charges or refunds the difference between what a request has paid and its final cost.
-func (e *enforcer) settle(c *gin.Context, q *quota, r *receipt) {
-	if e.FinalCost == nil {
-		return
-	}
-	if final := max(e.FinalCost(c), 0); final != r.tokens {
-		_ = q.add(context.Background(), final-r.tokens) // it fails only where the payment would have
-		r.tokens = final
+func (e *enforcer) settle(o *outcome, q quota, finalCost int) {
+	for part, paid := range o.payments(q) {
+		price := max(finalCost, paid.final)
+		if price != paid.tokens {
+			e.guard.add(part, price-paid.tokens)
+		}
+		o.setPayments(part, payment{tokens: price, final: price})
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"go.opentelemetry.io/otel/metric"
 
 	"github.com/ginshield/ginshield/blacklist"
+	"github.com/ginshield/ginshield/internal/bucket"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
@@ -78,9 +79,9 @@ type Options struct {
 	MeterProvider metric.MeterProvider
 }
 
-func (o Options) limiter() ratelimit.Options {
-	return ratelimit.Options{
-		MaxKeys: o.MaxKeys, Lease: o.Lease, OnOutage: o.OnOutage,
+func (o Options) store() bucket.Options {
+	return bucket.Options{
+		MaxKeys: o.MaxKeys, Lease: o.Lease, OnOutage: bucket.Outage(o.OnOutage),
 		Prefix: o.Prefix, Budget: o.Budget, Logger: o.Logger, MeterProvider: o.MeterProvider,
 	}
 }

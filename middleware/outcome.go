@@ -1,50 +1,102 @@
 package middleware
 
 import (
-	"slices"
+	"context"
+	"net/http"
+	"strings"
 
 	"github.com/gin-gonic/gin"
 
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
-// outcome is what the Guards have done to one request. It is kept among the keys of the Gin context.
-// A nil *outcome says that they have done nothing.
+// outcome is what the Guards have done to one request. A nil *outcome says that they have done nothing.
+//
+// It is kept in two places, since a handler can clear either. Forwarding the request with
+// Engine.HandleContext clears the keys of the Gin context, and a handler can give the request another context.
 type outcome struct {
+	context.Context // the request's own, which the outcome wraps
+
 	decision   ratelimit.Decision // the zero Decision if no limit has applied
 	refused    bool
 	struck     bool
 	passedShed bool
-	receipt    receipt // the first of a list, unless its rule is nil
+	receipts   []receipt
+
+	// A subrequest may inherit the context, and must pay for itself. These tell it from the request.
+	gin    *gin.Context
+	target target // that the request had at first
+
+	// These spare an allocation each.
+	request       http.Request
+	firstReceipts [2]receipt
 }
+
+// target is what a handler changes to forward a request.
+type target struct{ method, path, query string }
+
+func targetOf(r *http.Request) target { return target{r.Method, r.URL.Path, r.URL.RawQuery} }
 
 // ginKey is a string because Gin takes no other key before version 1.11.
 const ginKey = "ginshield.outcome"
 
-func storedOutcome(c *gin.Context) *outcome {
-	stored, _ := c.Get(ginKey)
-	o, _ := stored.(*outcome)
-	return o
+type contextKey struct{}
+
+// Value implements context.Context.
+func (o *outcome) Value(key any) any {
+	if key == (contextKey{}) {
+		return o
+	}
+	return o.Context.Value(key)
 }
 
 func findOutcome(c *gin.Context) *outcome {
-	o := storedOutcome(c)
-	if o == nil {
-		if o = forwardedOutcome(c); o != nil {
-			c.Set(ginKey, o)
-		}
+	if stored, found := c.Get(ginKey); found {
+		o, _ := stored.(*outcome)
+		return o
+	}
+	if !hasURL(c) {
+		return nil
+	}
+	o, _ := c.Request.Context().Value(contextKey{}).(*outcome)
+	if o == nil || o.gin != c || o.request.URL != c.Request.URL || o.target == targetOf(c.Request) {
+		return nil
+	}
+	c.Set(ginKey, o)
+	return o
+}
+
+// hasURL is false for a context from gin.CreateTestContext.
+func hasURL(c *gin.Context) bool { return c.Request != nil && c.Request.URL != nil }
+
+// orNew is for a request whose handlers are still to run. A new outcome costs more than a whole refusal.
+func (o *outcome) orNew(c *gin.Context) *outcome {
+	if o != nil {
+		return o
+	}
+	o = &outcome{gin: c}
+	o.receipts = o.firstReceipts[:0]
+	c.Set(ginKey, o)
+	if !hasURL(c) {
+		return o
+	}
+	o.Context, o.target = c.Request.Context(), targetOf(c.Request)
+	o.request = *c.Request.WithContext(o)
+	if isUpload(c.Request) {
+		*c.Request = o.request // net/http would not find a copy's temporary files, to remove them
+	} else {
+		c.Request = &o.request
 	}
 	return o
 }
 
-// orNew is for a request whose handlers are still to run. A new outcome costs more than a whole refusal.
-func (o *outcome) orNew(c *gin.Context) *outcome {
-	if o == nil {
-		o = new(outcome)
-		c.Set(ginKey, o)
-		remember(c, o)
+func isUpload(r *http.Request) bool {
+	for _, contentType := range r.Header["Content-Type"] {
+		if kind, _, _ := strings.Cut(contentType, "/"); strings.EqualFold(strings.TrimSpace(kind), "multipart") {
+			return true
+		}
 	}
-	return o
+	return false
 }
 
 // DecisionOf gives a handler the tightest decision that admitted its request,
@@ -67,53 +119,4 @@ func (o *outcome) record(d ratelimit.Decision) bool {
 	}
 	o.decision = d
 	return true
-}
-
-// receipt is what a request has got from one quota. A request that a handler
-// sends on to another path, with HandleContext, need not pay for that again.
-type receipt struct {
-	rule    *ruleState
-	key     string
-	limits  []ratelimit.Limit
-	path    string
-	tokens  int
-	hasSlot bool
-	next    *receipt
-}
-
-// receiptFor returns nil if the request has got nothing from q.
-func (o *outcome) receiptFor(q *quota) *receipt {
-	if o == nil {
-		return nil
-	}
-	r := &o.receipt
-	for r != nil && (r.rule != q.rule || r.key != q.key || !slices.Equal(r.limits, q.limits)) {
-		r = r.next
-	}
-	return r
-}
-
-func (o *outcome) addReceipt(q *quota) *receipt {
-	r := &o.receipt
-	if r.rule != nil {
-		r.next = &receipt{next: r.next}
-		r = r.next
-	}
-	r.rule, r.key, r.limits = q.rule, q.key, q.limits
-	return r
-}
-
-// stillDue returns the part of a cost that the request has not paid under another path. The receipt may be nil.
-func (r *receipt) stillDue(c *gin.Context, cost int) int {
-	if r == nil || r.path == pathOf(c) || cost < 0 {
-		return cost
-	}
-	return max(cost-r.tokens, 0)
-}
-
-func pathOf(c *gin.Context) string {
-	if !hasURL(c) {
-		return ""
-	}
-	return c.Request.URL.Path
 }

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/ginshield/ginshield/blacklist"
+	"github.com/ginshield/ginshield/internal/bucket"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
@@ -45,6 +46,11 @@ func (g *Guard) SetOverride(ctx context.Context, o Override) error {
 	}
 	g.log.Info("ginshield: limits overridden", "rule", o.Rule, "caller", caller, "limits", o.Limits)
 	return nil
+}
+
+// inOrder returns each limit once, and the shortest period first.
+func inOrder(limits []ratelimit.Limit) []ratelimit.Limit {
+	return fromStore(bucket.InOrder(forStore(limits)))
 }
 
 // RemoveOverride removes the override with the same fields, Limits aside. It reports false if there was none.

@@ -85,26 +85,79 @@ func TestRetryAfterHoldsWhileUsageIsCarriedAgain(t *testing.T) {
 	}
 }
 
-func TestUsageFromBeforeAnInstanceHasHeardIsKept(t *testing.T) {
-	onTwoInstances(t, Options{}, tenADay, func(a, b app, _ *testutil.Link) {
-		b.admin("PUT", "/limits/overrides", `{"rule": "api", "everyone": true, "limits": ["8/d"]}`, 204, "")
-		b.expect("user=1", "200")
-		a.expectPassing("user=1", 10)
-		time.Sleep(time.Second)
-		b.expectPassing("user=1", 0)
-	})
+// crowd sends 40 requests at once for each query, each to its own app, and counts those that pass.
+func crowd(apps []app, queries ...string) int {
+	var passed atomic.Int64
+	var callers sync.WaitGroup
+	for range 40 {
+		for i, query := range queries {
+			callers.Go(func() {
+				if apps[i].do(http.MethodGet, "/?"+query, "").Code == http.StatusOK {
+					passed.Add(1)
+				}
+			})
+		}
+	}
+	callers.Wait()
+	return int(passed.Load())
 }
 
-func TestOverrideCostsANewCallerOneCallUntilTheOldBucketsAreFull(t *testing.T) {
-	onTwoInstances(t, Options{}, func(a app) { a.route(a.PerUser("api", ratelimit.PerMinute(10))) }, func(a, _ app, link *testutil.Link) {
-		a.setOverride(`{"rule": "api", "everyone": true, "limits": ["8/m"]}`)
-		for want := int64(2); want > 0; want-- {
-			a.expect("user=first", "200")
-			if trips := link.RoundTrips(func() { a.expect(fmt.Sprint("user=", want), "200") }); trips != want {
-				a.t.Errorf("%d round trips, want %d", trips, want)
+func TestLimitIsExactWhileInstancesDisagreeAboutIt(t *testing.T) {
+	override := func(a app, n int) {
+		must(0, a.SetOverride(a.t.Context(), Override{Rule: "api", Everyone: true, Limits: perDay(n)}))
+	}
+	hundredADay := func(a app) { a.route(a.PerUser("api", perDay(100)...)) }
+	for name, c := range map[string]struct {
+		setUp  func(app)
+		change func(a, b app, round int)
+		pause  time.Duration
+	}{
+		"overrides back to back": {hundredADay, func(a, b app, round int) {
+			if round == 1 {
+				override(a, 149)
+				override(b, 150)
 			}
-			time.Sleep(2 * time.Minute)
+		}, 0},
+		"an override that one has not heard of": {hundredADay, func(a, _ app, _ int) { override(a, 150) }, 0},
+		"an override that keeps changing": {hundredADay, func(a, b app, round int) {
+			if override([]app{a, b}[round%2], 145+round); round%3 == 1 {
+				must(a.RemoveOverride(a.t.Context(), Override{Rule: "api", Everyone: true}))
+			}
+		}, 600 * time.Millisecond},
+		"two plans": {plans, func(app, app, int) {}, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onTwoInstances(t, Options{}, c.setUp, func(a, b app, _ *testutil.Link) {
+				passed := 0
+				for round := range 6 {
+					c.change(a, b, round)
+					passed += crowd([]app{a, b}, "user=1&plan=100", "user=1&plan=150")
+					time.Sleep(c.pause)
+				}
+				if passed != 150 {
+					t.Errorf("%d passed", passed)
+				}
+			})
+		})
+	}
+}
+
+func TestRuleTakesOneRoundTripWhateverItsLimits(t *testing.T) {
+	onTwoInstances(t, Options{}, func(a app) {
+		plans(a)
+		a.router.GET("/two", a.PerUser("two", ratelimit.PerHour(10), ratelimit.PerDay(10)))
+	}, func(a, _ app, link *testutil.Link) {
+		expectOneTrip := func(target string) {
+			a.do(http.MethodGet, target+"&user=first", "") // which checks for overrides, and has Redis load the script
+			if trips := link.RoundTrips(func() { a.do(http.MethodGet, target+"&user=1", "") }); trips != 1 {
+				t.Errorf("%s: %d round trips", target, trips)
+			}
 		}
+		expectOneTrip("/two?")
+		expectOneTrip("/?plan=10")
+		expectOneTrip("/?plan=20")
+		a.setOverride(`{"rule": "two", "everyone": true, "limits": ["8/m", "20/d"]}`)
+		expectOneTrip("/two?")
 	})
 }
 
@@ -169,17 +222,9 @@ func TestParallelRequestsGetNothingFromAChangeOfPlan(t *testing.T) {
 	inFleet(t, Options{}, plans, func(a, b app) {
 		for user := range 10 {
 			a.expectPassing(fmt.Sprint("plan=10&user=", user), 10)
-			var passed atomic.Int64
-			var callers sync.WaitGroup
-			for i := range 40 {
-				callers.Go(func() {
-					if []app{a, b}[i%2].do(http.MethodGet, fmt.Sprint("/?plan=12&user=", user), "").Code == http.StatusOK {
-						passed.Add(1)
-					}
-				})
-			}
-			if callers.Wait(); passed.Load() != 2 {
-				a.t.Fatalf("%d passed", passed.Load())
+			query := fmt.Sprint("plan=12&user=", user)
+			if passed := crowd([]app{a, b}, query, query); passed != 2 {
+				a.t.Fatalf("%d passed", passed)
 			}
 		}
 	})

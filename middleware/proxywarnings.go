@@ -2,7 +2,6 @@ package middleware
 
 import (
 	"log/slog"
-	"net/http"
 	"net/netip"
 	"sync"
 	"sync/atomic"
@@ -11,9 +10,6 @@ import (
 // silentLookups is how often a trusted peer may come without the header before
 // that is logged. A proxy's first requests are often its own health checks.
 const silentLookups = 20
-
-// sharedSpace is for carriers' NAT, and some clouds put their proxies in it.
-var sharedSpace = netip.MustParsePrefix("100.64.0.0/10")
 
 // proxyWarnings logs, once for each kind, the signs that proxies are misconfigured.
 type proxyWarnings struct {
@@ -42,18 +38,11 @@ func (w *proxyWarnings) trustedPeer(peer netip.Addr, sentHeader bool) {
 	}
 }
 
-func (w *proxyWarnings) untrustedPeer(peer netip.Addr, sent http.Header) {
-	if !peer.IsPrivate() && !peer.IsLoopback() && !peer.IsLinkLocalUnicast() && !sharedSpace.Contains(peer) {
-		return
-	}
-	for _, header := range []string{w.header, "X-Forwarded-For", "Forwarded", "X-Real-Ip"} {
-		if len(sent[header]) > 0 {
-			w.untrusted.Do(func() {
-				w.log.Warn("ginshield: ignoring a forwarding header from a private address; if that is your proxy, add it to TrustedProxies",
-					"header", header, "peer", peer.String())
-			})
-		}
-	}
+func (w *proxyWarnings) untrustedProxy(addr netip.Addr, header string) {
+	w.untrusted.Do(func() {
+		w.log.Warn("ginshield: ignoring a forwarding header from a private address; if that is your proxy, add it to TrustedProxies",
+			"header", header, "peer", addr.String())
+	})
 }
 
 func (w *proxyWarnings) clientWithoutAddress() {

@@ -1,7 +1,6 @@
 package middleware
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"net/http"
@@ -9,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/ginshield/ginshield/internal/bucket"
 	"github.com/ginshield/ginshield/internal/inflight"
 	"github.com/ginshield/ginshield/internal/metrics"
 	"github.com/ginshield/ginshield/ratelimit"
@@ -26,9 +26,15 @@ type ruleState struct {
 	shadowed           atomic.Int64
 	shadowLog          everyMinute
 
-	mu        sync.RWMutex                // guards the fields below
-	limits    map[ratelimit.Limit]methods // those that each was given to
+	mu        sync.Mutex // guards enforcers, and is held while known is replaced
 	enforcers []*enforcer
+	known     atomic.Pointer[[]knownLimit]
+}
+
+// knownLimit is one that a rule has had on this instance.
+type knownLimit struct {
+	bucket.Limit
+	givenTo methods
 }
 
 func (g *Guard) register(r Rule) *enforcer {
@@ -39,14 +45,14 @@ func (g *Guard) register(r Rule) *enforcer {
 	defer g.mu.Unlock()
 	state := g.rules[r.Name]
 	if state == nil {
-		state = &ruleState{
-			name: r.Name, strikeReason: "kept exceeding the limit " + r.Name,
-			problems: problemsOf(r.Name), limits: map[ratelimit.Limit]methods{},
-		}
+		state = &ruleState{name: r.Name, strikeReason: "kept exceeding the limit " + r.Name, problems: problemsOf(r.Name)}
+		state.known.Store(new([]knownLimit))
 		g.rules[r.Name] = state
 	}
-	r.Limits = state.adopt(r.Limits, noMethod)
+	r.Limits = inOrder(r.Limits)
+	state.adopt(r.Limits, noMethod)
 	e := &enforcer{Rule: r, guard: g, state: state, strikes: g.autoBan && r.By != ByKey && !r.Shadow && !r.NoStrikes}
+	e.fixed = g.quota(bucket.Spec{Limits: forStore(r.Limits)})
 	state.add(e)
 	return e
 }
@@ -70,8 +76,8 @@ func (s *ruleState) add(e *enforcer) {
 }
 
 func (s *ruleState) allEnforcers() []*enforcer {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	return s.enforcers
 }
 
@@ -79,14 +85,10 @@ func (s *ruleState) isBy(by By) bool {
 	return slices.ContainsFunc(s.allEnforcers(), func(e *enforcer) bool { return e.By == by })
 }
 
-func (s *ruleState) hasPlans() bool {
-	return slices.ContainsFunc(s.allEnforcers(), func(e *enforcer) bool { return e.LimitsFor != nil })
-}
-
 // methods is a set of HTTP methods. All uncommon ones count as one.
 type methods uint8
 
-// noMethod stands for what is not a request under the rule, such as a Peek.
+// noMethod stands for what is not a request under the rule, such as an operator's look.
 const noMethod methods = 0
 
 func methodOf(r *http.Request) methods {
@@ -94,35 +96,51 @@ func methodOf(r *http.Request) methods {
 	return 1 << (slices.Index(common, r.Method) + 1)
 }
 
-// adopt remembers limits, and returns them in the order in which they are asked.
-func (s *ruleState) adopt(limits []ratelimit.Limit, method methods) []ratelimit.Limit {
+// adopt remembers that limits were given to a method.
+func (s *ruleState) adopt(limits []ratelimit.Limit, method methods) {
 	for _, limit := range limits {
-		limit.Burst = cmp.Or(limit.Burst, limit.Rate)
-		s.mu.RLock()
-		met, known := s.limits[limit]
-		news := known && met|method != met || !known && len(s.limits) < maxKnown
-		s.mu.RUnlock()
-		if news && limit.Validate() == nil {
-			s.mu.Lock()
-			s.limits[limit] |= method
-			s.mu.Unlock()
+		met := knownLimit{bucket.Limit(limit).WithBurst(), method}
+		if _, isNews := placeOf(*s.known.Load(), met); isNews {
+			s.learn(met)
 		}
 	}
-	return inOrder(limits)
 }
 
-// areForOtherMethods tells a LimitsFor that gives reads and writes different limits from a change of plan.
-func (s *ruleState) areForOtherMethods(limits []ratelimit.Limit, method methods) bool {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return method != noMethod && slices.ContainsFunc(limits, func(limit ratelimit.Limit) bool {
-		limit.Burst = cmp.Or(limit.Burst, limit.Rate)
-		return s.limits[limit] != noMethod && s.limits[limit]&method == 0
-	})
+// placeOf returns a limit's index among those known, or their number, and whether it adds anything that there is room for.
+func placeOf(known []knownLimit, met knownLimit) (index int, isNews bool) {
+	for i := range known {
+		if known[i].Limit == met.Limit {
+			return i, met.givenTo&^known[i].givenTo != noMethod
+		}
+	}
+	return len(known), len(known) < maxKnown
 }
 
-func (s *ruleState) knownLimits() []ratelimit.Limit {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return slices.Collect(maps.Keys(s.limits))
+func (s *ruleState) learn(met knownLimit) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	known := slices.Clone(*s.known.Load())
+	if i, isNews := placeOf(known, met); i < len(known) {
+		known[i].givenTo |= met.givenTo
+	} else if isNews {
+		known = append(known, met)
+	}
+	s.known.Store(&known)
+}
+
+// limitsOfOtherMethods tells a LimitsFor that gives reads and writes different limits from a change of plan.
+func (s *ruleState) limitsOfOtherMethods(method methods) (limits []bucket.Limit) {
+	for _, known := range *s.known.Load() {
+		if method != noMethod && known.givenTo != noMethod && known.givenTo&method == 0 {
+			limits = append(limits, known.Limit)
+		}
+	}
+	return limits
+}
+
+func (s *ruleState) knownLimits() (limits []bucket.Limit) {
+	for _, known := range *s.known.Load() {
+		limits = append(limits, known.Limit)
+	}
+	return limits
 }

@@ -35,7 +35,7 @@ type ShedStats struct {
 
 // Stats returns the current figures.
 func (g *Guard) Stats() Stats {
-	s := Stats{Rules: g.ruleStats(), RefusedByBan: g.banned.Load(), Limiter: g.limiter.Stats(), Blacklist: g.bans.Stats()}
+	s := Stats{Rules: g.ruleStats(), RefusedByBan: g.banned.Load(), Limiter: ratelimit.Stats(g.store.Stats()), Blacklist: g.bans.Stats()}
 	if g.sheds.Load() {
 		s.Shedding = ShedStats(g.gate.Stats())
 	}

@@ -1,45 +1,40 @@
 package middleware
 
 import (
-	"errors"
 	"fmt"
 	"net/http"
 
 	"github.com/gin-gonic/gin"
-
-	"github.com/ginshield/ginshield/ratelimit"
 )
 
 type verdict int
 
 const (
 	admitted   verdict = iota
+	exempt             // had nothing to pay
 	overLimit          // refused because of what the caller has done
 	turnedAway         // refused for another reason
 	shadowed           // let through without paying
 )
 
 // pay takes tokens, and writes the headers and any refusal. It returns the request's outcome, which it may have made.
-func (e *enforcer) pay(c *gin.Context, o *outcome, q *quota, cost int) (*outcome, verdict) {
-	d, err := q.take(cost)
-	switch {
-	case err != nil:
-		return o, e.fail(c, o, cost, err)
-	case !d.Allowed:
+// It does not use the request's context: a client that hangs up is charged all the same.
+func (e *enforcer) pay(c *gin.Context, o *outcome, q quota, cost int) (*outcome, verdict) {
+	d := decisionOf(e.guard.store.Take(q.buckets, q.key, cost))
+	if !d.Allowed {
 		return o, e.refuse(c, o, Refusal{Status: http.StatusTooManyRequests, Detail: detailLimited, RetryAfter: d.RetryAfter, Decision: d})
-	case !e.Shadow:
-		o = o.orNew(c)
+	}
+	o = o.orNew(c)
+	if !e.Shadow {
 		e.guard.describe(c, o, e.Name, d)
 	}
 	return o, admitted
 }
 
-func (e *enforcer) fail(c *gin.Context, o *outcome, cost int, err error) verdict {
+// fail refuses a request for a fault in what the rule's functions have returned.
+func (e *enforcer) fail(c *gin.Context, err error, r Refusal) verdict {
 	_ = c.Error(fmt.Errorf("middleware: rule %q: %w", e.Name, err))
-	if errors.Is(err, ratelimit.ErrCost) {
-		return e.refuse(c, o, Refusal{Status: http.StatusTooManyRequests, Detail: fmt.Sprintf("A cost of %d can never be paid under this limit.", cost)})
-	}
-	return e.refuse(c, o, Refusal{Status: http.StatusInternalServerError, Detail: "The limit for this request is misconfigured."})
+	return e.refuse(c, findOutcome(c), r)
 }
 
 func (e *enforcer) refuse(c *gin.Context, o *outcome, r Refusal) verdict {

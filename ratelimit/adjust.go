@@ -1,17 +1,10 @@
 package ratelimit
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"time"
 )
-
-// adjustment is a change to a bucket that cannot be refused. The zero value only reads it.
-type adjustment struct {
-	add     float64 // to the tokens spent, which never fall below 0
-	atLeast float64 // the fewest that are spent afterwards
-}
 
 // Peek returns what is left, without spending it. The Decision is Allowed if there is a token.
 func (l *Limiter) Peek(ctx context.Context, key string, limit Limit) (Decision, error) {
@@ -31,16 +24,15 @@ func (l *Limiter) Refund(ctx context.Context, key string, limit Limit, tokens in
 	return l.addSpent(ctx, key, limit, tokens, -1)
 }
 
-func (l *Limiter) addSpent(ctx context.Context, key string, limit Limit, tokens int, sign float64) (Decision, error) {
-	b, err := l.bucket(ctx, key, limit)
+func (l *Limiter) addSpent(ctx context.Context, key string, limit Limit, tokens, sign int) (Decision, error) {
+	q, err := l.quota(ctx, limit)
 	if err != nil {
 		return Decision{}, err
 	}
 	if tokens < 0 {
 		return Decision{}, fmt.Errorf("%w: %d is negative", ErrCost, tokens)
 	}
-	d, _ := l.adjust(b, adjustment{add: sign * float64(tokens)})
-	return d, nil
+	return decisionOf(l.store.Add(q, l.store.Key(key), sign*tokens)[0]), nil
 }
 
 // Carry keeps a key's usage when its limit has changed, some time ago or just now. Afterwards
@@ -50,28 +42,19 @@ func (l *Limiter) addSpent(ctx context.Context, key string, limit Limit, tokens 
 // If the new period is shorter, only its share of the usage counts. Usage beyond the new burst
 // is a debt, which lasts no longer than the old bucket would have taken to refill.
 func (l *Limiter) Carry(ctx context.Context, key string, from, to Limit, ago time.Duration) (Decision, error) {
-	old, oldErr := l.bucket(ctx, key, from)
-	b, err := l.bucket(ctx, key, to)
-	if err = cmp.Or(oldErr, err); err != nil {
+	q, err := l.quota(ctx, to)
+	if err != nil {
 		return Decision{}, err
 	}
-	before, spent := l.adjust(old, adjustment{})
+	old, err := l.Peek(ctx, key, from)
+	if err != nil {
+		return Decision{}, err
+	}
 	share := min(1, float64(to.Period)/float64(from.Period))
-	spent = share*spent - max(to.refill(ago)-share*from.refill(ago), 0) // the old bucket has had its own refill
-	d, _ := l.adjust(b, adjustment{atLeast: max(0, min(spent, float64(b.limit.Burst)+to.refill(before.ResetAfter)))})
-	d.Degraded = d.Degraded || before.Degraded
+	spent := share * from.refill(old.ResetAfter)
+	spent -= max(to.refill(ago)-share*from.refill(ago), 0) // the old bucket has had its own refill
+	spent = min(spent, float64(to.burst())+to.refill(old.ResetAfter))
+	d := decisionOf(l.store.Raise(q, l.store.Key(key), max(spent, 0))[0])
+	d.Degraded = d.Degraded || old.Degraded
 	return d, nil
-}
-
-// adjust also returns the tokens that are spent afterwards, with the fraction that a Decision lacks.
-func (l *Limiter) adjust(b bucket, a adjustment) (d Decision, spent float64) {
-	if l.shared == nil {
-		return l.local.adjust(b, a, monotonic())
-	}
-	d, spent, err := l.shared.adjust(b, a)
-	if err == nil {
-		return d, spent
-	}
-	d, spent = l.local.adjust(b, a, monotonic())
-	return l.inOutage(d), spent
 }

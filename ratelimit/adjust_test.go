@@ -82,21 +82,6 @@ func TestCarry(t *testing.T) {
 	})
 }
 
-func TestBucketFormatIsThatOfRedisRate(t *testing.T) {
-	rdb := testutil.Client(t, testutil.Redis(t).Addr)
-	l, limit := open(t, rdb, Options{}), PerDay(24)
-	take(t, l, "by redis_rate", limit, 3)
-	must(l.Charge(t.Context(), "by us", limit, 3))
-	for _, key := range []string{"by redis_rate", "by us"} {
-		name := bucket{key: key, limit: limit}.redisKey("ginshield")
-		seconds, err := rdb.Get(t.Context(), name).Float64()
-		fullAt := time.Date(2017, 1, 1, 0, 0, int(seconds), 0, time.UTC)
-		if life := rdb.TTL(t.Context(), name).Val(); err != nil || time.Until(fullAt).Round(time.Hour) != 3*time.Hour || life.Round(time.Hour) != 3*time.Hour {
-			t.Errorf("%s: full at %v, and kept for %v: %v", key, fullAt, life, err)
-		}
-	}
-}
-
 func TestDebtEndsALease(t *testing.T) {
 	l, limit := open(t, testutil.Client(t, testutil.Redis(t).Addr), Options{Lease: time.Hour}), PerHour(1000)
 	for range 3 {

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/ginshield/ginshield/internal/bucket"
 	"github.com/ginshield/ginshield/internal/duration"
 )
 
@@ -22,11 +23,7 @@ type Limit struct {
 	Burst  int // default: Rate
 }
 
-const (
-	day = 24 * time.Hour
-	// maxRefill keeps the arithmetic on a bucket's time inside an int64.
-	maxRefill = 10 * 365 * day
-)
+const day = 24 * time.Hour
 
 // PerSecond returns a limit of n a second, with a burst of n.
 func PerSecond(n int) Limit { return Limit{Rate: n, Period: time.Second, Burst: n} }
@@ -84,7 +81,7 @@ func (l Limit) fault() string {
 		return fmt.Sprintf("period %v must be positive", l.Period)
 	case l.Burst < 0:
 		return fmt.Sprintf("burst %d must not be negative", l.Burst)
-	case l.Period > maxRefill || (float64(l.Period)/float64(l.Rate)+1)*float64(l.burst()) > float64(maxRefill):
+	case l.Period > bucket.MaxRefill || (float64(l.Period)/float64(l.Rate)+1)*float64(l.burst()) > float64(bucket.MaxRefill):
 		return "an empty bucket would take over ten years to refill"
 	}
 	return ""

@@ -40,7 +40,7 @@ func FuzzParseLimit(f *testing.F) {
 		if again, err := ParseLimit(limit.String()); again != limit || err != nil {
 			t.Errorf("%q is %v, which reads back as %v, %v", text, limit, again, err)
 		}
-		if d := newLocalBuckets(1).take(bucket{limit: limit}, 1, monotonic()); !d.Allowed || d.Remaining != limit.Burst-1 {
+		if d := take(t, open(t, nil, Options{}), "k", limit, 1); !d.Allowed || d.Remaining != limit.Burst-1 {
 			t.Errorf("%v: the first request got %+v", limit, d)
 		}
 	})

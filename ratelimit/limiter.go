@@ -5,19 +5,16 @@ package ratelimit
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"hash/maphash"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/ginshield/ginshield/internal/metrics"
-	"github.com/ginshield/ginshield/internal/redisconn"
+	"github.com/ginshield/ginshield/internal/bucket"
 )
 
 // ErrCost is returned for a cost that is negative, or that no bucket of the limit could ever pay.
-var ErrCost = errors.New("ratelimit: impossible cost")
+var ErrCost = bucket.ErrCost
 
 // Decision is the answer to one request. A refusal is a result, not an error.
 type Decision struct {
@@ -34,40 +31,30 @@ type Decision struct {
 	ResetAfter time.Duration
 }
 
+func decisionOf(d bucket.Decision) Decision {
+	return Decision{
+		Allowed: d.Allowed, Degraded: d.Degraded, Limit: Limit(d.Limit),
+		Remaining: d.Remaining, RetryAfter: d.RetryAfter, ResetAfter: d.ResetAfter,
+	}
+}
+
 // Limiter admits a key at most burst + rate × time, plus what was refunded:
 // summed over all instances while Redis answers and keeps the key, and on each
 // instance otherwise. A key has one bucket for each Limit that it is asked with,
 // and reaches Redis only as a digest. A Limiter is safe for concurrent use.
-type Limiter struct {
-	local       *localBuckets
-	shared      *sharedBuckets // nil in process
-	onOutage    Outage
-	seed        maphash.Seed
-	counts      counts
-	stopMetrics func() error
-}
+type Limiter struct{ store *bucket.Store }
 
 // New returns a Limiter on rdb, or in process if rdb is nil. It succeeds while
 // Redis is down, and picks it up later.
 func New(rdb redis.UniversalClient, opts Options) (*Limiter, error) {
-	cfg, err := redisconn.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
-	if err = errors.Join(err, opts.validate()); err != nil {
+	store, err := bucket.New(rdb, bucket.Options{
+		MaxKeys: opts.MaxKeys, Lease: opts.Lease, OnOutage: bucket.Outage(opts.OnOutage),
+		Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger, MeterProvider: opts.MeterProvider,
+	})
+	if err != nil {
 		return nil, fmt.Errorf("ratelimit: %w", err)
 	}
-	maxKeys := cmp.Or(opts.MaxKeys, 1_000_000)
-	l := &Limiter{local: newLocalBuckets(maxKeys), onOutage: opts.OnOutage, seed: maphash.MakeSeed()}
-	if !redisconn.IsNil(rdb) {
-		conn, err := redisconn.NewShards(rdb, cfg, needs)
-		if err != nil {
-			return nil, fmt.Errorf("ratelimit: %w", err)
-		}
-		l.shared = newSharedBuckets(conn, cfg.Prefix, maxKeys, opts.Lease)
-	}
-	if l.stopMetrics, err = metrics.Register(opts.MeterProvider, metrics.Owner{Component: "ratelimit", Prefix: cfg.Prefix}, l.metrics()...); err != nil {
-		l.disconnect()
-		return nil, fmt.Errorf("ratelimit: %w", err)
-	}
-	return l, nil
+	return &Limiter{store}, nil
 }
 
 // Allow is AllowN at a cost of one token.
@@ -79,86 +66,34 @@ func (l *Limiter) Allow(ctx context.Context, key string, limit Limit) (Decision,
 // It fails only for a bad limit, a cost outside 1 to the burst (ErrCost) or a
 // context that has already ended. Trouble with Redis is not an error.
 func (l *Limiter) AllowN(ctx context.Context, key string, limit Limit, cost int) (Decision, error) {
-	b, err := l.bucket(ctx, key, limit)
+	q, err := l.quota(ctx, limit)
 	if err != nil {
 		return Decision{}, err
 	}
-	if cost < 1 || cost > b.limit.Burst {
-		return Decision{}, fmt.Errorf("%w: %d is not between 1 and the burst of %v", ErrCost, cost, limit)
+	if err := q.CheckCost(cost); err != nil {
+		return Decision{}, err
 	}
-	d := l.decide(b, cost)
-	l.counts.add(&d)
-	return d, nil
-}
-
-func (l *Limiter) decide(b bucket, cost int) Decision {
-	if l.shared == nil {
-		return l.local.take(b, cost, monotonic())
-	}
-	d, err := l.shared.take(b, cost)
-	if err == nil {
-		return d
-	}
-	return l.inOutage(l.local.take(b, cost, monotonic()))
-}
-
-// inOutage returns the decision that Options.OnOutage makes of a local one.
-func (l *Limiter) inOutage(d Decision) Decision {
-	switch l.onOutage {
-	case LimitLocally:
-	case AllowAll:
-		d = Decision{Allowed: true, Limit: d.Limit, Remaining: d.Limit.Burst}
-	case DenyAll:
-		d = Decision{Limit: d.Limit, RetryAfter: time.Second, ResetAfter: time.Second}
-	}
-	d.Degraded = true
-	return d
+	return decisionOf(l.store.Take(q, l.store.Key(key), cost)), nil
 }
 
 // Reset refills the key's bucket. Other instances notice within a second.
 func (l *Limiter) Reset(ctx context.Context, key string, limit Limit) error {
-	b, err := l.bucket(ctx, key, limit)
-	if err != nil {
+	if _, err := l.quota(ctx, limit); err != nil {
 		return err
 	}
-	l.local.reset(b)
-	if l.shared != nil {
-		if err := l.shared.reset(b); err != nil {
-			return fmt.Errorf("ratelimit: reset on this instance only: redis: %w", err)
-		}
+	if err := l.store.Reset(l.store.Key(key), bucket.Limit(limit)); err != nil {
+		return fmt.Errorf("ratelimit: %w", err)
 	}
 	return nil
 }
 
 // Close stops the Limiter's goroutines and leaves the Redis client open.
 // Later calls decide as in an outage.
-func (l *Limiter) Close() error {
-	l.disconnect()
-	return l.stopMetrics()
-}
+func (l *Limiter) Close() error { return l.store.Close() }
 
-func (l *Limiter) disconnect() {
-	if l.shared != nil {
-		l.shared.conn.Close()
-	}
-}
-
-// bucket identifies one key under one limit.
-type bucket struct {
-	key   string
-	limit Limit  // with Burst filled in
-	id    uint64 // a seeded hash of both, so a long key takes no more memory
-}
-
-func (l *Limiter) bucket(ctx context.Context, key string, limit Limit) (bucket, error) {
+func (l *Limiter) quota(ctx context.Context, limit Limit) (*bucket.Quota, error) {
 	if err := cmp.Or(limit.Validate(), ctx.Err()); err != nil {
-		return bucket{}, err
+		return nil, err
 	}
-	limit.Burst = limit.burst()
-	return bucket{key: key, limit: limit, id: maphash.String(l.seed, key) ^ maphash.Comparable(l.seed, limit)}, nil
+	return l.store.Quota(bucket.Spec{Limits: []bucket.Limit{bucket.Limit(limit)}}), nil
 }
-
-// origin anchors monotonic. It lies in the past so that readings are positive.
-var origin = time.Now().Add(-50 * 365 * day)
-
-func monotonic() int64 { return int64(time.Since(origin)) }

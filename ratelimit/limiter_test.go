@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"math/rand/v2"
 	"net"
 	"strconv"
 	"strings"
@@ -45,30 +44,6 @@ func take(t *testing.T, l *Limiter, key string, limit Limit, cost int) Decision 
 		t.Error(err)
 	}
 	return d
-}
-
-func TestBucketStepByStep(t *testing.T) {
-	const ms = time.Millisecond
-	buckets, b := newLocalBuckets(10), bucket{limit: Limit{Rate: 10, Period: time.Second, Burst: 3}}
-	for i, step := range []struct {
-		at           time.Duration
-		cost         int
-		remaining    int
-		retry, reset time.Duration
-	}{
-		{0, 1, 2, 0, 100 * ms},
-		{0, 2, 0, 0, 300 * ms},
-		{0, 1, 0, 100 * ms, 300 * ms},
-		{99 * ms, 1, 0, 1 * ms, 201 * ms},
-		{100 * ms, 1, 0, 0, 300 * ms},
-		{250 * ms, 2, 1, 50 * ms, 150 * ms},
-		{time.Hour, 3, 0, 0, 300 * ms},
-	} {
-		want := Decision{Allowed: step.retry == 0, Limit: b.limit, Remaining: step.remaining, RetryAfter: step.retry, ResetAfter: step.reset}
-		if got := buckets.take(b, step.cost, int64(step.at)); got != want {
-			t.Errorf("step %d: got %+v, want %+v", i, got, want)
-		}
-	}
 }
 
 func TestFirstRequestReportsExactValues(t *testing.T) {
@@ -264,20 +239,6 @@ func TestLostAnswerChargesARequestOnce(t *testing.T) {
 	testutil.Eventually(t, "Redis is back", func() bool { return !l.Stats().Degraded })
 	if d := take(t, l, "k", PerDay(100), 1); !lost.Degraded || d.Remaining != 97 {
 		t.Errorf("%+v, then %+v", lost, d)
-	}
-}
-
-func TestManyAddressesStayUnderTheCapAndAFlooderIsKept(t *testing.T) {
-	buckets, flooder := newLocalBuckets(1024), bucket{id: 1, limit: PerHour(1)}
-	random, admitted := rand.New(rand.NewPCG(1, 1)), 0
-	for i := range 300_000 {
-		for i%5000 == 0 && buckets.take(flooder, 1, int64(i)).Allowed {
-			admitted++
-		}
-		buckets.take(bucket{id: random.Uint64(), limit: PerDay(1)}, 1, int64(i))
-	}
-	if admitted != 1 || buckets.states.Len() > 1024 {
-		t.Errorf("the flooder was admitted %d times, and %d buckets are kept", admitted, buckets.states.Len())
 	}
 }
 

@@ -1,7 +1,6 @@
 package ratelimit
 
 import (
-	"fmt"
 	"log/slog"
 	"time"
 
@@ -47,15 +46,3 @@ const (
 	// DenyAll refuses every request.
 	DenyAll
 )
-
-func (o Options) validate() error {
-	switch {
-	case o.MaxKeys < 0:
-		return fmt.Errorf("option MaxKeys %d: must not be negative", o.MaxKeys)
-	case o.Lease < 0:
-		return fmt.Errorf("option Lease %v: must not be negative", o.Lease)
-	case o.OnOutage < LimitLocally || o.OnOutage > DenyAll:
-		return fmt.Errorf("option OnOutage %d: want LimitLocally, AllowAll or DenyAll", o.OnOutage)
-	}
-	return nil
-}

@@ -22,6 +22,7 @@ type Set struct {
 	revision int64   // 0 for the set that has never been stored
 	entries  []Entry // the latest change comes last
 	byRule   map[string]Callers
+	migrated bool // the stored entries lack what Entry.migrate has added
 }
 
 func newSet(revision int64, entries []Entry) *Set {
@@ -38,27 +39,24 @@ func newSet(revision int64, entries []Entry) *Set {
 // Of returns a rule's overrides, which the caller must not change. It is nil for most rules.
 func (s *Set) Of(rule string) Callers { return s.byRule[rule] }
 
-// InForce lists the overrides, without tombstones.
+// InForce lists the overrides, without those that have been removed.
 func (s *Set) InForce() []Entry {
 	return slices.DeleteFunc(slices.Clone(s.entries), func(e Entry) bool { return !e.InForce() })
 }
 
-// Revision differs between any two sets.
-func (s *Set) Revision() int64 { return s.revision }
-
 // with returns the next set, in which a rule's caller has the given limits, or none.
 func (s *Set) with(rule, caller string, limits []ratelimit.Limit) *Set {
-	e := Entry{Rule: rule, Caller: caller, Limits: slices.Clone(limits), Since: time.Now()}
-	e.Past = s.Of(rule)[caller].pastAt(e.Since)
-	entries := slices.DeleteFunc(slices.Clone(s.entries), func(old Entry) bool {
-		return old.Rule == e.Rule && old.Caller == e.Caller || old.expired()
-	})
-	if len(entries) >= 2*Max {
-		oldest := slices.IndexFunc(entries, func(old Entry) bool { return !old.InForce() })
-		entries = slices.Delete(entries, oldest, oldest+1)
-	}
+	e := Entry{Rule: rule, Caller: caller, Limits: slices.Clone(limits), Since: time.Now(), InRecords: true}
+	e.Past = s.Of(rule)[caller].past()
+	others := slices.DeleteFunc(slices.Clone(s.entries), func(old Entry) bool { return old.Rule == rule && old.Caller == caller })
+	return s.next(append(others, e))
+}
+
+// next returns the set that follows s, with those of some entries that still matter.
+func (s *Set) next(entries []Entry) *Set {
+	entries = slices.DeleteFunc(slices.Clone(entries), func(e Entry) bool { return !e.InForce() && len(e.past()) == 0 })
 	// The clock makes it outrank the sets from before a loss of Redis's data.
-	return newSet(max(s.revision+1, time.Now().UnixMicro()), append(entries, e))
+	return newSet(max(s.revision+1, time.Now().UnixMicro()), entries)
 }
 
 // header is the first line of the stored form: the format's version, and the revision.
@@ -88,5 +86,13 @@ func decode(stored string) (*Set, error) {
 	if err := json.Unmarshal([]byte(body), &entries); err != nil {
 		return nil, fmt.Errorf("the overrides in Redis cannot be read: %w", err)
 	}
-	return newSet(revision, entries), nil
+	migrated := false
+	for i := range entries {
+		if entries[i].migrate() {
+			migrated = true
+		}
+	}
+	s := newSet(revision, entries)
+	s.migrated = migrated
+	return s, nil
 }

@@ -60,8 +60,14 @@ func New(conn *redisconn.Shards, prefix string, log *slog.Logger) *Table {
 	if conn != nil {
 		<-t.check()
 	}
+	if t.current.Load().migrated {
+		_ = t.change(storeMigration) // or else the next instance to start will
+	}
 	return t
 }
+
+// storeMigration is an edit that changes no override. Without it, each start would migrate the entries anew.
+func storeMigration(s *Set) (*Set, error) { return s.next(s.entries), nil }
 
 // Current returns a set that lacks no change from over a second ago, as long as Redis answers.
 func (t *Table) Current() *Set {

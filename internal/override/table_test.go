@@ -3,61 +3,70 @@ package override
 import (
 	"fmt"
 	"strconv"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/ginshield/ginshield/internal/redisconn"
 	"github.com/ginshield/ginshield/internal/testutil"
-	"github.com/ginshield/ginshield/internal/usage"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
 var hourly = []ratelimit.Limit{ratelimit.PerHour(1)}
 
-// applied returns user 1's override and earlier limits.
-func applied(s *Set, own []ratelimit.Limit) string {
-	override, past := s.Of("api").Apply("user:1", own)
-	var earlier []ratelimit.Limit
-	for _, p := range past {
-		earlier = append(earlier, p.Limit)
-	}
-	return fmt.Sprint(override, earlier)
+// applied returns user 1's override and inherited limits.
+func applied(s *Set) string { return fmt.Sprint(s.Of("api").Apply("user:1")) }
+
+// released is a set as release 399d22c stores it: an override for everyone, and one of user 1 that has been removed.
+const released = "1 7\n" + `[{"rule":"api","limits":["1/h"],"since":"1999-01-01T00:00:00Z"},` +
+	`{"rule":"api","caller":"user:1","since":"2000-01-01T00:00:00Z","past":[{"limit":"5/d burst 10","ended":"2000-01-01T00:00:00Z"}]}]`
+
+func TestFormat1NamesItsBucketsUntilTheyAreFull(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) { // whose clock starts in 2000
+		s, err := decode(released)
+		if err != nil {
+			t.Fatal(err)
+		}
+		expect := func(after time.Duration, want string) {
+			t.Helper()
+			if time.Sleep(after); applied(s) != want {
+				t.Errorf("got %s, want %s", applied(s), want)
+			}
+		}
+		expect(0, "[1/h] [1/h 5/d burst 10]")
+		s = s.with("api", "", nil)
+		expect(0, "[] [1/h 5/d burst 10]")
+		s = s.with("api", "user:1", hourly)
+		expect(2*time.Hour, "[1/h] [5/d burst 10]")
+		expect(47*time.Hour, "[1/h] []")
+		want := `[{"rule":"other","limits":["1/h"],"since":"` + time.Now().Format(time.RFC3339) + `","in_records":true}]`
+		if stored := s.with("api", "user:1", nil).with("other", "", hourly).encode(); !strings.HasSuffix(stored, "\n"+want) {
+			t.Errorf("stored %s", stored)
+		}
+	})
 }
 
-func TestFormat1(t *testing.T) {
-	const stored = "1 7\n" + `[{"rule":"api","limits":["1/h"],"since":"2020-01-01T00:00:00Z"},` +
-		`{"rule":"api","caller":"user:1","since":"2200-01-01T00:00:00Z","past":[{"limit":"5/s burst 9","ended":"2200-01-01T00:00:00Z"}]}]`
-	s, err := decode(stored)
+func connectTo(t *testing.T, link *testutil.Link) *redisconn.Shards {
+	cfg, _ := redisconn.Config{Logger: testutil.Quiet}.Resolve()
+	conn, err := redisconn.NewShards(link.Client, cfg, redisconn.Needs{})
 	if err != nil {
 		t.Fatal(err)
 	}
-	if got := applied(s, nil); got != "[1/h] [5/s burst 9]" || s.encode() != stored {
-		t.Errorf("found %v in %s", got, s.encode())
-	}
+	return conn
 }
 
-func TestEarlierLimitsAreNamedUntilTheirBucketsAreFull(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		table, own := New(nil, "p", testutil.Quiet), []ratelimit.Limit{ratelimit.PerMinute(9)}
-		expect := func(after time.Duration, want string) {
-			t.Helper()
-			if time.Sleep(after); applied(table.Current(), own) != want {
-				t.Errorf("got %s, want %s", applied(table.Current(), own), want)
+func TestMigrationIsStoredByTheFirstInstance(t *testing.T) {
+	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
+		link := connect()
+		link.Client.Set(t.Context(), "p:overrides", released, 0)
+		for _, want := range []string{"[1/h] [1/h]", "[1/h] []"} {
+			conn := connectTo(t, link)
+			if got := applied(New(conn, "p", testutil.Quiet).Current()); got != want {
+				t.Errorf("got %s, want %s", got, want)
 			}
-		}
-		_ = table.Put("api", "", hourly)
-		expect(0, "[1/h] [9/m]")
-		expect(2*time.Minute, "[1/h] []")
-		_ = table.Put("api", "user:1", []ratelimit.Limit{ratelimit.PerDay(2)})
-		expect(0, "[2/d] [1/h]")
-		_, _ = table.Remove("api", "user:1")
-		_, _ = table.Remove("api", "")
-		expect(0, "[] [1/h 2/d]")
-		expect(2*time.Hour, "[] [2/d]")
-		expect(23*time.Hour, "[] []")
-		if _ = table.Put("other", "", hourly); len(table.Current().entries) != 1 {
-			t.Errorf("%v are left", table.Current().entries)
+			conn.Close()
+			time.Sleep(2 * time.Hour)
 		}
 	})
 }
@@ -65,8 +74,7 @@ func TestEarlierLimitsAreNamedUntilTheirBucketsAreFull(t *testing.T) {
 func TestSetIsBounded(t *testing.T) {
 	var entries []Entry
 	for i := range Max {
-		gone := Entry{Rule: "gone", Caller: strconv.Itoa(i), Past: usage.Ended(hourly, time.Now())}
-		entries = append(entries, Entry{Rule: "api", Caller: strconv.Itoa(i), Limits: hourly}, gone)
+		entries = append(entries, Entry{Rule: "api", Caller: strconv.Itoa(i), Limits: hourly})
 	}
 	table := New(nil, "p", testutil.Quiet)
 	table.current.Store(newSet(1, entries))
@@ -74,7 +82,7 @@ func TestSetIsBounded(t *testing.T) {
 		t.Error("want an error for a new override only")
 	}
 	_, _ = table.Remove("api", "0")
-	if err := table.Put("api", "another", hourly); err != nil || len(table.Current().entries) != 2*Max || len(table.Current().InForce()) != Max {
+	if err := table.Put("api", "another", hourly); err != nil || len(table.Current().entries) != Max {
 		t.Errorf("%v; %d entries", err, len(table.Current().entries))
 	}
 }
@@ -82,11 +90,7 @@ func TestSetIsBounded(t *testing.T) {
 func TestBusyInstanceChecksInTheBackgroundAndIdleOneNever(t *testing.T) {
 	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
 		link := connect()
-		cfg, _ := redisconn.Config{Logger: testutil.Quiet}.Resolve()
-		conn, err := redisconn.NewShards(link.Client, cfg, redisconn.Needs{})
-		if err != nil {
-			t.Fatal(err)
-		}
+		conn := connectTo(t, link)
 		defer conn.Close()
 		table := New(conn, "p", testutil.Quiet)
 		link.Delay(10 * time.Millisecond)

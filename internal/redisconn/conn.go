@@ -60,6 +60,7 @@ type link struct {
 	roundTrip func() time.Duration
 	// poolRefusals counts the times that the client had no connection for a pipeline.
 	poolRefusals atomic.Uint32
+	isOneServer  atomic.Bool
 }
 
 // New connects. An unreachable server is not an error: the Conn starts down

@@ -205,3 +205,23 @@ func TestQueueIsClosedUntilItsPeriodBegins(t *testing.T) {
 		}
 	})
 }
+
+// hiddenRing stands for a proxy that shards: it sends a script to the server of its first key.
+type hiddenRing struct{ redis.UniversalClient }
+
+func TestOnlyOneServerLetsAScriptReachAnyKey(t *testing.T) {
+	first, second := testutil.Redis(t).Addr, testutil.Redis(t).Addr
+	ring := redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"first": first, "second": second}})
+	defer ring.Close()
+	cfg, _ := Config{Logger: testutil.Quiet, Budget: testutil.Patient}.Resolve()
+	for want, client := range map[bool]redis.UniversalClient{true: testutil.Client(t, first), false: hiddenRing{ring}} {
+		shards, err := NewShards(client, cfg, Needs{Commands: "SET", AsksIfOneServer: true})
+		if err != nil {
+			t.Fatal(err)
+		}
+		if shards.AllDown() || shards.IsOneServer() != want {
+			t.Errorf("%T: down is %v, and one server %v", client, shards.AllDown(), shards.IsOneServer())
+		}
+		shards.Close()
+	}
+}

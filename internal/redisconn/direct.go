@@ -44,9 +44,12 @@ func (q *queue) directClient(background bool) *redis.Client {
 
 // noteAnswer takes the time that a batch has taken, and ends the run if that was long.
 func (q *queue) noteAnswer(took time.Duration) {
-	if took <= q.link.Budget/quickPerBudget {
-		return
+	if took > q.link.Budget/quickPerBudget {
+		q.endLoneRun()
 	}
+}
+
+func (q *queue) endLoneRun() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.lone = 0

@@ -11,6 +11,8 @@ import (
 	"sync"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/ginshield/ginshield/internal/keytext"
 )
 
 // Needs is what a component asks of Redis. It is tried at start-up, and after each outage.
@@ -20,6 +22,8 @@ type Needs struct {
 	Commands string
 	// ReadsManyKeys is true if its keys are spread over the slots.
 	ReadsManyKeys bool
+	// AsksIfOneServer is true if it gains from scripts that reach any key. Commands must then have SET.
+	AsksIfOneServer bool
 }
 
 // warmConnections is enough for the pipelines and feeds of all components, which share a
@@ -87,12 +91,34 @@ func (l *link) connect(ctx context.Context) error {
 	if err := l.tryNeeds(ctx); err != nil {
 		return withAdvice(err)
 	}
+	if l.needs.AsksIfOneServer && l.cluster == nil {
+		l.isOneServer.Store(l.scriptsReachAnyKey(ctx))
+	}
 	var pings sync.WaitGroup
 	for range warmConnections {
 		pings.Go(func() { _ = l.ping(ctx) }) // the breaker's own ping tells of a failure
 	}
 	pings.Wait()
 	return nil
+}
+
+var setEachScript = NewScript(`for _, key in ipairs(KEYS) do redis.call('SET', key, 1, 'EX', 10) end return 0`)
+
+// scriptsReachAnyKey has a script write to many slots, and then looks for each key by its own name. A Cluster
+// refuses the script. A proxy that shards may run it on the first key's server, and then lacks the others.
+func (l *link) scriptsReachAnyKey(ctx context.Context) bool {
+	keys := make([]string, 32)
+	deletions := make([]*redis.Cmd, len(keys))
+	for i := range keys {
+		keys[i] = l.probeKey(keytext.Random())
+		deletions[i] = Cmd(1, "del", keys[i])
+	}
+	cmds := []redis.Cmder{setEachScript.withSource(setEachScript.Cmd(keys))}
+	for _, deletion := range deletions {
+		cmds = append(cmds, deletion)
+	}
+	isMissing := func(deletion *redis.Cmd) bool { return deletion.Val() != int64(1) }
+	return l.pipeline(ctx, cmds...) == nil && !slices.ContainsFunc(deletions, isMissing)
 }
 
 func (l *link) tryNeeds(ctx context.Context) error {

@@ -30,19 +30,8 @@ type shard struct {
 	key atomic.Pointer[string]
 }
 
-// Shared is a client that keeps the Shards which are made on it. A package that passes one
-// to a component can then use the same breakers, so that a request waits for one budget only.
-type Shared struct {
-	redis.UniversalClient
-	Shards *Shards
-}
-
 // NewShards is like New.
-func NewShards(client redis.UniversalClient, cfg Config, needs Needs) (_ *Shards, err error) {
-	if shared, ok := client.(*Shared); ok {
-		shared.Shards, err = NewShards(shared.UniversalClient, cfg, needs)
-		return shared.Shards, err
-	}
+func NewShards(client redis.UniversalClient, cfg Config, needs Needs) (*Shards, error) {
 	whole, err := New(client, cfg, needs)
 	if err != nil {
 		return nil, err
@@ -57,7 +46,17 @@ func (s *Shards) isSplit() bool { return s.whole.cluster != nil && s.whole.clust
 // AllDown reports whether every call is sure to fail.
 func (s *Shards) AllDown() bool { return !s.isSplit() && !s.whole.Up() }
 
-// Run sends a command with one key, which has no hash tag. The script is the one that it calls, or nil.
+// IsOneServer reports whether a script can reach any key. It needs Needs.AsksIfOneServer.
+func (s *Shards) IsOneServer() bool { return s.whole.isOneServer.Load() }
+
+// NoteCrowd says that the next command is for several callers, and so is no lone one; see direct.go.
+func (s *Shards) NoteCrowd() {
+	if q := s.whole.queue.Load(); q != nil {
+		q.endLoneRun()
+	}
+}
+
+// Run sends a command to the master of a key, which has no hash tag. The script is the one that it calls, or nil.
 func (s *Shards) Run(script *Script, key string, cmd *redis.Cmd) error {
 	if !s.isSplit() {
 		return s.whole.Run(script, cmd)

@@ -1,7 +1,6 @@
 package bench
 
 import (
-	"context"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -9,18 +8,13 @@ import (
 	"net/http/httptest"
 	"runtime"
 	"slices"
-	"strconv"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/gin-gonic/gin"
-	"github.com/go-redis/redis_rate/v10"
 	"github.com/redis/go-redis/v9"
 	"github.com/sethvargo/go-limiter/memorystore"
-	ulule "github.com/ulule/limiter/v3"
-	ululegin "github.com/ulule/limiter/v3/drivers/middleware/gin"
-	ululeredis "github.com/ulule/limiter/v3/drivers/store/redis"
 
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/middleware"
@@ -64,8 +58,8 @@ func router(handlers ...gin.HandlerFunc) *gin.Engine {
 	return r
 }
 
-func through(limiter gin.HandlerFunc, clients traffic) worker {
-	r := router(limiter)
+func through(handlers gin.HandlersChain, clients traffic) worker {
+	r := router(handlers...)
 	return func(random *rand.Rand) func() {
 		next, request := clients(random), httptest.NewRequest(http.MethodGet, "/", nil)
 		header := http.Header{}
@@ -80,82 +74,66 @@ func through(limiter gin.HandlerFunc, clients traffic) worker {
 	}
 }
 
-func ours(b *testing.B, rdb *redis.Client, limit ratelimit.Limit, lease time.Duration) gin.HandlerFunc {
-	guard := must(middleware.New(rdb, middleware.Options{Lease: lease, Logger: testutil.Quiet}))
+// userOf stands for authentication. Each address has a user of its own.
+func userOf(c *gin.Context) string { return c.Request.RemoteAddr }
+
+func newGuard(b *testing.B, rdb *redis.Client, lease time.Duration) *middleware.Guard {
+	guard := must(middleware.New(rdb, middleware.Options{Lease: lease, User: userOf, Logger: testutil.Quiet}))
 	b.Cleanup(func() {
-		if n := guard.Stats().Limiter.Fallbacks; n > 0 {
-			b.Errorf("%d decisions were made without Redis", n)
+		if s := guard.Stats(); s.Limiter.Fallbacks+s.Shedding.Refused > 0 {
+			b.Errorf("%d decisions were made without Redis, and %d requests were shed", s.Limiter.Fallbacks, s.Shedding.Refused)
 		}
 		guard.Close()
 	})
-	return guard.PerIP("bench", limit)
+	return guard
 }
 
-func withUlule(rdb *redis.Client, limit ratelimit.Limit) gin.HandlerFunc {
-	store := must(ululeredis.NewStoreWithOptions(rdb, ulule.StoreOptions{Prefix: "ulule" + limit.String()}))
-	return ululegin.NewMiddleware(ulule.New(store, ulule.Rate{Period: limit.Period, Limit: int64(limit.Rate)}))
+func ours(b *testing.B, rdb *redis.Client, limits ...ratelimit.Limit) gin.HandlerFunc {
+	return newGuard(b, rdb, 0).PerIP("bench", limits...)
 }
 
-func answer(c *gin.Context, allowed bool, limit, remaining, reset int) {
-	c.Header("X-RateLimit-Limit", strconv.Itoa(limit))
-	c.Header("X-RateLimit-Remaining", strconv.Itoa(remaining))
-	c.Header("X-RateLimit-Reset", strconv.Itoa(reset))
-	if !allowed {
-		c.AbortWithStatus(http.StatusTooManyRequests)
-	}
+func withPlans(b *testing.B, rdb *redis.Client, limits ...ratelimit.Limit) gin.HandlerFunc {
+	plan := func(*gin.Context) []ratelimit.Limit { return limits }
+	return newGuard(b, rdb, 0).Limit(middleware.Rule{Name: "plans", By: middleware.ByUser, LimitsFor: plan})
 }
 
-func withRedisRate(rdb *redis.Client, limit ratelimit.Limit) gin.HandlerFunc {
-	limiter := redis_rate.NewLimiter(rdb)
-	return func(c *gin.Context) {
-		r := must(limiter.Allow(c.Request.Context(), c.ClientIP(), redis_rate.PerSecond(limit.Rate)))
-		answer(c, r.Allowed > 0, limit.Rate, r.Remaining, int(r.ResetAfter/time.Second))
-	}
+func wholeChain(b *testing.B, rdb *redis.Client, limit ratelimit.Limit) gin.HandlersChain {
+	guard := newGuard(b, rdb, 0)
+	return chain(guard.Blacklist(), guard.PerIP("site", limit), guard.PerUser("api", limit), guard.Shed(nil))
 }
 
-// withSethvargo can also leave its result for the handlers, as we do for DecisionOf.
-func withSethvargo(b *testing.B, limit ratelimit.Limit, tellsHandlers bool) gin.HandlerFunc {
-	store := must(memorystore.New(&memorystore.Config{Tokens: uint64(limit.Rate), Interval: limit.Period}))
-	b.Cleanup(func() { must(0, store.Close(context.Background())) })
-	return func(c *gin.Context) {
-		tokens, remaining, reset, ok, err := store.Take(c.Request.Context(), c.ClientIP())
-		if tellsHandlers {
-			c.Set("limit", [3]uint64{tokens, remaining, reset})
-		}
-		answer(c, must(ok, err), int(tokens), int(remaining), int(reset/1e9))
-	}
-}
-
-// leastMiddleware takes a token, leaves the decision for DecisionOf, and sets three headers that never change.
-// It finds no client, knows no rules and counts nothing. No middleware that offers DecisionOf can be faster.
-func leastMiddleware(limit ratelimit.Limit) gin.HandlerFunc {
-	limiter, value := must(ratelimit.New(nil, ratelimit.Options{})), []string{"1"}
-	return func(c *gin.Context) {
-		c.Set("decision", must(limiter.Allow(context.Background(), c.Request.RemoteAddr, limit)))
-		h := c.Writer.Header()
-		h["X-Ratelimit-Limit"], h["X-Ratelimit-Remaining"], h["X-Ratelimit-Reset"] = value, value, value
-	}
-}
+func chain(handlers ...gin.HandlerFunc) gin.HandlersChain { return handlers }
 
 func BenchmarkLimiter(b *testing.B) {
+	const ulule, redisRate, window, sethvargo = "ulule/limiter", "redis_rate", "a window on rueidis", "sethvargo/go-limiter"
 	rdb := testutil.Client(b, testutil.Redis(b).Addr)
 	spent, roomy, huge := ratelimit.PerHour(10), ratelimit.PerSecond(10_000), ratelimit.PerSecond(1_000_000)
+	daily, many := ratelimit.PerDay(100_000), evenly(10_000)
+	twiceOnRueidis := chain(withFixedWindow(b, rdb, roomy), withFixedWindow(b, rdb, daily))
+	twiceInProcess := chain(withSethvargo(b, roomy, false), withSethvargo(b, daily, false))
 	for _, c := range []struct {
 		name, peerName string
 		goroutines     int
 		clients        traffic
-		ours, peer     gin.HandlerFunc
+		ours, peer     gin.HandlersChain
 	}{
-		{"flood", "ulule/limiter", 64, evenly(100), ours(b, rdb, spent, 0), withUlule(rdb, spent)},
-		{"one busy key", "ulule/limiter", 64, evenly(1), ours(b, rdb, huge, 0), withUlule(rdb, huge)},
-		{"10,000 clients evenly", "redis_rate", 64, evenly(10_000), ours(b, rdb, roomy, 0), withRedisRate(rdb, roomy)},
-		{"Zipf with leases", "ulule/limiter", 64, zipf, ours(b, rdb, huge, time.Second), withUlule(rdb, huge)},
-		{"one caller", "redis_rate", 1, evenly(10_000), ours(b, rdb, roomy, 0), withRedisRate(rdb, roomy)},
-		{"in process", "sethvargo/go-limiter", 64, evenly(10_000), ours(b, nil, roomy, 0), withSethvargo(b, roomy, false)},
-		{"in process, the least", "sethvargo/go-limiter", 64, evenly(10_000), leastMiddleware(roomy), withSethvargo(b, roomy, false)},
-		{"in process, both with c.Set", "sethvargo/go-limiter", 64, evenly(10_000), ours(b, nil, roomy, 0), withSethvargo(b, roomy, true)},
+		{"flood", ulule, 64, evenly(100), chain(ours(b, rdb, spent)), chain(withUlule(rdb, spent))},
+		{"one busy key", ulule, 64, evenly(1), chain(ours(b, rdb, huge)), chain(withUlule(rdb, huge))},
+		{"10,000 clients evenly", redisRate, 64, many, chain(ours(b, rdb, roomy)), chain(withRedisRate(rdb, roomy))},
+		{"the same", window, 64, many, chain(ours(b, rdb, roomy)), chain(withFixedWindow(b, rdb, roomy))},
+		{"two limits", window, 64, many, chain(ours(b, rdb, roomy, daily)), twiceOnRueidis},
+		{"a plan of two limits", window, 64, many, chain(withPlans(b, rdb, roomy, daily)), twiceOnRueidis},
+		{"the whole chain", window, 64, many, wholeChain(b, rdb, roomy), twiceOnRueidis},
+		{"Zipf with leases", ulule, 64, zipf, chain(newGuard(b, rdb, time.Second).PerIP("bench", huge)), chain(withUlule(rdb, huge))},
+		{"one caller", redisRate, 1, many, chain(ours(b, rdb, roomy)), chain(withRedisRate(rdb, roomy))},
+		{"in process", sethvargo, 64, many, chain(ours(b, nil, roomy)), chain(withSethvargo(b, roomy, false))},
+		{"in process, both with c.Set", sethvargo, 64, many, chain(ours(b, nil, roomy)), chain(withSethvargo(b, roomy, true))},
+		{"in process, two limits", sethvargo, 64, many, chain(ours(b, nil, roomy, daily)), twiceInProcess},
+		{"in process, a plan", sethvargo, 64, many, chain(withPlans(b, nil, roomy, daily)), twiceInProcess},
+		{"in process, the chain", sethvargo, 64, many, wholeChain(b, nil, roomy), twiceInProcess},
 	} {
-		b.Run(c.name, func(*testing.B) {
+		b.Run(c.name, func(b *testing.B) {
+			must(rdb.FlushAll(b.Context()).Result())
 			compare(c.name, c.peerName, rdb, c.goroutines, through(c.ours, c.clients), through(c.peer, c.clients))
 		})
 	}
@@ -164,7 +142,7 @@ func BenchmarkLimiter(b *testing.B) {
 func BenchmarkLatencyOverHTTP(b *testing.B) {
 	rdb, limit := testutil.Client(b, testutil.Redis(b).Addr), ratelimit.PerSecond(1_000_000)
 	names := []string{"no middleware", "ginshield in process", "ginshield on Redis", "ulule/limiter on Redis"}
-	routers := []*gin.Engine{router(), router(ours(b, nil, limit, 0)), router(ours(b, rdb, limit, 0)), router(withUlule(rdb, limit))}
+	routers := []*gin.Engine{router(), router(ours(b, nil, limit)), router(ours(b, rdb, limit)), router(withUlule(rdb, limit))}
 	p50, p99 := make([][]time.Duration, len(names)), make([][]time.Duration, len(names))
 	for range rounds {
 		for i, r := range routers {

@@ -2,10 +2,14 @@ package faults
 
 import (
 	"fmt"
+	"net/http"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/gin-gonic/gin"
 	"github.com/redis/go-redis/v9"
 	"gorm.io/gorm"
 
@@ -107,7 +111,7 @@ func TestClusterBehindAnotherClientIsRefusedOrWorks(t *testing.T) {
 	one, three := servers.NewCluster(t, 1), servers.NewCluster(t, 3)
 	for name, c := range map[string]struct {
 		client     redis.UniversalClient
-		guardWorks bool // since it sends no command with keys of two slots
+		guardWorks bool // since it finds out that a script must keep to one slot
 	}{
 		"a Client, and one master":    {clientsOf(one.Masters[0].Addr)(), true},
 		"a Client, and three masters": {clientsOf(three.Masters[0].Addr)(), false},
@@ -150,4 +154,47 @@ func TestOverrideOnAClusterKeepsUsage(t *testing.T) {
 		time.Sleep(time.Second)
 	}
 	f.expectNoLogOf(logRefused)
+}
+
+func TestCrowdOnAClusterIsLimitedExactlyWhileLimitsDiffer(t *testing.T) {
+	one, three := servers.NewCluster(t, 1), servers.NewCluster(t, 3)
+	for name, client := range map[string]func() redis.UniversalClient{
+		"cluster-client": three.Client,
+		"hidden":         func() redis.UniversalClient { return hiding{three.Client()} },
+		"plain-client":   clientsOf(one.Masters[0].Addr),
+	} {
+		var apps []*app
+		for _, plan := range []int{20, 30} {
+			rdb := client()
+			defer rdb.Close()
+			opts := middleware.Options{Prefix: name, Logger: testutil.Quiet, Budget: testutil.Patient, User: (*gin.Context).ClientIP}
+			a := &app{guard: cachetest.Must(middleware.New(rdb, opts)), router: gin.New()}
+			defer a.guard.Close()
+			limits := func(*gin.Context) []ratelimit.Limit { return []ratelimit.Limit{ratelimit.PerDay(plan)} }
+			a.router.GET("/plan", a.guard.Limit(middleware.Rule{Name: "plan", By: middleware.ByUser, LimitsFor: limits}))
+			a.router.GET("/two", a.guard.PerIP("two", ratelimit.PerHour(100), ratelimit.PerDay(30)))
+			a.router.GET("/overridden", a.guard.PerIP("overridden", ratelimit.PerHour(100), ratelimit.PerDay(20)))
+			apps = append(apps, a)
+		}
+		raised := middleware.Override{Rule: "overridden", Everyone: true, Limits: []ratelimit.Limit{ratelimit.PerDay(30)}}
+		cachetest.Check(t, apps[1].guard.SetOverride(t.Context(), raised))
+
+		for _, path := range []string{"/overridden", "/plan", "/two"} {
+			var admitted [5]atomic.Int64
+			var callers sync.WaitGroup
+			for i := range 80 * len(admitted) {
+				callers.Go(func() {
+					if client := i % len(admitted); apps[i%2].status(path, fmt.Sprint("198.51.100.", client)) == http.StatusOK {
+						admitted[client].Add(1)
+					}
+				})
+			}
+			callers.Wait()
+			for i := range admitted {
+				if stats := apps[0].guard.Stats().Limiter; admitted[i].Load() != 30 || stats.Fallbacks > 0 {
+					t.Errorf("%s, %s: %d admitted; %+v", name, path, admitted[i].Load(), stats)
+				}
+			}
+		}
+	}
 }

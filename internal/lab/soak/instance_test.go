@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"net"
 	"os"
-	"strconv"
 	"sync"
 	"testing"
 	"time"
@@ -22,14 +21,13 @@ import (
 	"github.com/ginshield/ginshield/internal/lab/servers"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
-	"github.com/ginshield/ginshield/ratelimit"
+	"github.com/ginshield/ginshield/middleware"
 )
 
 const (
 	// lag is the manual's second, and half as much again for two cores that are fully loaded.
-	lag                  = 1500 * time.Millisecond
-	burst, ratePerSecond = 50, 20
-	workers              = 3
+	lag     = 1500 * time.Millisecond
+	workers = 3
 )
 
 // instance is what a process is told.
@@ -52,8 +50,8 @@ func TestInstanceProcess(t *testing.T) {
 
 	s, rdb := mapShared(t, in.Shared), in.client(t)
 	log := slog.New(slog.NewTextHandler(os.Stderr, nil)).With("instance", in.Number)
-	limiter := cachetest.Must(ratelimit.New(rdb, ratelimit.Options{Logger: log}))
-	defer limiter.Close()
+	guard := cachetest.Must(middleware.New(rdb, middleware.Options{Logger: log}))
+	defer guard.Close()
 	db := testutil.Connect(t, sqlite.Open(in.DSN), gorm.Config{})
 	cache := cachetest.NewInstance(t, db, rdb, cacheaside.Options{Budget: 100 * time.Millisecond, LockTTL: time.Second, Logger: log})
 
@@ -68,10 +66,10 @@ func TestInstanceProcess(t *testing.T) {
 	load.Go(func() {
 		history.Run([]*cachetest.Instance{cache}, workers, func() bool { return running.Err() == nil })
 	})
-	load.Go(func() { s.sendRequests(running, limiter, log) })
+	load.Go(func() { s.sendRequests(running, guard, log) })
 	for reported := int64(0); running.Err() == nil; time.Sleep(20 * time.Millisecond) {
 		stats := cache.Cache.Stats()
-		s.Healthy[in.Number].Store(!stats.Degraded && !limiter.Stats().Degraded)
+		s.Healthy[in.Number].Store(!stats.Degraded && !guard.Stats().Limiter.Degraded)
 		s.Cached.Add(cachetest.Answered(stats) - reported)
 		reported = cachetest.Answered(stats)
 		for _, what := range history.TakeFirsts() {
@@ -89,28 +87,4 @@ func (in instance) client(t *testing.T) redis.UniversalClient {
 	rdb := redis.NewFailoverClient(opts)
 	t.Cleanup(func() { rdb.Close() })
 	return rdb
-}
-
-// sendRequests asks for more than the limit. What Redis admits counts for the fleet, and the rest for this process.
-func (s *shared) sendRequests(running context.Context, limiter *ratelimit.Limiter, log *slog.Logger) {
-	limit, alone := ratelimit.Limit{Rate: ratePerSecond, Period: time.Second, Burst: burst}, map[int64]int64{}
-	for ; running.Err() == nil; time.Sleep(5 * time.Millisecond) {
-		key := s.key.Load()
-		d := cachetest.Must(limiter.Allow(context.Background(), strconv.FormatInt(key, 10), limit))
-		if s.Requests.Add(1); !d.Allowed {
-			continue
-		}
-		s.Admitted.Add(1)
-		b, over := s.bucketOf(key), false
-		if d.Degraded {
-			alone[key]++
-			over = alone[key] > b.allowance()
-		} else {
-			over = b.admitted.Add(1) > b.allowance()+burst*b.losses.Load()
-		}
-		if over {
-			s.OverLimit.Add(1)
-			log.Error("WRONG: over the limit", "degraded", d.Degraded)
-		}
-	}
 }

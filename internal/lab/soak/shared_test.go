@@ -19,7 +19,7 @@ type shared struct {
 	Cached    atomic.Int64
 	Healthy   [instances]atomic.Bool
 
-	Requests, Admitted, OverLimit atomic.Int64
+	Requests, Admitted, OverLimit, Overrides atomic.Int64
 	// Each round of faults has a key of its own, so that it does not inherit the allowances of the last.
 	key     atomic.Int64
 	buckets [16]bucket
@@ -29,7 +29,7 @@ type shared struct {
 type bucket struct {
 	began    atomic.Int64 // in Unix nanoseconds
 	losses   atomic.Int64
-	admitted atomic.Int64
+	admitted [len(rules)]atomic.Int64
 }
 
 func mapShared(t *testing.T, path string) *shared {
@@ -49,7 +49,9 @@ func (s *shared) newBucket() {
 	b := s.bucketOf(s.key.Load() + 1)
 	b.began.Store(time.Now().UnixNano())
 	b.losses.Store(0)
-	b.admitted.Store(0)
+	for rule := range b.admitted {
+		b.admitted[rule].Store(0)
+	}
 	s.key.Add(1)
 }
 

@@ -67,8 +67,16 @@ func write(step int, writer instance, readers ...instance) {
 	}
 }
 
-func TestRollingDeployShowsNoOldRowAndLosesNoBan(t *testing.T) {
+// starter starts one build of the shop.
+type starter = func(flags ...string) testutil.Shop
+
+func TestRollingDeploy(t *testing.T) {
 	startOld, startNew := testutil.BuildShop(t, servers.CheckOutRelease(t)), testutil.BuildShop(t, testutil.ModuleDir(t))
+	t.Run("shows no old row and loses no ban", func(t *testing.T) { deployUnderWrites(t, startOld, startNew) })
+	t.Run("keeps the usage under overrides", func(t *testing.T) { deployUnderOverrides(t, startOld, startNew) })
+}
+
+func deployUnderWrites(t *testing.T, startOld, startNew starter) {
 	flags := []string{
 		"-db", filepath.Join(t.TempDir(), "shop.db"), "-redis", "redis://" + testutil.Redis(t).Addr,
 		"-products", "100", "-ip-limit", "100000/s", "-user-limit", "100000/s",
@@ -108,4 +116,33 @@ func TestRollingDeployShowsNoOldRowAndLosesNoBan(t *testing.T) {
 	old.expect("PATCH /products/2", admin, `{"name": "unheard"}`, http.StatusOK, "")
 	old.Stop(syscall.SIGTERM)
 	instance{startNew(flags...), t}.expect("GET /products/2", "", "", http.StatusOK, "unheard")
+}
+
+func deployUnderOverrides(t *testing.T, startOld, startNew starter) {
+	flags := []string{"-redis", "redis://" + testutil.Redis(t).Addr, "-products", "1", "-ip-limit", "100000/s", "-user-limit", "4/d", "-ban-after", "0"}
+	override := func(in instance, user, limit string) {
+		in.expect("PUT /admin/limits/overrides", admin, fmt.Sprintf(`{"rule": "user", "subject": "user:%s", "limits": [%q]}`, user, limit), http.StatusNoContent, "")
+	}
+	spend := func(in instance, user string, requests int) {
+		for range requests {
+			in.expect("GET /me", "user-"+user, "", http.StatusOK, "")
+		}
+	}
+	old := instance{startOld(flags...), t}
+	for _, user := range []string{"1", "2", "3"} {
+		override(old, user, "10/d")
+		spend(old, user, 3)
+	}
+	spend(old, "4", 3)
+	old.expect("DELETE /admin/limits/overrides?rule=user&subject=user:3", admin, "", http.StatusNoContent, "")
+	old.Stop(syscall.SIGTERM)
+
+	current := instance{startNew(flags...), t}
+	override(current, "2", "8/d")
+	for user, left := range map[string]int{"1": 7, "2": 5, "3": 1, "4": 1} {
+		spend(current, user, left)
+		current.expect("GET /me", "user-"+user, "", http.StatusTooManyRequests, "")
+	}
+	current.Stop(syscall.SIGTERM)
+	instance{startOld(flags...), t}.expect("GET /admin/limits/overrides", admin, "", http.StatusOK, `"user:2","limits":["8/d"]`)
 }

@@ -5,12 +5,12 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
-	"runtime"
 	"testing"
 
 	"github.com/gin-gonic/gin"
 
 	"github.com/ginshield/ginshield/blacklist"
+	"github.com/ginshield/ginshield/ratelimit"
 )
 
 func (a app) rewrite(c *gin.Context) {
@@ -76,15 +76,83 @@ func TestDecisionOutlastsItsHandlersAndTheirContext(t *testing.T) {
 	})
 }
 
-func TestRepeatedCallsAndSubrequestsAreEachCharged(t *testing.T) {
+func TestRequestPaysEachBucketOnce(t *testing.T) {
+	costs := func(n int) func(*gin.Context) int { return func(*gin.Context) int { return n } }
+	ten, both := perDay(10), []ratelimit.Limit{ratelimit.PerHour(20), ratelimit.PerDay(10)}
+	planned := func(*gin.Context) []ratelimit.Limit { return both }
+	for name, c := range map[string]struct {
+		onRouter, onGroup Rule
+		passing           int
+	}{
+		"the same rule":            {Rule{Limits: ten}, Rule{Limits: ten}, 10},
+		"the same plan":            {Rule{By: ByUser, LimitsFor: planned}, Rule{By: ByUser, LimitsFor: planned}, 10},
+		"one limit of two":         {Rule{Limits: ten}, Rule{Limits: both}, 10},
+		"and the other too":        {Rule{Limits: both[:1]}, Rule{Limits: both}, 10},
+		"a higher cost":            {Rule{Limits: ten}, Rule{Limits: both, Cost: costs(2)}, 5},
+		"a lower cost":             {Rule{Limits: both, Cost: costs(2)}, Rule{Limits: ten}, 5},
+		"a refund of one of them":  {Rule{Limits: ten}, Rule{Limits: ten, FinalCost: costs(0)}, 10},
+		"a refund of the other":    {Rule{Limits: ten, FinalCost: costs(0)}, Rule{Limits: ten}, 10},
+		"a refund of both":         {Rule{Limits: ten, FinalCost: costs(0)}, Rule{Limits: both, FinalCost: costs(0)}, 30},
+		"one slot":                 {Rule{MaxInFlight: 1}, Rule{MaxInFlight: 1}, 30},
+		"buckets that are not one": {Rule{Limits: ten}, Rule{Limits: perDay(4)}, 4},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, Options{}, func(a app) {
+				c.onRouter.Name, c.onGroup.Name = "site", "site"
+				anotherContext := func(c *gin.Context) { c.Request = c.Request.WithContext(context.Background()) }
+				a.router.Use(a.Limit(c.onRouter))
+				a.router.Group("/", anotherContext, a.Limit(c.onGroup)).GET("/")
+				a.expectPassing("user=1", c.passing)
+			})
+		})
+	}
+}
+
+func TestSubrequestIsChargedThoughItSharesTheContext(t *testing.T) {
 	inBubble(t, Options{}, func(a app) {
 		limit := a.PerIP("site", perDay(12)...)
 		a.router.GET("/part", limit)
-		a.route(limit, limit, func(c *gin.Context) {
+		a.route(limit, func(c *gin.Context) {
 			a.router.ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(c.Request.Context(), http.MethodGet, "/part", nil))
 		})
-		a.expectPassing("", 4)
+		a.expectPassing("", 6)
 	})
+}
+
+func TestLaterRequestIsChargedThoughItSharesBothContexts(t *testing.T) {
+	inBubble(t, Options{}, func(a app) {
+		limit := a.PerIP("site", one...)
+		c, _ := gin.CreateTestContext(httptest.NewRecorder())
+		c.Request = httptest.NewRequest(http.MethodGet, "/", nil)
+		limit(c)
+		c.Keys = nil // as when Gin's pool hands it out again
+		c.Request = httptest.NewRequestWithContext(c.Request.Context(), http.MethodGet, "/later", nil)
+		if limit(c); !c.IsAborted() {
+			t.Error("it was admitted")
+		}
+	})
+}
+
+func TestRequestThatIsServedAgainIsChargedAgainButNotForBeingForwarded(t *testing.T) {
+	for _, contentType := range []string{"text/plain", "multipart/form-data; boundary=x"} {
+		inBubble(t, Options{}, func(a app) {
+			handled := 0
+			a.router.Use(a.PerIP("site", perDay(4)...))
+			a.router.POST("/", a.rewrite)
+			a.router.POST("/new", func(*gin.Context) { handled++ })
+			for _, path := range []string{"/", "/new"} {
+				request := httptest.NewRequest(http.MethodPost, path, nil)
+				request.Header.Set("Content-Type", contentType)
+				a.router.ServeHTTP(httptest.NewRecorder(), request)
+				for i := 0; i < 10 && path == "/new"; i++ {
+					a.router.ServeHTTP(httptest.NewRecorder(), request)
+				}
+			}
+			if handled != 4 {
+				t.Errorf("%s: %d were admitted", contentType, handled)
+			}
+		})
+	}
 }
 
 func TestSubrequestsOfAForwardedRequestAreEachCharged(t *testing.T) {
@@ -126,27 +194,4 @@ func TestForwardedRequestKeepsItsSlotAndItsDecision(t *testing.T) {
 		})
 		a.expect("-", "202")
 	})
-}
-
-func TestVisitsOfDroppedContextsAreForgotten(t *testing.T) {
-	request := httptest.NewRequest(http.MethodGet, "/", nil)
-	template, _ := gin.CreateTestContext(httptest.NewRecorder())
-	var kept []*gin.Context // spreads the others over many addresses
-	for i := range 20 * usualContexts {
-		c := &gin.Context{Request: request, Writer: template.Writer}
-		if remember(c, new(outcome)); i%1000 == 0 {
-			kept = append(kept, c)
-			runtime.GC()
-		}
-	}
-	if n := visits.Len(); n > 4*usualContexts {
-		t.Errorf("%d visits", n)
-	}
-	for _, c := range kept {
-		shard, address := lockVisit(c)
-		if _, found := shard.Get(address); !found {
-			t.Error("a context that is in use has lost its visit")
-		}
-		shard.Unlock()
-	}
 }

@@ -1,0 +1,168 @@
+package bucket
+
+import (
+	"math"
+	"slices"
+	"time"
+
+	"github.com/ginshield/ginshield/internal/boundedmap"
+)
+
+const (
+	// refusalTTL bounds how long a refusal is repeated without asking Redis, and
+	// so how long a reset or a refund on another instance goes unnoticed.
+	refusalTTL = int64(time.Second)
+	// maxStatesOfKey bounds the quotas of one key that have a cached state.
+	maxStatesOfKey = 16
+)
+
+// cachedStates is what an instance remembers of the buckets in Redis, to ask it less. It is safe for concurrent use.
+type cachedStates struct {
+	byKey *boundedmap.Map[uint64, statesOfKey]
+	lease int64 // Options.Lease
+}
+
+func newCachedStates(maxKeys int, lease time.Duration) *cachedStates {
+	return &cachedStates{byKey: boundedmap.New[uint64, statesOfKey](maxKeys), lease: int64(lease)}
+}
+
+// cachedState is one key's quota as Redis last gave it. Other instances mostly take tokens and so leave
+// fewer. A cost that this state cannot pay is therefore refused without asking, until trustedUntil.
+type cachedState struct {
+	quota        uint64 // its ID
+	toFull       []int64
+	askedAt      int64 // before Redis measured toFull, so that what follows from the two is never too late
+	roundTrip    time.Duration
+	trustedUntil int64
+
+	leased     int // tokens paid for and not yet spent
+	lastLease  int // the size of that lease
+	leaseUntil int64
+}
+
+type statesOfKey []cachedState
+
+func (states statesOfKey) Worth(now int64) float64 {
+	var until int64
+	for i := range states {
+		until = max(until, states[i].trustedUntil, states[i].leaseUntil)
+	}
+	return float64(until - now)
+}
+
+// of returns nil if the quota has none.
+func (states statesOfKey) of(q *Quota) *cachedState {
+	for i := range states {
+		if states[i].quota == q.ID {
+			return &states[i]
+		}
+	}
+	return nil
+}
+
+// answer decides from memory if it can. Otherwise it returns for how many further callers to take a lease.
+func (cs *cachedStates) answer(q *Quota, key Key, cost int) (d Decision, ahead int, answered bool) {
+	shard := cs.byKey.Lock(key.Hash)
+	defer shard.Unlock()
+	states, _ := shard.Get(key.Hash)
+	state := states.of(q)
+	if state == nil {
+		return d, 0, false
+	}
+	now := monotonic()
+	elapsed := int64(math.Ceil(float64(now-state.askedAt) / sharedTick))
+	toFull := make([]int64, 0, usualLimits)
+	for _, ticks := range state.toFull {
+		toFull = append(toFull, max(ticks-elapsed, 0))
+	}
+
+	if now < state.leaseUntil && state.leased >= cost {
+		state.leased -= cost
+		return q.shared.admission(q.shared.without(state.leased, toFull, toFull[:0])), 0, true
+	}
+	if _, wait := q.shared.longestWait(toFull, cost); wait > 0 && now < state.trustedUntil {
+		d = q.shared.refusal(toFull, cost)
+		d.RetryAfter += state.roundTrip
+		return d, 0, true
+	}
+	return d, cs.nextLease(q, state, toFull, now) / cost, false
+}
+
+// nextLease is the number of tokens to lease with the next call. It grows while
+// leases are used up in time, and stays within the refill of one lease and a
+// quarter of the tokens above half a bucket, so a key near its limit is exact.
+func (cs *cachedStates) nextLease(q *Quota, state *cachedState, toFull []int64, now int64) int {
+	if now >= state.leaseUntil+cs.lease {
+		return 0
+	}
+	tokens := 4*state.lastLease + 4
+	if now >= state.leaseUntil {
+		tokens = 2 * (state.lastLease - state.leased)
+	}
+	for i, s := range q.shared {
+		spare := (s.left(toFull[i]) - s.Burst/2) / 4
+		refill := int(float64(cs.lease) / s.tick / float64(s.interval))
+		tokens = min(tokens, spare, refill)
+	}
+	return max(tokens, 0)
+}
+
+// remember takes the results of calls that were sent at some time.
+func (cs *cachedStates) remember(calls []call, sent int64) {
+	roundTrip := time.Duration(monotonic() - sent)
+	for i := range calls {
+		switch c := &calls[i]; {
+		case c.allowed == needsInherited || c.action.isPeek():
+		case c.action.verb == take:
+			cs.rememberTake(c, sent, roundTrip)
+		default:
+			cs.rememberChange(c)
+		}
+	}
+}
+
+func (cs *cachedStates) rememberTake(c *call, sent int64, roundTrip time.Duration) {
+	refuses := c.allowed < c.callers || c.leavesNoToken()
+	shard := cs.byKey.Lock(c.key.Hash)
+	defer shard.Unlock()
+	states, found := shard.Get(c.key.Hash)
+	state := states.of(c.quota)
+	if state == nil {
+		if !refuses && cs.lease == 0 {
+			return
+		}
+		states = slices.Insert(states[:min(len(states), maxStatesOfKey-1)], 0, cachedState{quota: c.quota.ID})
+		state = &states[0]
+		shard.Put(c.key.Hash, states, found, sent)
+	}
+
+	state.toFull, state.askedAt, state.roundTrip = c.toFull, sent, roundTrip
+	state.trustedUntil = 0
+	if refuses {
+		state.trustedUntil = sent + refusalTTL
+	}
+	leased := max(c.allowed-c.callers, 0) * int(c.action.tokens)
+	if cs.lease > 0 && (leased > 0 || state.leased == 0 || sent >= state.leaseUntil) {
+		state.leased, state.lastLease, state.leaseUntil = leased, leased, sent+cs.lease
+	}
+}
+
+// rememberChange takes the result of a charge or a refund.
+func (cs *cachedStates) rememberChange(c *call) {
+	shard := cs.byKey.Lock(c.key.Hash)
+	defer shard.Unlock()
+	states, _ := shard.Get(c.key.Hash)
+	for i := range states {
+		states[i].trustedUntil = 0
+		if c.leavesNoToken() {
+			states[i].leased = 0 // they would pass by a debt
+		}
+	}
+}
+
+func (c *call) leavesNoToken() bool {
+	_, wait := c.quota.shared.longestWait(c.toFull, 1)
+	return wait > 0
+}
+
+func (cs *cachedStates) forget(key Key) { forget(cs.byKey, key.Hash) }

@@ -1,0 +1,164 @@
+package bucket
+
+import (
+	"math"
+	"slices"
+)
+
+// A record holds a key's usage under each limit that it has had lately. A request that comes with
+// other limits than the last one first carries that usage over to its own, and is then decided. Both
+// are one atomic step, so instances that disagree about a key's limits still count together.
+//
+// An override replaces fixed limits, whose buckets an instance goes on spending until it has heard of
+// that. So an overridden key also has a record beside each of those buckets:
+//
+//  1. If the bucket has been used since the record last saw it, that counts as a change of limits.
+//  2. After each request, the record's usage is carried to the bucket.
+//
+// The second step also leaves the usage in place for when the override ends.
+
+// maxEntries bounds the limits that a record keeps besides a request's own.
+const maxEntries = 16
+
+type record struct {
+	entries []entry
+	refused bool // at the last request
+}
+
+type entry struct {
+	*shape
+	fullAt int64
+	// current is true if it has counted the latest request to which it is related.
+	current bool
+}
+
+// Worth is that of its most spent limit.
+func (r *record) Worth(now int64) (worth float64) {
+	for _, e := range r.entries {
+		worth = max(worth, localBucket{fullAt: e.fullAt, window: float32(e.window), refused: r.refused}.Worth(now))
+	}
+	return worth
+}
+
+// clone returns an empty record for nil.
+func (r *record) clone() *record {
+	if r == nil {
+		return &record{}
+	}
+	return &record{entries: slices.Clone(r.entries)}
+}
+
+// entry adds one if there is none. The result is good until the next call.
+func (r *record) entry(s *shape) *entry {
+	for i := range r.entries {
+		if r.entries[i].Limit == s.Limit {
+			return &r.entries[i]
+		}
+	}
+	r.entries = append(r.entries, entry{shape: s})
+	return &r.entries[len(r.entries)-1]
+}
+
+// apply does an action under all of a quota's limits, or under none. It raises toFull to its own times.
+// It reports whether the action was allowed, and whether the limits have changed.
+func (r *record) apply(q *Quota, a action, allowedSoFar bool, now int64, toFull []int64) (allowed, changed bool) {
+	changed = r.hasOtherLimits(q)
+	if changed {
+		r.changeLimits(q, now)
+	}
+	allowed = allowedSoFar
+	for i := range q.local {
+		e := r.entry(&q.local[i])
+		allowed = allowed && a.fits(e.shape, e.toFull(now))
+	}
+	for i := range q.local {
+		e := r.entry(&q.local[i])
+		if allowed {
+			e.fullAt = now + a.after(e.shape, e.toFull(now))
+		}
+		toFull[i] = max(toFull[i], e.toFull(now))
+	}
+	r.refused = !allowed
+	return allowed, changed
+}
+
+func (e *entry) toFull(now int64) int64 { return max(e.fullAt-now, 0) }
+
+func (q *Quota) has(limit Limit) bool { return slices.Contains(q.spec.Limits, limit) }
+
+func (q *Quota) isRelatedTo(limit Limit) bool {
+	return q.has(limit) || !slices.Contains(q.spec.Unrelated, limit)
+}
+
+// hasOtherLimits reports whether the latest related request had other limits than the quota's.
+func (r *record) hasOtherLimits(q *Quota) bool {
+	same := 0
+	for _, e := range r.entries {
+		switch {
+		case e.current && q.has(e.Limit):
+			same++
+		case e.current && q.isRelatedTo(e.Limit):
+			return true
+		}
+	}
+	return same < len(q.local)
+}
+
+// changeLimits makes the quota's limits the current ones, each with the most that a related limit has to carry over.
+func (r *record) changeLimits(q *Quota, now int64) {
+	before := r.entries
+	r.entries = make([]entry, 0, len(q.local))
+	for i := range q.local {
+		next := entry{shape: &q.local[i], current: true}
+		for _, e := range before {
+			if q.isRelatedTo(e.Limit) {
+				next.fullAt = max(next.fullAt, now+carried(e.shape, next.shape, e.toFull(now)))
+			}
+		}
+		r.entries = append(r.entries, next)
+	}
+	for _, e := range before {
+		e.current = e.current && !q.isRelatedTo(e.Limit)
+		if !q.has(e.Limit) && (e.current || e.fullAt > now) && len(r.entries) < len(q.local)+maxEntries {
+			r.entries = append(r.entries, e)
+		}
+	}
+}
+
+// carried returns what a time to full under one limit is under another. If the new period is shorter,
+// only its share of the usage counts. A debt lasts no longer than the old bucket would take to refill.
+func carried(from, to *shape, toFull int64) int64 {
+	if from.Limit == to.Limit {
+		return toFull
+	}
+	share := min(1, float64(to.Period)/float64(from.Period))
+	spent := float64(toFull) / float64(from.interval) * share
+	return int64(min(math.Ceil(spent*float64(to.interval)), float64(to.window+toFull)))
+}
+
+// readBucket takes over the state of the bucket beside the record.
+func (r *record) readBucket(s *shape, fullAt, now int64) {
+	e := r.entry(s)
+	hasMoved := max(fullAt, now) != max(e.fullAt, now)
+	e.fullAt = fullAt
+	if hasMoved {
+		for i := range r.entries {
+			r.entries[i].current = false
+		}
+	}
+}
+
+// writeBucket returns the state of the bucket beside the record, after an action.
+func (r *record) writeBucket(q *Quota, s *shape, a action, now int64) (fullAt int64) {
+	toFull := r.entry(s).toFull(now)
+	if !q.has(s.Limit) {
+		if a.tokens < 0 {
+			toFull = a.after(s, toFull)
+		}
+		for i := range q.local {
+			toFull = max(toFull, carried(&q.local[i], s, r.entry(&q.local[i]).toFull(now)))
+		}
+	}
+	r.entry(s).fullAt = now + toFull
+	return now + toFull
+}

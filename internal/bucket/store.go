@@ -1,0 +1,221 @@
+// Package bucket keeps token buckets, in process or on Redis. Packages ratelimit and middleware
+// check what their users give them, and leave the rest to a Store.
+//
+// A bucket's whole state is the time at which it is full again, so refilling takes no work. That
+// time means a number of tokens only under one limit. So a limit that is fixed has a bucket of its
+// own, and limits that can change are kept together in a record; see record.go.
+package bucket
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"hash/maphash"
+	"log/slog"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"go.opentelemetry.io/otel/metric"
+
+	"github.com/ginshield/ginshield/internal/metrics"
+	"github.com/ginshield/ginshield/internal/redisconn"
+)
+
+// Options has the fields of ratelimit.Options.
+type Options struct {
+	MaxKeys       int
+	Lease         time.Duration
+	OnOutage      Outage
+	Prefix        string
+	Budget        time.Duration
+	Logger        *slog.Logger
+	MeterProvider metric.MeterProvider
+}
+
+// Outage is a way to decide without Redis.
+type Outage int
+
+// The values of ratelimit.Outage.
+const (
+	LimitLocally Outage = iota
+	AllowAll
+	DenyAll
+)
+
+func (o Options) validate() error {
+	switch {
+	case o.MaxKeys < 0:
+		return fmt.Errorf("option MaxKeys %d: must not be negative", o.MaxKeys)
+	case o.Lease < 0:
+		return fmt.Errorf("option Lease %v: must not be negative", o.Lease)
+	case o.OnOutage < LimitLocally || o.OnOutage > DenyAll:
+		return fmt.Errorf("option OnOutage %d: want LimitLocally, AllowAll or DenyAll", o.OnOutage)
+	}
+	return nil
+}
+
+// Store is safe for concurrent use. Trouble with Redis is no error to its callers: the buckets in process decide then.
+type Store struct {
+	local       *localBuckets
+	shared      *sharedBuckets // nil in process
+	onOutage    Outage
+	seed        maphash.Seed
+	quotas      [cachedQuotas]atomic.Pointer[Quota]
+	counts      counts
+	stopMetrics func() error
+}
+
+// New returns a Store on rdb, or in process if rdb is nil.
+func New(rdb redis.UniversalClient, opts Options) (*Store, error) {
+	cfg, err := redisconn.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
+	if err = errors.Join(err, opts.validate()); err != nil {
+		return nil, err
+	}
+	maxKeys := cmp.Or(opts.MaxKeys, 1_000_000)
+	s := &Store{local: newLocalBuckets(maxKeys), onOutage: opts.OnOutage, seed: maphash.MakeSeed()}
+	if !redisconn.IsNil(rdb) {
+		conn, err := redisconn.NewShards(rdb, cfg, needs)
+		if err != nil {
+			return nil, err
+		}
+		s.shared = newSharedBuckets(conn, cfg.Prefix, maxKeys, opts.Lease)
+	}
+	owner := metrics.Owner{Component: needs.Component, Prefix: cfg.Prefix}
+	if s.stopMetrics, err = metrics.Register(opts.MeterProvider, owner, s.metrics()...); err != nil {
+		s.disconnect()
+		return nil, err
+	}
+	return s, nil
+}
+
+// Conn returns the Store's way to Redis, or nil in process. Whoever else uses it for a request
+// shares its breaker, so that the request waits for one budget only.
+func (s *Store) Conn() *redisconn.Shards {
+	if s.shared == nil {
+		return nil
+	}
+	return s.shared.conn
+}
+
+// Close stops the goroutines. Later calls decide as in an outage.
+func (s *Store) Close() error {
+	s.disconnect()
+	return s.stopMetrics()
+}
+
+func (s *Store) disconnect() {
+	if s.shared != nil {
+		s.shared.conn.Close()
+	}
+}
+
+// Key names the owner of some buckets.
+type Key struct {
+	Text string
+	// Hash stands for the text in process, so that a long key takes no more memory.
+	Hash uint64
+}
+
+// Key returns the Key for a text.
+func (s *Store) Key(text string) Key { return Key{Text: text, Hash: maphash.String(s.seed, text)} }
+
+// Take takes cost tokens under each limit, if it can. Quota.CheckCost must allow the cost.
+// An admission describes the limit with the fewest tokens left, and a refusal that with the longest wait.
+func (s *Store) Take(q *Quota, key Key, cost int) Decision {
+	d := s.decide(q, key, cost)
+	s.counts.add(&d)
+	return d
+}
+
+func (s *Store) decide(q *Quota, key Key, cost int) Decision {
+	if s.shared == nil {
+		return s.local.take(q, key, cost, monotonic())
+	}
+	d, err := s.shared.take(q, key, cost)
+	if err == nil {
+		return d
+	}
+	return s.inOutage(s.local.take(q, key, cost, monotonic()))
+}
+
+// Add charges tokens whether the buckets hold them or not. A negative number is a refund, and 0 only
+// looks. It returns a Decision for each limit, which is Allowed if a token is left.
+func (s *Store) Add(q *Quota, key Key, tokens int) []Decision {
+	return s.adjust(q, key, action{verb: add, tokens: float64(tokens)})
+}
+
+// Raise is like Add, but charges only what it takes for so many tokens to be spent. The quota must be a fixed one.
+func (s *Store) Raise(q *Quota, key Key, spent float64) []Decision {
+	return s.adjust(q, key, action{verb: raise, tokens: spent})
+}
+
+func (s *Store) adjust(q *Quota, key Key, a action) []Decision {
+	if s.shared != nil {
+		if toFull, err := s.shared.adjust(q, key, a); err == nil {
+			return q.shared.describe(toFull)
+		}
+	}
+	toFull := make([]int64, len(q.local))
+	s.local.apply(q, key, a, monotonic(), toFull)
+	decisions := q.local.describe(toFull)
+	if s.shared != nil {
+		for i, d := range decisions {
+			decisions[i] = s.inOutage(d)
+		}
+	}
+	return decisions
+}
+
+// inOutage returns the decision that Options.OnOutage makes of a local one.
+func (s *Store) inOutage(d Decision) Decision {
+	switch s.onOutage {
+	case LimitLocally:
+	case AllowAll:
+		d = Decision{Allowed: true, Limit: d.Limit, Remaining: d.Limit.Burst}
+	case DenyAll:
+		d = Decision{Limit: d.Limit, RetryAfter: time.Second, ResetAfter: time.Second}
+	}
+	d.Degraded = true
+	return d
+}
+
+// Reset refills a key's buckets under fixed limits, and drops the records beside them.
+func (s *Store) Reset(key Key, limits ...Limit) error { return s.reset(key, s.fixedLimits(limits)) }
+
+// ResetAll is Reset, and drops the key's own record too.
+func (s *Store) ResetAll(key Key, limits []Limit) error {
+	if s.shared != nil {
+		plan, _ := s.shared.storedPlan(key) // if this fails, so does the rest
+		limits = slices.Concat(limits, plan)
+	}
+	return s.reset(key, append(s.fixedLimits(limits), nil))
+}
+
+// reset takes nil for the key's own record.
+func (s *Store) reset(key Key, limits []*fixedLimit) error {
+	s.local.reset(key, limits)
+	if s.shared == nil {
+		return nil
+	}
+	if err := s.shared.reset(key, limits); err != nil {
+		return fmt.Errorf("reset on this instance only: redis: %w", err)
+	}
+	return nil
+}
+
+// LastLimits returns the limits under which a key's record was last used, or none.
+func (s *Store) LastLimits(key Key) []Limit {
+	if s.shared != nil {
+		if limits, err := s.shared.lastLimits(key); err == nil {
+			return limits
+		}
+	}
+	return s.local.lastLimits(key)
+}
+
+// origin anchors monotonic. It lies in the past so that readings are positive.
+var origin = time.Now().Add(-50 * 365 * 24 * time.Hour)
+
+func monotonic() int64 { return int64(time.Since(origin)) }

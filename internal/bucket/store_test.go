@@ -1,0 +1,115 @@
+package bucket
+
+import (
+	"math/rand/v2"
+	"strconv"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"go.uber.org/goleak"
+
+	"github.com/ginshield/ginshield/internal/testutil"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m, testutil.ClientGoroutines()...) }
+
+const day = 24 * time.Hour
+
+func perDay(n int) Limit  { return Limit{Rate: n, Period: day, Burst: n} }
+func perHour(n int) Limit { return Limit{Rate: n, Period: time.Hour, Burst: n} }
+
+func open(t *testing.T, rdb *redis.Client) *Store {
+	s, err := New(rdb, Options{Prefix: "p", Budget: testutil.Patient, Logger: testutil.Quiet})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { s.Close() })
+	return s
+}
+
+func onEither(t *testing.T, test func(t *testing.T, s *Store)) {
+	t.Run("in process", func(t *testing.T) { test(t, open(t, nil)) })
+	t.Run("on Redis", func(t *testing.T) { test(t, open(t, testutil.Client(t, testutil.AnyRedis(t)))) })
+}
+
+func fixed(limits ...Limit) Spec { return Spec{Limits: limits} }
+func plan(limits ...Limit) Spec  { return Spec{Limits: limits, Changing: true} }
+
+func override(own Limit, limits ...Limit) Spec {
+	return Spec{Limits: limits, Changing: true, Replaced: []Limit{own}}
+}
+
+func TestBucketStepByStep(t *testing.T) {
+	const ms = time.Millisecond
+	s, limit := open(t, nil), Limit{Rate: 10, Period: time.Second, Burst: 3}
+	for i, step := range []struct {
+		at           time.Duration
+		cost         int
+		remaining    int
+		retry, reset time.Duration
+	}{
+		{0, 1, 2, 0, 100 * ms},
+		{0, 2, 0, 0, 300 * ms},
+		{0, 1, 0, 100 * ms, 300 * ms},
+		{99 * ms, 1, 0, 1 * ms, 201 * ms},
+		{100 * ms, 1, 0, 0, 300 * ms},
+		{250 * ms, 2, 1, 50 * ms, 150 * ms},
+		{time.Hour, 3, 0, 0, 300 * ms},
+	} {
+		want := Decision{Allowed: step.retry == 0, Limit: limit, Remaining: step.remaining, RetryAfter: step.retry, ResetAfter: step.reset}
+		for _, spec := range []Spec{fixed(limit), plan(limit)} {
+			if got := s.local.take(s.Quota(spec), Key{}, step.cost, int64(step.at)); got != want {
+				t.Errorf("step %d of %v: got %+v, want %+v", i, spec, got, want)
+			}
+		}
+	}
+}
+
+func TestManyKeysStayUnderTheCapAndAFlooderIsKept(t *testing.T) {
+	s := open(t, nil)
+	for _, kind := range []func(...Limit) Spec{fixed, plan} {
+		buckets, hourly, daily := newLocalBuckets(1024), s.Quota(kind(perHour(1))), s.Quota(kind(perDay(1)))
+		random, admitted := rand.New(rand.NewPCG(1, 1)), 0
+		for i := range int64(100_000) {
+			for i%5000 == 0 && buckets.take(hourly, Key{}, 1, i).Allowed {
+				admitted++
+			}
+			buckets.take(daily, Key{Hash: random.Uint64()}, 1, i)
+		}
+		if kept := buckets.buckets.Len() + buckets.records.Len(); admitted != 1 || kept > 1024 {
+			t.Errorf("the flooder was admitted %d times, and %d keys are kept", admitted, kept)
+		}
+	}
+}
+
+func TestCallersWhoComeTogetherShareAScriptAndAreEachDecided(t *testing.T) {
+	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
+		link := connect()
+		s := open(t, link.Client)
+		defer s.Close()
+		specs := []Spec{fixed(perDay(3)), fixed(perHour(4), perDay(3)), plan(perHour(4), perDay(3)), override(perDay(1), perDay(3))}
+		var left [100][5]int
+		var callers sync.WaitGroup
+		link.Delay(10 * time.Millisecond)
+		for key := range left {
+			for i := range left[key] {
+				callers.Go(func() {
+					if d := s.Take(s.Quota(specs[key%len(specs)]), s.Key(strconv.Itoa(key)), 1); d.Allowed {
+						left[key][i] = 1 << d.Remaining
+					}
+				})
+			}
+		}
+		callers.Wait()
+		for key, bits := range left {
+			if bits[0]+bits[1]+bits[2]+bits[3]+bits[4] != 0b111 {
+				t.Errorf("key %d: %b, want three admissions that leave 2, 1 and 0", key, bits)
+			}
+		}
+		if stats := s.Stats(); stats.RedisCalls > 6 || stats.Fallbacks > 0 {
+			t.Errorf("%+v", stats)
+		}
+	})
+}
