@@ -55,7 +55,7 @@ func (l *localBuckets) apply(q *Quota, key Key, a action, now int64, toFull []in
 	allowed := true
 	for _, p := range q.parts {
 		if p.hasRecord {
-			allowed = l.applyToRecord(q, p, key, a, allowed, now, toFull)
+			allowed = l.applyToRecord(p, key, a, allowed, now, toFull)
 		} else {
 			toFull[p.first], allowed = l.applyToBucket(p, key, a, allowed, now)
 		}
@@ -82,7 +82,7 @@ func (l *localBuckets) applyToBucket(p *part, key Key, a action, allowedSoFar bo
 	return toFull, allowed
 }
 
-func (l *localBuckets) applyToRecord(q *Quota, p *part, key Key, a action, allowedSoFar bool, now int64, toFull []int64) bool {
+func (l *localBuckets) applyToRecord(p *part, key Key, a action, allowedSoFar bool, now int64, toFull []int64) bool {
 	id := p.fixed.localID(key)
 	shard := l.records.Lock(id)
 	defer shard.Unlock()
@@ -92,9 +92,9 @@ func (l *localBuckets) applyToRecord(q *Quota, p *part, key Key, a action, allow
 	}
 	var allowed bool
 	if p.fixed == nil {
-		allowed, _ = r.apply(q, a, allowedSoFar, now, toFull)
+		allowed, _ = r.apply(p, a, allowedSoFar, now, toFull)
 	} else {
-		allowed = l.applyBesideBucket(r, q, p, id, a, allowedSoFar, now, toFull)
+		allowed = l.applyBesideBucket(r, p, id, a, allowedSoFar, now, toFull)
 	}
 	if !found && !a.isPeek() {
 		shard.Put(id, r, found, now)
@@ -103,15 +103,15 @@ func (l *localBuckets) applyToRecord(q *Quota, p *part, key Key, a action, allow
 }
 
 // applyBesideBucket is record.apply for a record that is kept in step with a fixed limit's bucket.
-func (l *localBuckets) applyBesideBucket(r *record, q *Quota, p *part, id uint64, a action, allowedSoFar bool, now int64, toFull []int64) bool {
+func (l *localBuckets) applyBesideBucket(r *record, p *part, id uint64, a action, allowedSoFar bool, now int64, toFull []int64) bool {
 	s := &p.fixed.local
 	shard := l.buckets.Lock(id)
 	defer shard.Unlock()
 	b, found := shard.Get(id)
 	r.readBucket(s, b.fullAt, now)
-	allowed, changed := r.apply(q, a, allowedSoFar, now, toFull)
+	allowed, changed := r.apply(p, a, allowedSoFar, now, toFull)
 	if (allowed || changed) && !a.isPeek() {
-		shard.Put(id, localBucket{fullAt: r.writeBucket(q, s, a, now), window: float32(s.window), refused: !allowed}, found, now)
+		shard.Put(id, localBucket{fullAt: r.writeBucket(p, s, a, now), window: float32(s.window), refused: !allowed}, found, now)
 	}
 	return allowed
 }

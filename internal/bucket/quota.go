@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"hash/maphash"
 	"slices"
-	"sync"
 )
 
 // ErrCost is ratelimit.ErrCost.
@@ -38,24 +37,6 @@ type Quota struct {
 	local, shared shapes // of spec.Limits
 	// parts are asked in turn. After one has refused, the rest are only looked at.
 	parts []*part
-}
-
-// part is what can be changed in one atomic step, even on a Cluster: a bucket, a record, or one of each.
-type part struct {
-	// first and end give the quota's limits that it counts.
-	first, end int
-	hasRecord  bool
-	// fixed is the bucket's limit, or nil.
-	fixed *fixedLimit
-	// inRedis describes the part to spend.lua.
-	inRedis func() string
-}
-
-// fixedLimit is a limit that has a bucket of its own.
-type fixedLimit struct {
-	id            uint64
-	name          string // in its buckets' keys
-	local, shared shape
 }
 
 // cachedQuotas is the size of a table in which each hash has one place.
@@ -105,17 +86,7 @@ func (s *Store) newQuota(spec Spec) *Quota {
 		q.local = append(q.local, localShape(limit))
 		q.shared = append(q.shared, sharedShape(limit))
 	}
-	if spec.Changing {
-		// The longest period is the likeliest to refuse, and then nothing has been spent in vain.
-		for _, limit := range slices.Backward(s.fixedLimits(spec.Replaced)) {
-			q.addPart(part{end: len(spec.Limits), hasRecord: true, fixed: limit})
-		}
-		q.addPart(part{end: len(spec.Limits), hasRecord: true})
-	} else {
-		for i, limit := range s.fixedLimits(spec.Limits) {
-			q.addPart(part{first: i, end: i + 1, fixed: limit})
-		}
-	}
+	q.divide()
 	if spec.Changing || len(spec.Limits) == 1 {
 		q.Separate = []*Quota{q}
 		return q
@@ -124,19 +95,6 @@ func (s *Store) newQuota(spec Spec) *Quota {
 		q.Separate = append(q.Separate, s.Quota(Spec{Limits: []Limit{limit}}))
 	}
 	return q
-}
-
-func (s *Store) fixedLimits(limits []Limit) (fixed []*fixedLimit) {
-	for _, limit := range InOrder(limits) {
-		id := maphash.Comparable(s.seed, limit)
-		fixed = append(fixed, &fixedLimit{id: id, name: bucketName(limit), local: localShape(limit), shared: sharedShape(limit)})
-	}
-	return fixed
-}
-
-func (q *Quota) addPart(p part) {
-	p.inRedis = sync.OnceValue(func() string { return q.describePart(&p, nil) })
-	q.parts = append(q.parts, &p)
 }
 
 // CheckCost returns an error that wraps ErrCost, unless each limit could pay the cost.

@@ -59,24 +59,24 @@ func (r *record) entry(s *shape) *entry {
 	return &r.entries[len(r.entries)-1]
 }
 
-// apply does an action under all of a quota's limits, or under none. It raises toFull to its own times.
+// apply does an action under all of a part's limits, or under none. It raises toFull to its own times.
 // It reports whether the action was allowed, and whether the limits have changed.
-func (r *record) apply(q *Quota, a action, allowedSoFar bool, now int64, toFull []int64) (allowed, changed bool) {
-	changed = r.hasOtherLimits(q)
+func (r *record) apply(p *part, a action, allowedSoFar bool, now int64, toFull []int64) (allowed, changed bool) {
+	changed = r.hasOtherLimits(p)
 	if changed {
-		r.changeLimits(q, now)
+		r.changeLimits(p, now)
 	}
 	allowed = allowedSoFar
-	for i := range q.local {
-		e := r.entry(&q.local[i])
+	for i := range p.local {
+		e := r.entry(&p.local[i])
 		allowed = allowed && a.fits(e.shape, e.toFull(now))
 	}
-	for i := range q.local {
-		e := r.entry(&q.local[i])
+	for i := range p.local {
+		e := r.entry(&p.local[i])
 		if allowed {
 			e.fullAt = now + a.after(e.shape, e.toFull(now))
 		}
-		toFull[i] = max(toFull[i], e.toFull(now))
+		toFull[p.first+i] = max(toFull[p.first+i], e.toFull(now))
 	}
 	r.refused = !allowed
 	return allowed, changed
@@ -84,42 +84,36 @@ func (r *record) apply(q *Quota, a action, allowedSoFar bool, now int64, toFull 
 
 func (e *entry) toFull(now int64) int64 { return max(e.fullAt-now, 0) }
 
-func (q *Quota) has(limit Limit) bool { return slices.Contains(q.spec.Limits, limit) }
-
-func (q *Quota) isRelatedTo(limit Limit) bool {
-	return q.has(limit) || !slices.Contains(q.spec.Unrelated, limit)
-}
-
-// hasOtherLimits reports whether the latest related request had other limits than the quota's.
-func (r *record) hasOtherLimits(q *Quota) bool {
+// hasOtherLimits reports whether the latest related request had other limits than the part's.
+func (r *record) hasOtherLimits(p *part) bool {
 	same := 0
 	for _, e := range r.entries {
 		switch {
-		case e.current && q.has(e.Limit):
+		case e.current && p.has(e.Limit):
 			same++
-		case e.current && q.isRelatedTo(e.Limit):
+		case e.current && p.isRelatedTo(e.Limit):
 			return true
 		}
 	}
-	return same < len(q.local)
+	return same < len(p.local)
 }
 
-// changeLimits makes the quota's limits the current ones, each with the most that a related limit has to carry over.
-func (r *record) changeLimits(q *Quota, now int64) {
+// changeLimits makes the part's limits the current ones, each with the most that a related limit has to carry over.
+func (r *record) changeLimits(p *part, now int64) {
 	before := r.entries
-	r.entries = make([]entry, 0, len(q.local))
-	for i := range q.local {
-		next := entry{shape: &q.local[i], current: true}
+	r.entries = make([]entry, 0, len(p.local))
+	for i := range p.local {
+		next := entry{shape: &p.local[i], current: true}
 		for _, e := range before {
-			if q.isRelatedTo(e.Limit) {
+			if p.isRelatedTo(e.Limit) {
 				next.fullAt = max(next.fullAt, now+carried(e.shape, next.shape, e.toFull(now)))
 			}
 		}
 		r.entries = append(r.entries, next)
 	}
 	for _, e := range before {
-		e.current = e.current && !q.isRelatedTo(e.Limit)
-		if !q.has(e.Limit) && (e.current || e.fullAt > now) && len(r.entries) < len(q.local)+maxEntries {
+		e.current = e.current && !p.isRelatedTo(e.Limit)
+		if !p.has(e.Limit) && (e.current || e.fullAt > now) && len(r.entries) < len(p.local)+maxEntries {
 			r.entries = append(r.entries, e)
 		}
 	}
@@ -149,14 +143,14 @@ func (r *record) readBucket(s *shape, fullAt, now int64) {
 }
 
 // writeBucket returns the state of the bucket beside the record, after an action.
-func (r *record) writeBucket(q *Quota, s *shape, a action, now int64) (fullAt int64) {
+func (r *record) writeBucket(p *part, s *shape, a action, now int64) (fullAt int64) {
 	toFull := r.entry(s).toFull(now)
-	if !q.has(s.Limit) {
+	if !p.has(s.Limit) {
 		if a.tokens < 0 {
 			toFull = a.after(s, toFull)
 		}
-		for i := range q.local {
-			toFull = max(toFull, carried(&q.local[i], s, r.entry(&q.local[i]).toFull(now)))
+		for i := range p.local {
+			toFull = max(toFull, carried(&p.local[i], s, r.entry(&p.local[i]).toFull(now)))
 		}
 	}
 	r.entry(s).fullAt = now + toFull

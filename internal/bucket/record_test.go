@@ -53,7 +53,11 @@ func TestUsageIsKeptWhenLimitsChange(t *testing.T) {
 				{fixed(ten), 4, 1}, {override(ten, fifteen), 20, 5},
 			},
 			"an override that keeps the limit": {{fixed(ten), 4, 4}, {override(ten, perSecond, ten), 4, 4}, {fixed(ten), 20, 2}},
-			"one override of two rules":        {{override(ten, fifteen), 9, 9}, {override(perHour(5), fifteen), 20, 6}},
+			"tokens that were spent in vain": {
+				{fixed(perHour(100), ten), 10, 10}, {fixed(perHour(100)), 40, 40},
+				{Spec{Limits: []Limit{fifteen}, Changing: true, Replaced: []Limit{perHour(100), ten}}, 20, 5},
+			},
+			"one override of two rules": {{override(ten, fifteen), 9, 9}, {override(perHour(5), fifteen), 20, 6}},
 		} {
 			expectTurns(t, s, name, turns...)
 		}

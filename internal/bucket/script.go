@@ -62,12 +62,12 @@ func (q *Quota) describeRecord(p *part) scriptPart {
 	if p.fixed != nil {
 		told.Fixed = inRecord(p.fixed.shared)
 	}
-	for _, s := range q.shared {
+	for _, s := range p.shared {
 		told.Limits = append(told.Limits, inRecord(s))
 		told.Has[entryName(s)] = true
 	}
-	for _, limit := range q.spec.Unrelated {
-		told.Unrelated[entryName(sharedShape(limit))] = !q.has(limit)
+	for _, limit := range p.unrelated {
+		told.Unrelated[entryName(sharedShape(limit))] = !p.has(limit)
 	}
 	return told
 }
@@ -131,7 +131,7 @@ func (sb *sharedBuckets) runScript(steps []step) error {
 		return err
 	}
 	for _, s := range steps {
-		length := 1 + s.part.end - s.part.first
+		length := 1 + len(s.part.shared)
 		s.note(int(reply[0]), reply[1:length]...)
 		reply = reply[length:]
 	}
