@@ -55,7 +55,7 @@ func newSplitter() *splitter { return &splitter{bufio.NewReader(nil)} }
 func (s *splitter) split(line string, preferred rune) (cells []string, separator rune, err error) {
 	bare := line
 	if strings.Contains(line, `"`) {
-		bare = quoted.ReplaceAllString(line, "")
+		bare = quoted.ReplaceAllString(line, "_") // not empty, or a tab after it would pass for indentation
 	}
 	unindented := strings.TrimLeftFunc(bare, isBlank)
 	switch at := strings.IndexAny(unindented, separators); {
