@@ -32,9 +32,9 @@ type ImportOptions struct {
 	DryRun bool
 }
 
-// ImportList bans every entry of a list: addresses, networks and ranges, one to
-// a line, as plain text, CSV or JSON lines. A line that is bad or could mean two
-// things refuses the whole list, with an error that names it.
+// ImportList bans every entry of a list: addresses, networks and ranges, as plain
+// text, CSV, JSON, nginx's deny directives or Tor's exit list. A line that is bad
+// or could mean two things refuses the whole list, with an error that names it.
 //
 // The list replaces the last one imported under the same source and touches no
 // other ban. A list without entries is refused, since it is more often a failed

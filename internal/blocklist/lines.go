@@ -3,6 +3,7 @@ package blocklist
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -23,6 +24,9 @@ func (l Line) String() string {
 }
 
 func (l Line) refuse(cause error) error {
+	if errors.Is(cause, ErrTooLarge) { // no fault of this line
+		return cause
+	}
 	if isBinary(l.Text) {
 		cause = errors.New("it is not text: unpack the list, or save it as UTF-8")
 	}
@@ -36,6 +40,7 @@ func isBinary(line string) bool {
 // lines reads text up to a size. It never gives a line that the end of that size, or a failure, has cut.
 type lines struct {
 	source  *io.LimitedReader
+	text    *bufio.Reader
 	scanner *bufio.Scanner
 	count   int
 	current Line
@@ -43,9 +48,22 @@ type lines struct {
 
 func newLines(r io.Reader, maxBytes int64) *lines {
 	l := &lines{source: &io.LimitedReader{R: r, N: maxBytes + 1}}
-	l.scanner = bufio.NewScanner(transform.NewReader(l.source, unicode.BOMOverride(transform.Nop)))
+	l.text = bufio.NewReaderSize(transform.NewReader(l.source, unicode.BOMOverride(transform.Nop)), bufio.MaxScanTokenSize)
+	l.scanner = bufio.NewScanner(l.text)
 	l.scanner.Split(splitLines)
 	return l
+}
+
+// head returns the start of the text, as much as a line may hold, and leaves it unread.
+func (l *lines) head() string {
+	head, _ := l.text.Peek(l.text.Size()) // the next read fails in the same way
+	return string(head)
+}
+
+// all reads the text whole, in place of its lines.
+func (l *lines) all() ([]byte, error) {
+	text, err := io.ReadAll(l.text)
+	return text, cmp.Or(l.err(), err)
 }
 
 func (l *lines) scan() bool {

@@ -1,8 +1,11 @@
 // Package blocklist reads lists of addresses as people publish and save them, and downloads them.
 //
-// A list has one entry on each line: an address, a network or a range. A line is
+// Most lists have one entry on each line: an address, a network or a range. A line is
 // split into cells, whether it is words, CSV or a JSON object, and the cells that
 // look like addresses make the entry. A header only settles what they leave open.
+// A JSON document, nginx's configuration and Tor's exit list are known by how they
+// start, and each has a reader of its own.
+//
 // Whatever could mean two things refuses the whole list, since a list that is
 // half read bans the wrong people, or too few, and nobody notices.
 package blocklist
@@ -41,36 +44,46 @@ type List struct {
 func Parse(r io.Reader) (List, error) { return parse(r, MaxEntries, MaxBytes) }
 
 func parse(r io.Reader, maxEntries int, maxBytes int64) (List, error) {
-	p := parser{lines: newLines(r, maxBytes), splitter: newSplitter(), column: -1}
-	for p.lines.next() {
-		if err := p.read(); err != nil {
-			return List{}, cmp.Or(p.lines.err(), p.lines.current.refuse(err))
-		}
-		if len(p.list.Networks) > maxEntries {
-			return List{}, ErrTooLarge
-		}
+	text := newLines(r, maxBytes)
+	found := &collector{maxEntries: maxEntries}
+	read := readLines
+	if isDocument(text.head()) {
+		read = readDocument
 	}
-	if err := cmp.Or(p.lines.err(), p.finish()); err != nil {
+	if err := read(text, found); err != nil {
 		return List{}, err
 	}
-	return p.list, nil
+	return found.finish()
 }
 
+// parser reads a list line by line.
 type parser struct {
 	lines    *lines
 	splitter *splitter
-	list     List
+	found    *collector
+
+	// nginx and isTor are set by the first line in their form, and hold for the rest of the list.
+	nginx *nginxReader
+	isTor bool
 
 	header header // the last title
 	// column is the cell that held the first entry, and must hold the others. It is -1 until then.
 	column    int
 	separator rune // of the last row or title
 	hasLabels bool
+}
 
-	// A number beside an address is mostly a score or a port, but in "198.51.100.0,24" it may be a size.
-	// No one line can tell, so sized sums entry.sized over all, and firstSized is the first that seemed so.
-	sized      int
-	firstSized Line
+func readLines(text *lines, found *collector) error {
+	p := parser{lines: text, splitter: newSplitter(), found: found, column: -1}
+	for text.next() {
+		if err := p.read(); err != nil {
+			return cmp.Or(text.err(), text.current.refuse(err))
+		}
+	}
+	if err := text.err(); err != nil || p.nginx == nil {
+		return err
+	}
+	return p.nginx.finish()
 }
 
 func (p *parser) read() error {
@@ -78,8 +91,19 @@ func (p *parser) read() error {
 	if skip, err := p.skips(text); skip || err != nil {
 		return err
 	}
-	if isObject(text) {
-		return p.readObject(text)
+	if p.found.isEmpty() && p.nginx == nil && !p.isTor {
+		p.isTor = startsTor.MatchString(text)
+		if startsNginx.MatchString(text) {
+			p.nginx = &nginxReader{found: p.found}
+		}
+	}
+	switch {
+	case p.nginx != nil:
+		return p.nginx.read(Line{p.lines.current.Number, text})
+	case p.isTor:
+		return p.add(torEntry(text))
+	case isObject(text):
+		return p.add(objectEntry(text))
 	}
 	if span, err := labelledRange(text, p.hasLabels); span.IsValid() || err != nil {
 		p.hasLabels = true
@@ -91,7 +115,7 @@ func (p *parser) read() error {
 // skips is true of blank lines, of comments, and of a header that comes again where files were joined.
 func (p *parser) skips(text string) (bool, error) {
 	if text == "" || text[0] != '#' && text[0] != ';' {
-		return text == "" || text == p.header.text && len(p.list.Networks) > 0, nil
+		return text == "" || text == p.header.text && !p.found.isEmpty(), nil
 	}
 	// Where the address is not in the first column, that column could start like a comment.
 	comesLater := p.column > 0 || p.column < 0 && slices.Index(p.header.roles, addressRole) > 0
@@ -102,18 +126,6 @@ func (p *parser) skips(text string) (bool, error) {
 		return p.separator != ';', nil
 	}
 	return false, errors.New("it may be a comment or a row: remove it, or put its first cell in quotes")
-}
-
-func (p *parser) readObject(text string) error {
-	r, err := objectRow(text)
-	if err != nil || r.cells == nil {
-		return err
-	}
-	e, err := r.entry()
-	if errors.Is(err, errNoAddress) {
-		err = fmt.Errorf("%w: JSON must be one entry on each line, under a key of the object itself", err)
-	}
-	return p.add(e, err)
 }
 
 func (p *parser) readCells() error {
@@ -128,9 +140,12 @@ func (p *parser) readCells() error {
 	if err != nil || isEmpty(cells) {
 		return err
 	}
+	if strings.EqualFold(cells[0], "allow") {
+		return errAllows
+	}
 	p.separator = separator
-	if len(p.list.Networks) == 0 && len(p.list.Titles) < maxTitles && isTitle(line.Text, cells) {
-		p.list.Titles, p.header = append(p.list.Titles, line), newHeader(line.Text, cells, separator)
+	if p.found.isEmpty() && len(p.found.Titles) < maxTitles && isTitle(line.Text, cells) {
+		p.found.Titles, p.header = append(p.found.Titles, line), newHeader(line.Text, cells, separator)
 		return nil
 	}
 	e, err := newRow(cells, separator, p.header).entry()
@@ -143,25 +158,12 @@ func (p *parser) readCells() error {
 	return p.add(e, err)
 }
 
+// add passes over the zero entry, which stands for a line that only describes the list.
 func (p *parser) add(e entry, err error) error {
-	if err != nil {
+	if err != nil || !e.span.IsValid() {
 		return err
 	}
-	p.list.Networks = e.span.AppendPrefixes(p.list.Networks)
-	if p.sized += e.sized; e.sized > 0 && p.firstSized.Number == 0 {
-		p.firstSized = p.lines.current
-	}
-	return nil
-}
-
-func (p *parser) finish() error {
-	switch {
-	case len(p.list.Networks) == 0 && len(p.list.Titles) > 0:
-		return p.list.Titles[0].refuse(errors.New("no address is here or on any later line"))
-	case p.sized > 0:
-		return p.firstSized.refuse(errors.New(`the number may be the network's size: write a CIDR, or name a column of prefix lengths "bits"`))
-	}
-	return nil
+	return p.found.add(e, p.lines.current)
 }
 
 // notTitle matches the start of a broken address, a host name, a user's subject, markup

@@ -44,6 +44,7 @@ var lists = map[string]string{
 	"spreadsheet":    "sep=;\nBlocked, as of 02.11.2026 12:30;;\n;;\nNote;IP;Reported by\nguessing, #40;=\"203.0.113.7\";192.0.2.1\n;'198.51.100.0/24;\n\"two\n192.0.2.2; \"\"lines\"\"\";2001:db8:bad::/48;\n;;",
 	"later column":   "# seen,address,port\n2026-11-02 12:30:00,203.0.113.7,443\n\"2026-11-03\",\"198.51.100.0/24\",\"80\"\n2026-11-04 | 2001:db8:bad::/48 | 22",
 	"times of a ban": "ip,start,end\n203.0.113.7,2026-11-02,2026-11-09\n198.51.100.0/24,1,2\nip,start,end\n2001:db8:bad::/48,,",
+	"quoted tabs":    "\"seen\"\t\"ip\"\n\"2026-01-02\"\t\"203.0.113.7\"\n\"2026-01-03\"\t\"198.51.100.0/24\"\n\"\"\t\"2001:db8:bad::/48\"",
 	"JSON lines": `{"ip": "203.0.113.7", "by": "192.0.2.1", "tags": ["a"]}` + "\n" + `{"end": "198.51.100.255", "start": "198.51.100.0"}` + "\n" +
 		`{"prefix": 48, "network": "2001:db8:bad::"}` + "\n" + `{"type": "metadata", "records": 3}`,
 }
@@ -84,7 +85,7 @@ func TestEntries(t *testing.T) {
 
 func TestBadLineIsRefusedWithItsCause(t *testing.T) {
 	for cause, lines := range map[string][]string{
-		"not an address":    {"203.0.113.300", "203.0.113", "10.0.*.*", "10.0.0.0/33", "10.0.0.0/0.0.0.255", "10.0.0.0/0.0.0.0", "2001:db8:bad/48", "185220101104;x", "ads.example", "user:7", "allow 10.0.0.1", "<html>", `["10.0.0.1"]`, `{"ip": "none", "by": "10.0.0.1"}`},
+		"not an address":    {"203.0.113.300", "203.0.113", "10.0.*.*", "10.0.0.0/33", "10.0.0.0/0.0.0.255", "10.0.0.0/0.0.0.0", "2001:db8:bad/48", "185220101104;x", "ads.example", "user:7", "allow 10.0.0.1", "<html>", `{"ip": "none", "by": "10.0.0.1"}`},
 		"may be a range":    {"192.0.2.1 - 50", "192.0.2.1-50", "192.0.2.1 to 2.50", "192.0.2.9-192.0.2.1", "192.0.2.1-::1", "2001:db8::1 - ffff", "192.0.2.1 - 192.0.2.300"},
 		"several addresses": {"10.0.0.1;10.0.0.9", "10.0.0.1 10.0.0.9", "10.0.0.0/24,10.0.1.0/24", "10.0.0.0 0.0.0.255", "10.0.0.0,10.0.0.300", "10.0.0.0,10.0.0.255,10.0.9.9"},
 		"hosts file":        {"127.0.0.1 ads.example", "0.0.0.0\tads.example", "::1 localhost"},
@@ -133,9 +134,11 @@ func TestListThatWouldBeHalfReadIsRefused(t *testing.T) {
 			t.Errorf("%.80q: got %q, %v", list, got, err)
 		}
 	}
-	cut := io.MultiReader(strings.NewReader("10.0.0.1\n10.0.0.2"), iotest.ErrReader(io.ErrUnexpectedEOF))
-	if _, err := Parse(cut); !errors.Is(err, io.ErrUnexpectedEOF) {
-		t.Error(err)
+	for _, list := range []string{"10.0.0.1\n10.0.0.2", `["10.0.0.1"]`} {
+		cut := io.MultiReader(strings.NewReader(list), iotest.ErrReader(io.ErrUnexpectedEOF))
+		if _, err := Parse(cut); !errors.Is(err, io.ErrUnexpectedEOF) {
+			t.Errorf("%q: %v", list, err)
+		}
 	}
 }
 
@@ -149,11 +152,14 @@ func TestSkippedTitlesAreReported(t *testing.T) {
 func TestOversizedListIsRefused(t *testing.T) {
 	const maxEntries, maxBytes = 3, 100
 	for list, want := range map[string]error{
-		strings.Repeat("::1\n", maxEntries):   nil,
-		strings.Repeat("::1\n", maxEntries+1): ErrTooLarge,
-		"::1-::6":                             ErrTooLarge,
-		strings.Repeat("\n", maxBytes):        nil,
-		strings.Repeat("\n", maxBytes+1):      ErrTooLarge,
+		strings.Repeat("::1\n", maxEntries):           nil,
+		strings.Repeat("::1\n", maxEntries+1):         ErrTooLarge,
+		`["::1", "::2", "::3", "::4"]`:                ErrTooLarge,
+		`["::1"]` + strings.Repeat(" ", maxBytes):     ErrTooLarge,
+		"allow ::1; allow ::2; allow ::3; allow ::4;": ErrTooLarge,
+		"::1-::6":                        ErrTooLarge,
+		strings.Repeat("\n", maxBytes):   nil,
+		strings.Repeat("\n", maxBytes+1): ErrTooLarge,
 	} {
 		if _, err := parse(strings.NewReader(list), maxEntries, maxBytes); !errors.Is(err, want) {
 			t.Errorf("%q: %v", list, err)
@@ -162,8 +168,10 @@ func TestOversizedListIsRefused(t *testing.T) {
 }
 
 func FuzzParse(f *testing.F) {
-	for _, list := range lists {
-		f.Add(list)
+	for _, seeds := range []map[string]string{lists, publishedLists} {
+		for _, list := range seeds {
+			f.Add(list)
+		}
 	}
 	f.Fuzz(func(t *testing.T, list string) {
 		_, _ = ipset.FromChunks([]string{list}) // must not panic

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode"
 
 	"go4.org/netipx"
 
@@ -28,6 +29,8 @@ type row struct {
 	roles     []role
 	// allNamed is true if each cell has a name, so that one without a role can be a remark.
 	allNamed bool
+	// hasLabel is true if the cells have no names, and are like start,end,label.
+	hasLabel bool
 }
 
 func newRow(cells []string, separator rune, h header) row {
@@ -45,6 +48,8 @@ type entry struct {
 	// sized is 1 if a number beside a single address seems to be the size of its network,
 	// -1 if it cannot be, and 0 if there is no such number or it could be either.
 	sized int
+	// guessed is true of a range that only a label tells from two entries.
+	guessed bool
 }
 
 func (r row) entry() (e entry, err error) {
@@ -63,6 +68,7 @@ func (r row) entry() (e entry, err error) {
 			return e, err
 		}
 	}
+	r.hasLabel = !r.allNamed && e.column == 0 && len(words) == 1 && len(r.cells) > 2 && isLabel(r.cells[2])
 	if len(words) > 1 && r.allNamed { // a remark inside the cell is under no name of its own
 		r.allNamed, r.roles = false, nil
 	}
@@ -106,7 +112,7 @@ func (r row) withOtherCells(e entry) (_ entry, err error) {
 		case column >= len(r.cells) || !likeAddress(r.cells[column]):
 			remarks = append(remarks, column)
 		default:
-			if e.span, err = r.withAddress(e, column); err != nil {
+			if e, err = r.withAddress(e, column); err != nil {
 				return e, err
 			}
 		}
@@ -117,24 +123,32 @@ func (r row) withOtherCells(e entry) (_ entry, err error) {
 	return e, err
 }
 
-func (r row) withAddress(e entry, column int) (netipx.IPRange, error) {
+// withAddress takes an entry, and another cell that is like an address.
+func (r row) withAddress(e entry, column int) (_ entry, err error) {
 	cell, from, single := r.cells[column], e.span.From(), isSingle(e.span)
 	other, _ := ipset.ParseAddr(cell)
 	toOther := netipx.IPRangeFrom(from, other)
+	follows := single && column == e.column+1
 	switch same, _ := parseSpan(cell); {
 	case same == e.span:
-		return e.span, nil
 	case single && r.is(column, endRole) && r.is(e.column, startRole|addressRole):
-		return parseSpan(from.String() + "-" + cell)
+		e.span, err = parseSpan(from.String() + "-" + cell)
 	case single && isMask(from, other, r.is(column, lengthRole)):
-		return parseSpan(from.String() + "/" + cell)
-	case single && column == e.column+1 && isBlock(toOther):
-		return toOther, nil
+		e.span, err = parseSpan(from.String() + "/" + cell)
+	case follows && isBlock(toOther):
+		e.span = toOther
+	case follows && r.hasLabel && isLikelyRange(toOther):
+		e.span, e.guessed = toOther, true
 	case r.allNamed && r.is(e.column, addressRole) && r.roles[column] == 0 && !isNarrow(toOther):
-		return e.span, nil // such as who reported it
+		// A remark, such as who reported it.
+	default:
+		err = errSeveral
 	}
-	return e.span, errSeveral
+	return e, err
 }
+
+// isLabel is false of a number, such as the port in a log's "source,target,port".
+func isLabel(cell string) bool { return strings.ContainsFunc(cell, unicode.IsLetter) }
 
 // withRemark takes a single address, and a cell that is no address or is missing.
 func (r row) withRemark(e entry, column int) (_ entry, err error) {

@@ -22,6 +22,7 @@ var (
 	spacedEntry = regexp.MustCompile(`^([[:xdigit:].:]+)[\s\pZ]*(?:(/)|(?:[-–—]|to\s))[\s\pZ]*([[:xdigit:]]*[.:][[:xdigit:].:]*|\d{1,4}|[[:xdigit:]]{4})([\s\pZ]|$)`)
 
 	errNoAddress  = errors.New("it is not an address, a CIDR or a range")
+	errAllows     = errors.New("it may name addresses to allow, and not to ban: take those out of the list")
 	errPort       = errors.New("the address has a port, and a ban is for all ports: take it off")
 	errShortRange = errors.New("it may be a range: write both of its ends in full, the lower first")
 )
@@ -89,6 +90,13 @@ func isBlock(span netipx.IPRange) bool {
 func isNarrow(span netipx.IPRange) bool {
 	near, _ := span.From().Prefix(min(span.From().BitLen()/2, 48))
 	return span.IsValid() && near.Contains(span.To())
+}
+
+// isLikelyRange reports whether two addresses are narrow, or have a round end and share a /8, or in IPv6 a /32.
+func isLikelyRange(span netipx.IPRange) bool {
+	wide, _ := span.From().Prefix(span.From().BitLen() / 4)
+	hasRoundEnd := isRound(span.From()) || isRound(span.To().Next())
+	return isNarrow(span) || span.IsValid() && hasRoundEnd && wide.Contains(span.To())
 }
 
 // isMask reports whether an address beside another is its netmask. Unless a
