@@ -4,6 +4,8 @@ import (
 	"errors"
 
 	"go4.org/netipx"
+
+	"github.com/ginshield/ginshield/internal/ipset"
 )
 
 // collector gathers a list's entries, and makes the checks that need more than one of them.
@@ -32,7 +34,11 @@ func (c *collector) add(e entry, line Line) error {
 	if e.sized > 0 && c.firstSized.Number == 0 {
 		c.firstSized = line
 	}
-	c.Networks = e.span.AppendPrefixes(c.Networks)
+	if isSingle(e.span) { // only quicker
+		c.Networks = append(c.Networks, ipset.Single(e.span.From()))
+	} else {
+		c.Networks = e.span.AppendPrefixes(c.Networks)
+	}
 	if len(c.Networks) > c.maxEntries {
 		return ErrTooLarge
 	}

@@ -151,7 +151,7 @@ func (d *document) readObject(at place) error {
 			}
 			continue
 		}
-		m := member{name.Text, value.Text, d.roleOf(name.Text)}
+		m := member{name: name.Text, value: value.Text, role: d.roleOf(name.Text)}
 		members = append(members, m)
 		d.isGitHub = d.isGitHub || m.name == gitHubMember
 		if address.Text == "" && (m.role&addressRole != 0 || likeAddress(m.value)) {

@@ -13,7 +13,7 @@ import (
 
 var (
 	// startsNginx matches a line that has a deny or an allow directive, or that opens a block.
-	startsNginx = regexp.MustCompile(`^([a-z_]+\b[^#,]*[;{]\s*)?(deny|allow)\s+[^\s;]+\s*;|^[a-z_]+\b[^#,;]*\{\s*(#|$|.*;)`)
+	startsNginx = regexp.MustCompile(`^([a-z_]+\b[^#,]*[;{]\s*)?(deny|allow)\s+[^\s;]+\s*;|^[a-z_]+\b[^#,;]*\{(\s*#|$|\s[^}]*;$)`)
 	// nginxToken matches a comment, a quoted word, a bare word, or else one character.
 	nginxToken = regexp.MustCompile(`#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[^\s;{}"'][^\s;{}]*|\S`)
 

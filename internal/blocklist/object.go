@@ -18,16 +18,19 @@ var (
 type member struct {
 	name, value string
 	role        role
+	isNested    bool // the value is the text of an array or an object
 }
 
-// holdsArray reports whether a member is an array with an address in it, or has such an array.
+// holdsArray reports whether a member is or has an array of addresses. Only its name can say so of an empty one.
 func (m member) holdsArray() bool {
-	isNested := strings.HasPrefix(m.value, "[") || strings.HasPrefix(m.value, "{")
 	_, array, _ := strings.Cut(m.value, "[")
-	return isNested && holdsAddress.MatchString(array)
+	isEmptyList := strings.HasPrefix(strings.TrimSpace(array), "]") && isListName(m.name)
+	return m.isNested && (isEmptyList || holdsAddress.MatchString(array))
 }
 
-// objectRow makes a row of an object, with its names for a header.
+func (m member) holdsList() bool { return m.holdsArray() && isListName(m.name) }
+
+// objectRow makes a row of an object, with its names for a header. It sorts the members into the order of the cells.
 func objectRow(members []member) row {
 	// A range's start comes before its end, and an address before its mask.
 	slices.SortFunc(members, func(a, b member) int { return cmp.Or(cmp.Compare(a.role, b.role), cmp.Compare(a.name, b.name)) })
@@ -54,7 +57,8 @@ func membersOf(line string) (members []member, err error) {
 		if json.Unmarshal(raw, &value) != nil {
 			value = string(raw) // a number, or something that is no entry
 		}
-		members = append(members, member{name, strings.TrimSpace(value), roleOf(name)})
+		isNested := raw[0] == '[' || raw[0] == '{'
+		members = append(members, member{name, strings.TrimSpace(value), roleOf(name), isNested})
 	}
 	return members, nil
 }
@@ -70,12 +74,15 @@ func objectEntry(line string) (entry, error) {
 	}
 	r := objectRow(members)
 	e, err := r.entry()
-	holdsList := slices.ContainsFunc(members, func(m member) bool { return m.holdsArray() && isListName(m.name) })
 	switch {
 	case errors.Is(err, errNoAddress):
 		return e, fmt.Errorf("%w: JSON must be one entry on each line, or one document and nothing else", err)
-	case holdsList && !r.is(e.column, addressRole|startRole): // the address beside that list only describes it
+	case err != nil || r.is(e.column, addressRole|startRole):
+		return e, err
+	case exemptName.MatchString(strings.ToLower(members[e.column].name)):
+		return e, errAllows
+	case slices.ContainsFunc(members, member.holdsList): // the address beside that list only describes it
 		return e, errNotAlone
 	}
-	return e, err
+	return e, nil
 }

@@ -70,7 +70,8 @@ func TestPublishedEntries(t *testing.T) {
 		{ranges, "198.51.100.0/24 203.0.113.7 203.0.113.8/29 203.0.113.16/30 203.0.113.20 203.0.113.100/30 203.0.113.104/29 203.0.113.112/28 203.0.113.128/30"},
 		{`"2001:db8::1","2001:db8::3","Racks, Inc. #2"`, "2001:db8::1 2001:db8::2/127"},
 		{"10.0.255.0\t10.1.0.3\tXX", "10.0.255.0/24 10.1.0.0/30"},
-		{`{"tags": ["a"], "ip": "203.0.113.7"}`, "203.0.113.7"},
+		{`{"tags": ["a"], "ip": "203.0.113.7", "by": "[2001:db8::1]:80"}`, "203.0.113.7"},
+		{"probe for {id};203.0.113.7;", "203.0.113.7"},
 		{strings.Repeat(`{"src": "203.0.113.7", "dns": ["192.0.2.1"]}`+"\n", 2), "203.0.113.7"},
 	} {
 		got, err := read(c.list)
@@ -120,6 +121,8 @@ func TestDoubtfulPublishedListIsRefused(t *testing.T) {
 		{`[{"ip": "192.0.2.1", "banned": false}]`, "to allow"},
 		{`{"meta": {"ips": ["192.0.2.1"]}, "data": []}`, "in .meta.ips[]"},
 		{`{"error": "slow down", "ips": ["192.0.2.1"]}`, "server's error"},
+		{`{"source": "192.0.2.1", "prefixes": []}`, "none of its arrays"},
+		{`{"allowed_ip": "192.0.2.1"}`, "to allow"},
 		{`{"ips": [], "mirrors": ["192.0.2.1"]}`, "in .mirrors[]: its name does not say"},
 		{`[{"gateway": "192.0.2.1", "cidrs": ["198.51.100.0/24"]}]`, "its name does not say"},
 		{`[["192.0.2.1", "192.0.2.9"]]`, "its name does not say"},
