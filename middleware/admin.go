@@ -18,7 +18,7 @@ const maxAdminBody = 64 << 10
 // Blacklist, or a ban of your own address locks you out.
 //
 //	GET    /bans?subject=&reason=&kind=&limit=&cursor=   a blacklist.Page
-//	POST   /bans                  {"subject", "duration", "reason"}
+//	POST   /bans                  {"subject", "duration", "reason", "allow_wide"}
 //	DELETE /bans?subject=         lifts a ban
 //	GET    /bans/import           the imported lists
 //	POST   /bans/import?source=&dry_run=   a blocklist as the body
@@ -57,14 +57,17 @@ func readBody[T any](c *gin.Context) (body T, ok bool) {
 }
 
 // failed answers for an error that is not nil.
-func (g *Guard) failed(c *gin.Context, err error) bool {
+func (g *Guard) failed(c *gin.Context, err error) bool { return g.changeFailed(c, err, nil) }
+
+// changeFailed is failed for a change of bans. If only Redis lacks the change, the answer holds its result too.
+func (g *Guard) changeFailed(c *gin.Context, err error, result any) bool {
 	bodyTooLarge := errors.As(err, new(*http.MaxBytesError))
 	switch {
 	case err == nil:
 		return false
 	case errors.Is(err, blacklist.ErrNotStored):
 		g.log.Warn("ginshield: a change of bans did not reach Redis", "error", err)
-		problem(c, http.StatusServiceUnavailable, blacklist.ErrNotStored.Error())
+		madeOnlyHere(c, result)
 	case errors.Is(err, override.ErrNotStored):
 		g.log.Warn("ginshield: a change of limits did not reach Redis", "error", err)
 		problem(c, http.StatusServiceUnavailable, override.ErrNotStored.Error())
@@ -76,6 +79,20 @@ func (g *Guard) failed(c *gin.Context, err error) bool {
 		problem(c, http.StatusBadRequest, err.Error())
 	}
 	return true
+}
+
+func madeOnlyHere(c *gin.Context, result any) {
+	const status = http.StatusServiceUnavailable
+	body := gin.H{
+		"title":  http.StatusText(status),
+		"status": status,
+		"detail": "the change is made on this instance, and reaches the others when Redis is back",
+	}
+	if result != nil {
+		body["on_this_instance"] = result
+	}
+	c.Header("Content-Type", problemType)
+	c.AbortWithStatusJSON(status, body)
 }
 
 func problem(c *gin.Context, status int, detail string) {

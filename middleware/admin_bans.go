@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/gin-gonic/gin"
 
@@ -22,7 +23,7 @@ func (g *Guard) listBans(c *gin.Context) {
 		return
 	}
 	var err error
-	if q.Subject, err = optionalSubject(c); g.failed(c, err) {
+	if q.Subject, err = searchSubject(c); g.failed(c, err) {
 		return
 	}
 	if page, err := g.bans.Search(q); !g.failed(c, err) {
@@ -31,6 +32,14 @@ func (g *Guard) listBans(c *gin.Context) {
 			Subject blacklist.Subject `json:"subject,omitzero"` // as it was understood
 		}{page, q.Subject})
 	}
+}
+
+// searchSubject also takes the start of an address.
+func searchSubject(c *gin.Context) (blacklist.Subject, error) {
+	if network, ok := networkStartingWith(c.Query("subject")); ok {
+		return network, nil
+	}
+	return optionalSubject(c)
 }
 
 // optionalSubject returns the zero Subject if the query has none.
@@ -43,24 +52,43 @@ func optionalSubject(c *gin.Context) (blacklist.Subject, error) {
 
 func (g *Guard) addBan(c *gin.Context) {
 	body, ok := readBody[struct {
-		Subject  blacklist.Subject `json:"subject"`
-		Duration string            `json:"duration"`
-		Reason   string            `json:"reason"`
+		Subject   string `json:"subject"`
+		Duration  string `json:"duration"`
+		Reason    string `json:"reason"`
+		AllowWide bool   `json:"allow_wide"`
 	}](c)
 	if !ok {
 		return
 	}
-	length := blacklist.Permanent
-	if body.Duration != "" {
-		var valid bool
-		if length, valid = duration.Parse(body.Duration); !valid || length <= 0 {
-			problem(c, http.StatusBadRequest, fmt.Sprintf("duration %.40q: want one such as 90s, 15m or 7d, or none for a permanent ban", body.Duration))
-			return
-		}
+	subject, subjectErr := blacklist.ParseSubject(body.Subject)
+	length, lengthErr := banLength(body.Duration)
+	if g.failed(c, cmp.Or(subjectErr, checkNotList(body.Subject), lengthErr)) {
+		return
 	}
-	if ban, err := g.bans.Ban(c.Request.Context(), body.Subject, length, body.Reason); !g.failed(c, err) {
+	if isVeryWide(subject.Network()) && !body.AllowWide {
+		problem(c, http.StatusUnprocessableEntity, fmt.Sprintf(`%v is a very wide network: to ban all of it, add "allow_wide": true`, subject))
+		return
+	}
+	ban, err := g.bans.Ban(c.Request.Context(), subject, length, body.Reason)
+	if !g.changeFailed(c, err, ban) {
 		c.JSON(http.StatusCreated, ban)
 	}
+}
+
+func banLength(text string) (time.Duration, error) {
+	if text == "" {
+		return blacklist.Permanent, nil
+	}
+	length, err := duration.ParseStrict(text)
+	if err != nil {
+		return 0, fmt.Errorf("%w; give none for a permanent ban", err)
+	}
+	return length, nil
+}
+
+// lifted is the answer to lifting a ban.
+type lifted struct {
+	StillBannedBy *blacklist.Ban `json:"still_banned_by,omitempty"`
 }
 
 func (g *Guard) liftBan(c *gin.Context) {
@@ -68,17 +96,32 @@ func (g *Guard) liftBan(c *gin.Context) {
 	if g.failed(c, err) {
 		return
 	}
+	// A ban that exists can be lifted as it is listed, however odd its user's id.
+	if err := checkNotList(c.Query("subject")); err != nil && !g.isListed(subject) {
+		problem(c, http.StatusBadRequest, err.Error())
+		return
+	}
 	err = g.bans.Unban(c.Request.Context(), subject)
 	// An automatic ban of an IPv6 client falls on its network.
 	if ban, _ := g.bans.Check(subject); ban.Automatic && subject.Network().IsSingleIP() {
 		err = cmp.Or(g.bans.Unban(c.Request.Context(), ban.Subject), err)
 	}
-	if g.failed(c, err) {
+	var result lifted
+	if wider, banned := g.bans.Check(subject); banned {
+		result.StillBannedBy = &wider
+	}
+	if g.changeFailed(c, err, result) {
 		return
 	}
-	if wider, banned := g.bans.Check(subject); banned {
-		c.JSON(http.StatusOK, map[string]blacklist.Ban{"still_banned_by": wider})
+	if result.StillBannedBy != nil {
+		c.JSON(http.StatusOK, result)
 		return
 	}
 	c.Status(http.StatusNoContent)
+}
+
+// isListed differs from Check in that it ignores the allowlist.
+func (g *Guard) isListed(subject blacklist.Subject) bool {
+	page, _ := g.bans.Search(blacklist.Query{Subject: subject, Limit: 1}) // the query is valid
+	return page.Total > 0
 }

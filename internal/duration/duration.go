@@ -3,6 +3,7 @@ package duration
 
 import (
 	"cmp"
+	"fmt"
 	"regexp"
 	"strconv"
 	"strings"
@@ -14,6 +15,7 @@ const day = 24 * time.Hour
 var (
 	countOfUnit = regexp.MustCompile(`^(\d{0,5})([a-z]+)$`)
 	spacedUnit  = regexp.MustCompile(`\s*([a-z]+)\s*`)
+	capitalM    = regexp.MustCompile(`^[^a-zA-Z]*M\s*$`)
 	units       = map[string]time.Duration{
 		"s": time.Second, "sec": time.Second, "secs": time.Second, "second": time.Second, "seconds": time.Second,
 		"m": time.Minute, "min": time.Minute, "mins": time.Minute, "minute": time.Minute, "minutes": time.Minute,
@@ -32,6 +34,21 @@ func Parse(text string) (time.Duration, bool) {
 	}
 	period, err := time.ParseDuration(text)
 	return period, err == nil
+}
+
+// ParseStrict is Parse without what is likely a slip: a unit with no number, "1M",
+// which may mean a month, and less than a second, as when "15ms" stands for minutes.
+func ParseStrict(text string) (time.Duration, error) {
+	length, ok := Parse(text)
+	switch {
+	case !ok || !strings.ContainsAny(text, "0123456789"):
+		return 0, fmt.Errorf("duration %.40q is not a number and a unit, such as 90s, 15m or 7d", text)
+	case capitalM.MatchString(text):
+		return 0, fmt.Errorf("duration %.40q could be minutes or months: write m for minutes, or d for days", text)
+	case length < time.Second:
+		return 0, fmt.Errorf("duration %.40q is less than a second: write one such as 90s, 15m or 7d", text)
+	}
+	return length, nil
 }
 
 // Format returns a short text that Parse reads back.

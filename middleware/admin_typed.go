@@ -1,0 +1,63 @@
+package middleware
+
+import (
+	"fmt"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/ginshield/ginshield/blacklist"
+)
+
+// This file reads subjects that an operator has typed. These rules are not
+// ParseSubject's, which must read back any subject that code has made.
+
+var (
+	quotedUser     = regexp.MustCompile(`(?i)^\s*user\s*"[^"]*"\s*$`)
+	afterFirstWord = regexp.MustCompile(`(?is)user\s*[:"]\s*\S+(.*)`) // of a user's id
+	numericID      = regexp.MustCompile(`^\d+$`)
+	ipv4Start      = regexp.MustCompile(`^\d+\.(\d+\.?){0,2}$`)
+	ipv6Start      = regexp.MustCompile(`^[[:xdigit:]]+:([[:xdigit:]]+:?){0,6}$`)
+)
+
+// checkNotList refuses a text such as "user:7, user:8", which ParseSubject reads as one user with an odd id.
+func checkNotList(text string) error {
+	parts := afterFirstWord.FindStringSubmatch(text)
+	if parts == nil || quotedUser.MatchString(text) {
+		return nil
+	}
+	laterWords := strings.Fields(parts[1])
+	if strings.ContainsAny(text, ",;") || slices.ContainsFunc(laterWords, namesSomeone) {
+		return fmt.Errorf(`subject %.80q looks like a list: give one at a time, or put a single id in quotes, as in user"Lee, Ann"`, text)
+	}
+	return nil
+}
+
+func namesSomeone(word string) bool {
+	_, err := blacklist.ParseSubject(word)
+	return err == nil || numericID.MatchString(word)
+}
+
+// isVeryWide reports a network that is wider than /8, or /16 for IPv6.
+func isVeryWide(network netip.Prefix) bool {
+	if network.Addr().Is4() {
+		return network.Bits() < 8
+	}
+	return network.IsValid() && network.Bits() < 16
+}
+
+// networkStartingWith reads the first groups of an address, so that "203.0.113." is 203.0.113.0/24.
+func networkStartingWith(text string) (s blacklist.Subject, ok bool) {
+	text = strings.TrimSpace(text)
+	groups := strings.FieldsFunc(text, func(r rune) bool { return r == '.' || r == ':' })
+	var cidr string
+	switch {
+	case ipv4Start.MatchString(text):
+		cidr = fmt.Sprintf("%s%s/%d", strings.Join(groups, "."), strings.Repeat(".0", 4-len(groups)), 8*len(groups))
+	case ipv6Start.MatchString(text):
+		cidr = fmt.Sprintf("%s::/%d", strings.Join(groups, ":"), 16*len(groups))
+	}
+	s, err := blacklist.ParseSubject(cidr)
+	return s, err == nil
+}
