@@ -150,9 +150,11 @@ func (b Burst) sendOne(ctx context.Context, send Send, client netip.Addr) (statu
 func (r *Result) count(status int, err error) {
 	r.Requests++
 	switch {
+	case err != nil:
+		r.Failed++
 	case status == http.StatusForbidden || status == http.StatusTooManyRequests || status == http.StatusServiceUnavailable:
 		r.Refused++
-	case err != nil || status >= http.StatusInternalServerError:
+	case status >= http.StatusInternalServerError:
 		r.Failed++
 	}
 }

@@ -77,7 +77,7 @@ func run(ctx context.Context, s *shop.Shop, b burst.Burst) (r result) {
 		request, response := httptest.NewRequestWithContext(ctx, http.MethodGet, path, nil), httptest.NewRecorder()
 		request.RemoteAddr = netip.AddrPortFrom(client, 1).String()
 		s.Router.ServeHTTP(response, request)
-		return response.Code, nil
+		return response.Code, ctx.Err() // a real client would have hung up
 	}
 	// A failure of either call below shows in the burst's own figures.
 	_, _ = s.ByID.Warm(ctx, cacheaside.WarmUp[int64]{Keys: b.WarmIDs()})

@@ -21,12 +21,12 @@ const (
 	byBan     cacheaside.Layer = "ban"
 	byLimit   cacheaside.Layer = "limit"
 	byShed    cacheaside.Layer = "shed"
+	byTimeout cacheaside.Layer = "timed_out" // the client gave up before it had an answer
 )
 
 // byDepth decides for a request that meets several layers: the last of them here counts.
 var byDepth = []cacheaside.Layer{
 	byHandler, cacheaside.FromNearCache, cacheaside.FromFilter, cacheaside.FromNullMarker, cacheaside.FromStore, cacheaside.FromDatabase,
-	byShed, byLimit, byBan,
 }
 
 // Tally counts finished requests by their layer. It is safe for concurrent use.
@@ -75,7 +75,9 @@ func (s *Shop) countByLayer(c *gin.Context) {
 			layer = byBan
 		case status == http.StatusTooManyRequests:
 			layer = byLimit
-		case status == http.StatusServiceUnavailable && ctx.Err() == nil: // or else the client has given up
+		case ctx.Err() != nil:
+			layer = byTimeout
+		case status == http.StatusServiceUnavailable:
 			layer = byShed
 		}
 		s.requests.add(layer)

@@ -55,6 +55,7 @@ type Shop struct {
 	searches    cacheaside.Scope
 
 	metrics  promtext.Provider // in your program, the OpenTelemetry SDK's provider
+	started  time.Time
 	requests Tally
 	ready    atomic.Bool
 	closers  []func() error
@@ -68,7 +69,7 @@ func New(ctx context.Context, cfg Config) (*Shop, error) {
 	if cfg.Products > 10_000_000 || cfg.DBFile == ":memory:" {
 		return nil, fmt.Errorf("products %d in %s: want at most 10,000,000, in a file", cfg.Products, cfg.DBFile)
 	}
-	s := &Shop{}
+	s := &Shop{started: time.Now()}
 	if err := s.open(ctx, cfg); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}

@@ -2,6 +2,7 @@ package shop
 
 import (
 	"net/http"
+	"time"
 
 	"github.com/gin-gonic/gin"
 
@@ -11,6 +12,7 @@ import (
 
 // Stats is the body of GET /admin/stats.
 type Stats struct {
+	Started   time.Time                  `json:"started"` // the counts are since then
 	Requests  int64                      `json:"requests"`
 	Layers    map[cacheaside.Layer]int64 `json:"layers"` // the same requests, by what answered them
 	DBQueries int64                      `json:"db_queries"`
@@ -20,7 +22,7 @@ type Stats struct {
 }
 
 func (s *Shop) stats(c *gin.Context) {
-	stats := Stats{Guard: s.Guard.Stats(), Cache: s.Cache.Stats()}
+	stats := Stats{Started: s.started, Guard: s.Guard.Stats(), Cache: s.Cache.Stats()}
 	stats.Layers, stats.Requests = s.requests.Counts()
 	stats.DBQueries, stats.DBPeak = s.DB.Queries()
 	c.JSON(http.StatusOK, stats)
