@@ -11,7 +11,20 @@ const endOf = (ban) => (ban.until ? new Date(ban.until).toLocaleString() : "neve
 const describe = (ban) => (ban.until ? "until " + endOf(ban) : "for good") + (reasonOf(ban) && ` (${reasonOf(ban)})`);
 const fieldsOf = (form) => Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, value.trim()]));
 const search = (query) => api("GET", "/bans?" + new URLSearchParams(query));
-const pageOf = ({ filter, cursors }) => search({ ...filter, limit: PAGE_SIZE, cursor: cursors.at(-1) });
+const pageBefore = ({ filter, cursors }) => ({ filter, cursors: cursors.slice(0, -1) });
+const redisNote = (result) => (result?.onlyHere ? " That holds on this instance, and reaches the others when Redis is back." : "");
+
+// pageOf returns a view's page, or the last one before it that still has bans. A search that is refused finds none.
+async function pageOf(view) {
+  try {
+    const page = await search({ ...view.filter, limit: PAGE_SIZE, cursor: view.cursors.at(-1) });
+    if (page.bans.length === 0 && view.cursors.length > 1) return pageOf(pageBefore(view));
+    return { ...page, view };
+  } catch (error) {
+    if (error.cause !== 400) throw error;
+    return { bans: [], total: 0, view, refusal: error };
+  }
+}
 
 // bansOf returns the bans of exactly a subject, without those around it and inside it.
 async function bansOf(subject) {
@@ -24,20 +37,26 @@ function keepSteady() {
   steadyUntil = performance.now() + 1500;
 }
 
+function isAiming() {
+  return performance.now() < steadyUntil || $("bans").querySelector("button:hover:not([aria-disabled])") !== null;
+}
+
 async function refreshBans() {
+  if (shown.refusal) return;
   const asked = view;
   const page = await pageOf(asked);
-  if (view === asked && performance.now() > steadyUntil) showBans(page);
+  if (view === asked && !isAiming()) showBans(page);
 }
 
 async function goTo(next) {
   const page = await pageOf(next);
-  view = next;
   showBans(page);
+  if (page.refusal) throw page.refusal;
   return page.allowlisted ? `${page.subject} is on the allowlist, so no ban stops it.` : "";
 }
 
 function showBans(page) {
+  view = page.view;
   const filtered = Object.values(view.filter).some(Boolean);
   const paged = page.next || view.cursors.length > 1;
   say($("ban-count"), count(page.total, "ban") + (filtered ? " found" : "") + (paged ? `, page ${view.cursors.length}` : ""));
@@ -49,7 +68,7 @@ function showBans(page) {
   shown = page;
   if (unchanged) return;
 
-  const whenEmpty = page.total > 0 ? "No more bans." : filtered ? "No ban matches." : "Nobody is banned.";
+  const whenEmpty = filtered ? "No ban matches." : "Nobody is banned.";
   fill($("bans"), page.bans.map((ban) => [ban.subject, reasonOf(ban), endOf(ban), unbanButton(ban)]), whenEmpty);
   if (focusedAt >= 0) restoreFocus(focusedAt, focused);
 }
@@ -71,11 +90,22 @@ function unbanButton(ban) {
     ban.lifted = true; // so that the row is drawn again if the subject is banned anew
     Object.assign(button, { textContent: "Lifted", ariaLabel: "Lifted " + ban.subject, ariaDisabled: true, onclick: null });
     const wider = result?.still_banned_by;
-    if (wider) throw new Error(`${ban.subject} is still banned: ${wider.subject} holds it, and is banned ${describe(wider)}.`);
-    return `${ban.subject} is no longer banned.`;
+    if (wider) throw new Error(`${ban.subject} is still banned: ${wider.subject} holds it, and is banned ${describe(wider)}.` + redisNote(result));
+    return `${ban.subject} is no longer banned.` + redisNote(result);
   });
   const button = element("button", { textContent: "Unban", ariaLabel: "Unban " + ban.subject + (ban.source ? ", " + reasonOf(ban) : ""), onclick: lift });
   return button;
+}
+
+// addBan asks before it bans a very wide network, and returns null if the answer is no.
+async function addBan(body) {
+  try {
+    return await api("POST", "/bans", { body });
+  } catch (error) {
+    if (error.cause !== 422) throw error;
+    if (!confirm(`${body.subject} is a very wide network. Ban all of it?`)) return null;
+    return api("POST", "/bans", { body: { ...body, allow_wide: true } });
+  }
 }
 
 $("ban").onsubmit = action($("ban-card"), $("ban-message"), async (form) => {
@@ -85,14 +115,15 @@ $("ban").onsubmit = action($("ban-card"), $("ban-message"), async (form) => {
   if (permanent && !confirm(`${permanent.subject} is already banned ${describe(permanent)}. Replace that ban?`)) {
     return `${permanent.subject} stays banned for good.`;
   }
-  const ban = await api("POST", "/bans", { body });
+  const ban = await addBan(body);
+  if (!ban) return "Nothing was banned.";
   form.reset();
   return `${ban.subject} is banned ${describe(ban)}.` + (ban.replaced ? ` That replaces its ban ${describe(ban.replaced)}.` : "") +
-    (found.allowlisted ? " It is on the allowlist, and passes all the same." : "");
+    (found.allowlisted ? " It is on the allowlist, and passes all the same." : "") + redisNote(ban);
 });
 
 const navigate = (to) => action($("ban-card"), $("ban-message"), (target) => goTo(target.ariaDisabled === "true" ? { ...view } : to(target)));
 $("search").onsubmit = navigate((form) => ({ filter: fieldsOf(form), cursors: [""] }));
 $("next").onclick = navigate(() => ({ ...view, cursors: [...view.cursors, shown.next] }));
-$("previous").onclick = navigate(() => ({ ...view, cursors: view.cursors.slice(0, -1) }));
+$("previous").onclick = navigate(() => pageBefore(view));
 for (const type of ["pointermove", "pointerdown", "keydown"]) $("bans").addEventListener(type, keepSteady);

@@ -32,7 +32,8 @@ function sentence(detail) {
 
 const NOT_ANSWERING = "The shop is not answering.";
 
-// api calls an admin route. Its errors are sentences to show.
+// api calls an admin route. Its errors are sentences to show, and a refusal has its status as the cause.
+// A change that Redis lacks so far is no error, and its result is marked as onlyHere.
 async function api(method, path, { body, seconds = 3 } = {}) {
   const token = sessionStorage.getItem("token") ?? "";
   const bytes = String.fromCharCode(...new TextEncoder().encode(token)); // a header holds bytes, not letters
@@ -52,8 +53,10 @@ async function api(method, path, { body, seconds = 3 } = {}) {
     throw new Error("That token is wrong.");
   }
   const result = response.headers.get("Content-Type")?.includes("json") ? JSON.parse(text) : null;
-  if (!response.ok) throw new Error(result?.detail ? sentence(result.detail) : `The shop could not do that (status ${response.status}).`);
-  return result;
+  if (response.ok) return result;
+  if (result?.on_this_instance) return { ...result.on_this_instance, onlyHere: true };
+  const message = result?.detail ? sentence(result.detail) : `The shop could not do that (status ${response.status}).`;
+  throw new Error(message, { cause: response.status });
 }
 
 // action returns a handler that runs work, one at a time, and shows the sentence that it returns or throws.

@@ -1,8 +1,12 @@
 // Signing in, and asking the shop for its figures twice a second.
 
+let shopStarted = null;
+
 async function refresh() {
   try {
     const stats = await api("GET", "/stats");
+    if (stats.started !== shopStarted) startAfresh();
+    shopStarted = stats.started;
     showSignedIn();
     showRates(stats);
     showLayers(stats);
@@ -18,6 +22,13 @@ async function refresh() {
     say($("status"), error.message, true);
     $("dashboard").classList.add("stale");
   }
+}
+
+// startAfresh drops what was true of the shop before it restarted.
+function startAfresh() {
+  view = { ...view, cursors: [""] };
+  say($("ban-message"), "");
+  say($("burst-result"), "");
 }
 
 function showSignedIn() {

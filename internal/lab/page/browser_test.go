@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"regexp"
+	"strings"
 	"testing"
 	"time"
 
@@ -65,6 +66,13 @@ func (b tab) middleOf(selector string) (x, y float64) {
 
 func (b tab) focus(selector string) {
 	eval[bool](b, fmt.Sprintf(`document.querySelector(%q).focus(); true`, selector))
+}
+
+func (b tab) wantFocus(want string) {
+	b.t.Helper()
+	if got := eval[string](b, `document.activeElement.ariaLabel ?? document.activeElement.innerText`); !strings.HasPrefix(got, want) {
+		b.t.Errorf("the focus is on %.40q, want %q", got, want)
+	}
 }
 
 func eval[T any](b tab, script string) T {

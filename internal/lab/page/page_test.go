@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/chromedp/cdproto/input"
 	"github.com/chromedp/chromedp"
 
 	"github.com/ginshield/ginshield/example/shop"
@@ -23,18 +24,36 @@ var screenshot = flag.String("screenshot", "", "write a PNG of the page to this 
 
 func TestLivePage(t *testing.T) {
 	browser, start := startBrowser(t), testutil.BuildShop(t, testutil.ModuleDir(t))
-	for name, test := range map[string]func(tab){
-		"signing in": signingIn, "bursts": bursts, "finding a ban": findingABan, "double clicks": doubleClicks,
-		"banning and lifting": banningAndLifting, "a frozen shop": frozenShop, "a phone": onAPhone, "the keyboard": byKeyboard,
+	frozenRedis := testutil.Redis(t)
+	frozenRedis.Freeze()
+	for _, test := range []struct {
+		name  string
+		run   func(tab)
+		flags string
+	}{
+		{"signing in", signingIn, ""},
+		{"bursts", bursts, "-products 2000 -db-delay 20ms -db-pool 4"},
+		{"a crowd that times out", crowdThatTimesOut, "-db-delay 350ms -db-pool 1"},
+		{"finding a ban", findingABan, ""},
+		{"double clicks", doubleClicks, ""},
+		{"a resting pointer", restingPointer, ""},
+		{"banning and lifting", banningAndLifting, ""},
+		{"ambiguous bans", ambiguousBans, ""},
+		{"without Redis", withoutRedis, "-redis redis://" + frozenRedis.Addr},
+		{"a restarted shop", restartedShop, ""},
+		{"a frozen shop", frozenShop, ""},
+		{"a phone", onAPhone, ""},
+		{"the keyboard", byKeyboard, ""},
 	} {
-		s := start("-db-delay", "20ms", "-db-pool", "4")
-		t.Run(name, func(t *testing.T) {
+		t.Run(test.name, func(t *testing.T) {
+			t.Parallel() // they mostly wait
+			s := start(strings.Fields("-products 10 " + test.flags)...)
+			defer s.Kill()
 			ctx, closeTab := chromedp.NewContext(browser)
 			defer closeTab()
 			cachetest.Check(t, chromedp.Do(ctx))
-			test(tab{t, ctx, s})
+			test.run(tab{t, ctx, s})
 		})
-		s.Kill()
 	}
 }
 
@@ -79,7 +98,10 @@ func bursts(b tab) {
 		before := statsOf(b)
 		b.click(`[data-burst="` + burst.name + `"]`)
 		b.shows("#burst-result", "Running")
-		result := b.shows("#burst-result", `3,000 requests cost ([\d,]+) database quer\w+\. Answered by: (.*)\. Of these requests 0 failed`)
+		result := b.shows("#burst-result", `3,000 requests cost ([\d,]+) database quer\w+\. Answered by: (.*)\. Of these requests ([\d,]+) failed`)
+		if result[2] != "0" && burst.name != "crowd" { // only a crowd's clients give up, as on a busy machine
+			b.t.Errorf("%s: %s failed", burst.name, result[2])
+		}
 		var sum int64
 		for _, count := range regexp.MustCompile(`\d[\d,]*`).FindAllString(result[1], -1) {
 			sum += whole(count)
@@ -100,8 +122,44 @@ func bursts(b tab) {
 		b.t.Errorf("the layers sum to %d requests, and show %d queries: %+v", sum, queries, statsOf(b))
 	}
 	b.wantNone("layers that are not explained", `[...document.querySelectorAll("#layers th")].map((th) => th.innerText).filter((text) => !/\n.{20}/.test(text))`)
+	saveScreenshot(b, "")
+	for _, width := range []int64{850, 600, 320} {
+		b.do(chromedp.EmulateViewport(width, 700))
+		wantToFit(b)
+	}
+	saveScreenshot(b, ".phone.png")
+}
+
+func saveScreenshot(b tab, suffix string) {
 	if *screenshot != "" {
-		cachetest.Check(b.t, os.WriteFile(*screenshot, cachetest.Must(chromedp.Run(b.ctx, chromedp.FullScreenshot(100))), 0o600))
+		cachetest.Check(b.t, os.WriteFile(*screenshot+suffix, cachetest.Must(chromedp.Run(b.ctx, chromedp.FullScreenshot(100))), 0o600))
+	}
+}
+
+func wantToFit(b tab) {
+	b.t.Helper()
+	b.wantNone("what sticks out of its card", `[...document.querySelectorAll("main .card *")].filter((e) => {
+		const card = e.closest(".card");
+		const edge = card.getBoundingClientRect().right - parseFloat(getComputedStyle(card).paddingRight);
+		return e.getBoundingClientRect().right > edge;
+	}).map((e) => e.outerHTML.slice(0, 80))`)
+	b.wantNone("numbers that are split", `[...document.querySelectorAll("td")].filter((cell) => {
+		const range = new Range();
+		range.selectNodeContents(cell);
+		return /^[\d,.%/]+$/.test(cell.innerText) && range.getClientRects().length > 1;
+	}).map((cell) => cell.innerText)`)
+}
+
+// The burst is started by keyboard, which must keep its focus.
+func crowdThatTimesOut(b tab) {
+	b.signIn()
+	b.focus(`[data-burst="crowd"]`)
+	b.do(chromedp.KeyEvent("\r"))
+	result := b.shows("#burst-result", `Answered by: (.*)\. Of these requests ([\d,]+) failed`)
+	b.wantFocus("Crowd")
+	timedOut := statsOf(b).Layers["timed_out"]
+	if timedOut == 0 || whole(result[1]) < timedOut || !strings.Contains(result[0], "Timed out") || strings.Contains(result[0], "No data needed") {
+		b.t.Errorf("%d timed out, and the page says %q", timedOut, result)
 	}
 }
 
@@ -128,6 +186,8 @@ func findingABan(b tab) {
 	}
 	for _, s := range []struct{ subject, reason, kind, count, first string }{
 		{" 198.51.100.9", "", "", "1 ban found", `198.51.100.0/24\s+imported from drop`},
+		{"nobody", "", "", "0 bans found", "No ban matches"},
+		{"198.51.100.", "", "", "1 ban found", "198.51.100.0/24"},
 		{"", "CASE 13", "", "10 bans found", "user:130"},
 		{"", "", "imported", "401 bans found, page 1", "198.51"},
 		{"User:99", "", "", "0 bans found", "No ban matches"},
@@ -136,6 +196,83 @@ func findingABan(b tab) {
 		b.shows("#ban-count", "^"+s.count+"$")
 		b.shows("#bans", "^"+s.first)
 	}
+	b.submit("#search", "subject", "nobody")
+	b.shows("#ban-message.error", `^Subject "nobody" is not an address`)
+}
+
+// goToPage3 leaves one ban on that page, user:140.
+func goToPage3(b tab) {
+	b.shows("#ban-count", "^41 bans, page 1$")
+	b.click("#next")
+	b.shows("#ban-count", "page 2$")
+	b.click("#next")
+	b.shows("#ban-count", "page 3$")
+}
+
+func restartedShop(b tab) {
+	banUsers(b, 41)
+	b.signIn()
+	goToPage3(b)
+	b.submit("#ban", "subject", "user:7")
+	b.shows("#ban-message", "is banned")
+	b.shop.Restart()
+	b.shows("#ban-count", "^0 bans$")
+	b.shows("#ban-message", "^$")
+
+	// A page also gives way when its last ban ends.
+	banUsers(b, 41)
+	goToPage3(b)
+	b.wantStatus("DELETE /admin/bans?subject=user:140", admin, "", 204)
+	b.shows("#ban-count", "^40 bans, page 2$")
+}
+
+func restingPointer(b tab) {
+	banUsers(b, 20)
+	b.signIn()
+	b.do(chromedp.EmulateViewport(1100, 1400)) // so that the tables above are in view
+	x, y := b.middleOf(`[aria-label="Unban user:101"]`)
+	b.do(chromedp.MouseEvent(input.DispatchMouseEventTypeMouseMoved, x, y))
+	testutil.Eventually(b.t, "the pointer has come to rest", func() bool { return eval[bool](b, "performance.now() > steadyUntil") })
+
+	// The row above goes, and the table of queries grows. The page is done with one poll when it shows the next.
+	b.wantStatus("DELETE /admin/bans?subject=user:100", admin, "", 204)
+	for i, route := range []string{"GET /products/1/details", "GET /products/1/reviews"} {
+		b.wantStatus(route, "", "", 200)
+		b.shows("#totals", fmt.Sprint("^", i+1, " request"))
+	}
+	b.do(chromedp.MouseClickXY(x, y))
+	b.shows("#ban-message", "^user:101 is no longer banned")
+}
+
+func ambiguousBans(b tab) {
+	b.signIn()
+	b.submit("#ban", "subject", "user:7, user:8")
+	b.shows("#ban-message.error", "looks like a list")
+	for _, duration := range []string{"d", "1M", "15ms"} {
+		b.submit("#ban", "subject", "user:7", "duration", duration)
+		b.shows("#ban-message.error", `^Duration "`+duration)
+	}
+	for _, step := range []struct {
+		yes     bool
+		message string
+		status  int
+	}{{false, "^Nothing was banned", 200}, {true, "^0.0.0.0/0 is banned until", 403}} {
+		if question := b.answer(step.yes, func() { b.submit("#ban", "subject", "0.0.0.0/0", "duration", "1h") }); !strings.Contains(question, "0.0.0.0/0 is a very wide network") {
+			b.t.Errorf("asked %s", question)
+		}
+		b.shows("#ban-message:not(.error)", step.message)
+		b.wantStatus("GET /me", "user-7", "", step.status)
+	}
+}
+
+func withoutRedis(b tab) {
+	b.signIn()
+	b.submit("#ban", "subject", "user:7")
+	b.shows("#ban-message:not(.error)", `^user:7 is banned for good\. That holds on this instance`)
+	b.shows("#bans", "^user:7")
+	b.click(`[aria-label="Unban user:7"]`)
+	b.shows("#ban-message:not(.error)", `^user:7 is no longer banned\. That holds on this instance`)
+	b.wantStatus("GET /me", "user-7", "", 200)
 }
 
 func doubleClicks(b tab) {
@@ -212,43 +349,22 @@ func onAPhone(b tab) {
 	b.wantStatus("POST /admin/bans", admin, `{"subject": "198.51.100.200/30"}`, 201)
 	b.do(chromedp.EmulateViewport(320, 700))
 	b.signIn()
-	b.click(`[data-burst="missing"]`)
-	b.shows("#totals", "^3,000")
-	b.wantNone("what is wider than the screen", `[...document.querySelectorAll(".card *")].filter((e) => e.getBoundingClientRect().right > e.closest(".card").getBoundingClientRect().right).map((e) => e.outerHTML.slice(0, 80))`)
-	b.wantNone("numbers that are split", `[...document.querySelectorAll("td")].filter((cell) => {
-		const range = new Range();
-		range.selectNodeContents(cell);
-		return /^[\d,.%/]+$/.test(cell.innerText) && range.getClientRects().length > 1;
-	}).map((cell) => cell.innerText)`)
+	wantToFit(b)
 	b.wantNone("fields without a label", `[...document.querySelectorAll("input, select")].filter((field) => field.labels.length === 0).map((field) => field.name)`)
-	if *screenshot != "" {
-		cachetest.Check(b.t, os.WriteFile(*screenshot+".phone.png", cachetest.Must(chromedp.Run(b.ctx, chromedp.FullScreenshot(100))), 0o600))
-	}
 }
 
 func byKeyboard(b tab) {
 	banUsers(b, 3)
 	b.signIn()
-	wantFocus := func(want string) {
-		b.t.Helper()
-		if got := eval[string](b, `document.activeElement.ariaLabel ?? document.activeElement.innerText`); !strings.HasPrefix(got, want) {
-			b.t.Errorf("the focus is on %.40q, want %q", got, want)
-		}
-	}
 	b.focus(`[aria-label="Unban user:101"]`)
 	b.wantStatus("POST /admin/bans", admin, `{"subject": "192.0.2.1"}`, 201)
 	b.shows("#bans", "^192.0.2.1")
-	wantFocus("Unban user:101")
+	b.wantFocus("Unban user:101")
 
 	b.do(chromedp.KeyEvent("\r"))
 	b.shows("#ban-count", "^3 bans")
-	wantFocus("user:102")
+	b.wantFocus("user:102")
 	b.do(chromedp.KeyEvent("\r\t"))
-	wantFocus("Unban user:102")
-
-	b.focus(`[data-burst="hot"]`)
-	b.do(chromedp.KeyEvent("\r"))
-	b.shows("#burst-result", "3,000 requests")
-	wantFocus("Hot key expires")
-	b.shows("#ban-count", "^3 bans")
+	b.wantFocus("Unban user:102")
+	b.wantStatus("GET /me", "user-102", "", 403)
 }
