@@ -32,6 +32,10 @@ func isEmpty(cells []string) bool {
 	return !slices.ContainsFunc(cells, func(cell string) bool { return cell != "" })
 }
 
+func saysAllow(cells []string) bool {
+	return slices.ContainsFunc(cells, func(cell string) bool { return strings.EqualFold(cell, "allow") })
+}
+
 // withoutComment cuts a line at a # that follows an address, and cannot be inside quotes.
 func withoutComment(line string) string {
 	before, _, found := strings.Cut(line, "#")

@@ -73,6 +73,9 @@ func objectEntry(line string) (entry, error) {
 		return entry{}, errServer // it may name the caller's own address
 	}
 	r := objectRow(members)
+	if saysAllow(r.cells) {
+		return entry{}, errAllows
+	}
 	e, err := r.entry()
 	switch {
 	case errors.Is(err, errNoAddress):

@@ -140,7 +140,7 @@ func (p *parser) readCells() error {
 	if err != nil || isEmpty(cells) {
 		return err
 	}
-	if strings.EqualFold(cells[0], "allow") {
+	if saysAllow(cells) {
 		return errAllows
 	}
 	p.separator = separator

@@ -122,6 +122,8 @@ func TestDoubtfulPublishedListIsRefused(t *testing.T) {
 		{`{"meta": {"ips": ["192.0.2.1"]}, "data": []}`, "in .meta.ips[]"},
 		{`{"error": "slow down", "ips": ["192.0.2.1"]}`, "server's error"},
 		{`{"source": "192.0.2.1", "prefixes": []}`, "none of its arrays"},
+		{"203.0.113.7,deny\n192.0.2.1,Allow", "to allow"},
+		{`{"ip": "192.0.2.1", "action": "allow"}`, "to allow"},
 		{`{"allowed_ip": "192.0.2.1"}`, "to allow"},
 		{`{"ips": [], "mirrors": ["192.0.2.1"]}`, "in .mirrors[]: its name does not say"},
 		{`[{"gateway": "192.0.2.1", "cidrs": ["198.51.100.0/24"]}]`, "its name does not say"},
