@@ -23,19 +23,15 @@ type outcome struct {
 	passedShed bool
 	receipts   []receipt
 
-	// A subrequest may inherit the context, and must pay for itself. These tell it from the request.
-	gin    *gin.Context
-	target target // that the request had at first
+	// gin tells the request from a subrequest, which may inherit the context and must pay for itself.
+	gin *gin.Context
+	// uploadPath tells an upload that is forwarded from one that is served again, since an upload is not copied.
+	uploadPath string
 
 	// These spare an allocation each.
 	request       http.Request
 	firstReceipts [2]receipt
 }
-
-// target is what a handler changes to forward a request.
-type target struct{ method, path, query string }
-
-func targetOf(r *http.Request) target { return target{r.Method, r.URL.Path, r.URL.RawQuery} }
 
 // ginKey is a string because Gin takes no other key before version 1.11.
 const ginKey = "ginshield.outcome"
@@ -59,7 +55,7 @@ func findOutcome(c *gin.Context) *outcome {
 		return nil
 	}
 	o, _ := c.Request.Context().Value(contextKey{}).(*outcome)
-	if o == nil || o.gin != c || o.request.URL != c.Request.URL || o.target == targetOf(c.Request) {
+	if o == nil || o.gin != c || o.request.URL != c.Request.URL || isUpload(c.Request) && o.uploadPath == c.Request.URL.Path {
 		return nil
 	}
 	c.Set(ginKey, o)
@@ -80,9 +76,10 @@ func (o *outcome) orNew(c *gin.Context) *outcome {
 	if !hasURL(c) {
 		return o
 	}
-	o.Context, o.target = c.Request.Context(), targetOf(c.Request)
+	o.Context = c.Request.Context()
 	o.request = *c.Request.WithContext(o)
 	if isUpload(c.Request) {
+		o.uploadPath = c.Request.URL.Path
 		*c.Request = o.request // net/http would not find a copy's temporary files, to remove them
 	} else {
 		c.Request = &o.request

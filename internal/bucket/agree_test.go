@@ -15,11 +15,11 @@ func TestScriptAndRedisRateAgree(t *testing.T) {
 	rdb := testutil.Client(t, testutil.Redis(t).Addr)
 	s, random := open(t, rdb), rand.New(rand.NewPCG(1, 2))
 	// ask returns what is decided, and by how much the stored time has moved.
-	ask := func(q *Quota, key string, cost int, send func(step) error) (result string) {
+	ask := func(q *Quota, key string, cost int, send func(group) error) (result string) {
 		c := &call{request: request{q, s.Key(key), action{take, float64(cost)}}, digest: keytext.Digest(key), allowed: 1, toFull: []int64{0}}
 		name := s.shared.keys.anchor(q.parts[0].fixed, c.digest)
 		before, missing := rdb.Get(t.Context(), name).Float64()
-		if err := send(step{call: c, part: q.parts[0]}); err != nil {
+		if err := send(group{parts: q.parts, calls: []*call{c}}); err != nil {
 			t.Fatal(err)
 		}
 		result = fmt.Sprintf("%d allowed and %d left", c.allowed, q.shared[0].left(c.toFull[0]))
@@ -33,8 +33,8 @@ func TestScriptAndRedisRateAgree(t *testing.T) {
 		}
 		return fmt.Sprint(result, ", moved by ", after-before)
 	}
-	byScript := func(one step) error { return s.shared.runScript([]step{one}) }
-	ways := []func(step) error{byScript, s.shared.askRedisRate}
+	byScript := func(g group) error { return s.shared.runScript([]group{g}) }
+	ways := []func(group) error{byScript, s.shared.askRedisRate}
 
 	for round := range 150 {
 		limit := Limit{Rate: 1 + random.IntN(300), Period: time.Duration(1+random.IntN(90)) * day, Burst: 1 + random.IntN(30)}

@@ -8,8 +8,8 @@ import (
 const (
 	// batchesInFlight lets Redis work on one batch while this process makes the next.
 	batchesInFlight = 2
-	// maxSteps keeps a script to a few milliseconds of Redis's time.
-	maxSteps = 512
+	// maxParts keeps a script to a few milliseconds of Redis's time.
+	maxParts = 512
 )
 
 // request is one action on one key's quota.
@@ -27,7 +27,7 @@ type call struct {
 	ahead int
 
 	digest string
-	// allowed is how many of all those every step so far has allowed. They are the first ones.
+	// allowed is how many of all those every part so far has allowed. They are the first ones.
 	allowed int
 	toFull  []int64
 }
@@ -37,7 +37,7 @@ type batch struct {
 	lane    uint64
 	calls   []call
 	callers int
-	steps   int
+	parts   int // of all its calls
 	done    chan struct{}
 	err     error // set before done closes
 }
@@ -52,7 +52,7 @@ func (b *batch) add(r request, ahead int) (index, place int) {
 		}
 	}
 	b.calls = append(b.calls, call{request: r, callers: 1, ahead: ahead})
-	b.steps += len(r.quota.parts)
+	b.parts += len(r.quota.parts)
 	return len(b.calls) - 1, 0
 }
 
@@ -62,6 +62,8 @@ type lane struct {
 	// turns holds a value for each batch that is on its way.
 	turns   chan struct{}
 	batches int // that have not finished
+	// lastSize is the number of calls in the last batch, for which the next has room.
+	lastSize int
 }
 
 // batcher gathers the callers who come while earlier batches are on their way. It is safe for concurrent use.
@@ -80,9 +82,9 @@ func (bt *batcher) do(laneID uint64, r request, ahead int) (_ *call, place int, 
 		l = &lane{turns: make(chan struct{}, batchesInFlight)}
 		bt.lanes[laneID] = l
 	}
-	opens := l.open == nil || l.open.steps >= maxSteps
+	opens := l.open == nil || l.open.parts >= maxParts
 	if opens {
-		l.open = &batch{lane: laneID, done: make(chan struct{})}
+		l.open = &batch{lane: laneID, calls: make([]call, 0, l.lastSize), done: make(chan struct{})}
 		l.batches++
 	}
 	b, isCrowded := l.open, l.batches > 1
@@ -113,7 +115,8 @@ func (bt *batcher) lead(l *lane, b *batch, isCrowded bool) {
 
 func (bt *batcher) finish(l *lane, b *batch) {
 	bt.mu.Lock()
-	if l.batches--; l.batches == 0 {
+	l.lastSize = len(b.calls)
+	if l.batches--; l.batches == 0 && b.lane != commonLane {
 		delete(bt.lanes, b.lane)
 	}
 	bt.mu.Unlock()

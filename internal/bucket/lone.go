@@ -37,25 +37,26 @@ func sharedShape(limit Limit) shape {
 	return newShape(limit, sharedTick, int64(rounded.Period/time.Second)*int64(ticksPerSecond/rounded.Rate))
 }
 
-// isForRedisRate reports whether the step takes one caller's tokens from a bucket.
-func (s step) isForRedisRate() bool {
-	return !s.part.hasRecord && s.action.verb == take && s.allowed == 1
+// isForRedisRate reports whether all that the group does is take one caller's tokens from one bucket.
+func (g group) isForRedisRate() bool {
+	c := g.calls[0]
+	return len(g.calls) == 1 && len(g.parts) == 1 && !g.parts[0].hasRecord && c.action.verb == take && c.allowed == 1
 }
 
-func (sb *sharedBuckets) askRedisRate(s step) error {
-	bucket := &s.part.fixed.shared
-	key := sb.keys.anchor(s.part.fixed, s.digest)
-	result, err := sb.rate.AllowN(context.Background(), key, forRedisRate(bucket.Limit), int(s.action.tokens))
+func (sb *sharedBuckets) askRedisRate(g group) error {
+	c, p := g.calls[0], g.parts[0]
+	bucket, key := &p.fixed.shared, sb.keys.anchor(p.fixed, c.digest)
+	result, err := sb.rate.AllowN(context.Background(), key, forRedisRate(bucket.Limit), int(c.action.tokens))
 	if err != nil {
 		return err
 	}
 	toFull := int64(math.Round(float64(result.ResetAfter) / sharedTick))
 	if result.Allowed == 0 {
-		s.note(0, toFull)
+		c.note(p, 0, toFull)
 		return nil
 	}
 	// It gives times in 14 digits, which may round those of many days up.
-	s.note(1, min(toFull, bucket.window-int64(result.Remaining)*bucket.interval))
+	c.note(p, 1, min(toFull, bucket.window-int64(result.Remaining)*bucket.interval))
 	return nil
 }
 

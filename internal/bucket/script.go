@@ -17,11 +17,8 @@ var spendSource string
 
 var spendScript = redisconn.NewScript(spendSource)
 
-// These have the same values in spend.lua.
-const (
-	thoseAllowed   = -1
-	needsInherited = -1
-)
+// needsInherited has the same value in spend.lua.
+const needsInherited = -1
 
 // scriptLimit is a shape as spend.lua reads it.
 type scriptLimit struct {
@@ -72,57 +69,44 @@ func (q *Quota) describeRecord(p *part) scriptPart {
 	return told
 }
 
-// step is one call's action on one of its parts.
-type step struct {
-	*call
-	part *part
-	// follows is true if the step before is for the same call.
-	follows bool
+// group is calls that have the same quota and verb, and the parts of that quota to go through.
+type group struct {
+	parts []*part
+	calls []*call
 }
 
-// scripts returns a batch's steps, in a list for each script that they take. That is one in the common
-// lane. In any other, each part has its own slot, and so its own script.
-func (b *batch) scripts() [][]step {
-	inOne := b.lane == commonLane
-	scripts := [][]step{make([]step, 0, b.steps)}
+// groups returns those of a batch, each with all of its parts.
+func (b *batch) groups() (groups []group) {
 	for i := range b.calls {
-		for j, p := range b.calls[i].quota.parts {
-			script := j
-			if inOne {
-				script = 0
-			} else if script == len(scripts) {
-				scripts = append(scripts, nil)
-			}
-			scripts[script] = append(scripts[script], step{call: &b.calls[i], part: p, follows: inOne && j > 0})
+		c := &b.calls[i]
+		at := slices.IndexFunc(groups, func(g group) bool {
+			return g.calls[0].quota == c.quota && g.calls[0].action.verb == c.action.verb
+		})
+		if at < 0 {
+			at = len(groups)
+			groups = append(groups, group{parts: c.quota.parts, calls: make([]*call, 0, min(len(b.calls)-i, 64))})
 		}
+		groups[at].calls = append(groups[at].calls, c)
 	}
-	return scripts
+	return groups
 }
 
-// runScript does steps in one atomic script, and leaves the results in their calls.
-func (sb *sharedBuckets) runScript(steps []step) error {
-	var parts []*part
+// runScript does groups in one atomic script, and leaves the results in their calls.
+func (sb *sharedBuckets) runScript(groups []group) error {
 	var anchor string
-	keys := make([]string, 0, 2*len(steps))
-	numbers := append(make([]byte, 0, 12*len(steps)), '[')
-	for _, s := range steps {
-		anchor = sb.keys.anchor(s.part.fixed, s.digest)
-		if s.part.hasRecord {
-			keys = append(keys, sb.keys.record(anchor))
+	keys := make([]string, 0, 2*len(groups[0].calls))
+	for _, g := range groups {
+		for _, p := range g.parts {
+			for _, c := range g.calls {
+				anchor = sb.keys.anchor(p.fixed, c.digest)
+				if p.hasRecord {
+					keys = append(keys, sb.keys.record(anchor))
+				}
+				keys = append(keys, anchor)
+			}
 		}
-		keys = append(keys, anchor)
-		if !slices.Contains(parts, s.part) {
-			parts = append(parts, s.part)
-		}
-		numbers = s.appendNumbers(numbers, slices.Index(parts, s.part))
 	}
-	numbers[len(numbers)-1] = ']'
-	args := []any{numbers}
-	for _, p := range parts {
-		args = append(args, p.inRedis())
-	}
-
-	cmd := spendScript.Cmd(keys, args...)
+	cmd := spendScript.Cmd(keys, appendList(make([]byte, 0, 512), groups, appendGroup))
 	if err := sb.conn.Run(spendScript, anchor, cmd); err != nil {
 		return err
 	}
@@ -130,30 +114,45 @@ func (sb *sharedBuckets) runScript(steps []step) error {
 	if err != nil {
 		return err
 	}
-	for _, s := range steps {
-		length := 1 + len(s.part.shared)
-		s.note(int(reply[0]), reply[1:length]...)
-		reply = reply[length:]
+	for _, g := range groups {
+		for _, p := range g.parts {
+			for _, c := range g.calls {
+				c.note(p, int(reply[0]), reply[1:1+len(p.shared)]...)
+				reply = reply[1+len(p.shared):]
+			}
+		}
 	}
 	return nil
 }
 
-// appendNumbers appends the step's four, each with a comma after it.
-func (s step) appendNumbers(text []byte, partIndex int) []byte {
-	callers := s.allowed
-	if s.follows {
-		callers = thoseAllowed
-	}
-	text = append(strconv.AppendInt(text, int64(partIndex+1), 10), ',')
-	text = append(strconv.AppendInt(text, int64(s.action.verb), 10), ',')
-	text = append(strconv.AppendFloat(text, s.action.tokens, 'g', -1, 64), ',')
-	return append(strconv.AppendInt(text, int64(callers), 10), ',')
+// appendGroup appends JSON. Package json would take longer than the rest of a decision, since it checks the parts' text again.
+func appendGroup(text []byte, g group) []byte {
+	text = append(text, `{"verb":`...)
+	text = strconv.AppendInt(text, int64(g.calls[0].action.verb), 10)
+	text = append(text, `,"parts":`...)
+	text = appendList(text, g.parts, func(text []byte, p *part) []byte { return append(text, p.inRedis()...) })
+	text = append(text, `,"tokens":`...)
+	text = appendList(text, g.calls, func(text []byte, c *call) []byte { return strconv.AppendFloat(text, c.action.tokens, 'g', -1, 64) })
+	text = append(text, `,"callers":`...)
+	text = appendList(text, g.calls, func(text []byte, c *call) []byte { return strconv.AppendInt(text, int64(c.allowed), 10) })
+	return append(text, '}')
 }
 
-// note takes a step's result. Where several parts count one limit, the most spent of them decides.
-func (s step) note(allowed int, toFull ...int64) {
-	s.allowed = allowed
+func appendList[T any](text []byte, items []T, appendItem func([]byte, T) []byte) []byte {
+	text = append(text, '[')
+	for i, item := range items {
+		if i > 0 {
+			text = append(text, ',')
+		}
+		text = appendItem(text, item)
+	}
+	return append(text, ']')
+}
+
+// note takes the result for a part. Where several parts count one limit, the most spent of them decides.
+func (c *call) note(p *part, allowed int, toFull ...int64) {
+	c.allowed = allowed
 	for i, ticks := range toFull {
-		s.toFull[s.part.first+i] = max(s.toFull[s.part.first+i], ticks)
+		c.toFull[p.first+i] = max(c.toFull[p.first+i], ticks)
 	}
 }

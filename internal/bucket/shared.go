@@ -2,6 +2,7 @@ package bucket
 
 import (
 	"cmp"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -102,21 +103,37 @@ func (sb *sharedBuckets) send(b *batch) error {
 		c.toFull = make([]int64, len(c.quota.shared))
 	}
 	sent := monotonic()
-	for _, steps := range b.scripts() {
-		if err := sb.run(steps); err != nil {
-			return err
-		}
+	run := sb.run
+	if b.lane != commonLane {
+		run = sb.runEachPart
+	}
+	if err := run(b.groups()); err != nil {
+		return err
 	}
 	sb.cached.remember(b.calls, sent)
 	return nil
 }
 
-func (sb *sharedBuckets) run(steps []step) error {
-	sb.calls.Add(1)
-	if len(steps) == 1 && steps[0].isForRedisRate() {
-		return sb.askRedisRate(steps[0])
+// runEachPart is for a lane of one key's quota, whose parts are in different slots.
+func (sb *sharedBuckets) runEachPart(groups []group) error {
+	onePart := slices.Clone(groups)
+	for i := range groups[0].parts {
+		for j, g := range groups {
+			onePart[j].parts = g.parts[i : i+1]
+		}
+		if err := sb.run(onePart); err != nil {
+			return err
+		}
 	}
-	return sb.runScript(steps)
+	return nil
+}
+
+func (sb *sharedBuckets) run(groups []group) error {
+	sb.calls.Add(1)
+	if len(groups) == 1 && groups[0].isForRedisRate() {
+		return sb.askRedisRate(groups[0])
+	}
+	return sb.runScript(groups)
 }
 
 func (sb *sharedBuckets) reset(key Key, limits []*fixedLimit) (err error) {

@@ -1,17 +1,16 @@
--- Does a batch of steps on buckets and records, as local.go and record.go do in process.
+-- Does a batch of calls on buckets and records, as local.go and record.go do in process.
 --
--- ARGV[1] is a JSON array with four numbers for each step: which of the parts it is for, the verb, the
--- tokens, and the number of callers who ask. The other arguments are the parts; see script.go.
--- KEYS has each step's bucket, or its record and the key beside that.
--- The reply has, for each step, the number of callers who were allowed, and each limit's time to full.
+-- ARGV[1] is JSON: a list of groups, in each of which all calls have the same parts and the same verb; see script.go.
+-- KEYS and the reply go by group, then by part, and then by call. KEYS has a bucket, or else a record and the
+-- key beside it. The reply has the number of callers who were allowed, and then each limit's time to full.
 
 local TICKS = 2 ^ 24 -- in a second
 local LONGEST = 10 * 365 * 86400 * TICKS
 local TAKE, RAISE = 0, 2
-local THOSE_ALLOWED = -1 -- as the number of callers: those whom the step before has allowed
 local NEEDS_INHERITED = -1 -- as the number that were allowed; see inherit.go
 local MAX_ENTRIES = 16
-local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
+local floor, ceil, min, max, format = math.floor, math.ceil, math.min, math.max, string.format
+local KEYS, redis, tonumber = KEYS, redis, tonumber -- a local is quicker to find
 
 local clock = redis.call('TIME')
 local now = ((clock[1] - 1483228800) + clock[2] / 1000000) * TICKS -- since the start of 2017, as in redis_rate
@@ -23,32 +22,36 @@ local function answer(number)
   reply[length] = number
 end
 
-local function read(k)
-  return written[KEYS[k]] or stored[k] or ''
-end
-
-local function write(k, value, toFull)
-  written[KEYS[k]] = value
+-- Redis takes several times as long to format a number as Lua takes for an integer, so it gets text.
+local function write(key, text, toFull)
+  written[key] = text
   if toFull > 0 then
-    redis.call('SET', KEYS[k], value, 'EX', ceil(toFull / TICKS))
+    redis.call('SET', key, text, 'EX', toFull <= TICKS and '1' or format('%d', ceil(toFull / TICKS)))
   else
-    redis.call('DEL', KEYS[k])
+    redis.call('DEL', key)
   end
 end
 
--- A bucket is redis_rate's: the time at which it is full, in seconds.
+-- A bucket is redis_rate's: the time at which it is full, in seconds. Nine decimals give that to the tick.
 local function readBucket(k)
-  return max((tonumber(read(k)) or 0) * TICKS - now, 0)
+  local text = written[KEYS[k]] or stored[k]
+  return text and max((tonumber(text) or 0) * TICKS - now, 0) or 0
 end
 
+local lastToFull, lastText -- most buckets of a batch were full, and so end alike
 local function writeBucket(k, toFull)
-  write(k, (now + toFull) / TICKS, toFull)
+  if toFull ~= lastToFull then
+    local fullAt = (now + toFull) / TICKS
+    lastToFull, lastText = toFull, format('%d.%09d', floor(fullAt), floor(fullAt % 1 * 1e9))
+  end
+  write(KEYS[k], lastText, toFull)
 end
 
 -- Returns how many of the callers a bucket allows.
 local function fitting(limit, toFull, verb, tokens, callers)
-  if verb ~= TAKE then return callers end
-  return max(min(floor((limit.window - toFull) / (tokens * limit.interval)), callers), 0)
+  local room, each = limit.window - toFull, tokens * limit.interval
+  if verb ~= TAKE or callers * each <= room then return callers end
+  return max(floor(room / each), 0)
 end
 
 -- Returns the time to full after an action.
@@ -59,19 +62,18 @@ local function after(limit, toFull, verb, tokens)
   return max(min(toFull + ticks, LONGEST), 0)
 end
 
-local function applyToBucket(k, limit, verb, tokens, callers)
+local function applyToBucket(k, part, verb, tokens, callers)
   local before = readBucket(k)
-  local allowed = fitting(limit, before, verb, tokens, callers)
-  local toFull = after(limit, before, verb, tokens * allowed)
+  local allowed = fitting(part.fixed, before, verb, tokens, callers)
+  local toFull = after(part.fixed, before, verb, tokens * allowed)
   if toFull ~= before then writeBucket(k, toFull) end
-  answer(allowed)
-  answer(toFull)
+  reply[length + 1], reply[length + 2], length = allowed, toFull, length + 2
   return allowed
 end
 
 -- A record is the format's version, and then "<name>=<full at>" for each limit. A star marks the current ones.
 local function readRecord(k)
-  local text, toFull, current = read(k), {}, {}
+  local text, toFull, current = written[KEYS[k]] or stored[k] or '', {}, {}
   if string.sub(text, 1, 2) == '1 ' then
     for name, fullAt, star in string.gmatch(text, ' ([%d/]+)=(%d+)(%*?)') do
       toFull[name] = max(fullAt - now, 0)
@@ -86,12 +88,12 @@ local function writeRecord(k, part, toFull, current)
   for name, ticks in pairs(toFull) do
     local isOwn = part.has[name] or part.fixed and part.fixed.name == name
     if isOwn or (current[name] or ticks > 0) and others < MAX_ENTRIES then
-      text = string.format('%s %s=%d%s', text, name, now + ticks, current[name] and '*' or '')
+      text = format('%s %s=%d%s', text, name, now + ticks, current[name] and '*' or '')
       longest = max(longest, ticks)
       others = isOwn and others or others + 1
     end
   end
-  write(k, text, longest)
+  write(KEYS[k], text, longest)
 end
 
 -- A limit's name is its rate, period, burst and interval.
@@ -182,18 +184,16 @@ local function applyToRecord(k, part, verb, tokens, callers)
   return allowed
 end
 
-local steps, parts = cjson.decode(ARGV[1]), {}
-for i = 2, #ARGV do parts[i - 1] = cjson.decode(ARGV[i]) end
-local k, allowed = 1, 0
-for i = 1, #steps, 4 do
-  local part, verb, tokens, callers = parts[steps[i]], steps[i + 1], steps[i + 2], steps[i + 3]
-  if callers == THOSE_ALLOWED then callers = allowed end
-  if part.limits then
-    allowed = applyToRecord(k, part, verb, tokens, callers)
-    k = k + 2
-  else
-    allowed = applyToBucket(k, part.fixed, verb, tokens, callers)
-    k = k + 1
+local k = 1
+for _, group in ipairs(cjson.decode(ARGV[1])) do
+  local verb, tokens, callers = group.verb, group.tokens, group.callers
+  for _, part in ipairs(group.parts) do
+    local apply, keys = applyToBucket, 1
+    if part.limits then apply, keys = applyToRecord, 2 end
+    for i = 1, #callers do
+      callers[i] = apply(k, part, verb, tokens[i], callers[i]) -- the next part is for those whom this one allows
+      k = k + keys
+    end
   end
 end
 return reply
