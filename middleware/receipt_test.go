@@ -114,8 +114,10 @@ func TestSubrequestIsChargedThoughItSharesTheContext(t *testing.T) {
 		a.router.GET("/part", limit)
 		a.route(limit, func(c *gin.Context) {
 			a.router.ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(c.Request.Context(), http.MethodGet, "/part", nil))
+			c.Request.URL.Path = "/part"
+			a.router.ServeHTTP(httptest.NewRecorder(), c.Request)
 		})
-		a.expectPassing("", 6)
+		a.expectPassing("", 4)
 	})
 }
 

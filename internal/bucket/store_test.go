@@ -113,3 +113,25 @@ func TestCallersWhoComeTogetherShareAScriptAndAreEachDecided(t *testing.T) {
 		}
 	})
 }
+
+func TestCallsOfOneBatchSeeWhatTheOthersHaveSpent(t *testing.T) {
+	s := open(t, testutil.Client(t, testutil.AnyRedis(t)))
+	for key, specs := range [][]Spec{{fixed(perDay(5)), fixed(perHour(9), perDay(5))}, {plan(perDay(5)), plan(perDay(4))}} {
+		var b batch
+		for _, spec := range specs {
+			for _, cost := range []float64{2, 1} {
+				b.add(request{s.Quota(spec), s.Key(strconv.Itoa(key)), action{take, cost}}, 0)
+			}
+		}
+		if err := s.shared.send(&b); err != nil {
+			t.Fatal(err)
+		}
+		spent := 0
+		for _, c := range b.calls {
+			spent += c.allowed * int(c.action.tokens)
+		}
+		if want := specs[1].Limits[len(specs[1].Limits)-1].Burst; spent != want {
+			t.Errorf("%v: %d tokens were spent, want %d", specs, spent, want)
+		}
+	}
+}

@@ -142,3 +142,13 @@ func TestLoneCallerIsLeftToTheWorkersAfterASlowAnswer(t *testing.T) {
 		t.Errorf("%v, direct %v", err, direct)
 	}
 }
+
+func TestCommandForACrowdIsNotSentDirectly(t *testing.T) {
+	c := connectTo(t, directClientOf(t), 0)
+	testutil.Eventually(t, "a lone caller sends its own batch", func() bool { return goesDirectly(c) })
+	(&Shards{whole: c}).NoteCrowd()
+	var direct bool
+	if err := c.Do(Cmd(0, "echo", spy{&direct})); err != nil || direct {
+		t.Errorf("%v, and direct is %v", err, direct)
+	}
+}
