@@ -37,7 +37,8 @@ func (g *Guard) Shed(priority func(*gin.Context) int) gin.HandlerFunc {
 			g.refuse(c, o, Refusal{Status: http.StatusServiceUnavailable, Detail: detailOverloaded, RetryAfter: time.Second}, guardProblems)
 			return
 		}
-		defer g.gate.Leave(request)
+		ctx := c.Request.Context() // a handler may put in its place one that it cancels
+		defer func() { g.gate.Leave(request, ctx.Err() != nil || c.Writer.Status() >= http.StatusInternalServerError) }()
 		o.orNew(c).passedShed = true
 		c.Next()
 	}

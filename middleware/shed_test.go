@@ -1,8 +1,11 @@
 package middleware
 
 import (
+	"context"
 	"net/http"
+	"net/http/httptest"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -48,4 +51,45 @@ func TestShed(t *testing.T) {
 			a.t.Errorf("%+v; logged %s", a.Stats().Shedding, log)
 		}
 	})
+}
+
+func TestShedTakesTimeoutsForOverload(t *testing.T) {
+	for _, whose := range []string{"the client's", "the handler's"} {
+		inBubble(t, Options{}, func(a app) {
+			connection := make(chan struct{}, 1)
+			var answers atomic.Int64
+			began := time.Now()
+			a.router.GET("/search", a.Shed(nil), func(c *gin.Context) {
+				ctx, cancel := context.WithTimeout(c.Request.Context(), time.Second)
+				defer cancel()
+				c.Request = c.Request.WithContext(ctx)
+				select {
+				case connection <- struct{}{}:
+					time.Sleep(450 * time.Millisecond)
+					<-connection
+				case <-ctx.Done():
+				}
+				switch {
+				case ctx.Err() != nil && whose == "the handler's":
+					c.Status(http.StatusGatewayTimeout)
+				case ctx.Err() == nil && time.Since(began) > 10*time.Second:
+					answers.Add(1)
+				}
+			})
+			timeout := map[string]time.Duration{"the client's": 990 * time.Millisecond, "the handler's": time.Minute}[whose]
+			var crowd sync.WaitGroup
+			for range 2000 {
+				time.Sleep(10 * time.Millisecond)
+				crowd.Go(func() {
+					ctx, cancel := context.WithTimeout(context.Background(), timeout)
+					defer cancel()
+					a.router.ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(ctx, http.MethodGet, "/search", nil))
+				})
+			}
+			crowd.Wait()
+			if answers.Load() < 16 {
+				a.t.Errorf("%s timeout: %d answers of a possible 22 in the last 10 s; %+v", whose, answers.Load(), a.Stats().Shedding)
+			}
+		})
+	}
 }

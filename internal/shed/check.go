@@ -6,13 +6,15 @@ import (
 )
 
 // Latencies come only from requests that end. While any request waits, a periodic
-// check looks at the ages of those in progress too.
+// check deals with those that do not.
 
 const (
-	checkEvery = 25 * time.Millisecond
-	// doubleAfter is the wait in the queue that casts doubt on the limit.
-	doubleAfter = 100 * time.Millisecond
+	checkEvery                = 15 * time.Millisecond
+	shortestWait, longestWait = 200 * time.Millisecond, 2 * time.Second
 )
+
+// maxWait is how long a request may wait behind others of that usual latency.
+func maxWait(usual time.Duration) time.Duration { return min(max(10*usual, shortestWait), longestWait) }
 
 func (g *Gate) scheduleCheck() {
 	if !g.checkIsDue && len(g.queue) > 0 {
@@ -24,50 +26,38 @@ func (g *Gate) scheduleCheck() {
 func (g *Gate) check() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	now := time.Now()
-	g.setStuckAside(now)
-	if g.limitIsAtFault(now) {
-		g.doubledAt = now
-		g.control.double()
+	now, usual := g.now(), g.usual()
+	g.maxWait = maxWait(usual)
+	// To wait for a round would refuse a healthy program whose requests are slow, or are long polls.
+	if len(g.queue) > 0 && now-g.progressAt >= g.maxWait/2 && g.control.mayGrowBlindly() {
+		g.control.set(2*float64(g.control.limit), now)
+		g.progressAt += usual / 4 // the time until it doubles again
 	}
+	g.setStuckAside(now)
 	g.admitWaiting(now)
-	for _, r := range g.queue.remove(olderThan(g.patience(), now)) {
+	for _, r := range g.queue.remove(func(r *Request) bool { return now-r.since >= g.maxWait }) {
 		g.refuse(r, now)
 	}
 	g.checkIsDue = false
 	g.scheduleCheck()
 }
 
-// setStuckAside makes stuck requests count against their own route alone. Otherwise
-// a few stalled uploads, or one service that hangs, would close every route.
-func (g *Gate) setStuckAside(now time.Time) {
-	for r := range g.running {
-		if age := now.Sub(r.since); r.route.mayBeLate(age) && age > r.route.stuckAfter() {
+// usual is the mean of the usual latencies of the running requests.
+func (g *Gate) usual() time.Duration {
+	var sum time.Duration
+	for _, r := range g.running {
+		sum += r.route.usual()
+	}
+	return sum / time.Duration(max(len(g.running), 1))
+}
+
+// setStuckAside keeps stuck requests from counting against the limit. Otherwise
+// long polls, or one service that hangs, would leave no place for other requests.
+func (g *Gate) setStuckAside(now instant) {
+	for _, r := range slices.Backward(g.running) { // backward, as stop moves the last one
+		if now-r.since > r.route.stuckAfter() {
 			g.stop(r)
-			r.isStuck = true
-			r.route.stuck++
+			r.isSetAside = true
 		}
 	}
-}
-
-// limitIsAtFault reports that requests wait although none seem slow. To wait for
-// a round's end instead would refuse a healthy but slow program its first requests.
-func (g *Gate) limitIsAtFault(now time.Time) bool {
-	return !g.overloaded(now) && slices.ContainsFunc(g.queue, olderThan(doubleAfter, now)) &&
-		now.Sub(g.doubledAt) >= max(doubleAfter, g.usual()/2) && // so that the last doubling shows
-		g.control.surelyAtLeast(g.control.round.slowdown()) < congested && !g.manyAreLate(now)
-}
-
-func (g *Gate) manyAreLate(now time.Time) bool {
-	late := 0
-	for r := range g.running {
-		if r.route.mayBeLate(now.Sub(r.since)) {
-			late++
-		}
-	}
-	return late > len(g.running)/4
-}
-
-func olderThan(age time.Duration, now time.Time) func(*Request) bool {
-	return func(r *Request) bool { return now.Sub(r.since) >= age }
 }

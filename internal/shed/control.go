@@ -1,143 +1,150 @@
 package shed
 
-import (
-	"math"
-	"time"
-
-	gradient "github.com/platinummonkey/go-concurrency-limits/limit"
-)
-
-// The limit is moved once in each round of requests, by the gradient algorithm of
-// go-concurrency-limits. Its input is the round's slowdown: the time that the requests took,
-// over their routes' baselines. A slowdown of 2 says that half of those in progress were
-// waiting. The limit comes to rest at about 1.3. Some must wait to keep the bottleneck busy, but
-// database/sql serves those who wait in random order, so the unlucky ones wait several times the mean.
+// The limit is judged once in each round of requests, by two figures. The slowdown is the time
+// that the requests took, over their routes' baselines: at 2, half of those in progress were
+// waiting. The capacity is how many were being served at once, which follows from the throughput.
 //
-// The limit rises only while requests wait for it. It falls in an overload, or when it is too high to bring one about.
+// As in TCP's congestion control, the limit first grows fast, until more requests at once only make
+// them slower. If there is an overload then, it is held a little above the capacity; see hold.go.
 
 const (
 	initialLimit, maxLimit = 8, 10_000
-	// Below a slowdown of idle, hardly any request waits.
-	idle = 1.25
-	// Above a slowdown of tolerance, the limit falls in proportion. It also gains a sixth
-	// in each round, and so it rests at 6/5 of this slowdown.
-	tolerance = 1.1
-	// A slowdown above congested is a sure sign of waiting.
-	congested = 1.4
-	// Above a slowdown of severe, a limit that has not been reached is too high.
-	severe = 4
+	// Below a slowdown of idle, hardly any request waits. Above congested, many do.
+	idle, congested = 1.15, 1.4
+	// growth is what each request that ends may add to the limit in a search.
+	growth = 4
+	// backlog bounds a search, to the requests that would end within so many seconds or usual
+	// latencies. It is the time that is lost if they all turn out to wait for one connection.
+	backlog = 3
 )
 
+type phase int
+
+const (
+	searching phase = iota // the limit grows whenever requests wait for it and are no slower
+	probing                // it is below the capacity, to measure the baselines again
+	holding                // it follows the capacity
+)
+
+// control moves the limit.
 type control struct {
-	limit     int
-	algorithm *gradient.GradientLimit // nil if the limit has been set from outside it
-	gain      int                     // what it adds to the limit in this round
-
-	routes routes
-	// unqueued is a number of requests in progress at which none was found to wait. Only there are baselines learnt.
-	unqueued int
+	limit    int
+	phase    phase
+	capacity float64
+	routes   routes
 	round    round
-	noise    float64 // the highest of the recent rounds', without what an overload adds
+	cutAt    instant // when the limit last fell far
 
-	probe      *probe  // nil except during one
-	capacity   float64 // as the last one found it, or 0
-	untilProbe int     // in rounds of overload
+	wasCongested bool // in the last round of the search
+	hold         hold
 }
 
 func newControl() control {
-	return control{limit: initialLimit, unqueued: initialLimit / 2, routes: routes{}}
+	return control{limit: initialLimit, capacity: initialLimit / 2, routes: routes{}}
 }
 
-// moment is the state of the Gate when a request ends.
-type moment struct {
-	now        time.Time
-	overloaded bool
-	usual      time.Duration // the latency to expect of the requests in progress
+// noteWait starts a round at the first wait, since the requests before it say nothing of the limit.
+func (c *control) noteWait(now instant) {
+	if c.phase == searching && !c.round.wasFull && c.round.timeouts == 0 {
+		c.round = round{began: now}
+	}
+	c.round.wasFull = true
 }
 
-func (c *control) observe(r *Request, m moment) (roundIsOver bool) {
-	took := m.now.Sub(r.since)
-	if r.route.isKnown() { // one that has hung must not outweigh all the others
-		took = min(took, r.route.stuckAfter())
+// noteCalm ends an overload's phases even if too few requests follow it to fill a round.
+func (c *control) noteCalm(now instant) {
+	if c.phase != searching {
+		c.phase, c.wasCongested = searching, false
+		c.set(max(float64(c.limit), headroom*c.capacity), now)
 	}
-	calm := !m.overloaded && c.probe == nil && !r.isStuck
-	if r.route.ended++; r.isEarly && !r.route.isKnown() || calm && (r.isEarly || r.among <= c.unqueued) {
-		r.route.learn(took)
-	}
-	if c.round.began.IsZero() {
-		c.round.began = m.now
-	}
-	if !r.route.isKnown() || c.probe != nil && !c.probe.counts(r, m.now) {
+}
+
+// observe takes a request that has ended, and the number that are still running.
+func (c *control) observe(r *Request, failed bool, running int, now instant) (roundIsOver bool) {
+	took, isSample := r.route.end(r.since, failed, now)
+	if !isSample {
 		return false
 	}
-	c.round.add(r, took)
-	return c.round.isOver(m.now, m.usual)
+	if !failed && r.route.samples == 0 {
+		r.route.learn(took)
+	}
+	expected := r.route.baseline
+	if !failed && c.hadNoWait(r, running) {
+		r.route.learn(took)
+	}
+	if r.since < c.cutAt { // the backlog from before the cut is still there
+		c.round = round{began: now}
+		return false
+	}
+	c.round.add(took, &expected, failed, now)
+	if c.phase == searching {
+		return c.searchIsDue()
+	}
+	return c.holdIsDue()
 }
 
-// surelyAtLeast takes three standard errors off a slowdown. To refuse requests for noise is the worse mistake.
-func (c *control) surelyAtLeast(slowdown float64) float64 { return slowdown / (1 + 3*c.noise) }
+// hadNoWait is true of a request that ran among no more than the capacity. A new route must
+// start somewhere, so it also learns from requests within the initial limit. Its slow requests
+// may end after the limit has grown. They count unless all have become slow.
+func (c *control) hadNoWait(r *Request, running int) bool {
+	if c.phase != searching {
+		return false
+	}
+	if r.route.samples < memory && r.concurrency <= initialLimit {
+		return running < initialLimit || !c.round.mostAreSlow()
+	}
+	return float64(max(r.concurrency, running+1)) <= max(c.capacity+0.5, 1)
+}
 
-// endRound is told of late requests because fast routes can fill a round while the slow ones hang.
-func (c *control) endRound(m moment, manyAreLate bool) {
+func (c *control) searchIsDue() bool {
+	rd := &c.round
+	if !rd.wasFull {
+		return (rd.samples >= enoughSamples || rd.isTimingOut()) && rd.isLongEnough()
+	}
+	// Requests wait for the verdict, so it comes when most places have been used once, or in time for them.
+	usual := rd.usual()
+	return rd.samples >= 2 && (rd.samples >= c.limit*3/4 && rd.length() >= usual*3/4 || rd.length() >= maxWait(usual)/2)
+}
+
+func (c *control) endRound(overloaded bool, now instant) {
 	rd := c.round
-	c.round = round{began: m.now}
-	c.noteNoise(rd.noise(), m.overloaded || c.surelyAtLeast(rd.slowdown()) > severe)
-	slowdown := c.surelyAtLeast(rd.slowdown())
-	isIdle := slowdown < idle && !manyAreLate
+	c.round = round{began: now}
 	switch {
-	case c.probe != nil:
-		c.endProbe(m, &rd)
-	case !rd.wasFull && slowdown > severe:
-		c.set(min(float64(c.limit), max(severe*rd.capacity(), initialLimit)))
-	case !m.overloaded:
-		if isIdle && rd.slowdown() < idle {
-			c.unqueued = int(1.25*rd.concurrency()) + 1
-		} else {
-			c.unqueued = min(c.unqueued, int(rd.capacity())+1)
-		}
-		if isIdle && rd.wasFull {
-			c.follow(&rd, slowdown, true)
-		}
-	case !rd.wasFull:
-	case c.needsProbe(&rd, isIdle):
-		c.beginProbe(m, &rd, c.limit, c.capacity)
-	case !manyAreLate || slowdown > tolerance:
-		c.untilProbe--
-		c.follow(&rd, slowdown, slowdown < tolerance && rd.capacity() > idle*c.capacity)
-	}
-}
-
-func (c *control) noteNoise(noise float64, overloaded bool) {
-	switch {
-	case c.probe != nil:
-		c.noise = max(c.noise/2, noise)
-	case overloaded:
-		c.noise = max(0.95*c.noise, min(c.noise, noise))
+	case c.phase == probing:
+		c.endProbe(&rd, now)
+	case c.phase == holding && (overloaded || rd.isTimingOut()):
+		c.followCapacity(&rd, now)
 	default:
-		c.noise = max(0.95*c.noise, noise)
+		c.search(&rd, overloaded, now)
 	}
 }
 
-// follow runs the algorithm. Where the capacity is still to be found, the limit gains its own size.
-func (c *control) follow(rd *round, slowdown float64, searching bool) {
-	const noSlowdown = 1e6 // as a latency, which is what the library takes
-	if c.algorithm == nil {
-		gain := func(int) int { return c.gain }
-		c.algorithm = gradient.NewGradientLimitWithRegistry("", c.limit, 1, maxLimit, 1, gain, tolerance, gradient.ProbeDisabled, nil, nil)
-		c.algorithm.OnSample(0, noSlowdown, 0, false) // it compares with the lowest latency that it has seen
+func (c *control) search(rd *round, overloaded bool, now instant) {
+	c.phase, c.capacity, c.wasCongested = searching, rd.capacity(), rd.isCongested()
+	limit := float64(c.limit)
+	higher := min(limit+growth*float64(rd.samples), backlog*rd.throughput()*max(rd.usual().Seconds(), 1))
+	switch {
+	case rd.isTimingOut():
+		c.beginProbe(firstProbeShare, now)
+	case rd.wasFull && !c.wasCongested && rd.timeouts == 0 && higher >= limit+1:
+		c.set(higher, now)
+	case rd.wasFull && overloaded && (c.wasCongested || rd.mostAreSlow()):
+		c.beginProbe(firstProbeShare, now)
+	case rd.leastSlowdown() > growth && rd.mostAreSlow():
+		// The limit is too high to bring about the overload that there is.
+		c.set(min(limit, max(growth*c.capacity, initialLimit)), now)
 	}
-	if c.gain = max(c.limit/6, 1); searching {
-		c.gain = c.limit
-	}
-	c.algorithm.OnSample(0, int64(min(max(slowdown, 1), 100)*noSlowdown), int(math.Round(rd.concurrency())), false)
-	c.limit = c.algorithm.EstimatedLimit()
 }
 
-func (c *control) double() {
-	c.probe = nil
-	c.set(2 * float64(c.limit))
+// mayGrowBlindly reports that nothing speaks against a higher limit.
+func (c *control) mayGrowBlindly() bool {
+	return c.phase == searching && !c.wasCongested && !c.round.isCongested()
 }
 
-func (c *control) set(limit float64) {
-	c.limit, c.algorithm = int(min(max(math.Round(limit), 1), maxLimit)), nil
+func (c *control) set(limit float64, now instant) {
+	next := int(min(max(limit, 1), maxLimit))
+	if float64(next) < gentleFall*float64(c.limit) {
+		c.cutAt = now
+	}
+	c.limit, c.round = next, round{began: now}
 }

@@ -6,48 +6,56 @@ import (
 )
 
 const (
-	fewestSamples = 30
+	enoughSamples = 30
 	shortestRound = 50 * time.Millisecond
 )
 
 // round sums up the requests that have ended since the limit was last judged.
 type round struct {
-	began   time.Time
-	wasFull bool // a request had to wait
-	samples int
+	began, ended      instant
+	wasFull           bool // a request had to wait
+	samples, timeouts int
 	// These are sums over the samples' latencies and baselines, in seconds.
 	latency, baseline, latencySquare, baselineSquare, product float64
-	among                                                     float64 // Request.among, weighted by latency
+	weightedUsual, weightedSlow                               float64 // by baseline
 }
 
-func (rd *round) add(r *Request, took time.Duration) {
-	latency, baseline := took.Seconds(), r.route.mean
+func (rd *round) add(took time.Duration, b *baseline, timedOut bool, now instant) {
+	latency, baseline := took.Seconds(), b.mean
+	if timedOut {
+		rd.timeouts++
+		baseline /= 2 // it may have had none of its work done, or all
+	}
+	rd.ended = now
 	rd.samples++
 	rd.latency += latency
 	rd.baseline += baseline
 	rd.latencySquare += latency * latency
 	rd.baselineSquare += baseline * baseline
 	rd.product += latency * baseline
-	rd.among += latency * float64(r.among)
+	rd.weightedUsual += baseline * float64(b.usual())
+	if latency > 1.25*baseline {
+		rd.weightedSlow += baseline
+	}
 }
 
-// isOver waits for enough samples, and for long enough that slow requests are among them.
-func (rd *round) isOver(now time.Time, usual time.Duration) bool {
-	length := now.Sub(rd.began)
-	return rd.samples >= fewestSamples && rd.latency > 0 &&
-		length >= max(shortestRound, usual) && length.Seconds() >= rd.latencySquare/rd.latency
+func (rd *round) length() time.Duration { return max(rd.ended-rd.began, 1) }
+
+func (rd *round) usual() time.Duration {
+	return time.Duration(rd.weightedUsual / max(rd.baseline, 1e-9))
 }
+
+// isLongEnough reports that slow requests have had the time to be among the samples.
+func (rd *round) isLongEnough() bool { return rd.length() >= max(shortestRound, 2*rd.usual()) }
+
+func (rd *round) throughput() float64 { return float64(rd.samples) / rd.length().Seconds() }
+
+// capacity is the number of requests that were being served at once, by Little's law. Unlike
+// the slowdown, it does not depend on which of them were lucky in a pool's queue.
+func (rd *round) capacity() float64 { return rd.baseline / rd.length().Seconds() }
 
 // slowdown is the time that the requests took, over the time that they take with nothing to wait for.
-func (rd *round) slowdown() float64 {
-	if rd.latency == 0 || rd.baseline == 0 {
-		return 1
-	}
-	return rd.latency / rd.baseline
-}
-
-// concurrency is the mean number of requests in progress.
-func (rd *round) concurrency() float64 { return rd.among / rd.latency }
+func (rd *round) slowdown() float64 { return rd.latency / max(rd.baseline, 1e-9) }
 
 // noise is the standard error of the slowdown, as a share of it.
 func (rd *round) noise() float64 {
@@ -55,5 +63,14 @@ func (rd *round) noise() float64 {
 	return math.Sqrt(max(rd.latencySquare-2*s*rd.product+s*s*rd.baselineSquare, 0)) / rd.latency
 }
 
-// capacity is the number of them that were not waiting, if the baselines are right.
-func (rd *round) capacity() float64 { return rd.concurrency() / rd.slowdown() }
+// leastSlowdown takes three standard errors off. To refuse requests for noise is the worse mistake.
+func (rd *round) leastSlowdown() float64 { return rd.slowdown() / (1 + 3*rd.noise()) }
+
+func (rd *round) isCongested() bool { return rd.samples >= 2 && rd.leastSlowdown() > congested }
+
+// mostAreSlow tells a queue, which delays all, from a few requests that are slow by nature.
+func (rd *round) mostAreSlow() bool { return rd.weightedSlow >= rd.baseline/2 }
+
+func (rd *round) isTimingOut() bool {
+	return rd.timeouts > max(rd.samples/2, 3) && rd.slowdown() > congested
+}

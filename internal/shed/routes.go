@@ -5,10 +5,10 @@ import "time"
 const (
 	// memory is the number of latencies that a baseline is roughly the mean of.
 	memory = 100
-	// A route's first baseline comes from its first requests, and counts once nearly all
-	// of them have ended. Those that end first would make it too low. In a crowd some
-	// may wait for very long, so it also counts once twice as many of any have ended.
-	earlyRequests, knownAfter = 20, 18
+	// guess stands in for the usual latency of a route that has given no answer yet.
+	guess = 500 * time.Millisecond
+	// closeAfter is the number of requests in a row without an answer that can close a route.
+	closeAfter = 32
 )
 
 // baseline is the latency of requests that have nothing to wait for.
@@ -32,7 +32,7 @@ func (b *baseline) scale(factor float64) {
 // above the mean of all, since the slow ones stay longer: a cache's misses, for instance.
 func (b *baseline) usual() time.Duration {
 	if b.mean == 0 {
-		return 0
+		return guess
 	}
 	return time.Duration(b.meanSquare / b.mean * float64(time.Second))
 }
@@ -40,33 +40,54 @@ func (b *baseline) usual() time.Duration {
 // route has a baseline of its own, or a shift from fast routes to slow ones would look like overload.
 type route struct {
 	baseline
-	admitted, ended int64
-	stuck           int
+	recent     time.Duration // the mean of the last few latencies, with their waits
+	answeredAt instant       // by a request that was not stuck
+
+	// These are of the requests that have begun since the last answer, and have not ended.
+	unanswered            int
+	firstBegan, lastBegan instant
 }
 
-func (r *route) isKnown() bool {
-	return r.samples >= knownAfter || r.samples > 0 && r.ended >= 2*earlyRequests
+// stuckAfter is the age that neither the route's work nor a queue explains.
+func (r *route) stuckAfter() time.Duration { return max(shortestWait/2, 10*r.usual(), 10*r.recent) }
+
+// isClosed is a circuit breaker, for a route that has stopped answering. It lets
+// single requests try, at growing intervals, and any answer opens the route again.
+func (r *route) isClosed(now instant) bool {
+	silence := now - r.firstBegan
+	return r.unanswered >= closeAfter && silence > 2*r.stuckAfter() && now-r.lastBegan < silence/3
 }
 
-// expected is the usual latency for timing the Gate's decisions. It is generous for a new
-// route, and bounded, or a route that has once hung would hold them all up.
-func (r *route) expected() time.Duration {
-	if !r.isKnown() {
-		return mostPatience / 5
+func (r *route) begin(now instant) {
+	if r.unanswered == 0 {
+		r.firstBegan = now
 	}
-	return min(r.usual(), mostPatience)
+	r.unanswered++
+	r.lastBegan = now
 }
 
-// mayBeLate judges a request in progress. Without a baseline, it gives the benefit of the doubt
-// only until several have ended: by then the baseline is worth waiting for.
-func (r *route) mayBeLate(age time.Duration) bool {
-	if r.isKnown() {
-		return age > r.usual()
+// end returns a request's latency, and whether that says anything of the load.
+func (r *route) end(began instant, failed bool, now instant) (took time.Duration, isSample bool) {
+	if failed {
+		r.unanswered = max(r.unanswered-1, 0)
+	} else {
+		r.unanswered = 0
 	}
-	return r.ended >= initialLimit
+	took = max(now-began, 1)
+	longest := max(time.Second, r.stuckAfter())
+	switch {
+	case failed && float64(took) < idle*float64(r.usual()):
+		return 0, false // it was cut short
+	case took > longest && r.answeredAt > began+longest:
+		return 0, false // others have passed it, as they do a long poll
+	case took > longest:
+		took = longest // one that has hung must not outweigh all the others
+	case !failed:
+		r.answeredAt = now
+	}
+	r.recent += (took - r.recent) / 8
+	return took, true
 }
-
-func (r *route) stuckAfter() time.Duration { return max(time.Second, 10*r.usual()) }
 
 type routes map[Route]*route
 

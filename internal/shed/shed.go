@@ -5,7 +5,7 @@
 // limit on the requests in progress, which follows their latency; see control.go.
 //
 // A request that finds the limit reached waits in a queue, so that a burst is served and not
-// refused. Once a request has waited too long, the gate is overloaded. It then keeps the queue
+// refused. Once a request has waited in vain, the gate is overloaded. It then keeps the queue
 // short and serves its newest request first, so that both answers and refusals are quick. In
 // either state a higher priority goes first.
 package shed
@@ -16,39 +16,44 @@ import (
 )
 
 const (
-	// A request may wait for five usual latencies, within these bounds.
-	leastPatience, mostPatience = 200 * time.Millisecond, 2 * time.Second
-	// calmAfter is the time without a refusal, besides the patience, that ends an overload.
+	// calmAfter is the time without a refusal, besides the longest wait, that ends an overload.
 	calmAfter = time.Second
 	maxQueue  = 4096
 )
+
+// instant is the time since a Gate was made. It takes one read of the clock, where a time.Time takes two.
+type instant = time.Duration
 
 // Route is a kind of request with a usual latency of its own. The program must bound their number.
 type Route struct{ Method, Path string }
 
 // Request is one that a Gate has admitted, or has in its queue.
 type Request struct {
-	route    *route
-	priority int
-	since    time.Time     // its arrival while it waits, and then its admission
-	verdict  chan bool     // nil unless it had to wait
-	usual    time.Duration // what its route gave to expect
-	among    int           // the requests in progress at its admission, with itself
-	isEarly  bool          // among the first on its route
-	isStuck  bool
+	route       *route
+	priority    int
+	since       instant   // its arrival while it waits, and then its admission
+	verdict     chan bool // nil unless it had to wait
+	concurrency int       // the requests in progress at its admission, with itself
+	index       int       // in Gate.running
+	isSetAside  bool      // it is stuck, and no longer in Gate.running
 }
+
+var requestPool = sync.Pool{New: func() any { return new(Request) }}
 
 // Gate is safe for concurrent use. It has no goroutine, and needs no closing.
 type Gate struct {
-	mu       sync.Mutex // guards all the fields, and those of the requests
-	control  control
-	running  map[*Request]struct{} // without the stuck ones
-	usualSum time.Duration         // over those
-	queue    queue
+	made time.Time
 
-	checkIsDue              bool
-	overloadEnds, doubledAt time.Time
-	admitted, refused       int64
+	mu      sync.Mutex // guards the fields below, and those of the requests
+	control control
+	running []*Request // those that count against the limit
+	queue   queue
+
+	checkIsDue        bool
+	maxWait           time.Duration // as of the last check
+	progressAt        instant       // when a request last ended, or found none running
+	overloadEnds      instant
+	admitted, refused int64
 }
 
 // Stats describes a Gate since it was made.
@@ -58,11 +63,12 @@ type Stats struct {
 }
 
 // New returns a Gate that knows nothing of the program yet.
-func New() *Gate { return &Gate{control: newControl(), running: map[*Request]struct{}{}} }
+func New() *Gate { return &Gate{made: time.Now(), control: newControl()} }
 
-// Enter returns nil for a request that is refused. Any other must Leave.
+// Enter returns nil for a request that is refused. Any other must Leave, once.
 func (g *Gate) Enter(kind Route, priority int) *Request {
-	r := &Request{priority: priority, since: time.Now()}
+	r := requestPool.Get().(*Request)
+	*r = Request{priority: priority, since: g.now()}
 	if admitted := g.arrive(r, kind); admitted || r.verdict != nil && <-r.verdict {
 		return r
 	}
@@ -73,8 +79,13 @@ func (g *Gate) Enter(kind Route, priority int) *Request {
 func (g *Gate) arrive(r *Request, kind Route) (admitted bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	switch r.route = g.control.routes.of(kind); {
-	case r.route.stuck >= g.room():
+	if len(g.running) == 0 && !g.overloaded(r.since) {
+		g.progressAt = r.since
+		g.control.noteCalm(r.since)
+	}
+	r.route = g.control.routes.of(kind)
+	switch {
+	case r.route.isClosed(r.since):
 		g.refused++
 	case len(g.running) < g.control.limit:
 		g.start(r, r.since)
@@ -85,19 +96,23 @@ func (g *Gate) arrive(r *Request, kind Route) (admitted bool) {
 	return false
 }
 
-// Leave frees a request's place, and learns from its latency.
-func (g *Gate) Leave(r *Request) {
-	now := time.Now()
+// Leave frees a request's place, and learns from its latency. A request has failed if it ended
+// without its answer, as at a timeout. Its latency then says only that the answer takes longer.
+func (g *Gate) Leave(r *Request, failed bool) {
+	defer requestPool.Put(r)
+	now := g.now()
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	m := moment{now, g.overloaded(now), g.usual()}
-	if r.isStuck {
-		r.route.stuck--
-	} else {
+	if !r.isSetAside {
 		g.stop(r)
 	}
-	if roundIsOver := g.control.observe(r, m); roundIsOver {
-		g.control.endRound(m, g.manyAreLate(now))
+	if failed && r.verdict != nil {
+		g.noteOverload(now) // it has waited in vain
+	}
+	g.progressAt = now
+	roundIsOver := g.control.observe(r, failed, len(g.running), now)
+	if roundIsOver {
+		g.control.endRound(g.overloaded(now), now)
 	}
 	g.admitWaiting(now)
 }
@@ -109,42 +124,42 @@ func (g *Gate) Stats() Stats {
 	return Stats{Admitted: g.admitted, Refused: g.refused, Limit: g.control.limit, InFlight: len(g.running)}
 }
 
-func (g *Gate) overloaded(now time.Time) bool { return now.Before(g.overloadEnds) }
+func (g *Gate) now() instant { return time.Since(g.made) }
 
-// usual is the mean of the usual latencies of the requests in progress.
-func (g *Gate) usual() time.Duration { return g.usualSum / time.Duration(max(len(g.running), 1)) }
+func (g *Gate) overloaded(now instant) bool { return now < g.overloadEnds }
 
-func (g *Gate) patience() time.Duration {
-	return min(max(5*g.usual(), leastPatience), mostPatience)
-}
+func (g *Gate) noteOverload(now instant) { g.overloadEnds = now + g.maxWait + calmAfter }
 
-// room is the length of an overloaded queue, and the number of stuck requests that closes a route.
-func (g *Gate) room() int { return max(g.control.limit, initialLimit) }
-
-func (g *Gate) start(r *Request, now time.Time) {
-	g.running[r] = struct{}{}
-	r.since, r.among, r.isEarly = now, len(g.running), r.route.admitted < earlyRequests
-	r.usual = r.route.expected()
-	g.usualSum += r.usual
-	r.route.admitted++
+func (g *Gate) start(r *Request, now instant) {
+	r.index = len(g.running)
+	g.running = append(g.running, r)
+	r.since, r.concurrency = now, len(g.running)
+	r.route.begin(now)
 	g.admitted++
 }
 
+// stop moves the last running request into the place of r.
 func (g *Gate) stop(r *Request) {
-	delete(g.running, r)
-	g.usualSum -= r.usual
+	last := g.running[len(g.running)-1]
+	g.running[r.index], last.index = last, r.index
+	g.running = g.running[:len(g.running)-1]
 }
 
 func (g *Gate) enqueue(r *Request) {
-	r.verdict, g.control.round.wasFull = make(chan bool, 1), true
+	r.verdict = make(chan bool, 1)
 	g.queue.push(r)
-	for len(g.queue) > maxQueue || g.overloaded(r.since) && len(g.queue) > g.room() {
+	g.control.noteWait(r.since)
+	longest := maxQueue
+	if g.overloaded(r.since) {
+		longest = max(g.control.limit, initialLimit)
+	}
+	for len(g.queue) > longest {
 		g.refuse(g.queue.popLeastWanted(), r.since)
 	}
 	g.scheduleCheck()
 }
 
-func (g *Gate) admitWaiting(now time.Time) {
+func (g *Gate) admitWaiting(now instant) {
 	for len(g.queue) > 0 && len(g.running) < g.control.limit {
 		newestFirst := g.overloaded(now) || len(g.queue) > 3*g.control.limit // as at the start of an overload
 		r := g.queue.popNext(newestFirst)
@@ -153,8 +168,8 @@ func (g *Gate) admitWaiting(now time.Time) {
 	}
 }
 
-func (g *Gate) refuse(waiting *Request, now time.Time) {
-	g.overloadEnds = now.Add(calmAfter + g.patience())
+func (g *Gate) refuse(waiting *Request, now instant) {
+	g.noteOverload(now)
 	g.refused++
 	waiting.verdict <- false
 }

@@ -63,7 +63,7 @@ func TestLimitFollowsTheCapacity(t *testing.T) {
 		}
 		expectLimit(20)
 		for range 16 {
-			a.pool.take()
+			a.pool.take(t.Context())
 		}
 		expectLimit(4)
 		for range 16 {
@@ -75,6 +75,108 @@ func TestLimitFollowsTheCapacity(t *testing.T) {
 
 func TestStartInACrowd(t *testing.T) {
 	simulate(t, 3, workloads["even"], func(t *testing.T, a *app) { a.expectNearCapacity(t, 5, 24*ms) })
+}
+
+func TestCrowdIsAnsweredInTimeWithinTenSeconds(t *testing.T) {
+	for _, query := range []time.Duration{20 * ms, 50 * ms, 100 * ms, 300 * ms, 500 * ms} {
+		for _, poolSize := range []int{1, 4, 20, 100} {
+			capacity := float64(poolSize) / query.Seconds()
+			if capacity > 1000 {
+				continue // too many requests to simulate quickly
+			}
+			for _, start := range []string{"cold", "warm"} {
+				for _, clients := range []string{"wait", "time out"} {
+					t.Run(fmt.Sprintf("%v, pool of %d, %s, clients %s", query, poolSize, start, clients), func(t *testing.T) {
+						expectAnswersInTime(t, poolSize, query, start == "warm", clients == "time out")
+					})
+				}
+			}
+		}
+	}
+}
+
+func expectAnswersInTime(t *testing.T, poolSize int, query time.Duration, isWarm, timesOut bool) {
+	simulate(t, poolSize, even(query), func(t *testing.T, a *app) {
+		a.timesOut = timesOut
+		if isWarm {
+			a.offer(0.3, query*time.Duration(5+600/poolSize))
+		}
+		load := max(3, 200*query.Seconds()/float64(poolSize)) // at least 200 requests a second
+		a.offer(load, 10*time.Second)
+		r := a.offer(load, 10*time.Second)
+		t.Logf("goodput %.2f", r.goodput)
+		if r.goodput < 0.7 {
+			t.Errorf("%+v, %+v", r, a.Stats())
+		}
+	})
+}
+
+// The requests never reach the limit, as each is gone within a second. And as the pool
+// serves the oldest first, each has too little of that second left.
+func TestRequestsThatAllTimeOutAreAnOverload(t *testing.T) {
+	simulate(t, 1, even(500*ms), func(t *testing.T, a *app) {
+		a.timesOut, a.pool.inOrder = true, true
+		a.offer(0.1, 5*time.Minute)
+		a.control.set(1000, a.now())
+		a.offer(10, 10*time.Second)
+		if r := a.offer(10, 10*time.Second); r.goodput < 0.7 {
+			t.Errorf("%+v, %+v", r, a.Stats())
+		}
+	})
+}
+
+func TestLongPollsLeaveRoomOnTheirRoute(t *testing.T) {
+	for _, warmUp := range []time.Duration{0, 3 * time.Second} {
+		for _, gap := range []time.Duration{time.Microsecond, 5 * ms, 25 * ms} {
+			simulate(t, 10, even(10*ms), func(t *testing.T, a *app) {
+				a.offer(0.1, warmUp)
+				end := time.Now().Add(15 * time.Second)
+				for i := range 200 {
+					a.requests.Go(func() {
+						time.Sleep(gap * time.Duration(i))
+						a.pollUntil(end)
+					})
+				}
+				if r := a.offer(0.1, 15*time.Second); r.refused[0] > 0 {
+					t.Errorf("polls %v apart, after %v: %d of about 1,500 others refused", gap, warmUp, r.refused[0])
+				}
+			})
+		}
+	}
+}
+
+func TestServableLoadIsRefusedNone(t *testing.T) {
+	const poolSize = 50
+	traffic := map[string]func(a *app){
+		"from a cold start": func(a *app) { a.offer(0.7, 100*a.mean) },
+		"after a lull": func(a *app) {
+			a.offer(0.04, 150*a.mean)
+			a.offer(0.7, 100*a.mean)
+		},
+		"in bursts": func(a *app) {
+			for range 3 {
+				a.offer(0.04, 100*a.mean)
+				a.offer(100, a.mean/100)
+			}
+		},
+	}
+	for name, w := range map[string]workload{
+		"20 ms":                  even(20 * ms),
+		"500 ms":                 even(500 * ms),
+		"exponential":            exponential(100 * ms),
+		"one in ten of a second": oneIn(10, job{work: time.Second}, job{work: 50 * ms}, 145*ms),
+		"one in ten of 200 ms":   oneIn(10, job{work: 200 * ms}, job{work: 2 * ms}, 22*ms),
+	} {
+		for when, send := range traffic {
+			simulate(t, poolSize, w, func(t *testing.T, a *app) {
+				send(a)
+				a.requests.Wait()
+				if s := a.Stats(); s.Refused > 0 {
+					t.Errorf("%s, %s: %+v", name, when, s)
+				}
+			})
+		}
+	}
 }
 
 func TestHealthyAppWithManySlowRequestsIsRefusedNone(t *testing.T) {
@@ -130,20 +232,24 @@ func TestHigherPriorityGoesLast(t *testing.T) {
 }
 
 func TestStuckRequestsCloseOnlyTheirOwnRoute(t *testing.T) {
-	for _, earlier := range []int{earlyRequests / 2, earlyRequests} {
+	for _, earlier := range []int{10, 20} {
 		simulate(t, 4, workloads["even"], func(t *testing.T, a *app) {
 			for range earlier {
 				a.serve(job{route: cached, work: ms})
 			}
 			a.offer(0.5, 5*time.Second)
+			var gotIn int64
 			for range 6 {
+				before := a.Stats().Admitted
 				for range 100 {
 					a.requests.Go(func() { a.serve(job{route: cached, work: time.Minute}) })
 				}
+				time.Sleep(time.Second)
+				gotIn = a.Stats().Admitted - before
 				a.offer(0.5, 2*time.Second)
 			}
-			if r := a.offer(0.5, 10*time.Second); len(r.refused) > 0 || a.serve(job{route: cached}) {
-				t.Errorf("%+v", r)
+			if r := a.offer(0.5, 10*time.Second); len(r.refused) > 0 || gotIn > 1 {
+				t.Errorf("%d of the last 100 got in; of the others: %+v", gotIn, r)
 			}
 			if time.Sleep(time.Minute); !a.serve(job{route: cached}) {
 				t.Error("the route stays closed")
@@ -161,4 +267,12 @@ func TestFrozenDatabaseGetsFewRequests(t *testing.T) {
 			t.Errorf("%d of 6,000 got in", a.Stats().Admitted-before)
 		}
 	})
+}
+
+func BenchmarkCalmRequest(b *testing.B) {
+	g, route := New(), Route{"GET", "/products/:id"}
+	b.ReportAllocs()
+	for b.Loop() {
+		g.Leave(g.Enter(route, 0), false)
+	}
 }

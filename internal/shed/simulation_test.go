@@ -1,10 +1,12 @@
 package shed
 
 import (
+	"context"
 	"flag"
 	"math/rand/v2"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -12,14 +14,20 @@ import (
 
 var seed = flag.Uint64("shed-seed", 1, "for the simulated traffic")
 
-// job is one request to a simulated app. It holds a connection of the pool, unless it is cached.
+// job is one request to a simulated app.
 type job struct {
 	route    string
 	work     time.Duration
 	priority int
+	isPoll   bool
 }
 
 const cached = "cached"
+
+func (j job) needsConnection() bool { return j.route != cached && !j.isPoll }
+
+// deadline is the time within which an answer is of use.
+const deadline = time.Second
 
 // workload draws jobs, whose mean time on a connection is mean.
 type workload struct {
@@ -47,24 +55,31 @@ func oneIn(n int, rare, common job, mean time.Duration) workload {
 
 func even(work time.Duration) workload { return oneIn(1, job{work: work}, job{}, work) }
 
+func exponential(mean time.Duration) workload {
+	return workload{mean, func(random *rand.Rand) job {
+		return job{work: time.Duration(random.ExpFloat64() * float64(mean))}
+	}}
+}
+
 var workloads = map[string]workload{
 	"even":            even(20 * ms),
-	"exponential":     {20 * ms, func(r *rand.Rand) job { return job{work: time.Duration(r.ExpFloat64() * float64(20*ms))} }},
+	"exponential":     exponential(20 * ms),
 	"fast and slow":   oneIn(10, job{route: "slow", work: 110 * ms}, job{work: 10 * ms}, 20*ms),
 	"hits and misses": oneIn(2, job{work: 40 * ms}, job{route: cached, work: ms / 10}, 20*ms),
 }
 
 // pool serves those who wait in random order, as that of database/sql does.
 type pool struct {
-	size   int
-	random *rand.Rand
+	size    int
+	inOrder bool // as a channel serves them, instead
+	random  *rand.Rand
 
 	mu      sync.Mutex // guards random and the fields below
 	inUse   int
 	waiting []chan struct{}
 }
 
-func (p *pool) take() {
+func (p *pool) take(ctx context.Context) (taken bool) {
 	turn := make(chan struct{})
 	p.mu.Lock()
 	if p.inUse < p.size {
@@ -74,7 +89,19 @@ func (p *pool) take() {
 		p.waiting = append(p.waiting, turn)
 	}
 	p.mu.Unlock()
-	<-turn
+	select {
+	case <-turn:
+		return true
+	case <-ctx.Done():
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	at := slices.Index(p.waiting, turn)
+	if at < 0 {
+		return true // its turn came at the same moment
+	}
+	p.waiting = slices.Delete(p.waiting, at, at+1)
+	return false
 }
 
 func (p *pool) free() {
@@ -84,7 +111,10 @@ func (p *pool) free() {
 		p.inUse--
 		return
 	}
-	at := p.random.IntN(len(p.waiting))
+	at := 0
+	if !p.inOrder {
+		at = p.random.IntN(len(p.waiting))
+	}
 	close(p.waiting[at])
 	p.waiting = slices.Delete(p.waiting, at, at+1)
 }
@@ -95,8 +125,11 @@ type app struct {
 	workload
 	pool     *pool
 	slower   time.Duration // by this factor
+	timesOut bool          // clients leave at the deadline. A query that has begun runs to its end.
 	random   *rand.Rand
 	requests sync.WaitGroup
+
+	workInTime atomic.Int64 // since the latest offer began, of earlier requests too
 }
 
 func simulate(t *testing.T, poolSize int, w workload, test func(t *testing.T, a *app)) {
@@ -112,24 +145,46 @@ func simulate(t *testing.T, poolSize int, w workload, test func(t *testing.T, a 
 }
 
 func (a *app) serve(j job) (admitted bool) {
+	ctx := context.Background()
+	if a.timesOut {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, deadline)
+		defer cancel()
+	}
 	r := a.Enter(Route{Path: j.route}, j.priority)
 	if r == nil {
 		return false
 	}
-	defer a.Leave(r)
-	if j.route != cached {
+	a.handle(ctx, j)
+	a.Leave(r, ctx.Err() != nil)
+	return true
+}
+
+func (a *app) handle(ctx context.Context, j job) {
+	if j.needsConnection() {
 		time.Sleep(j.work % time.Microsecond) // orders those admitted at one instant, so that every run is the same
-		a.pool.take()
+		if ctx.Err() != nil || !a.pool.take(ctx) {
+			return
+		}
 		defer a.pool.free()
 	}
 	time.Sleep(j.work)
-	return true
+}
+
+// pollUntil is a client that sends one long poll after another, and obeys Retry-After.
+func (a *app) pollUntil(end time.Time) {
+	for time.Now().Before(end) {
+		if admitted := a.serve(job{work: 5 * time.Second, isPoll: true}); !admitted {
+			time.Sleep(time.Second)
+		}
+	}
 }
 
 // result is of the requests that have ended within a time.
 type result struct {
 	refused         map[int]int // by priority
 	busy            float64     // the share of the pool's time that served them
+	goodput         float64     // the share that served them within the deadline
 	p99, refusalP99 time.Duration
 }
 
@@ -145,6 +200,7 @@ func (a *app) offer(load float64, length time.Duration) result {
 	var mu sync.Mutex
 	var answers, refusals []time.Duration
 	var work time.Duration
+	a.workInTime.Store(0)
 	refused, end := map[int]int{}, time.Now().Add(length)
 	for time.Now().Before(end) {
 		j := a.draw(a.random)
@@ -152,14 +208,22 @@ func (a *app) offer(load float64, length time.Duration) result {
 		a.requests.Go(func() {
 			began := time.Now()
 			admitted := a.serve(j)
+			took := time.Since(began)
+			if admitted && j.needsConnection() && took < deadline {
+				a.workInTime.Add(int64(j.work))
+			}
 			mu.Lock()
 			defer mu.Unlock()
 			if time.Now().After(end) {
 				return
-			} else if !admitted {
-				refusals = append(refusals, time.Since(began))
+			}
+			if !admitted {
+				refusals = append(refusals, took)
 				refused[j.priority]++
-			} else if answers = append(answers, time.Since(began)); j.route != cached {
+				return
+			}
+			answers = append(answers, took)
+			if j.needsConnection() {
 				work += j.work
 			}
 		})
@@ -167,5 +231,6 @@ func (a *app) offer(load float64, length time.Duration) result {
 	}
 	mu.Lock()
 	defer mu.Unlock()
-	return result{refused, float64(work) / float64(length) / float64(a.pool.size), p99(answers), p99(refusals)}
+	poolTime := float64(length) * float64(a.pool.size)
+	return result{refused, float64(work) / poolTime, float64(a.workInTime.Load()) / poolTime, p99(answers), p99(refusals)}
 }
