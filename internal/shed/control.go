@@ -51,14 +51,6 @@ func (c *control) noteWait(now instant) {
 	c.round.wasFull = true
 }
 
-// noteCalm ends an overload's phases even if too few requests follow it to fill a round.
-func (c *control) noteCalm(now instant) {
-	if c.phase != searching {
-		c.phase, c.wasCongested = searching, false
-		c.set(max(float64(c.limit), headroom*c.capacity), now)
-	}
-}
-
 // observe takes a request that has ended, and the number that are still running.
 func (c *control) observe(r *Request, failed bool, running int, now instant) (roundIsOver bool) {
 	took, isSample := r.route.end(r.since, failed, now)

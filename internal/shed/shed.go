@@ -79,9 +79,8 @@ func (g *Gate) Enter(kind Route, priority int) *Request {
 func (g *Gate) arrive(r *Request, kind Route) (admitted bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if len(g.running) == 0 && !g.overloaded(r.since) {
+	if len(g.running) == 0 {
 		g.progressAt = r.since
-		g.control.noteCalm(r.since)
 	}
 	r.route = g.control.routes.of(kind)
 	switch {
@@ -107,7 +106,7 @@ func (g *Gate) Leave(r *Request, failed bool) {
 		g.stop(r)
 	}
 	if failed && r.verdict != nil {
-		g.noteOverload(now) // it has waited in vain
+		g.noteOverload(now) // it has waited in vain, as one that is refused has
 	}
 	g.progressAt = now
 	roundIsOver := g.control.observe(r, failed, len(g.running), now)

@@ -125,6 +125,17 @@ func TestRequestsThatAllTimeOutAreAnOverload(t *testing.T) {
 	})
 }
 
+// No request reaches the longest wait here, since those before it have been given up and end at once.
+func TestWaitThatUsesUpTheDeadlineIsAnOverload(t *testing.T) {
+	simulate(t, 20, even(500*ms), func(t *testing.T, a *app) {
+		a.timesOut = true
+		a.offer(1.2, 20*time.Second)
+		if r := a.offer(1.2, 40*time.Second); r.goodput < 0.8 {
+			t.Errorf("%+v, %+v", r, a.Stats())
+		}
+	})
+}
+
 func TestLongPollsLeaveRoomOnTheirRoute(t *testing.T) {
 	for _, warmUp := range []time.Duration{0, 3 * time.Second} {
 		for _, gap := range []time.Duration{time.Microsecond, 5 * ms, 25 * ms} {
