@@ -11,7 +11,7 @@ const (
 	initialLimit, maxLimit = 8, 10_000
 	// Below a slowdown of idle, hardly any request waits. Above congested, many do.
 	idle, congested = 1.15, 1.4
-	// growth is what each request that ends may add to the limit in a search.
+	// growth is what each request that ends may add to the limit in a search, if one waits for its place.
 	growth = 4
 	// backlog bounds a search, to the requests that would end within so many seconds or usual
 	// latencies. It is the time that is lost if they all turn out to wait for one connection.
@@ -44,11 +44,11 @@ func newControl() control {
 }
 
 // noteWait starts a round at the first wait, since the requests before it say nothing of the limit.
-func (c *control) noteWait(now instant) {
-	if c.phase == searching && !c.round.wasFull && c.round.timeouts == 0 {
+func (c *control) noteWait(waiting int, now instant) {
+	if c.phase == searching && !c.round.wasFull() && c.round.timeouts == 0 {
 		c.round = round{began: now}
 	}
-	c.round.wasFull = true
+	c.round.waiting = max(c.round.waiting, waiting)
 }
 
 // observe takes a request that has ended, and the number that are still running.
@@ -90,7 +90,7 @@ func (c *control) hadNoWait(r *Request, running int) bool {
 
 func (c *control) searchIsDue() bool {
 	rd := &c.round
-	if !rd.wasFull {
+	if !rd.wasFull() {
 		return (rd.samples >= enoughSamples || rd.isTimingOut()) && rd.isLongEnough()
 	}
 	// Requests wait for the verdict, so it comes when most places have been used once, or in time for them.
@@ -114,13 +114,13 @@ func (c *control) endRound(overloaded bool, now instant) {
 func (c *control) search(rd *round, overloaded bool, now instant) {
 	c.phase, c.capacity, c.wasCongested = searching, rd.capacity(), rd.isCongested()
 	limit := float64(c.limit)
-	higher := min(limit+growth*float64(rd.samples), backlog*rd.throughput()*max(rd.usual().Seconds(), 1))
+	higher := min(limit+growth*float64(min(rd.samples, rd.waiting)), backlog*rd.throughput()*max(rd.usual().Seconds(), 1))
 	switch {
 	case rd.isTimingOut():
 		c.beginProbe(firstProbeShare, now)
-	case rd.wasFull && !c.wasCongested && rd.timeouts == 0 && higher >= limit+1:
+	case rd.wasFull() && !c.wasCongested && rd.timeouts == 0 && higher >= limit+1:
 		c.set(higher, now)
-	case rd.wasFull && overloaded && (c.wasCongested || rd.mostAreSlow()):
+	case rd.wasFull() && overloaded && (c.wasCongested || rd.mostAreSlow()):
 		c.beginProbe(firstProbeShare, now)
 	case rd.leastSlowdown() > growth && rd.mostAreSlow():
 		// The limit is too high to bring about the overload that there is.

@@ -44,7 +44,7 @@ func (c *control) holdIsDue() bool {
 }
 
 func (c *control) followCapacity(rd *round, now instant) {
-	if !rd.wasFull && !rd.isTimingOut() {
+	if !rd.wasFull() && !rd.isTimingOut() {
 		return
 	}
 	h, limit := &c.hold, float64(c.limit)

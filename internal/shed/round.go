@@ -13,7 +13,7 @@ const (
 // round sums up the requests that have ended since the limit was last judged.
 type round struct {
 	began, ended      instant
-	wasFull           bool // a request had to wait
+	waiting           int // the longest queue
 	samples, timeouts int
 	// These are sums over the samples' latencies and baselines, in seconds.
 	latency, baseline, latencySquare, baselineSquare, product float64
@@ -38,6 +38,8 @@ func (rd *round) add(took time.Duration, b *baseline, timedOut bool, now instant
 		rd.weightedSlow += baseline
 	}
 }
+
+func (rd *round) wasFull() bool { return rd.waiting > 0 }
 
 func (rd *round) length() time.Duration { return max(rd.ended-rd.began, 1) }
 

@@ -147,7 +147,7 @@ func (g *Gate) stop(r *Request) {
 func (g *Gate) enqueue(r *Request) {
 	r.verdict = make(chan bool, 1)
 	g.queue.push(r)
-	g.control.noteWait(r.since)
+	g.control.noteWait(len(g.queue), r.since)
 	longest := maxQueue
 	if g.overloaded(r.since) {
 		longest = max(g.control.limit, initialLimit)
@@ -164,6 +164,9 @@ func (g *Gate) admitWaiting(now instant) {
 		r := g.queue.popNext(newestFirst)
 		g.start(r, now)
 		r.verdict <- true
+	}
+	if len(g.queue) > 0 {
+		g.control.noteWait(len(g.queue), now)
 	}
 }
 
