@@ -55,7 +55,7 @@ func (r *route) stuckAfter() time.Duration { return max(shortestWait/2, 10*r.usu
 // single requests try, at growing intervals, and any answer opens the route again.
 func (r *route) isClosed(now instant) bool {
 	silence := now - r.firstBegan
-	return r.unanswered >= closeAfter && silence > 2*r.stuckAfter() && now-r.lastBegan < silence/3
+	return r.unanswered >= closeAfter && silence > max(shortestWait, r.stuckAfter()) && now-r.lastBegan < silence/2
 }
 
 func (r *route) begin(now instant) {
