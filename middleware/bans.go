@@ -27,6 +27,10 @@ func (g *Guard) refuseBanned(c *gin.Context, s blacklist.Subject) bool {
 		return false
 	}
 	ban, banned := g.bans.Check(s)
+	// Another instance may have seen only a proxy's health checks, and so have taken it for a client.
+	if ban.Automatic && g.clients.unlisted.has(ban.Subject.Network()) {
+		return false
+	}
 	if banned {
 		g.banned.Inc()
 		refusal := Refusal{Status: http.StatusForbidden, Detail: detailBanned, Ban: ban}

@@ -9,6 +9,7 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/google/uuid"
 
@@ -117,6 +118,19 @@ func TestProxyThatIsNotListedIsLimitedButNeverBanned(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestProxyIsNotShutOutByAnInstanceThatSawOnlyItsHealthChecks(t *testing.T) {
+	onTwoInstances(t, Options{AutoBan: blacklist.AutoBan{Strikes: 1}}, func(a app) { a.route(a.PerIP("site", one...)) }, func(a, b app, _ *testutil.Link) {
+		b.expect("ip=10.0.0.2 ip=10.0.0.2", "200 429")
+		time.Sleep(time.Second)
+		a.expect("ip=10.0.0.2", "403")
+		request, response := httptest.NewRequest(http.MethodGet, "/", nil), httptest.NewRecorder()
+		request.RemoteAddr, request.Header["X-Forwarded-For"] = "10.0.0.2:1", []string{"203.0.113.9"}
+		if a.router.ServeHTTP(response, request); response.Code != http.StatusTooManyRequests {
+			t.Errorf("its client got %d", response.Code)
+		}
+	})
 }
 
 func FuzzClientCannotChooseItsAddress(f *testing.F) {

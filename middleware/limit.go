@@ -80,27 +80,25 @@ func (e *enforcer) limitsFor(c *gin.Context) ([]ratelimit.Limit, error) {
 // admit takes a slot, and then tokens, since those are lost to a request that is refused
 // after all. If it must come back to the request, it runs the handlers itself.
 func (e *enforcer) admit(c *gin.Context, q quota) verdict {
-	o, slot := findOutcome(c), q.key.Hash+uint64(e.MaxInFlight)
-	needsSlot := e.MaxInFlight > 0 && o.paid(slot).tokens == 0
-	if needsSlot {
-		release, ok := e.state.slots.Take(c.Request.Context(), q.key.Text, e.MaxInFlight)
+	o, tookSlot := findOutcome(c), false
+	if e.MaxInFlight > 0 {
+		release, ok := e.state.slots.Take(c.Request.Context(), q.key.Text, c, e.MaxInFlight)
 		if !ok {
 			return e.refuse(c, o, Refusal{Status: http.StatusTooManyRequests, Detail: detailBusy, RetryAfter: time.Second})
 		}
-		defer release()
+		if tookSlot = release != nil; tookSlot {
+			defer release()
+		}
 	}
 	o, v := e.payOnce(c, o, q)
-	if v == admitted || v == exempt && needsSlot {
-		e.state.allowed.Inc()
-	} else if v != exempt {
+	if v != admitted && v != exempt {
 		return v
 	}
-	if needsSlot {
-		o = o.orNew(c)
-		o.setPaid(slot, payment{tokens: 1})
+	if v == admitted || tookSlot {
+		e.state.allowed.Inc()
 	}
 	settles := e.FinalCost != nil && q.buckets != nil
-	if needsSlot || settles {
+	if tookSlot || settles {
 		c.Next()
 	}
 	if settles {

@@ -2,6 +2,7 @@ package middleware
 
 import (
 	"context"
+	"fmt"
 	"net/http"
 	"strings"
 
@@ -13,7 +14,8 @@ import (
 // outcome is what the Guards have done to one request. A nil *outcome says that they have done nothing.
 //
 // It is kept in two places, since a handler can clear either. Forwarding the request with
-// Engine.HandleContext clears the keys of the Gin context, and a handler can give the request another context.
+// Engine.HandleContext clears the keys of the Gin context, and a handler can give the request another
+// context. If both happen, the request pays again.
 type outcome struct {
 	context.Context // the request's own, which the outcome wraps
 
@@ -23,10 +25,7 @@ type outcome struct {
 	passedShed bool
 	receipts   []receipt
 
-	// gin tells the request from a subrequest, which may inherit the context and must pay for itself.
 	gin *gin.Context
-	// uploadPath tells an upload that is forwarded from one that is served again, since an upload is not copied.
-	uploadPath string
 
 	// These spare an allocation each.
 	request       http.Request
@@ -46,6 +45,9 @@ func (o *outcome) Value(key any) any {
 	return o.Context.Value(key)
 }
 
+// String keeps the request's headers out of a printed context.
+func (o *outcome) String() string { return fmt.Sprint(o.Context) }
+
 func findOutcome(c *gin.Context) *outcome {
 	if stored, found := c.Get(ginKey); found {
 		o, _ := stored.(*outcome)
@@ -55,11 +57,17 @@ func findOutcome(c *gin.Context) *outcome {
 		return nil
 	}
 	o, _ := c.Request.Context().Value(contextKey{}).(*outcome)
-	if o == nil || o.gin != c || o.request.URL != c.Request.URL || isUpload(c.Request) && o.uploadPath == c.Request.URL.Path {
+	if o == nil || !o.isOf(c) {
 		return nil
 	}
 	c.Set(ginKey, o)
 	return o
+}
+
+// isOf tells the request from others that have inherited its context, and must pay for themselves. A
+// subrequest has another Gin context. A later request may have the same, once this one has ended.
+func (o *outcome) isOf(c *gin.Context) bool {
+	return o.gin == c && o.request.URL == c.Request.URL && o.Err() == nil
 }
 
 // hasURL is false for a context from gin.CreateTestContext.
@@ -73,15 +81,10 @@ func (o *outcome) orNew(c *gin.Context) *outcome {
 	o = &outcome{gin: c}
 	o.receipts = o.firstReceipts[:0]
 	c.Set(ginKey, o)
-	if !hasURL(c) {
-		return o
-	}
-	o.Context = c.Request.Context()
-	o.request = *c.Request.WithContext(o)
-	if isUpload(c.Request) {
-		o.uploadPath = c.Request.URL.Path
-		*c.Request = o.request // net/http would not find a copy's temporary files, to remove them
-	} else {
+	// An upload is not copied, since net/http would not find a copy's temporary files to remove them.
+	if hasURL(c) && !isUpload(c.Request) {
+		o.Context = c.Request.Context()
+		o.request = *c.Request.WithContext(o)
 		c.Request = &o.request
 	}
 	return o

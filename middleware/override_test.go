@@ -176,6 +176,36 @@ func TestLimitsByMethodAreNoChangeOfPlan(t *testing.T) {
 	})
 }
 
+func TestReadsDoNotSpendTheWritesLimit(t *testing.T) {
+	inFleet(t, Options{}, func(a app) {
+		byPlan := map[string]int{"GET free": 25, "POST free": 2, "GET pro": 250, "POST pro": 25}
+		a.router.Any("/", a.Limit(Rule{Name: "api", By: ByUser, LimitsFor: func(c *gin.Context) []ratelimit.Limit {
+			return perDay(byPlan[c.Request.Method+" "+c.Query("plan")])
+		}}))
+	}, func(a, fresh app) {
+		a.do(http.MethodPost, "/?user=pro&plan=pro", "") // the limit of free reads is now known for writes too
+		a.expectPassing("user=1&plan=free", 25)
+		for _, writer := range []app{fresh, a} {
+			if code := writer.do(http.MethodPost, "/?user=1&plan=free", "").Code; code != http.StatusOK {
+				t.Errorf("a write got %d", code)
+			}
+		}
+	})
+}
+
+func TestChangeOfPlanKeepsUsageThoughTheMethodChangesToo(t *testing.T) {
+	inFleet(t, Options{}, func(a app) {
+		a.router.Any("/", a.Limit(Rule{Name: "api", By: ByUser, LimitsFor: func(c *gin.Context) []ratelimit.Limit { return perDay(number("plan")(c)) }}))
+	}, func(a, b app) {
+		b.expect("user=other&plan=8", "200")
+		a.expectPassing("user=1&plan=10", 10)
+		a.do(http.MethodPost, "/?user=third&plan=10", "")
+		if code := b.do(http.MethodPost, "/?user=1&plan=8", "").Code; code != http.StatusTooManyRequests {
+			t.Errorf("the write got %d", code)
+		}
+	})
+}
+
 func TestOverrideOfAnAddressOrAKey(t *testing.T) {
 	inFleet(t, Options{}, func(a app) {
 		a.route(a.Limit(Rule{Name: "api", By: ByKey, Key: query("key"), Limits: perDay(10)}))

@@ -24,7 +24,8 @@ func (e *enforcer) quotaOf(who owner, own []ratelimit.Limit, method methods) quo
 	spec := bucket.Spec{Limits: forStore(own)}
 	isPlan := e.LimitsFor != nil && who.by != ByIP // many people may share an address
 	if isPlan {
-		spec.Changing, spec.Unrelated = true, e.state.limitsOfOtherMethods(method)
+		spec.Changing, spec.Kind = true, method
+		spec.GivenTo, spec.Unrelated = e.state.knownOf(spec.Limits, method)
 	}
 	if overrides != nil {
 		override, inherited := overrides.Apply(g.overrideName(who))

@@ -8,7 +8,7 @@ import (
 // A request pays each bucket once, however often it meets it: under two rules of one name, on both
 // the router and a group, or after it was forwarded. If the prices differ, it pays the highest.
 
-// payment is what a request has paid one bucket, or 1 for a slot that it holds.
+// payment is what a request has paid one bucket.
 type payment struct {
 	tokens int
 	// final is the part of them that no Rule.FinalCost can refund any more.
@@ -16,7 +16,7 @@ type payment struct {
 }
 
 type receipt struct {
-	id uint64 // of the bucket or the slot
+	id uint64 // of the bucket
 	payment
 }
 
@@ -53,8 +53,8 @@ func (o *outcome) payments(q quota) iter.Seq2[quota, payment] {
 			yield(q, first)
 			return
 		}
-		for _, q.buckets = range buckets {
-			if !yield(q, o.paid(q.key.Hash^q.buckets.ID)) {
+		for _, b := range buckets {
+			if !yield(quota{key: q.key, buckets: b}, o.paid(q.key.Hash^b.ID)) {
 				return
 			}
 		}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"strings"
 	"testing"
 
 	"github.com/gin-gonic/gin"
@@ -122,39 +123,58 @@ func TestSubrequestIsChargedThoughItSharesTheContext(t *testing.T) {
 }
 
 func TestLaterRequestIsChargedThoughItSharesBothContexts(t *testing.T) {
-	inBubble(t, Options{}, func(a app) {
-		limit := a.PerIP("site", one...)
-		c, _ := gin.CreateTestContext(httptest.NewRecorder())
-		c.Request = httptest.NewRequest(http.MethodGet, "/", nil)
-		limit(c)
-		c.Keys = nil // as when Gin's pool hands it out again
-		c.Request = httptest.NewRequestWithContext(c.Request.Context(), http.MethodGet, "/later", nil)
-		if limit(c); !c.IsAborted() {
-			t.Error("it was admitted")
-		}
-	})
+	for name, later := range map[string]func(first *http.Request, end func()) *http.Request{
+		"another": func(first *http.Request, _ func()) *http.Request {
+			return httptest.NewRequestWithContext(first.Context(), http.MethodGet, "/later", nil)
+		},
+		"the same, after its end": func(first *http.Request, end func()) *http.Request {
+			end()
+			return first.WithContext(context.WithoutCancel(first.Context()))
+		},
+	} {
+		inBubble(t, Options{}, func(a app) {
+			limit := a.PerIP("site", one...)
+			ctx, end := context.WithCancel(a.t.Context())
+			defer end()
+			c, _ := gin.CreateTestContext(httptest.NewRecorder())
+			c.Request = httptest.NewRequestWithContext(ctx, http.MethodGet, "/", nil)
+			c.Request.Header.Set("Authorization", "secret")
+			if limit(c); strings.Contains(fmt.Sprint(c.Request.Context()), "secret") {
+				t.Error("the context prints the request's headers")
+			}
+			c.Keys, c.Request = nil, later(c.Request, end) // as when Gin's pool hands it out again
+			if limit(c); !c.IsAborted() {
+				t.Errorf("%s: it was admitted", name)
+			}
+		})
+	}
 }
 
-func TestRequestThatIsServedAgainIsChargedAgainButNotForBeingForwarded(t *testing.T) {
+func TestRequestThatIsServedAgainIsChargedAgain(t *testing.T) {
 	for _, contentType := range []string{"text/plain", "multipart/form-data; boundary=x"} {
 		inBubble(t, Options{}, func(a app) {
 			handled := 0
-			a.router.Use(a.PerIP("site", perDay(4)...))
-			a.router.POST("/", a.rewrite)
-			a.router.POST("/new", func(*gin.Context) { handled++ })
-			for _, path := range []string{"/", "/new"} {
-				request := httptest.NewRequest(http.MethodPost, path, nil)
-				request.Header.Set("Content-Type", contentType)
+			a.router.POST("/:page", a.PerIP("site", perDay(4)...), func(*gin.Context) { handled++ })
+			request := httptest.NewRequest(http.MethodPost, "/", nil)
+			request.Header.Set("Content-Type", contentType)
+			for page := range 10 {
+				request.URL.Path = fmt.Sprint("/", page)
 				a.router.ServeHTTP(httptest.NewRecorder(), request)
-				for i := 0; i < 10 && path == "/new"; i++ {
-					a.router.ServeHTTP(httptest.NewRecorder(), request)
-				}
 			}
 			if handled != 4 {
 				t.Errorf("%s: %d were admitted", contentType, handled)
 			}
 		})
 	}
+}
+
+func TestForwardedRequestKeepsItsSlotUnderAnotherContext(t *testing.T) {
+	inBubble(t, Options{}, func(a app) {
+		a.router.Use(a.Limit(Rule{Name: "site", MaxInFlight: 1}))
+		a.route(func(c *gin.Context) { c.Request = c.Request.WithContext(context.Background()) }, a.rewrite)
+		a.router.GET("/new")
+		a.expect("- -", "200 200")
+	})
 }
 
 func TestSubrequestsOfAForwardedRequestAreEachCharged(t *testing.T) {

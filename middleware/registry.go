@@ -8,6 +8,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gin-gonic/gin"
+
 	"github.com/ginshield/ginshield/internal/bucket"
 	"github.com/ginshield/ginshield/internal/inflight"
 	"github.com/ginshield/ginshield/internal/metrics"
@@ -21,7 +23,7 @@ const maxKnown = 64
 type ruleState struct {
 	name, strikeReason string
 	problems           problems
-	slots              inflight.Slots
+	slots              inflight.Slots[*gin.Context]
 	allowed, refused   metrics.Counter
 	shadowed           atomic.Int64
 	shadowLog          everyMinute
@@ -86,7 +88,7 @@ func (s *ruleState) isBy(by By) bool {
 }
 
 // methods is a set of HTTP methods. All uncommon ones count as one.
-type methods uint8
+type methods = bucket.Kinds
 
 // noMethod stands for what is not a request under the rule, such as an operator's look.
 const noMethod methods = 0
@@ -128,14 +130,18 @@ func (s *ruleState) learn(met knownLimit) {
 	s.known.Store(&known)
 }
 
-// limitsOfOtherMethods tells a LimitsFor that gives reads and writes different limits from a change of plan.
-func (s *ruleState) limitsOfOtherMethods(method methods) (limits []bucket.Limit) {
+// knownOf helps to tell a LimitsFor that gives reads and writes different limits from a change of plan. It returns the
+// methods that all of some limits have been given to, and the limits that have been given only to others than one method.
+func (s *ruleState) knownOf(limits []bucket.Limit, method methods) (givenTo methods, ofOthers []bucket.Limit) {
+	givenTo = ^noMethod
 	for _, known := range *s.known.Load() {
-		if method != noMethod && known.givenTo != noMethod && known.givenTo&method == 0 {
-			limits = append(limits, known.Limit)
+		if slices.ContainsFunc(limits, func(l bucket.Limit) bool { return l.WithBurst() == known.Limit }) {
+			givenTo &= known.givenTo
+		} else if known.givenTo != noMethod && known.givenTo&method == 0 {
+			ofOthers = append(ofOthers, known.Limit)
 		}
 	}
-	return limits
+	return givenTo, ofOthers
 }
 
 func (s *ruleState) knownLimits() (limits []bucket.Limit) {

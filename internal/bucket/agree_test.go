@@ -70,7 +70,12 @@ func TestProcessAndRedisAgree(t *testing.T) {
 		own := draw(1, 2)
 		specs := []Spec{fixed(own...)}
 		for range 3 {
-			specs = append(specs, Spec{Limits: draw(1, 2), Changing: true, Replaced: own[:random.IntN(2)*len(own)], Unrelated: draw(0, 1)})
+			spec := Spec{Limits: draw(1, 2), Changing: true, Replaced: own}
+			if random.IntN(3) > 0 {
+				spec.Replaced, spec.Unrelated = nil, draw(0, 1)
+				spec.Kind, spec.GivenTo = 1<<random.IntN(3), Kinds(random.IntN(8))
+			}
+			specs = append(specs, spec)
 		}
 		for i := range 25 {
 			spec, tokens, takes := specs[random.IntN(len(specs))], random.IntN(9)-3, random.IntN(3) > 0

@@ -111,11 +111,12 @@ func (cs *cachedStates) nextLease(q *Quota, state *cachedState, toFull []int64, 
 func (cs *cachedStates) remember(calls []call, sent int64) {
 	roundTrip := time.Duration(monotonic() - sent)
 	for i := range calls {
-		switch c := &calls[i]; {
-		case c.allowed == needsInherited || c.action.isPeek():
-		case c.action.verb == take:
+		if c := &calls[i]; c.action.verb == take && c.allowed != needsInherited {
 			cs.rememberTake(c, sent, roundTrip)
-		default:
+		}
+	}
+	for i := range calls { // last, since the script may have done them in any order
+		if c := &calls[i]; c.action.verb != take && !c.action.isPeek() {
 			cs.rememberChange(c)
 		}
 	}

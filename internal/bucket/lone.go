@@ -22,7 +22,7 @@ const (
 )
 
 // forRedisRate rounds a token's interval up to a multiple of 2^-23 s (119 ns), which redis_rate's
-// clock holds exactly until 2051. Any other interval loses a bit there, which shows as a
+// clock can add exactly until 2051. Any other interval loses a bit there, which shows as a
 // Remaining that is one too low, or as a fresh key that is refused.
 func forRedisRate(limit Limit) redis_rate.Limit {
 	seconds, rate := limit.Period.Seconds()/float64(limit.Rate), 1<<23
@@ -78,7 +78,11 @@ func (s scripter) Eval(_ context.Context, source string, keys []string, args ...
 func (s scripter) eval(verb, script string, keys []string, args []any) *redis.Cmd {
 	key := strings.TrimPrefix(keys[0], "rate:")
 	cmd := redisconn.EvalCmd(verb, script, []string{key}, args)
-	if err := s.conn.Run(nil, key, cmd); err != nil {
+	err := s.conn.Run(nil, key, cmd)
+	if redis.HasErrorPrefix(err, "NOSCRIPT") {
+		err = redis.ErrNoScript // the only words on which go-redis 9.19 sends the source; Valkey has others
+	}
+	if err != nil {
 		return redis.NewCmdResult(nil, err)
 	}
 	return cmd

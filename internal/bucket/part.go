@@ -14,7 +14,7 @@ type part struct {
 	// fixed is the bucket's limit, or nil.
 	fixed     *fixedLimit
 	hasRecord bool
-	unrelated []Limit
+	spec      *Spec
 	// inRedis describes the part to spend.lua.
 	inRedis func() string
 }
@@ -61,7 +61,7 @@ func (q *Quota) divide() {
 func (q *Quota) addPart(first, end int, fixed *fixedLimit) {
 	p := &part{
 		local: q.local[first:end], shared: q.shared[first:end], first: first,
-		fixed: fixed, hasRecord: q.spec.Changing, unrelated: q.spec.Unrelated,
+		fixed: fixed, hasRecord: q.spec.Changing, spec: &q.spec,
 	}
 	p.inRedis = sync.OnceValue(func() string { return q.describePart(p, nil) })
 	q.parts = append(q.parts, p)
@@ -71,6 +71,10 @@ func (p *part) has(limit Limit) bool {
 	return slices.ContainsFunc(p.local, func(s shape) bool { return s.Limit == limit })
 }
 
-func (p *part) isRelatedTo(limit Limit) bool {
-	return p.has(limit) || !slices.Contains(p.unrelated, limit)
+// isRelatedTo reports whether an entry's usage counts for the part's limits; see Spec.Kind.
+func (p *part) isRelatedTo(e entry) bool {
+	if p.spec.Kind == 0 || e.kinds&p.spec.Kind != 0 || p.has(e.Limit) {
+		return true
+	}
+	return (e.kinds == 0 || e.kinds&p.spec.GivenTo != 0) && !slices.Contains(p.spec.Unrelated, e.Limit)
 }

@@ -10,6 +10,9 @@ import (
 // ErrCost is ratelimit.ErrCost.
 var ErrCost = errors.New("ratelimit: impossible cost")
 
+// Kinds is a set, with a bit for each.
+type Kinds uint8
+
 // Spec describes a Quota.
 type Spec struct {
 	// Limits all apply. There must be one at least.
@@ -18,7 +21,13 @@ type Spec struct {
 	Changing bool
 	// Replaced is the fixed limits in whose place Limits apply.
 	Replaced []Limit
-	// Unrelated is limits that are for other requests of the key. They share its record, but not its usage.
+	// Kind is the one kind of request, such as a read or a write, if each kind may have limits of its own. Limits that
+	// a key has had only for other kinds share its record, but their usage is not carried over. It is carried all the
+	// same if Limits are known to be given to one of those kinds too, and the old limit is not among Unrelated.
+	Kind Kinds
+	// GivenTo is all the kinds that Limits are known to be given to.
+	GivenTo Kinds
+	// Unrelated is limits that are known only for other kinds.
 	Unrelated []Limit
 	// Inherited is limits whose buckets may hold usage from before there were records; see inherit.go.
 	Inherited []Limit
@@ -44,7 +53,7 @@ const cachedQuotas = 4096
 
 // Quota returns the quota for a spec. It usually finds one, and then allocates nothing.
 func (s *Store) Quota(spec Spec) *Quota {
-	hash := maphash.Comparable(s.seed, spec.Changing)
+	hash := maphash.Comparable(s.seed, spec.Changing) + uint64(spec.Kind)<<8 + uint64(spec.GivenTo)
 	for _, limits := range [][]Limit{spec.Limits, spec.Replaced, spec.Unrelated, spec.Inherited} {
 		hash = s.hash(hash, limits)
 	}
@@ -52,7 +61,7 @@ func (s *Store) Quota(spec Spec) *Quota {
 	q := place.Load()
 	if q == nil || q.specHash != hash {
 		q = s.newQuota(Spec{
-			Limits: InOrder(spec.Limits), Changing: spec.Changing,
+			Limits: InOrder(spec.Limits), Changing: spec.Changing, Kind: spec.Kind, GivenTo: spec.GivenTo,
 			Replaced: InOrder(spec.Replaced), Unrelated: InOrder(spec.Unrelated), Inherited: InOrder(spec.Inherited),
 		})
 		q.specHash = hash

@@ -30,6 +30,7 @@ type entry struct {
 	fullAt int64
 	// current is true if it has counted the latest request to which it is related.
 	current bool
+	kinds   Kinds // of the requests that it has counted
 }
 
 // Worth is that of its most spent limit.
@@ -76,6 +77,9 @@ func (r *record) apply(p *part, a action, allowedSoFar bool, now int64, toFull [
 		if allowed {
 			e.fullAt = now + a.after(e.shape, e.toFull(now))
 		}
+		if allowed || changed {
+			e.kinds |= p.spec.Kind
+		}
 		toFull[p.first+i] = max(toFull[p.first+i], e.toFull(now))
 	}
 	r.refused = !allowed
@@ -91,7 +95,7 @@ func (r *record) hasOtherLimits(p *part) bool {
 		switch {
 		case e.current && p.has(e.Limit):
 			same++
-		case e.current && p.isRelatedTo(e.Limit):
+		case e.current && p.isRelatedTo(e):
 			return true
 		}
 	}
@@ -105,14 +109,17 @@ func (r *record) changeLimits(p *part, now int64) {
 	for i := range p.local {
 		next := entry{shape: &p.local[i], current: true}
 		for _, e := range before {
-			if p.isRelatedTo(e.Limit) {
+			if e.Limit == next.Limit {
+				next.kinds = e.kinds
+			}
+			if p.isRelatedTo(e) {
 				next.fullAt = max(next.fullAt, now+carried(e.shape, next.shape, e.toFull(now)))
 			}
 		}
 		r.entries = append(r.entries, next)
 	}
 	for _, e := range before {
-		e.current = e.current && !p.isRelatedTo(e.Limit)
+		e.current = e.current && !p.isRelatedTo(e)
 		if !p.has(e.Limit) && (e.current || e.fullAt > now) && len(r.entries) < len(p.local)+maxEntries {
 			r.entries = append(r.entries, e)
 		}

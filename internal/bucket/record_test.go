@@ -35,19 +35,23 @@ func expectTurns(t *testing.T, s *Store, key string, turns ...turn) {
 func TestUsageIsKeptWhenLimitsChange(t *testing.T) {
 	ten, fifteen := perDay(10), perDay(15)
 	perSecond := Limit{Rate: 100, Period: time.Second}
-	reads := Spec{Limits: []Limit{ten}, Changing: true, Unrelated: []Limit{fifteen}}
-	writes := Spec{Limits: []Limit{fifteen}, Changing: true, Unrelated: []Limit{ten}}
+	reads := Spec{Limits: []Limit{ten}, Changing: true, Kind: 1, GivenTo: 1}
+	writes := Spec{Limits: []Limit{fifteen}, Changing: true, Kind: 2, GivenTo: 2}
+	writesOfAPlan := Spec{Limits: []Limit{fifteen}, Changing: true, Kind: 2, GivenTo: 3}
+	alsoOthersReads := Spec{Limits: []Limit{fifteen}, Changing: true, Kind: 2, GivenTo: 3, Unrelated: []Limit{ten}}
 	onEither(t, func(t *testing.T, s *Store) {
 		for name, turns := range map[string][]turn{
-			"a higher plan":    {{plan(ten), 20, 10}, {plan(fifteen), 20, 5}},
-			"a lower plan":     {{plan(ten), 5, 5}, {plan(perDay(8)), 20, 3}},
-			"a shorter period": {{plan(perDay(100)), 48, 48}, {plan(perHour(10)), 20, 8}},
-			"a longer period":  {{plan(perHour(10)), 20, 10}, {plan(fifteen), 20, 5}},
-			"back to a plan":   {{plan(ten), 10, 10}, {plan(perSecond), 1, 1}, {plan(ten), 1, 0}},
-			"plans in turn":    {{plan(ten), 4, 4}, {plan(fifteen), 4, 4}, {plan(ten), 4, 2}, {plan(fifteen), 20, 5}},
-			"unrelated limits": {{reads, 5, 5}, {writes, 10, 10}, {reads, 20, 5}, {writes, 20, 5}},
-			"an override":      {{fixed(ten), 20, 10}, {override(ten, fifteen), 20, 5}},
-			"its end":          {{override(ten, fifteen), 7, 7}, {fixed(ten), 20, 3}},
+			"a higher plan":        {{plan(ten), 20, 10}, {plan(fifteen), 20, 5}},
+			"a lower plan":         {{plan(ten), 5, 5}, {plan(perDay(8)), 20, 3}},
+			"a shorter period":     {{plan(perDay(100)), 48, 48}, {plan(perHour(10)), 20, 8}},
+			"a longer period":      {{plan(perHour(10)), 20, 10}, {plan(fifteen), 20, 5}},
+			"back to a plan":       {{plan(ten), 10, 10}, {plan(perSecond), 1, 1}, {plan(ten), 1, 0}},
+			"plans in turn":        {{plan(ten), 4, 4}, {plan(fifteen), 4, 4}, {plan(ten), 4, 2}, {plan(fifteen), 20, 5}},
+			"unrelated limits":     {{reads, 5, 5}, {writes, 10, 10}, {reads, 20, 5}, {writes, 20, 5}},
+			"a plan for all kinds": {{reads, 5, 5}, {writesOfAPlan, 20, 10}},
+			"a limit for writes, and for the reads of another plan": {{reads, 5, 5}, {alsoOthersReads, 20, 15}},
+			"an override": {{fixed(ten), 20, 10}, {override(ten, fifteen), 20, 5}},
+			"its end":     {{override(ten, fifteen), 7, 7}, {fixed(ten), 20, 3}},
 			"an instance that has not heard": {
 				{override(ten, fifteen), 4, 4}, {fixed(ten), 4, 4}, {override(ten, perDay(14)), 1, 1},
 				{fixed(ten), 4, 1}, {override(ten, fifteen), 20, 5},
@@ -97,7 +101,7 @@ func TestRecordHasFormat1AndIsBounded(t *testing.T) {
 	s, local, name := open(t, rdb), open(t, nil), "p:usage:{p:plan:"+keytext.Digest("k")+"}"
 	expectTurns(t, s, "k", turn{plan(perDay(24)), 3, 3})
 	record, life := rdb.Get(t.Context(), name).Val(), rdb.TTL(t.Context(), name).Val()
-	format := regexp.MustCompile(`^1 24/86400000000000/24/60397977600=(\d+)\*$`).FindStringSubmatch(record)
+	format := regexp.MustCompile(`^1 24/86400000000000/24/60397977600=(\d+),0\*$`).FindStringSubmatch(record)
 	if format == nil {
 		t.Fatalf("the record is %q", record)
 	}

@@ -33,6 +33,8 @@ type scriptPart struct {
 	Fixed      scriptLimit      `json:"fixed,omitzero"`
 	Limits     []scriptLimit    `json:"limits,omitzero"`
 	Has        map[string]bool  `json:"has,omitzero"`
+	Kind       Kinds            `json:"kind,omitzero"`
+	GivenTo    Kinds            `json:"givenTo,omitzero"`
 	Unrelated  map[string]bool  `json:"unrelated,omitzero"`
 	MayInherit bool             `json:"mayInherit,omitzero"`
 	Inherited  map[string]int64 `json:"inherited,omitzero"`
@@ -55,7 +57,8 @@ func (q *Quota) describeRecord(p *part) scriptPart {
 	inRecord := func(s shape) scriptLimit {
 		return scriptLimit{Interval: s.interval, Window: s.window, Name: entryName(s), Period: s.Period}
 	}
-	told := scriptPart{Has: map[string]bool{}, Unrelated: map[string]bool{}, MayInherit: len(q.parts) == 1}
+	told := scriptPart{Has: map[string]bool{}, Kind: q.spec.Kind, GivenTo: q.spec.GivenTo, Unrelated: map[string]bool{}}
+	told.MayInherit = len(q.parts) == 1 // since the call is then repeated, and an earlier part would be paid twice
 	if p.fixed != nil {
 		told.Fixed = inRecord(p.fixed.shared)
 	}
@@ -63,8 +66,8 @@ func (q *Quota) describeRecord(p *part) scriptPart {
 		told.Limits = append(told.Limits, inRecord(s))
 		told.Has[entryName(s)] = true
 	}
-	for _, limit := range p.unrelated {
-		told.Unrelated[entryName(sharedShape(limit))] = !p.has(limit)
+	for _, limit := range q.spec.Unrelated {
+		told.Unrelated[entryName(sharedShape(limit))] = true
 	}
 	return told
 }

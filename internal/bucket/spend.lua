@@ -71,29 +71,40 @@ local function applyToBucket(k, part, verb, tokens, callers)
   return allowed
 end
 
--- A record is the format's version, and then "<name>=<full at>" for each limit. A star marks the current ones.
+-- A record is the format's version, and then "<name>=<full at>,<kinds>" for each limit. A star marks the current ones.
 local function readRecord(k)
-  local text, toFull, current = written[KEYS[k]] or stored[k] or '', {}, {}
+  local text, toFull, current, kinds = written[KEYS[k]] or stored[k] or '', {}, {}, {}
   if string.sub(text, 1, 2) == '1 ' then
-    for name, fullAt, star in string.gmatch(text, ' ([%d/]+)=(%d+)(%*?)') do
+    for name, fullAt, bits, star in string.gmatch(text, ' (%d+/%d+/%d+/%d+)=(%d+),(%d+)(%*?)') do
       toFull[name] = max(fullAt - now, 0)
+      kinds[name] = tonumber(bits)
       current[name] = star == '*' or nil
     end
   end
-  return toFull, current
+  return toFull, current, kinds
 end
 
-local function writeRecord(k, part, toFull, current)
+local function writeRecord(k, part, toFull, current, kinds)
   local text, longest, others = '1', 1, 0
   for name, ticks in pairs(toFull) do
     local isOwn = part.has[name] or part.fixed and part.fixed.name == name
     if isOwn or (current[name] or ticks > 0) and others < MAX_ENTRIES then
-      text = format('%s %s=%d%s', text, name, now + ticks, current[name] and '*' or '')
+      text = format('%s %s=%d,%d%s', text, name, now + ticks, kinds[name] or 0, current[name] and '*' or '')
       longest = max(longest, ticks)
       others = isOwn and others or others + 1
     end
   end
   write(KEYS[k], text, longest)
+end
+
+-- Reports whether two sets of bits have one in common. Not every server's Lua has the library for that.
+local function overlap(a, b)
+  return a > 0 and b > 0 and (a % 2 + b % 2 == 2 or overlap(floor(a / 2), floor(b / 2)))
+end
+
+local function isRelated(part, name, kinds)
+  if not part.kind or part.has[name] or overlap(kinds, part.kind) then return true end
+  return (kinds == 0 or overlap(kinds, part.givenTo or 0)) and not part.unrelated[name]
 end
 
 -- A limit's name is its rate, period, burst and interval.
@@ -104,20 +115,20 @@ local function carried(fromName, to, toFull)
   return min(ceil(spent * to.interval), to.window + toFull)
 end
 
-local function hasOtherLimits(part, current)
+local function hasOtherLimits(part, current, kinds)
   for _, limit in ipairs(part.limits) do
     if not current[limit.name] then return true end
   end
   for name in pairs(current) do
-    if not part.has[name] and not part.unrelated[name] then return true end
+    if not part.has[name] and isRelated(part, name, kinds[name]) then return true end
   end
   return false
 end
 
-local function changeLimits(part, toFull, current)
+local function changeLimits(part, toFull, current, kinds)
   local carry = {}
   for name, ticks in pairs(toFull) do
-    if not part.unrelated[name] then
+    if isRelated(part, name, kinds[name] or 0) then
       current[name] = nil
       for i, limit in ipairs(part.limits) do
         carry[i] = max(carry[i] or 0, carried(name, limit, ticks))
@@ -152,7 +163,7 @@ local function writeBucketBeside(k, part, toFull, verb, tokens)
 end
 
 local function applyToRecord(k, part, verb, tokens, callers)
-  local toFull, current = readRecord(k)
+  local toFull, current, kinds = readRecord(k)
   if part.fixed then
     local ticks = readBucket(k + 1)
     if ticks ~= (toFull[part.fixed.name] or 0) then current = {} end
@@ -165,8 +176,8 @@ local function applyToRecord(k, part, verb, tokens, callers)
     return 0
   end
 
-  local changed = hasOtherLimits(part, current)
-  if changed then changeLimits(part, toFull, current) end
+  local changed = hasOtherLimits(part, current, kinds)
+  if changed then changeLimits(part, toFull, current, kinds) end
   local allowed = callers
   for _, limit in ipairs(part.limits) do
     allowed = fitting(limit, toFull[limit.name], verb, tokens, allowed)
@@ -175,11 +186,13 @@ local function applyToRecord(k, part, verb, tokens, callers)
   for _, limit in ipairs(part.limits) do
     toFull[limit.name] = after(limit, toFull[limit.name], verb, tokens * allowed)
     answer(toFull[limit.name])
+    local met = kinds[limit.name] or 0
+    kinds[limit.name] = part.kind and not overlap(met, part.kind) and met + part.kind or met
   end
 
   if tokens ~= 0 and (changed or allowed > 0) then
     if part.fixed then writeBucketBeside(k + 1, part, toFull, verb, tokens) end
-    writeRecord(k, part, toFull, current)
+    writeRecord(k, part, toFull, current, kinds)
   end
   return allowed
 end

@@ -1,6 +1,7 @@
 package bucket
 
 import (
+	"context"
 	"math/rand/v2"
 	"strconv"
 	"sync"
@@ -134,4 +135,42 @@ func TestCallsOfOneBatchSeeWhatTheOthersHaveSpent(t *testing.T) {
 			t.Errorf("%v: %d tokens were spent, want %d", specs, spent, want)
 		}
 	}
+}
+
+// valkeyWords has Valkey's answer to a script that it does not know.
+type valkeyWords struct{ *testutil.Link }
+
+func (valkeyWords) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(ctx context.Context, cmds []redis.Cmder) error {
+		err := next(ctx, cmds)
+		if redis.HasErrorPrefix(cmds[0].Err(), "NOSCRIPT") {
+			cmds[0].SetErr(serverError("NOSCRIPT No matching script."))
+		}
+		return err
+	}
+}
+
+type serverError string
+
+func (e serverError) Error() string { return string(e) }
+func (serverError) RedisError()     {}
+
+func TestLoneCallSendsItsScriptInWhateverWordsThatIsAskedFor(t *testing.T) {
+	rdb := testutil.Client(t, testutil.Redis(t).Addr)
+	rdb.AddHook(valkeyWords{new(testutil.Link)})
+	expectTurns(t, open(t, rdb), "k", turn{fixed(perDay(2)), 3, 2})
+}
+
+func TestRefundIsNotHiddenByARefusalInItsBatch(t *testing.T) {
+	s := open(t, testutil.Client(t, testutil.AnyRedis(t)))
+	q := s.Quota(fixed(perDay(2)))
+	s.Add(q, s.Key("k"), 2)
+	var b batch
+	b.add(request{q, s.Key("other"), action{take, 1}}, 0)
+	b.add(request{q, s.Key("k"), action{add, -2}}, 0)
+	b.add(request{q, s.Key("k"), action{take, 1}}, 0) // which joins the first one's group, and so runs before the refund
+	if err := s.shared.send(&b); err != nil {
+		t.Fatal(err)
+	}
+	expectTurns(t, s, "k", turn{fixed(perDay(2)), 3, 2})
 }

@@ -15,11 +15,17 @@ import (
 	"sync"
 )
 
-// Slots is safe for concurrent use, and its zero value is ready. It holds
-// nothing for a key without requests, so the server's own connections bound it.
-type Slots struct {
-	mu     sync.Mutex // guards counts
+// Slots is safe for concurrent use, and its zero value is ready. It holds nothing for a key
+// without requests, so the server's own connections bound it. R identifies a request.
+type Slots[R comparable] struct {
+	mu     sync.Mutex // guards counts and held
 	counts map[string]count
+	held   map[slot[R]]bool
+}
+
+type slot[R comparable] struct {
+	key     string
+	request R
 }
 
 type count struct {
@@ -27,31 +33,39 @@ type count struct {
 	awaited int // those of them whose context has not ended
 }
 
-// Take reports false if the key has no free slot. Otherwise release must be called, once.
-func (s *Slots) Take(ctx context.Context, key string, limit int) (release func(), ok bool) {
+// Take reports false if the key has no free slot. Otherwise release must be called, once. A request
+// needs only one slot of a key: if it has one, Take checks only the limit, and release is nil.
+func (s *Slots[R]) Take(ctx context.Context, key string, request R, limit int) (release func(), ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	c := s.counts[key]
+	c, own := s.counts[key], slot[R]{key, request}
+	if s.held[own] {
+		return nil, c.awaited <= limit
+	}
 	if c.awaited >= limit || c.running-limit >= limit {
 		return nil, false
 	}
 	if s.counts == nil {
-		s.counts = map[string]count{}
+		s.counts, s.held = map[string]count{}, map[slot[R]]bool{}
 	}
-	s.counts[key] = count{running: c.running + 1, awaited: c.awaited + 1}
-	stop := context.AfterFunc(ctx, func() { s.subtract(key, count{awaited: 1}) })
+	s.counts[key], s.held[own] = count{running: c.running + 1, awaited: c.awaited + 1}, true
+	stop := context.AfterFunc(ctx, func() { s.subtract(own, count{awaited: 1}) })
 	return func() {
 		done := count{running: 1}
 		if stop() {
 			done.awaited = 1
 		}
-		s.subtract(key, done)
+		s.subtract(own, done)
 	}, true
 }
 
-func (s *Slots) subtract(key string, done count) {
+func (s *Slots[R]) subtract(own slot[R], done count) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if done.running > 0 {
+		delete(s.held, own)
+	}
+	key := own.key
 	if c := s.counts[key]; c == done {
 		delete(s.counts, key)
 	} else {
@@ -60,7 +74,7 @@ func (s *Slots) subtract(key string, done count) {
 }
 
 // Running counts a key's requests in progress.
-func (s *Slots) Running(key string) int {
+func (s *Slots[R]) Running(key string) int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.counts[key].running

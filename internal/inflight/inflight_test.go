@@ -13,7 +13,7 @@ import (
 func TestBoundsHoldAndNothingIsLeftBehind(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const limit = 3
-		var slots Slots
+		var slots Slots[int]
 		var taken atomic.Int64
 		var clients sync.WaitGroup
 		for i := range 2000 {
@@ -21,7 +21,7 @@ func TestBoundsHoldAndNothingIsLeftBehind(t *testing.T) {
 				time.Sleep(time.Duration(i/10) * time.Millisecond)
 				ctx, cancel := context.WithTimeout(t.Context(), time.Duration(i%7)*time.Millisecond)
 				defer cancel()
-				if release, ok := slots.Take(ctx, "k", limit); ok {
+				if release, ok := slots.Take(ctx, "k", i, limit); ok {
 					defer release()
 					if taken.Add(1); slots.Running("k") > 2*limit {
 						t.Errorf("%d are running", slots.Running("k"))
@@ -31,11 +31,23 @@ func TestBoundsHoldAndNothingIsLeftBehind(t *testing.T) {
 			})
 		}
 		clients.Wait()
-		if synctest.Wait(); len(slots.counts) != 0 || taken.Load() < 200 {
+		if synctest.Wait(); len(slots.counts)+len(slots.held) != 0 || taken.Load() < 200 {
 			t.Errorf("%d slots were taken, and %v is left", taken.Load(), slots.counts)
 		}
-		if _, ok := slots.Take(context.Background(), "k", math.MaxInt); !ok {
+		if _, ok := slots.Take(context.Background(), "k", 0, math.MaxInt); !ok {
 			t.Error("the largest limit refuses")
 		}
 	})
+}
+
+func TestRequestNeedsOneSlotAndMeetsEachLimit(t *testing.T) {
+	var slots Slots[int]
+	for request := range 2 {
+		release, _ := slots.Take(t.Context(), "k", request, 5)
+		defer release()
+	}
+	again, fits := slots.Take(t.Context(), "k", 1, 2)
+	if _, fitsTighter := slots.Take(t.Context(), "k", 1, 1); again != nil || !fits || fitsTighter || slots.Running("k") != 2 {
+		t.Errorf("it fits %v and %v, and %d are running", fits, fitsTighter, slots.Running("k"))
+	}
 }
