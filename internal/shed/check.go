@@ -36,10 +36,19 @@ func (g *Gate) check() {
 	g.setStuckAside(now)
 	g.admitWaiting(now)
 	for _, r := range g.queue.remove(func(r *Request) bool { return now-r.since >= g.maxWait }) {
+		g.shedPriority = r.priority
 		g.refuse(r, now)
 	}
 	g.checkIsDue = false
 	g.scheduleCheck()
+}
+
+// noteProgress counts a prompt answer only for its share of the places, since the others may be held for long.
+func (g *Gate) noteProgress(r *Request, took time.Duration, now instant) {
+	if len(g.queue) > 0 && r.route.isPrompt(took) {
+		now = min(now, g.progressAt+8*took/time.Duration(len(g.running)+1))
+	}
+	g.progressAt = now
 }
 
 // usual is the mean of the usual latencies of the running requests.

@@ -1,5 +1,7 @@
 package shed
 
+import "time"
+
 // The limit is judged once in each round of requests, by two figures. The slowdown is the time
 // that the requests took, over their routes' baselines: at 2, half of those in progress were
 // waiting. The capacity is how many were being served at once, which follows from the throughput.
@@ -16,6 +18,9 @@ const (
 	// backlog bounds a search, to the requests that would end within so many seconds or usual
 	// latencies. It is the time that is lost if they all turn out to wait for one connection.
 	backlog = 3
+	// trustAnswersFor is the time after a prompt answer in which failures are not put down to load.
+	trustAnswersFor  = 3 * time.Second
+	shortestDeadline = 500 * time.Millisecond
 )
 
 type phase int
@@ -35,6 +40,9 @@ type control struct {
 	round    round
 	cutAt    instant // when the limit last fell far
 
+	promptAt    instant // when a request was last answered promptly, or found none running
+	promptRoute *route  // of that answer
+
 	wasCongested bool // in the last round of the search
 	hold         hold
 }
@@ -51,12 +59,29 @@ func (c *control) noteWait(waiting int, now instant) {
 	c.round.waiting = max(c.round.waiting, waiting)
 }
 
-// observe takes a request that has ended, and the number that are still running.
-func (c *control) observe(r *Request, failed bool, running int, now instant) (roundIsOver bool) {
-	took, isSample := r.route.end(r.since, failed, now)
-	if !isSample {
-		return false
+// measure returns the latency of a request that has ended, and whether that says anything of the load.
+// A failure seldom does: clients hang up and other services fail, whatever the load.
+func (c *control) measure(r *Request, failed bool, now instant) (took time.Duration, isSample bool) {
+	r.route.unanswered = 0
+	r.route.onlyFails = failed && r.route.samples == 0
+	if !failed {
+		took, isSample = r.route.answer(r.since, now)
+		if isSample && r.route.isPrompt(took) {
+			c.promptAt, c.promptRoute = now, r.route
+		}
+		return took, isSample
 	}
+	took, usual := now-r.since, r.route.usual()
+	if float64(took) < idle*float64(usual) || took > r.route.stuckAfter() {
+		return 0, false // it was cut short, or it hung
+	}
+	// A queue shows in slow answers, unless the deadline leaves no room for them.
+	leavesNoRoom := took > shortestDeadline && took < 3*usual && r.route == c.promptRoute
+	return took, leavesNoRoom || now-c.promptAt > trustAnswersFor
+}
+
+// observe takes a sample, and the number of requests that are still running.
+func (c *control) observe(r *Request, took time.Duration, failed bool, running int, now instant) (roundIsOver bool) {
 	if !failed && r.route.samples == 0 {
 		r.route.learn(took)
 	}

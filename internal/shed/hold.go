@@ -13,9 +13,9 @@ const (
 	headroom = 1.3
 	// gentleFall is the share of the limit that one round keeps at least.
 	gentleFall = 0.75
-	// A probe's limit is a share of the capacity. An overload's first goes far down, since
+	// A probe's limit is a share of the capacity. An overload's first goes further down, since
 	// an instance that has started in a crowd has baselines that are too high.
-	probeShare, firstProbeShare = 0.6, 0.25
+	probeShare, firstProbeShare = 0.6, 0.5
 	// probeEvery is in rounds. After a probe that has changed the baselines much, the next comes sooner.
 	probeEvery, probeSoon = 60, 8
 )

@@ -9,6 +9,9 @@ const (
 	guess = 500 * time.Millisecond
 	// closeAfter is the number of requests in a row without an answer that can close a route.
 	closeAfter = 32
+	// resolution is the least latency that a request counts for. Below it, the scheduler decides more than the load.
+	resolution = time.Millisecond
+	longestGap = time.Second
 )
 
 // baseline is the latency of requests that have nothing to wait for.
@@ -42,20 +45,31 @@ type route struct {
 	baseline
 	recent     time.Duration // the mean of the last few latencies, with their waits
 	answeredAt instant       // by a request that was not stuck
+	gap        time.Duration // the mean time between the last few answers
+	onlyFails  bool          // requests have ended, but none with an answer
 
-	// These are of the requests that have begun since the last answer, and have not ended.
+	// These are of the requests that have begun since one last ended.
 	unanswered            int
 	firstBegan, lastBegan instant
 }
 
 // stuckAfter is the age that neither the route's work nor a queue explains.
-func (r *route) stuckAfter() time.Duration { return max(shortestWait/2, 10*r.usual(), 10*r.recent) }
+func (r *route) stuckAfter() time.Duration {
+	if r.onlyFails {
+		return 0
+	}
+	return max(shortestWait/2, 10*r.usual(), 10*r.recent)
+}
+
+func (r *route) isPrompt(took time.Duration) bool {
+	return float64(took) < congested*float64(r.usual())
+}
 
 // isClosed is a circuit breaker, for a route that has stopped answering. It lets
-// single requests try, at growing intervals, and any answer opens the route again.
+// single requests try, at growing intervals, and any that ends opens the route again.
 func (r *route) isClosed(now instant) bool {
 	silence := now - r.firstBegan
-	return r.unanswered >= closeAfter && silence > max(shortestWait, r.stuckAfter()) && now-r.lastBegan < silence/2
+	return r.unanswered >= closeAfter && silence > max(shortestWait, r.stuckAfter(), 10*r.gap) && now-r.lastBegan < silence/2
 }
 
 func (r *route) begin(now instant) {
@@ -66,23 +80,17 @@ func (r *route) begin(now instant) {
 	r.lastBegan = now
 }
 
-// end returns a request's latency, and whether that says anything of the load.
-func (r *route) end(began instant, failed bool, now instant) (took time.Duration, isSample bool) {
-	if failed {
-		r.unanswered = max(r.unanswered-1, 0)
-	} else {
-		r.unanswered = 0
-	}
-	took = max(now-began, 1)
+// answer returns a request's latency, and whether that says anything of the load.
+func (r *route) answer(began, now instant) (took time.Duration, isSample bool) {
+	took = max(now-began, resolution)
 	longest := max(time.Second, r.stuckAfter())
 	switch {
-	case failed && float64(took) < idle*float64(r.usual()):
-		return 0, false // it was cut short
 	case took > longest && r.answeredAt > began+longest:
 		return 0, false // others have passed it, as they do a long poll
 	case took > longest:
 		took = longest // one that has hung must not outweigh all the others
-	case !failed:
+	default:
+		r.gap += (min(now-r.answeredAt, longestGap) - r.gap) / 8
 		r.answeredAt = now
 	}
 	r.recent += (took - r.recent) / 8
@@ -94,7 +102,7 @@ type routes map[Route]*route
 func (rs routes) of(kind Route) *route {
 	r := rs[kind]
 	if r == nil {
-		r = &route{}
+		r = &route{gap: longestGap}
 		rs[kind] = r
 	}
 	return r

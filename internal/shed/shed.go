@@ -5,9 +5,9 @@
 // limit on the requests in progress, which follows their latency; see control.go.
 //
 // A request that finds the limit reached waits in a queue, so that a burst is served and not
-// refused. Once a request has waited in vain, the gate is overloaded. It then keeps the queue
-// short and serves its newest request first, so that both answers and refusals are quick. In
-// either state a higher priority goes first.
+// refused. Once a request has waited in vain, the gate is overloaded. Up to that request's
+// priority, it then keeps the queue short and serves the newest first, so that both answers and
+// refusals are quick. In either state a higher priority goes first.
 package shed
 
 import (
@@ -31,7 +31,8 @@ type Route struct{ Method, Path string }
 type Request struct {
 	route       *route
 	priority    int
-	since       instant   // its arrival while it waits, and then its admission
+	since       instant // its arrival while it waits, and then its admission
+	waited      time.Duration
 	verdict     chan bool // nil unless it had to wait
 	concurrency int       // the requests in progress at its admission, with itself
 	index       int       // in Gate.running
@@ -51,8 +52,9 @@ type Gate struct {
 
 	checkIsDue        bool
 	maxWait           time.Duration // as of the last check
-	progressAt        instant       // when a request last ended, or found none running
+	progressAt        instant       // up to when answers have kept the places moving
 	overloadEnds      instant
+	shedPriority      int // of the last request that waited in vain
 	admitted, refused int64
 }
 
@@ -80,7 +82,7 @@ func (g *Gate) arrive(r *Request, kind Route) (admitted bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if len(g.running) == 0 {
-		g.progressAt = r.since
+		g.progressAt, g.control.promptAt = r.since, r.since
 	}
 	r.route = g.control.routes.of(kind)
 	switch {
@@ -105,13 +107,17 @@ func (g *Gate) Leave(r *Request, failed bool) {
 	if !r.isSetAside {
 		g.stop(r)
 	}
-	if failed && r.verdict != nil {
-		g.noteOverload(now) // it has waited in vain, as one that is refused has
+	took, isSample := g.control.measure(r, failed, now)
+	waitedInVain := isSample && r.waited > 0 || r.waited > shortestWait && !g.control.mayGrowBlindly()
+	if failed && waitedInVain {
+		g.shedPriority = r.priority
+		g.noteOverload(now)
 	}
-	g.progressAt = now
-	roundIsOver := g.control.observe(r, failed, len(g.running), now)
-	if roundIsOver {
-		g.control.endRound(g.overloaded(now), now)
+	if isSample {
+		g.noteProgress(r, took, now)
+		if roundIsOver := g.control.observe(r, took, failed, len(g.running), now); roundIsOver {
+			g.control.endRound(g.overloaded(now), now)
+		}
 	}
 	g.admitWaiting(now)
 }
@@ -127,11 +133,17 @@ func (g *Gate) now() instant { return time.Since(g.made) }
 
 func (g *Gate) overloaded(now instant) bool { return now < g.overloadEnds }
 
+// sheds spares a higher priority the short queue, so that it can wait out a probe.
+func (g *Gate) sheds(r *Request, now instant) bool {
+	return g.overloaded(now) && r.priority <= g.shedPriority
+}
+
 func (g *Gate) noteOverload(now instant) { g.overloadEnds = now + g.maxWait + calmAfter }
 
 func (g *Gate) start(r *Request, now instant) {
 	r.index = len(g.running)
 	g.running = append(g.running, r)
+	r.waited = now - r.since
 	r.since, r.concurrency = now, len(g.running)
 	r.route.begin(now)
 	g.admitted++
@@ -148,11 +160,8 @@ func (g *Gate) enqueue(r *Request) {
 	r.verdict = make(chan bool, 1)
 	g.queue.push(r)
 	g.control.noteWait(len(g.queue), r.since)
-	longest := maxQueue
-	if g.overloaded(r.since) {
-		longest = max(g.control.limit, initialLimit)
-	}
-	for len(g.queue) > longest {
+	short := max(g.control.limit, initialLimit)
+	for len(g.queue) > maxQueue || len(g.queue) > short && g.sheds(g.queue[0], r.since) {
 		g.refuse(g.queue.popLeastWanted(), r.since)
 	}
 	g.scheduleCheck()
@@ -160,7 +169,8 @@ func (g *Gate) enqueue(r *Request) {
 
 func (g *Gate) admitWaiting(now instant) {
 	for len(g.queue) > 0 && len(g.running) < g.control.limit {
-		newestFirst := g.overloaded(now) || len(g.queue) > 3*g.control.limit // as at the start of an overload
+		overloadBegins := !g.overloaded(now) && len(g.queue) > 3*g.control.limit
+		newestFirst := overloadBegins || g.sheds(g.queue[len(g.queue)-1], now)
 		r := g.queue.popNext(newestFirst)
 		g.start(r, now)
 		r.verdict <- true

@@ -235,9 +235,38 @@ func TestOneRequestThatHungIsSoonForgotten(t *testing.T) {
 }
 
 func TestHigherPriorityGoesLast(t *testing.T) {
-	simulate(t, 4, oneIn(10, job{work: 20 * ms, priority: 1}, job{work: 20 * ms}, 20*ms), func(t *testing.T, a *app) {
-		if r := a.offer(5, 20*time.Second); r.refused[0] < 10_000 || r.refused[1] > 20 {
-			t.Errorf("of about 18,000 and 2,000: %+v", r)
+	w := oneIn(10, job{work: 20 * ms, priority: 1}, job{work: 20 * ms}, 20*ms)
+	for i := range uint64(8) {
+		simulateWithSeed(t, *seed+i, 4, w, func(t *testing.T, a *app) {
+			if r := a.offer(5, 20*time.Second); r.refused[0] < 10_000 || r.refused[1] > 20 {
+				t.Errorf("seed %d, of about 18,000 and 2,000: %+v", *seed+i, r)
+			}
+		})
+	}
+}
+
+// The handlers take a microsecond, and so their latency is mostly the wait for a core.
+func TestWaitForTheSchedulerIsNoOverload(t *testing.T) {
+	simulate(t, 2, even(time.Microsecond), func(t *testing.T, a *app) {
+		a.pool.inOrder = true
+		a.offer(0.1, ms)
+		end := time.Now().Add(500 * ms)
+		for range 64 {
+			a.requests.Go(func() {
+				for i := 1; time.Now().Before(end); i++ {
+					j := job{work: 10 * time.Microsecond}
+					if i%500 == 0 {
+						j.work = 5 * ms // its thread is descheduled
+					}
+					if admitted := a.serve(j); !admitted {
+						time.Sleep(ms)
+					}
+				}
+			})
+		}
+		a.requests.Wait()
+		if s := a.Stats(); s.Refused > 0 {
+			t.Errorf("%+v", s)
 		}
 	})
 }

@@ -19,7 +19,9 @@ type job struct {
 	route    string
 	work     time.Duration
 	priority int
-	isPoll   bool
+	isPoll   bool          // it waits for something other than the pool, and ends when its client leaves
+	patience time.Duration // its client leaves after this time, if it is not 0
+	fails    bool          // it is answered with a 5xx status
 }
 
 const cached = "cached"
@@ -133,9 +135,13 @@ type app struct {
 }
 
 func simulate(t *testing.T, poolSize int, w workload, test func(t *testing.T, a *app)) {
+	simulateWithSeed(t, *seed, poolSize, w, test)
+}
+
+func simulateWithSeed(t *testing.T, seed uint64, poolSize int, w workload, test func(t *testing.T, a *app)) {
 	synctest.Test(t, func(t *testing.T) {
-		a := &app{Gate: New(), workload: w, slower: 1, random: rand.New(rand.NewPCG(*seed, 1))}
-		a.pool = &pool{size: poolSize, random: rand.New(rand.NewPCG(*seed, 2))}
+		a := &app{Gate: New(), workload: w, slower: 1, random: rand.New(rand.NewPCG(seed, 1))}
+		a.pool = &pool{size: poolSize, random: rand.New(rand.NewPCG(seed, 2))}
 		test(t, a)
 		a.requests.Wait()
 		if s := a.Stats(); s.InFlight != 0 || len(a.queue) != 0 {
@@ -147,8 +153,11 @@ func simulate(t *testing.T, poolSize int, w workload, test func(t *testing.T, a 
 func (a *app) serve(j job) (admitted bool) {
 	ctx := context.Background()
 	if a.timesOut {
+		j.patience = deadline
+	}
+	if j.patience > 0 {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, deadline)
+		ctx, cancel = context.WithTimeout(ctx, j.patience)
 		defer cancel()
 	}
 	r := a.Enter(Route{Path: j.route}, j.priority)
@@ -156,11 +165,18 @@ func (a *app) serve(j job) (admitted bool) {
 		return false
 	}
 	a.handle(ctx, j)
-	a.Leave(r, ctx.Err() != nil)
+	a.Leave(r, ctx.Err() != nil || j.fails)
 	return true
 }
 
 func (a *app) handle(ctx context.Context, j job) {
+	if j.isPoll {
+		select {
+		case <-time.After(j.work):
+		case <-ctx.Done():
+		}
+		return
+	}
 	if j.needsConnection() {
 		time.Sleep(j.work % time.Microsecond) // orders those admitted at one instant, so that every run is the same
 		if ctx.Err() != nil || !a.pool.take(ctx) {
@@ -178,6 +194,26 @@ func (a *app) pollUntil(end time.Time) {
 			time.Sleep(time.Second)
 		}
 	}
+}
+
+// repeat sends a job at random moments, in the background, and counts its refusals.
+func (a *app) repeat(j job, perSecond float64, length time.Duration) (refused *atomic.Int64) {
+	refused = new(atomic.Int64)
+	random := rand.New(rand.NewPCG(a.random.Uint64(), 3))
+	end := time.Now().Add(length)
+	a.requests.Go(func() {
+		for time.Now().Before(end) {
+			next := j
+			next.work = about(j.work, random)
+			a.requests.Go(func() {
+				if admitted := a.serve(next); !admitted {
+					refused.Add(1)
+				}
+			})
+			time.Sleep(time.Duration(random.ExpFloat64() * float64(time.Second) / perSecond))
+		}
+	})
+	return refused
 }
 
 // result is of the requests that have ended within a time.
