@@ -77,13 +77,13 @@ func TestSlowServiceThatTimesOutIsNoOverload(t *testing.T) {
 	})
 }
 
-func TestFailuresInABurstAreNoOverload(t *testing.T) {
-	w := oneIn(5, job{route: otherRoute, isPoll: true, fails: true}, job{work: 20 * ms}, 16*ms)
-	simulate(t, 10, w, func(t *testing.T, a *app) {
-		a.offer(0.1, 5*time.Second)
-		a.offer(10, 10*ms)
-		if a.offer(0.3, time.Second); a.Stats().Refused > 0 {
-			t.Errorf("%+v", a.Stats())
+func TestRouteThatOnlyFailsLeavesRoomInAnOverload(t *testing.T) {
+	simulate(t, 10, even(20*ms), func(t *testing.T, a *app) {
+		a.offer(0.3, 5*time.Second)
+		a.repeat(job{route: otherRoute, work: time.Second, isPoll: true, fails: true}, 200, 15*time.Second)
+		a.offer(3, 5*time.Second)
+		if r := a.offer(3, 10*time.Second); r.busy < 0.9 {
+			t.Errorf("%+v, %+v", r, a.Stats())
 		}
 	})
 }

@@ -245,6 +245,24 @@ func TestHigherPriorityGoesLast(t *testing.T) {
 	}
 }
 
+func TestHigherPriorityWaitsOutAProbe(t *testing.T) {
+	simulate(t, 4, workloads["even"], func(t *testing.T, a *app) {
+		a.offer(0.5, 5*time.Second)
+		a.offer(5, 5*time.Second)
+		a.repeat(job{work: 20 * ms}, 1000, time.Second)
+		a.mu.Lock()
+		a.control.beginProbe(probeShare, a.now())
+		a.mu.Unlock()
+		for range 15 {
+			a.requests.Go(func() {
+				if admitted := a.serve(job{work: 20 * ms, priority: 1}); !admitted {
+					t.Error("refused")
+				}
+			})
+		}
+	})
+}
+
 // The handlers take a microsecond, and so their latency is mostly the wait for a core.
 func TestWaitForTheSchedulerIsNoOverload(t *testing.T) {
 	simulate(t, 2, even(time.Microsecond), func(t *testing.T, a *app) {
