@@ -43,7 +43,7 @@ $(OTHER_REDISES:%=.bin/%):
 	$(call install,$(subst server-,server=,$(@F)))
 
 SEED := 1
-soak: # faults drawn at random, for most of an hour
+soak: # faults drawn at random, for 10,000,000 operations
 	go test $(LAB) ./soak -v -count 1 -timeout 6h -soak-ops 10000000 -soak-seed $(SEED)
 
 lint: $(LINT) apidiff
