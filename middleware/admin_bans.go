@@ -12,6 +12,7 @@ import (
 
 	"github.com/ginshield/ginshield/blacklist"
 	"github.com/ginshield/ginshield/internal/duration"
+	"github.com/ginshield/ginshield/internal/ipset"
 )
 
 const maxPage = 1000
@@ -65,7 +66,7 @@ func (g *Guard) addBan(c *gin.Context) {
 	if g.failed(c, cmp.Or(subjectErr, checkNotList(body.Subject), lengthErr)) {
 		return
 	}
-	if isVeryWide(subject.Network()) && !body.AllowWide {
+	if ipset.IsVeryWide(subject.Network()) && !body.AllowWide {
 		problem(c, http.StatusUnprocessableEntity, fmt.Sprintf(`%v is a very wide network: to ban all of it, add "allow_wide": true`, subject))
 		return
 	}

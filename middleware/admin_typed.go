@@ -2,7 +2,6 @@ package middleware
 
 import (
 	"fmt"
-	"net/netip"
 	"regexp"
 	"slices"
 	"strings"
@@ -37,14 +36,6 @@ func checkNotList(text string) error {
 func namesSomeone(word string) bool {
 	_, err := blacklist.ParseSubject(word)
 	return err == nil || numericID.MatchString(word)
-}
-
-// isVeryWide reports a network that is wider than /8, or /16 for IPv6.
-func isVeryWide(network netip.Prefix) bool {
-	if network.Addr().Is4() {
-		return network.Bits() < 8
-	}
-	return network.IsValid() && network.Bits() < 16
 }
 
 // networkStartingWith reads the first groups of an address, so that "203.0.113." is 203.0.113.0/24.

@@ -90,10 +90,10 @@ func (g *Guard) bucketsOf(rule *ruleState, who owner) (buckets []bucketState) {
 func (g *Guard) reset(rule *ruleState, who owner) error {
 	_, inherited := g.overrides.Current().Of(rule.name).Apply(g.overrideName(who))
 	limits := append(rule.knownLimits(), forStore(inherited)...)
-	err := g.store.ResetAll(g.store.Key(who.bucketKey(rule.name)), limits)
+	err := g.store.ResetAll(g.store.Key(who.bucketKey(rule.name)), limits, rule.hasPlans())
 	if who.by == ByIP { // a preflight has no credentials
 		who.preflight = true
-		err = errors.Join(err, g.store.ResetAll(g.store.Key(who.bucketKey(rule.name)), limits))
+		err = errors.Join(err, g.store.ResetAll(g.store.Key(who.bucketKey(rule.name)), limits, rule.hasPlans()))
 	}
 	if err != nil {
 		return fmt.Errorf("middleware: %w", err)

@@ -87,6 +87,10 @@ func (s *ruleState) isBy(by By) bool {
 	return slices.ContainsFunc(s.allEnforcers(), func(e *enforcer) bool { return e.By == by })
 }
 
+func (s *ruleState) hasPlans() bool {
+	return slices.ContainsFunc(s.allEnforcers(), func(e *enforcer) bool { return e.LimitsFor != nil })
+}
+
 // methods is a set of HTTP methods. All uncommon ones count as one.
 type methods = bucket.Kinds
 

@@ -28,8 +28,7 @@ const (
 
 // Entry is a value that knows what would be lost with it.
 type Entry interface {
-	// Worth is zero or less for an entry that equals having none, and infinite
-	// for one that a caller is working on, which is never evicted.
+	// Worth is zero or less for an entry that equals having none.
 	Worth(now int64) float64
 }
 
@@ -121,7 +120,7 @@ func (s *Shard[K, V]) makeRoom(now int64) {
 			break
 		}
 	}
-	if len(s.entries) >= s.limit && !math.IsInf(least, 1) {
+	if len(s.entries) >= s.limit {
 		s.Delete(victim)
 	}
 	s.renew()

@@ -1,7 +1,6 @@
 package boundedmap
 
 import (
-	"math"
 	"testing"
 )
 
@@ -32,14 +31,6 @@ func TestFloodStaysWithinTheBoundAndSparesWhatIsWorthMore(t *testing.T) {
 	}
 	if m.Len() != 640 || !has(m, 0) {
 		t.Errorf("%d entries; the valuable one is kept: %v", m.Len(), has(m, 0))
-	}
-}
-
-func TestEntryInUseIsNeverEvicted(t *testing.T) {
-	m := New[uint64, until](shards) // one to a shard
-	put(m, 0, until(math.Inf(1)), 0)
-	if put(m, shards, 1, 0); !has(m, 0) || !has(m, shards) {
-		t.Error("one of the two is gone")
 	}
 }
 

@@ -34,17 +34,15 @@ type call struct {
 
 // batch is the calls that go to Redis together. The caller who has opened it sends it.
 type batch struct {
-	lane    uint64
-	calls   []call
-	callers int
-	parts   int // of all its calls
-	done    chan struct{}
-	err     error // set before done closes
+	lane  uint64
+	calls []call
+	parts int // of all its calls
+	done  chan struct{}
+	err   error // set before done closes
 }
 
 // add returns the index of the caller's call, and its place among that call's callers.
 func (b *batch) add(r request, ahead int) (index, place int) {
-	b.callers++
 	for i := range b.calls {
 		if c := &b.calls[i]; c.key.Hash == r.key.Hash && c.request == r && r.action.verb == take {
 			c.callers++

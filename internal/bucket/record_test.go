@@ -143,7 +143,7 @@ func TestBucketsOfTheLastReleaseAreInherited(t *testing.T) {
 	}
 
 	storePlan("reset")
-	if err := s.ResetAll(s.Key("reset"), nil); err != nil {
+	if err := s.ResetAll(s.Key("reset"), nil, true); err != nil {
 		t.Fatal(err)
 	}
 	expectTurns(t, s, "reset", turn{plan(perDay(10)), 20, 10})

@@ -93,7 +93,7 @@ func (sb *sharedBuckets) laneOf(r request) uint64 {
 
 // send does a batch's calls, and leaves the results in them.
 func (sb *sharedBuckets) send(b *batch) error {
-	if b.callers > 1 {
+	if len(b.calls) > 1 || b.calls[0].callers > 1 {
 		sb.conn.NoteCrowd()
 	}
 	for i := range b.calls {

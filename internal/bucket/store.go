@@ -184,9 +184,10 @@ func (s *Store) inOutage(d Decision) Decision {
 // Reset refills a key's buckets under fixed limits, and drops the records beside them.
 func (s *Store) Reset(key Key, limits ...Limit) error { return s.reset(key, s.fixedLimits(limits)) }
 
-// ResetAll is Reset, and drops the key's own record too.
-func (s *Store) ResetAll(key Key, limits []Limit) error {
-	if s.shared != nil {
+// ResetAll is Reset, and drops the key's own record too. For a key that can have a plan, it
+// takes a round trip to find the buckets that it could inherit from, and refills those as well.
+func (s *Store) ResetAll(key Key, limits []Limit, canHavePlan bool) error {
+	if s.shared != nil && canHavePlan {
 		plan, _ := s.shared.storedPlan(key) // if this fails, so does the rest
 		limits = slices.Concat(limits, plan)
 	}

@@ -46,10 +46,15 @@ func ParseNetwork(text string) (netip.Prefix, error) {
 	switch {
 	case !ok || !prefix.IsValid():
 		return netip.Prefix{}, fmt.Errorf("%.80q %w", text, ErrNotNetwork)
-	case prefix != prefix.Masked() && prefix.Bits() < min(addr.BitLen()/4, 16):
+	case prefix != prefix.Masked() && IsVeryWide(prefix):
 		return netip.Prefix{}, fmt.Errorf("%.80q may have been cut short: if all of %v is meant, write that", text, prefix.Masked())
 	}
 	return Canonical(prefix), nil
+}
+
+// IsVeryWide reports whether a network is wider than /8, or /16 for IPv6.
+func IsVeryWide(network netip.Prefix) bool {
+	return network.IsValid() && network.Bits() < min(network.Addr().BitLen()/4, 16)
 }
 
 // parseLength returns -1 unless text is a number of bits or a netmask.
