@@ -3,7 +3,8 @@ LINT_VERSION := v2.15.0
 LINT := $(CURDIR)/.bin/golangci-lint-$(LINT_VERSION)
 APIDIFF_VERSION := v0.0.0-20261121134650-e1094eeca1b5
 APIDIFF := $(CURDIR)/.bin/apidiff-$(APIDIFF_VERSION)
-PUBLIC := ratelimit blacklist middleware cacheaside
+RELEASED := ratelimit blacklist middleware cacheaside
+PUBLIC := $(RELEASED) middleware/pagecache
 # The last release, whose programs must compile against this one.
 RELEASE := 399d22c
 RELEASE_DIR := $(CURDIR)/.bin/release-$(RELEASE)
@@ -56,7 +57,7 @@ $(LINT):
 	mv $(@D)/golangci-lint $@
 
 apidiff: $(APIDIFF) $(RELEASE_DIR) # fails on a change that could break a program written against the release
-	for p in $(PUBLIC); do \
+	for p in $(RELEASED); do \
 		broken=$$($(APIDIFF) -incompatible $(RELEASE_DIR)/$$p.api ./$$p) || exit; \
 		if [ -n "$$broken" ]; then echo "$$p: $$broken"; exit 1; fi; done
 
@@ -67,7 +68,7 @@ $(APIDIFF):
 $(RELEASE_DIR): | $(APIDIFF)
 	rm -rf $@.tmp && mkdir -p $@.tmp
 	git archive -o $@.tmp/source.tar $(RELEASE)
-	cd $@.tmp && tar -xf source.tar && for p in $(PUBLIC); do $(APIDIFF) -w $$p.api ./$$p || exit; done
+	cd $@.tmp && tar -xf source.tar && for p in $(RELEASED); do $(APIDIFF) -w $$p.api ./$$p || exit; done
 	mv $@.tmp $@
 
 FUZZTIME := 20s

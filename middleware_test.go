@@ -155,6 +155,8 @@ func TestPackagesImportOnlyWhatTheyNeed(t *testing.T) {
 		"blacklist":  {"gin-gonic", "gorm.io", "sqlite"},
 		"middleware": {"gorm.io", "sqlite"},
 		"cacheaside": {"gin-gonic", "sqlite"},
+
+		"middleware/pagecache": {"sqlite", "ginshield/blacklist"},
 	} {
 		deps := string(cachetest.Must(exec.Command("go", "list", "-deps", "./"+pkg).Output()))
 		for _, name := range append(barred, "miniredis", "\ntesting\n") {

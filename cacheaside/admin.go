@@ -93,8 +93,8 @@ func (c *Cache) purge(ctx context.Context, rawQuery string) error {
 		return refusal{http.StatusNotFound, fmt.Sprintf("there is no lookup %.100q: GET lists them", query.Get("lookup"))}
 	case has("lookup"):
 		return c.purgeVariants(query.Get("lookup"))
-	case strings.HasPrefix(query.Get("lookup"), lookup.ScopeName):
-		return refusal{http.StatusBadRequest, "a scope has no keys to name: purge all of it, or a table"}
+	case rd.HasOpenKeys():
+		return refusal{http.StatusBadRequest, "a route or a scope has no keys to name: purge all of it, or a table"}
 	default:
 		return c.purgeKey(ctx, rd, query.Get("key"))
 	}

@@ -67,10 +67,10 @@ func (p Policy) resolveForScope() (Policy, error) {
 
 // policyOf returns that of a query on some tables, under resolved rules. It reports false if one is left out.
 func (r Rules) policyOf(tables []string) (policy Policy, isCached bool) {
+	if r.leavesOut(tables) {
+		return policy, false
+	}
 	for i, table := range tables {
-		if slices.Contains(r.Except, table) {
-			return policy, false
-		}
 		own, hasOwn := r.Tables[table]
 		if !hasOwn {
 			own = r.Default
@@ -82,6 +82,10 @@ func (r Rules) policyOf(tables []string) (policy Policy, isCached bool) {
 	}
 	policy.Partition, policy.SecretColumns = r.Default.Partition, r.Default.SecretColumns
 	return policy, true
+}
+
+func (r Rules) leavesOut(tables []string) bool {
+	return slices.ContainsFunc(tables, func(table string) bool { return slices.Contains(r.Except, table) })
 }
 
 // strictest returns the policy that serves nothing which either of two resolved ones would not.
@@ -110,6 +114,7 @@ func (r Rules) forLookup(c *Cache) lookup.Rules {
 			policy, isCached := r.policyOf(tables)
 			return forScope(policy), isCached
 		},
+		LeavesOut:  r.leavesOut,
 		CheckNames: r.namesCheck(c), Fingerprint: fmt.Sprint(r.Tables, r.Except), InTransactions: r.InTransactions,
 	}
 }

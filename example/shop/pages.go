@@ -47,6 +47,14 @@ func LoadCatalog(tx *gorm.DB, page int) (products []Product, err error) {
 	return products, err
 }
 
+// getDetails is on a route whose whole response is cached, so it reads the database itself.
+func (s *Shop) getDetails(c *gin.Context) {
+	if id, ok := s.existingProductID(c); ok {
+		details, err := LoadDetails(s.DB.WithContext(c.Request.Context()), id)
+		respond(c, http.StatusOK, details, err)
+	}
+}
+
 // aboutProduct serves a lookup by a product's id. The filter first turns away ids that do not exist.
 func aboutProduct[V any](s *Shop, lookup *cacheaside.Lookup[V, int64]) gin.HandlerFunc {
 	return func(c *gin.Context) {

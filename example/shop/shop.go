@@ -19,6 +19,7 @@ import (
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/internal/metrics/promtext"
 	"github.com/ginshield/ginshield/middleware"
+	"github.com/ginshield/ginshield/middleware/pagecache"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
@@ -48,7 +49,6 @@ type Shop struct {
 
 	bySKU       *cacheaside.Lookup[Product, string]
 	shelves     *cacheaside.Lookup[[]Product, string]
-	details     *cacheaside.Lookup[Details, int64]
 	reviews     *cacheaside.Lookup[[]Review, int64]
 	reviewCount *cacheaside.Lookup[int64, int64]
 	catalog     *cacheaside.Lookup[[]Product, int]
@@ -131,15 +131,14 @@ func (s *Shop) declareLookups(cfg Config) (err error) {
 	if s.bySKU, err = cacheaside.ByColumn[Product, string](s.Cache, "sku", policy); err != nil {
 		return err
 	}
-	var errs [6]error
+	var errs [5]error
 	policy = cacheaside.Policy{TTL: cfg.TTL}
-	s.details, errs[0] = cacheaside.Query(s.Cache, "details", LoadDetails, policy)
-	s.reviews, errs[1] = cacheaside.Query(s.Cache, "reviews", LoadReviews, policy)
-	s.reviewCount, errs[2] = cacheaside.Query(s.Cache, "review-count", LoadReviewCount, policy)
-	s.shelves, errs[3] = cacheaside.Query(s.Cache, "shelf", LoadShelf, policy)
-	s.catalog, errs[4] = cacheaside.Query(s.Cache, "catalog", LoadCatalog, policy)
+	s.reviews, errs[0] = cacheaside.Query(s.Cache, "reviews", LoadReviews, policy)
+	s.reviewCount, errs[1] = cacheaside.Query(s.Cache, "review-count", LoadReviewCount, policy)
+	s.shelves, errs[2] = cacheaside.Query(s.Cache, "shelf", LoadShelf, policy)
+	s.catalog, errs[3] = cacheaside.Query(s.Cache, "catalog", LoadCatalog, policy)
 	// Searches are not cached. With a scope they show in the figures for each query all the same.
-	s.searches, errs[5] = s.Cache.NewScope(cacheaside.Rules{Except: []string{"products"}})
+	s.searches, errs[4] = s.Cache.NewScope(cacheaside.Rules{Except: []string{"products"}})
 	return errors.Join(errs[:]...)
 }
 
@@ -158,12 +157,12 @@ func (s *Shop) route(cfg Config) {
 		identify,
 		s.Guard.Limit(middleware.Rule{Name: "user", By: middleware.ByUser, Limits: []ratelimit.Limit{cfg.UserLimit}, Skip: anonymous}),
 	)
-	admin := requireToken(cfg.AdminToken)
+	admin, pages := requireToken(cfg.AdminToken), pagecache.New(s.Cache)
 	public.GET("/products", s.listProducts)
 	public.GET("/products/search", s.Guard.Shed(signedInFirst), s.searchProducts) // the one read that is not cached
 	public.GET("/products/:id", s.getProduct)
 	public.GET("/products/sku/:sku", s.getProductBySKU)
-	public.GET("/products/:id/details", aboutProduct(s, s.details))
+	public.GET("/products/:id/details", pages.Public(cacheaside.Policy{TTL: cfg.TTL}), s.getDetails)
 	public.GET("/products/:id/reviews", aboutProduct(s, s.reviews))
 	public.GET("/products/:id/reviews/count", aboutProduct(s, s.reviewCount))
 	public.GET("/catalog", s.getCatalog)

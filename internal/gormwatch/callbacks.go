@@ -65,10 +65,7 @@ func (p *Plugin) around(kind chainKind) func(callback) callback {
 			}
 			cache.Monitor.Observe(db.Statement.Context)
 			c := &call{plugin: p, cache: cache, db: db, kind: kind}
-			c.load, c.stray = p.loadOn(db, kind)
-			if c.load != nil {
-				c.load.expect(func() error { return db.Error })
-			}
+			c.joinLoad()
 			if p.isOtherPlugins(conn) {
 				db.Statement.ConnPool = &detour{ConnPool: conn, call: c}
 			} else {
@@ -93,6 +90,8 @@ type call struct {
 	kind   chainKind
 	load   *Load // nil unless the statement is a loader's
 	stray  bool  // see readset.Select
+
+	outcome *statementOutcome // nil without a load
 
 	statement *statement // nil until standIns
 	scoped    *scopeConn // nil unless it is offered to a scope
@@ -126,7 +125,7 @@ func (c *call) standIns(conn, primary gorm.ConnPool) gorm.ConnPool {
 	c.statement = c.newStatement(conn)
 	switch scope := c.scope(); {
 	case c.load != nil && c.kind != writes:
-		return &loadConn{ConnPool: c.statement, sender: c.senderOn(conn), load: c.load, stray: c.stray}
+		return &loadConn{ConnPool: c.statement, sender: c.senderOn(conn), load: c.load, stray: c.stray, scope: ScopeOn(c.db)}
 	case scope != nil:
 		c.scoped = c.newScopeConn(scope, conn, primary)
 		return c.scoped
@@ -135,6 +134,9 @@ func (c *call) standIns(conn, primary gorm.ConnPool) gorm.ConnPool {
 }
 
 func (c *call) end(panicked bool) {
+	if c.outcome != nil {
+		defer func() { c.outcome.noteReturn(c.db.Error) }()
+	}
 	if c.statement == nil {
 		return
 	}

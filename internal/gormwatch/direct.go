@@ -1,12 +1,15 @@
 package gormwatch
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"sync"
 	"sync/atomic"
 
 	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 )
 
 // followed marks the context of SQL that a statement has seen on its way, or that is the plugin's own.
@@ -48,7 +51,11 @@ func (d *direct) route(ctx context.Context, query string, kind chainKind) (gorm.
 	cache.Monitor.Observe(ctx)
 	db := &gorm.DB{Config: d.plugin.root.Config}
 	db.Statement = &gorm.Statement{DB: db, Context: ctx}
-	s := (&call{plugin: d.plugin, cache: cache, db: db, kind: kind}).newStatement(d.outer)
+	c := &call{plugin: d.plugin, cache: cache, db: db, kind: kind}
+	if l := cmp.Or(LoadOf(ctx), Running()); l.declineHandler(readset.PastCallbacks) {
+		c.load = l // which is to hear of a write
+	}
+	s := c.newStatement(d.outer)
 	return s, ctx, func(result sql.Result, err error) error {
 		db.Error = err
 		if result != nil && err == nil {

@@ -2,7 +2,6 @@ package gormwatch
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"hash/crc32"
 	"maps"
@@ -32,6 +31,8 @@ type Load struct {
 	HasDependsOn bool
 	// Direct is true if its query goes straight to the pool, so that no hook or callback can ask for Running.
 	Direct bool
+	// Handler is nil unless the loader is a request's handler.
+	Handler *Handler
 	// OneKey is true if it is never for a batch, so that its first SELECT is the same each time.
 	OneKey bool
 	// Key is the column by whose values the load's rows are cached, if they are. A scan of it is Strict: it fails rather than run in vain.
@@ -52,13 +53,14 @@ type Load struct {
 	Overhead atomic.Int64
 	obstacle atomic.Pointer[readset.Obstacle]
 	err      atomic.Pointer[error]
+	ended    atomic.Bool
 
 	mu       sync.Mutex         // guards the fields below
 	readings []*readset.Reading // of a load that has a Key
 	ordering readset.Ordering
 	selects  int
 	inputs   uint32
-	// outcomes are those of its statements. They are kept only during Run, and nil otherwise. A driver's rows
+	// outcomes are those of its statements. They are kept only from Begin to End, and nil otherwise. A driver's rows
 	// keep their context, and so this Load, and SQLite's have a finalizer: a cycle would never be collected.
 	outcomes []func() error
 }
@@ -73,7 +75,8 @@ type Sent struct {
 	InTransaction bool
 }
 
-type loadKey struct{}
+// LoadKey is the context key of a Load. It is a string so that a *gin.Context can hold it too.
+const LoadKey = pluginName + ".load"
 
 const loadPlugin = pluginName + ":load"
 
@@ -86,13 +89,14 @@ func (*Load) Initialize(*gorm.DB) error { return nil }
 // Session returns a handle for the load's queries. The load rides in the
 // handle's list of plugins too, which outlives a change of context or session.
 func (l *Load) Session(ctx context.Context, db *gorm.DB) *gorm.DB {
-	tx := db.WithContext(context.WithValue(ctx, loadKey{}, l))
+	tx := db.WithContext(context.WithValue(ctx, LoadKey, l)) //nolint:revive,staticcheck // see LoadKey
 	tx.Plugins = maps.Clone(tx.Plugins)
 	tx.Plugins[loadPlugin] = l
 	return tx
 }
 
-// loadOn returns the load that a statement belongs to, if any. It is stray if only its goroutine tells.
+// loadOn returns the load that a statement belongs to, if any. It is stray if only its goroutine tells, or if it is
+// a handler's.
 func (p *Plugin) loadOn(db *gorm.DB, kind chainKind) (l *Load, stray bool) {
 	l, _ = db.Plugins[loadPlugin].(*Load)
 	if l == nil {
@@ -104,7 +108,9 @@ func (p *Plugin) loadOn(db *gorm.DB, kind chainKind) (l *Load, stray bool) {
 	if l != nil && l.Tables == nil && kind != writes { // a Func's queries are not read, so they may return anything
 		l.Secret.Store(true)
 	}
+	stray = stray || l != nil && l.Handler != nil
 	if stray && !l.RecordsFor(p) {
+		l.declineHandler(readset.OtherPool)
 		return nil, false
 	}
 	return l, stray
@@ -118,12 +124,15 @@ func LoadOf(ctx context.Context) *Load {
 	if ctx == nil {
 		return nil
 	}
-	l, _ := ctx.Value(loadKey{}).(*Load)
-	return l
+	l, _ := ctx.Value(LoadKey).(*Load)
+	return l.unlessEnded()
 }
 
 // Reads takes tables that the load reads in a way that is not recorded. It returns an error if they are not among its Tables.
 func (l *Load) Reads(tables ...string) error {
+	if l.declineHandler(readset.OtherPool) {
+		return nil
+	}
 	for _, table := range tables {
 		if l.Tables != nil && !slices.Contains(l.Tables, table) {
 			return l.fail(fmt.Errorf("the loader reads table %q, whose writes would not invalidate it: add it, or the models that it joins, to Policy.DependsOn", table))
@@ -200,29 +209,4 @@ func (l *Load) Err() error {
 		return *err
 	}
 	return nil
-}
-
-// expect takes a function that tells, once the loader has returned, how one of its statements
-// has ended. That is not known when the statement is sent, since its rows can fail too.
-func (l *Load) expect(outcome func() error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.outcomes != nil {
-		l.outcomes = append(l.outcomes, outcome)
-	}
-}
-
-func (l *Load) setOutcomes(outcomes []func() error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.outcomes = outcomes
-}
-
-func (l *Load) statementFailed() bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return slices.ContainsFunc(l.outcomes, func(outcome func() error) bool {
-		err := outcome()
-		return err != nil && !errors.Is(err, gorm.ErrRecordNotFound)
-	})
 }

@@ -45,7 +45,8 @@ type loadConn struct {
 	gorm.ConnPool
 	sender
 	load  *Load
-	stray bool // see readset.Select
+	stray bool   // see readset.Select
+	scope *Scope // that the query is marked with, though it is not offered to it; may be nil
 }
 
 func (c *loadConn) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
@@ -101,7 +102,7 @@ func (c *loadConn) query(ctx context.Context, query string, args []any) (*sql.Ro
 		}
 		return nil
 	})
-	if err := l.examine(query, reading, rows); err != nil {
+	if err := c.examine(query, reading, rows); err != nil {
 		_ = rows.Close() // the secret is the error to report
 		return nil, nil, l.fail(err)
 	}
@@ -109,16 +110,21 @@ func (c *loadConn) query(ctx context.Context, query string, args []any) (*sql.Ro
 }
 
 // examine notes whether a query has to do with a secret. The error is for one that the load may not select.
-func (l *Load) examine(query string, r *readset.Reading, rows *sql.Rows) error {
+func (c *loadConn) examine(query string, r *readset.Reading, rows *sql.Rows) error {
+	l := c.load
 	if r == nil { // it has no Tables, so loadOn has taken it for a secret already
 		return nil
 	}
 	names, _ := rows.Columns() // rows that have failed give nothing away
-	if listed := r.FirstListed(names, l.SecretColumns); listed != "" && !l.Direct {
+	if listed := r.FirstListed(names, l.SecretColumns); listed != "" && !l.Direct && l.Handler == nil {
 		return fmt.Errorf("the loader selects %q, which is in Policy.SecretColumns: leave it out with Select or Omit", listed)
 	}
 	names = r.Ingredients(names, l.Tables)
-	if readset.LooksSecret(query+" "+strings.Join(names, " ")) || r.FirstListed(names, l.SecretColumns) != "" {
+	secrets := l.SecretColumns
+	if c.scope != nil {
+		secrets = slices.Concat(secrets, c.scope.SecretColumns)
+	}
+	if readset.LooksSecret(query+" "+strings.Join(names, " ")) || r.FirstListed(names, secrets) != "" {
 		l.Secret.Store(true)
 	}
 	return nil
@@ -137,6 +143,9 @@ func (c *loadConn) record(ctx context.Context, query string, args []any) (r *rea
 	}
 	if r.ReadsClock {
 		l.Timed.Store(true)
+	}
+	if l.Handler != nil {
+		c.screenForHandler(ctx, r, args)
 	}
 	var obstacle readset.Obstacle
 	switch {

@@ -2,49 +2,64 @@ package gormwatch
 
 import (
 	"bytes"
+	"context"
 	"runtime"
+	"runtime/pprof"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"unsafe"
 )
 
 // A loader is meant to pass on its handle and its context, which both carry its Load. One
 // that uses the program's own handle, or context.Background(), would be cached past writes
 // that concern it, or wait for a slot while it holds one. All that still links such a call
-// to its load is the goroutine.
+// to its load is the goroutine, which is recognised in two ways:
 //
-// A goroutine's number can be had only by printing its stack, which is slow. So Running first
-// looks among its callers for Run, which takes about a microsecond, and only while a load runs.
+//   - By its profiler labels, which the goroutines that it starts inherit. A tracer may replace them.
+//   - By its number. That can be had only by printing its stack, which is slow. So Running first
+//     looks among its callers for Follow, which takes about a microsecond, and only while a load runs.
 var running struct {
 	count atomic.Int64
-	loads sync.Map // by goroutine
+	loads sync.Map // by a goroutine's number, and by the address of its labels
 }
+
+// Go has no other way to read a goroutine's labels, and has promised to keep these two; see go.dev/issue/67401.
+
+//go:linkname goroutineLabels runtime/pprof.runtime_getProfLabel
+func goroutineLabels() unsafe.Pointer
+
+//go:linkname setGoroutineLabels runtime/pprof.runtime_setProfLabel
+func setGoroutineLabels(labels unsafe.Pointer)
 
 // Run calls a loader, so that Running finds the load from there. It reports whether a
-// statement has failed, which the loader may have ignored.
+// statement has failed, which the loader may have ignored, or has not ended.
 func (l *Load) Run(loader func()) (statementFailed bool) {
-	l.setOutcomes([]func() error{})
-	defer l.setOutcomes(nil)
-	if l.Direct {
+	l.Begin()
+	defer l.End()
+	if l.Direct || l.Handler != nil {
 		loader()
 	} else {
-		l.runAsRunning(loader)
+		l.Follow(loader)
 	}
-	return l.statementFailed()
+	return l.endWithOutcomes()
 }
 
-func (l *Load) runAsRunning(loader func()) {
-	id := goroutine()
-	outer, nested := running.loads.Swap(id, l)
-	running.count.Add(1)
-	defer func() {
-		if running.count.Add(-1); nested {
-			running.loads.Store(id, outer)
-		} else {
-			running.loads.Delete(id)
-		}
-	}()
-	callLoader(loader)
+// Follow runs some of the load's code, between Begin and End. Running finds the load from there.
+func (l *Load) Follow(work func()) {
+	defer setGoroutineLabels(goroutineLabels())
+	pprof.SetGoroutineLabels(pprof.WithLabels(context.Background(), pprof.Labels("ginshield", "load")))
+	labels := goroutineLabels()
+	running.loads.Store(labels, l)
+	defer running.loads.Delete(labels)
+
+	number := goroutineNumber()
+	if outer, nested := running.loads.Swap(number, l); nested {
+		defer running.loads.Store(number, outer)
+	} else {
+		defer running.loads.Delete(number)
+	}
+	callLoader(work)
 }
 
 //go:noinline
@@ -57,22 +72,36 @@ var inLoader = func() uintptr {
 	return callers[0]
 }()
 
-// Running returns the load whose loader has called it on this goroutine, or nil.
+// Running returns the load whose code has called it, or has started this goroutine, or nil.
 func Running() *Load {
 	if running.count.Load() == 0 {
 		return nil
+	}
+	if l := Labelled(); l != nil {
+		return l
 	}
 	var callers [128]uintptr
 	if !slices.Contains(callers[:runtime.Callers(2, callers[:])], inLoader) {
 		return nil
 	}
-	found, _ := running.loads.Load(goroutine())
+	found, _ := running.loads.Load(goroutineNumber())
 	l, _ := found.(*Load)
-	return l
+	return l.unlessEnded()
 }
 
-// goroutine returns the start of a stack trace, such as "goroutine 18 ".
-func goroutine() string {
+// Labelled is Running by the goroutine's labels alone, which is quick enough for a hit.
+func Labelled() *Load {
+	labels := goroutineLabels()
+	if labels == nil {
+		return nil
+	}
+	found, _ := running.loads.Load(labels)
+	l, _ := found.(*Load)
+	return l.unlessEnded()
+}
+
+// goroutineNumber returns the start of a stack trace, such as "goroutine 18 ".
+func goroutineNumber() string {
 	trace := make([]byte, 32)
 	name, _, _ := bytes.Cut(trace[:runtime.Stack(trace, false)], []byte("["))
 	return string(name)

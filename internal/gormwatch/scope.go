@@ -24,6 +24,9 @@ type Scope struct {
 	Answer func(context.Context, Select) (Answer, error)
 	Player replay.Player
 	Scans  *replay.Scans
+	// LeavesOut reports whether its rules keep a query on some tables from being cached.
+	LeavesOut     func(tables []string) bool
+	SecretColumns readset.Columns
 	// InTransactions lets it answer in a transaction that has sent nothing yet.
 	InTransactions bool
 	// DryRun has its loads go where their queries would have gone, and not to the primary.

@@ -31,7 +31,7 @@ type Codec[T any] struct {
 }
 
 // For returns the codec for T, or an error naming a field that cannot be stored.
-func For[T any]() (*Codec[T], error) { return compile[T](reflect.TypeFor[T]()) }
+func For[T any]() (*Codec[T], error) { return compile[T](reflect.TypeFor[T](), false) }
 
 // Must is For for a type of this module's own, which is known to fit.
 func Must[T any]() *Codec[T] {
@@ -42,9 +42,9 @@ func Must[T any]() *Codec[T] {
 	return c
 }
 
-func compile[T any](t reflect.Type) (*Codec[T], error) {
+func compile[T any](t reflect.Type, scanned bool) (*Codec[T], error) {
 	c := &compiler{plans: map[planKey]*plan{}, flat: true}
-	root, err := c.compile(t, strings.TrimPrefix(t.String(), "*"), false)
+	root, err := c.compile(t, strings.TrimPrefix(t.String(), "*"), scanned)
 	if err != nil {
 		return nil, err
 	}
@@ -84,7 +84,7 @@ type Dynamic struct{ codec *Codec[struct{}] }
 
 // ForType is For with such a type.
 func ForType(t reflect.Type) (Dynamic, error) {
-	c, err := compile[struct{}](t)
+	c, err := compile[struct{}](t, false)
 	return Dynamic{c}, err
 }
 

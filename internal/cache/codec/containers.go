@@ -107,10 +107,15 @@ func mapPlan(t reflect.Type, key, elem *plan) plan {
 	return plan{
 		func(w *writer, at unsafe.Pointer) {
 			if m := reflect.NewAt(t, at).Elem(); w.open(m.IsNil(), m.Len()) {
+				var offsets []int
 				for k, v := range m.Seq2() {
+					if w.sortsMaps {
+						offsets = append(offsets, len(w.bytes))
+					}
 					key.encode(w, addressOf(k))
 					elem.encode(w, addressOf(v))
 				}
+				w.sortParts(offsets)
 				w.close()
 			}
 		},

@@ -6,6 +6,8 @@ type writer struct {
 	bytes []byte
 	depth int
 	err   error
+	// sortsMaps puts the entries of a map in one order.
+	sortsMaps bool
 }
 
 func (w *writer) uint(n uint64) { w.bytes = binary.AppendUvarint(w.bytes, n) }

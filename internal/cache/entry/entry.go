@@ -29,6 +29,9 @@ type Entry struct {
 	Value string
 }
 
+// HasValue is false of a null marker, unless it holds the response that says "not found".
+func (e *Entry) HasValue() bool { return !e.Null || e.Value != "" }
+
 const format sealed.Format = 6
 
 var entries = codec.Must[Entry]()

@@ -169,7 +169,7 @@ func (l *Loader[K]) takeEntries(flights []*Flight[K], values []string) (rest []*
 func (l *Loader[K]) open(f *Flight[K], value string) *entry.Entry {
 	f.seen = store.Head(value)
 	e, err := entry.Open(f.request.EntryKey, value)
-	if err != nil || !e.Null && !l.source.Decodes(e.Value) {
+	if err != nil || e.HasValue() && !l.source.Decodes(e.Value) {
 		l.source.Counts.Corrupt.Add(1)
 		f.miss = Miss{Reason: Corrupt}
 		return nil

@@ -16,13 +16,11 @@ import (
 // Aside loads one key within the bound on loads, and neither shares nor stores the result.
 // It gives up when ctx ends, which must hold no caller's values.
 func (l *Loader[K]) Aside(ctx context.Context, caller Caller, key K) Result {
-	if !caller.Nested {
-		release, err := l.env.Slots.acquire(ctx, caller.Tables, l.env.LoadWait, nil)
-		if err != nil {
-			return Result{Err: err}
-		}
-		defer release()
+	release, err := l.TakeSlot(ctx, caller)
+	if err != nil {
+		return Result{Err: err}
 	}
+	defer release()
 	ctx, cancel := l.contextFor(ctx, caller)
 	defer cancel()
 	return l.queryOrRecover(ctx, nil, []Request[K]{{Key: key}})[0]
@@ -66,11 +64,25 @@ func (l *Loader[K]) countedQuery(ctx context.Context, view depend.View, requests
 func (l *Loader[K]) queryOrRecover(ctx context.Context, view depend.View, requests []Request[K]) (results []Result) {
 	defer func() {
 		if cause := recover(); cause != nil {
-			if l.source.Counts.Panics.Add(1) == 1 {
-				l.env.Logger.Error("ginshield: a loader panicked", "lookup", l.source.Name, "panic", cause, "stack", string(debug.Stack()))
-			}
+			l.NotePanic(cause)
 			results = slices.Repeat([]Result{{Err: fmt.Errorf("the loader panicked: %v", cause)}}, len(requests))
 		}
 	}()
 	return l.source.Query(ctx, view, requests)
+}
+
+// NotePanic counts a loader's panic, and logs the first. Call it from the function that has recovered it.
+func (l *Loader[K]) NotePanic(cause any) {
+	if l.source.Counts.Panics.Add(1) == 1 {
+		const message = "ginshield: a loader panicked"
+		l.env.Logger.Error(message, "lookup", l.source.Name, "panic", cause, "stack", string(debug.Stack()))
+	}
+}
+
+// TakeSlot waits for a slot, for work that is no flight. The function that it returns may be called more than once.
+func (l *Loader[K]) TakeSlot(ctx context.Context, caller Caller) (release func(), err error) {
+	if caller.Nested {
+		return func() {}, nil
+	}
+	return l.env.Slots.acquire(ctx, caller.Tables, l.env.LoadWait, nil)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 	"time"
 )
 
@@ -13,17 +14,26 @@ var ErrAbandoned = errors.New("the load has outlasted its callers")
 // overtimeCheck is how often a load that is past LoadTimeout looks for its callers.
 const overtimeCheck = 100 * time.Millisecond
 
-// Wait returns when the flight's Outcome is set, or with the error of ctx.
-func (f *Flight[K]) Wait(ctx context.Context) error {
+// Wait returns when the flight's Outcome is set, or with the error of ctx. Meanwhile it calls
+// the functions that it gets from work, which may be nil.
+func (f *Flight[K]) Wait(ctx context.Context, work <-chan func()) error {
 	if !f.overdue.Load() { // or a stream of new callers would keep a load that hangs going for ever
 		f.waiting.Add(1)
-		defer f.waiting.Add(-1)
+		leave := sync.OnceFunc(func() { f.waiting.Add(-1) })
+		defer leave()
+		if work != nil { // which may keep the caller here after it has given up
+			defer context.AfterFunc(ctx, leave)()
+		}
 	}
-	select {
-	case <-f.done:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
+	for {
+		select {
+		case <-f.done:
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		case do := <-work:
+			do()
+		}
 	}
 }
 

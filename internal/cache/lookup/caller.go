@@ -24,6 +24,7 @@ type contextKey int
 const (
 	readOptionsKey contextKey = iota
 	selectArgKey              // a scope's load finds its *gormwatch.Select under it
+	pageTaskKey               // a page's load finds its *pageTask under it
 	transcriptKey             // a load finds its gormwatch.Load.Transcribe under it
 )
 
@@ -38,6 +39,7 @@ type caller struct {
 	warming  bool
 	observer func(Layer) // may be nil
 	profile  *profile
+	waiter   *waiter // set while the caller of a page waits for loads
 
 	// These are as in a scope's gormwatch.Select.
 	tables                   []string
@@ -53,11 +55,17 @@ func (v contextValue) isContext() bool {
 
 // callerOf examines the context of a read, and returns the one to go on with.
 func (l *Lookup[V, K]) callerOf(ctx context.Context) (_ context.Context, who caller, err error) {
-	c := l.env
 	if err := ctx.Err(); err != nil {
 		return ctx, who, err
 	}
-	ctx, who.parent = c.originOf(ctx)
+	ctx, who.parent = l.env.originOf(ctx)
+	err = l.describe(ctx, &who)
+	return ctx, who, err
+}
+
+// describe fills in a caller whose parent is known.
+func (l *Lookup[V, K]) describe(ctx context.Context, who *caller) error {
+	c := l.env
 	who.profile = &l.profile
 	opts := readOptionsOf(ctx)
 	if who.parent == nil {
@@ -69,7 +77,7 @@ func (l *Lookup[V, K]) callerOf(ctx context.Context) (_ context.Context, who cal
 		who.values = r.values
 	}
 	if slices.ContainsFunc(who.values, contextValue.isContext) {
-		return ctx, who, errors.New("cacheaside: Policy.Partition read a whole context, which a load may not keep: read the tenant's own key")
+		return errors.New("cacheaside: Policy.Partition read a whole context, which a load may not keep: read the tenant's own key")
 	}
 	switch {
 	case c.Off.Load():
@@ -79,27 +87,30 @@ func (l *Lookup[V, K]) callerOf(ctx context.Context) (_ context.Context, who cal
 	case l.source.Kind != OfFunc:
 		who.passing = c.Monitor.Obstacle(ctx, who.isPartitionedBy)
 	}
-	return ctx, who, nil
+	return nil
 }
 
 func (c caller) isPartitionedBy(key any) bool {
 	return slices.ContainsFunc(c.values, func(v contextValue) bool { return v.key == key })
 }
 
-// originOf finds the load that a read comes from, or else adds the values of its Gin request to its context.
+// originOf finds the load that a read comes from, and adds the values of its Gin request to its context.
 func (c *Env) originOf(ctx context.Context) (context.Context, *gormwatch.Load) {
-	if parent := gormwatch.LoadOf(ctx); parent != nil {
+	parent, request := gormwatch.LoadOf(ctx), ginRequest(ctx)
+	if request != nil {
+		ctx = withRequest{ctx, request.Context()}
+	}
+	if parent != nil {
 		return ctx, parent
 	}
-	if request := ginRequest(ctx); request != nil {
-		return withRequest{ctx, request.Context()}, nil
+	parent = gormwatch.Labelled()
+	if parent == nil && request == nil && ctx.Done() == nil { // perhaps a loader has passed context.Background()
+		parent = gormwatch.Running()
 	}
-	if ctx.Done() == nil { // perhaps a loader has passed context.Background()
-		if parent := gormwatch.Running(); parent.RecordsFor(c.Plugin) {
-			return ctx, parent
-		}
+	if !parent.RecordsFor(c.Plugin) && (parent == nil || parent.Handler == nil) {
+		return ctx, nil
 	}
-	return ctx, nil
+	return ctx, parent
 }
 
 // ginRequest returns the Request of the *gin.Context that ctx is, or is made from.
@@ -147,27 +158,35 @@ func (c caller) holdsSlot(plugin *gormwatch.Plugin) bool {
 
 // forLoad describes a caller to the reader's loader.
 func (rd *reader[V, K]) forLoad(ctx context.Context, who caller, view depend.View) load.Caller {
-	tables := who.tables
-	if tables == nil && rd.source.Kind != OfFunc { // whose slots are its own
-		tables = rd.Tables()
+	span, values := trace.SpanFromContext(ctx), who.values
+	if rd.source.Kind == OfPage {
+		values = rd.withPageTask(ctx, who)
 	}
-	if len(tables) == 0 && rd.source.Kind == OfQuery { // it has not read any yet
-		tables = []string{rd.source.purges}
-	}
-	span := trace.SpanFromContext(ctx)
 	return load.Caller{
 		Tenant:  who.tenant,
 		View:    view,
 		Private: who.profile.secret.Load(),
-		Tables:  tables,
+		Tables:  rd.tablesFor(who),
 		Nested:  who.holdsSlot(rd.env.Plugin),
 		Context: func(ctx context.Context) context.Context {
-			if rd.asked != nil {
+			if rd.asked != nil && rd.source.Kind != OfPage { // see watchHandler
 				ctx = asking{ctx, rd.asked}
 			}
-			return trace.ContextWithSpan(withValues(ctx, who.values), span)
+			return trace.ContextWithSpan(withValues(ctx, values), span)
 		},
 	}
+}
+
+// tablesFor returns those among which a caller's load shares the slots.
+func (rd *reader[V, K]) tablesFor(who caller) []string {
+	if who.tables != nil || rd.source.Kind == OfFunc { // whose slots are its own
+		return who.tables
+	}
+	tables := rd.Tables()
+	if len(tables) == 0 && rd.source.Kind != OfScope { // it has not read any yet
+		return []string{rd.source.purges}
+	}
+	return tables
 }
 
 func withValues(ctx context.Context, values []contextValue) context.Context {

@@ -127,7 +127,7 @@ func (rd *reader[V, K]) check(ctx context.Context, caller load.Caller, p *profil
 	if hit.entry != nil {
 		served.Entry = *hit.entry
 	}
-	served.Null = hit.err != nil
+	served.Null = served.Null || hit.err != nil
 	found := rd.loader.Aside(ctx, caller, hit.key)
 	if found.Err != nil || found.Ordering == readset.Unrepeatable || hit.entry != nil && found.Inputs != served.Inputs {
 		return nil

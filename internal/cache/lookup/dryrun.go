@@ -41,7 +41,7 @@ func (rd *reader[V, K]) readDry(ctx context.Context, who caller, reads []keyRead
 		}
 	}
 	rd.loadInline(ctx, who, view, reads, misses)
-	if rd.source.Kind == OfScope { // whose caller sends the query that would have hit
+	if rd.source.Kind.hasOpenKeys() { // whose caller sends the query, or runs the handler, that would have hit
 		return ctx.Err()
 	}
 	for _, place := range misses {

@@ -24,9 +24,9 @@ type Config struct {
 	Monitor     *monitor.Monitor
 	Loads       load.Env
 	MaxLoads    int
-	// MaxBytes bounds the lookups' entries in memory, and MaxScopeBytes those of scopes.
+	// MaxBytes bounds the lookups' entries in memory, and MaxScopeBytes those of scopes and pages.
 	MaxBytes, MaxScopeBytes int64
-	// PatientScopes is load.Source's Patient, for scopes.
+	// PatientScopes is load.Source's Patient, for scopes and pages.
 	PatientScopes bool
 	// Keyspace goes into the names of entries and filter snapshots, so that only instances which get the same
 	// answers share them.
@@ -47,6 +47,8 @@ type Env struct {
 	scopes  *scopes
 	history entry.History
 	checks  *checks
+	// pagePolicies counts those that have been made.
+	pagePolicies atomic.Int64
 }
 
 // NewEnv returns one that has no lookups.

@@ -68,7 +68,7 @@ type kept[V any, K comparable] struct {
 	key   tenantKey[K]
 	memo  depend.Memo
 	entry.Entry
-	decoded V // if V is flat, so that a copy of it is the caller's own
+	decoded V // see sharesValues
 	// nextReload keeps an entry that is due from being tried at every read, while another instance
 	// reloads it or the database fails. It is in Unix milliseconds.
 	nextReload atomic.Int64
@@ -76,6 +76,10 @@ type kept[V any, K comparable] struct {
 }
 
 func (k *kept[V, K]) place() *place { return &k.where }
+
+// sharesValues reports whether an entry need be decoded only once: a copy of a flat value is the caller's
+// own, and a response is never changed.
+func (rd *reader[V, K]) sharesValues() bool { return rd.values.Flat || rd.source.Kind == OfPage }
 
 // hash tells keys with pointers apart by their names in the store.
 func (rd *reader[V, K]) hash(key tenantKey[K], entryKey string) uint64 {
@@ -116,11 +120,11 @@ func (rd *reader[V, K]) keep(r load.Request[K], e *entry.Entry, stored <-chan st
 		return
 	}
 	k := &kept[V, K]{owner: rd.names.owner, key: key, Entry: *e, where: place{entryKey: r.EntryKey, stored: stored}}
-	if rd.values.Flat && !e.Null {
+	if rd.sharesValues() && e.HasValue() {
 		k.decoded, _ = rd.decode(e) // the loader has made it, or has tried it
 	}
 	overhead := int(unsafe.Sizeof(*k)) + keptOverhead
-	if rd.source.Kind == OfScope {
+	if rd.source.Kind.hasOpenKeys() {
 		overhead = max(overhead, storedOverhead)
 	}
 	k.where.weight = uint32(min(overhead+len(e.Value)+e.Set.Bytes()+len(r.Tenant)+r.KeyBytes, math.MaxUint32))

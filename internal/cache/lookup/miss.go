@@ -59,6 +59,10 @@ func (rd *reader[V, K]) fromLoader(ctx context.Context, who caller, view depend.
 	defer rd.countReasons(who, reads)
 	ctx, stop := rd.env.whileWaiting(ctx, who)
 	defer stop()
+	if rd.source.Kind == OfPage {
+		who.waiter = newWaiter()
+		defer close(who.waiter.left)
+	}
 	if err := rd.screenKeys(ctx, who, view, reads); err != nil {
 		return err
 	}
@@ -174,7 +178,7 @@ func (rd *reader[V, K]) awaitFlight(ctx context.Context, who caller, r *keyRead[
 	}
 	r.miss.explain(why)
 	rd.countMiss(who, r)
-	return flight.Wait(ctx)
+	return flight.Wait(ctx, who.waiter.turns())
 }
 
 func (rd *reader[V, K]) shed(who caller, r *keyRead[V, K], err error) {
@@ -224,7 +228,7 @@ func (rd *reader[V, K]) reload(ctx context.Context, who caller, view depend.View
 		if flight == nil || nested || !who.warming && !reloadsItself {
 			continue
 		}
-		if err := flight.Wait(ctx); err != nil {
+		if err := flight.Wait(ctx, who.waiter.turns()); err != nil {
 			return err
 		}
 		rd.takeReload(who, ticket, r, flight)
@@ -238,7 +242,7 @@ func (rd *reader[V, K]) takeReload(who caller, ticket load.Ticket, r *keyRead[V,
 	if flight.Err != nil && !staleStands {
 		r.fail(FromDatabase, flight.Err)
 	} else if flight.Entry != nil && flight.Serves(ticket) {
-		r.entry = flight.Entry
+		r.entry, r.uncacheable = flight.Entry, flight.Uncacheable
 		r.value, r.err = rd.decode(r.entry)
 	}
 }

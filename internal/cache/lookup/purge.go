@@ -136,6 +136,9 @@ func valuesBeside[K comparable](ctx context.Context, env *Env, by *Column, name 
 	return texts, nil
 }
 
+// HasOpenKeys implements Reader.
+func (rd *reader[V, K]) HasOpenKeys() bool { return rd.source.Kind.hasOpenKeys() }
+
 // PurgeKey implements Reader.
 func (rd *reader[V, K]) PurgeKey(ctx context.Context, parse func(key any) error, set *invalidate.ChangeSet) error {
 	var key K

@@ -244,25 +244,29 @@ func keptSets[V any, K comparable](reads []keyRead[V, K]) (sets []*depend.Set) {
 }
 
 func (rd *reader[V, K]) answerFromKept(r *keyRead[V, K]) {
-	if rd.values.Flat && !r.kept.Null {
-		r.entry, r.layer, r.value = &r.kept.Entry, FromStore, r.kept.decoded
-		return
+	if e := &r.kept.Entry; rd.sharesValues() && e.HasValue() {
+		r.entry, r.layer, r.value = e, layerOf(e), r.kept.decoded
+	} else {
+		rd.answerFrom(r, e)
 	}
-	rd.answerFrom(r, &r.kept.Entry)
 }
 
 func (rd *reader[V, K]) answerFrom(r *keyRead[V, K], e *entry.Entry) {
-	r.entry, r.layer = e, FromStore
+	r.entry, r.layer = e, layerOf(e)
 	r.value, r.err = rd.decode(e)
+}
+
+func layerOf(e *entry.Entry) Layer {
 	if e.Null {
-		r.layer = FromNullMarker
+		return FromNullMarker
 	}
+	return FromStore
 }
 
 // decode makes the caller's own copy.
 func (rd *reader[V, K]) decode(e *entry.Entry) (V, error) {
 	var value V
-	if e.Null {
+	if !e.HasValue() {
 		return value, gorm.ErrRecordNotFound
 	}
 	if rd.values.Decode(e.Value, &value) != nil {
@@ -279,6 +283,9 @@ func (rd *reader[V, K]) checkContext(ctx context.Context, who caller, reads []ke
 				return err
 			}
 		}
+	}
+	if rd.source.Kind == OfPage { // which has no trials; see Pages.Mistake
+		return nil
 	}
 	return rd.checkTenancy(ctx, who, reads[0].key)
 }

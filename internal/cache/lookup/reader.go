@@ -104,7 +104,7 @@ type reader[V any, K comparable] struct {
 	filter    *filter
 	spellings *spellingLimit
 	tenants   *boundedmap.Map[uint64, served] // by a hash; nil without a filter and a Partition
-	asked     *askedKeys                      // nil with a Partition
+	asked     *askedKeys                      // nil for a lookup with a Partition
 }
 
 // newReader checks everything that can be refused, and changes nothing outside
@@ -141,13 +141,13 @@ func (rd *reader[V, K]) start() {
 		rd.needs = append(rd.needs, rd.source.Column.need(depend.AnnounceKeys))
 	}
 	rd.env.Coordinator.Declare(rd.needs)
-	if policy.Partition == nil {
+	if policy.Partition == nil || rd.source.Kind == OfPage {
 		rd.asked = newAskedKeys()
 	}
 	if policy.HotKeys > 0 {
 		rd.hot = hotkeys.New[tenantKey[K]](policy.HotKeys)
 	}
-	if rd.source.Kind == OfScope {
+	if rd.source.Kind.hasOpenKeys() {
 		rd.memory = rd.env.scopes.memory
 	} else if policy.Near && !rd.env.Coordinator.InProcess() {
 		rd.memory = newMemory(policy.NearBytes, nil)
@@ -155,7 +155,7 @@ func (rd *reader[V, K]) start() {
 	if policy.Filter.Keys > 0 {
 		rd.startFilter()
 	}
-	if rd.source.Kind == OfScope || len(rd.env.readers.all()) > 0 {
+	if rd.source.Kind.hasOpenKeys() || len(rd.env.readers.all()) > 0 {
 		rd.env.Loads.Slots.Share()
 	}
 	rd.loader = rd.newLoader()
@@ -174,7 +174,7 @@ func (rd *reader[V, K]) newLoader() *load.Loader[K] {
 		Keep:     rd.keep,
 		Kept:     rd.keptEntry,
 		Counts:   &rd.counts.Load,
-		Patient:  rd.source.Kind == OfScope && rd.env.PatientScopes,
+		Patient:  rd.source.Kind.hasOpenKeys() && rd.env.PatientScopes,
 	})
 }
 

@@ -23,6 +23,8 @@ type Reader interface {
 	Ready() bool
 	// Purge records that all its entries are to go, and those of other lookups of the same column.
 	Purge(*invalidate.ChangeSet)
+	// HasOpenKeys is true if its keys are ours, which a user cannot name.
+	HasOpenKeys() bool
 	// PurgeKey is PurgeKeys for one key, which parse is to put in a pointer to its type.
 	PurgeKey(ctx context.Context, parse func(key any) error, set *invalidate.ChangeSet) error
 
@@ -94,7 +96,7 @@ func Declare[V any, K comparable](env *Env, src Source[V, K], policy Policy) (*L
 	if src.purges == "" {
 		src.purges = depend.Purges("lookup " + src.Name)
 	}
-	repeatable := src.Kind == OfRows || src.Kind == OfScope // it has no loader of the program's
+	repeatable := src.Kind == OfRows || src.Kind.hasOpenKeys() // it is bound to no loader of the program's
 	existing := func() (*Lookup[V, K], bool) {
 		rd, ok := env.readers.find(id).(*reader[V, K])
 		return &Lookup[V, K]{reader: rd, partition: policy.Partition}, ok && repeatable

@@ -35,6 +35,8 @@ type Rules struct {
 	Default ScopePolicy
 	// For returns the policy of a query on some tables, or false if one of those is left out.
 	For func(tables []string) (ScopePolicy, bool)
+	// LeavesOut reports the latter alone.
+	LeavesOut func(tables []string) bool
 	// CheckNames is of the names behind For.
 	CheckNames NamesCheck
 	// Fingerprint is equal for rules with equal results of For.
@@ -65,6 +67,7 @@ func DeclareScope(env *Env, rules Rules) (*gormwatch.Scope, error) {
 	s := &selects{l, rules, checkRules, maphash.Comparable(seed, l.reader) ^ maphash.String(seed, rules.Fingerprint)}
 	return &gormwatch.Scope{
 		Owner: env.Plugin, Answer: s.answer, Player: env.scopes.player, Scans: env.scopes.scans,
+		LeavesOut: rules.LeavesOut, SecretColumns: rules.Default.SecretColumns,
 		InTransactions: rules.InTransactions && !env.DryRun, DryRun: env.DryRun,
 	}, nil
 }

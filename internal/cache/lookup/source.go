@@ -47,7 +47,11 @@ const (
 	OfQuery             // Query or QueryMany
 	OfScope
 	OfFunc
+	OfPage // a route of package pagecache
 )
+
+// hasOpenKeys reports whether clients choose the keys freely, so that only eviction bounds the entries in the store.
+func (k Kind) hasOpenKeys() bool { return k == OfScope || k == OfPage }
 
 // Loaded is the result of a Query for one key.
 type Loaded[V any] struct {
@@ -55,6 +59,7 @@ type Loaded[V any] struct {
 	Err   error
 
 	uncacheable bool // see load.Result
+	null        bool // the Value says "not found"
 }
 
 // OneByOne makes a Query of a function for one key, unless that is nil.
@@ -109,21 +114,27 @@ func (rd *reader[V, K]) load(ctx context.Context, view depend.View, requests []l
 	if rd.asked != nil && src.Kind != OfScope { // whose SQL is built with its caller's context
 		watched.OnModel = rd.asked.noteModel
 	}
+	if src.Kind == OfPage {
+		rd.watchHandler(ctx, watched)
+	}
 	watched.OnSQL = rd.noteSQL
 	var answers []Loaded[V]
 	began := time.Now()
 	statementFailed := watched.Run(func() { answers = src.Query(watched.Session(ctx, rd.env.DB), keys) })
 
 	common := rd.conclude(watched)
+	if src.Kind == OfPage && common.Err == nil {
+		common.Err = declineHandler(watched, statementFailed, view != nil)
+	}
 	common.Cost = max(int64(time.Since(began))-watched.Overhead.Load(), 0) / int64(len(keys))
 	for i := 0; i < len(requests) && requests[i].Spent != nil; i++ {
 		requests[i].Spent.Add(common.Cost)
 	}
 	var dependenciesOf dependenciesOf[V]
-	if view != nil && common.Err == nil && watched.Obstacle() == "" {
+	if view != nil && common.Err == nil && watched.Obstacle() == "" && !statementFailed {
 		dependenciesOf = conclude()
 	}
-	common.Uncacheable = common.Uncacheable || statementFailed || dependenciesOf == nil
+	common.Uncacheable = common.Uncacheable || dependenciesOf == nil
 	results := slices.Repeat([]load.Result{common}, len(keys))
 	for i := range answers {
 		rd.encode(&answers[i], &results[i])
@@ -184,7 +195,7 @@ func (rd *reader[V, K]) conclude(watched *gormwatch.Load) (common load.Result) {
 	}
 	common.Obstacle = watched.Obstacle()
 	common.Ordering, common.Inputs = watched.Repeatability()
-	if rd.source.Kind == OfQuery && common.Ordering < readset.AnyRows {
+	if (rd.source.Kind == OfQuery || rd.source.Kind == OfPage) && common.Ordering < readset.AnyRows {
 		common.Ordering++ // its loader may range over a map, or make anything of the rows' order
 	}
 	common.Uncacheable, common.Secret = watched.Uncacheable.Load(), watched.Secret.Load() || rd.mayReadSecretsUnseen()
@@ -201,7 +212,7 @@ func (rd *reader[V, K]) mayReadSecretsUnseen() bool {
 	switch rd.source.Kind {
 	case OfFunc:
 		names = rd.source.Name + " " + rd.values.Signature
-	case OfQuery:
+	case OfQuery, OfPage:
 		names = strings.Join(readset.ColumnsOf(rd.env.Monitor.Main.Last(), rd.source.Reads.NeverAnalysed()), " ")
 	}
 	return readset.LooksSecret(names)
@@ -219,7 +230,7 @@ func (rd *reader[V, K]) encode(answer *Loaded[V], result *load.Result) {
 		result.Err = answer.Err
 	default:
 		encoded, err := rd.values.Append(make([]byte, 0, 256), &answer.Value)
-		result.Value, result.Err = string(encoded), err
+		result.Value, result.Null, result.Err = string(encoded), answer.null, err
 		result.Uncacheable = result.Uncacheable || answer.uncacheable
 	}
 }

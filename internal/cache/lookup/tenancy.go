@@ -105,17 +105,24 @@ func isOfStandardLibrary(key any) bool {
 	return strings.HasPrefix(reflect.TypeOf(key).PkgPath(), "internal/")
 }
 
-// dueIn returns a key whose value in a context is due for a trial, or nil. The error is for one that matters.
-func (a *askedKeys) dueIn(ctx context.Context) (due *askedKey, err error) {
+// mistakeIn returns an error if a context has a value under a key that matters.
+func (a *askedKeys) mistakeIn(ctx context.Context) error {
 	for _, k := range *a.keys.Load() {
 		if k.matters.Load() && ctx.Value(k.key) != nil {
-			return nil, fmt.Errorf("what it loads depends on the caller's context value %T(%[1]v), which a shared load does not get: set Policy.Partition to a function that reads it", k.key)
-		}
-		if due == nil && k.untriedIn(ctx) && time.Now().UnixMilli() >= a.nextTrial.Load() {
-			due = k
+			return fmt.Errorf("what it loads depends on the caller's context value %T(%[1]v), which a shared load does not get: set Policy.Partition to a function that reads it", k.key)
 		}
 	}
-	return due, nil
+	return nil
+}
+
+// dueIn returns a key whose value in a context is due for a trial, or nil.
+func (a *askedKeys) dueIn(ctx context.Context) *askedKey {
+	for _, k := range *a.keys.Load() {
+		if k.untriedIn(ctx) && time.Now().UnixMilli() >= a.nextTrial.Load() {
+			return k
+		}
+	}
+	return nil
 }
 
 // upTo returns a context's values under a key and those that were asked for before it, since one may lead a load
@@ -150,15 +157,14 @@ func (c asking) Value(key any) any {
 func (rd *reader[V, K]) checkTenancy(ctx context.Context, who caller, key K) error {
 	rd.checkCallbacks(ctx)
 	for a := rd.asked; ; {
-		due, err := a.dueIn(ctx)
-		if err != nil {
+		if err := a.mistakeIn(ctx); err != nil {
 			return &load.Error{Lookup: rd.source.Name, Cause: err}
 		}
-		if due == nil {
+		if a.dueIn(ctx) == nil {
 			return nil
 		}
-		err = rd.inTurn(ctx, who, func(ctx context.Context) {
-			if due, _ := a.dueIn(ctx); due != nil {
+		err := rd.inTurn(ctx, who, func(ctx context.Context) {
+			if due := a.dueIn(ctx); due != nil && a.mistakeIn(ctx) == nil {
 				rd.try(ctx, who, key, due)
 			}
 		})
@@ -203,7 +209,7 @@ func (rd *reader[V, K]) try(ctx context.Context, who caller, key K, asked *asked
 func (rd *reader[V, K]) noteMistake(asked *askedKey) {
 	asked.matters.Store(true)
 	if !rd.asked.mistaken.Swap(true) {
-		rd.env.Loads.Logger.Error("ginshield: what a lookup loads depends on its caller's context, so it fails those reads and caches nothing; set Policy.Partition",
+		rd.env.Loads.Logger.Error("ginshield: what a lookup loads depends on its caller's context, so it caches nothing; set Policy.Partition",
 			"lookup", rd.source.Name, "context_key", fmt.Sprintf("%T(%[1]v)", asked.key))
 	}
 }

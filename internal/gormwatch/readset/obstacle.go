@@ -33,6 +33,14 @@ const (
 	SessionChanged Obstacle = "changed session"
 	ContextChooses Obstacle = "connection set up from the context"
 
+	// In a handler.
+	Wrote           Obstacle = "write to the database"
+	NothingRead     Obstacle = "no read that the cache has seen"
+	PastCallbacks   Obstacle = "SQL past GORM's callbacks"
+	FailedStatement Obstacle = "statement that failed or had not ended"
+	UncachedLookup  Obstacle = "lookup that was not cached"
+	Panicked        Obstacle = "panic"
+
 	// In its arguments and its result.
 	UnknownType Obstacle = "type that cannot be stored"
 	TooLarge    Obstacle = "result too large"

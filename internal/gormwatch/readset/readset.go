@@ -128,6 +128,13 @@ func (r *Recorder) Entry(set *depend.Set) {
 	}
 }
 
+// IsEmpty reports whether the load has not been seen to read any table, and is not declared to.
+func (r *Recorder) IsEmpty() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return len(r.needs) == 0 && !r.query.HasDependsOn
+}
+
 // SetOf gives all that one key's answer depends on. Known is what the load's caller knows of that.
 type SetOf func(key string, start depend.Start, known ...depend.Dependency) depend.Set
 

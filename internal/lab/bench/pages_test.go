@@ -41,7 +41,7 @@ func pageOf[V, K any](name, path string, keys uint64, key func(uint64) K, load f
 func productOf(n uint64) int64 { return int64(1 + n*997%shopProducts) }
 
 var pages = []page{
-	pageOf("details", "/products/%d/details", shopProducts, productOf, shop.LoadDetails),
+	pageOf("GET /products/:id/details", "/products/%d/details", shopProducts, productOf, shop.LoadDetails),
 	pageOf("reviews", "/products/%d/reviews", shopProducts, productOf, shop.LoadReviews),
 	pageOf("review-count", "/products/%d/reviews/count", shopProducts, productOf, shop.LoadReviewCount),
 	pageOf("shelf", "/products?category=%s", 8, func(n uint64) string { return categories[n] }, shop.LoadShelf),

@@ -28,6 +28,7 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 	"github.com/ginshield/ginshield/middleware"
+	"github.com/ginshield/ginshield/middleware/pagecache"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
@@ -37,8 +38,10 @@ type site struct {
 	database gorm.Dialector
 	db       *gorm.DB
 	router   *gin.Engine
+	server   *httptest.Server
 	reads    *gorm.DB          // db, or a handle with a cached scope
 	cache    *cacheaside.Cache // set if the pages are lookups
+	cached   gin.HandlersChain // has the middleware, if whole responses are cached
 
 	requests, queries atomic.Int64
 }
@@ -87,12 +90,17 @@ func (s *site) shield(b *testing.B) *cacheaside.Cache {
 	return cachetest.Open(b, s.db, rdb, cacheaside.Options{})
 }
 
+func (s *site) cacheResponses(cache *cacheaside.Cache) {
+	s.cached = gin.HandlersChain{pagecache.New(cache).Public(forAnHour)}
+}
+
 func serve[V any, K comparable](s *site, route string, key func(*gin.Context) K, load func(*gorm.DB, K) (V, error)) {
 	get := func(ctx context.Context, key K) (V, error) { return load(s.reads.WithContext(ctx), key) }
 	if s.cache != nil {
 		get = must(cacheaside.Query(s.cache, strings.NewReplacer("/", "_", ":", "").Replace(route), load, forAnHour)).Get
 	}
-	s.router.GET(route, func(c *gin.Context) { c.JSON(http.StatusOK, must(get(c.Request.Context(), key(c)))) })
+	handler := func(c *gin.Context) { c.JSON(http.StatusOK, must(get(c.Request.Context(), key(c)))) }
+	s.router.Group("", s.cached...).GET(route, handler)
 }
 
 func (s *site) route() {
@@ -121,16 +129,23 @@ func nextRequest(r *rand.Rand, percentWrites int) (method, path string) {
 	return http.MethodGet, p.path(popular(p.keys))
 }
 
-// visitors serves the site on loopback. One request in twenty is a write.
-func (s *site) visitors(b *testing.B) worker {
+// listen sets up the site's routes, and serves them on loopback.
+func (s *site) listen(b *testing.B) {
 	s.route()
-	server := httptest.NewServer(s.router)
-	b.Cleanup(server.Close)
+	s.server = httptest.NewServer(s.router)
+	b.Cleanup(s.server.Close)
+}
+
+// visitors sends requests over HTTP, each to any of some instances.
+func visitors(b *testing.B, instances []*site, percentWrites int) worker {
 	client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 32}}
+	b.Cleanup(client.CloseIdleConnections)
 	return func(r *rand.Rand) func() {
 		return func() {
-			method, path := nextRequest(r, 5)
-			request := must(http.NewRequestWithContext(b.Context(), method, server.URL+path, nil))
+			method, path := nextRequest(r, percentWrites)
+			s := instances[r.IntN(len(instances))]
+			request := must(http.NewRequestWithContext(b.Context(), method, s.server.URL+path, nil))
+			request.Host = "shop.example"
 			request.Header.Set("X-Forwarded-For", addresses[r.IntN(len(addresses))])
 			response := must(client.Do(request)) //nolint:bodyclose // closed below, which it does not see through must
 			_, err := io.Copy(io.Discard, response.Body)
@@ -149,38 +164,41 @@ func seededShop(b *testing.B) *gorm.DB {
 	return seeded.DB
 }
 
-// handlers calls ServeHTTP on two instances in turn.
-func handlers(instances [2]*site, percentWrites int) worker {
+// handlers is visitors by way of ServeHTTP.
+func handlers(_ *testing.B, instances []*site, percentWrites int) worker {
 	return func(r *rand.Rand) func() {
 		return func() {
 			method, path := nextRequest(r, percentWrites)
 			request := &http.Request{Method: method, URL: must(url.ParseRequestURI(path))}
-			instances[r.IntN(2)].router.ServeHTTP(discard{http.Header{}}, request)
+			instances[r.IntN(len(instances))].router.ServeHTTP(discard{http.Header{}}, request)
 		}
 	}
 }
 
-// BenchmarkShopHandlers compares two instances that have a scope with two that have no cache. Neither has a limiter.
-func BenchmarkShopHandlers(b *testing.B) {
+type load func(b *testing.B, instances []*site, percentWrites int) worker
+
+// compareWithNoCache runs two instances that have a cache beside two that have none. Neither has a limiter.
+func compareWithNoCache(b *testing.B, use func(*site, *cacheaside.Cache), send load) {
 	const clients, turns = 32, 5
 	seeded, database, addr := seededShop(b), servers.Postgres(b), testutil.Redis(b).Addr
-	var cached, plain [2]*site
-	for _, instances := range []*[2]*site{&cached, &plain} {
+	var cached, plain []*site
+	for _, instances := range []*[]*site{&cached, &plain} {
 		first := newSite(b, "", database(b)(), seeded)
-		*instances = [2]*site{first, connectSite(b, "", first.database)}
+		*instances = []*site{first, connectSite(b, "", first.database)}
 	}
 	for i, s := range cached {
-		s.reads = cachetest.Open(b, s.db, testutil.Client(b, addr), cacheaside.Options{}).Scope(forAnHour).On(s.db)
-		s.route()
-		plain[i].route()
+		use(s, cachetest.Open(b, s.db, testutil.Client(b, addr), cacheaside.Options{}))
+		s.listen(b)
+		plain[i].listen(b)
 	}
-	throughput(clients, 15*time.Second, handlers(cached, 0)) // warms the cache
+	throughput(clients, 15*time.Second, send(b, cached, 0)) // warms the cache
 	for _, percent := range []int{0, 1, 5} {
 		var rates [2][]float64
 		var ratios []float64
+		workers := []worker{send(b, cached, percent), send(b, plain, percent)}
 		for turn := range turns {
-			for side, instances := range [][2]*site{cached, plain} {
-				requests, seconds := throughput(clients, 2*time.Second, handlers(instances, percent))
+			for side, w := range workers {
+				requests, seconds := throughput(clients, 2*time.Second, w)
 				rates[side] = append(rates[side], requests/seconds)
 			}
 			ratios = append(ratios, rates[0][turn]/rates[1][turn])
@@ -190,18 +208,30 @@ func BenchmarkShopHandlers(b *testing.B) {
 	}
 }
 
+func BenchmarkShopHandlers(b *testing.B) {
+	compareWithNoCache(b, func(s *site, cache *cacheaside.Cache) { s.reads = cache.Scope(forAnHour).On(s.db) }, handlers)
+}
+
+func BenchmarkShopResponses(b *testing.B) { compareWithNoCache(b, (*site).cacheResponses, handlers) }
+
+func BenchmarkShopResponsesOverHTTP(b *testing.B) {
+	compareWithNoCache(b, (*site).cacheResponses, visitors)
+}
+
 func BenchmarkShopOnPostgreSQL(b *testing.B) {
 	const clients, turns = 32, 9
 	seeded, database := seededShop(b), servers.Postgres(b)
 	var sites []*site
-	for _, name := range []string{"without ginshield", "with a scope", "with lookups"} {
+	for _, name := range []string{"without ginshield", "with a scope", "with lookups", "with responses"} {
 		sites = append(sites, newSite(b, name, database(b)(), seeded))
 	}
 	sites[1].reads, sites[2].cache = sites[1].shield(b).Scope(forAnHour).On(sites[1].db), sites[2].shield(b)
+	sites[3].cacheResponses(sites[3].shield(b))
 
 	workers, rates := make([]worker, len(sites)), make([][]float64, len(sites))
 	for i, s := range sites {
-		workers[i] = s.visitors(b)
+		s.listen(b)
+		workers[i] = visitors(b, sites[i:i+1], 5)
 		throughput(clients, 15*time.Second, workers[i]) // warms the cache
 		s.requests.Store(0)
 		s.queries.Store(0)

@@ -118,6 +118,7 @@ func NewInstance(t testing.TB, db *gorm.DB, rdb redis.UniversalClient, opts cach
 	in.queries = append(in.queries, way{"a scope", func(ctx context.Context, id int64) (Item, error) {
 		return gorm.G[Item](db, cached).Where("id = ?", id).Take(ctx) // by way of ByID's filter
 	}})
+	in.queries = append(in.queries, way{"a page", in.pageOfItem(cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour})})
 	policy.Bloom.Column = "category"
 	in.Shelf = Must(cacheaside.Query(in.Cache, "shelf", shelf, policy))
 	Ready(t, in.Cache)

@@ -1,0 +1,170 @@
+package lookup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/ginshield/ginshield/internal/cache/load"
+	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+)
+
+// NewPagePolicy is set by package cacheaside, so that package pagecache needs no exported name of it.
+// Its type names that package's, and so cannot be written here:
+//
+//	func(*cacheaside.Cache, cacheaside.Policy) (*PagePolicy, error)
+var NewPagePolicy any
+
+// PagePolicy is what the routes behind one middleware share.
+type PagePolicy struct {
+	Policy
+	Env           *Env
+	Tables        []string // of DependsOn
+	SecretColumns readset.Columns
+	// Origin is equal for the same middleware in other instances of this program.
+	Origin string
+}
+
+// NextPagePolicy numbers them, since two routers of one program may have routes that look alike.
+func (e *Env) NextPagePolicy() int64 { return e.pagePolicies.Add(1) }
+
+// Pages is the lookup of one route's responses. It is a Query whose loader is the
+// route's handler, which comes with each caller; see render.go. It is safe for concurrent use.
+type Pages[V any, K comparable] struct{ lookup *Lookup[V, K] }
+
+// DeclarePages returns that of a route. Routes with equal names and handlers share their entries.
+func DeclarePages[V any, K comparable](p *PagePolicy, name string, handlers []string) (Pages[V, K], error) {
+	l, err := Declare(p.Env, Source[V, K]{
+		Kind: OfPage, Name: name, Identity: fmt.Sprint("page ", p.Origin, name, handlers), Tables: p.Tables,
+		Reads:         &readset.Query{Declared: p.Tables, HasDependsOn: len(p.Tables) > 0, Ignored: p.Ignored},
+		SecretColumns: p.SecretColumns, MaxBatch: 1, Query: render[V, K],
+	}, p.Policy)
+	return Pages[V, K]{l}, err
+}
+
+// Page is the answer for one request.
+type Page[V any] struct {
+	// Value is shared by all callers, and must not be changed. It is set if Layer is.
+	Value V
+	Layer Layer
+	// After a load, Stored is true if the Value has been cached, and Stale if it is the old one, since the load has failed.
+	Stored, Stale bool
+	// Obstacle says why there is no Value. It has been counted.
+	Obstacle readset.Obstacle
+	// Declined is true if that has been met by a load, and false if the request has gone past the cache.
+	Declined bool
+}
+
+// Get returns a request's page. It may call the visit's Render, on this goroutine or later on another.
+func (p Pages[V, K]) Get(visit Visit[V], key K) (Page[V], error) {
+	l := p.lookup
+	var who caller
+	if err := l.describe(visit, &who); err != nil {
+		return Page[V]{}, err
+	}
+	if l.env.Coordinator.Tasks.Stopped() {
+		who.passing = readset.Off
+	} else if err := l.asked.mistakeIn(visit); err != nil {
+		who.passing = readset.Mistake
+		who.profile.noteReading(nil, err.Error())
+	}
+	if who.passing != "" {
+		p.CountUncached(who.passing)
+		return Page[V]{Obstacle: who.passing}, nil
+	}
+	if l.env.DryRun {
+		return p.getDry(visit, who, key)
+	}
+	return p.read(visit, who, key)
+}
+
+func (p Pages[V, K]) read(visit Visit[V], who caller, key K) (Page[V], error) {
+	reads := [1]keyRead[V, K]{{key: key, lifetime: &p.lookup.policy.Lifetime}}
+	r := &reads[0]
+	err := p.lookup.read(visit, who, reads[:])
+	if err == nil && r.err == nil {
+		page := Page[V]{Value: r.value, Layer: r.layer}
+		if r.layer == FromDatabase {
+			page.Stale = r.due && r.kept != nil && r.entry.Loader == r.kept.Loader
+			page.Stored = !r.uncacheable && r.miss.obstacle == ""
+		}
+		return page, nil
+	}
+	if err == nil {
+		err = r.err
+	}
+	obstacle := obstacleOf(err)
+	if p.lookup.env.Coordinator.Tasks.Stopped() {
+		obstacle = readset.Off // a route outlives its cache
+	}
+	if obstacle == "" {
+		return Page[V]{}, err
+	}
+	p.CountUncached(obstacle)
+	return Page[V]{Obstacle: obstacle, Declined: obstacle != readset.Off}, nil
+}
+
+// getDry only counts. The handler has run if the visit's Render has been called.
+func (p Pages[V, K]) getDry(visit Visit[V], who caller, key K) (Page[V], error) {
+	task := p.lookup.newPageTask(visit, who)
+	task.dry = true
+	who.values = append(who.values, contextValue{pageTaskKey, task})
+	_, _ = p.read(visit, who, key) // no error of the cache's may show
+	if task.panicked != nil {
+		panic(task.panicked)
+	}
+	return Page[V]{Obstacle: dryRun}, nil
+}
+
+// dryRun is the Obstacle of every page in one. It is not counted.
+const dryRun readset.Obstacle = "dry run"
+
+// CountUncached counts a request whose response is not stored.
+func (p Pages[V, K]) CountUncached(obstacle readset.Obstacle) {
+	p.lookup.profile.noteCaller()
+	p.lookup.countUncached(&p.lookup.profile, obstacle)
+}
+
+// Alone runs a handler for its own caller, within the bound on loads. It is given a function that frees its slot early.
+func (p Pages[V, K]) Alone(ctx context.Context, handler func(release func())) error {
+	l := p.lookup
+	var who caller
+	freeSlot, err := l.loader.TakeSlot(ctx, load.Caller{Tables: l.tablesFor(who), Nested: who.holdsSlot(l.env.Plugin)})
+	if errors.Is(err, load.ErrOverloaded) {
+		l.counts.Load.Shed.Add(1)
+		return err
+	} else if err != nil {
+		return ctx.Err()
+	}
+	holder := &gormwatch.Load{Owner: l.env.Plugin} // so that its reads do not wait for a second slot
+	holder.Begin()
+	release := func() {
+		holder.End()
+		freeSlot()
+	}
+	defer release()
+	holder.Follow(func() { handler(release) })
+	return nil
+}
+
+// IsInPage reports whether a request has been made by the handler of a page, or by a loader.
+func IsInPage(ctx context.Context) bool { return gormwatch.LoadOf(ctx) != nil }
+
+// declineHandler returns an error for a handler whose response is for its own caller alone. A response that only
+// cannot be cached just now, as while Redis is away, is still shared.
+func declineHandler(watched *gormwatch.Load, statementFailed, hasView bool) error {
+	switch uncacheable := watched.Uncacheable.Load(); {
+	case watched.Handler.Wrote.Load():
+		return declined{readset.Wrote}
+	case watched.Obstacle() != "":
+		return declined{watched.Obstacle()}
+	case statementFailed:
+		return declined{readset.FailedStatement}
+	case uncacheable && hasView:
+		return declined{readset.UncachedLookup}
+	case !uncacheable && watched.Recorder.IsEmpty():
+		return declined{readset.NothingRead}
+	}
+	return nil
+}

@@ -1,0 +1,194 @@
+package lookup
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"gorm.io/gorm"
+
+	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+)
+
+// A page's load has a goroutine of its own, as every load has, but does not run the handler there. It hands
+// that to the request which has started it, and which is waiting for it anyway. So a panic reaches that
+// request's own middlewares, and a stream can go on after the load has given up. Only if the request has left, as after
+// a stale hit, does the handler run in the background.
+
+// Visit is one request, and its context.
+type Visit[V any] interface {
+	context.Context
+	// Render returns the function that runs the handler. It has copied what it needs
+	// to do so in the background, and may be called more than once.
+	Render() func(*Run) Rendered[V]
+}
+
+// Rendered is what a handler has made.
+type Rendered[V any] struct {
+	Value    V
+	NotFound bool // so that it is kept as a null marker
+	Secret   bool
+	// Obstacle is "" unless the response is for the handler's own caller alone.
+	Obstacle readset.Obstacle
+}
+
+// waiter is a request while it waits for loads.
+type waiter struct {
+	work chan func()
+	left chan struct{}
+}
+
+func newWaiter() *waiter { return &waiter{make(chan func()), make(chan struct{})} }
+
+// turns returns nil if w is.
+func (w *waiter) turns() <-chan func() {
+	if w == nil {
+		return nil
+	}
+	return w.work
+}
+
+// pageTask is all that a page's load has of the request that has started it.
+type pageTask[V any, K comparable] struct {
+	reader   *reader[V, K]
+	who      caller
+	deadline time.Time // of the request; zero if it has none
+	render   func(*Run) Rendered[V]
+	// dry is true if the load is on the request's own goroutine. It would keep a panic from the request.
+	dry      bool
+	panicked any
+}
+
+func (rd *reader[V, K]) newPageTask(visit Visit[V], who caller) *pageTask[V, K] {
+	deadline, _ := visit.Deadline()
+	return &pageTask[V, K]{reader: rd, who: who, deadline: deadline, render: visit.Render()}
+}
+
+// withPageTask returns the values for the context of a page's load.
+func (rd *reader[V, K]) withPageTask(ctx context.Context, who caller) []contextValue {
+	visit, _ := ctx.(Visit[V])
+	return append(slices.Clip(who.values), contextValue{pageTaskKey, rd.newPageTask(visit, who)})
+}
+
+// render is the Query of pages.
+func render[V any, K comparable](tx *gorm.DB, _ []K) []Loaded[V] {
+	ctx := tx.Statement.Context
+	t, _ := ctx.Value(pageTaskKey).(*pageTask[V, K])
+	env := t.reader.env
+	ended := make(chan Rendered[V], 1)
+	run := &Run{Dry: t.dry, MaxBytes: env.Loads.MaxValueBytes, Load: gormwatch.LoadOf(ctx), values: t.who.values}
+	run.released = make(chan struct{})
+	attended := func() { t.run(ctx, run, true, ended) }
+	inBackground := func() { t.run(ctx, run, false, ended) }
+	if waiter := t.who.waiter; t.dry {
+		attended()
+	} else if waiter == nil {
+		go inBackground()
+	} else {
+		select {
+		case waiter.work <- attended:
+		case <-waiter.left:
+			go inBackground()
+		}
+	}
+
+	var made Rendered[V]
+	select {
+	case made = <-ended:
+	case <-run.released:
+	case <-env.Coordinator.Tasks.Context().Done():
+		run.endLoad(readset.Off)
+	}
+	if obstacle := run.obstacle.Load(); obstacle != nil {
+		made.Obstacle = *obstacle
+	}
+	if made.Obstacle != "" {
+		run.Load.Decline(made.Obstacle)
+		return []Loaded[V]{{Err: declined{made.Obstacle}}}
+	}
+	run.Load.Secret.CompareAndSwap(false, made.Secret)
+	return []Loaded[V]{{Value: made.Value, null: made.NotFound}}
+}
+
+// run calls the handler, and sends one result whatever becomes of it.
+func (t *pageTask[V, K]) run(loadCtx context.Context, run *Run, attended bool, ended chan<- Rendered[V]) {
+	made := Rendered[V]{Obstacle: readset.Panicked}
+	defer func() { ended <- made }()
+	if t.dry {
+		defer func() { t.panicked = recover() }()
+	} else if !attended {
+		defer func() {
+			if cause := recover(); cause != nil {
+				t.reader.loader.NotePanic(cause)
+			}
+		}()
+	}
+
+	run.Attended = attended
+	run.Context, run.cancel = context.WithCancel(context.WithoutCancel(loadCtx))
+	defer run.cancel()
+	if attended && !t.deadline.IsZero() {
+		var stop context.CancelFunc
+		run.Context, stop = context.WithDeadline(run.Context, t.deadline)
+		defer stop()
+	}
+	tasks := t.reader.env.Coordinator.Tasks
+	defer context.AfterFunc(loadCtx, func() {
+		goesOn := attended && (run.obstacle.Load() != nil || tasks.Stopped())
+		if !goesOn {
+			run.cancel()
+		}
+	})()
+	run.Load.Follow(func() { made = t.render(run) })
+}
+
+// Run is one run of a handler.
+type Run struct {
+	// Context ends when the load is given up, and not when the request's client leaves, since others may wait.
+	Context context.Context
+	Load    *gormwatch.Load
+	// Attended is true if it is on the goroutine of its request, which is waiting for it.
+	Attended bool
+	// Dry is true if its response goes to no other caller, and is never served from the cache.
+	Dry      bool
+	MaxBytes int
+
+	values   []contextValue
+	cancel   context.CancelFunc
+	obstacle atomic.Pointer[readset.Obstacle]
+	released chan struct{}
+	release  sync.Once
+}
+
+// Values is an iterator over the context values that Policy.Partition has read.
+func (r *Run) Values(yield func(key, value any) bool) {
+	for _, v := range r.values {
+		if v.value != nil && !yield(v.key, v.value) {
+			return
+		}
+	}
+}
+
+// Release ends the load while the handler goes on, for as long as a context lasts.
+func (r *Run) Release(until context.Context, obstacle readset.Obstacle) {
+	r.endLoad(obstacle)
+	stop := context.AfterFunc(until, r.cancel)
+	context.AfterFunc(r.Context, func() { stop() })
+}
+
+// Abandon ends the load, and cancels the handler.
+func (r *Run) Abandon(obstacle readset.Obstacle) {
+	r.endLoad(obstacle)
+	r.cancel()
+}
+
+func (r *Run) endLoad(obstacle readset.Obstacle) {
+	r.release.Do(func() {
+		r.obstacle.Store(&obstacle)
+		r.Load.End()
+		close(r.released)
+	})
+}

@@ -1,0 +1,182 @@
+package pagecache
+
+import (
+	"maps"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+	"unsafe"
+
+	"github.com/gin-gonic/gin"
+
+	"github.com/ginshield/ginshield/internal/cache/lookup"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+	"github.com/ginshield/ginshield/internal/keytext"
+)
+
+// response is one as it is stored. All its callers share it.
+type response struct {
+	Status  int
+	Written bool // false if the handlers have only set a status, so that Gin or a middleware may add a body
+	Header  []headerField
+	Body    string
+	Vary    headerNames
+	ETag    []string // the header; nil unless the status is 200, and if the handlers have set one
+}
+
+type headerField struct {
+	Name   string
+	Values []string
+}
+
+func newResponse(w gin.ResponseWriter, header http.Header, body []byte) *response {
+	r := &response{Status: w.Status(), Written: w.Written(), Body: string(body), Vary: varyOf(header)}
+	for _, name := range slices.Sorted(maps.Keys(header)) {
+		if name != "Date" {
+			r.Header = append(r.Header, headerField{name, header[name]})
+		}
+	}
+	if r.Status == http.StatusOK && header["Etag"] == nil {
+		representation := appendTexts(nil, header.Get("Content-Type"), header.Get("Content-Encoding"), r.Body)
+		r.ETag = []string{`"` + keytext.Digest(string(representation)) + `"`}
+	}
+	return r
+}
+
+func forbidsStoring(header http.Header, isPrivateRoute bool) bool {
+	for directive := range elements(header["Cache-Control"]) {
+		name, _, _ := strings.Cut(strings.ToLower(directive), "=")
+		if name == "no-store" || name == "private" && !isPrivateRoute {
+			return true
+		}
+	}
+	return false
+}
+
+// mergeHeader adds a header of the handlers' to those of the earlier middlewares. It replaces one, unless it is a list
+// that each of them adds to. Responses share the values, as they share Gin's own content types.
+func mergeHeader(into http.Header, name string, values []string) {
+	switch name {
+	case "Vary", "Link", "Set-Cookie", "Server-Timing", "Cache-Status":
+		if earlier := into[name]; earlier != nil {
+			values = slices.Concat(earlier, values)
+		}
+	}
+	into[name] = slices.Clip(values)
+}
+
+// The values of Cache-Status, as in RFC 9211.
+var (
+	statusHit       = []string{"ginshield; hit"}
+	statusStored    = []string{"ginshield; fwd=miss; stored"}
+	statusLoaded    = []string{"ginshield; fwd=miss"}
+	statusCollapsed = []string{"ginshield; fwd=miss; collapsed"}
+	statusStale     = []string{"ginshield; fwd=stale"} // under StaleOnError
+)
+
+var cacheControlPrivate = []string{"private"}
+
+func noteUnstored(header http.Header, obstacle readset.Obstacle) {
+	status := statusLoaded
+	if obstacle == otherMethod {
+		status = []string{"ginshield; fwd=method"}
+	} else if obstacle != "" {
+		status = []string{"ginshield; fwd=bypass; detail=" + strconv.Quote(string(obstacle))}
+	}
+	mergeHeader(header, "Cache-Status", status)
+}
+
+func (v *visit) cacheStatus(page lookup.Page[*response]) []string {
+	switch {
+	case page.Layer != lookup.FromDatabase:
+		return statusHit
+	case v.own == nil:
+		return statusCollapsed
+	case page.Stale:
+		return statusStale
+	case page.Stored:
+		return statusStored
+	}
+	return statusLoaded
+}
+
+// servePage answers with a response that is stored, or that was fit to be.
+func (v *visit) servePage(page lookup.Page[*response]) {
+	c, r := v.gin, page.Value
+	c.Abort()
+	if v.own != nil && !page.Stale {
+		v.own.reportToCaller()
+	}
+	header := c.Writer.Header()
+	encoding := header["Content-Encoding"] // that an earlier middleware is about to apply
+	for _, f := range r.Header {
+		mergeHeader(header, f.Name, f.Values)
+	}
+	mergeHeader(header, "Cache-Status", v.cacheStatus(page))
+	if v.route.isPrivate() && header["Cache-Control"] == nil {
+		header["Cache-Control"] = cacheControlPrivate
+	}
+	if r.ETag != nil {
+		header["Etag"] = encodedTag(r.ETag, encoding)
+	}
+
+	status := r.Status
+	if status == http.StatusOK && isConditional(c.Request.Header) {
+		status = evaluateConditions(c.Request, header)
+	}
+	c.Writer.WriteHeader(status)
+	switch {
+	case status != r.Status:
+		for _, name := range []string{"Content-Type", "Content-Length", "Content-Encoding"} {
+			delete(header, name)
+		}
+		c.Writer.WriteHeaderNow()
+	case !r.Written:
+	case c.Request.Method == http.MethodHead && encoding == nil:
+		header["Content-Length"] = []string{strconv.Itoa(len(r.Body))}
+		c.Writer.WriteHeaderNow()
+	default: // by Write, since middlewares that wrap the writer often forget WriteString
+		_, _ = c.Writer.Write(unsafe.Slice(unsafe.StringData(r.Body), len(r.Body))) // which fails if the client has left
+	}
+}
+
+// encodedTag gives each encoding of a body its own ETag, as a strong one must have.
+func encodedTag(tag, encoding []string) []string {
+	if len(encoding) == 0 {
+		return slices.Clip(tag)
+	}
+	return []string{strings.TrimSuffix(tag[0], `"`) + "-" + encoding[0] + `"`}
+}
+
+func isConditional(h http.Header) bool {
+	return h["If-None-Match"] != nil || h["If-Modified-Since"] != nil || h["If-Match"] != nil || h["If-Unmodified-Since"] != nil
+}
+
+// evaluateConditions returns 200, 304 or 412. It has net/http evaluate them, for a response without a body.
+func evaluateConditions(request *http.Request, response http.Header) int {
+	conditions := http.Header{}
+	for _, name := range []string{"If-None-Match", "If-Modified-Since", "If-Match", "If-Unmodified-Since"} {
+		conditions.Set(name, strings.Join(request.Header[name], ", "))
+	}
+	var modified time.Time
+	if text := response.Get("Last-Modified"); text != "" {
+		modified, _ = http.ParseTime(text) // one that is not valid counts as none
+	}
+	w := &statusWriter{header: http.Header{"Etag": response["Etag"], "Content-Type": nil}}
+	http.ServeContent(w, &http.Request{Method: http.MethodHead, Header: conditions}, "", modified, strings.NewReader(""))
+	return w.status
+}
+
+// statusWriter keeps only the status.
+type statusWriter struct {
+	header http.Header
+	status int
+}
+
+func (w *statusWriter) Header() http.Header { return w.header }
+
+func (w *statusWriter) WriteHeader(status int) { w.status = status }
+
+func (*statusWriter) Write(p []byte) (int, error) { return len(p), nil }

@@ -1,0 +1,115 @@
+package pagecache
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"sync/atomic"
+
+	"github.com/gin-gonic/gin"
+
+	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/cache/lookup"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+)
+
+// route decides how each request to one route is answered. It is safe for concurrent use.
+type route struct {
+	pages    lookup.Pages[*response, key]
+	owner    ownerKeys
+	obstacle readset.Obstacle            // "" unless it keeps all requests from being cached
+	vary     atomic.Pointer[headerNames] // see vary.go
+}
+
+func (r *route) isPrivate() bool { return len(r.owner) > 0 }
+
+func (r *route) serve(c *gin.Context) {
+	for done := false; !done; { // a further try follows something new that the route has learnt
+		done = r.try(&visit{Context: c.Request.Context(), gin: c, route: r, vary: r.vary.Load()})
+	}
+}
+
+// try reports false if the request is still to be answered.
+func (r *route) try(v *visit) (done bool) {
+	key, obstacle := v.key()
+	if obstacle != "" {
+		r.pages.CountUncached(obstacle)
+		v.passOn(obstacle)
+		return true
+	}
+	if obstacle = v.obstacleInRequest(); obstacle != "" {
+		r.pages.CountUncached(obstacle)
+		v.runAlone(obstacle)
+		return true
+	}
+
+	page, err := r.pages.Get(v, key)
+	switch {
+	case v.own != nil && (page.Layer == "" || v.own.hasSent() || v.own.run.Load.Handler.Wrote.Load()):
+		return v.serveOwn(page.Obstacle)
+	case err != nil:
+		v.fail(err)
+	case page.Declined:
+		v.runAlone(page.Obstacle)
+	case page.Obstacle != "":
+		v.passOn(page.Obstacle)
+	case r.pages.Mistake(v) != nil || !v.isCoveredBy(page.Value.Vary):
+		return false
+	default:
+		v.servePage(page)
+	}
+	return true
+}
+
+// obstacleInRequest returns the reason why a request needs a response of its own, or "".
+func (v *visit) obstacleInRequest() readset.Obstacle {
+	request := v.gin.Request
+	switch {
+	case request.Header["Range"] != nil:
+		return hasRange
+	case request.Header["Upgrade"] != nil && !isUpgradeToHTTP2(request):
+		return hijacked
+	case request.ContentLength != 0:
+		return hasBody
+	case v.vary.isEverything(), !v.route.isPrivate() && v.vary.hasCredentialsOf(request):
+		return variesByUser
+	}
+	return ""
+}
+
+// isUpgradeToHTTP2 recognises an offer that some clients make with every request, and that is not for a handler.
+func isUpgradeToHTTP2(r *http.Request) bool { return r.Header.Get("Upgrade") == "h2c" }
+
+// passOn runs the handlers as if there were no cache.
+func (v *visit) passOn(obstacle readset.Obstacle) {
+	noteUnstored(v.gin.Writer.Header(), obstacle)
+	v.gin.Next()
+}
+
+// runAlone is passOn within the bound on loads. It is for the requests that a client can cause at will.
+func (v *visit) runAlone(obstacle readset.Obstacle) {
+	err := v.route.pages.Alone(v.Context, func(release func()) {
+		client := v.gin.Writer
+		defer func() { v.gin.Writer = client }()
+		v.gin.Writer = releasingWriter{client, release}
+		v.passOn(obstacle)
+	})
+	if err != nil {
+		v.fail(err)
+	}
+}
+
+// fail answers a request whose handlers have not run, or whose response may not be sent.
+func (v *visit) fail(err error) {
+	c, status := v.gin, http.StatusInternalServerError
+	if errors.Is(err, cacheaside.ErrOverloaded) || errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
+		status = http.StatusServiceUnavailable
+		c.Header("Retry-After", "1")
+	}
+	_ = c.Error(err) // which returns its argument
+	c.Header("Content-Type", "application/problem+json")
+	c.AbortWithStatusJSON(status, struct {
+		Title  string `json:"title"`
+		Status int    `json:"status"`
+	}{http.StatusText(status), status})
+}

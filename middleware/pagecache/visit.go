@@ -1,0 +1,158 @@
+package pagecache
+
+import (
+	"context"
+	"crypto/tls"
+	"encoding/binary"
+	"net/http"
+	"net/url"
+	"reflect"
+	"slices"
+
+	"github.com/gin-gonic/gin"
+
+	"github.com/ginshield/ginshield/internal/cache/codec"
+	"github.com/ginshield/ginshield/internal/cache/lookup"
+	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+)
+
+// This file holds the rule that keeps callers apart. A visit's key and its Render take the same parts of the
+// request, so that a handler can see nothing which is not in the key. Change them together.
+
+// visit is one try at answering a request. As a context it has the values of the request's and of Gin's.
+type visit struct {
+	context.Context
+	gin   *gin.Context
+	route *route
+	vary  *headerNames // those that the handlers may see
+	own   *recording   // nil unless the handlers have run for this request
+}
+
+// Value implements context.Context.
+func (v *visit) Value(key any) any {
+	if key == gin.ContextKey {
+		return v.gin
+	}
+	if value := getKey(v.gin.Get, key); value != nil {
+		return value
+	}
+	return v.Context.Value(key)
+}
+
+// getKey and setKey take the method of a Gin context, whose keys are only strings before version 1.11.
+func getKey[K comparable](get func(K) (any, bool), key any) (value any) {
+	if typed, fits := key.(K); fits {
+		value, _ = get(typed)
+	}
+	return value
+}
+
+func setKey[K comparable](set func(K, any), key, value any) {
+	if typed, fits := key.(K); fits {
+		set(typed, value)
+	}
+}
+
+// key is that of a response among its route's.
+type key struct{ path, rest string }
+
+// String gives HotKey.Key. The rest may hold a secret.
+func (k key) String() string { return k.path }
+
+// key returns an obstacle for a request that has none.
+func (v *visit) key() (key, readset.Obstacle) {
+	c, request := v.gin, v.gin.Request
+	if request.Method != http.MethodGet && request.Method != http.MethodHead {
+		return key{}, otherMethod
+	}
+	rest := append(make([]byte, 0, 256), 0)
+	if request.TLS != nil {
+		rest[0] = 1
+	}
+	rest = binary.AppendUvarint(rest, uint64(c.Writer.Status()))
+	rest = appendTexts(rest, request.Host, request.URL.RawPath, request.URL.RawQuery)
+	rest = appendTexts(rest, c.Writer.Header()["Content-Type"]...) // Gin's renderers keep one that is set
+	rest = binary.AppendUvarint(rest, uint64(len(c.Params)))
+	for _, param := range c.Params { // which a middleware may have changed
+		rest = appendTexts(rest, param.Key, param.Value)
+	}
+	for _, name := range *v.vary {
+		if values := request.Header[name]; len(values) > 0 {
+			rest = appendTexts(appendTexts(rest, name), values...)
+		}
+	}
+	if !v.route.isPrivate() {
+		return key{request.URL.Path, string(rest)}, v.route.obstacle
+	}
+	owner, obstacle := v.owner()
+	rest = append(appendTexts(rest), owner...)
+	return key{request.URL.Path, string(rest)}, max(obstacle, v.route.obstacle)
+}
+
+// appendTexts adds a list in such a way that no other gives the same bytes.
+func appendTexts(b []byte, texts ...string) []byte {
+	b = binary.AppendUvarint(b, uint64(len(texts)))
+	for _, text := range texts {
+		b = append(binary.AppendUvarint(b, uint64(len(text))), text...)
+	}
+	return b
+}
+
+// ownerKeys is the context keys of a private route. The first is the user's.
+type ownerKeys []any
+
+// owner returns the values under the route's ownerKeys, whole. An id would not do: authentication may have loaded
+// the user's row, which the handlers show and the cache has not seen read.
+func (v *visit) owner() (encoded []byte, _ readset.Obstacle) {
+	encoded = make([]byte, 0, 128)
+	for i, key := range v.route.owner {
+		value := v.Value(key)
+		if content := reflect.Indirect(reflect.ValueOf(value)); i == 0 && (!content.IsValid() || content.IsZero()) {
+			return nil, unnamedCaller
+		}
+		if value == nil {
+			encoded = append(encoded, 0)
+			continue
+		}
+		var err error
+		if encoded, _, err = codec.AppendCanonical(encoded, value); err != nil {
+			return nil, readset.UnknownType
+		}
+	}
+	return encoded, ""
+}
+
+// Render implements lookup.Visit.
+func (v *visit) Render() func(*lookup.Run) lookup.Rendered[*response] {
+	c := v.gin
+	request, ch, params := v.anonymousRequest(), chainOf(c), slices.Clone(c.Params)
+	status, contentType := c.Writer.Status(), slices.Clone(c.Writer.Header()["Content-Type"])
+	return func(run *lookup.Run) lookup.Rendered[*response] {
+		rec := newRecording(v, run, ch, request)
+		rec.context.Params = slices.Clone(params)
+		rec.context.Status(status)
+		if contentType != nil {
+			rec.header["Content-Type"] = slices.Clone(contentType)
+		}
+		return rec.render()
+	}
+}
+
+func (v *visit) anonymousRequest() *http.Request {
+	from := v.gin.Request
+	request := &http.Request{
+		Method: http.MethodGet, Proto: "HTTP/1.1", ProtoMajor: 1, ProtoMinor: 1, Host: from.Host,
+		URL:    &url.URL{Path: from.URL.Path, RawPath: from.URL.RawPath, RawQuery: from.URL.RawQuery},
+		Header: http.Header{}, Body: http.NoBody,
+	}
+	request.RequestURI = request.URL.RequestURI()
+	if from.TLS != nil {
+		request.TLS = &tls.ConnectionState{HandshakeComplete: true} // without the client's certificate
+	}
+	for _, name := range *v.vary {
+		if values := from.Header[name]; len(values) > 0 {
+			request.Header[name] = slices.Clone(values)
+		}
+	}
+	return request
+}
