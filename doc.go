@@ -7,6 +7,8 @@
 //   - [github.com/ginshield/ginshield/cacheaside] caches GORM's queries, and
 //     invalidates them from GORM's own writes. It stops keys that do not exist,
 //     a hot key that expires, and many keys that expire together.
+//   - [github.com/ginshield/ginshield/middleware/pagecache] caches whole
+//     responses in that cache.
 //   - [github.com/ginshield/ginshield/ratelimit] and
 //     [github.com/ginshield/ginshield/blacklist] are the token buckets and the
 //     bans on their own, for use outside HTTP.

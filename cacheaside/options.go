@@ -31,8 +31,8 @@ type Options struct {
 	// ErrOverloaded. Default: 5 s.
 	LoadWait time.Duration
 
-	// LoadTimeout ends a load's context. Default: 30 s, but a scope's query
-	// then goes on for as long as the context of a caller who waits for it.
+	// LoadTimeout ends a load's context. Default: 30 s, but a scope's query or a cached
+	// route's handler then goes on for as long as the context of a caller who waits for it.
 	LoadTimeout time.Duration
 
 	// LockTTL is how long a dead instance's lock holds up a key. A live
@@ -47,8 +47,8 @@ type Options struct {
 	// in front of Redis or memcached, and 128 MiB without them.
 	MaxBytes int64
 
-	// MaxScopeBytes bounds what this instance's scopes keep in memory, and so what they
-	// keep in the store. Past it, the entries that are read least are removed. Default: 64 MiB.
+	// MaxScopeBytes bounds what this instance's scopes and cached responses keep in memory, and so
+	// what they keep in the store. Past it, the entries that are read least are removed. Default: 64 MiB.
 	MaxScopeBytes int64
 
 	// Memcached holds entries and locks in place of Redis. Filters and near

@@ -12,7 +12,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/lookup"
 )
 
-// Policy configures one lookup or scope. The zero value is ready to use. Only
+// Policy configures one lookup, scope or cached route. The zero value is ready to use. Only
 // IgnoreColumns and MaxStale serve a value that a write has outdated: elsewhere
 // "stale" means only past its TTL.
 type Policy struct {
@@ -87,7 +87,8 @@ type Policy struct {
 
 	// CheckRate is the share of hits, up to 1, that are compared with the database in the background. A
 	// difference is counted and logged, and invalidates its tables. NoChecks turns that off.
-	// Default: about one hit a second over all the instance's reads, after its first minute.
+	// Default: about one hit a second over all the instance's reads, after its first minute, but
+	// none of a cached response.
 	CheckRate float64
 }
 

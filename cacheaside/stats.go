@@ -9,7 +9,8 @@ import (
 
 // Stats describes one instance since it started.
 type Stats struct {
-	// Lookups are named "table.column", "(scope)", or as their Query or Func is. A name that repeats is numbered.
+	// Lookups are named "table.column", "(scope)", "GET /route", or as their Query or Func is.
+	// A name that repeats is numbered.
 	Lookups map[string]LookupStats `json:"lookups"`
 	// Queries has each shape of query that a scope has seen, and each lookup that has been read, but no Func.
 	// Those on which the database has spent most come first. Past about 2,000 shapes, the cheapest are forgotten.

@@ -99,7 +99,7 @@ type call struct {
 
 // scope returns the one that the statement is to be offered to, if any.
 func (c *call) scope() *Scope {
-	if c.kind == writes || c.load != nil {
+	if c.kind == writes || c.load != nil && c.load.Handler == nil {
 		return nil
 	}
 	if scope := ScopeOn(c.db); scope != nil && scope.Owner == c.plugin {
@@ -116,26 +116,30 @@ func (c *call) primary() gorm.ConnPool {
 	return primaryOf(c.db)
 }
 
-// standIns returns what takes a connection's place. Every statement is watched, since even a SELECT
-// can write. A loader's query is recorded on its way there, and a scope's may be answered.
+// standIns returns what takes a connection's place. Every statement is watched, since even a SELECT can write. A
+// scope's query may be answered on its way there, and a loader's that is not is recorded.
 func (c *call) standIns(conn, primary gorm.ConnPool) gorm.ConnPool {
-	if c.load != nil && c.kind != writes {
+	isLoaded := c.load != nil && c.kind != writes
+	if isLoaded {
 		conn = primary
 	}
 	c.statement = c.newStatement(conn)
-	switch scope := c.scope(); {
-	case c.load != nil && c.kind != writes:
-		return &loadConn{ConnPool: c.statement, sender: c.senderOn(conn), load: c.load, stray: c.stray, scope: ScopeOn(c.db)}
-	case scope != nil:
-		c.scoped = c.newScopeConn(scope, conn, primary)
-		return c.scoped
+	var standIn gorm.ConnPool = c.statement
+	scope := c.scope()
+	if isLoaded {
+		standIn = &loadConn{ConnPool: standIn, sender: c.senderOn(conn), load: c.load, stray: c.stray, scope: scope}
 	}
-	return c.statement
+	if scope != nil {
+		c.scoped = c.newScopeConn(scope, standIn, conn, primary)
+		standIn = c.scoped
+	}
+	return standIn
 }
 
 func (c *call) end(panicked bool) {
 	if c.outcome != nil {
 		defer func() { c.outcome.noteReturn(c.db.Error) }()
+		c.screenForHandler()
 	}
 	if c.statement == nil {
 		return

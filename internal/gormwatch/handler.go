@@ -6,6 +6,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"gorm.io/gorm/schema"
+
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
@@ -16,6 +18,8 @@ import (
 type Handler struct {
 	// Bypasses reports whether a statement's context asks to go past the cache.
 	Bypasses func(context.Context) bool
+	// OnModel is given that of each query which has one.
+	OnModel func(*schema.Schema)
 	// OnPartition is given each context key that the Policy.Partition of one of its lookups has read.
 	OnPartition func(key any)
 	// Wrote is set when it has sent a statement that is no plain read.
@@ -39,16 +43,19 @@ func (s *statement) noteWrite(w sqlscan.Write, r reach) {
 	}
 }
 
-// screenForHandler applies to a handler's SELECT what a scope would have made of it.
-func (c *loadConn) screenForHandler(ctx context.Context, r *readset.Reading, args []any) {
-	l := c.load
-	if l.Handler.Bypasses(ctx) {
+// screenForHandler follows a statement, whether a scope or the database has answered it.
+func (c *call) screenForHandler() {
+	l, stmt := c.load, c.db.Statement
+	if l.Handler == nil || c.kind == writes {
+		return
+	}
+	if stmt.Schema != nil {
+		l.Handler.OnModel(stmt.Schema)
+	}
+	if l.Handler.Bypasses(stmt.Context) {
 		l.Decline(readset.Bypassed)
 	}
-	if c.scope != nil && c.scope.LeavesOut(r.TableNames()) {
-		l.Decline(readset.LeftOut)
-	}
-	if slices.ContainsFunc(args, isFromClock) {
+	if slices.ContainsFunc(stmt.Vars, isFromClock) {
 		l.Timed.Store(true)
 	}
 }

@@ -89,10 +89,15 @@ func (*Load) Initialize(*gorm.DB) error { return nil }
 // Session returns a handle for the load's queries. The load rides in the
 // handle's list of plugins too, which outlives a change of context or session.
 func (l *Load) Session(ctx context.Context, db *gorm.DB) *gorm.DB {
-	tx := db.WithContext(context.WithValue(ctx, LoadKey, l)) //nolint:revive,staticcheck // see LoadKey
+	tx := db.WithContext(l.In(ctx))
 	tx.Plugins = maps.Clone(tx.Plugins)
 	tx.Plugins[loadPlugin] = l
 	return tx
+}
+
+// In returns a context that belongs to the load.
+func (l *Load) In(ctx context.Context) context.Context {
+	return context.WithValue(ctx, LoadKey, l) //nolint:revive,staticcheck // see LoadKey
 }
 
 // loadOn returns the load that a statement belongs to, if any. It is stray if only its goroutine tells, or if it is

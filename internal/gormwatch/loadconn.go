@@ -46,7 +46,7 @@ type loadConn struct {
 	sender
 	load  *Load
 	stray bool   // see readset.Select
-	scope *Scope // that the query is marked with, though it is not offered to it; may be nil
+	scope *Scope // that has left a handler's query to the database; may be nil
 }
 
 func (c *loadConn) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
@@ -144,8 +144,8 @@ func (c *loadConn) record(ctx context.Context, query string, args []any) (r *rea
 	if r.ReadsClock {
 		l.Timed.Store(true)
 	}
-	if l.Handler != nil {
-		c.screenForHandler(ctx, r, args)
+	if c.scope != nil && c.scope.LeavesOut(r.TableNames()) {
+		l.Decline(readset.LeftOut)
 	}
 	var obstacle readset.Obstacle
 	switch {

@@ -75,6 +75,8 @@ type Select struct {
 	Args     []any
 	Database string           // "" unless the program has chosen one by name
 	Obstacle readset.Obstacle // "" unless there is one in the way that it is sent
+	// Load is that of the handler which has sent it, or nil.
+	Load *Load
 	// InTransaction is true if its caller holds a connection, on which it can run if a load cannot get another.
 	InTransaction bool
 	// Prepared is true on MySQL under PrepareStmt, where a FLOAT then comes with other digits.

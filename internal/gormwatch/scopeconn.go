@@ -36,8 +36,9 @@ type scopeConn struct {
 	sentAt time.Time
 }
 
-func (c *call) newScopeConn(scope *Scope, conn, primary gorm.ConnPool) *scopeConn {
-	query := Select{Database: databaseOf(c.db), callersAccess: c.plugin.accessBeside(conn)}
+// newScopeConn takes the stand-in on which the query runs if it is not answered.
+func (c *call) newScopeConn(scope *Scope, standIn, conn, primary gorm.ConnPool) *scopeConn {
+	query := Select{Load: c.load, Database: databaseOf(c.db), callersAccess: c.plugin.accessBeside(conn)}
 	if scope.InTransactions && c.readsBeforeTransaction(conn) {
 		primary, query.InTransaction = c.plugin.pool, true
 		if tx, isPrepared := conn.(*gorm.PreparedStmtTX); isPrepared {
@@ -63,7 +64,7 @@ func (c *call) newScopeConn(scope *Scope, conn, primary gorm.ConnPool) *scopeCon
 	case c.kind == handsOut && reflect.TypeOf(c.db.Logger) != scanLogger:
 		query.Obstacle = readset.Streamed
 	}
-	return &scopeConn{ConnPool: c.statement, scope: scope, db: c.db, leavesRowsOpen: c.kind == handsOut, query: query}
+	return &scopeConn{ConnPool: standIn, scope: scope, db: c.db, leavesRowsOpen: c.kind == handsOut, query: query}
 }
 
 // readsBeforeTransaction reports whether a query is in a transaction that has sent nothing yet, and so has no

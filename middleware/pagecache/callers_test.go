@@ -249,6 +249,11 @@ func TestATenantIsNeverServedEveryTenantsRows(t *testing.T) {
 		"callback": func(a *app) gin.HandlerFunc {
 			return func(c *gin.Context) { c.String(http.StatusOK, "%d", must(countItems(a.db.WithContext(c), 0))) }
 		},
+		"scope": func(a *app) gin.HandlerFunc {
+			cached := a.cache.Scope(plain).On(a.db)
+			must(countItems(cached, 0)) // so that the handler's query hits
+			return func(c *gin.Context) { c.String(http.StatusOK, "%d", must(countItems(cached.WithContext(c), 0))) }
+		},
 		"stream": func(a *app) gin.HandlerFunc {
 			return func(c *gin.Context) {
 				c.String(http.StatusOK, "%d", must(countItems(a.db.WithContext(c), 0)))

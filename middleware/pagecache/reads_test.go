@@ -2,8 +2,10 @@ package pagecache_test
 
 import (
 	"context"
+	"fmt"
 	"net/http"
 	"runtime/pprof"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -40,10 +42,18 @@ func waysToRead(t *testing.T, a *app) map[string]func(c *gin.Context) item {
 	}()
 	t.Cleanup(func() { close(pool) })
 	ways := map[string]func(c *gin.Context) item{
-		"request":   func(c *gin.Context) item { return take(a.db.WithContext(c.Request.Context())) },
-		"gin":       func(c *gin.Context) item { return take(a.db.WithContext(c)) },
-		"none":      func(*gin.Context) item { return take(a.db) },
-		"scope":     func(*gin.Context) item { return take(scope.On(a.db)) },
+		"request": func(c *gin.Context) item { return take(a.db.WithContext(c.Request.Context())) },
+		"gin":     func(c *gin.Context) item { return take(a.db.WithContext(c)) },
+		"none":    func(*gin.Context) item { return take(a.db) },
+		"scope":   func(*gin.Context) item { return take(scope.On(a.db)) },
+		"scope-traced": func(*gin.Context) (row item) {
+			pprof.Do(t.Context(), pprof.Labels("span", "1"), func(ctx context.Context) { row = take(scope.On(a.db).WithContext(ctx)) })
+			return row
+		},
+		"scope-transaction": func(*gin.Context) (row item) {
+			must(0, scope.On(a.db).Transaction(func(tx *gorm.DB) error { return tx.Take(&row, 1).Error }))
+			return row
+		},
 		"by-id":     func(c *gin.Context) item { return must(byID.Get(c.Request.Context(), 1)) },
 		"by-id-gin": func(c *gin.Context) item { return must(byID.Get(c, 1)) },
 		"query":     func(*gin.Context) item { return must(query.Get(context.Background(), 1)) },
@@ -98,6 +108,26 @@ func TestAResponseDependsOnAllThatItHasRead(t *testing.T) {
 			want(t, "stock after a write", a.get("/"+way).Body.String(), "11")
 		})
 	}
+}
+
+func TestAScopeAndItsFilterStillProtectTheDatabaseOnAMiss(t *testing.T) {
+	a := inProcess(t).app()
+	must(cacheaside.ByID[item, int64](a.cache, cacheaside.Policy{Bloom: cacheaside.Bloom{Keys: 1000}}))
+	cachetest.Ready(t, a.cache)
+	cached := a.cache.Scope(plain).On(a.db)
+	a.GET("/:id", a.Public(plain), func(c *gin.Context) {
+		var row item
+		err := cached.Take(&row, must(strconv.Atoi(c.Param("id")))).Error
+		c.String(http.StatusOK, "%d %v", row.Stock, err)
+	})
+	for i := range 20 {
+		a.get(fmt.Sprint("/1?junk=", i)).is(t, "1 <nil>", stored)
+		a.get(fmt.Sprint("/", 50+i)).is(t, "0 record not found", stored)
+	}
+	want(t, "queries", a.stats("(scope)").Loads, 1)
+	must(0, a.db.Create(&item{ID: 50, SKU: "new", Stock: 3}).Error)
+	a.get("/50").is(t, "3 <nil>", stored)
+	a.get("/51").is(t, "0 record not found", hit)
 }
 
 func TestAGoroutineThatOutlivesItsHandlerIsOnItsOwn(t *testing.T) {

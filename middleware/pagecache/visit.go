@@ -8,6 +8,7 @@ import (
 	"net/url"
 	"reflect"
 	"slices"
+	"strconv"
 
 	"github.com/gin-gonic/gin"
 
@@ -54,10 +55,13 @@ func setKey[K comparable](set func(K, any), key, value any) {
 }
 
 // key is that of a response among its route's.
-type key struct{ path, rest string }
+type key struct {
+	text       string
+	pathLength int // the text starts with the path
+}
 
 // String gives HotKey.Key. The rest may hold a secret.
-func (k key) String() string { return k.path }
+func (k key) String() string { return k.text[:k.pathLength] }
 
 // key returns an obstacle for a request that has none.
 func (v *visit) key() (key, readset.Obstacle) {
@@ -65,28 +69,25 @@ func (v *visit) key() (key, readset.Obstacle) {
 	if request.Method != http.MethodGet && request.Method != http.MethodHead {
 		return key{}, otherMethod
 	}
-	rest := append(make([]byte, 0, 256), 0)
-	if request.TLS != nil {
-		rest[0] = 1
+	owner, obstacle := v.owner()
+	if obstacle != "" {
+		return key{}, obstacle
 	}
-	rest = binary.AppendUvarint(rest, uint64(c.Writer.Status()))
-	rest = appendTexts(rest, request.Host, request.URL.RawPath, request.URL.RawQuery)
-	rest = appendTexts(rest, c.Writer.Header()["Content-Type"]...) // Gin's renderers keep one that is set
-	rest = binary.AppendUvarint(rest, uint64(len(c.Params)))
+	text := append(make([]byte, 0, 256), request.URL.Path...)
+	text = strconv.AppendBool(text, request.TLS != nil)
+	text = binary.AppendUvarint(text, uint64(c.Writer.Status()))
+	text = appendTexts(text, request.Host, request.URL.RawPath, request.URL.RawQuery, owner)
+	text = appendTexts(text, c.Writer.Header()["Content-Type"]...) // Gin's renderers keep one that is set
+	text = binary.AppendUvarint(text, uint64(len(c.Params)))
 	for _, param := range c.Params { // which a middleware may have changed
-		rest = appendTexts(rest, param.Key, param.Value)
+		text = appendTexts(text, param.Key, param.Value)
 	}
 	for _, name := range *v.vary {
 		if values := request.Header[name]; len(values) > 0 {
-			rest = appendTexts(appendTexts(rest, name), values...)
+			text = appendTexts(appendTexts(text, name), values...)
 		}
 	}
-	if !v.route.isPrivate() {
-		return key{request.URL.Path, string(rest)}, v.route.obstacle
-	}
-	owner, obstacle := v.owner()
-	rest = append(appendTexts(rest), owner...)
-	return key{request.URL.Path, string(rest)}, max(obstacle, v.route.obstacle)
+	return key{string(text), len(request.URL.Path)}, v.route.obstacle
 }
 
 // appendTexts adds a list in such a way that no other gives the same bytes.
@@ -103,12 +104,15 @@ type ownerKeys []any
 
 // owner returns the values under the route's ownerKeys, whole. An id would not do: authentication may have loaded
 // the user's row, which the handlers show and the cache has not seen read.
-func (v *visit) owner() (encoded []byte, _ readset.Obstacle) {
-	encoded = make([]byte, 0, 128)
+func (v *visit) owner() (string, readset.Obstacle) {
+	if !v.route.isPrivate() {
+		return "", ""
+	}
+	encoded := make([]byte, 0, 64)
 	for i, key := range v.route.owner {
 		value := v.Value(key)
 		if content := reflect.Indirect(reflect.ValueOf(value)); i == 0 && (!content.IsValid() || content.IsZero()) {
-			return nil, unnamedCaller
+			return "", unnamedCaller
 		}
 		if value == nil {
 			encoded = append(encoded, 0)
@@ -116,10 +120,10 @@ func (v *visit) owner() (encoded []byte, _ readset.Obstacle) {
 		}
 		var err error
 		if encoded, _, err = codec.AppendCanonical(encoded, value); err != nil {
-			return nil, readset.UnknownType
+			return "", readset.UnknownType
 		}
 	}
-	return encoded, ""
+	return string(encoded), ""
 }
 
 // Render implements lookup.Visit.

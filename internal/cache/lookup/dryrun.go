@@ -59,7 +59,9 @@ func (rd *reader[V, K]) loadInline(ctx context.Context, who caller, view depend.
 	if len(places) == 0 {
 		return
 	}
-	who.profile.noteCaller()
+	if rd.source.Kind != OfPage {
+		who.profile.noteCaller()
+	}
 	defer rd.countReasons(who, reads)
 	ctx, giveBack := borrow(ctx)
 	defer giveBack()

@@ -55,13 +55,14 @@ func (rd *reader[V, K]) missOf(who caller, r *keyRead[V, K]) *miss[K] {
 // fromLoader answers the keys that are left, and then starts the reloads. A load that began before the caller
 // did may be outdated for it. The caller then looks in memory again, and joins the next.
 func (rd *reader[V, K]) fromLoader(ctx context.Context, who caller, view depend.View, reads []keyRead[V, K]) error {
-	who.profile.noteCaller()
 	defer rd.countReasons(who, reads)
 	ctx, stop := rd.env.whileWaiting(ctx, who)
 	defer stop()
 	if rd.source.Kind == OfPage {
 		who.waiter = newWaiter()
 		defer close(who.waiter.left)
+	} else { // a route is known by its name
+		who.profile.noteCaller()
 	}
 	if err := rd.screenKeys(ctx, who, view, reads); err != nil {
 		return err

@@ -83,14 +83,13 @@ func (rd *reader[V, K]) expectIn(parent *gormwatch.Load, reads []keyRead[V, K]) 
 		parent.Recorder.Expect(depend.Reporting(rd.source.Column.Table()))
 		parent.Recorder.Whole(rd.source.Queried, "it is in the DependsOn of "+rd.source.Name+", which the loader calls")
 	}
-	if rd.filter == nil {
-		return
-	}
+	var needs []depend.Need
 	var absences []depend.Dependency
 	for i := range reads {
 		if p, ok := rd.probeOf(&reads[i]); ok {
-			absences = append(absences, rd.filter.dependency(p.text))
+			needs = []depend.Need{p.filter.column.need(depend.AnnounceKeys)} // the reads have one filter
+			absences = append(absences, p.filter.dependency(p.text))
 		}
 	}
-	parent.Recorder.Expect([]depend.Need{rd.filter.column.need(depend.AnnounceKeys)}, absences...)
+	parent.Recorder.Expect(needs, absences...)
 }

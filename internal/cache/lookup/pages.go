@@ -122,7 +122,6 @@ const dryRun readset.Obstacle = "dry run"
 
 // CountUncached counts a request whose response is not stored.
 func (p Pages[V, K]) CountUncached(obstacle readset.Obstacle) {
-	p.lookup.profile.noteCaller()
 	p.lookup.countUncached(&p.lookup.profile, obstacle)
 }
 

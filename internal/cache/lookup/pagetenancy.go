@@ -18,7 +18,7 @@ import (
 func (rd *reader[V, K]) watchHandler(ctx context.Context, watched *gormwatch.Load) {
 	task, _ := ctx.Value(pageTaskKey).(*pageTask[V, K])
 	isHidden := func(key any) bool { return ctx.Value(key) == nil && !task.who.isPartitionedBy(key) }
-	watched.OnModel = func(model *schema.Schema) {
+	onModel := func(model *schema.Schema) {
 		if slices.Contains(*rd.asked.models.Load(), model) {
 			return
 		}
@@ -31,6 +31,7 @@ func (rd *reader[V, K]) watchHandler(ctx context.Context, watched *gormwatch.Loa
 		rd.asked.noteModel(model)
 	}
 	watched.Handler = &gormwatch.Handler{
+		OnModel:  onModel,
 		Bypasses: func(ctx context.Context) bool { return readOptionsOf(ctx).bypass },
 		OnPartition: func(key any) {
 			if isHidden(key) {
@@ -58,7 +59,7 @@ func (rd *reader[V, K]) tellHandlerOfTenancy(who caller) {
 		return
 	}
 	for _, model := range *rd.asked.models.Load() {
-		who.parent.OnModel(model)
+		who.parent.Handler.OnModel(model)
 	}
 }
 

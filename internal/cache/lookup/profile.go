@@ -166,7 +166,7 @@ func (rd *reader[V, K]) ownProfile(name string) (_ Profile, ok bool) {
 	if rd.source.Reads != nil {
 		p.Detail = cmp.Or(rd.source.Reads.Refusal(), p.Detail)
 	}
-	return p, p.Hits > 0 || len(p.Callers) > 0
+	return p, p.Hits > 0 || len(p.Callers) > 0 || rd.source.Kind == OfPage
 }
 
 // noteSQL is a gormwatch.Load's OnSQL. A lookup shows the first SELECT that it has sent.

@@ -113,6 +113,9 @@ func (s *selects) answer(ctx context.Context, own gormwatch.Select) (gormwatch.A
 	if query.Obstacle != "" {
 		return s.decline(s.env.scopes.profileOf(query.SQL), query.Obstacle), nil
 	}
+	if query.Load != nil {
+		ctx = query.Load.In(ctx)
+	}
 	ctx, who, err := s.callerOf(ctx)
 	if err != nil {
 		return gormwatch.Answer{}, err

@@ -111,7 +111,7 @@ func (rd *reader[V, K]) load(ctx context.Context, view depend.View, requests []l
 	}
 	watched, conclude := rd.watch(keys, require)
 	watched.Transcribe, _ = ctx.Value(transcriptKey).(func(gormwatch.Sent))
-	if rd.asked != nil && src.Kind != OfScope { // whose SQL is built with its caller's context
+	if rd.asked != nil && !src.Kind.hasOpenKeys() { // a scope's SQL is built with its caller's context
 		watched.OnModel = rd.asked.noteModel
 	}
 	if src.Kind == OfPage {

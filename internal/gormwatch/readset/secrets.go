@@ -25,7 +25,8 @@ func LooksSecret(text string) bool {
 	for word := range strings.FieldsFuncSeq(text, func(r rune) bool { return !unicode.IsLetter(r) }) {
 		for word != "" {
 			first := word[:firstWordLength(word)]
-			if slices.ContainsFunc(secretWords, func(secret string) bool { return strings.EqualFold(first, secret) }) {
+			isFirst := func(secret string) bool { return len(secret) == len(first) && strings.EqualFold(first, secret) }
+			if slices.ContainsFunc(secretWords, isFirst) {
 				return true
 			}
 			word = word[len(first):]

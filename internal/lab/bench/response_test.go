@@ -7,19 +7,23 @@ import (
 	"net/http/httptest"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/gin-gonic/gin"
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/lab/servers"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 	"github.com/ginshield/ginshield/middleware/pagecache"
 )
 
+const contentType = "application/json; charset=utf-8"
+
 // BenchmarkResponseHit compares a hit with a handler that writes bytes from a plain map, and never invalidates.
 func BenchmarkResponseHit(b *testing.B) {
-	const keys, contentType = 1000, "application/json; charset=utf-8"
+	const keys = 1000
 	gin.SetMode(gin.ReleaseMode)
 	db, rdb := testutil.Connect(b, testutil.SQLite(b)(), gorm.Config{}), testutil.Client(b, testutil.Redis(b).Addr)
 	cachetest.Seed(b, db, keys)
@@ -63,5 +67,39 @@ func BenchmarkResponseHit(b *testing.B) {
 			}
 			compare(run.name+", "+writer.name, "a plain map", rdb, 32, serving(ours), serving(peer))
 		}
+	}
+}
+
+// BenchmarkShopHit is that comparison on the shop's pages, with two instances on each side.
+func BenchmarkShopHit(b *testing.B) {
+	first, addr := newSite(b, "", servers.Postgres(b)(b)(), seededShop(b)), testutil.Redis(b).Addr
+	cached := []*site{first, connectSite(b, "", first.database)}
+	for _, s := range cached {
+		s.cacheResponses(cachetest.Open(b, s.db, testutil.Client(b, addr), cacheaside.Options{}))
+		s.listen(b)
+	}
+	bodies := map[string][]byte{}
+	for _, p := range pages {
+		for n := range p.keys {
+			bodies[p.path(n)] = p.truth(first.db, n)
+		}
+	}
+	fromMap := []*site{{router: gin.New()}, {router: gin.New()}}
+	for _, s := range fromMap {
+		for _, route := range first.router.Routes() {
+			s.router.Handle(route.Method, route.Path, func(c *gin.Context) {
+				c.Data(http.StatusOK, contentType, bodies[c.Request.RequestURI])
+			})
+		}
+		s.server = httptest.NewServer(s.router)
+		b.Cleanup(s.server.Close)
+	}
+	for _, way := range []struct {
+		name string
+		send load
+	}{{"ServeHTTP", handlers}, {"over HTTP", overHTTP}} {
+		ours := way.send(b, cached, 0)
+		throughput(32, 15*time.Second, ours) // warms the cache
+		compare(way.name, "a plain map", testutil.Client(b, addr), 32, ours, way.send(b, fromMap, 0))
 	}
 }

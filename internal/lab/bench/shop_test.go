@@ -136,8 +136,8 @@ func (s *site) listen(b *testing.B) {
 	b.Cleanup(s.server.Close)
 }
 
-// visitors sends requests over HTTP, each to any of some instances.
-func visitors(b *testing.B, instances []*site, percentWrites int) worker {
+// overHTTP sends requests over HTTP, each to any of some instances.
+func overHTTP(b *testing.B, instances []*site, percentWrites int) worker {
 	client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 32}}
 	b.Cleanup(client.CloseIdleConnections)
 	return func(r *rand.Rand) func() {
@@ -164,12 +164,12 @@ func seededShop(b *testing.B) *gorm.DB {
 	return seeded.DB
 }
 
-// handlers is visitors by way of ServeHTTP.
+// handlers is overHTTP by way of ServeHTTP.
 func handlers(_ *testing.B, instances []*site, percentWrites int) worker {
 	return func(r *rand.Rand) func() {
 		return func() {
 			method, path := nextRequest(r, percentWrites)
-			request := &http.Request{Method: method, URL: must(url.ParseRequestURI(path))}
+			request := &http.Request{Method: method, URL: must(url.ParseRequestURI(path)), RequestURI: path}
 			instances[r.IntN(len(instances))].router.ServeHTTP(discard{http.Header{}}, request)
 		}
 	}
@@ -214,8 +214,15 @@ func BenchmarkShopHandlers(b *testing.B) {
 
 func BenchmarkShopResponses(b *testing.B) { compareWithNoCache(b, (*site).cacheResponses, handlers) }
 
+func BenchmarkShopResponsesOnAScope(b *testing.B) {
+	compareWithNoCache(b, func(s *site, cache *cacheaside.Cache) {
+		s.reads = cache.Scope(forAnHour).On(s.db)
+		s.cacheResponses(cache)
+	}, handlers)
+}
+
 func BenchmarkShopResponsesOverHTTP(b *testing.B) {
-	compareWithNoCache(b, (*site).cacheResponses, visitors)
+	compareWithNoCache(b, (*site).cacheResponses, overHTTP)
 }
 
 func BenchmarkShopOnPostgreSQL(b *testing.B) {
@@ -231,7 +238,7 @@ func BenchmarkShopOnPostgreSQL(b *testing.B) {
 	workers, rates := make([]worker, len(sites)), make([][]float64, len(sites))
 	for i, s := range sites {
 		s.listen(b)
-		workers[i] = visitors(b, sites[i:i+1], 5)
+		workers[i] = overHTTP(b, sites[i:i+1], 5)
 		throughput(clients, 15*time.Second, workers[i]) // warms the cache
 		s.requests.Store(0)
 		s.queries.Store(0)
