@@ -47,8 +47,8 @@ func (p *Plugin) install(db *gorm.DB) (err error) {
 	// Of the callbacks that ask to be first, GORM lets the last that it sorts win. With After too, this one is sorted last.
 	const name = pluginName + ":disguise"
 	return errors.Join(err,
-		all.Create().Before("*").After("*").Register(name, disguise), all.Update().Before("*").After("*").Register(name, disguise),
-		all.Delete().Before("*").After("*").Register(name, disguise), all.Raw().Before("*").After("*").Register(name, disguise),
+		all.Create().Before("*").After("*").Register(name, beforeWrite), all.Update().Before("*").After("*").Register(name, beforeWrite),
+		all.Delete().Before("*").After("*").Register(name, beforeWrite), all.Raw().Before("*").After("*").Register(name, beforeWrite),
 		all.Query().Before("*").After("*").Register(name, disguise), all.Row().Before("*").After("*").Register(name, disguise),
 	)
 }
@@ -59,13 +59,18 @@ func (p *Plugin) around(kind chainKind) func(callback) callback {
 		return func(db *gorm.DB) {
 			undisguise(db)
 			cache, conn := p.cache.Load(), db.Statement.ConnPool
-			if db.Error != nil || db.DryRun || cache == nil {
+			if db.DryRun || cache == nil {
+				next(db)
+				return
+			}
+			c := &call{plugin: p, cache: cache, db: db, kind: kind}
+			c.joinLoad()
+			if db.Error != nil {
+				defer c.end(false)
 				next(db)
 				return
 			}
 			cache.Monitor.Observe(db.Statement.Context)
-			c := &call{plugin: p, cache: cache, db: db, kind: kind}
-			c.joinLoad()
 			if p.isOtherPlugins(conn) {
 				db.Statement.ConnPool = &detour{ConnPool: conn, call: c}
 			} else {

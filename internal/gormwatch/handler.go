@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
 
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
@@ -14,16 +15,24 @@ import (
 
 // Handler is the part of a Load that only a request's handler has. That was not written to be a
 // loader, so none of its statements fails for the cache's sake, and none is taken on trust: whatever
-// its result could not depend on declines the load. Its code runs under Follow, on any goroutine.
+// its result could not depend on declines the load. Its code runs under FollowHandler, on any goroutine.
 type Handler struct {
 	// Bypasses reports whether a statement's context asks to go past the cache.
 	Bypasses func(context.Context) bool
-	// OnModel is given that of each query which has one.
-	OnModel func(*schema.Schema)
-	// OnPartition is given each context key that the Policy.Partition of one of its lookups has read.
+	// OnRead is given each of its queries, and OnPartition each context key that a Policy.Partition has read for it.
+	OnRead      func(Read)
 	OnPartition func(key any)
+	// BeforeWrite is called before the callbacks of a write that has the handler's context. It may be nil.
+	BeforeWrite func()
 	// Wrote is set when it has sent a statement that is no plain read.
 	Wrote atomic.Bool
+}
+
+// Read is what decides which of GORM's callbacks a query meets, and mostly what they add to it.
+type Read struct {
+	Model *schema.Schema // may be nil
+	Table string         // for one without a model; may be empty
+	Rows  bool           // it is made by Rows, Row or Scan
 }
 
 // declineHandler declines the load if it is a handler's. L may be nil.
@@ -35,23 +44,41 @@ func (l *Load) declineHandler(obstacle readset.Obstacle) (declined bool) {
 	return true
 }
 
-// noteWrite tells a handler's load of a statement that may change something.
-func (s *statement) noteWrite(w sqlscan.Write, r reach) {
-	changesSomething := s.kind == writes || len(w.Tables)+len(r.Changes) > 0
-	if changesSomething && s.load.declineHandler(readset.Wrote) {
-		s.load.Handler.Wrote.Store(true)
+// beforeWrite is the first callback of the chains that write.
+func beforeWrite(db *gorm.DB) {
+	disguise(db)
+	l := LoadOf(db.Statement.Context)
+	if !db.DryRun && l.declineWriter() && l.Handler.BeforeWrite != nil {
+		l.Handler.BeforeWrite()
 	}
 }
 
-// screenForHandler follows a statement, whether a scope or the database has answered it.
+func (l *Load) declineWriter() (declined bool) {
+	declined = l.declineHandler(readset.Wrote)
+	if declined {
+		l.Handler.Wrote.Store(true)
+	}
+	return declined
+}
+
+// noteWrite tells a handler's load of a statement that may change something.
+func (s *statement) noteWrite(w sqlscan.Write, r reach) {
+	if s.kind == writes || len(w.Tables)+len(r.Changes) > 0 {
+		s.load.declineWriter()
+	}
+}
+
+// screenForHandler follows a statement, whether a scope has answered it, or the database, or a callback has failed it.
 func (c *call) screenForHandler() {
 	l, stmt := c.load, c.db.Statement
 	if l.Handler == nil || c.kind == writes {
 		return
 	}
-	if stmt.Schema != nil {
-		l.Handler.OnModel(stmt.Schema)
+	read := Read{Model: stmt.Schema, Rows: c.kind == handsOut}
+	if read.Model == nil {
+		read.Table = stmt.Table
 	}
+	l.Handler.OnRead(read)
 	if l.Handler.Bypasses(stmt.Context) {
 		l.Decline(readset.Bypassed)
 	}

@@ -1,6 +1,8 @@
 package gormwatch
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"slices"
 	"sync/atomic"
@@ -103,5 +105,12 @@ func (c *call) joinLoad() {
 	}
 	if l.expect(outcome.err) {
 		c.load, c.stray, c.outcome = l, stray, outcome
+	}
+}
+
+// noteFailure tells a load of a failure that is no statement's.
+func noteFailure(ctx context.Context, err error) {
+	if l := cmp.Or(LoadOf(ctx), Running()); l != nil {
+		l.expect(func() error { return err })
 	}
 }

@@ -38,6 +38,9 @@ func (p *pool) BeginTx(ctx context.Context, opts *sql.TxOptions) (gorm.ConnPool,
 	p.plugin.beforeTransaction(ctx, p, "")
 	ended := cache.Journal.Begin(ctx)
 	conn, err := p.plugin.begin(ctx, p.inner, opts)
+	if err != nil {
+		noteFailure(ctx, err)
+	}
 	if tx, ok := unprepared(conn).(*transaction); ok {
 		tx.afterwards(ended)
 		db, isPlain := p.inner.(*sql.DB) // another's BeginTx may have sent something

@@ -14,11 +14,12 @@ import (
 // A loader is meant to pass on its handle and its context, which both carry its Load. One
 // that uses the program's own handle, or context.Background(), would be cached past writes
 // that concern it, or wait for a slot while it holds one. All that still links such a call
-// to its load is the goroutine, which is recognised in two ways:
+// to its load is the goroutine.
 //
-//   - By its profiler labels, which the goroutines that it starts inherit. A tracer may replace them.
-//   - By its number. That can be had only by printing its stack, which is slow. So Running first
-//     looks among its callers for Follow, which takes about a microsecond, and only while a load runs.
+// A goroutine's number can be had only by printing its stack, which is slow. So Running first
+// looks among its callers for follow, which takes about a microsecond, and only while a load runs.
+//
+// A request's handler is also given profiler labels, which the goroutines that it starts inherit.
 var running struct {
 	count atomic.Int64
 	loads sync.Map // by a goroutine's number, and by the address of its labels
@@ -40,19 +41,30 @@ func (l *Load) Run(loader func()) (statementFailed bool) {
 	if l.Direct || l.Handler != nil {
 		loader()
 	} else {
-		l.Follow(loader)
+		l.follow(loader)
 	}
 	return l.endWithOutcomes()
 }
 
-// Follow runs some of the load's code, between Begin and End. Running finds the load from there.
-func (l *Load) Follow(work func()) {
-	defer setGoroutineLabels(goroutineLabels())
-	pprof.SetGoroutineLabels(pprof.WithLabels(context.Background(), pprof.Labels("ginshield", "load")))
-	labels := goroutineLabels()
-	running.loads.Store(labels, l)
-	defer running.loads.Delete(labels)
+// FollowHandler runs one between Begin and End. Running finds the load from there, and from the goroutines
+// that it starts. The handler's context has the labels too, since pprof.Do and tracers restore them from that.
+func (l *Load) FollowHandler(ctx context.Context, handler func(context.Context)) {
+	ctx = pprof.WithLabels(ctx, pprof.Labels("ginshield", "handler"))
+	l.follow(func() {
+		defer setGoroutineLabels(goroutineLabels())
+		pprof.SetGoroutineLabels(ctx)
+		labels := goroutineLabels()
+		running.loads.Store(labels, l)
+		defer running.loads.Delete(labels)
+		handler(ctx)
+	})
+}
 
+func (l *Load) follow(work func()) {
+	if Labelled() != nil { // a handler has started this load, whose statements are not the handler's
+		defer setGoroutineLabels(goroutineLabels())
+		setGoroutineLabels(nil)
+	}
 	number := goroutineNumber()
 	if outer, nested := running.loads.Swap(number, l); nested {
 		defer running.loads.Store(number, outer)
@@ -72,7 +84,7 @@ var inLoader = func() uintptr {
 	return callers[0]
 }()
 
-// Running returns the load whose code has called it, or has started this goroutine, or nil.
+// Running returns the load whose loader has called it on this goroutine, or whose handler has started that, or nil.
 func Running() *Load {
 	if running.count.Load() == 0 {
 		return nil

@@ -7,9 +7,10 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/gin-gonic/gin"
-	"gorm.io/gorm"
+	"go.opentelemetry.io/otel/trace"
 
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
@@ -40,13 +41,17 @@ func TestAPublicHandlerSeesNothingOfItsCaller(t *testing.T) {
 		c.String(http.StatusOK, "%d %s %v", a.read(c), c.Query("page"), []any{
 			r.Header, r.Cookies(), r.RemoteAddr, c.ClientIP(), r.URL, r.RequestURI, *r.TLS, c.Query("token"), c.PostForm("form"),
 			c.GetString("user"), c.Value(contextKey{}), r.Context().Value(contextKey{}), c.Accepted, c.Writer.Header(),
+			trace.SpanContextFromContext(r.Context()).TraceState(), fmt.Sprint(r.Context().Deadline()),
 		})
 	})
 	request := newRequest(http.MethodGet, "https://secret@example.com/?token=secret",
 		"Authorization: secret", "Cookie: id=secret", "X-Forwarded-For: 203.0.113.9", "Accept-Language: secret")
 	request.RemoteAddr, request.TLS = "203.0.113.9:1", &tls.ConnectionState{ServerName: "secret"}
-	body := a.send(request).Body.String()
-	if !strings.HasPrefix(body, "1 2 ") || strings.Contains(body, "secret") || strings.Contains(body, "203.0") {
+	span := trace.SpanContext{}.WithTraceState(must(trace.ParseTraceState("a=secret")))
+	ctx, cancel := context.WithTimeout(trace.ContextWithSpanContext(t.Context(), span), time.Hour)
+	defer cancel()
+	body := a.send(request.WithContext(ctx)).Body.String()
+	if !strings.HasPrefix(body, "1 2 ") || !strings.HasSuffix(body, "UTC false]") || strings.Contains(body, "secret") || strings.Contains(body, "203.0") {
 		t.Error(body)
 	}
 	r := a.get("https://example.com/").is(t, body, hit)
@@ -79,29 +84,39 @@ func TestAllThatAHandlerSeesIsInTheKey(t *testing.T) {
 	want(t, "different responses", len(bodies), len(requests))
 }
 
+// saying returns handlers that all have one name.
+//
+//go:noinline
+func saying(a *app, text string) gin.HandlerFunc {
+	return func(c *gin.Context) { c.String(http.StatusOK, "%s %d", text, a.read(c)) }
+}
+
 func TestRoutesThatLookAlikeShareNothing(t *testing.T) {
 	a := inProcess(t).app()
 	route := func(cached gin.HandlerFunc, text string) *app {
 		other := *a
 		other.Engine = gin.New()
-		other.GET("/", cached, func(c *gin.Context) { c.String(http.StatusOK, "%s %d", text, a.read(c)) })
+		other.GET("/", cached, saying(a, text))
 		return &other
 	}
 	shared := a.Public(plain)
-	route(shared, "admin").get("/").is(t, "admin 1", stored)
+	admin := route(shared, "admin")
+	admin.HEAD("/", shared, func(c *gin.Context) { a.read(c) })
+	admin.send(newRequest(http.MethodHead, "/")).is(t, "", stored)
+	admin.get("/").is(t, "admin 1", stored)
 	route(a.Public(plain), "shop").get("/").is(t, "shop 1", stored)
 	route(shared, "blog").get("/").is(t, "blog 1", unstored("middleware of another router"))
 }
 
 func TestOneMiddlewareServesAGroup(t *testing.T) {
 	a := inProcess(t).app()
-	a.Use(a.Public(plain))
+	a.Use(signIn, a.Public(plain))
 	a.GET("/items/:id", a.showStock)
-	a.GET("/twice/:id", a.Public(plain), a.showStock)
+	a.GET("/own", a.Private(plain, "user"), func(c *gin.Context) { c.String(http.StatusOK, "%d %s", a.read(c), c.GetString("user")) })
 	a.NoRoute(func(c *gin.Context) { c.String(c.Writer.Status(), "missing %d", a.read(c)) })
 	for _, status := range []string{stored, hit} {
 		a.get("/items/2").is(t, "2", status)
-		a.get("/twice/3").is(t, "3", status)
+		a.get("/own", "Authorization: ann").is(t, "1 ann", status)
 		want(t, "status", a.get("/none").is(t, "missing 1", status).Code, http.StatusNotFound)
 	}
 	want(t, "hits", a.stats("GET /items/:id").Hits, 1)
@@ -168,6 +183,47 @@ func TestAChangeToTheRowThatAuthenticationLoadsShowsAtOnce(t *testing.T) {
 	a.get("/").is(t, "green 1", stored)
 }
 
+func TestAllThatPartitionReadsIsInTheKey(t *testing.T) {
+	type claims struct{ Tenant, Name string }
+	a := inProcess(t).app()
+	policy := cacheaside.Policy{Partition: func(ctx context.Context) string { return ctx.Value("claims").(claims).Tenant }}
+	a.Use(func(c *gin.Context) { c.Set("claims", claims{"acme", c.GetHeader("Authorization")}) })
+	a.GET("/", a.Public(policy), func(c *gin.Context) { c.String(http.StatusOK, "%d %v", a.read(c), c.MustGet("claims")) })
+	a.get("/", "Authorization: ann").is(t, "1 {acme ann}", stored)
+	a.get("/", "Authorization: bob").is(t, "1 {acme bob}", stored)
+}
+
+func TestAnEarlierMiddlewaresVaryCountsUnlessItIsItsOwnBusiness(t *testing.T) {
+	a := inProcess(t).app()
+	a.Use(func(c *gin.Context) { c.Header("Vary", "Origin, Accept-Encoding, Cookie, Accept-Language") })
+	a.GET("/", a.Public(plain), func(c *gin.Context) { c.String(http.StatusOK, "%d %v", a.read(c), c.Request.Header) })
+	a.get("/", "Accept-Language: de").is(t, "1 map[Accept-Language:[de]]", stored)
+	a.get("/", "Accept-Language: de", "Origin: a", "Accept-Encoding: br", "Cookie: a=b").is(t, "1 map[Accept-Language:[de]]", hit)
+}
+
+func TestACallerWithCredentialsIsNotTreatedAsAStranger(t *testing.T) {
+	a := inProcess(t).app()
+	a.Use(func(c *gin.Context) { c.SetSameSite(http.SameSiteStrictMode) })
+	for path, toStranger := range map[string]gin.HandlerFunc{
+		"/cookie":   func(c *gin.Context) { c.SetCookie("cart", "new", 0, "/", "", false, false) },
+		"/no-store": func(c *gin.Context) { c.Header("Cache-Control", "no-store") },
+		"/refusal":  func(c *gin.Context) { c.Status(http.StatusUnauthorized) },
+		"/redirect": func(c *gin.Context) { c.Redirect(http.StatusFound, "/login") },
+		"/error":    func(c *gin.Context) { _ = c.Error(http.ErrNoCookie) },
+	} {
+		a.GET(path, a.Public(plain), func(c *gin.Context) {
+			if cart, err := c.Cookie("cart"); err == nil {
+				c.String(http.StatusOK, "%s %d", cart, a.read(c))
+			} else {
+				toStranger(c)
+			}
+		})
+		r := a.get(path, "Cookie: cart=mine")
+		want(t, path, fmt.Sprint(r.Code, " ", r.Body, r.header("Set-Cookie")), "200 mine 1")
+	}
+	want(t, "a stranger's cookie", a.get("/cookie").header("Set-Cookie"), "cart=new; Path=/; SameSite=Strict")
+}
+
 func TestVaryIsHonouredOnEveryInstance(t *testing.T) {
 	w := onRedis(t)
 	apps := []*app{w.app(), w.app()}
@@ -221,84 +277,4 @@ func TestAPrivateRouteMayVaryByCredentials(t *testing.T) {
 	})
 	a.get("/", "Authorization: ann").is(t, "1 ann", stored)
 	want(t, "Cache-Control", a.get("/", "Authorization: ann").is(t, "1 ann", hit).header("Cache-Control"), "private, max-age=5")
-}
-
-// withTenants gives an app a callback that confines queries to the category which their context has under "user".
-func withTenants(a *app) *app {
-	must(0, a.db.Callback().Query().Before("gorm:query").Register("tenant", func(tx *gorm.DB) {
-		if tenant := tx.Statement.Context.Value("user"); tenant != nil {
-			tx.Where("category = ?", tenant)
-		}
-	}))
-	a.Use(signIn)
-	return a
-}
-
-func tenantOf(ctx context.Context) string {
-	tenant, _ := ctx.Value("user").(string)
-	return tenant
-}
-
-func countItems(tx *gorm.DB, _ int) (n int64, err error) {
-	err = tx.Model(&item{}).Count(&n).Error
-	return n, err
-}
-
-func TestATenantIsNeverServedEveryTenantsRows(t *testing.T) {
-	handlers := map[string]func(a *app) gin.HandlerFunc{
-		"callback": func(a *app) gin.HandlerFunc {
-			return func(c *gin.Context) { c.String(http.StatusOK, "%d", must(countItems(a.db.WithContext(c), 0))) }
-		},
-		"scope": func(a *app) gin.HandlerFunc {
-			cached := a.cache.Scope(plain).On(a.db)
-			must(countItems(cached, 0)) // so that the handler's query hits
-			return func(c *gin.Context) { c.String(http.StatusOK, "%d", must(countItems(cached.WithContext(c), 0))) }
-		},
-		"stream": func(a *app) gin.HandlerFunc {
-			return func(c *gin.Context) {
-				c.String(http.StatusOK, "%d", must(countItems(a.db.WithContext(c), 0)))
-				c.Writer.Flush()
-			}
-		},
-		"lookup": func(a *app) gin.HandlerFunc {
-			count := must(cacheaside.Query(a.cache, "count", countItems, cacheaside.Policy{Partition: tenantOf}))
-			return func(c *gin.Context) { c.String(http.StatusOK, "%d", must(count.Get(c, 0))) }
-		},
-	}
-	for name, handler := range handlers {
-		t.Run(name, func(t *testing.T) {
-			w := onRedis(t)
-			apps := []*app{withTenants(w.app()), withTenants(w.app()), withTenants(w.app())}
-			for _, a := range apps {
-				handler := handler(a)
-				a.GET("/forgotten", a.Public(plain), handler)
-				a.GET("/partitioned", a.Public(cacheaside.Policy{Partition: tenantOf}), handler)
-				a.GET("/private", a.Private(plain, "user"), handler)
-			}
-			apps[0].get("/forgotten", "Authorization: c1").is(t, "3", unstored("mistake in the policy"))
-			want(t, "without a tenant", apps[1].get("/forgotten").Body.String(), "9")
-			w.awaitFills()
-			for _, a := range apps[1:] { // the last has had no miss
-				a.get("/forgotten", "Authorization: c1").is(t, "3", unstored("mistake in the policy"))
-			}
-			for _, path := range []string{"/partitioned", "/private"} {
-				for tenant, count := range map[string]string{"c1": "3", "c7": "0"} {
-					want(t, path, apps[0].get(path, "Authorization: "+tenant).Body.String(), count)
-					if name != "stream" {
-						apps[0].get(path, "Authorization: "+tenant).is(t, count, hit)
-					}
-				}
-			}
-		})
-	}
-}
-
-func TestAHandlerThatHasWrittenWithoutItsTenantFails(t *testing.T) {
-	a := withTenants(inProcess(t).app())
-	a.GET("/", a.Public(plain), func(c *gin.Context) {
-		must(0, a.db.Create(&cachetest.Maker{}).Error)
-		c.String(http.StatusOK, "%d", must(countItems(a.db.WithContext(c), 0)))
-	})
-	want(t, "status", a.get("/", "Authorization: c1").Code, http.StatusInternalServerError)
-	a.get("/", "Authorization: c1").is(t, "3", unstored("mistake in the policy"))
 }

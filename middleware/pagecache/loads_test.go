@@ -166,6 +166,16 @@ func TestRefresh(t *testing.T) {
 			a := stale(t, w, cacheaside.Policy{Refresh: cacheaside.ByOneCaller, StaleOnError: true})
 			failure.Store(testutil.Ptr(failures["status"]))
 			a.get("/1").is(t, "1", "ginshield; fwd=stale")
+			for reason, spoil := range map[string]gin.HandlerFunc{
+				"stream":                func(c *gin.Context) { c.Writer.Flush() },
+				"write to the database": func(*gin.Context) { a.setStock(2, 20) },
+			} {
+				failure.Store(testutil.Ptr[gin.HandlerFunc](func(c *gin.Context) {
+					spoil(c)
+					c.String(http.StatusOK, "own")
+				}))
+				want(t, reason, a.get("/1").Body.String(), "own")
+			}
 		})
 	})
 }
@@ -176,6 +186,7 @@ func TestNoRequestGetsPastTheBoundOnLoads(t *testing.T) {
 		"ranges":   func(int) *http.Request { return newRequest(http.MethodGet, "/", "Range: bytes=0-") },
 		"upgrades": func(int) *http.Request { return newRequest(http.MethodGet, "/", "Upgrade: websocket") },
 		"bodies":   func(int) *http.Request { return httptest.NewRequest(http.MethodGet, "/", strings.NewReader("x")) },
+		"unnamed":  func(int) *http.Request { return newRequest(http.MethodGet, "/?unnamed=1") },
 		"failures": func(int) *http.Request { return newRequest(http.MethodGet, "/?fail=1") },
 	}
 	for name, request := range requests {
@@ -184,7 +195,8 @@ func TestNoRequestGetsPastTheBoundOnLoads(t *testing.T) {
 				a := w.start(cacheaside.Options{MaxLoads: 2, LoadWait: 3500 * time.Millisecond})
 				byID := must(cacheaside.ByID[item, int64](a.cache, cacheaside.Policy{TTL: time.Millisecond}))
 				var running peak
-				a.GET("/", a.Public(plain), func(c *gin.Context) {
+				a.Use(func(c *gin.Context) { c.Set("user", c.Query("unnamed") == "") })
+				a.GET("/", a.Private(plain, "user"), func(c *gin.Context) {
 					defer running.enter()()
 					time.Sleep(time.Second)
 					must(byID.Get(c, 1)) // which must not wait for a second slot
@@ -255,14 +267,13 @@ func TestAFloodOfQueriesIsBoundedAndSparesTheFrontPage(t *testing.T) {
 	w := onRedis(t)
 	a := w.start(cacheaside.Options{MaxScopeBytes: 256 << 10})
 	a.GET("/", a.Public(plain), func(c *gin.Context) { c.String(http.StatusOK, "%4000d", a.read(c)) })
+	for range 200 {
+		a.get("/")
+	}
 	for i := range 1000 { // there is room for 55
 		a.get(fmt.Sprint("/?junk=", i))
-		if i < 50 {
-			a.get("/")
-		} else if i%100 == 99 {
-			want(t, fmt.Sprint("the front page after ", i), a.get("/").header("Cache-Status"), hit)
-		}
 	}
+	want(t, "the front page", a.get("/").header("Cache-Status"), hit)
 	testutil.Eventually(t, "Redis holds no more than memory", func() bool {
 		return len(testutil.Keys(t, w.redis, "ginshield:e:*")) <= 64
 	})

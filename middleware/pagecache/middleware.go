@@ -2,6 +2,8 @@ package pagecache
 
 import (
 	"net/http"
+	"reflect"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -16,7 +18,7 @@ type middleware struct {
 	policy *lookup.PagePolicy
 	owner  ownerKeys // empty for Public
 
-	routes sync.Map                   // a *route by the address of its first handler
+	routes sync.Map                   // a *route by the address of its middleware in its chain
 	engine atomic.Pointer[gin.Engine] // of the first request
 }
 
@@ -25,19 +27,27 @@ func (m *middleware) serve(c *gin.Context) {
 	if ch.remaining() < 1 || lookup.IsInPage(c.Request.Context()) { // the outer page then depends on what this one reads
 		return
 	}
-	known, found := m.routes.Load(&ch.handlers[0])
+	known, found := m.routes.Load(&ch.handlers[ch.index])
 	if !found {
 		r, err := m.newRoute(c, ch)
 		if err != nil { // the cache has been closed
 			return
 		}
-		known, _ = m.routes.LoadOrStore(&ch.handlers[0], r)
+		known, _ = m.routes.LoadOrStore(&ch.handlers[ch.index], r)
 	}
-	known.(*route).serve(c)
+	if r := known.(*route); r != nil {
+		r.serve(c)
+	}
 }
 
+// newRoute returns nil if a later middleware is to decide for the route, as a Private does in a Public group.
 func (m *middleware) newRoute(c *gin.Context, ch chain) (*route, error) {
-	pages, err := lookup.DeclarePages[*response, key](m.policy, nameOf(c), c.HandlerNames())
+	ownCode := reflect.ValueOf(m.serve).Pointer()
+	isOurs := func(h gin.HandlerFunc) bool { return reflect.ValueOf(h).Pointer() == ownCode }
+	if slices.ContainsFunc(ch.handlers[ch.index+1:], isOurs) {
+		return nil, nil
+	}
+	pages, err := lookup.DeclarePages[*response](m.policy, nameOf(c), c.HandlerNames())
 	r := &route{pages: pages, owner: m.owner}
 	m.engine.CompareAndSwap(nil, ch.engine)
 	if m.engine.Load() != ch.engine { // whose route may look the same in all but what its handlers hold

@@ -32,7 +32,8 @@ func New(cache *cacheaside.Cache) *Pages { return &Pages{cache} }
 // Public returns a middleware for routes whose response is the same for everyone. Their handlers see the
 // host, the path and the query, and no header, cookie, address or context value of the caller's.
 //
-// It serves any number of one router's routes. It panics if the policy is not valid, or has Bloom.
+// It serves any number of one router's routes. Of several in one chain, the last counts. It panics
+// if the policy is not valid, or has Bloom.
 func (p *Pages) Public(policy cacheaside.Policy) gin.HandlerFunc {
 	m, err := p.newMiddleware(policy, nil)
 	if err != nil {
@@ -74,7 +75,11 @@ func (p *Pages) newMiddleware(policy cacheaside.Policy, owner ownerKeys) (*middl
 	return &middleware{policy: resolved, owner: owner}, err
 }
 
-// passedOnBy returns a Policy.Partition that also reads the keys, since a load gets the values which that has read.
+// ownerKeys is the context keys of a private route. The first is the user's.
+type ownerKeys []any
+
+// passedOnBy returns a Policy.Partition that also reads the keys, since the values
+// which that reads are in a response's key, and are shown to its handlers.
 func (keys ownerKeys) passedOnBy(partition func(context.Context) string) func(context.Context) string {
 	return func(ctx context.Context) string {
 		for _, key := range keys {

@@ -33,6 +33,10 @@ func waysToRead(t *testing.T, a *app) map[string]func(c *gin.Context) item {
 	}
 	byID, scope := must(cacheaside.ByID[item, int64](a.cache, plain)), a.cache.Scope(plain)
 	query := must(cacheaside.Query(a.cache, "item", func(tx *gorm.DB, _ int) (item, error) { return take(tx), nil }, plain))
+	careless := must(cacheaside.Query(a.cache, "careless", func(tx *gorm.DB, _ int) (item, error) {
+		return take(a.db), tx.Take(&cachetest.Tag{}, 1).Error
+	}, plain))
+	a.GET("/stock/:id", a.Public(plain), a.showStock)
 	cachetest.Ready(t, a.cache)
 	pool := make(chan func())
 	go func() {
@@ -79,6 +83,15 @@ func waysToRead(t *testing.T, a *app) map[string]func(c *gin.Context) item {
 			pprof.Do(context.Background(), pprof.Labels("span", "1"), func(context.Context) { row = take(a.db) })
 			return row
 		},
+		"after-tracing": func(c *gin.Context) (row item) {
+			pprof.Do(c.Request.Context(), pprof.Labels("span", "1"), func(context.Context) {})
+			onGoroutine(func() { row = take(a.db) })
+			return row
+		},
+		"careless-query": func(c *gin.Context) item { return must(careless.Get(c, 1)) },
+		"subrequest": func(*gin.Context) item {
+			return item{Stock: must(strconv.ParseInt(a.get("/stock/1").Body.String(), 10, 64))}
+		},
 		"transaction": func(*gin.Context) (row item) {
 			must(0, a.db.Transaction(func(tx *gorm.DB) error { return tx.Take(&row, 1).Error }))
 			return row
@@ -101,6 +114,7 @@ func TestAResponseDependsOnAllThatItHasRead(t *testing.T) {
 	for way := range ways {
 		t.Run(way, func(t *testing.T) {
 			writer.setStock(1, 10)
+			a.get("/stock/1")
 			testutil.Eventually(t, "it hits", func() bool { return a.get("/"+way).header("Cache-Status") == hit })
 			writer.setStock(2, 20)
 			a.get("/"+way).is(t, "10", hit)
@@ -132,23 +146,23 @@ func TestAScopeAndItsFilterStillProtectTheDatabaseOnAMiss(t *testing.T) {
 
 func TestAGoroutineThatOutlivesItsHandlerIsOnItsOwn(t *testing.T) {
 	a := inProcess(t).app()
-	cached := a.cache.Scope(plain).On(a.db)
+	byID := must(cacheaside.ByID[item, int64](a.cache, cacheaside.Policy{MaxStale: time.Minute}))
 	resume := make(chan struct{})
 	var later sync.WaitGroup
 	a.GET("/", a.Public(plain), func(c *gin.Context) {
 		ctx := context.WithoutCancel(c.Request.Context())
 		later.Go(func() {
 			<-resume
-			for range 2 {
-				must(0, cached.WithContext(ctx).Take(&item{}, 2).Error)
-			}
+			must(byID.Get(ctx, 2))
+			a.setStock(2, 20)
+			want(t, "the stock under MaxStale, which a load does not get", must(byID.Get(ctx, 2)).Stock, 2)
 		})
 		c.String(http.StatusOK, "%d", a.read(c))
 	})
 	a.get("/").is(t, "1", stored)
 	close(resume)
 	later.Wait()
-	want(t, "hits of the scope", a.stats("(scope)").Hits, 1)
+	a.get("/").is(t, "1", hit)
 }
 
 func TestAStatementThatIsStillRunningKeepsAResponseFromBeingStored(t *testing.T) {

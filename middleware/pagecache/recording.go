@@ -1,15 +1,15 @@
 package pagecache
 
 import (
-	"cmp"
 	"context"
-	"fmt"
 	"net/http"
+	"slices"
+	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/gin-gonic/gin"
 
-	"github.com/ginshield/ginshield/internal/cache/codec"
 	"github.com/ginshield/ginshield/internal/cache/lookup"
 	"github.com/ginshield/ginshield/internal/gormwatch"
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
@@ -17,11 +17,14 @@ import (
 
 // recording is one run of a route's handlers. It is their http.ResponseWriter too; see writer.go.
 type recording struct {
-	run     *lookup.Run
-	visit   *visit             // whose request has ended, unless the run is Attended
-	context *gin.Context       // the handlers' own
-	writer  gin.ResponseWriter // that of the context, before any handler has wrapped it
-	values  *handlerContext
+	run         *lookup.Run
+	visit       *visit             // whose request has ended, unless the run is Attended
+	context     *gin.Context       // the handlers' own
+	writer      gin.ResponseWriter // that of the context, before any handler has wrapped it
+	values      *handlerContext
+	earlierVary headerNames
+	// showOnce keeps a goroutine that outlives the handlers from being shown a request that has ended.
+	showOnce sync.Once
 
 	state  state
 	header http.Header
@@ -39,11 +42,20 @@ const (
 
 func (rec *recording) hasSent() bool { return rec.state == sending }
 
+func (rec *recording) hasWritten() bool { return rec.run.Load.Handler.Wrote.Load() }
+
+func (rec *recording) vary() headerNames {
+	return slices.Concat(rec.earlierVary, varyOf(rec.sentHeader()))
+}
+
 // handlerContext has the values of the load, and those of the caller once the response is known to be its own.
 type handlerContext struct {
 	context.Context
 	caller atomic.Pointer[context.Context]
 }
+
+// Deadline hides the caller's, by which a handler might choose to do less. The context still ends then.
+func (*handlerContext) Deadline() (time.Time, bool) { return time.Time{}, false }
 
 func (c *handlerContext) Value(key any) any {
 	value := c.Context.Value(key)
@@ -71,37 +83,47 @@ func newRecording(v *visit, run *lookup.Run, ch chain, request *http.Request) *r
 
 // showCaller lets the handlers see the caller's context values from now on.
 func (rec *recording) showCaller() {
-	rec.values.caller.Store(&rec.visit.Context)
-	for key, value := range rec.visit.gin.Keys {
-		if _, has := rec.context.Get(key); !has {
-			rec.context.Set(key, value)
+	rec.showOnce.Do(func() {
+		rec.values.caller.Store(&rec.visit.Context)
+		for key, value := range rec.visit.gin.Keys {
+			if _, has := rec.context.Get(key); !has {
+				rec.context.Set(key, value)
+			}
 		}
-	}
+	})
 }
 
-func (rec *recording) render() lookup.Rendered[*response] {
-	returned := false
-	if rec.run.Attended {
-		rec.visit.own = rec
-		defer func() {
-			if !returned {
-				rec.visit.route.pages.CountUncached(readset.Panicked)
-				rec.visit.gin.Abort() // or a middleware that recovers the panic might go on to the handlers
-			}
-		}()
-	}
+func (rec *recording) render() (made lookup.Rendered[*response]) {
 	keysBefore := len(rec.context.Keys)
-	rec.context.Next()
-	returned = true
-
-	made := lookup.Rendered[*response]{NotFound: rec.writer.Status() == http.StatusNotFound, Secret: rec.ownerLooksSecret()}
-	if rec.state == buffering {
-		made.Obstacle = rec.obstacle(len(rec.context.Keys) > keysBefore)
+	if rec.run.Attended {
+		rec.attend()
+	} else {
+		rec.context.Next()
 	}
-	if rec.state == buffering && made.Obstacle == "" {
-		made.Value = newResponse(rec.writer, rec.sentHeader(), rec.body)
+	if rec.state != buffering {
+		return made // the run has its obstacle
+	}
+	made.Obstacle = rec.obstacle(len(rec.context.Keys) > keysBefore)
+	if made.Obstacle == "" {
+		made.Value, made.NotFound = rec.response(), rec.writer.Status() == http.StatusNotFound
 	}
 	return made
+}
+
+// attend runs the handlers on the goroutine of their request.
+func (rec *recording) attend() {
+	v, returned := rec.visit, false
+	v.own = rec
+	rec.run.Load.Handler.BeforeWrite = rec.showCaller // a callback must not write without its tenant
+	defer func() {
+		rec.showOnce.Do(func() {})
+		if !returned {
+			v.route.pages.CountUncached(readset.Panicked)
+			v.gin.Abort() // or a middleware that recovers the panic might go on to the handlers
+		}
+	}()
+	rec.context.Next()
+	returned = true
 }
 
 // obstacle returns the reason why the response may not be stored, or "".
@@ -130,62 +152,4 @@ func (rec *recording) obstacle(hasSetKeys bool) readset.Obstacle {
 func (rec *recording) hasForwarded() bool {
 	_, kept := rec.context.Get(gormwatch.LoadKey)
 	return !kept
-}
-
-// ownerLooksSecret goes by the names of the context values that the handlers could show, and by those of their fields.
-func (rec *recording) ownerLooksSecret() bool {
-	for key, value := range rec.run.Values {
-		_, signature, _ := codec.AppendCanonical(nil, value)
-		if readset.LooksSecret(fmt.Sprintf("%T %[1]v %s", key, signature)) {
-			return true
-		}
-	}
-	return false
-}
-
-// suitsCaller reports whether the response, though it was made from a part of the request, is right for all of it.
-// Handlers that have written must not run again, so theirs has to do unless it may hold another tenant's rows.
-func (rec *recording) suitsCaller() bool {
-	v := rec.visit
-	if rec.run.Dry {
-		return true
-	}
-	if v.route.pages.Mistake(v) != nil {
-		return false
-	}
-	covered := v.isCoveredBy(varyOf(rec.sentHeader()))
-	return covered && !rec.hasForwarded() || rec.run.Load.Handler.Wrote.Load()
-}
-
-// serveOwn answers with a response that the request has made itself, and that is not stored.
-// It reports false if the handlers have to run again.
-func (v *visit) serveOwn(obstacle readset.Obstacle) (done bool) {
-	rec := v.own
-	switch {
-	case rec.state == sending:
-	case rec.state == buffering && rec.suitsCaller():
-		rec.startSending(obstacle)
-	case rec.run.Load.Handler.Wrote.Load():
-		v.fail(cmp.Or(v.route.pages.Mistake(v), errDiscarded))
-		return true
-	case rec.hasForwarded():
-		v.runAlone(forwarded)
-		return true
-	default:
-		return false
-	}
-	rec.reportToCaller()
-	return true
-}
-
-// reportToCaller gives the earlier middlewares what the handlers have left for them, and keeps those from running again.
-func (rec *recording) reportToCaller() {
-	c := rec.visit.gin
-	for key, value := range rec.context.Keys {
-		if key != gormwatch.LoadKey {
-			c.Set(key, value)
-		}
-	}
-	c.Errors = append(c.Errors, rec.context.Errors...)
-	c.Abort()
 }

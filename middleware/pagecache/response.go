@@ -9,8 +9,6 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/gin-gonic/gin"
-
 	"github.com/ginshield/ginshield/internal/cache/lookup"
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 	"github.com/ginshield/ginshield/internal/keytext"
@@ -20,6 +18,7 @@ import (
 type response struct {
 	Status  int
 	Written bool // false if the handlers have only set a status, so that Gin or a middleware may add a body
+	Aborted bool
 	Header  []headerField
 	Body    string
 	Vary    headerNames
@@ -31,8 +30,15 @@ type headerField struct {
 	Values []string
 }
 
-func newResponse(w gin.ResponseWriter, header http.Header, body []byte) *response {
-	r := &response{Status: w.Status(), Written: w.Written(), Body: string(body), Vary: varyOf(header)}
+// tagPrefix starts the ETags that are made here.
+const tagPrefix = `"gs-`
+
+func (rec *recording) response() *response {
+	header := rec.sentHeader()
+	r := &response{
+		Status: rec.writer.Status(), Written: rec.writer.Written(), Aborted: rec.context.IsAborted(),
+		Body: string(rec.body), Vary: rec.vary(),
+	}
 	for _, name := range slices.Sorted(maps.Keys(header)) {
 		if name != "Date" {
 			r.Header = append(r.Header, headerField{name, header[name]})
@@ -40,7 +46,7 @@ func newResponse(w gin.ResponseWriter, header http.Header, body []byte) *respons
 	}
 	if r.Status == http.StatusOK && header["Etag"] == nil {
 		representation := appendTexts(nil, header.Get("Content-Type"), header.Get("Content-Encoding"), r.Body)
-		r.ETag = []string{`"` + keytext.Digest(string(representation)) + `"`}
+		r.ETag = []string{tagPrefix + keytext.Digest(string(representation)) + `"`}
 	}
 	return r
 }
@@ -105,7 +111,7 @@ func (v *visit) cacheStatus(page lookup.Page[*response]) []string {
 // servePage answers with a response that is stored, or that was fit to be.
 func (v *visit) servePage(page lookup.Page[*response]) {
 	c, r := v.gin, page.Value
-	c.Abort()
+	skipHandlers(c, r.Aborted)
 	if v.own != nil && !page.Stale {
 		v.own.reportToCaller()
 	}
@@ -134,7 +140,7 @@ func (v *visit) servePage(page lookup.Page[*response]) {
 		}
 		c.Writer.WriteHeaderNow()
 	case !r.Written:
-	case c.Request.Method == http.MethodHead && encoding == nil:
+	case c.Request.Method == http.MethodHead && encoding == nil && header["Content-Type"] != nil: // or net/http needs the body
 		header["Content-Length"] = []string{strconv.Itoa(len(r.Body))}
 		c.Writer.WriteHeaderNow()
 	default: // by Write, since middlewares that wrap the writer often forget WriteString
@@ -148,6 +154,10 @@ func encodedTag(tag, encoding []string) []string {
 		return slices.Clip(tag)
 	}
 	return []string{strings.TrimSuffix(tag[0], `"`) + "-" + encoding[0] + `"`}
+}
+
+func hasOurTag(h http.Header) bool {
+	return strings.Contains(h.Get("If-Range")+h.Get("If-Match")+h.Get("If-None-Match"), tagPrefix)
 }
 
 func isConditional(h http.Header) bool {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"reflect"
 	"sync/atomic"
 
 	"github.com/gin-gonic/gin"
@@ -15,7 +16,7 @@ import (
 
 // route decides how each request to one route is answered. It is safe for concurrent use.
 type route struct {
-	pages    lookup.Pages[*response, key]
+	pages    lookup.Pages[*response]
 	owner    ownerKeys
 	obstacle readset.Obstacle            // "" unless it keeps all requests from being cached
 	vary     atomic.Pointer[headerNames] // see vary.go
@@ -24,6 +25,11 @@ type route struct {
 func (r *route) isPrivate() bool { return len(r.owner) > 0 }
 
 func (r *route) serve(c *gin.Context) {
+	if method := c.Request.Method; method != http.MethodGet && method != http.MethodHead {
+		r.pages.CountUncached(otherMethod)
+		noteUnstored(c.Writer.Header(), otherMethod)
+		return
+	}
 	for done := false; !done; { // a further try follows something new that the route has learnt
 		done = r.try(&visit{Context: c.Request.Context(), gin: c, route: r, vary: r.vary.Load()})
 	}
@@ -31,21 +37,14 @@ func (r *route) serve(c *gin.Context) {
 
 // try reports false if the request is still to be answered.
 func (r *route) try(v *visit) (done bool) {
-	key, obstacle := v.key()
-	if obstacle != "" {
-		r.pages.CountUncached(obstacle)
-		v.passOn(obstacle)
-		return true
-	}
-	if obstacle = v.obstacleInRequest(); obstacle != "" {
+	if obstacle := v.obstacleInRequest(); obstacle != "" {
 		r.pages.CountUncached(obstacle)
 		v.runAlone(obstacle)
 		return true
 	}
-
-	page, err := r.pages.Get(v, key)
+	page, err := r.pages.Get(v, v.key())
 	switch {
-	case v.own != nil && (page.Layer == "" || v.own.hasSent() || v.own.run.Load.Handler.Wrote.Load()):
+	case v.own != nil && (page.Layer == "" || v.own.hasSent() || v.own.hasWritten()):
 		return v.serveOwn(page.Obstacle)
 	case err != nil:
 		v.fail(err)
@@ -65,7 +64,11 @@ func (r *route) try(v *visit) (done bool) {
 func (v *visit) obstacleInRequest() readset.Obstacle {
 	request := v.gin.Request
 	switch {
-	case request.Header["Range"] != nil:
+	case v.route.obstacle != "":
+		return v.route.obstacle
+	case v.route.isPrivate() && isAbsent(v.Value(v.route.owner[0])):
+		return unnamedCaller
+	case request.Header["Range"] != nil && !hasOurTag(request.Header): // which the handler could not evaluate
 		return hasRange
 	case request.Header["Upgrade"] != nil && !isUpgradeToHTTP2(request):
 		return hijacked
@@ -75,6 +78,11 @@ func (v *visit) obstacleInRequest() readset.Obstacle {
 		return variesByUser
 	}
 	return ""
+}
+
+func isAbsent(user any) bool {
+	content := reflect.Indirect(reflect.ValueOf(user))
+	return !content.IsValid() || content.IsZero()
 }
 
 // isUpgradeToHTTP2 recognises an offer that some clients make with every request, and that is not for a handler.

@@ -11,6 +11,7 @@ import (
 	"runtime/debug"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/gin-gonic/gin"
@@ -36,6 +37,8 @@ func spoilers(t *testing.T, a *app) map[string][]gin.HandlerFunc {
 	header := func(name, value string) gin.HandlerFunc { return func(c *gin.Context) { c.Header(name, value) } }
 	leavingOut := must(a.cache.NewScope(cacheaside.Rules{Except: []string{"tags"}}))
 	unseen := must(cacheaside.Query(a.cache, "unseen", func(*gorm.DB, int) (int, error) { return 0, nil }, plain))
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
 	other := inProcess(t).app()
 	otherByID := must(cacheaside.ByID[item, int64](other.cache, plain))
 	return map[string][]gin.HandlerFunc{
@@ -51,10 +54,13 @@ func spoilers(t *testing.T, a *app) map[string][]gin.HandlerFunc {
 			func(*gin.Context) { onGoroutine(func() { must(0, a.db.Exec("DELETE FROM makers").Error) }) },
 			func(*gin.Context) { must(0, a.db.Raw("DELETE FROM makers RETURNING id").Scan(new([]int)).Error) },
 		},
-		"clock or random function":   {func(*gin.Context) { must(0, a.db.Order("random()").Take(&item{}).Error) }},
-		"lookup that was not cached": {func(c *gin.Context) { must(unseen.Get(c, 0)) }},
-		"table that is left out":     {func(*gin.Context) { must(0, a.db.Scopes(leavingOut).Take(&cachetest.Tag{}).Error) }},
-		"bypass":                     {func(c *gin.Context) { must(0, a.db.WithContext(cacheaside.Bypass(c)).Take(&item{}).Error) }},
+		"clock or random function": {func(*gin.Context) { must(0, a.db.Order("random()").Take(&item{}).Error) }},
+		"lookup that was not cached": {
+			func(c *gin.Context) { must(unseen.Get(c, 0)) },
+			func(*gin.Context) { _, _ = unseen.Get(ended, 0) },
+		},
+		"table that is left out": {func(*gin.Context) { must(0, a.db.Scopes(leavingOut).Take(&cachetest.Tag{}).Error) }},
+		"bypass":                 {func(c *gin.Context) { must(0, a.db.WithContext(cacheaside.Bypass(c)).Take(&item{}).Error) }},
 		"another connection pool": {
 			func(c *gin.Context) { must(0, other.db.WithContext(c).Take(&item{}).Error) },
 			func(*gin.Context) { must(0, other.db.Take(&item{}).Error) },
@@ -64,7 +70,10 @@ func spoilers(t *testing.T, a *app) map[string][]gin.HandlerFunc {
 		"SQL past GORM's callbacks": {func(*gin.Context) {
 			must(0, a.db.ConnPool.QueryRowContext(context.Background(), "SELECT count(*) FROM tags").Scan(new(int)))
 		}},
-		"statement that failed or had not ended": {func(*gin.Context) { a.db.Select("name AS id").Take(&cachetest.Tag{}) }},
+		"statement that failed or had not ended": {
+			func(*gin.Context) { a.db.Select("name AS id").Take(&cachetest.Tag{}) },
+			func(*gin.Context) { a.db.WithContext(ended).Begin() },
+		},
 	}
 }
 
@@ -103,6 +112,24 @@ func TestAHandlerThatReadsNothingIsNotStored(t *testing.T) {
 	a.get("/").is(t, "static", unstored("no read that the cache has seen"))
 }
 
+func TestWhatAHandlerMakesAfterItsDeadlineIsForItsCallerAlone(t *testing.T) {
+	simulated(t, func(t *testing.T, w *world) {
+		a := w.app()
+		a.GET("/", a.Public(plain), func(c *gin.Context) {
+			stock := a.read(c)
+			time.Sleep(2 * time.Second)
+			c.String(http.StatusOK, "%d %v", stock, c.Request.Context().Err())
+		})
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		hasty := crowd(1, func(int) reply { return a.send(newRequest(http.MethodGet, "/").WithContext(ctx)) })
+		synctest.Wait()
+		a.get("/").is(t, "1 <nil>", unstored("context that has ended"))
+		want(t, "its own", hasty()[0].Body.String(), "1 context deadline exceeded")
+		a.get("/").is(t, "1 <nil>", stored)
+	})
+}
+
 func TestOtherMethodsPassUntouched(t *testing.T) {
 	a := inProcess(t).app()
 	a.Any("/", a.Public(plain), func(c *gin.Context) {
@@ -124,7 +151,8 @@ func TestARangeIsServedAndNotStored(t *testing.T) {
 		want(t, "status", a.get("/", "Range: bytes=1-2").is(t, "23", unstored("range")).Code, http.StatusPartialContent)
 		a.get("/").is(t, "12345", whole)
 	}
-	a.get("/", "Upgrade: h2c").is(t, "12345", hit)
+	tag := a.get("/", "Upgrade: h2c").is(t, "12345", hit).header("ETag")
+	a.get("/", "Range: bytes=1-2", "If-Match: "+tag).is(t, "12345", hit)
 }
 
 func TestAPanicReachesTheRequestsOwnMiddleware(t *testing.T) {
@@ -156,7 +184,7 @@ func TestAnEarlierMiddlewareCanWriteWhatTheHandlerHasLeft(t *testing.T) {
 		c.Next()
 		if err := c.Errors.Last(); err != nil {
 			c.String(http.StatusBadRequest, "error: %v", err)
-		} else if !c.Writer.Written() {
+		} else if !c.Writer.Written() && !c.IsAborted() {
 			c.String(c.Writer.Status(), "data: %v", c.GetInt64("data"))
 		}
 	})
@@ -166,7 +194,12 @@ func TestAnEarlierMiddlewareCanWriteWhatTheHandlerHasLeft(t *testing.T) {
 		a.read(c)
 		c.Status(http.StatusNotFound)
 	})
+	a.GET("/abort", a.Public(plain), func(c *gin.Context) {
+		a.read(c)
+		c.Abort()
+	})
 	for _, status := range []string{stored, hit} {
+		a.get("/abort").is(t, "", status)
 		want(t, "status", a.get("/error").is(t, "error: stock 1", unstored("recorded error")).Code, http.StatusBadRequest)
 		a.get("/keys").is(t, "data: 1", unstored("response left to a middleware"))
 		want(t, "status", a.get("/status").is(t, "data: 0", status).Code, http.StatusNotFound)

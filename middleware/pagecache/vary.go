@@ -17,11 +17,21 @@ const maxVary = 32
 // headerNames is sorted, and in net/http's spelling.
 type headerNames []string
 
+var credentials = headerNames{"Authorization", "Cookie", "Proxy-Authorization"}
+
 func varyOf(header http.Header) (names headerNames) {
 	for name := range elements(header["Vary"]) {
 		names = append(names, http.CanonicalHeaderKey(name))
 	}
 	return names
+}
+
+// earlierVaryOf returns the names that the earlier middlewares have set, but for those that they deal with themselves.
+func earlierVaryOf(header http.Header) headerNames {
+	return slices.DeleteFunc(varyOf(header), func(name string) bool {
+		isCORS := name == "Origin" || strings.HasPrefix(name, "Access-Control-")
+		return isCORS || name == "Accept-Encoding" || name == "*" || slices.Contains(credentials, name)
+	})
 }
 
 // elements yields those of a header that is a list.
@@ -32,8 +42,7 @@ func elements(lines []string) iter.Seq[string] {
 // hasCredentialsOf reports whether a request's response would be its sender's own, which a public route does not store.
 func (names headerNames) hasCredentialsOf(request *http.Request) bool {
 	return slices.ContainsFunc(names, func(name string) bool {
-		isCredential := name == "Authorization" || name == "Proxy-Authorization" || name == "Cookie"
-		return isCredential && request.Header[name] != nil
+		return slices.Contains(credentials, name) && request.Header[name] != nil
 	})
 }
 

@@ -6,15 +6,12 @@ import (
 	"encoding/binary"
 	"net/http"
 	"net/url"
-	"reflect"
 	"slices"
 	"strconv"
 
 	"github.com/gin-gonic/gin"
 
-	"github.com/ginshield/ginshield/internal/cache/codec"
 	"github.com/ginshield/ginshield/internal/cache/lookup"
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
 )
 
 // This file holds the rule that keeps callers apart. A visit's key and its Render take the same parts of the
@@ -54,29 +51,13 @@ func setKey[K comparable](set func(K, any), key, value any) {
 	}
 }
 
-// key is that of a response among its route's.
-type key struct {
-	text       string
-	pathLength int // the text starts with the path
-}
-
-// String gives HotKey.Key. The rest may hold a secret.
-func (k key) String() string { return k.text[:k.pathLength] }
-
-// key returns an obstacle for a request that has none.
-func (v *visit) key() (key, readset.Obstacle) {
+// key leaves out the context values, which package lookup adds.
+func (v *visit) key() lookup.PageKey {
 	c, request := v.gin, v.gin.Request
-	if request.Method != http.MethodGet && request.Method != http.MethodHead {
-		return key{}, otherMethod
-	}
-	owner, obstacle := v.owner()
-	if obstacle != "" {
-		return key{}, obstacle
-	}
 	text := append(make([]byte, 0, 256), request.URL.Path...)
 	text = strconv.AppendBool(text, request.TLS != nil)
 	text = binary.AppendUvarint(text, uint64(c.Writer.Status()))
-	text = appendTexts(text, request.Host, request.URL.RawPath, request.URL.RawQuery, owner)
+	text = appendTexts(text, request.Host, request.URL.RawPath, request.URL.RawQuery)
 	text = appendTexts(text, c.Writer.Header()["Content-Type"]...) // Gin's renderers keep one that is set
 	text = binary.AppendUvarint(text, uint64(len(c.Params)))
 	for _, param := range c.Params { // which a middleware may have changed
@@ -87,7 +68,7 @@ func (v *visit) key() (key, readset.Obstacle) {
 			text = appendTexts(appendTexts(text, name), values...)
 		}
 	}
-	return key{string(text), len(request.URL.Path)}, v.route.obstacle
+	return lookup.PageKey{Text: string(text), Shown: len(request.URL.Path)}
 }
 
 // appendTexts adds a list in such a way that no other gives the same bytes.
@@ -99,40 +80,15 @@ func appendTexts(b []byte, texts ...string) []byte {
 	return b
 }
 
-// ownerKeys is the context keys of a private route. The first is the user's.
-type ownerKeys []any
-
-// owner returns the values under the route's ownerKeys, whole. An id would not do: authentication may have loaded
-// the user's row, which the handlers show and the cache has not seen read.
-func (v *visit) owner() (string, readset.Obstacle) {
-	if !v.route.isPrivate() {
-		return "", ""
-	}
-	encoded := make([]byte, 0, 64)
-	for i, key := range v.route.owner {
-		value := v.Value(key)
-		if content := reflect.Indirect(reflect.ValueOf(value)); i == 0 && (!content.IsValid() || content.IsZero()) {
-			return "", unnamedCaller
-		}
-		if value == nil {
-			encoded = append(encoded, 0)
-			continue
-		}
-		var err error
-		if encoded, _, err = codec.AppendCanonical(encoded, value); err != nil {
-			return "", readset.UnknownType
-		}
-	}
-	return string(encoded), ""
-}
-
 // Render implements lookup.Visit.
 func (v *visit) Render() func(*lookup.Run) lookup.Rendered[*response] {
 	c := v.gin
 	request, ch, params := v.anonymousRequest(), chainOf(c), slices.Clone(c.Params)
 	status, contentType := c.Writer.Status(), slices.Clone(c.Writer.Header()["Content-Type"])
+	earlierVary := earlierVaryOf(c.Writer.Header())
 	return func(run *lookup.Run) lookup.Rendered[*response] {
 		rec := newRecording(v, run, ch, request)
+		rec.earlierVary = earlierVary
 		rec.context.Params = slices.Clone(params)
 		rec.context.Status(status)
 		if contentType != nil {

@@ -11,9 +11,12 @@ import (
 var canonicalCodecs sync.Map
 
 // AppendCanonical adds bytes that are the same for equal values of one type, and differ for all others.
-// They are for a key, and are never decoded. It also returns the type's Signature. The value must not be nil.
+// They are for a key, and are never decoded. It also returns the type's Signature.
 func AppendCanonical(buffer []byte, value any) (_ []byte, signature string, err error) {
 	t := reflect.TypeOf(value)
+	if t == nil {
+		return append(buffer, 0), "", nil
+	}
 	stored, found := canonicalCodecs.Load(t)
 	if !found {
 		stored = sync.OnceValues(func() (*Codec[struct{}], error) { return compile[struct{}](t, true) })

@@ -115,3 +115,27 @@ func FuzzDecode(f *testing.F) {
 		}
 	})
 }
+
+func TestCanonicalBytesAreEqualOnlyForEqualValues(t *testing.T) {
+	type id int
+	values := func() []any {
+		return []any{
+			nil, 0, 7, id(7), "7", testutil.Ptr(7), []string{"a", "b"}, []string{"b", "a"}, []string{"ab"},
+			map[string]any{"a": 1.0, "b": "2", "c": map[string]any{"d": nil, "e": true, "f": []any{"g"}}},
+			map[string]any{"a": "2", "b": 1.0, "c": map[string]any{"d": nil, "e": true, "f": []any{"g"}}},
+		}
+	}
+	places := map[string]int{}
+	for range 20 { // since a map is iterated in any order
+		for i, value := range values() {
+			encoded, _, err := AppendCanonical([]byte("before"), value)
+			if place, seen := places[string(encoded)]; err != nil || seen && place != i {
+				t.Fatalf("%#v: error %v, and the bytes of value %d", value, err, place)
+			}
+			places[string(encoded)] = i
+		}
+	}
+	if len(places) != len(values()) {
+		t.Errorf("%d values have %d encodings", len(values()), len(places))
+	}
+}

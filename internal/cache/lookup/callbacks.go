@@ -1,6 +1,7 @@
 package lookup
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"hash/maphash"
@@ -12,17 +13,18 @@ import (
 	"gorm.io/gorm/logger"
 	"gorm.io/gorm/schema"
 
+	"github.com/ginshield/ginshield/internal/gormwatch"
 	"github.com/ginshield/ginshield/internal/gormwatch/replay"
 )
 
 // What GORM's callbacks make of a context can be seen without the database: GORM can build the SQL and not send it.
 
-// maxModels bounds those of one lookup that are run so.
-const maxModels = 16
+// maxReads bounds the kinds of query that are run so for one lookup.
+const maxReads = 32
 
-// buildSQL returns the statement that GORM builds for all of a model's rows, in a context with some values and no others.
+// buildSQL returns the statement that GORM builds for all the rows of a read, in a context with some values and no others.
 // It also returns the keys that were asked for.
-func (c *Env) buildSQL(model *schema.Schema, values []contextValue) (stmt *gorm.Statement, asked []contextValue) {
+func (c *Env) buildSQL(read gormwatch.Read, values []contextValue) (stmt *gorm.Statement, asked []contextValue) {
 	r := &recorder{Context: withValues(context.Background(), values)}
 	defer func() {
 		if cause := recover(); cause != nil { // as a callback may that finds no tenant
@@ -31,7 +33,17 @@ func (c *Env) buildSQL(model *schema.Schema, values []contextValue) (stmt *gorm.
 		asked = r.values
 	}()
 	tx := c.DB.Session(&gorm.Session{DryRun: true, SkipHooks: true, Logger: logger.Discard, Context: r})
-	return tx.Find(reflect.New(reflect.SliceOf(model.ModelType)).Interface()).Statement, nil
+	var rows any = new([]map[string]any)
+	if read.Model != nil {
+		rows = reflect.New(reflect.SliceOf(read.Model.ModelType)).Interface()
+		tx = tx.Model(rows)
+	} else {
+		tx = tx.Table(cmp.Or(read.Table, "unknown"))
+	}
+	if read.Rows { // whose own method would not return the statement
+		return tx.Callback().Row().Execute(tx.Set("rows", true)).Statement, nil
+	}
+	return tx.Find(rows).Statement, nil
 }
 
 // tableOf returns the table that a statement selects from, as SQL.
@@ -41,29 +53,32 @@ func tableOf(stmt *gorm.Statement) string {
 	return table
 }
 
-func (a *askedKeys) noteModel(model *schema.Schema) {
-	isNew := func() bool { return len(*a.models.Load()) < maxModels && !slices.Contains(*a.models.Load(), model) }
-	if !isNew() {
-		return
+func (a *askedKeys) noteModel(model *schema.Schema) { a.noteRead(gormwatch.Read{Model: model}) }
+
+// noteRead reports false if there is no room for it.
+func (a *askedKeys) noteRead(read gormwatch.Read) (isNoted bool) {
+	if slices.Contains(*a.reads.Load(), read) {
+		return true
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if isNew() {
-		a.models.Store(with(*a.models.Load(), model))
+	if reads := *a.reads.Load(); len(reads) < maxReads && !slices.Contains(reads, read) {
+		a.reads.Store(with(reads, read))
 	}
+	return slices.Contains(*a.reads.Load(), read)
 }
 
-// builds is what those of a lookup's models have shown of one context key.
+// builds is what those of a lookup's reads have shown of one context key.
 type builds struct {
-	models   int    // how many there were
+	reads    int    // how many there were
 	asked    bool   // some callback asks for the key
 	baseline string // the SQL without any value
 }
 
 // build returns all that the callbacks make of some values, and whether they ask for a key.
-func (c *Env) build(models []*schema.Schema, values []contextValue, key any) (text string, asked bool) {
-	for _, model := range models {
-		stmt, keys := c.buildSQL(model, values)
+func (c *Env) build(reads []gormwatch.Read, values []contextValue, key any) (text string, asked bool) {
+	for _, read := range reads {
+		stmt, keys := c.buildSQL(read, values)
 		_, args, _ := replay.CopyArgs(nil, stmt.Vars)
 		query := strings.Fields(sqlComment.ReplaceAllString(stmt.SQL.String(), ""))
 		text += fmt.Sprint(c.Plugin.IsOtherPool(stmt.ConnPool), query, string(args), stmt.Error != nil)
@@ -76,18 +91,18 @@ func (c *Env) build(models []*schema.Schema, values []contextValue, key any) (te
 func (rd *reader[V, K]) checkCallbacks(ctx context.Context) {
 	a, c := rd.asked, rd.env
 	for _, k := range *a.keys.Load() {
-		models, known := *a.models.Load(), k.builds.Load()
-		current := known != nil && known.models == len(models)
+		reads, known := *a.reads.Load(), k.builds.Load()
+		current := known != nil && known.reads == len(reads)
 		if current && !known.asked || k.matters.Load() || k.isTransaction.Load() || ctx.Value(k.key) == nil {
 			continue
 		}
-		text, asked := c.build(models, a.upTo(ctx, k), k.key)
+		text, asked := c.build(reads, a.upTo(ctx, k), k.key)
 		if current && text == known.baseline {
 			continue
 		}
-		before, _ := c.build(models, nil, nil)
-		after, _ := c.build(models, nil, nil)
-		k.builds.Store(&builds{len(models), asked, before})
+		before, _ := c.build(reads, nil, nil)
+		after, _ := c.build(reads, nil, nil)
+		k.builds.Store(&builds{len(reads), asked, before})
 		if asked && text != before && before == after { // otherwise it changes by itself, as with the time
 			rd.noteMistake(k)
 		}
@@ -118,7 +133,7 @@ func (rd *reader[V, K]) filterServes(who caller) bool {
 		return bool(serves)
 	}
 	model := rd.source.Column.model
-	own, _ := rd.env.buildSQL(model, who.values)
+	own, _ := rd.env.buildSQL(gormwatch.Read{Model: model}, who.values)
 	serves = served(own.Error == nil && tableOf(own) == rd.env.DB.Statement.Quote(model.Table) && !rd.env.Plugin.IsOtherPool(own.ConnPool))
 	shard = rd.tenants.Lock(hash)
 	defer shard.Unlock()

@@ -55,11 +55,13 @@ func (v contextValue) isContext() bool {
 
 // callerOf examines the context of a read, and returns the one to go on with.
 func (l *Lookup[V, K]) callerOf(ctx context.Context) (_ context.Context, who caller, err error) {
-	if err := ctx.Err(); err != nil {
-		return ctx, who, err
-	}
 	ctx, who.parent = l.env.originOf(ctx)
-	err = l.describe(ctx, &who)
+	if err = ctx.Err(); err == nil {
+		err = l.describe(ctx, &who)
+	}
+	if err != nil && who.parent != nil {
+		who.parent.Uncacheable.Store(true) // its loader may swallow the error
+	}
 	return ctx, who, err
 }
 
@@ -161,6 +163,7 @@ func (rd *reader[V, K]) forLoad(ctx context.Context, who caller, view depend.Vie
 	span, values := trace.SpanFromContext(ctx), who.values
 	if rd.source.Kind == OfPage {
 		values = rd.withPageTask(ctx, who)
+		span = trace.SpanFromContext(context.Background()) // a handler could put the caller's in its response
 	}
 	return load.Caller{
 		Tenant:  who.tenant,

@@ -21,6 +21,8 @@ const (
 	keptOverhead = 320
 	// storedOverhead is about what one takes in the store, or in memory, besides its bytes.
 	storedOverhead = 700
+	// maxCounted bounds the entries for which room to count reads is made in advance.
+	maxCounted = 1 << 17
 )
 
 // seed keeps clients from choosing keys with equal hashes.
@@ -53,6 +55,8 @@ func newMemory(maxBytes int64, onEviction func(*place)) *memory {
 		Weigher:       func(_ uint64, e anyKept) uint32 { return e.place().weight },
 	}
 	if onEviction != nil {
+		// Otherwise otter counts reads only once it is half full, and a flood pushes out what was popular before.
+		opts.InitialCapacity = int(min(maxBytes/storedOverhead, maxCounted))
 		opts.OnDeletion = func(e otter.DeletionEvent[uint64, anyKept]) {
 			if e.Cause == otter.CauseOverflow {
 				onEviction(e.Value.place())

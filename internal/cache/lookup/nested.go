@@ -36,9 +36,6 @@ func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []key
 	if err == nil {
 		err = rd.readLayers(ctx, who, reads)
 	}
-	if parent.Handler != nil {
-		rd.tellHandlerOfTenancy(who)
-	}
 	for i := 0; err == nil && i < len(reads); i++ {
 		r := &reads[i]
 		if r.entry != nil && r.entry.Timed {

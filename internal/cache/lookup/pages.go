@@ -4,7 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"time"
 
+	"github.com/ginshield/ginshield/internal/cache/codec"
 	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/gormwatch"
 	"github.com/ginshield/ginshield/internal/gormwatch/readset"
@@ -31,16 +34,53 @@ func (e *Env) NextPagePolicy() int64 { return e.pagePolicies.Add(1) }
 
 // Pages is the lookup of one route's responses. It is a Query whose loader is the
 // route's handler, which comes with each caller; see render.go. It is safe for concurrent use.
-type Pages[V any, K comparable] struct{ lookup *Lookup[V, K] }
+type Pages[V any] struct{ lookup *Lookup[V, pageKey] }
+
+// PageKey is the part of a page's key that is in its request.
+type PageKey struct {
+	Text string
+	// Shown is the length of its start that may be shown in Stats.
+	Shown int
+}
+
+type pageKey struct {
+	PageKey
+	// values is all that Policy.Partition has read, whole. Its result would not do: the handler sees the
+	// values, and authentication may have loaded them from rows that the cache has not seen read.
+	values string
+}
+
+// String gives HotKey.Key.
+func (k pageKey) String() string { return k.Text[:k.Shown] }
+
+// encodeValues reports false for one that is not plain data.
+func encodeValues(values []contextValue) (_ string, ok bool) {
+	if len(values) == 0 {
+		return "", true
+	}
+	encoded, err := make([]byte, 0, 64), error(nil)
+	for i := 0; err == nil && i < len(values); i++ {
+		encoded, _, err = codec.AppendCanonical(encoded, values[i].value)
+	}
+	return string(encoded), err == nil
+}
+
+// valuesLookSecret goes by the names of their keys, and by those of their fields.
+func valuesLookSecret(values []contextValue) bool {
+	return slices.ContainsFunc(values, func(v contextValue) bool {
+		_, signature, _ := codec.AppendCanonical(nil, v.value)
+		return readset.LooksSecret(fmt.Sprintf("%T %[1]v %s", v.key, signature))
+	})
+}
 
 // DeclarePages returns that of a route. Routes with equal names and handlers share their entries.
-func DeclarePages[V any, K comparable](p *PagePolicy, name string, handlers []string) (Pages[V, K], error) {
-	l, err := Declare(p.Env, Source[V, K]{
+func DeclarePages[V any](p *PagePolicy, name string, handlers []string) (Pages[V], error) {
+	l, err := Declare(p.Env, Source[V, pageKey]{
 		Kind: OfPage, Name: name, Identity: fmt.Sprint("page ", p.Origin, name, handlers), Tables: p.Tables,
 		Reads:         &readset.Query{Declared: p.Tables, HasDependsOn: len(p.Tables) > 0, Ignored: p.Ignored},
-		SecretColumns: p.SecretColumns, MaxBatch: 1, Query: render[V, K],
+		SecretColumns: p.SecretColumns, MaxBatch: 1, Query: render[V],
 	}, p.Policy)
-	return Pages[V, K]{l}, err
+	return Pages[V]{l}, err
 }
 
 // Page is the answer for one request.
@@ -52,12 +92,12 @@ type Page[V any] struct {
 	Stored, Stale bool
 	// Obstacle says why there is no Value. It has been counted.
 	Obstacle readset.Obstacle
-	// Declined is true if that has been met by a load, and false if the request has gone past the cache.
+	// Declined is true if the handler is still to be kept within the bound on loads.
 	Declined bool
 }
 
 // Get returns a request's page. It may call the visit's Render, on this goroutine or later on another.
-func (p Pages[V, K]) Get(visit Visit[V], key K) (Page[V], error) {
+func (p Pages[V]) Get(visit Visit[V], request PageKey) (Page[V], error) {
 	l := p.lookup
 	var who caller
 	if err := l.describe(visit, &who); err != nil {
@@ -73,20 +113,26 @@ func (p Pages[V, K]) Get(visit Visit[V], key K) (Page[V], error) {
 		p.CountUncached(who.passing)
 		return Page[V]{Obstacle: who.passing}, nil
 	}
+	values, isData := encodeValues(who.values)
+	if !isData {
+		p.CountUncached(readset.UnknownType)
+		return Page[V]{Obstacle: readset.UnknownType, Declined: true}, nil
+	}
+	key := pageKey{request, values}
 	if l.env.DryRun {
 		return p.getDry(visit, who, key)
 	}
 	return p.read(visit, who, key)
 }
 
-func (p Pages[V, K]) read(visit Visit[V], who caller, key K) (Page[V], error) {
-	reads := [1]keyRead[V, K]{{key: key, lifetime: &p.lookup.policy.Lifetime}}
+func (p Pages[V]) read(visit Visit[V], who caller, key pageKey) (Page[V], error) {
+	reads := [1]keyRead[V, pageKey]{{key: key, lifetime: &p.lookup.policy.Lifetime}}
 	r := &reads[0]
 	err := p.lookup.read(visit, who, reads[:])
 	if err == nil && r.err == nil {
 		page := Page[V]{Value: r.value, Layer: r.layer}
 		if r.layer == FromDatabase {
-			page.Stale = r.due && r.kept != nil && r.entry.Loader == r.kept.Loader
+			page.Stale = r.due && time.Now().UnixMilli() >= r.entry.RefreshAt
 			page.Stored = !r.uncacheable && r.miss.obstacle == ""
 		}
 		return page, nil
@@ -106,8 +152,8 @@ func (p Pages[V, K]) read(visit Visit[V], who caller, key K) (Page[V], error) {
 }
 
 // getDry only counts. The handler has run if the visit's Render has been called.
-func (p Pages[V, K]) getDry(visit Visit[V], who caller, key K) (Page[V], error) {
-	task := p.lookup.newPageTask(visit, who)
+func (p Pages[V]) getDry(visit Visit[V], who caller, key pageKey) (Page[V], error) {
+	task := newPageTask(p.lookup.reader, visit, who)
 	task.dry = true
 	who.values = append(who.values, contextValue{pageTaskKey, task})
 	_, _ = p.read(visit, who, key) // no error of the cache's may show
@@ -121,13 +167,17 @@ func (p Pages[V, K]) getDry(visit Visit[V], who caller, key K) (Page[V], error) 
 const dryRun readset.Obstacle = "dry run"
 
 // CountUncached counts a request whose response is not stored.
-func (p Pages[V, K]) CountUncached(obstacle readset.Obstacle) {
+func (p Pages[V]) CountUncached(obstacle readset.Obstacle) {
 	p.lookup.countUncached(&p.lookup.profile, obstacle)
 }
 
 // Alone runs a handler for its own caller, within the bound on loads. It is given a function that frees its slot early.
-func (p Pages[V, K]) Alone(ctx context.Context, handler func(release func())) error {
+func (p Pages[V]) Alone(ctx context.Context, handler func(release func())) error {
 	l := p.lookup
+	if l.env.DryRun || l.env.Off.Load() {
+		handler(func() {})
+		return nil
+	}
 	var who caller
 	freeSlot, err := l.loader.TakeSlot(ctx, load.Caller{Tables: l.tablesFor(who), Nested: who.holdsSlot(l.env.Plugin)})
 	if errors.Is(err, load.ErrOverloaded) {
@@ -143,12 +193,15 @@ func (p Pages[V, K]) Alone(ctx context.Context, handler func(release func())) er
 		freeSlot()
 	}
 	defer release()
-	holder.Follow(func() { handler(release) })
+	holder.FollowHandler(ctx, func(context.Context) { handler(release) })
 	return nil
 }
 
 // IsInPage reports whether a request has been made by the handler of a page, or by a loader.
-func IsInPage(ctx context.Context) bool { return gormwatch.LoadOf(ctx) != nil }
+func IsInPage(ctx context.Context) bool {
+	labelled := gormwatch.Labelled()
+	return gormwatch.LoadOf(ctx) != nil || labelled != nil && labelled.Handler != nil
+}
 
 // declineHandler returns an error for a handler whose response is for its own caller alone. A response that only
 // cannot be cached just now, as while Redis is away, is still shared.

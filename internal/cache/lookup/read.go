@@ -107,6 +107,9 @@ func (rd *reader[V, K]) read(ctx context.Context, who caller, reads []keyRead[V,
 		who.observer = nil // for the reads that this one makes
 		defer rd.reportLayers(observer, reads)
 	}
+	if who.parent != nil && who.parent.Handler != nil {
+		defer rd.tellHandlerOfTenancy(who)
+	}
 	switch {
 	case rd.env.Coordinator.Tasks.Stopped():
 		return load.ErrClosed

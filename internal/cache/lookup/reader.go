@@ -148,7 +148,7 @@ func (rd *reader[V, K]) start() {
 		rd.hot = hotkeys.New[tenantKey[K]](policy.HotKeys)
 	}
 	if rd.source.Kind.hasOpenKeys() {
-		rd.memory = rd.env.scopes.memory
+		rd.memory = rd.env.scopes.memory()
 	} else if policy.Near && !rd.env.Coordinator.InProcess() {
 		rd.memory = newMemory(policy.NearBytes, nil)
 	}

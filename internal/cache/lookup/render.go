@@ -1,6 +1,7 @@
 package lookup
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -30,7 +31,6 @@ type Visit[V any] interface {
 type Rendered[V any] struct {
 	Value    V
 	NotFound bool // so that it is kept as a null marker
-	Secret   bool
 	// Obstacle is "" unless the response is for the handler's own caller alone.
 	Obstacle readset.Obstacle
 }
@@ -52,8 +52,8 @@ func (w *waiter) turns() <-chan func() {
 }
 
 // pageTask is all that a page's load has of the request that has started it.
-type pageTask[V any, K comparable] struct {
-	reader   *reader[V, K]
+type pageTask[V any] struct {
+	reader   *reader[V, pageKey]
 	who      caller
 	deadline time.Time // of the request; zero if it has none
 	render   func(*Run) Rendered[V]
@@ -62,21 +62,22 @@ type pageTask[V any, K comparable] struct {
 	panicked any
 }
 
-func (rd *reader[V, K]) newPageTask(visit Visit[V], who caller) *pageTask[V, K] {
+func newPageTask[V any](rd *reader[V, pageKey], visit Visit[V], who caller) *pageTask[V] {
 	deadline, _ := visit.Deadline()
-	return &pageTask[V, K]{reader: rd, who: who, deadline: deadline, render: visit.Render()}
+	return &pageTask[V]{reader: rd, who: who, deadline: deadline, render: visit.Render()}
 }
 
 // withPageTask returns the values for the context of a page's load.
 func (rd *reader[V, K]) withPageTask(ctx context.Context, who caller) []contextValue {
 	visit, _ := ctx.(Visit[V])
-	return append(slices.Clip(who.values), contextValue{pageTaskKey, rd.newPageTask(visit, who)})
+	pages, _ := any(rd).(*reader[V, pageKey])
+	return append(slices.Clip(who.values), contextValue{pageTaskKey, newPageTask(pages, visit, who)})
 }
 
 // render is the Query of pages.
-func render[V any, K comparable](tx *gorm.DB, _ []K) []Loaded[V] {
+func render[V any](tx *gorm.DB, _ []pageKey) []Loaded[V] {
 	ctx := tx.Statement.Context
-	t, _ := ctx.Value(pageTaskKey).(*pageTask[V, K])
+	t, _ := ctx.Value(pageTaskKey).(*pageTask[V])
 	env := t.reader.env
 	ended := make(chan Rendered[V], 1)
 	run := &Run{Dry: t.dry, MaxBytes: env.Loads.MaxValueBytes, Load: gormwatch.LoadOf(ctx), values: t.who.values}
@@ -109,12 +110,14 @@ func render[V any, K comparable](tx *gorm.DB, _ []K) []Loaded[V] {
 		run.Load.Decline(made.Obstacle)
 		return []Loaded[V]{{Err: declined{made.Obstacle}}}
 	}
-	run.Load.Secret.CompareAndSwap(false, made.Secret)
+	if valuesLookSecret(t.who.values) {
+		run.Load.Secret.Store(true)
+	}
 	return []Loaded[V]{{Value: made.Value, null: made.NotFound}}
 }
 
 // run calls the handler, and sends one result whatever becomes of it.
-func (t *pageTask[V, K]) run(loadCtx context.Context, run *Run, attended bool, ended chan<- Rendered[V]) {
+func (t *pageTask[V]) run(loadCtx context.Context, run *Run, attended bool, ended chan<- Rendered[V]) {
 	made := Rendered[V]{Obstacle: readset.Panicked}
 	defer func() { ended <- made }()
 	if t.dry {
@@ -142,12 +145,19 @@ func (t *pageTask[V, K]) run(loadCtx context.Context, run *Run, attended bool, e
 			run.cancel()
 		}
 	})()
-	run.Load.Follow(func() { made = t.render(run) })
+	run.Load.FollowHandler(run.Context, func(ctx context.Context) {
+		run.Context = ctx
+		made = t.render(run)
+	})
+	if run.Context.Err() != nil { // so the handler may have left something out
+		made.Obstacle = cmp.Or(made.Obstacle, readset.ContextEnded)
+	}
 }
 
 // Run is one run of a handler.
 type Run struct {
-	// Context ends when the load is given up, and not when the request's client leaves, since others may wait.
+	// Context ends at the request's deadline or when the load is given up, and
+	// not when the request's client leaves, since others may wait.
 	Context context.Context
 	Load    *gormwatch.Load
 	// Attended is true if it is on the goroutine of its request, which is waiting for it.

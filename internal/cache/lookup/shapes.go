@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"hash/maphash"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -29,7 +30,7 @@ type scopeReader = reader[replay.Result, selectKey]
 type scopes struct {
 	player    replay.Player
 	scans     *replay.Scans
-	memory    *memory
+	memory    func() *memory // which is made when it is first needed
 	evictions atomic.Int64
 	shapes    *boundedmap.Map[uint64, *shape] // by a hash of the scope and the SQL, which may be long
 	profiles  profiles
@@ -42,7 +43,7 @@ func newScopes(env *Env) *scopes {
 	s := &scopes{player: replay.NewPlayer(), scans: replay.NewScans()}
 	s.shapes = boundedmap.New[uint64, *shape](maxShapes)
 	s.profiles = profiles{boundedmap.New[uint64, *profile](maxProfiles), sqlscan.Dialect(env.DB.Name())}
-	s.memory = newMemory(env.MaxScopeBytes, func(evicted *place) {
+	removeFromStore := func(evicted *place) {
 		if evicted.stored == nil {
 			return
 		}
@@ -51,7 +52,8 @@ func newScopes(env *Env) *scopes {
 			_ = env.Loads.Store.Write(store.Item{Key: evicted.entryKey}) // otherwise it expires
 			s.evictions.Add(1)
 		})
-	})
+	}
+	s.memory = sync.OnceValue(func() *memory { return newMemory(env.MaxScopeBytes, removeFromStore) })
 	return s
 }
 

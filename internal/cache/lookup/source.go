@@ -1,6 +1,7 @@
 package lookup
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -114,8 +115,9 @@ func (rd *reader[V, K]) load(ctx context.Context, view depend.View, requests []l
 	if rd.asked != nil && !src.Kind.hasOpenKeys() { // a scope's SQL is built with its caller's context
 		watched.OnModel = rd.asked.noteModel
 	}
+	var askedOfHandler func() string
 	if src.Kind == OfPage {
-		rd.watchHandler(ctx, watched)
+		askedOfHandler = rd.watchHandler(ctx, watched)
 	}
 	watched.OnSQL = rd.noteSQL
 	var answers []Loaded[V]
@@ -123,8 +125,9 @@ func (rd *reader[V, K]) load(ctx context.Context, view depend.View, requests []l
 	statementFailed := watched.Run(func() { answers = src.Query(watched.Session(ctx, rd.env.DB), keys) })
 
 	common := rd.conclude(watched)
-	if src.Kind == OfPage && common.Err == nil {
-		common.Err = declineHandler(watched, statementFailed, view != nil)
+	if src.Kind == OfPage {
+		common.Asked = askedOfHandler()
+		common.Err = cmp.Or(common.Err, declineHandler(watched, statementFailed, view != nil))
 	}
 	common.Cost = max(int64(time.Since(began))-watched.Overhead.Load(), 0) / int64(len(keys))
 	for i := 0; i < len(requests) && requests[i].Spent != nil; i++ {

@@ -10,9 +10,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"gorm.io/gorm/schema"
-
 	"github.com/ginshield/ginshield/internal/cache/load"
+	"github.com/ginshield/ginshield/internal/gormwatch"
 )
 
 const (
@@ -42,8 +41,9 @@ type askedKeys struct {
 	mu   sync.Mutex // held while one of the next three is replaced
 	keys atomic.Pointer[[]*askedKey]
 	// known is the names of keys, as in entries, that have been asked for here or that a load has failed to learn.
-	known  atomic.Pointer[[]string]
-	models atomic.Pointer[[]*schema.Schema] // that loads have queried
+	known atomic.Pointer[[]string]
+	reads atomic.Pointer[[]gormwatch.Read] // that loads have made
+	quiet atomic.Pointer[[]gormwatch.Read] // those of a page in which no callback asks for a key
 
 	trying    chan struct{} // holds a value during a trial
 	nextTrial atomic.Int64  // Unix milliseconds
@@ -73,7 +73,8 @@ func newAskedKeys() *askedKeys {
 	a := &askedKeys{trying: make(chan struct{}, 1)}
 	a.keys.Store(new([]*askedKey))
 	a.known.Store(new([]string))
-	a.models.Store(new([]*schema.Schema))
+	a.reads.Store(new([]gormwatch.Read))
+	a.quiet.Store(new([]gormwatch.Read))
 	return a
 }
 

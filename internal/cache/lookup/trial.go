@@ -68,9 +68,13 @@ var sqlComment = regexp.MustCompile(`(?s)/\*.*?\*/`) // which may hold a request
 func (rd *reader[V, K]) transcribe(ctx context.Context, who caller, key K) transcript {
 	t := transcript{sent: map[string]int{}}
 	var mu sync.Mutex // a loader may query side by side
+	ended := false    // a goroutine of its own may go on
 	who.values = append(slices.Clip(who.values), contextValue{transcriptKey, func(query gormwatch.Sent) {
 		mu.Lock()
 		defer mu.Unlock()
+		if ended {
+			return
+		}
 		t.inTransaction = t.inTransaction || query.InTransaction
 		for _, part := range append([]any{strings.Join(strings.Fields(sqlComment.ReplaceAllString(query.SQL, "")), " ")}, query.Args...) {
 			_, text, _ := replay.CopyArgs(nil, []any{part})
@@ -80,6 +84,9 @@ func (rd *reader[V, K]) transcribe(ctx context.Context, who caller, key K) trans
 	until, cancel := endingWith(rd.env.Coordinator.Tasks.Context(), ctx)
 	defer cancel()
 	t.Result = rd.loader.Aside(until, rd.forLoad(ctx, who, nil), key)
+	mu.Lock()
+	defer mu.Unlock()
+	ended = true
 	t.incomplete = until.Err() != nil || ctx.Err() != nil || errors.Is(t.Err, load.ErrOverloaded)
 	return t
 }

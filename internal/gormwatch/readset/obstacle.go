@@ -39,6 +39,7 @@ const (
 	PastCallbacks   Obstacle = "SQL past GORM's callbacks"
 	FailedStatement Obstacle = "statement that failed or had not ended"
 	UncachedLookup  Obstacle = "lookup that was not cached"
+	ContextEnded    Obstacle = "context that has ended"
 	Panicked        Obstacle = "panic"
 
 	// In its arguments and its result.
