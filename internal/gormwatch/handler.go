@@ -94,6 +94,6 @@ func isFromClock(arg any) bool {
 	if pointer, isPointer := arg.(*time.Time); isPointer && pointer != nil {
 		t, isTime = *pointer, true
 	}
-	hasMonotonicReading := t != t.Round(0) //nolint:staticcheck // Equal would ignore that
+	hasMonotonicReading := t != t.Round(0) // which Equal would ignore
 	return isTime && (hasMonotonicReading || t.Nanosecond()%1000 != 0 || time.Since(t).Abs() < time.Second)
 }

@@ -154,7 +154,7 @@ func (a *app) get(target string, headers ...string) reply {
 
 // header returns one as it was sent, with its lines joined.
 func (r reply) header(name string) string {
-	return strings.Join(r.Result().Header.Values(name), ", ") //nolint:bodyclose // it is in memory
+	return strings.Join(r.Result().Header.Values(name), ", ")
 }
 
 func (r reply) is(t *testing.T, body, cacheStatus string) reply {

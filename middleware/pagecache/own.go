@@ -21,11 +21,11 @@ func (v *visit) serveOwn(obstacle readset.Obstacle) (done bool) {
 	case rec.hasWritten(): // and so must not run again
 		v.fail(cmp.Or(v.route.pages.Mistake(v), errDiscarded))
 		return true
-	case rec.needsWholeRequest():
+	case v.route.vary.Load() != v.vary || v.route.pages.Mistake(v) != nil: // the route has learnt something
+		return false
+	default:
 		v.runAlone(obstacle)
 		return true
-	default:
-		return false
 	}
 	skipHandlers(v.gin, rec.context.IsAborted())
 	rec.reportToCaller()

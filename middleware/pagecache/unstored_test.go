@@ -218,6 +218,22 @@ func TestAForwardIsMadeWithTheWholeRequest(t *testing.T) {
 	}
 }
 
+func TestAHandlerWhoseStreamIsDiscardedRunsOnlyOnceMore(t *testing.T) {
+	w := inProcess(t)
+	a := w.app()
+	a.GET("/", a.Public(plain), func(c *gin.Context) {
+		if stock := a.read(c); c.GetHeader("Cookie") != "" || w.runs.Load() > 5 {
+			c.String(http.StatusOK, "%d", stock)
+			return
+		}
+		c.Status(http.StatusUnauthorized)
+		<-c.Writer.CloseNotify()
+		c.Status(http.StatusInternalServerError)
+	})
+	a.get("/", "Cookie: a=b").is(t, "1", unstored("stream"))
+	want(t, "runs", w.runs.Load(), 2)
+}
+
 func TestAStreamGoesOutAtOnceAndHoldsNoSlot(t *testing.T) {
 	a := inProcess(t).start(cacheaside.Options{MaxLoads: 1})
 	ended := make(chan struct{}, 2)
@@ -236,7 +252,7 @@ func TestAStreamGoesOutAtOnceAndHoldsNoSlot(t *testing.T) {
 	for _, header := range []string{"Accept: text/event-stream", "Range: bytes=0-"} {
 		request := newRequest(http.MethodGet, server.URL+"/events", header)
 		request.RequestURI = ""
-		response := must(server.Client().Do(request))
+		response := must(server.Client().Do(request)) //nolint:bodyclose // closed below, which it does not see through must
 		want(t, "event", must(bufio.NewReader(response.Body).ReadString('\n')), "data:1ann\n")
 		a.get("/item/2?"+header[:3]).is(t, "2", stored)
 		want(t, "streams that have ended", len(ended), 0)
@@ -262,7 +278,7 @@ func TestAHijackAndATrailerReachTheClient(t *testing.T) {
 	server := httptest.NewServer(a)
 	defer server.Close()
 	for path, trailer := range map[string]string{"/hijack": "", "/trailer": "7"} {
-		response := must(server.Client().Get(server.URL + path))
+		response := must(server.Client().Get(server.URL + path)) //nolint:bodyclose // closed below, which it does not see through must
 		want(t, path, string(must(io.ReadAll(response.Body))), "raw 1")
 		want(t, path, response.Trailer.Get("X-Sum"), trailer)
 		must(0, response.Body.Close())

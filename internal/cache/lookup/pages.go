@@ -120,7 +120,8 @@ func (p Pages[V]) Get(visit Visit[V], request PageKey) (Page[V], error) {
 	}
 	key := pageKey{request, values}
 	if l.env.DryRun {
-		return p.getDry(visit, who, key)
+		p.countDry(visit, who, key)
+		return Page[V]{Obstacle: dryRun}, nil
 	}
 	return p.read(visit, who, key)
 }
@@ -151,16 +152,15 @@ func (p Pages[V]) read(visit Visit[V], who caller, key pageKey) (Page[V], error)
 	return Page[V]{Obstacle: obstacle, Declined: obstacle != readset.Off}, nil
 }
 
-// getDry only counts. The handler has run if the visit's Render has been called.
-func (p Pages[V]) getDry(visit Visit[V], who caller, key pageKey) (Page[V], error) {
-	task := newPageTask(p.lookup.reader, visit, who)
+// countDry runs the handler if it would have missed, and otherwise leaves that to the request.
+func (p Pages[V]) countDry(visit Visit[V], who caller, key pageKey) {
+	task := p.lookup.newPageTask(visit, who)
 	task.dry = true
 	who.values = append(who.values, contextValue{pageTaskKey, task})
 	_, _ = p.read(visit, who, key) // no error of the cache's may show
 	if task.panicked != nil {
 		panic(task.panicked)
 	}
-	return Page[V]{Obstacle: dryRun}, nil
 }
 
 // dryRun is the Obstacle of every page in one. It is not counted.

@@ -16,8 +16,8 @@ import (
 
 // A page's load has a goroutine of its own, as every load has, but does not run the handler there. It hands
 // that to the request which has started it, and which is waiting for it anyway. So a panic reaches that
-// request's own middlewares, and a stream can go on after the load has given up. Only if the request has left, as after
-// a stale hit, does the handler run in the background.
+// request's own middlewares, and a stream can go on after the load has given up. Only if the request has
+// left, as after a stale hit, does the handler run in the background.
 
 // Visit is one request, and its context.
 type Visit[V any] interface {
@@ -53,32 +53,32 @@ func (w *waiter) turns() <-chan func() {
 
 // pageTask is all that a page's load has of the request that has started it.
 type pageTask[V any] struct {
-	reader   *reader[V, pageKey]
-	who      caller
-	deadline time.Time // of the request; zero if it has none
-	render   func(*Run) Rendered[V]
+	env       *Env
+	notePanic func(cause any)
+	who       caller
+	deadline  time.Time // of the request; zero if it has none
+	render    func(*Run) Rendered[V]
 	// dry is true if the load is on the request's own goroutine. It would keep a panic from the request.
 	dry      bool
 	panicked any
 }
 
-func newPageTask[V any](rd *reader[V, pageKey], visit Visit[V], who caller) *pageTask[V] {
+func (rd *reader[V, K]) newPageTask(visit Visit[V], who caller) *pageTask[V] {
 	deadline, _ := visit.Deadline()
-	return &pageTask[V]{reader: rd, who: who, deadline: deadline, render: visit.Render()}
+	return &pageTask[V]{env: rd.env, notePanic: rd.loader.NotePanic, who: who, deadline: deadline, render: visit.Render()}
 }
 
 // withPageTask returns the values for the context of a page's load.
 func (rd *reader[V, K]) withPageTask(ctx context.Context, who caller) []contextValue {
 	visit, _ := ctx.(Visit[V])
-	pages, _ := any(rd).(*reader[V, pageKey])
-	return append(slices.Clip(who.values), contextValue{pageTaskKey, newPageTask(pages, visit, who)})
+	return append(slices.Clip(who.values), contextValue{pageTaskKey, rd.newPageTask(visit, who)})
 }
 
 // render is the Query of pages.
 func render[V any](tx *gorm.DB, _ []pageKey) []Loaded[V] {
 	ctx := tx.Statement.Context
 	t, _ := ctx.Value(pageTaskKey).(*pageTask[V])
-	env := t.reader.env
+	env := t.env
 	ended := make(chan Rendered[V], 1)
 	run := &Run{Dry: t.dry, MaxBytes: env.Loads.MaxValueBytes, Load: gormwatch.LoadOf(ctx), values: t.who.values}
 	run.released = make(chan struct{})
@@ -125,7 +125,7 @@ func (t *pageTask[V]) run(loadCtx context.Context, run *Run, attended bool, ende
 	} else if !attended {
 		defer func() {
 			if cause := recover(); cause != nil {
-				t.reader.loader.NotePanic(cause)
+				t.notePanic(cause)
 			}
 		}()
 	}
@@ -138,7 +138,7 @@ func (t *pageTask[V]) run(loadCtx context.Context, run *Run, attended bool, ende
 		run.Context, stop = context.WithDeadline(run.Context, t.deadline)
 		defer stop()
 	}
-	tasks := t.reader.env.Coordinator.Tasks
+	tasks := t.env.Coordinator.Tasks
 	defer context.AfterFunc(loadCtx, func() {
 		goesOn := attended && (run.obstacle.Load() != nil || tasks.Stopped())
 		if !goesOn {

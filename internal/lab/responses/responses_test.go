@@ -92,7 +92,7 @@ type reply struct {
 func get(server *httptest.Server, path string, header http.Header) reply {
 	request := must(http.NewRequest(http.MethodGet, server.URL+path, nil))
 	request.Host, request.Header = "shop.example", header
-	response := must(server.Client().Do(request))
+	response := must(server.Client().Do(request)) //nolint:bodyclose // closed below, which it does not see through must
 	defer response.Body.Close()
 	var body io.Reader = response.Body
 	if response.Header.Get("Content-Encoding") == "gzip" {
