@@ -47,9 +47,12 @@ func (p *Plugin) install(db *gorm.DB) (err error) {
 	// Of the callbacks that ask to be first, GORM lets the last that it sorts win. With After too, this one is sorted last.
 	const name = pluginName + ":disguise"
 	return errors.Join(err,
-		all.Create().Before("*").After("*").Register(name, beforeWrite), all.Update().Before("*").After("*").Register(name, beforeWrite),
-		all.Delete().Before("*").After("*").Register(name, beforeWrite), all.Raw().Before("*").After("*").Register(name, beforeWrite),
-		all.Query().Before("*").After("*").Register(name, disguise), all.Row().Before("*").After("*").Register(name, disguise),
+		all.Create().Before("*").After("*").Register(name, beforeWrite),
+		all.Update().Before("*").After("*").Register(name, beforeWrite),
+		all.Delete().Before("*").After("*").Register(name, beforeWrite),
+		all.Raw().Before("*").After("*").Register(name, beforeWrite),
+		all.Query().Before("*").After("*").Register(name, disguise),
+		all.Row().Before("*").After("*").Register(name, disguise),
 	)
 }
 

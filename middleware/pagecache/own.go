@@ -50,11 +50,11 @@ func (rec *recording) suitsCaller() bool {
 // credentials. A new session's cookie, say, must not replace the one that the caller has.
 func (rec *recording) needsWholeRequest() bool {
 	header, status := rec.sentHeader(), rec.writer.Status()
-	isRefusal := status >= http.StatusMultipleChoices && status < http.StatusInternalServerError && status != http.StatusNotFound
-	hasUnansweredError := len(rec.context.Errors) > 0 && status < http.StatusInternalServerError
+	isFailure := status >= http.StatusInternalServerError
+	isRefusal := status >= http.StatusMultipleChoices && status != http.StatusNotFound || len(rec.context.Errors) > 0
 	isPersonal := header["Set-Cookie"] != nil || forbidsStoring(header, rec.visit.route.isPrivate())
 	hasCredentials := credentials.hasCredentialsOf(rec.visit.gin.Request)
-	return rec.hasForwarded() || hasCredentials && (isRefusal || hasUnansweredError || isPersonal)
+	return rec.hasForwarded() || hasCredentials && (isRefusal && !isFailure || isPersonal)
 }
 
 // reportToCaller gives the earlier middlewares what the handlers have left for them.

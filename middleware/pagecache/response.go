@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 	"unsafe"
 
 	"github.com/ginshield/ginshield/internal/cache/lookup"
@@ -29,9 +28,6 @@ type headerField struct {
 	Name   string
 	Values []string
 }
-
-// tagPrefix starts the ETags that are made here.
-const tagPrefix = `"gs-`
 
 func (rec *recording) response() *response {
 	header := rec.sentHeader()
@@ -140,53 +136,11 @@ func (v *visit) servePage(page lookup.Page[*response]) {
 		}
 		c.Writer.WriteHeaderNow()
 	case !r.Written:
-	case c.Request.Method == http.MethodHead && encoding == nil && header["Content-Type"] != nil: // or net/http needs the body
+	case c.Request.Method == http.MethodHead && encoding == nil && header["Content-Type"] != nil:
 		header["Content-Length"] = []string{strconv.Itoa(len(r.Body))}
 		c.Writer.WriteHeaderNow()
-	default: // by Write, since middlewares that wrap the writer often forget WriteString
+	default: // also for a HEAD whose headers are made from its body
+		// By Write, since middlewares that wrap the writer often forget WriteString
 		_, _ = c.Writer.Write(unsafe.Slice(unsafe.StringData(r.Body), len(r.Body))) // which fails if the client has left
 	}
 }
-
-// encodedTag gives each encoding of a body its own ETag, as a strong one must have.
-func encodedTag(tag, encoding []string) []string {
-	if len(encoding) == 0 {
-		return slices.Clip(tag)
-	}
-	return []string{strings.TrimSuffix(tag[0], `"`) + "-" + encoding[0] + `"`}
-}
-
-func hasOurTag(h http.Header) bool {
-	return strings.Contains(h.Get("If-Range")+h.Get("If-Match")+h.Get("If-None-Match"), tagPrefix)
-}
-
-func isConditional(h http.Header) bool {
-	return h["If-None-Match"] != nil || h["If-Modified-Since"] != nil || h["If-Match"] != nil || h["If-Unmodified-Since"] != nil
-}
-
-// evaluateConditions returns 200, 304 or 412. It has net/http evaluate them, for a response without a body.
-func evaluateConditions(request *http.Request, response http.Header) int {
-	conditions := http.Header{}
-	for _, name := range []string{"If-None-Match", "If-Modified-Since", "If-Match", "If-Unmodified-Since"} {
-		conditions.Set(name, strings.Join(request.Header[name], ", "))
-	}
-	var modified time.Time
-	if text := response.Get("Last-Modified"); text != "" {
-		modified, _ = http.ParseTime(text) // one that is not valid counts as none
-	}
-	w := &statusWriter{header: http.Header{"Etag": response["Etag"], "Content-Type": nil}}
-	http.ServeContent(w, &http.Request{Method: http.MethodHead, Header: conditions}, "", modified, strings.NewReader(""))
-	return w.status
-}
-
-// statusWriter keeps only the status.
-type statusWriter struct {
-	header http.Header
-	status int
-}
-
-func (w *statusWriter) Header() http.Header { return w.header }
-
-func (w *statusWriter) WriteHeader(status int) { w.status = status }
-
-func (*statusWriter) Write(p []byte) (int, error) { return len(p), nil }

@@ -1,7 +1,6 @@
 package pagecache
 
 import (
-	"context"
 	"errors"
 	"net/http"
 	"reflect"
@@ -110,7 +109,7 @@ func (v *visit) runAlone(obstacle readset.Obstacle) {
 // fail answers a request whose handlers have not run, or whose response may not be sent.
 func (v *visit) fail(err error) {
 	c, status := v.gin, http.StatusInternalServerError
-	if errors.Is(err, cacheaside.ErrOverloaded) || errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
+	if errors.Is(err, cacheaside.ErrOverloaded) || v.Err() != nil {
 		status = http.StatusServiceUnavailable
 		c.Header("Retry-After", "1")
 	}

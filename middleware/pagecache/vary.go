@@ -36,7 +36,7 @@ func earlierVaryOf(header http.Header) headerNames {
 
 // elements yields those of a header that is a list.
 func elements(lines []string) iter.Seq[string] {
-	return strings.FieldsFuncSeq(strings.Join(lines, ","), func(r rune) bool { return r == ',' || r == ' ' || r == '\t' })
+	return strings.FieldsSeq(strings.ReplaceAll(strings.Join(lines, ","), ",", " "))
 }
 
 // hasCredentialsOf reports whether a request's response would be its sender's own, which a public route does not store.

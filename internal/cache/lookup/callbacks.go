@@ -22,8 +22,8 @@ import (
 // maxReads bounds the kinds of query that are run so for one lookup.
 const maxReads = 32
 
-// buildSQL returns the statement that GORM builds for all the rows of a read, in a context with some values and no others.
-// It also returns the keys that were asked for.
+// buildSQL returns the statement that GORM builds for all the rows of a read, in a context with some values and
+// no others. It also returns the keys that were asked for.
 func (c *Env) buildSQL(read gormwatch.Read, values []contextValue) (stmt *gorm.Statement, asked []contextValue) {
 	r := &recorder{Context: withValues(context.Background(), values)}
 	defer func() {

@@ -88,7 +88,8 @@ type Page[V any] struct {
 	// Value is shared by all callers, and must not be changed. It is set if Layer is.
 	Value V
 	Layer Layer
-	// After a load, Stored is true if the Value has been cached, and Stale if it is the old one, since the load has failed.
+	// After a load, Stored is true if the Value has been cached, and Stale
+	// if it is the old one, since the load has failed.
 	Stored, Stale bool
 	// Obstacle says why there is no Value. It has been counted.
 	Obstacle readset.Obstacle

@@ -99,7 +99,8 @@ func (w *tenancyWatch) askedFor(read gormwatch.Read) []contextValue {
 		return nil
 	}
 	_, asked := w.env.buildSQL(read, w.who.values)
-	asked = slices.DeleteFunc(asked, func(v contextValue) bool { return !w.isHidden(v.key) && !w.who.isPartitionedBy(v.key) })
+	isInEveryLoad := func(v contextValue) bool { return !w.isHidden(v.key) && !w.who.isPartitionedBy(v.key) }
+	asked = slices.DeleteFunc(asked, isInEveryLoad)
 	if len(asked) == 0 && len(*quiet) < maxReads {
 		w.asked.quiet.CompareAndSwap(quiet, with(*quiet, read))
 	}

@@ -65,7 +65,9 @@ type pageTask[V any] struct {
 
 func (rd *reader[V, K]) newPageTask(visit Visit[V], who caller) *pageTask[V] {
 	deadline, _ := visit.Deadline()
-	return &pageTask[V]{env: rd.env, notePanic: rd.loader.NotePanic, who: who, deadline: deadline, render: visit.Render()}
+	return &pageTask[V]{
+		env: rd.env, notePanic: rd.loader.NotePanic, who: who, deadline: deadline, render: visit.Render(),
+	}
 }
 
 // withPageTask returns the values for the context of a page's load.
