@@ -156,3 +156,16 @@ func TestTheCallbacksOfAWriteSeeTheTenant(t *testing.T) {
 	})
 	a.get("/", "Authorization: c1").is(t, "3", unstored("write to the database"))
 }
+
+func TestACallbackMayCallALookup(t *testing.T) {
+	a := inProcess(t).app()
+	tags := must(cacheaside.ByID[cachetest.Tag, int64](a.cache, plain))
+	must(0, a.db.Callback().Query().Before("gorm:query").Register("settings", func(tx *gorm.DB) {
+		if tx.Statement.Table == "items" {
+			must(tags.Get(tx.Statement.Context, 1))
+		}
+	}))
+	a.GET("/:id", a.Public(plain), a.showStock)
+	a.get("/1").is(t, "1", stored)
+	a.get("/1").is(t, "1", hit)
+}

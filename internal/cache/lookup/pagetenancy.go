@@ -52,13 +52,11 @@ func (w *tenancyWatch) isHidden(key any) bool {
 	return !isOwn && w.load.Value(key) == nil && !w.who.isPartitionedBy(key)
 }
 
+// noteRead runs GORM's callbacks, and so holds no lock: one of those may make a read of its own.
 func (w *tenancyWatch) noteRead(read gormwatch.Read) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if slices.Contains(w.reads, read) {
+	if !w.addRead(read) {
 		return
 	}
-	w.reads = append(w.reads, read)
 	for _, v := range w.askedFor(read) {
 		if w.isHidden(v.key) {
 			canBeChecked := w.asked.noteRead(read)
@@ -67,16 +65,25 @@ func (w *tenancyWatch) noteRead(read gormwatch.Read) {
 	}
 }
 
-func (w *tenancyWatch) notePartition(key any) {
+func (w *tenancyWatch) addRead(read gormwatch.Read) (isNew bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	isNew = !slices.Contains(w.reads, read)
+	if isNew {
+		w.reads = append(w.reads, read)
+	}
+	return isNew
+}
+
+func (w *tenancyWatch) notePartition(key any) {
 	if w.isHidden(key) {
 		w.note(key, "Partition", true)
 	}
 }
 
-// note needs mu.
 func (w *tenancyWatch) note(key any, asker string, matters bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	name := keytext.Digest(nameOf(key) + asker)[:nameLength]
 	if slices.Contains(w.names, name) {
 		return
