@@ -48,13 +48,14 @@ func (l *Load) declineHandler(obstacle readset.Obstacle) (declined bool) {
 func beforeWrite(db *gorm.DB) {
 	disguise(db)
 	l := LoadOf(db.Statement.Context)
-	if !db.DryRun && l.declineWriter() && l.Handler.BeforeWrite != nil {
+	if !db.DryRun && l.declineWriter(db.Statement.Context) && l.Handler.BeforeWrite != nil {
 		l.Handler.BeforeWrite()
 	}
 }
 
-func (l *Load) declineWriter() (declined bool) {
-	declined = l.declineHandler(readset.Wrote)
+// declineWriter ignores a write whose context has ended, since that never reaches the database. L may be nil.
+func (l *Load) declineWriter(ctx context.Context) (declined bool) {
+	declined = l != nil && ctx.Err() == nil && l.declineHandler(readset.Wrote)
 	if declined {
 		l.Handler.Wrote.Store(true)
 	}
@@ -62,9 +63,9 @@ func (l *Load) declineWriter() (declined bool) {
 }
 
 // noteWrite tells a handler's load of a statement that may change something.
-func (s *statement) noteWrite(w sqlscan.Write, r reach) {
+func (s *statement) noteWrite(ctx context.Context, w sqlscan.Write, r reach) {
 	if s.kind == writes || len(w.Tables)+len(r.Changes) > 0 {
-		s.load.declineWriter()
+		s.load.declineWriter(ctx)
 	}
 }
 

@@ -154,7 +154,7 @@ func (s *statement) plan(ctx context.Context, w sqlscan.Write) (gorm.ConnPool, e
 	s.noteBegin(w)
 	r := s.reachOf(ctx, &w)
 	s.noteSession(w, &r)
-	s.noteWrite(w, r)
+	s.noteWrite(ctx, w, r)
 	w.Anything = w.Anything || r.Anything
 	s.doesMore = r.Fires || r.Anything || len(r.Changes) > 0
 	affectsTx := s.tx != nil && (w.Commits || w.Alters)

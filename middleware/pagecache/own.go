@@ -2,6 +2,7 @@ package pagecache
 
 import (
 	"cmp"
+	"errors"
 	"net/http"
 
 	"github.com/ginshield/ginshield/internal/gormwatch"
@@ -11,6 +12,9 @@ import (
 // A request whose load has made a response that cannot be stored is still served that response. But it
 // was made from a part of the request, and this file decides whether that will do.
 
+var errNotRepeatable = errors.New(
+	"pagecache: the handler needs the whole request, and has written to the database: take the middleware off its route")
+
 // serveOwn reports false if the request is still to be answered.
 func (v *visit) serveOwn(obstacle readset.Obstacle) (done bool) {
 	rec := v.own
@@ -19,7 +23,7 @@ func (v *visit) serveOwn(obstacle readset.Obstacle) (done bool) {
 	case rec.state == buffering && rec.suitsCaller():
 		rec.startSending(obstacle)
 	case rec.hasWritten(): // and so must not run again
-		v.fail(cmp.Or(v.route.pages.Mistake(v), errDiscarded))
+		v.fail(cmp.Or(v.route.pages.Mistake(v), errNotRepeatable))
 		return true
 	case v.route.vary.Load() != v.vary || v.route.pages.Mistake(v) != nil: // the route has learnt something
 		return false

@@ -37,7 +37,7 @@ type state int
 const (
 	buffering  state = iota
 	sending          // the load has ended, and the rest goes straight to the client
-	discarding       // the load has ended, and the rest goes nowhere
+	discarding       // the handlers have been cancelled, and the rest goes nowhere
 )
 
 func (rec *recording) hasSent() bool { return rec.state == sending }

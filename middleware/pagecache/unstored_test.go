@@ -234,6 +234,28 @@ func TestAHandlerWhoseStreamIsDiscardedRunsOnlyOnceMore(t *testing.T) {
 	want(t, "runs", w.runs.Load(), 2)
 }
 
+func TestAHandlerWhoseStreamIsDiscardedDoesNotWriteTwice(t *testing.T) {
+	a := inProcess(t).app()
+	for path, way := range map[string]struct {
+		db     func(*gin.Context) *gorm.DB
+		status int
+	}{
+		"/cancelled": {func(c *gin.Context) *gorm.DB { return a.db.WithContext(c.Request.Context()) }, http.StatusOK},
+		"/written":   {func(*gin.Context) *gorm.DB { return a.db }, http.StatusInternalServerError},
+	} {
+		a.GET(path, a.Public(plain), func(c *gin.Context) {
+			c.Header("Set-Cookie", "a=new")
+			c.Writer.Flush()
+			way.db(c).Create(&cachetest.Maker{Name: path})
+			way.db(c).Exec("INSERT INTO makers (name) VALUES (?)", path)
+		})
+		want(t, path, a.get(path, "Cookie: a=b").Code, way.status)
+		var rows int64
+		must(0, a.db.Model(&cachetest.Maker{}).Where("name = ?", path).Count(&rows).Error)
+		want(t, path+": rows", rows, 2)
+	}
+}
+
 func TestAStreamGoesOutAtOnceAndHoldsNoSlot(t *testing.T) {
 	a := inProcess(t).start(cacheaside.Options{MaxLoads: 1})
 	ended := make(chan struct{}, 2)

@@ -89,7 +89,7 @@ func (rec *recording) Unwrap() http.ResponseWriter {
 
 func (rec *recording) client() gin.ResponseWriter { return rec.visit.gin.Writer }
 
-// stopBuffering ends the load, unless it has ended, and returns the new state.
+// stopBuffering gives up on storing the response, and returns the new state.
 func (rec *recording) stopBuffering(obstacle readset.Obstacle) state {
 	switch {
 	case rec.state != buffering:

@@ -191,9 +191,14 @@ func (r *Run) Release(until context.Context, obstacle readset.Obstacle) {
 	context.AfterFunc(r.Context, func() { stop() })
 }
 
-// Abandon ends the load, and cancels the handler.
+// Abandon cancels the handler. If it is Attended, its load lasts until it has
+// returned, since its request must know whether it has written by then.
 func (r *Run) Abandon(obstacle readset.Obstacle) {
-	r.endLoad(obstacle)
+	if r.Attended {
+		r.obstacle.CompareAndSwap(nil, &obstacle)
+	} else {
+		r.endLoad(obstacle)
+	}
 	r.cancel()
 }
 
