@@ -21,7 +21,7 @@ type response struct {
 	Header  []headerField
 	Body    string
 	Vary    headerNames
-	ETag    []string // the header; nil unless the status is 200, and if the handlers have set one
+	ETag    []string // the header; nil for a 404, and if the handlers have set their own
 }
 
 type headerField struct {
@@ -139,8 +139,9 @@ func (v *visit) servePage(page lookup.Page[*response]) {
 	case c.Request.Method == http.MethodHead && encoding == nil && header["Content-Type"] != nil:
 		header["Content-Length"] = []string{strconv.Itoa(len(r.Body))}
 		c.Writer.WriteHeaderNow()
-	default: // also for a HEAD whose headers are made from its body
-		// By Write, since middlewares that wrap the writer often forget WriteString
+	default:
+		// A HEAD comes here if its headers are made from its body. Middlewares
+		// that wrap the writer often forget WriteString, so that is not used.
 		_, _ = c.Writer.Write(unsafe.Slice(unsafe.StringData(r.Body), len(r.Body))) // which fails if the client has left
 	}
 }

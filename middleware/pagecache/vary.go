@@ -14,7 +14,7 @@ import (
 // maxVary bounds the names that a route learns. Past it, the route varies by everything.
 const maxVary = 32
 
-// headerNames is sorted, and in net/http's spelling.
+// headerNames are in net/http's spelling. Those of a route are sorted.
 type headerNames []string
 
 var credentials = headerNames{"Authorization", "Cookie", "Proxy-Authorization"}

@@ -12,6 +12,7 @@ import (
 	"github.com/gin-gonic/gin"
 
 	"github.com/ginshield/ginshield/internal/cache/lookup"
+	"github.com/ginshield/ginshield/internal/gormwatch/replay"
 )
 
 // This file holds the rule that keeps callers apart. A visit's key and its Render take the same parts of the
@@ -75,7 +76,7 @@ func (v *visit) key() lookup.PageKey {
 func appendTexts(b []byte, texts ...string) []byte {
 	b = binary.AppendUvarint(b, uint64(len(texts)))
 	for _, text := range texts {
-		b = append(binary.AppendUvarint(b, uint64(len(text))), text...)
+		b = replay.AppendText(b, text)
 	}
 	return b
 }

@@ -19,11 +19,12 @@ const overtimeCheck = 100 * time.Millisecond
 func (f *Flight[K]) Wait(ctx context.Context, work <-chan func()) error {
 	if !f.overdue.Load() { // or a stream of new callers would keep a load that hangs going for ever
 		f.waiting.Add(1)
-		leave := sync.OnceFunc(func() { f.waiting.Add(-1) })
-		defer leave()
+		leave := func() { f.waiting.Add(-1) }
 		if work != nil { // which may keep the caller here after it has given up
+			leave = sync.OnceFunc(leave)
 			defer context.AfterFunc(ctx, leave)()
 		}
+		defer leave()
 	}
 	for {
 		select {
