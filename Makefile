@@ -73,12 +73,12 @@ $(RELEASE_DIR): | $(APIDIFF)
 
 FUZZTIME := 20s
 fuzz:
-	for p in ratelimit middleware internal/blocklist internal/cache/entry internal/cache/depend internal/cache/codec internal/gormwatch/sqlscan; do \
+	for p in ratelimit middleware/internal/identity internal/blocklist internal/cache/entry internal/cache/depend internal/cache/codec internal/gormwatch/sqlscan; do \
 		go test ./$$p -run '^$$' -fuzz . -fuzztime $(FUZZTIME) || exit; done
 
 history: # 1,000,000 concurrent operations on each database, without and with another program writing
 	go test $(LAB) ./databases -v -timeout 1h -run '/History' -history-ops 1000000
-	go test ./internal/gormwatch/journal -v -timeout 1h -run 'Suite/History' -history-ops 1000000 -outside-lag 1s
+	go test ./internal/gormwatch/writepath/journal -v -timeout 1h -run 'Suite/History' -history-ops 1000000 -outside-lag 1s
 	go test $(LAB) ./databases -v -timeout 1h -run '/Journal/History' -history-ops 1000000 -outside-lag 1s
 
 BENCH := .

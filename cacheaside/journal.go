@@ -8,7 +8,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/gormwatch"
-	"github.com/ginshield/ginshield/internal/gormwatch/journal"
+	"github.com/ginshield/ginshield/internal/gormwatch/writepath/journal"
 )
 
 // InstallJournal creates the table ginshield_journal, unless it exists. Call it with

@@ -8,7 +8,7 @@ import (
 	"github.com/gin-gonic/gin"
 
 	"github.com/ginshield/ginshield/blacklist"
-	"github.com/ginshield/ginshield/internal/override"
+	"github.com/ginshield/ginshield/middleware/internal/override"
 )
 
 const maxAdminBody = 64 << 10

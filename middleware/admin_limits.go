@@ -79,7 +79,7 @@ func (g *Guard) explain(c *gin.Context) {
 		told.Bans = page.Bans
 	}
 	if who.by == ByIP {
-		subject = g.clients.offender(who.addr)
+		subject = g.clients.Offender(who.addr)
 	}
 	if who.by != ByKey {
 		strikes := g.bans.StrikesOf(subject)
@@ -91,7 +91,7 @@ func (g *Guard) explain(c *gin.Context) {
 // querySubject reads a subject that is one client, or is left out.
 func (g *Guard) querySubject(c *gin.Context) (s blacklist.Subject, ok bool) {
 	s, err := optionalSubject(c)
-	return s, !g.failed(c, cmp.Or(err, g.clients.checkOneClient(s)))
+	return s, !g.failed(c, cmp.Or(err, g.clients.CheckOneClient(s)))
 }
 
 func (g *Guard) listOverrides(c *gin.Context) {

@@ -28,7 +28,7 @@ func (g *Guard) refuseBanned(c *gin.Context, s blacklist.Subject) bool {
 	}
 	ban, banned := g.bans.Check(s)
 	// Another instance may have seen only a proxy's health checks, and so have taken it for a client.
-	if ban.Automatic && g.clients.unlisted.has(ban.Subject.Network()) {
+	if ban.Automatic && g.clients.IsUnlistedProxy(ban.Subject.Network()) {
 		return false
 	}
 	if banned {
@@ -50,7 +50,7 @@ func (g *Guard) Strike(c *gin.Context, reason string) {
 
 func (g *Guard) strike(user blacklist.Subject, addr netip.Addr, reason string) {
 	if user == (blacklist.Subject{}) {
-		user = g.clients.offender(addr)
+		user = g.clients.Offender(addr)
 	}
 	g.bans.Strike(user, reason)
 }

@@ -1,5 +1,8 @@
 // Package middleware puts limits, bans and load shedding in front of Gin handlers.
 // It works out who is calling, sets the headers, writes refusals and serves admin routes.
+//
+// A Guard, made by New, gives every middleware. Its source is in three groups of files: identity.go says who is
+// calling, the rule files decide whether that caller may pass, and the admin files serve the routes of MountAdmin.
 package middleware
 
 import (
@@ -7,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -17,9 +19,10 @@ import (
 	"github.com/ginshield/ginshield/blacklist"
 	"github.com/ginshield/ginshield/internal/bucket"
 	"github.com/ginshield/ginshield/internal/metrics"
-	"github.com/ginshield/ginshield/internal/override"
 	"github.com/ginshield/ginshield/internal/redisconn"
-	"github.com/ginshield/ginshield/internal/shed"
+	"github.com/ginshield/ginshield/middleware/internal/identity"
+	"github.com/ginshield/ginshield/middleware/internal/override"
+	"github.com/ginshield/ginshield/middleware/internal/shed"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
@@ -33,7 +36,7 @@ type Guard struct {
 	gate        *shed.Gate
 	sheds       atomic.Bool // the gate is in use
 	shedLog     everyMinute
-	clients     *clients
+	clients     *identity.Clients
 	user        func(*gin.Context) string
 	headers     Headers
 	onRefusal   func(*gin.Context, Refusal)
@@ -64,7 +67,7 @@ func New(rdb redis.UniversalClient, opts Options) (*Guard, error) {
 		return nil, fmt.Errorf("middleware: option Headers %d: want XRateLimit, IETFDraft10, IETFDraft12 or NoHeaders", opts.Headers)
 	}
 	var err error
-	if g.clients, err = newClients(opts, g.log); err != nil {
+	if g.clients, err = identity.NewClients(opts.identity(), g.log); err != nil {
 		return nil, fmt.Errorf("middleware: %w", err)
 	}
 	if g.store, err = bucket.New(rdb, opts.store()); err != nil {
@@ -72,7 +75,7 @@ func New(rdb redis.UniversalClient, opts Options) (*Guard, error) {
 	}
 	prefix := cmp.Or(opts.Prefix, redisconn.DefaultPrefix)
 	g.overrides = override.New(g.store.Conn(), prefix, g.log)
-	if g.bans, err = blacklist.New(rdb, opts.blacklist(slices.Collect(g.clients.proxies.All()), g.refill)); err != nil {
+	if g.bans, err = blacklist.New(rdb, opts.blacklist(g.clients.Proxies(), g.refill)); err != nil {
 		return nil, errors.Join(err, g.store.Close())
 	}
 	owner := metrics.Owner{Component: "middleware", Prefix: prefix}

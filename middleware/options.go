@@ -10,6 +10,7 @@ import (
 
 	"github.com/ginshield/ginshield/blacklist"
 	"github.com/ginshield/ginshield/internal/bucket"
+	"github.com/ginshield/ginshield/middleware/internal/identity"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
@@ -77,6 +78,15 @@ type Options struct {
 
 	// MeterProvider receives metrics. Default: none.
 	MeterProvider metric.MeterProvider
+}
+
+func (o Options) identity() identity.Options {
+	return identity.Options{
+		TrustedProxies: o.TrustedProxies,
+		ProxyHeader:    o.ProxyHeader,
+		TrustedHops:    o.TrustedHops,
+		IPv6Prefix:     o.IPv6Prefix,
+	}
 }
 
 func (o Options) store() bucket.Options {

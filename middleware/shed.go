@@ -7,7 +7,7 @@ import (
 
 	"github.com/gin-gonic/gin"
 
-	"github.com/ginshield/ginshield/internal/shed"
+	"github.com/ginshield/ginshield/middleware/internal/shed"
 )
 
 // NeverShed is the priority of a request that Shed neither refuses nor counts.

@@ -17,7 +17,7 @@ import (
 
 	"github.com/ginshield/ginshield/blacklist"
 	"github.com/ginshield/ginshield/cacheaside"
-	"github.com/ginshield/ginshield/internal/metrics/promtext"
+	"github.com/ginshield/ginshield/example/promtext"
 	"github.com/ginshield/ginshield/middleware"
 	"github.com/ginshield/ginshield/middleware/pagecache"
 	"github.com/ginshield/ginshield/ratelimit"

@@ -6,7 +6,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
-	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
+	"github.com/ginshield/ginshield/internal/gormwatch/writepath/rowdiff"
 )
 
 // end follows the callback, and so the statement if there was one.

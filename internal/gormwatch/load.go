@@ -13,8 +13,8 @@ import (
 	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
 
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
-	"github.com/ginshield/ginshield/internal/gormwatch/replay"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
 )
 
 // Load marks a context as a cache load's. Its queries go to the primary database.

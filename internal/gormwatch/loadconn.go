@@ -13,8 +13,8 @@ import (
 	"gorm.io/gorm/schema"
 
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
-	"github.com/ginshield/ginshield/internal/gormwatch/replay"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
 )
 
 // DeclinedError says why a Strict load has not run a query.

@@ -11,8 +11,8 @@ import (
 
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
-	"github.com/ginshield/ginshield/internal/gormwatch/replay"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 

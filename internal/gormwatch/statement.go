@@ -11,13 +11,13 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
-	"github.com/ginshield/ginshield/internal/gormwatch/cascade"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
-	"github.com/ginshield/ginshield/internal/gormwatch/replay"
-	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+	"github.com/ginshield/ginshield/internal/gormwatch/writepath/cascade"
+	"github.com/ginshield/ginshield/internal/gormwatch/writepath/rowdiff"
 )
 
 // statement stands in for the connection during one GORM callback, and so sees

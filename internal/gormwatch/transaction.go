@@ -8,9 +8,9 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/gormwatch/cascade"
-	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+	"github.com/ginshield/ginshield/internal/gormwatch/writepath/cascade"
+	"github.com/ginshield/ginshield/internal/gormwatch/writepath/rowdiff"
 )
 
 // maxReadBacks bounds the selects that a transaction runs just before its commit.

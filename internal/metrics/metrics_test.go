@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ginshield/ginshield/internal/metrics/promtext"
+	"github.com/ginshield/ginshield/example/promtext"
 	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
 

@@ -10,7 +10,7 @@ import (
 	"github.com/gin-gonic/gin"
 
 	"github.com/ginshield/ginshield/internal/cache/lookup"
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
 // middleware is one call of Public or Private. It may be on a whole group, so it meets its routes as requests come.

@@ -6,7 +6,7 @@ import (
 	"net/http"
 
 	"github.com/ginshield/ginshield/internal/gormwatch"
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
 // A request whose load has made a response that cannot be stored is still served that response. But it

@@ -12,7 +12,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/lookup"
 	"github.com/ginshield/ginshield/internal/gormwatch"
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
 // recording is one run of a route's handlers. It is their http.ResponseWriter too; see writer.go.

@@ -8,7 +8,7 @@ import (
 
 	"github.com/gin-gonic/gin"
 
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
 // A recording keeps what its handlers write, until they do something that cannot wait or be stored. Its load then

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/load"
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
-	"github.com/ginshield/ginshield/internal/gormwatch/replay"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
 )
 
 // agree reports whether two loads have found the same, or have both failed. Unless the ordering is Fixed,

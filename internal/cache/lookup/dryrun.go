@@ -9,7 +9,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/load"
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
 // readDry is the read path of a dry run. It counts what the cache would have done, and sends each key to the

@@ -13,7 +13,6 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/load"
-	"github.com/ginshield/ginshield/internal/weighted"
 )
 
 const (
@@ -31,9 +30,16 @@ var seed = maphash.MakeSeed()
 // memory is the cache's first tier. It evicts the entries that are read least, so a flood of
 // new keys does not push out the useful ones. Nothing here is ever invalidated: each read judges what it finds.
 type memory struct {
-	// entries is by the hash of the key, and holds only *kept[V, K]. With those types
-	// in its own, all of otter would be compiled again for each lookup of a program.
-	entries weighted.Cache[uint64, anyKept]
+	entries entriesByHash
+}
+
+// entriesByHash is the part of otter's cache that memory uses. It holds only *kept[V, K]. Go compiles a generic
+// type again for each type argument, and in each package that can reach it through a field. So with otter's own
+// type here, or with V and K in it, a program that imports the cache would compile all of otter many times.
+type entriesByHash interface {
+	GetIfPresent(hash uint64) (anyKept, bool)
+	Set(hash uint64, entry anyKept) (anyKept, bool)
+	Invalidate(hash uint64) (anyKept, bool)
 }
 
 type anyKept interface{ place() *place }

@@ -11,9 +11,9 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/codec"
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/entry"
-	"github.com/ginshield/ginshield/internal/cache/hotkeys"
 	"github.com/ginshield/ginshield/internal/cache/load"
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+	"github.com/ginshield/ginshield/internal/cache/lookup/hotkeys"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
 // Policy is the public one, with its defaults filled in.

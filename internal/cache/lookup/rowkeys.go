@@ -11,7 +11,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/gormwatch"
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
 // rowKeys says what the entries of a ByID or ByColumn lookup depend on. No SQL need be read for that:

@@ -15,7 +15,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/load"
 	"github.com/ginshield/ginshield/internal/gormwatch"
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
 // Source is where a lookup's values come from, and so all that tells one kind of lookup from another.

@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/fleet"
-	"github.com/ginshield/ginshield/internal/gormwatch/cascade"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/writepath/cascade"
 )
 
 // adopt puts a schema in place of the last, and invalidates what that changes. Nothing is served in between.

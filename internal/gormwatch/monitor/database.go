@@ -11,8 +11,8 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
-	"github.com/ginshield/ginshield/internal/gormwatch/readset"
-	"github.com/ginshield/ginshield/internal/gormwatch/rowdiff"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
+	"github.com/ginshield/ginshield/internal/gormwatch/writepath/rowdiff"
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 

@@ -11,8 +11,8 @@ import (
 	"github.com/gin-gonic/gin"
 
 	"github.com/ginshield/ginshield/internal/bucket"
-	"github.com/ginshield/ginshield/internal/inflight"
 	"github.com/ginshield/ginshield/internal/metrics"
+	"github.com/ginshield/ginshield/middleware/internal/inflight"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 

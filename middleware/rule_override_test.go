@@ -14,8 +14,8 @@ import (
 	"github.com/gin-gonic/gin"
 
 	"github.com/ginshield/ginshield/blacklist"
-	"github.com/ginshield/ginshield/internal/override"
 	"github.com/ginshield/ginshield/internal/testutil"
+	"github.com/ginshield/ginshield/middleware/internal/override"
 	"github.com/ginshield/ginshield/ratelimit"
 )
 

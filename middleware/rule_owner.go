@@ -32,7 +32,7 @@ func (g *Guard) ownerOf(c *gin.Context, rule *Rule, user blacklist.Subject, addr
 	case user != blacklist.Subject{}:
 		who.by = ByUser
 	case addr.Is6():
-		who.addr = g.clients.network(addr).Addr()
+		who.addr = g.clients.Network(addr).Addr()
 	default:
 		who.addr = addr
 	}
@@ -43,7 +43,7 @@ func (g *Guard) ownerOf(c *gin.Context, rule *Rule, user blacklist.Subject, addr
 func (g *Guard) ownerNamed(s blacklist.Subject, key string) owner {
 	switch {
 	case s.Network().IsValid():
-		return owner{by: ByIP, addr: g.clients.network(s.Network().Addr()).Addr(), key: key}
+		return owner{by: ByIP, addr: g.clients.Network(s.Network().Addr()).Addr(), key: key}
 	case s != blacklist.Subject{}:
 		return owner{by: ByUser, user: s, key: key}
 	}
@@ -81,6 +81,6 @@ func (g *Guard) overrideName(who owner) string {
 	case ByUser:
 		return who.user.String()
 	default:
-		return blacklist.Network(g.clients.network(who.addr)).String()
+		return blacklist.Network(g.clients.Network(who.addr)).String()
 	}
 }

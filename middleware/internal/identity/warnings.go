@@ -1,4 +1,4 @@
-package middleware
+package identity
 
 import (
 	"log/slog"

@@ -9,9 +9,9 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
-	"github.com/ginshield/ginshield/internal/gormwatch/cascade"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+	"github.com/ginshield/ginshield/internal/gormwatch/writepath/cascade"
 )
 
 // rowsPerSecond is the most rows of one table that are invalidated one by one, after a

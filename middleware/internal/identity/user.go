@@ -1,41 +1,15 @@
-package middleware
+package identity
 
 import (
 	"errors"
 	"fmt"
-	"log/slog"
 	"reflect"
 	"strconv"
-	"sync"
-
-	"github.com/gin-gonic/gin"
-
-	"github.com/ginshield/ginshield/blacklist"
 )
 
-// UserFromContext returns an Options.User that reads what authentication
-// stored with c.Set(key, ...): an integer, a string, a UUID or another
-// fmt.Stringer, or a pointer to one. For an id inside claims, path names the
-// struct fields or map keys that lead to it:
-//
-//	UserFromContext("claims", "Subject") // a struct
-//	UserFromContext("claims", "sub")     // a map, such as jwt.MapClaims
-//
-// An absent or zero id is anonymous. So is a value that holds no id, which is
-// logged once through slog's default logger.
-func UserFromContext(key string, path ...string) func(*gin.Context) string {
-	var warn sync.Once
-	return func(c *gin.Context) string {
-		stored, _ := c.Get(key)
-		id, err := userID(reflect.ValueOf(stored), path)
-		if err != nil {
-			warn.Do(func() {
-				slog.Warn("ginshield: no user id found, so such requests count as anonymous", "key", key, "error", err)
-			})
-		}
-		return id
-	}
-}
+// UserID returns the id that path leads to inside a value that authentication has stored, or "" if it is absent or
+// zero. The value is whatever was given to gin.Context.Set.
+func UserID(stored any, path []string) (string, error) { return userID(reflect.ValueOf(stored), path) }
 
 func userID(v reflect.Value, path []string) (string, error) {
 	for v.Kind() == reflect.Pointer || v.Kind() == reflect.Interface {
@@ -86,12 +60,4 @@ func descend(v reflect.Value, name string) (reflect.Value, error) {
 		}
 	}
 	return reflect.Value{}, fmt.Errorf("%v has no field or key %q", v.Type(), name)
-}
-
-// userOf returns the signed-in user, or the zero Subject.
-func (g *Guard) userOf(c *gin.Context) blacklist.Subject {
-	if g.user == nil {
-		return blacklist.Subject{}
-	}
-	return blacklist.User(g.user(c))
 }

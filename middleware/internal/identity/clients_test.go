@@ -1,25 +1,27 @@
-package middleware
+package identity
 
 import (
 	"bytes"
 	"log/slog"
 	"net/http"
-	"net/http/httptest"
 	"net/netip"
-	"reflect"
 	"strings"
 	"testing"
-	"time"
 
-	"github.com/google/uuid"
-
-	"github.com/ginshield/ginshield/blacklist"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
 
+func mustClients(opts Options, log *slog.Logger) *Clients {
+	cl, err := NewClients(opts, log)
+	if err != nil {
+		panic(err)
+	}
+	return cl
+}
+
 func addressOf(opts Options, peer string, lines ...string) netip.Addr {
-	cl := must(newClients(opts, testutil.Quiet))
-	return cl.address(&http.Request{RemoteAddr: peer, Header: http.Header{cl.header: lines}})
+	cl := mustClients(opts, testutil.Quiet)
+	return cl.Address(&http.Request{RemoteAddr: peer, Header: http.Header{cl.header: lines}})
 }
 
 func TestWhoIsCalling(t *testing.T) {
@@ -83,54 +85,10 @@ func TestRecipesHoldWhereverTheProxyConnectsFrom(t *testing.T) {
 	} {
 		request := &http.Request{RemoteAddr: c.peer, Header: http.Header{"X-Forwarded-For": {c.forwardedFor}}}
 		request.Header.Set(c.opts.ProxyHeader, c.own)
-		if got := must(newClients(c.opts, testutil.Quiet)).address(request); got.String() != "203.0.113.7" {
+		if got := mustClients(c.opts, testutil.Quiet).Address(request); got.String() != "203.0.113.7" {
 			t.Errorf("%s: got %v", name, got)
 		}
 	}
-}
-
-func TestProxyThatIsNotListedIsLimitedButNeverBanned(t *testing.T) {
-	const limited, banned = http.StatusTooManyRequests, http.StatusForbidden
-	for name, c := range map[string]struct {
-		peer, header, sent string
-		want               int
-	}{
-		"private":                   {"10.0.0.2:1", "X-Forwarded-For", "203.0.113.9", limited},
-		"loopback":                  {"[::1]:1", "Forwarded", "for=203.0.113.9", limited},
-		"behind one that is listed": {"192.168.0.1:1", "X-Forwarded-For", "203.0.113.9, 10.0.0.2", limited},
-		"a private client":          {"10.0.0.2:1", "Accept", "*/*", banned},
-		"one behind a listed proxy": {"192.168.0.1:1", "X-Forwarded-For", "10.0.0.2", banned},
-		"a public client that lies": {"198.51.100.4:1", "X-Forwarded-For", "203.0.113.9", banned},
-	} {
-		inBubble(t, Options{TrustedProxies: []string{"192.168.0.1"}, AutoBan: blacklist.AutoBan{Strikes: 1}}, func(a app) {
-			a.route(a.StrikeOn(http.StatusOK), a.PerIP("site", one...))
-			var response *httptest.ResponseRecorder
-			for i := range 5 {
-				request := httptest.NewRequest(http.MethodGet, "/", nil)
-				if request.RemoteAddr = c.peer; i%2 == 0 { // its health checks have no header
-					request.Header.Set(c.header, c.sent)
-				}
-				response = httptest.NewRecorder()
-				a.router.ServeHTTP(response, request)
-			}
-			if response.Code != c.want {
-				t.Errorf("%s: got %d, want %d", name, response.Code, c.want)
-			}
-		})
-	}
-}
-
-func TestProxyIsNotShutOutByAnInstanceThatSawOnlyItsHealthChecks(t *testing.T) {
-	onTwoInstances(t, Options{AutoBan: blacklist.AutoBan{Strikes: 1}}, func(a app) { a.route(a.PerIP("site", one...)) }, func(a, b app, _ *testutil.Link) {
-		b.expect("ip=10.0.0.2 ip=10.0.0.2", "200 429")
-		time.Sleep(time.Second)
-		a.expect("ip=10.0.0.2", "403")
-		request, response := httptest.NewRequest(http.MethodGet, "/", nil), httptest.NewRecorder()
-		request.RemoteAddr, request.Header["X-Forwarded-For"] = "10.0.0.2:1", []string{"203.0.113.9"}
-		if a.router.ServeHTTP(response, request); response.Code != http.StatusTooManyRequests {
-			t.Errorf("its client got %d", response.Code)
-		}
-	})
 }
 
 func FuzzClientCannotChooseItsAddress(f *testing.F) {
@@ -165,45 +123,15 @@ func TestMisconfiguredProxyIsLoggedOnce(t *testing.T) {
 		"trusted, checking health": {"10.0.0.2", sent, nil, ""},
 	} {
 		var log bytes.Buffer
-		cl := must(newClients(Options{TrustedProxies: []string{"10.0.0.0/8"}}, slog.New(slog.NewTextHandler(&log, nil))))
-		cl.address(&http.Request{RemoteAddr: "10.0.0.3:1", Header: sent})
-		cl.address(&http.Request{RemoteAddr: c.peer + ":1", Header: c.first})
+		cl := mustClients(Options{TrustedProxies: []string{"10.0.0.0/8"}}, slog.New(slog.NewTextHandler(&log, nil)))
+		cl.Address(&http.Request{RemoteAddr: "10.0.0.3:1", Header: sent})
+		cl.Address(&http.Request{RemoteAddr: c.peer + ":1", Header: c.first})
 		for range 100 {
-			cl.address(&http.Request{RemoteAddr: c.peer + ":1", Header: c.others})
+			cl.Address(&http.Request{RemoteAddr: c.peer + ":1", Header: c.others})
 		}
 		got := log.String()
 		if c.advice == "" && got != "" || c.advice != "" && (strings.Count(got, c.advice) != 1 || !strings.Contains(got, c.peer)) {
 			t.Errorf("%s: logged %q", name, got)
-		}
-	}
-}
-
-func TestUserIDs(t *testing.T) {
-	type Registered struct{ Subject string }
-	type claims struct {
-		*Registered
-		UID uuid.UUID
-	}
-	id := uuid.New()
-	for _, c := range []struct {
-		stored     any
-		path, want string
-	}{
-		{7, "", "7"}, {uint8(7), "", "7"}, {"ann", "", "ann"}, {testutil.Ptr(int64(7)), "", "7"}, {id, "", id.String()},
-		{&claims{Registered: &Registered{"ann"}}, "Subject", "ann"}, {claims{UID: id}, "UID", id.String()},
-		{map[string]any{"user": map[string]any{"id": 12345678.0}}, "user id", "12345678"},
-		{nil, "", ""}, {0, "", ""}, {"", "", ""}, {uuid.Nil, "", ""}, {(*claims)(nil), "UID", ""}, {claims{UID: id}, "Subject", ""}, {map[string]any{}, "sub", ""},
-	} {
-		if got, err := userID(reflect.ValueOf(c.stored), strings.Fields(c.path)); got != c.want || err != nil {
-			t.Errorf("%#v: got %q, %v", c.stored, got, err)
-		}
-	}
-	if _, err := userID(reflect.ValueOf(map[string]any{"sub": "ann"}), []string{"Subject"}); err == nil {
-		t.Error("a wrong map key went unnoticed")
-	}
-	for _, path := range [][]string{nil, {"Nope"}} {
-		if _, err := userID(reflect.ValueOf(claims{UID: id}), path); err == nil {
-			t.Errorf("path %q found an id", path)
 		}
 	}
 }

@@ -1,4 +1,6 @@
-package middleware
+// Package identity works out who is calling: a request's address behind any trusted proxies, and the id of
+// its user. A client can choose neither.
+package identity
 
 import (
 	"cmp"
@@ -11,7 +13,6 @@ import (
 	"strings"
 
 	"github.com/gaissmai/bart"
-	"github.com/gin-gonic/gin"
 
 	"github.com/ginshield/ginshield/blacklist"
 	"github.com/ginshield/ginshield/internal/ipset"
@@ -21,10 +22,19 @@ const maxHops = 32
 
 var validHeader = regexp.MustCompile(`^[A-Za-z0-9_-]+$`)
 
-// clients works out a request's address. It reads a forwarding header from the
+// Options are the fields of middleware.Options that have the same names.
+type Options struct {
+	TrustedProxies []string
+	ProxyHeader    string
+	TrustedHops    int
+	IPv6Prefix     int
+}
+
+// Clients works out a request's address. It reads a forwarding header from the
 // right, where trusted proxies wrote, and stops at the first address that is
 // not theirs: all that a client can forge lies to the left of it.
-type clients struct {
+// It is safe for concurrent use.
+type Clients struct {
 	proxies     bart.Lite
 	trustUnix   bool
 	trustedHops int
@@ -34,8 +44,9 @@ type clients struct {
 	unlisted    unlistedProxies
 }
 
-func newClients(opts Options, log *slog.Logger) (*clients, error) {
-	cl := &clients{
+// NewClients checks the options. Signs of a misconfigured proxy go to log.
+func NewClients(opts Options, log *slog.Logger) (*Clients, error) {
+	cl := &Clients{
 		header:      http.CanonicalHeaderKey(cmp.Or(opts.ProxyHeader, "X-Forwarded-For")),
 		ipv6Prefix:  cmp.Or(opts.IPv6Prefix, 64),
 		trustedHops: opts.TrustedHops,
@@ -71,12 +82,11 @@ func newClients(opts Options, log *slog.Logger) (*clients, error) {
 	return cl, nil
 }
 
-// ClientIP returns the caller's address as the Guard sees it. It is not valid
-// for a peer without one, on a Unix socket. All such requests share one
-// bucket, and no ban falls on them.
-func (g *Guard) ClientIP(c *gin.Context) netip.Addr { return g.clients.address(c.Request) }
+// Proxies returns the networks of the trusted proxies.
+func (cl *Clients) Proxies() []netip.Prefix { return slices.Collect(cl.proxies.All()) }
 
-func (cl *clients) address(r *http.Request) netip.Addr {
+// Address returns that of the request's client. It is not valid for a peer on a Unix socket.
+func (cl *Clients) Address(r *http.Request) netip.Addr {
 	addr, lines := parseHop(r.RemoteAddr), r.Header[cl.header]
 	if addr.IsValid() && cl.proxies.Contains(addr) || !addr.IsValid() && cl.trustUnix {
 		cl.warnings.trustedPeer(addr, len(lines) > 0)
@@ -94,7 +104,7 @@ func (cl *clients) address(r *http.Request) netip.Addr {
 
 // forwarded returns the nearest hop that is neither a trusted proxy nor one of the trusted
 // hops. At an entry that is no address it stops, and the proxy that wrote it counts as the client.
-func (cl *clients) forwarded(addr netip.Addr, lines []string) netip.Addr {
+func (cl *Clients) forwarded(addr netip.Addr, lines []string) netip.Addr {
 	hops, toSkip := 0, cl.trustedHops
 	for linesLeft, line := range slices.Backward(lines) {
 		for line != "" {
@@ -125,25 +135,25 @@ func (cl *clients) forwarded(addr netip.Addr, lines []string) netip.Addr {
 	return addr
 }
 
-// network returns the addresses that count as one client.
-func (cl *clients) network(addr netip.Addr) netip.Prefix {
+// Network returns the addresses that count as one client.
+func (cl *Clients) Network(addr netip.Addr) netip.Prefix {
 	if addr.Is6() {
 		return netip.PrefixFrom(addr, cl.ipv6Prefix).Masked()
 	}
 	return netip.PrefixFrom(addr, addr.BitLen())
 }
 
-// checkOneClient fails for a network that holds several clients, each with buckets of its own.
-func (cl *clients) checkOneClient(s blacklist.Subject) error {
-	if n := s.Network(); n.IsValid() && n.Bits() < cl.network(n.Addr()).Bits() {
+// CheckOneClient fails for a network that holds several clients, each with buckets of its own.
+func (cl *Clients) CheckOneClient(s blacklist.Subject) error {
+	if n := s.Network(); n.IsValid() && n.Bits() < cl.Network(n.Addr()).Bits() {
 		return fmt.Errorf("subject %v is more than one client", s)
 	}
 	return nil
 }
 
-// offender returns whom a strike from addr falls on: nobody, if a ban would hit a proxy.
-func (cl *clients) offender(addr netip.Addr) blacklist.Subject {
-	network := cl.network(addr)
+// Offender returns whom a strike from addr falls on: nobody, if a ban would hit a proxy.
+func (cl *Clients) Offender(addr netip.Addr) blacklist.Subject {
+	network := cl.Network(addr)
 	if !addr.IsValid() || cl.proxies.OverlapsPrefix(network) || cl.unlisted.has(network) {
 		return blacklist.Subject{}
 	}

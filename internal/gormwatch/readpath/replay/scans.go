@@ -15,7 +15,6 @@ import (
 	"gorm.io/gorm/schema"
 
 	"github.com/ginshield/ginshield/internal/cache/codec"
-	"github.com/ginshield/ginshield/internal/weighted"
 )
 
 const (
@@ -30,8 +29,15 @@ const (
 // It is safe for concurrent use.
 type Scans struct {
 	seed    maphash.Seed
-	scanned weighted.Cache[scanID, scan]
+	scanned scansByID
 	codecs  sync.Map // a *codec.Dynamic by type; nil if a value of it cannot be copied
+}
+
+// scansByID is the part of otter's cache that Scans uses. With otter's own type in the field, Go would compile
+// all of otter again in every package that can reach it.
+type scansByID interface {
+	GetIfPresent(id scanID) (scan, bool)
+	Set(id scanID, scanned scan) (scan, bool)
 }
 
 type scanID struct {

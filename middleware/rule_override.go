@@ -92,7 +92,7 @@ func (g *Guard) callerOf(o Override) (string, error) {
 	case o.Everyone || keyDigest.MatchString(o.Key):
 		return o.Key, nil
 	}
-	return g.overrideName(g.ownerNamed(o.Subject, o.Key)), g.clients.checkOneClient(o.Subject)
+	return g.overrideName(g.ownerNamed(o.Subject, o.Key)), g.clients.CheckOneClient(o.Subject)
 }
 
 func (g *Guard) checkOverride(o Override) error {

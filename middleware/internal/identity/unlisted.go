@@ -1,4 +1,4 @@
-package middleware
+package identity
 
 import (
 	"hash/maphash"
@@ -23,7 +23,7 @@ func isPrivate(addr netip.Addr) bool {
 }
 
 // forwardingHeader returns the name of one that was sent, or "".
-func (cl *clients) forwardingHeader(sent http.Header) string {
+func (cl *Clients) forwardingHeader(sent http.Header) string {
 	for _, name := range []string{cl.header, "X-Forwarded-For", "Forwarded", "X-Real-Ip"} {
 		if len(sent[name]) > 0 {
 			return name
@@ -33,10 +33,13 @@ func (cl *clients) forwardingHeader(sent http.Header) string {
 }
 
 // noteUnlisted takes a private address that has sent a forwarding header.
-func (cl *clients) noteUnlisted(addr netip.Addr, header string) {
+func (cl *Clients) noteUnlisted(addr netip.Addr, header string) {
 	cl.warnings.untrustedProxy(addr, header)
-	cl.unlisted.add(cl.network(addr))
+	cl.unlisted.add(cl.Network(addr))
 }
+
+// IsUnlistedProxy reports whether a client's network has been seen to act as such a proxy.
+func (cl *Clients) IsUnlistedProxy(network netip.Prefix) bool { return cl.unlisted.has(network) }
 
 // unlistedProxies holds the networks of such addresses. It is safe for concurrent use.
 type unlistedProxies struct {
