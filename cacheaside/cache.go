@@ -27,6 +27,7 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch"
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+	"github.com/ginshield/ginshield/internal/gormwatch/writepath"
 	"github.com/ginshield/ginshield/internal/gormwatch/writepath/journal"
 	"github.com/ginshield/ginshield/internal/keytext"
 	"github.com/ginshield/ginshield/internal/metrics"
@@ -99,7 +100,7 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	database := c.monitor.Main.Identity()
 	coordinator.Arrive(database)
 	c.startJournal(cfg.Prefix + ":journal:" + cmp.Or(database, keytext.Random()))
-	c.plugin, err = gormwatch.Attach(db, &gormwatch.Cache{
+	c.plugin, err = gormwatch.Attach(db, &writepath.Cache{
 		Invalidator: coordinator.Invalidator, Journal: c.journal, Monitor: c.monitor, Tasks: coordinator.Tasks, Logger: cfg.Logger,
 		BeginLocks: beginMayLock(db),
 	})
@@ -122,7 +123,7 @@ func (c *Cache) newLookups(opts Options, logger *slog.Logger, patientScopes bool
 		opts.MaxScopeBytes = min(opts.MaxScopeBytes, opts.MaxBytes)
 	}
 	return lookup.NewEnv(lookup.Config{
-		DB: c.db, Coordinator: coordinator, Plugin: c.plugin, Monitor: c.monitor, Keyspace: c.keyspace, Off: &c.off,
+		DB: c.db, Coordinator: coordinator, Handle: c.plugin.Handle, Monitor: c.monitor, Keyspace: c.keyspace, Off: &c.off,
 		DryRun: opts.DryRun, VerifyHits: opts.VerifyHits, InvalidateTables: c.invalidateNamed,
 		MaxLoads: opts.MaxLoads, MaxBytes: opts.MaxBytes, MaxScopeBytes: opts.MaxScopeBytes, PatientScopes: patientScopes,
 		Loads: load.Env{

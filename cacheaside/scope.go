@@ -7,7 +7,7 @@ import (
 	"gorm.io/gorm/clause"
 
 	"github.com/ginshield/ginshield/internal/cache/lookup"
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 )
 
 // Scope caches the queries that it is put on, with their preloads:
@@ -43,7 +43,7 @@ func (c *Cache) NewScope(rules Rules) (Scope, error) {
 	return scope.Mark, nil
 }
 
-func (c *Cache) declareScope(rules Rules) (*gormwatch.Scope, error) {
+func (c *Cache) declareScope(rules Rules) (*readpath.Scope, error) {
 	rules, err := rules.resolve()
 	if err != nil {
 		return nil, err
@@ -54,7 +54,7 @@ func (c *Cache) declareScope(rules Rules) (*gormwatch.Scope, error) {
 // On returns a handle that is like db, but has the scope on every query. Give it to a repository
 // to cache all of that. Writes and transactions work through it as they do through db.
 func (s Scope) On(db *gorm.DB) *gorm.DB {
-	return gormwatch.ScopeOn(s(db.Session(&gorm.Session{NewDB: true}))).Session(db)
+	return readpath.ScopeOn(s(db.Session(&gorm.Session{NewDB: true}))).Session(db)
 }
 
 // ModifyStatement implements gorm.StatementModifier, which makes a Scope an option of gorm.G.

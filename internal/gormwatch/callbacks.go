@@ -3,16 +3,11 @@ package gormwatch
 import (
 	"errors"
 
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
+	"github.com/ginshield/ginshield/internal/gormwatch/writepath"
+
 	"gorm.io/gorm"
-)
-
-// chainKind is what one of GORM's chains of callbacks does with its SQL.
-type chainKind int
-
-const (
-	writes   chainKind = iota
-	scans              // it reads the rows, and closes them
-	handsOut           // the rows are still open when the callback returns
 )
 
 // chain is the part of GORM's type for one that the plugin uses.
@@ -24,8 +19,8 @@ type chain interface {
 type callback = func(*gorm.DB)
 
 func (p *Plugin) install(db *gorm.DB) (err error) {
-	db.ConnPool = p.wrapPool(db.ConnPool)
-	db.Statement.ConnPool = p.wrapPool(db.Statement.ConnPool)
+	db.ConnPool = p.writes.WrapPool(db.ConnPool)
+	db.Statement.ConnPool = p.writes.WrapPool(db.Statement.ConnPool)
 
 	wrap := func(c chain, name string, around func(callback) callback) {
 		if next := c.Get(name); next != nil {
@@ -34,15 +29,15 @@ func (p *Plugin) install(db *gorm.DB) (err error) {
 	}
 	all := db.Callback()
 	for name, c := range map[string]chain{"gorm:create": all.Create(), "gorm:update": all.Update(), "gorm:delete": all.Delete()} {
-		wrap(c, name, p.around(writes))
-		wrap(c, "gorm:begin_transaction", p.aroundBegin)
+		wrap(c, name, p.around(conns.Writes))
+		wrap(c, "gorm:begin_transaction", p.writes.AroundBegin)
 	}
 	wrap(all.Create(), "gorm:before_create", undisguising)
 	wrap(all.Update(), "gorm:setup_reflect_value", undisguising)
 	wrap(all.Delete(), "gorm:before_delete", undisguising)
-	wrap(all.Raw(), "gorm:raw", p.around(writes))
-	wrap(all.Query(), "gorm:query", p.around(scans))
-	wrap(all.Row(), "gorm:row", p.around(handsOut))
+	wrap(all.Raw(), "gorm:raw", p.around(conns.Writes))
+	wrap(all.Query(), "gorm:query", p.around(conns.Scans))
+	wrap(all.Row(), "gorm:row", p.around(conns.HandsOut))
 
 	// Of the callbacks that ask to be first, GORM lets the last that it sorts win. With After too, this one is sorted last.
 	const name = pluginName + ":disguise"
@@ -51,23 +46,24 @@ func (p *Plugin) install(db *gorm.DB) (err error) {
 		all.Update().Before("*").After("*").Register(name, beforeWrite),
 		all.Delete().Before("*").After("*").Register(name, beforeWrite),
 		all.Raw().Before("*").After("*").Register(name, beforeWrite),
-		all.Query().Before("*").After("*").Register(name, disguise),
-		all.Row().Before("*").After("*").Register(name, disguise),
+		all.Query().Before("*").After("*").Register(name, writepath.Disguise),
+		all.Row().Before("*").After("*").Register(name, writepath.Disguise),
 	)
 }
 
 // around runs the callback that sends a chain's SQL with stand-ins in place of its connection.
-func (p *Plugin) around(kind chainKind) func(callback) callback {
+func (p *Plugin) around(kind conns.Chain) func(callback) callback {
 	return func(next callback) callback {
 		return func(db *gorm.DB) {
-			undisguise(db)
-			cache, conn := p.cache.Load(), db.Statement.ConnPool
+			writepath.Undisguise(db)
+			cache, conn := p.writes.Cache(), db.Statement.ConnPool
 			if db.DryRun || cache == nil {
 				next(db)
 				return
 			}
-			c := &call{plugin: p, cache: cache, db: db, kind: kind}
-			c.joinLoad()
+			c := &call{plugin: p, cache: cache}
+			c.reads = readpath.Call{Handle: p.Handle, Monitor: cache.Monitor, DB: db, Chain: kind}
+			c.reads.JoinLoad()
 			if db.Error != nil {
 				defer c.end(false)
 				next(db)
@@ -77,7 +73,7 @@ func (p *Plugin) around(kind chainKind) func(callback) callback {
 			if p.isOtherPlugins(conn) {
 				db.Statement.ConnPool = &detour{ConnPool: conn, call: c}
 			} else {
-				db.Statement.ConnPool = c.standIns(conn, c.primary())
+				db.Statement.ConnPool = c.standIns(conn, c.reads.Primary())
 			}
 			panicked := true
 			defer func() {
@@ -90,87 +86,47 @@ func (p *Plugin) around(kind chainKind) func(callback) callback {
 	}
 }
 
-// call is one run of such a callback.
+// call is one run of such a callback. It has a part on each path.
 type call struct {
-	plugin *Plugin
-	cache  *Cache
-	db     *gorm.DB
-	kind   chainKind
-	load   *Load // nil unless the statement is a loader's
-	stray  bool  // see readset.Select
-
-	outcome *statementOutcome // nil without a load
-
-	statement *statement // nil until standIns
-	scoped    *scopeConn // nil unless it is offered to a scope
+	plugin    *Plugin
+	cache     *writepath.Cache
+	reads     readpath.Call
+	statement *writepath.Statement // nil until the SQL has a connection
 }
 
-// scope returns the one that the statement is to be offered to, if any.
-func (c *call) scope() *Scope {
-	if c.kind == writes || c.load != nil && c.load.Handler == nil {
-		return nil
-	}
-	if scope := ScopeOn(c.db); scope != nil && scope.Owner == c.plugin {
-		return scope
-	}
-	return nil
-}
-
-// primary returns the connection on which the statement is to be loaded, if it may be.
-func (c *call) primary() gorm.ConnPool {
-	if c.kind == writes || c.load == nil && c.scope() == nil {
-		return c.db.Statement.ConnPool
-	}
-	return primaryOf(c.db)
-}
-
-// standIns returns what takes a connection's place. Every statement is watched, since even a SELECT can write. A
-// scope's query may be answered on its way there, and a loader's that is not is recorded.
+// standIns returns what takes a connection's place. Every statement is watched for writes, since even a SELECT can
+// write. On its way there, a scope may answer it, and a loader's query is recorded.
 func (c *call) standIns(conn, primary gorm.ConnPool) gorm.ConnPool {
-	isLoaded := c.load != nil && c.kind != writes
-	if isLoaded {
+	if c.reads.IsLoaded() {
 		conn = primary
 	}
-	c.statement = c.newStatement(conn)
-	var standIn gorm.ConnPool = c.statement
-	scope := c.scope()
-	if isLoaded {
-		standIn = &loadConn{ConnPool: standIn, sender: c.senderOn(conn), load: c.load, stray: c.stray, scope: scope}
-	}
-	if scope != nil {
-		c.scoped = c.newScopeConn(scope, standIn, conn, primary)
-		standIn = c.scoped
-	}
-	return standIn
+	return c.reads.StandIn(c.watch(conn), conn, primary)
 }
 
+func (c *call) watch(conn gorm.ConnPool) *writepath.Statement {
+	sent := writepath.Call{Cache: c.cache, DB: c.reads.DB, Chain: c.reads.Chain, Load: c.reads.Load()}
+	c.statement = c.plugin.writes.NewStatement(sent, conn)
+	return c.statement
+}
+
+// end runs when the callback has returned.
 func (c *call) end(panicked bool) {
-	if c.outcome != nil {
-		defer func() { c.outcome.noteReturn(c.db.Error) }()
-		c.screenForHandler()
+	defer c.reads.NoteReturn()
+	c.reads.End(panicked)
+	if c.statement != nil {
+		c.statement.End(panicked)
 	}
-	if c.statement == nil {
-		return
-	}
-	if c.scoped != nil && !panicked {
-		c.scoped.end()
-	}
-	c.statement.end(panicked)
 }
 
-// aroundBegin adopts the transaction that GORM starts for one write on a pool
-// that is not wrapped: dbresolver's, db.Connection's or an older handle's.
-func (p *Plugin) aroundBegin(next callback) callback {
+// beforeWrite is the first callback of the chains that write.
+func beforeWrite(db *gorm.DB) {
+	writepath.Disguise(db)
+	readpath.BeforeWrite(db)
+}
+
+func undisguising(next callback) callback {
 	return func(db *gorm.DB) {
-		undisguise(db)
-		conn := db.Statement.ConnPool
-		begins := !isTransaction(conn) && db.Error == nil && !db.DryRun && !db.SkipDefaultTransaction
-		if begins {
-			p.beforeTransaction(db.Statement.Context, conn, db.Statement.Table)
-		}
+		writepath.Undisguise(db)
 		next(db)
-		if !isTransaction(conn) && db.Error == nil {
-			db.Statement.ConnPool = p.adopt(db.Statement.ConnPool, nil)
-		}
 	}
 }

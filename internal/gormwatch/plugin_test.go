@@ -10,6 +10,10 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
+	"github.com/ginshield/ginshield/internal/gormwatch/writepath"
+
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/background"
@@ -81,7 +85,7 @@ func watched(t *testing.T) (*gorm.DB, *recording) {
 	r.needs.Require([]depend.Need{byID})
 	err := db.Exec("CREATE TABLE items (id integer PRIMARY KEY, stock integer); INSERT INTO items VALUES (1, 0), (2, 0); CREATE TABLE notes (id integer)").Error
 	cfg := monitor.Config{Dialect: sqlscan.SQLite, Invalidate: func([]string, bool) {}, Tasks: tasks, Logger: testutil.Quiet}
-	if _, attachErr := Attach(db, &Cache{Invalidator: inv, Monitor: monitor.Start(cfg, db.ConnPool, poolOf(db.ConnPool)), Journal: journal.Open(nil, "", testutil.Quiet), Tasks: tasks, Logger: testutil.Quiet}); errors.Join(err, attachErr) != nil {
+	if _, attachErr := Attach(db, &writepath.Cache{Invalidator: inv, Monitor: monitor.Start(cfg, db.ConnPool, conns.PoolOf(db.ConnPool)), Journal: journal.Open(nil, "", testutil.Quiet), Tasks: tasks, Logger: testutil.Quiet}); errors.Join(err, attachErr) != nil {
 		t.Fatal(err, attachErr)
 	}
 	return db, r
@@ -140,7 +144,7 @@ func TestEveryCommitComesBetweenItsBeginAndItsEnd(t *testing.T) {
 				if err := c.write(db, r); err != nil && !errors.Is(err, undo) {
 					t.Fatal(err)
 				}
-				time.Sleep(commitDelay + 100*time.Millisecond)
+				time.Sleep(6 * time.Second)
 				r.mu.Lock()
 				defer r.mu.Unlock()
 				if got := strings.Join(r.steps, "; "); got != c.want {
@@ -153,7 +157,7 @@ func TestEveryCommitComesBetweenItsBeginAndItsEnd(t *testing.T) {
 
 func TestLoadMayReadOnlyItsTables(t *testing.T) {
 	db, _ := watched(t)
-	load := &Load{Tables: []string{"items"}}
+	load := &readpath.Load{Tables: []string{"items"}}
 	tx := load.Session(t.Context(), db)
 	if err := tx.Table("items").Count(new(int64)).Error; err != nil || load.Err() != nil {
 		t.Error(err, load.Err())

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"net/http"
 
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
@@ -65,7 +65,7 @@ func (rec *recording) needsWholeRequest() bool {
 func (rec *recording) reportToCaller() {
 	c := rec.visit.gin
 	for key, value := range rec.context.Keys {
-		if key != gormwatch.LoadKey {
+		if key != readpath.LoadKey {
 			c.Set(key, value)
 		}
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/gin-gonic/gin"
 
 	"github.com/ginshield/ginshield/internal/cache/lookup"
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
@@ -74,7 +74,7 @@ func newRecording(v *visit, run *lookup.Run, ch chain, request *http.Request) *r
 		rec.showCaller()
 	}
 	c.Request = request.Clone(rec.values)
-	c.Set(gormwatch.LoadKey, run.Load)
+	c.Set(readpath.LoadKey, run.Load)
 	for key, value := range run.Values {
 		setKey(c.Set, key, value)
 	}
@@ -150,6 +150,6 @@ func (rec *recording) obstacle(hasSetKeys bool) readset.Obstacle {
 
 // hasForwarded reports whether a handler has called HandleContext, which clears the keys.
 func (rec *recording) hasForwarded() bool {
-	_, kept := rec.context.Get(gormwatch.LoadKey)
+	_, kept := rec.context.Get(readpath.LoadKey)
 	return !kept
 }

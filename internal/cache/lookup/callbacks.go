@@ -13,7 +13,7 @@ import (
 	"gorm.io/gorm/logger"
 	"gorm.io/gorm/schema"
 
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
 )
 
@@ -24,7 +24,7 @@ const maxReads = 32
 
 // buildSQL returns the statement that GORM builds for all the rows of a read, in a context with some values and
 // no others. It also returns the keys that were asked for.
-func (c *Env) buildSQL(read gormwatch.Read, values []contextValue) (stmt *gorm.Statement, asked []contextValue) {
+func (c *Env) buildSQL(read readpath.Read, values []contextValue) (stmt *gorm.Statement, asked []contextValue) {
 	r := &recorder{Context: withValues(context.Background(), values)}
 	defer func() {
 		if cause := recover(); cause != nil { // as a callback may that finds no tenant
@@ -53,10 +53,10 @@ func tableOf(stmt *gorm.Statement) string {
 	return table
 }
 
-func (a *askedKeys) noteModel(model *schema.Schema) { a.noteRead(gormwatch.Read{Model: model}) }
+func (a *askedKeys) noteModel(model *schema.Schema) { a.noteRead(readpath.Read{Model: model}) }
 
 // noteRead reports false if there is no room for it.
-func (a *askedKeys) noteRead(read gormwatch.Read) (isNoted bool) {
+func (a *askedKeys) noteRead(read readpath.Read) (isNoted bool) {
 	if slices.Contains(*a.reads.Load(), read) {
 		return true
 	}
@@ -76,12 +76,12 @@ type builds struct {
 }
 
 // build returns all that the callbacks make of some values, and whether they ask for a key.
-func (c *Env) build(reads []gormwatch.Read, values []contextValue, key any) (text string, asked bool) {
+func (c *Env) build(reads []readpath.Read, values []contextValue, key any) (text string, asked bool) {
 	for _, read := range reads {
 		stmt, keys := c.buildSQL(read, values)
 		_, args, _ := replay.CopyArgs(nil, stmt.Vars)
 		query := strings.Fields(sqlComment.ReplaceAllString(stmt.SQL.String(), ""))
-		text += fmt.Sprint(c.Plugin.IsOtherPool(stmt.ConnPool), query, string(args), stmt.Error != nil)
+		text += fmt.Sprint(c.Handle.IsOtherPool(stmt.ConnPool), query, string(args), stmt.Error != nil)
 		asked = asked || slices.ContainsFunc(keys, func(v contextValue) bool { return v.key == key })
 	}
 	return text, asked
@@ -133,8 +133,8 @@ func (rd *reader[V, K]) filterServes(who caller) bool {
 		return bool(serves)
 	}
 	model := rd.source.Column.model
-	own, _ := rd.env.buildSQL(gormwatch.Read{Model: model}, who.values)
-	serves = served(own.Error == nil && tableOf(own) == rd.env.DB.Statement.Quote(model.Table) && !rd.env.Plugin.IsOtherPool(own.ConnPool))
+	own, _ := rd.env.buildSQL(readpath.Read{Model: model}, who.values)
+	serves = served(own.Error == nil && tableOf(own) == rd.env.DB.Statement.Quote(model.Table) && !rd.env.Handle.IsOtherPool(own.ConnPool))
 	shard = rd.tenants.Lock(hash)
 	defer shard.Unlock()
 	_, found = shard.Get(hash)

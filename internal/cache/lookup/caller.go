@@ -11,7 +11,8 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/load"
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
@@ -23,9 +24,9 @@ type contextKey int
 
 const (
 	readOptionsKey contextKey = iota
-	selectArgKey              // a scope's load finds its *gormwatch.Select under it
+	selectArgKey              // a scope's load finds its *readpath.Select under it
 	pageTaskKey               // a page's load finds its *pageTask under it
-	transcriptKey             // a load finds its gormwatch.Load.Transcribe under it
+	transcriptKey             // a load finds its readpath.Load.Transcribe under it
 )
 
 // caller is all that a load may learn from the context of a Get. The context
@@ -34,14 +35,14 @@ const (
 type caller struct {
 	tenant   string
 	values   []contextValue   // those that Policy.Partition read
-	parent   *gormwatch.Load  // set if the Get comes from inside a load
+	parent   *readpath.Load   // set if the Get comes from inside a load
 	passing  readset.Obstacle // why the read goes past the cache, if it does
 	warming  bool
 	observer func(Layer) // may be nil
 	profile  *profile
 	waiter   *waiter // set while the caller of a page waits for loads
 
-	// These are as in a scope's gormwatch.Select.
+	// These are as in a scope's readpath.Select.
 	tables                   []string
 	inTransaction, onReplica bool
 }
@@ -97,19 +98,19 @@ func (c caller) isPartitionedBy(key any) bool {
 }
 
 // originOf finds the load that a read comes from, and adds the values of its Gin request to its context.
-func (c *Env) originOf(ctx context.Context) (context.Context, *gormwatch.Load) {
-	parent, request := gormwatch.LoadOf(ctx), ginRequest(ctx)
+func (c *Env) originOf(ctx context.Context) (context.Context, *readpath.Load) {
+	parent, request := readpath.LoadOf(ctx), ginRequest(ctx)
 	if request != nil {
 		ctx = withRequest{ctx, request.Context()}
 	}
 	if parent != nil {
 		return ctx, parent
 	}
-	parent = gormwatch.Labelled()
+	parent = readpath.Labelled()
 	if parent == nil && request == nil && ctx.Done() == nil { // perhaps a loader has passed context.Background()
-		parent = gormwatch.Running()
+		parent = readpath.Running()
 	}
-	if !parent.RecordsFor(c.Plugin) && (parent == nil || parent.Handler == nil) {
+	if !parent.RecordsFor(c.Handle) && (parent == nil || parent.Handler == nil) {
 		return ctx, nil
 	}
 	return ctx, parent
@@ -144,12 +145,12 @@ func (c withRequest) Value(key any) any {
 }
 
 // holdsSlot reports whether the caller is a load, and so must not wait for a second slot.
-func (c caller) holdsSlot(plugin *gormwatch.Plugin) bool {
-	if c.parent != nil && c.parent.Owner == plugin {
+func (c caller) holdsSlot(handle *conns.Handle) bool {
+	if c.parent != nil && c.parent.Owner == handle {
 		return true
 	}
-	running := gormwatch.Running()
-	if running == nil || running.Owner != plugin {
+	running := readpath.Running()
+	if running == nil || running.Owner != handle {
 		return false
 	}
 	if c.parent == nil && running.Tables != nil { // a Func depends on nothing that it reads
@@ -170,7 +171,7 @@ func (rd *reader[V, K]) forLoad(ctx context.Context, who caller, view depend.Vie
 		View:    view,
 		Private: who.profile.secret.Load(),
 		Tables:  rd.tablesFor(who),
-		Nested:  who.holdsSlot(rd.env.Plugin),
+		Nested:  who.holdsSlot(rd.env.Handle),
 		Context: func(ctx context.Context) context.Context {
 			if rd.asked != nil && rd.source.Kind != OfPage { // see watchHandler
 				ctx = asking{ctx, rd.asked}

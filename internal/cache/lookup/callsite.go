@@ -12,7 +12,7 @@ const module = "github.com/ginshield/ginshield/"
 
 // libraries are the starts of the functions' names that stand between a program's line and the cache.
 var libraries = []string{
-	"gorm.io/", "slices.", "runtime.", module + "cacheaside.", module + "internal/cache/", module + "internal/gormwatch.",
+	"gorm.io/", "slices.", "runtime.", module + "cacheaside.", module + "internal/cache/", module + "internal/gormwatch",
 }
 
 // callSites maps a program counter to its file and line, or to "" in one of the libraries. The program's size bounds it.

@@ -14,8 +14,8 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/cache/depend"
-	"github.com/ginshield/ginshield/internal/gormwatch"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
@@ -80,8 +80,8 @@ func (c *Column) Field() *schema.Field { return c.field }
 // Table returns the name as sqlscan reports it.
 func (c *Column) Table() string { return sqlscan.TableName(c.model.Table) }
 
-func (c *Column) key() gormwatch.Column {
-	return gormwatch.Column{Table: c.Table(), Name: strings.ToLower(c.field.DBName)}
+func (c *Column) key() readpath.Column {
+	return readpath.Column{Table: c.Table(), Name: strings.ToLower(c.field.DBName)}
 }
 
 func (c *Column) clause() clause.Column {

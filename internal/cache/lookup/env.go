@@ -12,7 +12,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache"
 	"github.com/ginshield/ginshield/internal/cache/entry"
 	"github.com/ginshield/ginshield/internal/cache/load"
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
 )
 
@@ -20,7 +20,7 @@ import (
 type Config struct {
 	DB          *gorm.DB
 	Coordinator *cache.Coordinator
-	Plugin      *gormwatch.Plugin
+	Handle      *conns.Handle
 	Monitor     *monitor.Monitor
 	Loads       load.Env
 	MaxLoads    int

@@ -7,7 +7,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
@@ -16,13 +16,13 @@ import (
 func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []keyRead[V, K]) error {
 	parent := who.parent
 	if parent.Transcribe != nil { // to a trial, another tenant's entry is as good as other SQL
-		parent.Transcribe(gormwatch.Sent{SQL: rd.source.Name, Args: []any{who.tenant}})
+		parent.Transcribe(readpath.Sent{SQL: rd.source.Name, Args: []any{who.tenant}})
 	}
 	parent.NoteOrdering(readset.AnyRows) // which may be so of the entries, as may IgnoreColumns
 	if rd.source.Kind == OfFunc {
 		parent.NoteOrdering(readset.Unrepeatable)
 	}
-	records := parent.RecordsFor(rd.env.Plugin)
+	records := parent.RecordsFor(rd.env.Handle)
 	for i := 0; rd.policy.Lifetime.MaxStale > 0 && i < len(reads); i++ {
 		strict := *reads[i].lifetime
 		strict.MaxStale, reads[i].lifetime = 0, &strict // the load's result would outlast it
@@ -65,7 +65,7 @@ func tellLoaderOfSecrets[V any, K comparable](who caller, reads []keyRead[V, K])
 		}
 		loader := who.parent
 		if loader == nil {
-			loader = gormwatch.Running()
+			loader = readpath.Running()
 		}
 		if loader != nil {
 			loader.Secret.Store(true)
@@ -75,7 +75,7 @@ func tellLoaderOfSecrets[V any, K comparable](who caller, reads []keyRead[V, K])
 }
 
 // expectIn tells a load of the table that holds the keys, and of what the filter's answers depend on.
-func (rd *reader[V, K]) expectIn(parent *gormwatch.Load, reads []keyRead[V, K]) {
+func (rd *reader[V, K]) expectIn(parent *readpath.Load, reads []keyRead[V, K]) {
 	if rd.source.Kind == OfRows {
 		parent.Recorder.Expect(depend.Reporting(rd.source.Column.Table()))
 		parent.Recorder.Whole(rd.source.Queried, "it is in the DependsOn of "+rd.source.Name+", which the loader calls")

@@ -9,7 +9,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/codec"
 	"github.com/ginshield/ginshield/internal/cache/load"
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
@@ -180,14 +180,14 @@ func (p Pages[V]) Alone(ctx context.Context, handler func(release func())) error
 		return nil
 	}
 	var who caller
-	freeSlot, err := l.loader.TakeSlot(ctx, load.Caller{Tables: l.tablesFor(who), Nested: who.holdsSlot(l.env.Plugin)})
+	freeSlot, err := l.loader.TakeSlot(ctx, load.Caller{Tables: l.tablesFor(who), Nested: who.holdsSlot(l.env.Handle)})
 	if errors.Is(err, load.ErrOverloaded) {
 		l.counts.Load.Shed.Add(1)
 		return err
 	} else if err != nil {
 		return ctx.Err()
 	}
-	holder := &gormwatch.Load{Owner: l.env.Plugin} // so that its reads do not wait for a second slot
+	holder := &readpath.Load{Owner: l.env.Handle} // so that its reads do not wait for a second slot
 	holder.Begin()
 	release := func() {
 		holder.End()
@@ -200,13 +200,13 @@ func (p Pages[V]) Alone(ctx context.Context, handler func(release func())) error
 
 // IsInPage reports whether a request has been made by the handler of a page, or by a loader.
 func IsInPage(ctx context.Context) bool {
-	labelled := gormwatch.Labelled()
-	return gormwatch.LoadOf(ctx) != nil || labelled != nil && labelled.Handler != nil
+	labelled := readpath.Labelled()
+	return readpath.LoadOf(ctx) != nil || labelled != nil && labelled.Handler != nil
 }
 
 // declineHandler returns an error for a handler whose response is for its own caller alone. A response that only
 // cannot be cached just now, as while Redis is away, is still shared.
-func declineHandler(watched *gormwatch.Load, statementFailed, hasView bool) error {
+func declineHandler(watched *readpath.Load, statementFailed, hasView bool) error {
 	switch uncacheable := watched.Uncacheable.Load(); {
 	case watched.Handler.Wrote.Load():
 		return declined{readset.Wrote}

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
@@ -27,15 +27,15 @@ type tenancyWatch struct {
 	load  context.Context
 
 	mu    sync.Mutex // guards the fields below
-	reads []gormwatch.Read
+	reads []readpath.Read
 	names []string
 }
 
 // watchHandler makes a load that of a handler. It returns a function that gives the entry's Asked.
-func (rd *reader[V, K]) watchHandler(ctx context.Context, watched *gormwatch.Load) (asked func() string) {
+func (rd *reader[V, K]) watchHandler(ctx context.Context, watched *readpath.Load) (asked func() string) {
 	task, _ := ctx.Value(pageTaskKey).(*pageTask[V])
 	w := &tenancyWatch{env: rd.env, asked: rd.asked, who: task.who, load: ctx}
-	watched.Handler = &gormwatch.Handler{
+	watched.Handler = &readpath.Handler{
 		OnRead: w.noteRead, OnPartition: w.notePartition,
 		Bypasses: func(ctx context.Context) bool { return readOptionsOf(ctx).bypass },
 	}
@@ -53,7 +53,7 @@ func (w *tenancyWatch) isHidden(key any) bool {
 }
 
 // noteRead runs GORM's callbacks, and so holds no lock: one of those may make a read of its own.
-func (w *tenancyWatch) noteRead(read gormwatch.Read) {
+func (w *tenancyWatch) noteRead(read readpath.Read) {
 	if !w.addRead(read) {
 		return
 	}
@@ -65,7 +65,7 @@ func (w *tenancyWatch) noteRead(read gormwatch.Read) {
 	}
 }
 
-func (w *tenancyWatch) addRead(read gormwatch.Read) (isNew bool) {
+func (w *tenancyWatch) addRead(read readpath.Read) (isNew bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	isNew = !slices.Contains(w.reads, read)
@@ -100,7 +100,7 @@ func (w *tenancyWatch) note(key any, asker string, matters bool) {
 
 // askedFor returns the keys that GORM's callbacks ask for in a kind of query, but for those that every load
 // has, such as the trace span's. Mostly there are none, which is remembered.
-func (w *tenancyWatch) askedFor(read gormwatch.Read) []contextValue {
+func (w *tenancyWatch) askedFor(read readpath.Read) []contextValue {
 	quiet := w.asked.quiet.Load()
 	if slices.Contains(*quiet, read) {
 		return nil

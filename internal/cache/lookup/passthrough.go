@@ -9,7 +9,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/cache/load"
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 )
 
 // passThrough answers keys as if there were no cache.
@@ -44,7 +44,7 @@ func (rd *reader[V, K]) askDatabase(ctx context.Context, reads []keyRead[V, K], 
 		for i, place := range part {
 			keys[i] = reads[place].key
 		}
-		watched := &gormwatch.Load{SecretColumns: rd.source.SecretColumns, OnSQL: rd.noteSQL}
+		watched := &readpath.Load{SecretColumns: rd.source.SecretColumns, OnSQL: rd.noteSQL}
 		for i, answer := range rd.source.Query(watched.Session(borrowed, rd.env.DB), keys) {
 			switch r := &reads[part[i]]; {
 			case answer.Err == nil:

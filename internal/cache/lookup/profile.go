@@ -169,7 +169,7 @@ func (rd *reader[V, K]) ownProfile(name string) (_ Profile, ok bool) {
 	return p, p.Hits > 0 || len(p.Callers) > 0 || rd.source.Kind == OfPage
 }
 
-// noteSQL is a gormwatch.Load's OnSQL. A lookup shows the first SELECT that it has sent.
+// noteSQL is a readpath.Load's OnSQL. A lookup shows the first SELECT that it has sent.
 func (rd *reader[V, K]) noteSQL(sql string) {
 	if rd.source.Kind != OfScope && rd.profile.shape() == "" {
 		shape, _ := sqlscan.Shape(sql, rd.env.scopes.profiles.dialect)

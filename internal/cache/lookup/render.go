@@ -10,7 +10,7 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
@@ -82,7 +82,7 @@ func render[V any](tx *gorm.DB, _ []pageKey) []Loaded[V] {
 	t, _ := ctx.Value(pageTaskKey).(*pageTask[V])
 	env := t.env
 	ended := make(chan Rendered[V], 1)
-	run := &Run{Dry: t.dry, MaxBytes: env.Loads.MaxValueBytes, Load: gormwatch.LoadOf(ctx), values: t.who.values}
+	run := &Run{Dry: t.dry, MaxBytes: env.Loads.MaxValueBytes, Load: readpath.LoadOf(ctx), values: t.who.values}
 	run.released = make(chan struct{})
 	attended := func() { t.run(ctx, run, true, ended) }
 	inBackground := func() { t.run(ctx, run, false, ended) }
@@ -161,7 +161,7 @@ type Run struct {
 	// Context ends at the request's deadline or when the load is given up, and
 	// not when the request's client leaves, since others may wait.
 	Context context.Context
-	Load    *gormwatch.Load
+	Load    *readpath.Load
 	// Attended is true if it is on the goroutine of its request, which is waiting for it.
 	Attended bool
 	// Dry is true if its response goes to no other caller, and is never served from the cache.

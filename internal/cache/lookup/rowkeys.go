@@ -10,7 +10,7 @@ import (
 	"gorm.io/gorm/schema"
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
@@ -64,7 +64,7 @@ func (k *rowKeys) needs(queried []string) []depend.Need {
 }
 
 // watchRows is watch for a source of rows.
-func (rd *reader[V, K]) watchRows(watched *gormwatch.Load, require readset.Require) (conclude func() dependenciesOf[V]) {
+func (rd *reader[V, K]) watchRows(watched *readpath.Load, require readset.Require) (conclude func() dependenciesOf[V]) {
 	src, keys := &rd.source, rd.source.rows
 	watched.Key, watched.HasDependsOn = keys.key.key(), len(src.Queried) > 0
 	needs := keys.needs(src.Queried)

@@ -11,7 +11,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/bloom"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 )
 
 // The queries here read a column for its filter's sake. They use raw SQL, so
@@ -41,14 +41,14 @@ func (c *Column) scan(ctx context.Context, env *Env, page func([]string)) error 
 }
 
 // raw queries the table on the primary.
-func (c *Column) raw(ctx context.Context, env *Env, watched *gormwatch.Load, query string, args ...any) (*sql.Rows, error) {
+func (c *Column) raw(ctx context.Context, env *Env, watched *readpath.Load, query string, args ...any) (*sql.Rows, error) {
 	return watched.Session(ctx, env.DB).Table(c.model.Table).Raw(query, args...).Rows()
 }
 
 func (c *Column) scanPage(ctx context.Context, env *Env, query string, args ...any) (values []string, last any, err error) {
 	ctx, cancel := context.WithTimeout(ctx, env.Loads.LoadTimeout)
 	defer cancel()
-	watched := &gormwatch.Load{Tables: []string{c.Table()}, Key: c.key(), Strict: true}
+	watched := &readpath.Load{Tables: []string{c.Table()}, Key: c.key(), Strict: true}
 	rows, err := c.raw(ctx, env, watched, query, args...)
 	if err == nil {
 		defer rows.Close()
@@ -77,7 +77,7 @@ func (c *Column) valuesWhere(ctx context.Context, env *Env, name string, where c
 	defer giveBack()
 	ctx, cancel := context.WithTimeout(ctx, env.Loads.LoadTimeout)
 	defer cancel()
-	rows, err := c.raw(ctx, env, new(gormwatch.Load), "SELECT ? FROM ? WHERE ?", clause.Column{Name: name}, clause.Table{Name: c.model.Table}, where)
+	rows, err := c.raw(ctx, env, new(readpath.Load), "SELECT ? FROM ? WHERE ?", clause.Column{Name: name}, clause.Table{Name: c.model.Table}, where)
 	if err != nil {
 		return nil, err
 	}

@@ -10,7 +10,7 @@ import (
 
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/load"
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
 	"github.com/ginshield/ginshield/internal/keytext"
@@ -55,7 +55,7 @@ type selects struct {
 }
 
 // DeclareScope returns the scope of some rules.
-func DeclareScope(env *Env, rules Rules) (*gormwatch.Scope, error) {
+func DeclareScope(env *Env, rules Rules) (*readpath.Scope, error) {
 	checkRules := rules.CheckNames.untilPassed()
 	if err := checkRules(); err != nil {
 		return nil, err
@@ -65,8 +65,8 @@ func DeclareScope(env *Env, rules Rules) (*gormwatch.Scope, error) {
 		return nil, err
 	}
 	s := &selects{l, rules, checkRules, maphash.Comparable(seed, l.reader) ^ maphash.String(seed, rules.Fingerprint)}
-	return &gormwatch.Scope{
-		Owner: env.Plugin, Answer: s.answer, Player: env.scopes.player, Scans: env.scopes.scans,
+	return &readpath.Scope{
+		Owner: env.Handle, Answer: s.answer, Player: env.scopes.player, Scans: env.scopes.scans,
 		LeavesOut: rules.LeavesOut, SecretColumns: rules.Default.SecretColumns,
 		InTransactions: rules.InTransactions && !env.DryRun, DryRun: env.DryRun,
 	}, nil
@@ -107,8 +107,8 @@ func obstacleOf(err error) readset.Obstacle {
 	return d.obstacle
 }
 
-// answer is a gormwatch.Scope's.
-func (s *selects) answer(ctx context.Context, own gormwatch.Select) (gormwatch.Answer, error) {
+// answer is a readpath.Scope's.
+func (s *selects) answer(ctx context.Context, own readpath.Select) (readpath.Answer, error) {
 	query := &own
 	if query.Obstacle != "" {
 		return s.decline(s.env.scopes.profileOf(query.SQL), query.Obstacle), nil
@@ -118,7 +118,7 @@ func (s *selects) answer(ctx context.Context, own gormwatch.Select) (gormwatch.A
 	}
 	ctx, who, err := s.callerOf(ctx)
 	if err != nil {
-		return gormwatch.Answer{}, err
+		return readpath.Answer{}, err
 	}
 	if who.passing != "" {
 		return s.decline(s.env.scopes.profileOf(query.SQL), who.passing), nil
@@ -140,20 +140,20 @@ func (s *selects) answer(ctx context.Context, own gormwatch.Select) (gormwatch.A
 	if layer != FromDatabase {
 		shape.profile.hits.Add(1)
 	}
-	return gormwatch.Answer{Result: result, Answered: layer == FromDatabase || !s.env.DryRun}, nil
+	return readpath.Answer{Result: result, Answered: layer == FromDatabase || !s.env.DryRun}, nil
 }
 
 // decline leaves a query to the database.
-func (s *selects) decline(p *profile, obstacle readset.Obstacle) gormwatch.Answer {
+func (s *selects) decline(p *profile, obstacle readset.Obstacle) readpath.Answer {
 	s.countUncached(p, obstacle)
 	p.noteCaller()
-	return gormwatch.Answer{Spent: &p.passing}
+	return readpath.Answer{Spent: &p.passing}
 }
 
 // answerFailure leaves a query to the database, unless the error is for its caller.
 func (s *selects) answerFailure(
-	ctx context.Context, query *gormwatch.Select, failed *shape, err error,
-) (gormwatch.Answer, error) {
+	ctx context.Context, query *readpath.Select, failed *shape, err error,
+) (readpath.Answer, error) {
 	var failure *load.Error
 	fromLoad := errors.As(err, &failure)
 	switch met := obstacleOf(err); {
@@ -167,17 +167,17 @@ func (s *selects) answerFailure(
 		failed.profile.noteReading(failed.tables, err.Error())
 		return s.decline(failed.profile, readset.Mistake), nil
 	case s.env.Coordinator.Tasks.Stopped():
-		return gormwatch.Answer{}, nil // a handle outlives its cache
+		return readpath.Answer{}, nil // a handle outlives its cache
 	case query.InTransaction && ctx.Err() == nil && !errors.Is(err, ErrWrongHit):
 		return s.decline(failed.profile, readset.InTransaction), nil // which has a connection, and must meet its own errors
 	case fromLoad:
-		return gormwatch.Answer{}, failure.Cause // as the driver has given it
+		return readpath.Answer{}, failure.Cause // as the driver has given it
 	}
-	return gormwatch.Answer{}, err
+	return readpath.Answer{}, err
 }
 
 // read returns the result of a query of this shape, and the layer that has answered.
-func (s *shape) read(ctx context.Context, who caller, query *gormwatch.Select) (replay.Result, Layer, error) {
+func (s *shape) read(ctx context.Context, who caller, query *readpath.Select) (replay.Result, Layer, error) {
 	text := replay.AppendText(replay.AppendText(make([]byte, 0, 512), query.SQL), query.Database)
 	text = strconv.AppendBool(text, query.Prepared)
 	args, text, copied := replay.CopyArgs(text, query.Args)
@@ -200,7 +200,7 @@ func (s *shape) read(ctx context.Context, who caller, query *gormwatch.Select) (
 // recordSelect is a scope's loader. A result without rows is cached as a null marker.
 func (c *Env) recordSelect(tx *gorm.DB, _ selectKey) (result replay.Result, err error) {
 	ctx := tx.Statement.Context
-	query, _ := ctx.Value(selectArgKey).(*gormwatch.Select)
+	query, _ := ctx.Value(selectArgKey).(*readpath.Select)
 	rows, err := query.Send(ctx) //nolint:rowserrcheck // Record does
 	if err == nil {
 		result, err = replay.Record(rows, max(maxResultBytes, c.Loads.MaxValueBytes))

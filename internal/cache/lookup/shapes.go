@@ -12,7 +12,7 @@ import (
 	"github.com/ginshield/ginshield/internal/boundedmap"
 	"github.com/ginshield/ginshield/internal/cache/colkey"
 	"github.com/ginshield/ginshield/internal/cache/store"
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
@@ -74,12 +74,12 @@ type shape struct {
 
 func (s *shape) Worth(now int64) float64 { return float64(s.until - now) }
 
-func (s *selects) hash(query *gormwatch.Select) uint64 {
+func (s *selects) hash(query *readpath.Select) uint64 {
 	return maphash.Comparable(seed, query.Shape()) ^ s.id
 }
 
 // shapeOf returns one with an error too. That is for a mistake in the rules.
-func (s *selects) shapeOf(ctx context.Context, query *gormwatch.Select) (_ *shape, err error) {
+func (s *selects) shapeOf(ctx context.Context, query *readpath.Select) (_ *shape, err error) {
 	if known := s.env.scopes.find(s.hash(query)); known != nil {
 		return known, nil
 	}
@@ -172,7 +172,7 @@ func (rd *reader[V, K]) filterOn(table sqlscan.Table, name string) *filter {
 }
 
 // probeFor returns what a filter can be asked of a query of this shape, or nil.
-func (s *shape) probeFor(query *gormwatch.Select) *probe {
+func (s *shape) probeFor(query *readpath.Select) *probe {
 	if s.filter == nil || query.Database != "" {
 		return nil
 	}

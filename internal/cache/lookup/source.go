@@ -14,7 +14,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/load"
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
@@ -111,7 +111,7 @@ func (rd *reader[V, K]) load(ctx context.Context, view depend.View, requests []l
 		require = rd.env.Coordinator.Tracker.Require
 	}
 	watched, conclude := rd.watch(keys, require)
-	watched.Transcribe, _ = ctx.Value(transcriptKey).(func(gormwatch.Sent))
+	watched.Transcribe, _ = ctx.Value(transcriptKey).(func(readpath.Sent))
 	if rd.asked != nil && !src.Kind.hasOpenKeys() { // a scope's SQL is built with its caller's context
 		watched.OnModel = rd.asked.noteModel
 	}
@@ -157,9 +157,9 @@ func (m mistake) Unwrap() error { return m.error }
 type dependenciesOf[V any] func(place int, text string, start depend.Start, answer *Loaded[V]) depend.Set
 
 // watch returns the Load of some keys. Call conclude when it has run. That returns nil if nothing may be cached.
-func (rd *reader[V, K]) watch(keys []K, require readset.Require) (watched *gormwatch.Load, conclude func() dependenciesOf[V]) {
+func (rd *reader[V, K]) watch(keys []K, require readset.Require) (watched *readpath.Load, conclude func() dependenciesOf[V]) {
 	src := &rd.source
-	watched = &gormwatch.Load{Owner: rd.env.Plugin, Direct: src.Kind == OfScope, OneKey: src.MaxBatch == 1}
+	watched = &readpath.Load{Owner: rd.env.Handle, Direct: src.Kind == OfScope, OneKey: src.MaxBatch == 1}
 	if src.Kind == OfFunc { // it may read any table
 		return watched, func() dependenciesOf[V] {
 			return func(_ int, text string, start depend.Start, _ *Loaded[V]) depend.Set {
@@ -188,7 +188,7 @@ func (rd *reader[V, K]) watch(keys []K, require readset.Require) (watched *gormw
 }
 
 // conclude returns what holds for all the keys of a load that has run.
-func (rd *reader[V, K]) conclude(watched *gormwatch.Load) (common load.Result) {
+func (rd *reader[V, K]) conclude(watched *readpath.Load) (common load.Result) {
 	if err := watched.Err(); err != nil {
 		common.Err = mistake{err}
 	}

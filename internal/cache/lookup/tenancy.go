@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/ginshield/ginshield/internal/cache/load"
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 )
 
 const (
@@ -42,8 +42,8 @@ type askedKeys struct {
 	keys atomic.Pointer[[]*askedKey]
 	// known is the names of keys, as in entries, that have been asked for here or that a load has failed to learn.
 	known atomic.Pointer[[]string]
-	reads atomic.Pointer[[]gormwatch.Read] // that loads have made
-	quiet atomic.Pointer[[]gormwatch.Read] // those of a page in which no callback asks for a key
+	reads atomic.Pointer[[]readpath.Read] // that loads have made
+	quiet atomic.Pointer[[]readpath.Read] // those of a page in which no callback asks for a key
 
 	trying    chan struct{} // holds a value during a trial
 	nextTrial atomic.Int64  // Unix milliseconds
@@ -73,8 +73,8 @@ func newAskedKeys() *askedKeys {
 	a := &askedKeys{trying: make(chan struct{}, 1)}
 	a.keys.Store(new([]*askedKey))
 	a.known.Store(new([]string))
-	a.reads.Store(new([]gormwatch.Read))
-	a.quiet.Store(new([]gormwatch.Read))
+	a.reads.Store(new([]readpath.Read))
+	a.quiet.Store(new([]readpath.Read))
 	return a
 }
 
@@ -179,7 +179,7 @@ func (rd *reader[V, K]) checkTenancy(ctx context.Context, who caller, key K) err
 func (rd *reader[V, K]) inTurn(ctx context.Context, who caller, trial func(context.Context)) error {
 	ctx, stop := rd.env.whileWaiting(ctx, who)
 	defer stop()
-	if who.holdsSlot(rd.env.Plugin) { // the one in progress may be waiting for that
+	if who.holdsSlot(rd.env.Handle) { // the one in progress may be waiting for that
 		trial(ctx)
 		return ctx.Err()
 	}

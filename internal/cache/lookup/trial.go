@@ -9,7 +9,7 @@ import (
 	"sync"
 
 	"github.com/ginshield/ginshield/internal/cache/load"
-	"github.com/ginshield/ginshield/internal/gormwatch"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
 )
@@ -69,7 +69,7 @@ func (rd *reader[V, K]) transcribe(ctx context.Context, who caller, key K) trans
 	t := transcript{sent: map[string]int{}}
 	var mu sync.Mutex // a loader may query side by side
 	ended := false    // a goroutine of its own may go on
-	who.values = append(slices.Clip(who.values), contextValue{transcriptKey, func(query gormwatch.Sent) {
+	who.values = append(slices.Clip(who.values), contextValue{transcriptKey, func(query readpath.Sent) {
 		mu.Lock()
 		defer mu.Unlock()
 		if ended {

@@ -1,4 +1,4 @@
-package gormwatch
+package writepath
 
 import (
 	"cmp"
@@ -8,6 +8,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 
 	"gorm.io/gorm"
 
@@ -30,8 +32,8 @@ type changes struct {
 	set      *invalidate.ChangeSet
 }
 
-func (s *statement) newChanges() *changes {
-	return newChanges(s.cache, s.database, cmp.Or(poolOf(s.ConnPool), poolOf(s.plugin.pool)))
+func (s *Statement) newChanges() *changes {
+	return newChanges(s.cache, s.database, cmp.Or(conns.PoolOf(s.ConnPool), conns.PoolOf(s.handle.Pool)))
 }
 
 func newChanges(cache *Cache, database *monitor.Database, db *sql.DB) *changes {

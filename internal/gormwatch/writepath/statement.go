@@ -1,4 +1,4 @@
-package gormwatch
+package writepath
 
 import (
 	"cmp"
@@ -6,6 +6,9 @@ import (
 	"database/sql"
 	"slices"
 	"time"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 
 	"gorm.io/gorm"
 
@@ -20,7 +23,15 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/writepath/rowdiff"
 )
 
-// statement stands in for the connection during one GORM callback, and so sees
+// Call is the run of a GORM callback that sends a statement.
+type Call struct {
+	Cache *Cache
+	DB    *gorm.DB
+	Chain conns.Chain
+	Load  *readpath.Load // the one that the statement belongs to, or nil
+}
+
+// Statement stands in for the connection during one GORM callback, and so sees
 // the SQL after GORM has built it and before it runs. There are three cases:
 //
 //   - In a transaction, the statement's rows are added to its change set.
@@ -28,9 +39,15 @@ import (
 //     runs between Prepare and Finish.
 //   - Outside one, if rows must be learnt from the database, the plugin opens a
 //     transaction for it, so that they are known before the commit.
-type statement struct {
+type Statement struct {
 	gorm.ConnPool
-	*call
+	watcher *Watcher
+	handle  *conns.Handle
+	cache   *Cache
+	db      *gorm.DB
+	kind    conns.Chain
+	load    *readpath.Load // may be nil
+
 	leavesRowsOpen bool // the caller reads the rows after the callback has returned
 	hasRun         bool // the plugin is told of it only afterwards
 
@@ -62,25 +79,36 @@ type statement struct {
 	closed   func() bool   // reports whether rows that were left open are closed
 }
 
-// newStatement returns a stand-in for a connection. The callback builds the SQL and calls one of the
-// three methods below, each of which starts with before. When the callback returns, end follows.
-func (c *call) newStatement(conn gorm.ConnPool) *statement {
-	return &statement{ConnPool: conn, call: c, leavesRowsOpen: c.kind == handsOut}
+// NewStatement returns a stand-in for a connection. The callback builds the SQL and calls one of the
+// three methods below, each of which starts with before. When the callback returns, End must follow.
+func (w *Watcher) NewStatement(c Call, conn gorm.ConnPool) *Statement {
+	return &Statement{
+		ConnPool:       conn,
+		watcher:        w,
+		handle:         w.handle,
+		cache:          c.Cache,
+		db:             c.DB,
+		kind:           c.Chain,
+		load:           c.Load,
+		leavesRowsOpen: c.Chain == conns.HandsOut,
+	}
 }
 
-func (s *statement) ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error) {
+// ExecContext implements gorm.ConnPool.
+func (s *Statement) ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error) {
 	conn, err := s.before(ctx, query, args)
 	switch {
 	case err != nil:
 	case s.diff != nil:
-		s.result, err = s.diff.Exec(followed{ctx}, conn, s.marked(query), args)
+		s.result, err = s.diff.Exec(conns.MarkSeen(ctx), conn, s.marked(query), args)
 	default:
-		s.result, err = conn.ExecContext(followed{ctx}, s.marked(query), args...)
+		s.result, err = conn.ExecContext(conns.MarkSeen(ctx), s.marked(query), args...)
 	}
 	return s.result, err
 }
 
-func (s *statement) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
+// QueryContext implements gorm.ConnPool.
+func (s *Statement) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
 	conn, err := s.before(ctx, query, args)
 	if err != nil {
 		return nil, err
@@ -88,8 +116,8 @@ func (s *statement) QueryContext(ctx context.Context, query string, args ...any)
 	return s.query(ctx, conn, query, args)
 }
 
-func (s *statement) query(ctx context.Context, conn gorm.ConnPool, query string, args []any) (*sql.Rows, error) {
-	rows, err := conn.QueryContext(followed{ctx}, s.marked(query), args...)
+func (s *Statement) query(ctx context.Context, conn gorm.ConnPool, query string, args []any) (*sql.Rows, error) {
+	rows, err := conn.QueryContext(conns.MarkSeen(ctx), s.marked(query), args...)
 	if s.leavesRowsOpen && err == nil {
 		s.closed = func() bool { return rowsClosed(rows) }
 		s.noteOpenRows(rows)
@@ -97,7 +125,8 @@ func (s *statement) query(ctx context.Context, conn gorm.ConnPool, query string,
 	return rows, err
 }
 
-func (s *statement) QueryRowContext(ctx context.Context, query string, args ...any) (row *sql.Row) {
+// QueryRowContext implements gorm.ConnPool.
+func (s *Statement) QueryRowContext(ctx context.Context, query string, args ...any) (row *sql.Row) {
 	s.leavesRowsOpen = true
 	conn, err := s.before(ctx, query, args)
 	if s.unread { // whose rows must be seen to close
@@ -114,21 +143,21 @@ func (s *statement) QueryRowContext(ctx context.Context, query string, args ...a
 	}
 	s.noteOpenRows(nil)
 	if !s.prepared {
-		return s.ConnPool.QueryRowContext(followed{ctx}, s.marked(query), args...)
+		return s.ConnPool.QueryRowContext(conns.MarkSeen(ctx), s.marked(query), args...)
 	}
-	row, s.closed = queryRowWatched(followed{ctx}, s.ConnPool, s.marked(query), args)
+	row, s.closed = queryRowWatched(conns.MarkSeen(ctx), s.ConnPool, s.marked(query), args)
 	return row
 }
 
-func (s *statement) noteOpenRows(rows *sql.Rows) {
-	if tx, ok := unprepared(s.ConnPool).(*transaction); ok {
+func (s *Statement) noteOpenRows(rows *sql.Rows) {
+	if tx, ok := conns.Unprepared(s.ConnPool).(*transaction); ok {
 		tx.noteOpenRows(rows)
 	}
 }
 
 // marked keeps a write apart, in GORM's cache of prepared statements, from the same SQL as the program
 // sends it there itself. That one must get a statement that is watched, and this one must not.
-func (s *statement) marked(query string) string {
+func (s *Statement) marked(query string) string {
 	switch s.ConnPool.(type) {
 	case *gorm.PreparedStmtDB, *gorm.PreparedStmtTX:
 		if !onlyReads(s.write) {
@@ -139,8 +168,8 @@ func (s *statement) marked(query string) string {
 }
 
 // before reads the SQL, and returns the connection that it is to run on.
-func (s *statement) before(ctx context.Context, query string, args []any) (gorm.ConnPool, error) {
-	conn, err := s.plan(ctx, sqlscan.Writes(query, args, s.plugin.dialect))
+func (s *Statement) before(ctx context.Context, query string, args []any) (gorm.ConnPool, error) {
+	conn, err := s.plan(ctx, sqlscan.Writes(query, args, s.handle.Dialect))
 	if err != nil || !s.unread {
 		return conn, err
 	}
@@ -148,9 +177,9 @@ func (s *statement) before(ctx context.Context, query string, args []any) (gorm.
 }
 
 // plan records what the SQL and the schema tell, or readies a Diff to learn the rest.
-func (s *statement) plan(ctx context.Context, w sqlscan.Write) (gorm.ConnPool, error) {
+func (s *Statement) plan(ctx context.Context, w sqlscan.Write) (gorm.ConnPool, error) {
 	s.write, s.sentAt = w, time.Now()
-	s.tx, s.database = bareTx(s.ConnPool), s.plugin.databaseOn(s.cache, s.ConnPool)
+	s.tx, s.database = conns.BareTx(s.ConnPool), s.handle.DatabaseOn(s.cache.Monitor, s.ConnPool)
 	s.noteBegin(w)
 	r := s.reachOf(ctx, &w)
 	s.noteSession(w, &r)
@@ -164,7 +193,7 @@ func (s *statement) plan(ctx context.Context, w sqlscan.Write) (gorm.ConnPool, e
 
 	s.join()
 	if s.tracked != nil {
-		s.tracked.startWrite(w, w.Commits || r.Immediate || r.Anything && s.plugin.dialect == sqlscan.MySQL)
+		s.tracked.startWrite(w, w.Commits || r.Immediate || r.Anything && s.handle.Dialect == sqlscan.MySQL)
 	}
 	s.immediate = r.Immediate
 	s.tables = s.changes.note(w)
@@ -188,11 +217,11 @@ func (s *statement) plan(ctx context.Context, w sqlscan.Write) (gorm.ConnPool, e
 }
 
 // noteSession follows what the statement, its triggers and its functions may do to its connection.
-func (s *statement) noteSession(w sqlscan.Write, r *reach) {
+func (s *Statement) noteSession(w sqlscan.Write, r *reach) {
 	created, writesUnread := s.database.FollowTemporaries(w)
 	r.Anything = r.Anything || writesUnread
 	s.unread = s.unread || s.runsUnread(w, *r)
-	if tx, ok := unprepared(s.ConnPool).(*transaction); ok && (w.Configures || len(r.Settings) > 0) {
+	if tx, ok := conns.Unprepared(s.ConnPool).(*transaction); ok && (w.Configures || len(r.Settings) > 0) {
 		tx.alone.Store(true)
 	}
 	if slices.Contains(w.Settings, "serializable") {
@@ -204,12 +233,19 @@ func (s *statement) noteSession(w sqlscan.Write, r *reach) {
 	}
 }
 
+// noteWrite tells a handler's load of a statement that may change something.
+func (s *Statement) noteWrite(ctx context.Context, w sqlscan.Write, r reach) {
+	if s.kind == conns.Writes || len(w.Tables)+len(r.Changes) > 0 {
+		s.load.DeclineWriter(ctx)
+	}
+}
+
 // join finds the change set that the statement belongs to, unless it has one.
-func (s *statement) join() {
+func (s *Statement) join() {
 	if s.changes != nil {
 		return
 	}
-	s.tracked, _ = unprepared(s.ConnPool).(*transaction)
+	s.tracked, _ = conns.Unprepared(s.ConnPool).(*transaction)
 	if s.tracked == nil {
 		s.changes = s.newChanges()
 		return
@@ -218,16 +254,16 @@ func (s *statement) join() {
 	s.changes = s.tracked.changesOr(s.newChanges)
 }
 
-func (s *statement) canBeFollowed() bool { return !s.leavesRowsOpen && !s.hasRun }
+func (s *Statement) canBeFollowed() bool { return !s.leavesRowsOpen && !s.hasRun }
 
 // follow readies the statement's rows, and those of its cascade, to be learnt in a
 // transaction, and returns that. If there is none, it records what the SQL tells.
-func (s *statement) follow(ctx context.Context, w sqlscan.Write, all *cascade.Cascade) (gorm.ConnPool, error) {
+func (s *Statement) follow(ctx context.Context, w sqlscan.Write, all *cascade.Cascade) (gorm.ConnPool, error) {
 	var diff *rowdiff.Diff
 	if w.Plain == nil {
 		s.changes.recordTables(s.tables, w.OnlyDeletes)
 	} else if len(s.tables) > 0 {
-		diff = rowdiff.New(w.Plain, s.tables[0], s.plugin.dialect, s.db.Statement)
+		diff = rowdiff.New(w.Plain, s.tables[0], s.handle.Dialect, s.db.Statement)
 	}
 	caused, traceable := s.planCascade(all)
 	traceable = traceable && w.Plain != nil
@@ -259,22 +295,22 @@ func (s *statement) follow(ctx context.Context, w sqlscan.Write, all *cascade.Ca
 
 // transactionFor returns a connection in whose transaction the statement's rows
 // can be learnt, or nil if they cannot or need not be.
-func (s *statement) transactionFor(ctx context.Context, needsRows bool) (gorm.ConnPool, error) {
+func (s *Statement) transactionFor(ctx context.Context, needsRows bool) (gorm.ConnPool, error) {
 	switch {
 	case !s.canBeFollowed():
 		return nil, nil
 	case s.tx != nil:
 		return s.ConnPool, nil
-	case s.plugin.handWrittenBegin.Load() || !needsRows || s.immediate:
+	case s.handle.HandWrittenBegin.Load() || !needsRows || s.immediate:
 		return nil, nil
 	}
-	conn, err := s.plugin.begin(ctx, s.ConnPool, nil)
+	conn, err := s.watcher.begin(ctx, s.ConnPool, nil)
 	if err == gorm.ErrInvalidTransaction { //nolint:errorlint // GORM's own test for a pool without transactions
 		return nil, nil
 	} else if err != nil {
 		return nil, err
 	}
-	s.tx, s.ownTx = bareTx(conn), unprepared(conn)
+	s.tx, s.ownTx = conns.BareTx(conn), conns.Unprepared(conn)
 	if s.tracked, _ = s.ownTx.(*transaction); s.tracked != nil {
 		s.tracked.writing.Lock()
 		s.tracked.changesOr(func() *changes { return s.changes })
@@ -282,7 +318,7 @@ func (s *statement) transactionFor(ctx context.Context, needsRows bool) (gorm.Co
 	return conn, nil
 }
 
-func (s *statement) diffTx() rowdiff.Tx {
+func (s *Statement) diffTx() rowdiff.Tx {
 	tx := rowdiff.Tx{Database: &s.database.Rows, Conn: s.tx, CommitIsSeen: s.tracked != nil}
 	if s.tracked != nil {
 		tx.Isolation = s.tracked.isolation

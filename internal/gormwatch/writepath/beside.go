@@ -1,4 +1,4 @@
-package gormwatch
+package writepath
 
 import (
 	"context"
@@ -31,7 +31,7 @@ type reading func(context.Context, gorm.ConnPool) error
 //  3. The second connection queues behind the migration.
 //
 // So they get only a moment, and after one failure the transaction does without them.
-func (s *statement) beside(ctx context.Context, read reading) (err error) {
+func (s *Statement) beside(ctx context.Context, read reading) (err error) {
 	if s.tracked != nil {
 		if s.tracked.alone.Load() {
 			return errNoConnection
@@ -57,7 +57,7 @@ func (s *statement) beside(ctx context.Context, read reading) (err error) {
 	}
 	defer second.Rollback() //nolint:errcheck // it has only read
 	// There the writer may hold an exclusive lock of its own, after TRUNCATE or LOCK.
-	if s.plugin.dialect == sqlscan.Postgres {
+	if s.handle.Dialect == sqlscan.Postgres {
 		if _, err := second.ExecContext(ctx, "SET LOCAL lock_timeout = 1"); err != nil {
 			return err
 		}

@@ -1,4 +1,4 @@
-package gormwatch
+package readpath
 
 import (
 	"cmp"
@@ -93,23 +93,8 @@ func (o *statementOutcome) err() error {
 	return o.errThen
 }
 
-// joinLoad finds the load that the call belongs to, if any.
-func (c *call) joinLoad() {
-	l, stray := c.plugin.loadOn(c.db, c.kind)
-	if l == nil {
-		return
-	}
-	outcome := &statementOutcome{}
-	if !stray {
-		outcome.db = c.db
-	}
-	if l.expect(outcome.err) {
-		c.load, c.stray, c.outcome = l, stray, outcome
-	}
-}
-
-// noteFailure tells a load of a failure that is no statement's.
-func noteFailure(ctx context.Context, err error) {
+// NoteFailure tells a load of a failure that is no statement's.
+func NoteFailure(ctx context.Context, err error) {
 	if l := cmp.Or(LoadOf(ctx), Running()); l != nil {
 		l.expect(func() error { return err })
 	}

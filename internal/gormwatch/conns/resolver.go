@@ -1,4 +1,4 @@
-package gormwatch
+package conns
 
 import (
 	"database/sql"
@@ -15,11 +15,14 @@ const (
 	resolverUsing = resolver + ":using"
 )
 
-// primaryOf returns the connection that a read would get with dbresolver.Write, and leaves
+// UsesResolver reports whether dbresolver is installed.
+func UsesResolver(db *gorm.DB) bool { return db.Plugins[resolver] != nil }
+
+// PrimaryOf returns the connection that a read would get with dbresolver.Write, and leaves
 // the statement as it is. A replica's lag would be cached for a whole TTL.
-func primaryOf(db *gorm.DB) gorm.ConnPool {
+func PrimaryOf(db *gorm.DB) gorm.ConnPool {
 	stmt, resolve := db.Statement, db.Callback().Query().Get(resolver)
-	if resolve == nil || isTransaction(stmt.ConnPool) {
+	if resolve == nil || IsTransaction(stmt.ConnPool) {
 		return stmt.ConnPool
 	}
 	defer func(chosen gorm.ConnPool) { stmt.ConnPool = chosen }(stmt.ConnPool)
@@ -30,8 +33,8 @@ func primaryOf(db *gorm.DB) gorm.ConnPool {
 	return stmt.ConnPool
 }
 
-// databaseOf names the database that dbresolver.Use has chosen for a statement, if it has.
-func databaseOf(db *gorm.DB) string {
+// ChosenDatabase names the database that dbresolver.Use has chosen for a statement, if it has.
+func ChosenDatabase(db *gorm.DB) string {
 	if using, chosen := db.Statement.Clauses[resolverUsing]; chosen {
 		return fmt.Sprint(using.Expression)
 	}
@@ -39,12 +42,12 @@ func databaseOf(db *gorm.DB) string {
 }
 
 // resolversPools returns dbresolver's sources and replicas, if it is in use.
-func (p *Plugin) resolversPools() (all []gorm.ConnPool) {
-	if pools, installed := p.root.Plugins[resolver].(interface {
+func (h *Handle) resolversPools() (all []gorm.ConnPool) {
+	if pools, installed := h.Root.Plugins[resolver].(interface {
 		Call(func(gorm.ConnPool) error) error
 	}); installed {
 		_ = pools.Call(func(pool gorm.ConnPool) error { // which has no errors but this function's
-			all = append(all, barePool(pool))
+			all = append(all, BarePool(pool))
 			return nil
 		})
 	}
@@ -52,14 +55,14 @@ func (p *Plugin) resolversPools() (all []gorm.ConnPool) {
 }
 
 // IsOtherPool reports whether a connection is a *sql.DB that is neither the handle's nor dbresolver's.
-func (p *Plugin) IsOtherPool(conn gorm.ConnPool) bool {
-	_, isPool := barePool(conn).(*sql.DB)
-	return isPool && !p.isOwnPool(conn)
+func (h *Handle) IsOtherPool(conn gorm.ConnPool) bool {
+	_, isPool := BarePool(conn).(*sql.DB)
+	return isPool && !h.IsOwnPool(conn)
 }
 
-// isOwnPool reports whether a connection is the handle's pool, or one of dbresolver's.
-func (p *Plugin) isOwnPool(conn gorm.ConnPool) bool {
-	conn = barePool(conn)
-	is := func(pool gorm.ConnPool) bool { return sameConn(conn, pool) }
-	return is(p.pool) || slices.ContainsFunc(p.resolversPools(), is)
+// IsOwnPool reports whether a connection is the handle's pool, or one of dbresolver's.
+func (h *Handle) IsOwnPool(conn gorm.ConnPool) bool {
+	conn = BarePool(conn)
+	is := func(pool gorm.ConnPool) bool { return Same(conn, pool) }
+	return is(h.Pool) || slices.ContainsFunc(h.resolversPools(), is)
 }

@@ -1,10 +1,12 @@
-package gormwatch
+package readpath
 
 import (
 	"context"
 	"database/sql"
 	"maps"
 	"sync/atomic"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
@@ -16,11 +18,11 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-const scopeKey = pluginName + ":scope"
+const scopeKey = "ginshield:scope"
 
 // Scope is offered the queries that are marked with it, and may answer them in place of the database.
 type Scope struct {
-	Owner  *Plugin
+	Owner  *conns.Handle
 	Answer func(context.Context, Select) (Answer, error)
 	Player replay.Player
 	Scans  *replay.Scans
@@ -114,5 +116,5 @@ func (s *Select) Understand(ctx context.Context) *readset.Reading {
 
 // Send runs the query for the load that ctx belongs to. It may outlive the query's caller.
 func (s *Select) Send(ctx context.Context) (*sql.Rows, error) {
-	return (&loadConn{ConnPool: s.primary, sender: s.sender, load: LoadOf(ctx)}).QueryContext(followed{ctx}, s.SQL, s.Args...)
+	return (&loadConn{ConnPool: s.primary, sender: s.sender, load: LoadOf(ctx)}).QueryContext(conns.MarkSeen(ctx), s.SQL, s.Args...)
 }

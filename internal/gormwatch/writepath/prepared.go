@@ -1,4 +1,4 @@
-package gormwatch
+package writepath
 
 import (
 	"context"
@@ -8,6 +8,8 @@ import (
 	"runtime"
 	"sync"
 	"weak"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 
 	"gorm.io/gorm"
 
@@ -35,16 +37,16 @@ func (w *preparedWrites) queryOf(stmt *sql.Stmt) (query string, found bool) {
 }
 
 func (d *direct) PrepareContext(ctx context.Context, query string) (*sql.Stmt, error) {
-	d.noteUse()
-	if seen, isSeen := ctx.(followed); isSeen {
-		return d.inner.PrepareContext(seen.Context, query)
+	d.NoteUse()
+	if unmarked, isSeen := conns.Unmark(ctx); isSeen {
+		return d.Inner.PrepareContext(unmarked, query)
 	}
-	stmt, err := d.inner.PrepareContext(ctx, query) // for its errors too
-	if err != nil || onlyReads(sqlscan.Writes(query, nil, d.plugin.dialect)) {
+	stmt, err := d.Inner.PrepareContext(ctx, query) // for its errors too
+	if err != nil || onlyReads(sqlscan.Writes(query, nil, d.watcher.handle.Dialect)) {
 		return stmt, err
 	}
 	_ = stmt.Close() // it has not been used
-	arrive(ctx, d.outer, query, false)
+	arrive(ctx, d.Outer, query, false)
 	return d.resending(query), nil
 }
 
@@ -58,10 +60,10 @@ func (d *direct) resending(query string) *sql.Stmt {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.resender == nil {
-		d.resender = sql.OpenDB(resender{d.outer, ""})
+		d.resender = sql.OpenDB(resender{d.Outer, ""})
 	}
 	stmt, _ := d.resender.PrepareContext(context.Background(), query) // which fails only once it is closed
-	d.plugin.prepared.add(stmt, query)
+	d.watcher.prepared.add(stmt, query)
 	return stmt
 }
 
@@ -77,8 +79,8 @@ func (d *direct) closeResender() {
 
 // StmtContext implements gorm.Tx.
 func (t *transaction) StmtContext(ctx context.Context, stmt *sql.Stmt) *sql.Stmt {
-	t.noteUse()
-	if query, resends := t.plugin.prepared.queryOf(stmt); resends {
+	t.NoteUse()
+	if query, resends := t.watcher.prepared.queryOf(stmt); resends {
 		return t.resending(query)
 	}
 	return t.tx.StmtContext(ctx, stmt)

@@ -1,4 +1,4 @@
-package gormwatch
+package writepath
 
 import (
 	"context"
@@ -7,6 +7,8 @@ import (
 	"errors"
 	"sync/atomic"
 	"time"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 
 	"gorm.io/gorm"
 
@@ -18,15 +20,15 @@ import (
 // connections are never all idle. So that one connection is compared, before the pool has it back.
 
 // runsUnread reports whether a statement runs code that cannot be read, on a database where such code can change a session.
-func (s *statement) runsUnread(w sqlscan.Write, r reach) bool {
+func (s *Statement) runsUnread(w sqlscan.Write, r reach) bool {
 	unread := r.Anything || w.Anything && !w.Alters && !w.Ends
-	return unread && s.schema != nil && s.plugin.dialect != sqlscan.SQLite && !s.hasRun
+	return unread && s.schema != nil && s.handle.Dialect != sqlscan.SQLite && !s.hasRun
 }
 
 // holdConnection returns the one that such a statement is to run on.
-func (s *statement) holdConnection(ctx context.Context, conn gorm.ConnPool) (gorm.ConnPool, error) {
-	db, isPool := barePool(conn).(*sql.DB)
-	if !isPool || s.plugin.inHandWritten.Load() {
+func (s *Statement) holdConnection(ctx context.Context, conn gorm.ConnPool) (gorm.ConnPool, error) {
+	db, isPool := conns.BarePool(conn).(*sql.DB)
+	if !isPool || s.handle.InHandWritten.Load() {
 		return conn, nil
 	}
 	var err error
@@ -43,7 +45,8 @@ type heldConn struct {
 }
 
 func (c heldConn) ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error) {
-	result, err := c.Conn.ExecContext(unmarked(ctx), query, args...)
+	unmarked, _ := conns.Unmark(ctx)
+	result, err := c.Conn.ExecContext(unmarked, query, args...)
 	if errors.Is(err, driver.ErrBadConn) {
 		return c.pool.ExecContext(ctx, query, args...)
 	}
@@ -51,24 +54,18 @@ func (c heldConn) ExecContext(ctx context.Context, query string, args ...any) (s
 }
 
 func (c heldConn) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
-	rows, err := c.Conn.QueryContext(unmarked(ctx), query, args...)
+	unmarked, _ := conns.Unmark(ctx)
+	rows, err := c.Conn.QueryContext(unmarked, query, args...)
 	if errors.Is(err, driver.ErrBadConn) {
 		return c.pool.QueryContext(ctx, query, args...)
 	}
 	return rows, err
 }
 
-func unmarked(ctx context.Context) context.Context {
-	if marked, isMarked := ctx.(followed); isMarked {
-		return marked.Context
-	}
-	return ctx
-}
-
 // compareSession follows such a statement. Where its connection is not to be had, the checks in the background must do.
-func (s *statement) compareSession() {
+func (s *Statement) compareSession() {
 	ctx, database := s.db.Statement.Context, s.database
-	own, isOwn := barePool(s.ConnPool).(*sql.Conn)
+	own, isOwn := conns.BarePool(s.ConnPool).(*sql.Conn)
 	switch {
 	case s.held != nil && s.closed != nil:
 		s.closed = s.releaseWhen(s.closed)
@@ -84,7 +81,7 @@ func (s *statement) compareSession() {
 	}
 }
 
-func (s *statement) release() {
+func (s *Statement) release() {
 	ctx, cancel := context.WithTimeout(context.Background(), besideTimeout)
 	defer cancel()
 	s.database.Compare(ctx, s.held)
@@ -92,7 +89,7 @@ func (s *statement) release() {
 }
 
 // releaseWhen does so in the background, and returns a probe for that.
-func (s *statement) releaseWhen(closed func() bool) (released func() bool) {
+func (s *Statement) releaseWhen(closed func() bool) (released func() bool) {
 	var done atomic.Bool
 	go func() { // not one of the cache's tasks, since the pool needs the connection after Close too
 		for pause := time.Millisecond; !closed(); pause = min(2*pause, 50*time.Millisecond) {

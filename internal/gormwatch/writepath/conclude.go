@@ -1,4 +1,4 @@
-package gormwatch
+package writepath
 
 import (
 	"errors"
@@ -9,8 +9,8 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/writepath/rowdiff"
 )
 
-// end follows the callback, and so the statement if there was one.
-func (s *statement) end(panicked bool) {
+// End runs when the callback has returned, and so after the SQL if that was sent.
+func (s *Statement) End(panicked bool) {
 	if s.tracked != nil {
 		defer s.tracked.writing.Unlock()
 	}
@@ -32,7 +32,7 @@ func (s *statement) end(panicked bool) {
 
 // after adds the rows of a statement that was followed to the change set, and
 // reports whether the statement took effect.
-func (s *statement) after(panicked bool) (tookEffect bool) {
+func (s *Statement) after(panicked bool) (tookEffect bool) {
 	failed := s.db.Error != nil && !errors.Is(s.db.Error, gorm.ErrRecordNotFound) // First says that of a write
 	// A statement that fails changes nothing, if its table has transactions. But scanning its rows can fail after it has run.
 	ran := !failed || s.db.RowsAffected > 0 || s.immediate
@@ -56,7 +56,7 @@ func (s *statement) after(panicked bool) (tookEffect bool) {
 }
 
 // conclude sees to it that the change set is prepared and finished.
-func (s *statement) conclude(tookEffect bool) {
+func (s *Statement) conclude(tookEffect bool) {
 	c := s.changes
 	switch {
 	case s.ownTx != nil:
@@ -88,7 +88,7 @@ func (s *statement) conclude(tookEffect bool) {
 	}
 }
 
-func (s *statement) endOwnTransaction(commit bool) {
+func (s *Statement) endOwnTransaction(commit bool) {
 	tx, _ := s.ownTx.(gorm.TxCommitter)
 	switch {
 	case !commit:

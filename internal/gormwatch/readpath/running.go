@@ -1,4 +1,4 @@
-package gormwatch
+package readpath
 
 import (
 	"bytes"

@@ -1,7 +1,9 @@
-package gormwatch
+package writepath
 
 import (
 	"context"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 
 	"gorm.io/gorm"
 
@@ -13,12 +15,12 @@ func (c *Cache) hasJournalOn(conn gorm.ConnPool) bool {
 	if !c.Journal.Usable() {
 		return false
 	}
-	db, err := sqlDB(conn)
+	db, err := conns.SQLDB(conn)
 	return err == nil && c.Journal.Serves(db)
 }
 
 // mutableTables returns those whose triggers need not report the statement, because the plugin will.
-func (s *statement) mutableTables(w sqlscan.Write) []string {
+func (s *Statement) mutableTables(w sqlscan.Write) []string {
 	if w.Plain == nil || !s.canBeFollowed() || len(s.changes.currentCatalog().Tables) == 0 || !s.cache.hasJournalOn(s.ConnPool) {
 		return nil
 	}
@@ -29,14 +31,14 @@ func (s *statement) mutableTables(w sqlscan.Write) []string {
 }
 
 // mute silences those triggers, if the plugin will see the commit.
-func (s *statement) mute(ctx context.Context, tables []string) (err error) {
+func (s *Statement) mute(ctx context.Context, tables []string) (err error) {
 	if len(tables) > 0 && s.tracked != nil && !s.tracked.ended {
 		s.muted, err = s.cache.Journal.Mute(ctx, s.tx, tables)
 	}
 	return err
 }
 
-func (s *statement) unmute() {
+func (s *Statement) unmute() {
 	if !s.muted {
 		return
 	}
@@ -49,41 +51,56 @@ func (s *statement) unmute() {
 
 // beginForJournal gives a lone statement that Redis has not recorded a transaction, which the
 // journal's row can join. It returns the connection that the statement is to run on.
-func (s *statement) beginForJournal(ctx context.Context, w sqlscan.Write) gorm.ConnPool {
+func (s *Statement) beginForJournal(ctx context.Context, w sqlscan.Write) gorm.ConnPool {
 	unfit := w.Several || w.Anything || w.Alters || w.Commits || s.hasRun || s.immediate // it may end a transaction, or refuse to run in one
-	if unfit || s.plugin.handWrittenBegin.Load() || s.changes.intent.Recorded() || !s.cache.Journal.Usable() {
+	if unfit || s.handle.HandWrittenBegin.Load() || s.changes.intent.Recorded() || !s.cache.Journal.Usable() {
 		return s.ConnPool
 	}
-	conn, err := s.plugin.begin(ctx, s.ConnPool, nil)
+	conn, err := s.watcher.begin(ctx, s.ConnPool, nil)
 	if err != nil { // the statement reports what is wrong, or is journaled after it has run
 		return s.ConnPool
 	}
-	s.tx, s.ownTx = bareTx(conn), unprepared(conn)
+	s.tx, s.ownTx = conns.BareTx(conn), conns.Unprepared(conn)
 	return conn
 }
 
 // noteBegin keeps background work off the pool, and scopes off the cache, from a hand-written BEGIN until noteEnd.
-func (s *statement) noteBegin(w sqlscan.Write) {
+func (s *Statement) noteBegin(w sqlscan.Write) {
 	if w.Begins && s.tx == nil {
-		s.plugin.handWrittenBegin.Store(true)
+		s.handle.HandWrittenBegin.Store(true)
 	}
 	if !w.Opens && !w.Ends || s.tx != nil {
 		return
 	}
-	if poolOf(s.ConnPool) == nil { // it has a connection to itself
+	if conns.PoolOf(s.ConnPool) == nil { // it has a connection to itself
 		return
 	}
 	if s.opens, s.ends = w.Opens, !w.Opens; s.opens {
-		s.plugin.inHandWritten.Store(true)
+		s.handle.InHandWritten.Store(true)
 		s.cache.Journal.Pause()
 		s.cache.Monitor.Pause()
 	}
 }
 
-func (s *statement) noteEnd() {
+func (s *Statement) noteEnd() {
 	if s.ends || s.opens && s.db.Error != nil {
-		s.plugin.inHandWritten.Store(false)
+		s.handle.InHandWritten.Store(false)
 		s.cache.Journal.Resume()
 		s.cache.Monitor.Resume()
+	}
+}
+
+// JournalChanged has the journal checked again, after it or its triggers were installed or removed on conn.
+func (w *Watcher) JournalChanged(conn gorm.ConnPool) {
+	cache := w.Cache()
+	if cache == nil {
+		return
+	}
+	cache.Journal.SchemaChanged()
+	switch tx := conns.Unprepared(conn).(type) {
+	case nil:
+		cache.Journal.Refresh()
+	case *transaction:
+		tx.afterwards(cache.Journal.SchemaChanged)
 	}
 }

@@ -1,10 +1,12 @@
-package gormwatch
+package writepath
 
 import (
 	"database/sql"
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 
 	"gorm.io/gorm"
 
@@ -20,12 +22,9 @@ const maxReadBacks = 1000
 // savepoint rolls back stays in its change set, and is invalidated for nothing.
 type transaction struct {
 	direct
-	tx        gorm.Tx // the same as inner
-	db        *sql.DB // nil if it does not tell
+	tx        gorm.Tx // the same as Inner
 	isolation sql.IsolationLevel
-	// isLikePool is true if it has begun on the handle's own *sql.DB, with no lock and no stricter isolation.
-	isLikePool bool
-	wroteRows  atomic.Bool
+	wroteRows atomic.Bool
 	// alone is true if a second connection is of no use to it. One has failed, or would lack its settings.
 	alone atomic.Bool
 
@@ -47,9 +46,9 @@ type transaction struct {
 	last func(gorm.ConnPool)
 }
 
-func newTransaction(p *Plugin, tx gorm.Tx, opts *sql.TxOptions) *transaction {
-	t := &transaction{direct: direct{inner: tx, plugin: p}, tx: tx, db: poolOf(tx)}
-	t.outer = t
+func newTransaction(w *Watcher, tx gorm.Tx, opts *sql.TxOptions) *transaction {
+	t := &transaction{direct: direct{watcher: w}, tx: tx}
+	t.Inner, t.Outer, t.DB = tx, t, conns.PoolOf(tx)
 	if opts != nil {
 		t.isolation = opts.Isolation
 	}
@@ -113,7 +112,7 @@ func (t *transaction) afterwards(do func()) {
 }
 
 func (t *transaction) end() {
-	t.noteUse()
+	t.NoteUse()
 	t.mu.Lock()
 	onEnd := t.onEnd
 	t.onEnd = nil
@@ -124,7 +123,7 @@ func (t *transaction) end() {
 	t.closeResender()
 }
 
-func (t *transaction) GetDBConn() (*sql.DB, error) { return sqlDB(t.tx) }
+func (t *transaction) GetDBConn() (*sql.DB, error) { return conns.SQLDB(t.tx) }
 
 // changesOr returns the transaction's changes, and calls newChanges to make them at its first write.
 // The caller holds writing, as for the next two.

@@ -1,4 +1,4 @@
-package gormwatch
+package readpath
 
 import (
 	"context"
@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
@@ -24,16 +26,11 @@ func (e DeclinedError) Error() string { return "the query cannot be cached: " + 
 
 // sender is where and how a query is sent.
 type sender struct {
-	plugin        *Plugin
+	handle        *conns.Handle
 	database      *monitor.Database
 	access        monitor.Access
 	inTransaction bool
 	model         *schema.Schema // may be nil
-}
-
-func (c *call) senderOn(conn gorm.ConnPool) sender {
-	p := c.plugin
-	return sender{p, p.databaseOn(c.cache, conn), p.accessBeside(conn), isTransaction(conn), c.db.Statement.Schema}
 }
 
 func (s sender) understand(ctx context.Context, query string, args []any) *readset.Reading {
@@ -112,7 +109,7 @@ func (c *loadConn) query(ctx context.Context, query string, args []any) (*sql.Ro
 // examine notes whether a query has to do with a secret. The error is for one that the load may not select.
 func (c *loadConn) examine(query string, r *readset.Reading, rows *sql.Rows) error {
 	l := c.load
-	if r == nil { // it has no Tables, so loadOn has taken it for a secret already
+	if r == nil { // it has no Tables, so findLoad has taken it for a secret already
 		return nil
 	}
 	names, _ := rows.Columns() // rows that have failed give nothing away
@@ -150,8 +147,8 @@ func (c *loadConn) record(ctx context.Context, query string, args []any) (r *rea
 	var obstacle readset.Obstacle
 	switch {
 	case l.Tables == nil:
-	case l.RecordsFor(c.plugin):
-		inTransaction := c.inTransaction || c.plugin.handWrittenBegin.Load()
+	case l.RecordsFor(c.handle):
+		inTransaction := c.inTransaction || c.handle.HandWrittenBegin.Load()
 		watch, obstacle, err = l.Recorder.Select(readset.Select{Reading: r, InTransaction: inTransaction, Stray: c.stray})
 	default:
 		l.noteReading(r)

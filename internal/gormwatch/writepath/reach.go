@@ -1,4 +1,4 @@
-package gormwatch
+package writepath
 
 import (
 	"context"
@@ -21,15 +21,15 @@ type reach struct {
 }
 
 // reachOf asks the schema what a statement sets off, and makes the statement's own values as doubtful as they are.
-func (s *statement) reachOf(ctx context.Context, w *sqlscan.Write) (r reach) {
+func (s *Statement) reachOf(ctx context.Context, w *sqlscan.Write) (r reach) {
 	if len(w.Tables)+len(w.Calls) > 0 && (!w.Alters || w.Several) || len(w.Settings) > 0 && len(w.Databases) > 0 {
-		use := monitor.Use{Names: slices.Concat(w.Tables, w.Calls), Databases: w.Databases, Writes: true, Access: s.plugin.accessBeside(s.ConnPool)}
+		use := monitor.Use{Names: slices.Concat(w.Tables, w.Calls), Databases: w.Databases, Writes: true, Access: s.handle.AccessBeside(s.ConnPool)}
 		s.schema = s.database.Prepare(ctx, use)
 	} else {
 		s.schema = s.database.Last()
 	}
 	if s.schema == nil {
-		r.Anything = len(w.Tables) > 0 && s.plugin.dialect.IsKnown()
+		r.Anything = len(w.Tables) > 0 && s.handle.Dialect.IsKnown()
 		return r
 	}
 	if len(w.Tables) == 0 {
@@ -44,7 +44,7 @@ func (s *statement) reachOf(ctx context.Context, w *sqlscan.Write) (r reach) {
 			return assigned || catalog.Table(w.Plain.Table).HasColumn(column)
 		})
 	}
-	r.cascade = cascade.Of(cascade.Statement{Write: *w, Dialect: s.plugin.dialect, GORM: s.db.Statement, Keys: s.schema.Keys, Catalog: catalog})
+	r.cascade = cascade.Of(cascade.Statement{Write: *w, Dialect: s.handle.Dialect, GORM: s.db.Statement, Keys: s.schema.Keys, Catalog: catalog})
 	var cascaded []sqlscan.Change
 	for _, caused := range r.cascade.Writes() {
 		cascaded = append(cascaded, caused.Changes()...)
@@ -57,7 +57,7 @@ func (s *statement) reachOf(ctx context.Context, w *sqlscan.Write) (r reach) {
 }
 
 // mayCascade reports whether a statement could set off a foreign key that is not known.
-func (s *statement) mayCascade(w sqlscan.Write) bool {
+func (s *Statement) mayCascade(w sqlscan.Write) bool {
 	if w.Deletes || w.Plain == nil {
 		return w.Deletes || w.Updates
 	}
@@ -68,7 +68,7 @@ func (s *statement) mayCascade(w sqlscan.Write) bool {
 
 // planCascade returns what the statement does to cached tables through foreign keys, or nil if
 // nothing. It also reports whether the rows can be read, given a transaction.
-func (s *statement) planCascade(c *cascade.Cascade) (_ *cascade.Cascade, traceable bool) {
+func (s *Statement) planCascade(c *cascade.Cascade) (_ *cascade.Cascade, traceable bool) {
 	if c == nil {
 		return nil, false
 	}
@@ -77,7 +77,7 @@ func (s *statement) planCascade(c *cascade.Cascade) (_ *cascade.Cascade, traceab
 		s.cascadesInto = append(s.cascadesInto, caused.Tables...)
 	}
 	traceable = c.Traceable()
-	if s.tracked != nil && s.plugin.dialect != sqlscan.SQLite {
+	if s.tracked != nil && s.handle.Dialect != sqlscan.SQLite {
 		traceable = traceable && !s.tracked.ended && !s.tracked.updates.Hide(c)
 		s.tracked.updates.Add(c)
 	}
@@ -89,13 +89,13 @@ func (s *statement) planCascade(c *cascade.Cascade) (_ *cascade.Cascade, traceab
 
 // traceCascade reads the rows of a cascade, where package cascade says: on SQLite
 // before the statement, and elsewhere after it.
-func (s *statement) traceCascade(ctx context.Context, c *cascade.Cascade, w sqlscan.Write) {
+func (s *Statement) traceCascade(ctx context.Context, c *cascade.Cascade, w sqlscan.Write) {
 	trace := func(ctx context.Context, conn gorm.ConnPool) error {
 		set, err := c.Trace(ctx, conn)
 		s.changes.record(set)
 		return err
 	}
-	if s.plugin.dialect == sqlscan.SQLite {
+	if s.handle.Dialect == sqlscan.SQLite {
 		var locked bool // if the wait for the lock times out, the statement fails without a second one
 		locked, s.lockErr = rowdiff.TakeWriteLock(ctx, s.tx, w.Plain)
 		if !locked || trace(ctx, s.tx) != nil {
@@ -112,9 +112,9 @@ func (s *statement) traceCascade(ctx context.Context, c *cascade.Cascade, w sqls
 }
 
 // schemaChanged follows DDL. If that ran in a transaction, it counts from the end of that.
-func (s *statement) schemaChanged(w sqlscan.Write) {
+func (s *Statement) schemaChanged(w sqlscan.Write) {
 	cache, database, access := s.cache, s.database, monitor.IfFree
-	if s.plugin.inHandWritten.Load() || s.tracked == nil && s.tx != nil {
+	if s.handle.InHandWritten.Load() || s.tracked == nil && s.tx != nil {
 		access = monitor.Never
 	}
 	changed := func(wroteRows bool) {
@@ -129,7 +129,7 @@ func (s *statement) schemaChanged(w sqlscan.Write) {
 		return
 	}
 	cache.Journal.SchemaChanged()
-	if s.plugin.dialect == sqlscan.MySQL { // where it has committed already
+	if s.handle.Dialect == sqlscan.MySQL { // where it has committed already
 		changed(false)
 	}
 	tx := s.tracked

@@ -1,16 +1,18 @@
-package gormwatch
+package readpath
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync/atomic"
 	"time"
 
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
+
 	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
 
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
-	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 // Handler is the part of a Load that only a request's handler has. That was not written to be a
@@ -44,17 +46,27 @@ func (l *Load) declineHandler(obstacle readset.Obstacle) (declined bool) {
 	return true
 }
 
-// beforeWrite is the first callback of the chains that write.
-func beforeWrite(db *gorm.DB) {
-	disguise(db)
+// DeclineDirect is for SQL that is sent straight to the pool, and so cannot be recorded. If it is a handler's, that
+// load is declined and returned. Otherwise the result is nil.
+func DeclineDirect(ctx context.Context) *Load {
+	l := cmp.Or(LoadOf(ctx), Running())
+	if !l.declineHandler(readset.PastCallbacks) {
+		return nil
+	}
+	return l
+}
+
+// BeforeWrite tells a handler's load that GORM is about to run the callbacks of a write.
+func BeforeWrite(db *gorm.DB) {
 	l := LoadOf(db.Statement.Context)
-	if !db.DryRun && l.declineWriter(db.Statement.Context) && l.Handler.BeforeWrite != nil {
+	if !db.DryRun && l.DeclineWriter(db.Statement.Context) && l.Handler.BeforeWrite != nil {
 		l.Handler.BeforeWrite()
 	}
 }
 
-// declineWriter ignores a write whose context has ended, since that never reaches the database. L may be nil.
-func (l *Load) declineWriter(ctx context.Context) (declined bool) {
+// DeclineWriter declines the load of a handler that writes. It ignores a write whose context has ended, since that
+// never reaches the database. L may be nil.
+func (l *Load) DeclineWriter(ctx context.Context) (declined bool) {
 	declined = l != nil && ctx.Err() == nil && l.declineHandler(readset.Wrote)
 	if declined {
 		l.Handler.Wrote.Store(true)
@@ -62,20 +74,13 @@ func (l *Load) declineWriter(ctx context.Context) (declined bool) {
 	return declined
 }
 
-// noteWrite tells a handler's load of a statement that may change something.
-func (s *statement) noteWrite(ctx context.Context, w sqlscan.Write, r reach) {
-	if s.kind == writes || len(w.Tables)+len(r.Changes) > 0 {
-		s.load.declineWriter(ctx)
-	}
-}
-
 // screenForHandler follows a statement, whether a scope has answered it, or the database, or a callback has failed it.
-func (c *call) screenForHandler() {
-	l, stmt := c.load, c.db.Statement
-	if l.Handler == nil || c.kind == writes {
+func (c *Call) screenForHandler() {
+	l, stmt := c.load, c.DB.Statement
+	if l.Handler == nil || c.Chain == conns.Writes {
 		return
 	}
-	read := Read{Model: stmt.Schema, Rows: c.kind == handsOut}
+	read := Read{Model: stmt.Schema, Rows: c.Chain == conns.HandsOut}
 	if read.Model == nil {
 		read.Table = stmt.Table
 	}

@@ -1,4 +1,4 @@
-package gormwatch
+package readpath
 
 import (
 	"context"
@@ -9,6 +9,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
@@ -22,7 +24,7 @@ import (
 // invalidate its result, or that would be cached past another table's next write.
 type Load struct {
 	// Owner stands for the cache that the load holds a slot of.
-	Owner    *Plugin
+	Owner    *conns.Handle
 	Tables   []string          // nil allows any
 	Recorder *readset.Recorder // nil unless it is a Query's
 	// SecretColumns is the policy's. A loader may not select them, though a Direct query may.
@@ -76,9 +78,9 @@ type Sent struct {
 }
 
 // LoadKey is the context key of a Load. It is a string so that a *gin.Context can hold it too.
-const LoadKey = pluginName + ".load"
+const LoadKey = "ginshield.load"
 
-const loadPlugin = pluginName + ":load"
+const loadPlugin = "ginshield:load"
 
 // Name implements gorm.Plugin, for Session.
 func (*Load) Name() string { return loadPlugin }
@@ -100,29 +102,8 @@ func (l *Load) In(ctx context.Context) context.Context {
 	return context.WithValue(ctx, LoadKey, l) //nolint:revive,staticcheck // see LoadKey
 }
 
-// loadOn returns the load that a statement belongs to, if any. It is stray if only its goroutine tells, or if it is
-// a handler's.
-func (p *Plugin) loadOn(db *gorm.DB, kind chainKind) (l *Load, stray bool) {
-	l, _ = db.Plugins[loadPlugin].(*Load)
-	if l == nil {
-		l = LoadOf(db.Statement.Context)
-	}
-	if l == nil {
-		l, stray = Running(), true
-	}
-	if l != nil && l.Tables == nil && kind != writes { // a Func's queries are not read, so they may return anything
-		l.Secret.Store(true)
-	}
-	stray = stray || l != nil && l.Handler != nil
-	if stray && !l.RecordsFor(p) {
-		l.declineHandler(readset.OtherPool)
-		return nil, false
-	}
-	return l, stray
-}
-
-// RecordsFor reports whether it is the load of a Query in this plugin's cache. L may be nil.
-func (l *Load) RecordsFor(p *Plugin) bool { return l != nil && l.Recorder != nil && l.Owner == p }
+// RecordsFor reports whether it is the load of a Query in this handle's cache. L may be nil.
+func (l *Load) RecordsFor(h *conns.Handle) bool { return l != nil && l.Recorder != nil && l.Owner == h }
 
 // LoadOf returns the load that ctx belongs to, if any.
 func LoadOf(ctx context.Context) *Load {

@@ -1,4 +1,4 @@
-package gormwatch
+package readpath
 
 import (
 	"context"
@@ -7,6 +7,8 @@ import (
 	"reflect"
 	"sync/atomic"
 	"time"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/logger"
@@ -37,43 +39,41 @@ type scopeConn struct {
 }
 
 // newScopeConn takes the stand-in on which the query runs if it is not answered.
-func (c *call) newScopeConn(scope *Scope, standIn, conn, primary gorm.ConnPool) *scopeConn {
-	query := Select{Load: c.load, Database: databaseOf(c.db), callersAccess: c.plugin.accessBeside(conn)}
+func (c *Call) newScopeConn(scope *Scope, standIn, conn, primary gorm.ConnPool) *scopeConn {
+	query := Select{Load: c.load, Database: conns.ChosenDatabase(c.DB), callersAccess: c.Handle.AccessBeside(conn)}
 	if scope.InTransactions && c.readsBeforeTransaction(conn) {
-		primary, query.InTransaction = c.plugin.pool, true
+		primary, query.InTransaction = c.Handle.Pool, true
 		if tx, isPrepared := conn.(*gorm.PreparedStmtTX); isPrepared {
 			primary = tx.PreparedStmtDB
 		}
 		conn = primary
-		if c.db.Plugins[resolver] != nil { // which may send the same SQL elsewhere outside a transaction
-			query.Database = pluginName
+		if conns.UsesResolver(c.DB) { // which may send the same SQL elsewhere outside a transaction
+			query.Database = "ginshield"
 		}
 	}
 	query.primary, query.sender = primary, c.senderOn(primary)
 	_, isPrepared := primary.(*gorm.PreparedStmtDB)
-	query.Prepared = isPrepared && c.plugin.dialect == sqlscan.MySQL
-	if scope.DryRun && !sameConn(conn, primary) {
+	query.Prepared = isPrepared && c.Handle.Dialect == sqlscan.MySQL
+	if scope.DryRun && !conns.Same(conn, primary) {
 		query.primary, query.OnReplica = conn, true
 	}
 	_, ownConnection := conn.(*sql.Conn)
 	switch {
-	case ownConnection || isTransaction(conn) || c.plugin.inHandWritten.Load():
+	case ownConnection || conns.IsTransaction(conn) || c.Handle.InHandWritten.Load():
 		query.Obstacle = readset.InTransaction
-	case !c.plugin.isOwnPool(conn): // one for each tenant, say, whose rows the same SQL must not mix up
+	case !c.Handle.IsOwnPool(conn): // one for each tenant, say, whose rows the same SQL must not mix up
 		query.Obstacle = readset.OtherPool
-	case c.kind == handsOut && reflect.TypeOf(c.db.Logger) != scanLogger:
+	case c.Chain == conns.HandsOut && reflect.TypeOf(c.DB.Logger) != scanLogger:
 		query.Obstacle = readset.Streamed
 	}
-	return &scopeConn{ConnPool: standIn, scope: scope, db: c.db, leavesRowsOpen: c.kind == handsOut, query: query}
+	return &scopeConn{ConnPool: standIn, scope: scope, db: c.DB, leavesRowsOpen: c.Chain == conns.HandsOut, query: query}
 }
 
-// readsBeforeTransaction reports whether a query is in a transaction that has sent nothing yet, and so has no
-// snapshot, lock, write or setting of its own. Any connection of the pool then gives the answer that it would get.
-func (c *call) readsBeforeTransaction(conn gorm.ConnPool) bool {
-	tx, isTracked := unprepared(conn).(*transaction)
-	_, locks := c.db.Statement.Clauses["FOR"] // which SQLite's driver leaves out of the SQL
-	return isTracked && tx.isLikePool && !tx.used.Load() && !locks &&
-		c.cache.Monitor.Uniform() && c.cache.Monitor.AllowsSecondConnection()
+// readsBeforeTransaction reports whether a query is the first thing in its transaction, and may be loaded on another
+// connection of the pool.
+func (c *Call) readsBeforeTransaction(conn gorm.ConnPool) bool {
+	_, locks := c.DB.Statement.Clauses["FOR"] // which SQLite's driver leaves out of the SQL
+	return conns.IsUnusedTransaction(conn) && !locks && c.Monitor.Uniform() && c.Monitor.AllowsSecondConnection()
 }
 
 // end follows GORM's scan of the rows.
@@ -138,5 +138,5 @@ func (c *scopeConn) QueryRowContext(ctx context.Context, query string, args ...a
 
 // worksAfterEnd reports whether the time of a query would be missed, since SQLite starts on it only at its first row.
 func (c *scopeConn) worksAfterEnd() bool {
-	return c.spent != nil && c.leavesRowsOpen && c.scope.Owner.dialect == sqlscan.SQLite
+	return c.spent != nil && c.leavesRowsOpen && c.scope.Owner.Dialect == sqlscan.SQLite
 }

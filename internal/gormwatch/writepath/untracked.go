@@ -1,4 +1,4 @@
-package gormwatch
+package writepath
 
 import (
 	"context"
@@ -10,6 +10,8 @@ import (
 	"strings"
 	"sync/atomic"
 	"time"
+
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 
 	"gorm.io/gorm"
 
@@ -99,7 +101,7 @@ func rowsClosed(rows *sql.Rows) bool {
 // queryRowWatched is QueryRowContext with a probe for the row's Scan. A *sql.Row
 // cannot be asked, so the query runs on a *sql.Conn, whose Close waits for it.
 func queryRowWatched(ctx context.Context, pool gorm.ConnPool, query string, args []any) (row *sql.Row, scanned func() bool) {
-	if db, ok := barePool(pool).(*sql.DB); ok {
+	if db, ok := conns.BarePool(pool).(*sql.DB); ok {
 		if conn, err := db.Conn(ctx); err == nil {
 			row := conn.QueryRowContext(ctx, query, args...)
 			var closed atomic.Bool
