@@ -99,7 +99,8 @@ func TestBurstOf200AdmitsExactly50(t *testing.T) {
 					}
 				})
 			}
-			if clients.Wait(); admitted.Load() != 50 || refused.Load() != 150 {
+			clients.Wait()
+			if admitted.Load() != 50 || refused.Load() != 150 {
 				t.Errorf("%s: %d admitted, %d refused", path, admitted.Load(), refused.Load())
 			}
 		}

@@ -62,7 +62,8 @@ func build(rdb redis.UniversalClient, opts Options) (*Blacklist, error) {
 	auto, autoErr := opts.AutoBan.resolve()
 	b := &Blacklist{mirror: newMirror(), onBan: opts.OnBan, onUnban: opts.OnUnban, log: cfg.Logger}
 	subscribers, err := newSubscribers(b, opts.Subscriptions)
-	if err = errors.Join(cfgErr, autoErr, err, b.allow(opts.Allowlist)); err != nil {
+	err = errors.Join(cfgErr, autoErr, err, b.allow(opts.Allowlist))
+	if err != nil {
 		return nil, err
 	}
 	b.subscribers, b.own = subscribers, newOwnNetworks(opts.TrustedProxies, slices.Collect(b.allowedNets.All()))
@@ -77,7 +78,8 @@ func build(rdb redis.UniversalClient, opts Options) (*Blacklist, error) {
 		b.syncer = newSyncer(b, conn)
 	}
 	b.start()
-	if b.stopMetrics, err = metrics.Register(opts.MeterProvider, metrics.Owner{Component: "blacklist", Prefix: cfg.Prefix}, b.metrics()...); err != nil {
+	b.stopMetrics, err = metrics.Register(opts.MeterProvider, metrics.Owner{Component: "blacklist", Prefix: cfg.Prefix}, b.metrics()...)
+	if err != nil {
 		b.halt()
 		return nil, err
 	}

@@ -27,7 +27,8 @@ func must[T any](v T, err error) T {
 }
 
 func open(t *testing.T, rdb *redis.Client, opts Options) *Blacklist {
-	if opts.Logger = testutil.Quiet; opts.Budget == 0 {
+	opts.Logger = testutil.Quiet
+	if opts.Budget == 0 {
 		opts.Budget = testutil.Patient
 	}
 	b := must(New(rdb, opts))
@@ -342,7 +343,8 @@ func TestImportReplacesOnlyItsOwnSource(t *testing.T) {
 			t.Errorf("got %v", err)
 		}
 		var exported strings.Builder
-		if must(0, b.Export("one", &exported)); exported.String() != "10.0.0.4\n2001:db8::/32\n" {
+		must(0, b.Export("one", &exported))
+		if exported.String() != "10.0.0.4\n2001:db8::/32\n" {
 			t.Errorf("exported %q", exported.String())
 		}
 
@@ -390,7 +392,8 @@ func TestStoredFormatOneOpens(t *testing.T) {
 	if _, banned := b.Check(User("8 ")); !banned {
 		t.Error("the id with a space has lost its ban")
 	}
-	if must(0, b.Unban(t.Context(), User("8 "))); !strings.Contains(rdb.HGet(t.Context(), "ginshield:{bans}:records", "user:8 ").Val(), "lifted") {
+	must(0, b.Unban(t.Context(), User("8 ")))
+	if !strings.Contains(rdb.HGet(t.Context(), "ginshield:{bans}:records", "user:8 ").Val(), "lifted") {
 		t.Error("its tombstone is under another field")
 	}
 }

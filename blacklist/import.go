@@ -50,7 +50,8 @@ func (b *Blacklist) ImportList(ctx context.Context, r io.Reader, opts ImportOpti
 		return ImportReport{}, ErrTooLarge
 	}
 	set := ipset.NewSet(parsed.Networks)
-	if err = cmp.Or(errors.Join(err, ctx.Err()), b.checkImport(opts.Source, set)); err != nil {
+	err = cmp.Or(errors.Join(err, ctx.Err()), b.checkImport(opts.Source, set))
+	if err != nil {
 		return ImportReport{}, fmt.Errorf("blacklist: nothing imported: %w", err)
 	}
 	report := b.report(opts.Source, set, parsed.Titles)

@@ -49,7 +49,8 @@ func (m *mirror) check(s Subject) (Ban, bool) {
 	for i := range m.lists {
 		for network := s.network; network.IsValid(); network = wider(network) {
 			var ok bool
-			if network, ok = m.lists[i].set.Covering(network); !ok {
+			network, ok = m.lists[i].set.Covering(network)
+			if !ok {
 				break
 			}
 			if entry := (Subject{network: network}); !m.masked(entry, m.lists[i]) {
@@ -63,7 +64,8 @@ func (m *mirror) check(s Subject) (Ban, bool) {
 	for network := s.network; network.IsValid(); network = wider(network) {
 		var r record
 		var ok bool
-		if network, r, ok = m.networks.LookupPrefixLPM(network); !ok {
+		network, r, ok = m.networks.LookupPrefixLPM(network)
+		if !ok {
 			break
 		}
 		if r.bans() && (!longest.bans() || r.outlasts(longest)) {
@@ -181,7 +183,8 @@ func (m *mirror) sweep() {
 	for due {
 		var s Subject
 		m.mu.Lock()
-		if s, due = m.endings.takeDue(); due && m.records[s].expired() {
+		s, due = m.endings.takeDue()
+		if due && m.records[s].expired() {
 			m.remove(s)
 		}
 		m.mu.Unlock()

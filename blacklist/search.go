@@ -56,7 +56,8 @@ func (b *Blacklist) All() iter.Seq[Ban] {
 // gives every ban that stands throughout exactly once, whichever instances answer.
 func (b *Blacklist) Search(q Query) (Page, error) {
 	start, ok := parseCursor(q.Cursor)
-	switch q.Kind = Kind(strings.ToLower(strings.TrimSpace(string(q.Kind)))); {
+	q.Kind = Kind(strings.ToLower(strings.TrimSpace(string(q.Kind))))
+	switch {
 	case !ok:
 		return Page{}, fmt.Errorf("blacklist: cursor %.40q did not come from a search", q.Cursor)
 	case q.Limit < 0:

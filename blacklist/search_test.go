@@ -40,10 +40,12 @@ func TestSearch(t *testing.T) {
 		var all []Ban
 		for q.Limit = 2; ; {
 			page := must(b.Search(q))
-			if all = append(all, page.Bans...); page.Total != len(strings.Fields(want)) || page.Allowlisted {
+			all = append(all, page.Bans...)
+			if page.Total != len(strings.Fields(want)) || page.Allowlisted {
 				t.Errorf("%+v: %+v", q, page)
 			}
-			if q.Cursor = page.Next; q.Cursor == "" {
+			q.Cursor = page.Next
+			if q.Cursor == "" {
 				break
 			}
 		}
@@ -94,7 +96,8 @@ func TestCursorNeitherSkipsNorRepeatsWhileBansChange(t *testing.T) {
 	}
 	want := slices.Collect(b.All())
 	isOdd := func(ban Ban) bool { return ban.Subject.network.Addr().As4()[3]%2 == 1 }
-	if seen, want = slices.DeleteFunc(seen, isOdd), slices.DeleteFunc(want, isOdd); !slices.Equal(seen, want) || len(seen) != (singles+listed)/2 {
+	seen, want = slices.DeleteFunc(seen, isOdd), slices.DeleteFunc(want, isOdd)
+	if !slices.Equal(seen, want) || len(seen) != (singles+listed)/2 {
 		t.Errorf("saw %d of the %d lasting bans", len(seen), len(want))
 	}
 }

@@ -86,7 +86,8 @@ func (st *strikes) change(s Subject, change func(t *tally, now int64)) {
 	shard := st.tallies.Lock(maphash.Comparable(st.seed, s))
 	defer shard.Unlock()
 	t, found := shard.Get(s)
-	if change(&t, now); t.Worth(now) > 0 {
+	change(&t, now)
+	if t.Worth(now) > 0 {
 		shard.Put(s, t, found, now)
 	} else {
 		shard.Delete(s)

@@ -57,7 +57,8 @@ func newSubscribers(owner *Blacklist, subscriptions []Subscription) (all []*subs
 		return nil, fmt.Errorf("option Subscriptions: %d are more than %d", len(subscriptions), maxSources)
 	}
 	for _, s := range subscriptions {
-		if s, err = s.resolve(); slices.ContainsFunc(all, func(other *subscriber) bool { return other.Source == s.Source }) {
+		s, err = s.resolve()
+		if slices.ContainsFunc(all, func(other *subscriber) bool { return other.Source == s.Source }) {
 			err = errors.New("another has the same Source")
 		}
 		if err != nil {
@@ -121,11 +122,13 @@ func (s *subscriber) fetchIfDue(ctx context.Context) {
 	if err != nil && s.owner.mirror.list(s.Source).set != nil {
 		return // the list stands until Redis is back; an instance that has none fetches for itself
 	}
-	if s.learn(standing, known); standing != claim {
+	s.learn(standing, known)
+	if standing != claim {
 		return
 	}
 	err = s.fetch(ctx, &state)
-	switch state.Claim, state.ChangedAt = "", time.Now(); {
+	state.Claim, state.ChangedAt = "", time.Now()
+	switch {
 	case err == nil:
 		state.FetchedAt, state.Failures, state.Error = time.Now(), 0, ""
 	case ctx.Err() != nil: // this instance is closing, so it is due for another at once

@@ -48,7 +48,8 @@ func (p *publisher) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	} else if status == http.StatusOK && r.Header.Get("If-None-Match") == etag {
 		status = http.StatusNotModified
 	}
-	if p.answers = append(p.answers, status); status != hangs {
+	p.answers = append(p.answers, status)
+	if status != hangs {
 		w.Header().Set("ETag", etag)
 		w.WriteHeader(status)
 		_, _ = io.WriteString(w, p.list)
@@ -57,7 +58,8 @@ func (p *publisher) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 func (p *publisher) RoundTrip(r *http.Request) (*http.Response, error) {
 	w := httptest.NewRecorder()
-	if p.ServeHTTP(w, r); w.Header().Get("ETag") == "" {
+	p.ServeHTTP(w, r)
+	if w.Header().Get("ETag") == "" {
 		<-r.Context().Done()
 		return nil, r.Context().Err()
 	}
@@ -94,7 +96,8 @@ func TestOneInstanceFetchesForTheFleet(t *testing.T) {
 		everywhere := func(want string, failing int) {
 			t.Helper()
 			for _, b := range fleet {
-				if wantBanned(t, b, watched, want); b.Stats().FailingSubscriptions != failing {
+				wantBanned(t, b, watched, want)
+				if b.Stats().FailingSubscriptions != failing {
 					t.Errorf("%+v", b.Stats())
 				}
 			}
@@ -162,7 +165,8 @@ func TestNewInstanceCannotShrinkTheFleetsList(t *testing.T) {
 				restore()
 				time.Sleep(10 * time.Second)
 				for _, b := range []*Blacklist{old, added} {
-					if wantBanned(t, b, watched, "10.0.0.1"); !strings.Contains(b.Stats().SubscriptionErrors, "shrunk") {
+					wantBanned(t, b, watched, "10.0.0.1")
+					if !strings.Contains(b.Stats().SubscriptionErrors, "shrunk") {
 						t.Errorf("%+v", b.Stats())
 					}
 				}
@@ -270,7 +274,8 @@ func TestSubscriptionToAFile(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		file := filepath.Join(t.TempDir(), "list")
 		b := open(t, nil, Options{Subscriptions: []Subscription{{Source: "local", File: file, Every: time.Minute}}})
-		if synctest.Wait(); !strings.Contains(b.Stats().SubscriptionErrors, "no such file") {
+		synctest.Wait()
+		if !strings.Contains(b.Stats().SubscriptionErrors, "no such file") {
 			t.Errorf("%+v", b.Stats())
 		}
 		for _, step := range [][2]string{{fourEntries, "10.0.0.1"}, {"", "10.0.0.1"}, {twoEntries, "10.0.0.5"}} {

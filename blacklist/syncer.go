@@ -241,7 +241,8 @@ func (sy *syncer) writeBack(stored map[string]record) error {
 		return err
 	}
 	for _, l := range lists {
-		if cmds = nil; lacks(listField+l.source, l.record) {
+		cmds = nil
+		if lacks(listField+l.source, l.record) {
 			if err := sy.withChunks(l, stored[listField+l.source], func() error { return sy.runAll(cmds) }); err != nil {
 				return err
 			}

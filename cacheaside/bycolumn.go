@@ -66,16 +66,19 @@ func byColumn[T any, K comparable](cache *Cache, policy Policy, choose func(*sch
 	}
 	var queried []string
 	if len(policy.DependsOn) > 0 {
-		if _, queried, err = cache.dependencies(model, policy.DependsOn); err != nil {
+		_, queried, err = cache.dependencies(model, policy.DependsOn)
+		if err != nil {
 			return nil, err
 		}
 	}
-	if policy, err = policy.resolve(); err != nil {
+	policy, err = policy.resolve()
+	if err != nil {
 		return nil, err
 	}
 	secret, secretErr := col.FieldsNamed("SecretColumns", policy.SecretColumns)
 	_, ignoreErr := col.FieldsNamed("IgnoreColumns", policy.IgnoreColumns)
-	if err = cmp.Or(secretErr, ignoreErr); err != nil {
+	err = cmp.Or(secretErr, ignoreErr)
+	if err != nil {
 		return nil, err
 	}
 	if slices.Contains(secret, col.Field()) && !policy.SecretKeys {

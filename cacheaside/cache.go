@@ -81,7 +81,8 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	cfg, cfgErr := redisconn.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
 	patientScopes := opts.LoadTimeout == 0
 	opts, err := opts.resolve(!redisconn.IsNil(rdb) || opts.Memcached != nil)
-	if err = errors.Join(err, cfgErr, db.Error); err != nil {
+	err = errors.Join(err, cfgErr, db.Error)
+	if err != nil {
 		return nil, err
 	}
 	pool, sqlDB, err := gormwatch.Check(db) // without a *sql.DB there is no journal
@@ -110,7 +111,8 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	}
 	c.db = db.Session(&gorm.Session{NewDB: true, Context: context.Background()})
 	c.lookups = c.newLookups(opts, cfg.Logger, patientScopes)
-	if c.stopMetrics, err = metrics.Register(opts.MeterProvider, metrics.Owner{Component: "cacheaside", Prefix: cfg.Prefix}, c.metrics()...); err != nil {
+	c.stopMetrics, err = metrics.Register(opts.MeterProvider, metrics.Owner{Component: "cacheaside", Prefix: cfg.Prefix}, c.metrics()...)
+	if err != nil {
 		c.stop()
 		return nil, err
 	}

@@ -32,7 +32,8 @@ func newCounter(w *world, policy cacheaside.Policy) *counter {
 	policy.TTL, policy.Jitter, policy.DependsOn = time.Minute, cacheaside.NoJitter, onItems.DependsOn
 	policy.CheckRate = cacheaside.NoChecks // which would count as loads
 	c.Lookup = must(cacheaside.Query(cache, "counter", func(*gorm.DB, string) (int64, error) {
-		if time.Sleep(loadTime); c.failing.Load() {
+		time.Sleep(loadTime)
+		if c.failing.Load() {
 			return 0, errDatabase
 		}
 		return c.loads.Add(1), nil

@@ -25,7 +25,8 @@ func TestUnknownIDsBarelyReachTheDatabaseOrRedis(t *testing.T) {
 		}
 	})
 	passed := n.Stats().Misses
-	if t.Logf("%d queries for 100,000 ids", w.queries.Load()); passed > 200 || w.queries.Load() > passed {
+	t.Logf("%d queries for 100,000 ids", w.queries.Load())
+	if passed > 200 || w.queries.Load() > passed {
 		t.Errorf("%d ids passed the filter", passed)
 	}
 	check(t, n.cache.Close()) // which waits for the fills

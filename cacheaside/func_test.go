@@ -61,7 +61,8 @@ func TestLookupsThatAFuncCallsWaitForNoSlot(t *testing.T) {
 		n := inProcess(t, 3).node(cacheaside.Options{MaxLoads: 1}, plain)
 		var sum *cacheaside.Lookup[int64, int64]
 		sum = must(cacheaside.Func(n.cache, "sum", func(ctx context.Context, upTo int64) (rest int64, err error) {
-			if time.Sleep(time.Second); upTo > 1 {
+			time.Sleep(time.Second)
+			if upTo > 1 {
 				rest, err = sum.Get(ctx, upTo-1)
 			}
 			return n.stock(upTo) + rest, err // which does not pass the context on

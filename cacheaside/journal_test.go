@@ -157,7 +157,8 @@ func TestFilterIsScannedAgainWhenRedisLosesKeysThatItHasNotHeard(t *testing.T) {
 				thaw := readersLink.Freeze()
 				time.Sleep(2 * time.Second) // its read of the feed ends
 				db, cache := writer()
-				if check(t, db.Create([]item{{ID: 8, SKU: "p8", Stock: 8}, {ID: 9, Stock: 9}}).Error); c.leaves {
+				check(t, db.Create([]item{{ID: 8, SKU: "p8", Stock: 8}, {ID: 9, Stock: 9}}).Error)
+				if c.leaves {
 					check(t, cache.Close())
 				}
 				check(t, w.redis.FlushAll(t.Context()).Err())
@@ -166,7 +167,8 @@ func TestFilterIsScannedAgainWhenRedisLosesKeysThatItHasNotHeard(t *testing.T) {
 				before := reader.Stats()
 				for step := range 100 {
 					want(t, "the new row", reader.stock(9), 9)
-					if time.Sleep(100 * time.Millisecond); step == 50 && c.leaves {
+					time.Sleep(100 * time.Millisecond)
+					if step == 50 && c.leaves {
 						expireMembers(t, w.redis)
 					}
 				}

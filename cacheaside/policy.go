@@ -198,7 +198,8 @@ func (p Policy) resolve() (Policy, error) {
 	p.NullTTL = cmp.Or(p.NullTTL, min(30*time.Second, p.TTL))
 	p.Jitter = cmp.Or(p.Jitter, 0.2)
 	p.NearBytes = cmp.Or(p.NearBytes, 32<<20)
-	if p.HardTTL = cmp.Or(p.HardTTL, 2*p.TTL); !keepsStale {
+	p.HardTTL = cmp.Or(p.HardTTL, 2*p.TTL)
+	if !keepsStale {
 		p.HardTTL = p.TTL
 	}
 	if p.Jitter == NoJitter {

@@ -129,7 +129,8 @@ func query[V any, K comparable](cache *Cache, name string, load lookup.Query[V, 
 		SecretColumns: policy.SecretColumns, MaxBatch: maxBatch, Query: load,
 	}
 	if policy.Bloom != (Bloom{}) {
-		if src.Column, err = filterColumn[K](models, policy.Bloom.Column); err != nil {
+		src.Column, err = filterColumn[K](models, policy.Bloom.Column)
+		if err != nil {
 			return nil, fmt.Errorf("policy: Bloom.Column: %w", err)
 		}
 		src.Identity += " filtered"

@@ -217,7 +217,8 @@ func TestHitRateUnderSingleRowWrites(t *testing.T) {
 	}
 	s := n.Stats()
 	rate := float64(s.Hits) / float64(s.Hits+s.Misses)
-	if t.Logf("hit rate %.1f%%", 100*rate); rate < 0.9 {
+	t.Logf("hit rate %.1f%%", 100*rate)
+	if rate < 0.9 {
 		t.Error("want over 90%")
 	}
 }

@@ -33,7 +33,8 @@ type Rules struct {
 
 func (r Rules) resolve() (resolved Rules, err error) {
 	resolved = Rules{Tables: map[string]Policy{}, InTransactions: r.InTransactions}
-	if resolved.Default, err = r.Default.resolveForScope(); err != nil {
+	resolved.Default, err = r.Default.resolveForScope()
+	if err != nil {
 		return r, err
 	}
 	for _, name := range r.Except {
@@ -50,7 +51,8 @@ func (r Rules) resolve() (resolved Rules, err error) {
 		if policy.Partition != nil {
 			return r, fmt.Errorf("table %q: set Partition in Default, where it holds for all tables", name)
 		}
-		if resolved.Tables[table], err = policy.resolveForScope(); err != nil {
+		resolved.Tables[table], err = policy.resolveForScope()
+		if err != nil {
 			return r, fmt.Errorf("table %q: %w", name, err)
 		}
 		resolved.Default.SecretColumns = sortedSet(append(resolved.Default.SecretColumns, policy.SecretColumns...)...)

@@ -101,7 +101,8 @@ func TestTrialEndsWithItsCallersContext(t *testing.T) {
 		_, cache := inProcess(t, 3).open(defaults)
 		var runs atomic.Int64
 		lookup := must(cacheaside.Query(cache, "slow", func(tx *gorm.DB, id int64) (stock int64, err error) {
-			if categoryOf(tx.Statement.Context); runs.Add(1) > 1 {
+			categoryOf(tx.Statement.Context)
+			if runs.Add(1) > 1 {
 				<-tx.Statement.Context.Done()
 			}
 			err = tx.Model(&item{ID: id}).Pluck("stock", &stock).Error

@@ -45,7 +45,8 @@ func run() (err error) {
 	flag.StringVar(&cfg.AdminToken, "admin-token", "", "bearer token of the admin routes (default: random)")
 	flag.DurationVar(&cfg.DBDelay, "db-delay", 0, "added to each product query, to stand in for a busy database")
 	flag.IntVar(&cfg.DBPool, "db-pool", 0, "product queries that can wait out -db-delay at once, to stand in for a small pool (default: any number)")
-	if flag.Parse(); flag.NArg() > 0 {
+	flag.Parse()
+	if flag.NArg() > 0 {
 		return fmt.Errorf("unexpected argument %q", flag.Arg(0))
 	}
 

@@ -19,12 +19,14 @@ const maxPage = 1000
 
 func (g *Guard) listBans(c *gin.Context) {
 	q := blacklist.Query{Reason: c.Query("reason"), Kind: blacklist.Kind(c.Query("kind")), Cursor: c.Query("cursor")}
-	if q.Limit, _ = strconv.Atoi(cmp.Or(c.Query("limit"), "100")); q.Limit < 1 || q.Limit > maxPage {
+	q.Limit, _ = strconv.Atoi(cmp.Or(c.Query("limit"), "100"))
+	if q.Limit < 1 || q.Limit > maxPage {
 		problem(c, http.StatusBadRequest, fmt.Sprintf("limit %.40q is not between 1 and %d", c.Query("limit"), maxPage))
 		return
 	}
 	var err error
-	if q.Subject, err = searchSubject(c); g.failed(c, err) {
+	q.Subject, err = searchSubject(c)
+	if g.failed(c, err) {
 		return
 	}
 	if page, err := g.bans.Search(q); !g.failed(c, err) {

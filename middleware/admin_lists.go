@@ -48,7 +48,8 @@ func wantsDryRun(c *gin.Context) (dryRun bool, err error) {
 		if !strings.HasPrefix(strings.ToLower(name), "dry") {
 			continue
 		}
-		if dryRun, err = strconv.ParseBool(cmp.Or(values[0], "true")); err != nil || name != "dry_run" {
+		dryRun, err = strconv.ParseBool(cmp.Or(values[0], "true"))
+		if err != nil || name != "dry_run" {
 			return false, fmt.Errorf("%.40q is not dry_run=true or dry_run=false", name+"="+values[0])
 		}
 	}

@@ -67,19 +67,23 @@ func New(rdb redis.UniversalClient, opts Options) (*Guard, error) {
 		return nil, fmt.Errorf("middleware: option Headers %d: want XRateLimit, IETFDraft10, IETFDraft12 or NoHeaders", opts.Headers)
 	}
 	var err error
-	if g.clients, err = identity.NewClients(opts.identity(), g.log); err != nil {
+	g.clients, err = identity.NewClients(opts.identity(), g.log)
+	if err != nil {
 		return nil, fmt.Errorf("middleware: %w", err)
 	}
-	if g.store, err = bucket.New(rdb, opts.store()); err != nil {
+	g.store, err = bucket.New(rdb, opts.store())
+	if err != nil {
 		return nil, fmt.Errorf("middleware: %w", err)
 	}
 	prefix := cmp.Or(opts.Prefix, redisconn.DefaultPrefix)
 	g.overrides = override.New(g.store.Conn(), prefix, g.log)
-	if g.bans, err = blacklist.New(rdb, opts.blacklist(g.clients.Proxies(), g.refill)); err != nil {
+	g.bans, err = blacklist.New(rdb, opts.blacklist(g.clients.Proxies(), g.refill))
+	if err != nil {
 		return nil, errors.Join(err, g.store.Close())
 	}
 	owner := metrics.Owner{Component: "middleware", Prefix: prefix}
-	if g.stopMetrics, err = metrics.Register(opts.MeterProvider, owner, g.metrics()...); err != nil {
+	g.stopMetrics, err = metrics.Register(opts.MeterProvider, owner, g.metrics()...)
+	if err != nil {
 		return nil, errors.Join(fmt.Errorf("middleware: %w", err), g.store.Close(), g.bans.Close())
 	}
 	return g, nil

@@ -253,7 +253,8 @@ func TestStrikes(t *testing.T) {
 	})
 	inBubble(t, opts, func(a app) {
 		a.route(a.Blacklist(), a.StrikeOn(401, 404), func(c *gin.Context) {
-			if c.Status(must(strconv.Atoi(c.Query("s")))); c.Query("spam") != "" {
+			c.Status(must(strconv.Atoi(c.Query("s"))))
+			if c.Query("spam") != "" {
 				a.Strike(c, "spam")
 			}
 		})

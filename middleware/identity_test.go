@@ -28,7 +28,8 @@ func TestProxyThatIsNotListedIsLimitedButNeverBanned(t *testing.T) {
 			var response *httptest.ResponseRecorder
 			for i := range 5 {
 				request := httptest.NewRequest(http.MethodGet, "/", nil)
-				if request.RemoteAddr = c.peer; i%2 == 0 { // its health checks have no header
+				request.RemoteAddr = c.peer
+				if i%2 == 0 { // its health checks have no header
 					request.Header.Set(c.header, c.sent)
 				}
 				response = httptest.NewRecorder()
@@ -48,7 +49,8 @@ func TestProxyIsNotShutOutByAnInstanceThatSawOnlyItsHealthChecks(t *testing.T) {
 		a.expect("ip=10.0.0.2", "403")
 		request, response := httptest.NewRequest(http.MethodGet, "/", nil), httptest.NewRecorder()
 		request.RemoteAddr, request.Header["X-Forwarded-For"] = "10.0.0.2:1", []string{"203.0.113.9"}
-		if a.router.ServeHTTP(response, request); response.Code != http.StatusTooManyRequests {
+		a.router.ServeHTTP(response, request)
+		if response.Code != http.StatusTooManyRequests {
 			t.Errorf("its client got %d", response.Code)
 		}
 	})

@@ -86,7 +86,8 @@ func (e *enforcer) admit(c *gin.Context, q quota) verdict {
 		if !ok {
 			return e.refuse(c, o, Refusal{Status: http.StatusTooManyRequests, Detail: detailBusy, RetryAfter: time.Second})
 		}
-		if tookSlot = release != nil; tookSlot {
+		tookSlot = release != nil
+		if tookSlot {
 			defer release()
 		}
 	}
@@ -120,7 +121,8 @@ func (e *enforcer) payOnce(c *gin.Context, o *outcome, q quota) (*outcome, verdi
 	v := exempt
 	for part, paid := range o.payments(q) {
 		if paid.tokens < cost {
-			if o, v = e.pay(c, o, part, cost-paid.tokens); v != admitted {
+			o, v = e.pay(c, o, part, cost-paid.tokens)
+			if v != admitted {
 				break
 			}
 			paid.tokens = cost

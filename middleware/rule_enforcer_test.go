@@ -51,7 +51,8 @@ func TestOnlyFailuresCountEvenInParallel(t *testing.T) {
 	var tried atomic.Int64
 	inFleet(t, Options{}, func(a app) {
 		a.route(a.Limit(Rule{Name: "login", Limits: perDay(5), FinalCost: CountOnly(401)}), func(c *gin.Context) {
-			if time.Sleep(time.Second); c.Query("right") == "" {
+			time.Sleep(time.Second)
+			if c.Query("right") == "" {
 				tried.Add(1)
 				c.Status(http.StatusUnauthorized)
 			}
@@ -62,7 +63,8 @@ func TestOnlyFailuresCountEvenInParallel(t *testing.T) {
 		for i := range 100 {
 			guesses.Go(func() { []app{a, b}[i%2].do(http.MethodGet, "/", "") })
 		}
-		if guesses.Wait(); tried.Swap(0) != 5 {
+		guesses.Wait()
+		if tried.Swap(0) != 5 {
 			a.t.Error("not exactly 5 passwords were tried")
 		}
 		a.expect("right=1", "429")
@@ -183,14 +185,16 @@ func TestPreflightsHaveBucketsOfTheirOwn(t *testing.T) {
 		}
 		preflight := http.Header{"Origin": {"https://app.example"}, "Access-Control-Request-Method": {"GET"}}
 		for range 10 {
-			if a.expect("-", "200"); options(preflight) != http.StatusOK {
+			a.expect("-", "200")
+			if options(preflight) != http.StatusOK {
 				a.t.Error("a preflight was refused")
 			}
 		}
 		if options(preflight) != http.StatusTooManyRequests || options(http.Header{}) != http.StatusTooManyRequests {
 			a.t.Error("OPTIONS is not limited")
 		}
-		if a.admin("POST", "/limits/reset", `{"rule": "site", "subject": "192.0.2.1"}`, 204, ""); options(preflight) != http.StatusOK {
+		a.admin("POST", "/limits/reset", `{"rule": "site", "subject": "192.0.2.1"}`, 204, "")
+		if options(preflight) != http.StatusOK {
 			a.t.Error("a reset left the preflights' bucket empty")
 		}
 	})
@@ -203,7 +207,8 @@ func TestUploadLeavesNoTemporaryFile(t *testing.T) {
 	defer a.Close()
 	a.router.MaxMultipartMemory = 1
 	a.router.POST("/", a.PerIP("site", one...), func(c *gin.Context) {
-		if must(c.FormFile("file")); len(must(os.ReadDir(dir))) != 1 {
+		must(c.FormFile("file"))
+		if len(must(os.ReadDir(dir))) != 1 {
 			t.Error("the upload is not on disk")
 		}
 	})
@@ -214,7 +219,8 @@ func TestUploadLeavesNoTemporaryFile(t *testing.T) {
 	server := httptest.NewServer(a.router)
 	response, err := server.Client().Post(server.URL, "Multipart/Form-Data\t; boundary="+form.Boundary(), &body)
 	must(0, errors.Join(err, response.Body.Close()))
-	if server.Close(); len(must(os.ReadDir(dir))) != 0 {
+	server.Close()
+	if len(must(os.ReadDir(dir))) != 0 {
 		t.Error("the file is still there")
 	}
 }

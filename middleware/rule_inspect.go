@@ -42,7 +42,8 @@ func (e *enforcer) guessQuota(who owner) (q quota, sure bool) {
 	if e.LimitsFor != nil && who.by != ByIP {
 		own = fromStore(e.guard.store.LastLimits(e.guard.store.Key(who.bucketKey(e.Name))))
 	}
-	if q = e.quotaOf(who, own, noMethod); q.buckets == nil && e.LimitsFor != nil {
+	q = e.quotaOf(who, own, noMethod)
+	if q.buckets == nil && e.LimitsFor != nil {
 		q.buckets = e.guard.quota(bucket.Spec{Limits: e.state.knownLimits()})
 		return q, false
 	}

@@ -38,7 +38,8 @@ var (
 // instances within a second. What callers have used is kept. It fails while Redis is unavailable.
 func (g *Guard) SetOverride(ctx context.Context, o Override) error {
 	caller, err := g.callerOf(o)
-	if err = cmp.Or(err, g.checkOverride(o), ctx.Err()); err == nil {
+	err = cmp.Or(err, g.checkOverride(o), ctx.Err())
+	if err == nil {
 		err = g.overrides.Put(o.Rule, caller, inOrder(o.Limits))
 	}
 	if err != nil {
@@ -56,7 +57,8 @@ func inOrder(limits []ratelimit.Limit) []ratelimit.Limit {
 // RemoveOverride removes the override with the same fields, Limits aside. It reports false if there was none.
 func (g *Guard) RemoveOverride(ctx context.Context, o Override) (removed bool, err error) {
 	caller, err := g.callerOf(o)
-	if err = cmp.Or(err, ctx.Err()); err == nil {
+	err = cmp.Or(err, ctx.Err())
+	if err == nil {
 		removed, err = g.overrides.Remove(o.Rule, caller)
 	}
 	if err != nil {

@@ -120,7 +120,8 @@ func TestLimitIsExactWhileInstancesDisagreeAboutIt(t *testing.T) {
 		}, 0},
 		"an override that one has not heard of": {hundredADay, func(a, _ app, _ int) { override(a, 150) }, 0},
 		"an override that keeps changing": {hundredADay, func(a, b app, round int) {
-			if override([]app{a, b}[round%2], 145+round); round%3 == 1 {
+			override([]app{a, b}[round%2], 145+round)
+			if round%3 == 1 {
 				must(a.RemoveOverride(a.t.Context(), Override{Rule: "api", Everyone: true}))
 			}
 		}, 600 * time.Millisecond},
@@ -167,7 +168,8 @@ func TestLimitsByMethodAreNoChangeOfPlan(t *testing.T) {
 		a.router.Any("/", a.Limit(Rule{Name: "api", By: ByUser, LimitsFor: func(c *gin.Context) []ratelimit.Limit { return byMethod[c.Request.Method] }}))
 	}, func(a, _ app, link *testutil.Link) {
 		post := func() int { return a.do(http.MethodPost, "/?user=1", "").Code }
-		if a.expectPassing("user=1", 25); post() != http.StatusOK {
+		a.expectPassing("user=1", 25)
+		if post() != http.StatusOK {
 			a.t.Error("the reads have spent the writes' bucket")
 		}
 		if trips := link.RoundTrips(func() { a.expect("user=1", "429"); post(); a.expect("user=1", "429") }); trips != 0 {
@@ -318,7 +320,8 @@ func TestChangesAtOnceAreAllKept(t *testing.T) {
 			})
 		}
 		operators.Wait()
-		if time.Sleep(time.Second); len(a.Overrides()) != 20 || len(b.Overrides()) != 20 {
+		time.Sleep(time.Second)
+		if len(a.Overrides()) != 20 || len(b.Overrides()) != 20 {
 			a.t.Errorf("%d and %d overrides", len(a.Overrides()), len(b.Overrides()))
 		}
 	})

@@ -139,11 +139,13 @@ func TestLaterRequestIsChargedThoughItSharesBothContexts(t *testing.T) {
 			c, _ := gin.CreateTestContext(httptest.NewRecorder())
 			c.Request = httptest.NewRequestWithContext(ctx, http.MethodGet, "/", nil)
 			c.Request.Header.Set("Authorization", "secret")
-			if limit(c); strings.Contains(fmt.Sprint(c.Request.Context()), "secret") {
+			limit(c)
+			if strings.Contains(fmt.Sprint(c.Request.Context()), "secret") {
 				t.Error("the context prints the request's headers")
 			}
 			c.Keys, c.Request = nil, later(c.Request, end) // as when Gin's pool hands it out again
-			if limit(c); !c.IsAborted() {
+			limit(c)
+			if !c.IsAborted() {
 				t.Errorf("%s: it was admitted", name)
 			}
 		})
@@ -191,7 +193,8 @@ func TestSubrequestsOfAForwardedRequestAreEachCharged(t *testing.T) {
 					a.router.ServeHTTP(c.Writer, subrequest(c, fmt.Sprint("/item/", id)))
 				}
 			})
-			if a.router.ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/", nil)); handled != 2 {
+			a.router.ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/", nil))
+			if handled != 2 {
 				a.t.Errorf("%s: %d were admitted", name, handled)
 			}
 		})

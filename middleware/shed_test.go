@@ -47,7 +47,8 @@ func TestShed(t *testing.T) {
 				}
 			})
 		}
-		if crowd.Wait(); a.Stats().Shedding.Refused < 1500 || log.Count("overloaded") != 1 {
+		crowd.Wait()
+		if a.Stats().Shedding.Refused < 1500 || log.Count("overloaded") != 1 {
 			a.t.Errorf("%+v; logged %s", a.Stats().Shedding, log)
 		}
 	})

@@ -87,7 +87,8 @@ func TestDebtEndsALease(t *testing.T) {
 	for range 3 {
 		take(t, l, "k", limit, 1)
 	}
-	if must(l.Charge(t.Context(), "k", limit, 2000)); take(t, l, "k", limit, 1).Allowed {
+	must(l.Charge(t.Context(), "k", limit, 2000))
+	if take(t, l, "k", limit, 1).Allowed {
 		t.Error("admitted in debt")
 	}
 }

@@ -21,7 +21,8 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m, testutil.ClientGoroutines()...) }
 
 func open(t *testing.T, rdb *redis.Client, opts Options) *Limiter {
-	if opts.Logger = testutil.Quiet; opts.Budget == 0 {
+	opts.Logger = testutil.Quiet
+	if opts.Budget == 0 {
 		opts.Budget = testutil.Patient
 	}
 	l, err := New(rdb, opts)
@@ -83,7 +84,8 @@ func TestConcurrentCallersGetExactlyTheBurst(t *testing.T) {
 					}
 				})
 			}
-			if callers.Wait(); spent.Load() != 50 {
+			callers.Wait()
+			if spent.Load() != 50 {
 				t.Fatalf("round %d: %d tokens were spent", round, spent.Load())
 			}
 		}
@@ -99,7 +101,8 @@ func TestClientThatWaitsRetryAfterIsAdmitted(t *testing.T) {
 				d = take(t, l, "k", limit, 2)
 			}
 			time.Sleep(d.RetryAfter) // Redis's clock cannot be replaced
-			if d = take(t, l, "k", limit, 2); !d.Allowed {
+			d = take(t, l, "k", limit, 2)
+			if !d.Allowed {
 				t.Fatalf("refused again: %+v", d)
 			}
 		}

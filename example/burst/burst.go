@@ -126,7 +126,8 @@ func (b Burst) Run(ctx context.Context, send Send, progress func(done float64)) 
 		<-tick.C
 	}
 	requests.Wait()
-	if slices.Sort(latencies); len(latencies) > 0 {
+	slices.Sort(latencies)
+	if len(latencies) > 0 {
 		result.P99 = latencies[len(latencies)*99/100]
 	}
 	return result

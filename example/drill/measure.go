@@ -52,7 +52,8 @@ func (r *row) measure(ctx context.Context, file string, rdb *redis.Client, progr
 			return err
 		}
 		db.SetPool(pool)
-		if err = db.Seed(ctx, products); err == nil {
+		err = db.Seed(ctx, products)
+		if err == nil {
 			r.send(ctx, bare(db), db, progress)
 		}
 		return errors.Join(err, ctx.Err(), db.Close())
@@ -66,7 +67,8 @@ func (r *row) measure(ctx context.Context, file string, rdb *redis.Client, progr
 	if err != nil {
 		return err
 	}
-	if err = s.Cache.Ready(ctx); err == nil {
+	err = s.Cache.Ready(ctx)
+	if err == nil {
 		_, err = s.ByID.Warm(ctx, cacheaside.WarmUp[int64]{Keys: r.burst.WarmIDs()})
 	}
 	if err == nil {

@@ -91,7 +91,8 @@ func (s *Shop) open(ctx context.Context, cfg Config) (err error) {
 	}
 	s.closers = append(s.closers, s.Guard.Close)
 
-	if s.DB, err = OpenDatabase(cfg.DBFile, cfg.DBDelay); err != nil {
+	s.DB, err = OpenDatabase(cfg.DBFile, cfg.DBDelay)
+	if err != nil {
 		return fmt.Errorf("database %s: %w", cfg.DBFile, err)
 	}
 	s.DB.SetPool(cfg.DBPool)
@@ -125,10 +126,12 @@ func (s *Shop) declareLookups(cfg Config) (err error) {
 		HotKeys: 10,
 		Near:    cacheaside.NearHot, // so a hot product may lag another instance's write, by less than a second
 	}
-	if s.ByID, err = cacheaside.ByID[Product, int64](s.Cache, policy); err != nil {
+	s.ByID, err = cacheaside.ByID[Product, int64](s.Cache, policy)
+	if err != nil {
 		return err
 	}
-	if s.bySKU, err = cacheaside.ByColumn[Product, string](s.Cache, "sku", policy); err != nil {
+	s.bySKU, err = cacheaside.ByColumn[Product, string](s.Cache, "sku", policy)
+	if err != nil {
 		return err
 	}
 	var errs [5]error

@@ -17,7 +17,8 @@ func TestStopEndsSleepsAndWaitWaitsForTheWork(t *testing.T) {
 		})
 		time.Sleep(150 * time.Second)
 		g.Stop()
-		if g.Wait(); naps != 2 || time.Since(began) != 151*time.Second {
+		g.Wait()
+		if naps != 2 || time.Since(began) != 151*time.Second {
 			t.Errorf("%d whole sleeps in %v", naps, time.Since(began))
 		}
 	})
@@ -26,7 +27,8 @@ func TestStopEndsSleepsAndWaitWaitsForTheWork(t *testing.T) {
 func TestWorkAfterStopRunsAtOnce(t *testing.T) {
 	g, ran := NewGroup(), false
 	g.Stop()
-	if g.Go(func() { ran = true }); !ran {
+	g.Go(func() { ran = true })
+	if !ran {
 		t.Error("it had not run when Go returned")
 	}
 }

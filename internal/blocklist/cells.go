@@ -74,7 +74,8 @@ func (s *splitter) split(line string, preferred rune) (cells []string, separator
 	r := csv.NewReader(s.buffer)
 	// A stray quote does no harm, unless it has swallowed other lines.
 	r.Comma, r.LazyQuotes, r.TrimLeadingSpace = separator, !strings.Contains(line, "\n"), separator != '\t'
-	if cells, err = r.Read(); err != nil {
+	cells, err = r.Read()
+	if err != nil {
 		return nil, 0, errors.New("a quote is not closed where its cell ends")
 	}
 	for i := range cells {

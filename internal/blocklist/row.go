@@ -54,17 +54,21 @@ type entry struct {
 
 func (r row) entry() (e entry, err error) {
 	if len(r.cells) == 1 && len(r.roles) <= 1 {
-		if e.span, err = parseSpan(r.cells[0]); err == nil { // as in most lists
+		e.span, err = parseSpan(r.cells[0])
+		if err == nil { // as in most lists
 			return e, nil
 		}
 	}
-	if e.column = r.entryColumn(); e.column < 0 {
+	e.column = r.entryColumn()
+	if e.column < 0 {
 		return e, errNoAddress
 	}
 	words := r.cells[e.column : e.column+1]
-	if e.span, err = parseSpan(words[0]); err != nil {
+	e.span, err = parseSpan(words[0])
+	if err != nil {
 		words = wordsOf(words[0])
-		if e.span, err = parseSpan(words[0]); err != nil {
+		e.span, err = parseSpan(words[0])
+		if err != nil {
 			return e, err
 		}
 	}
@@ -112,7 +116,8 @@ func (r row) withOtherCells(e entry) (_ entry, err error) {
 		case column >= len(r.cells) || !likeAddress(r.cells[column]):
 			remarks = append(remarks, column)
 		default:
-			if e, err = r.withAddress(e, column); err != nil {
+			e, err = r.withAddress(e, column)
+			if err != nil {
 				return e, err
 			}
 		}

@@ -56,7 +56,8 @@ func parseSpan(text string) (netipx.IPRange, error) {
 	if !isRange {
 		network, err := ipset.ParseNetwork(text)
 		if errors.Is(err, ipset.ErrNotNetwork) {
-			if _, err = netip.ParseAddrPort(text); err == nil {
+			_, err = netip.ParseAddrPort(text)
+			if err == nil {
 				return netipx.IPRange{}, errPort
 			}
 			err = errNoAddress

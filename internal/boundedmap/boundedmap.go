@@ -116,7 +116,8 @@ func (s *Shard[K, V]) makeRoom(now int64) {
 		} else if worth < least {
 			victim, least = key, worth
 		}
-		if seen++; seen == sample || seen >= 2 && len(s.entries) < s.limit {
+		seen++
+		if seen == sample || seen >= 2 && len(s.entries) < s.limit {
 			break
 		}
 	}

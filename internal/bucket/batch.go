@@ -114,7 +114,8 @@ func (bt *batcher) lead(l *lane, b *batch, isCrowded bool) {
 func (bt *batcher) finish(l *lane, b *batch) {
 	bt.mu.Lock()
 	l.lastSize = len(b.calls)
-	if l.batches--; l.batches == 0 && b.lane != commonLane {
+	l.batches--
+	if l.batches == 0 && b.lane != commonLane {
 		delete(bt.lanes, b.lane)
 	}
 	bt.mu.Unlock()

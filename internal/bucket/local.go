@@ -73,7 +73,8 @@ func (l *localBuckets) applyToBucket(p *part, key Key, a action, allowedSoFar bo
 	if !allowedSoFar || a.isPeek() {
 		return toFull, allowedSoFar
 	}
-	if allowed = a.fits(s, toFull); allowed {
+	allowed = a.fits(s, toFull)
+	if allowed {
 		toFull = a.after(s, toFull)
 	}
 	if allowed || !b.refused {

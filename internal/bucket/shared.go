@@ -74,7 +74,8 @@ func (sb *sharedBuckets) ask(r request, ahead int) (c *call, place int, err erro
 			return c, place, err
 		}
 	}
-	if r.quota, err = sb.withInherited(r.quota, r.key); err != nil {
+	r.quota, err = sb.withInherited(r.quota, r.key)
+	if err != nil {
 		return nil, 0, err
 	}
 	return sb.batcher.do(sb.laneOf(r), r, ahead)

@@ -70,7 +70,8 @@ type Store struct {
 // New returns a Store on rdb, or in process if rdb is nil.
 func New(rdb redis.UniversalClient, opts Options) (*Store, error) {
 	cfg, err := redisconn.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
-	if err = errors.Join(err, opts.validate()); err != nil {
+	err = errors.Join(err, opts.validate())
+	if err != nil {
 		return nil, err
 	}
 	maxKeys := cmp.Or(opts.MaxKeys, 1_000_000)
@@ -83,7 +84,8 @@ func New(rdb redis.UniversalClient, opts Options) (*Store, error) {
 		s.shared = newSharedBuckets(conn, cfg.Prefix, maxKeys, opts.Lease)
 	}
 	owner := metrics.Owner{Component: needs.Component, Prefix: cfg.Prefix}
-	if s.stopMetrics, err = metrics.Register(opts.MeterProvider, owner, s.metrics()...); err != nil {
+	s.stopMetrics, err = metrics.Register(opts.MeterProvider, owner, s.metrics()...)
+	if err != nil {
 		s.disconnect()
 		return nil, err
 	}

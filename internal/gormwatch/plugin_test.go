@@ -162,7 +162,8 @@ func TestLoadMayReadOnlyItsTables(t *testing.T) {
 	if err := tx.Table("items").Count(new(int64)).Error; err != nil || load.Err() != nil {
 		t.Error(err, load.Err())
 	}
-	if tx.Raw("SELECT count(*) FROM notes").Scan(new(int64)); load.Err() == nil || !strings.Contains(load.Err().Error(), `"notes"`) {
+	tx.Raw("SELECT count(*) FROM notes").Scan(new(int64))
+	if load.Err() == nil || !strings.Contains(load.Err().Error(), `"notes"`) {
 		t.Errorf("got %v", load.Err())
 	}
 }

@@ -19,7 +19,8 @@ func newAddressSet(addresses []uint32) addressSet {
 func (s addressSet) slot(address uint32) int {
 	i := int(maphash.Comparable(addressSeed, address) >> 32 * uint64(len(s)) >> 32)
 	for s[i] != 0 && s[i] != address {
-		if i++; i == len(s) {
+		i++
+		if i == len(s) {
 			i = 0
 		}
 	}

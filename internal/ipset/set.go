@@ -63,7 +63,8 @@ func FromChunks(chunks []string) (*Set, error) {
 		}
 		for chunk != "" {
 			var network netip.Prefix
-			if network, chunk = cutEntry(chunk); !network.IsValid() {
+			network, chunk = cutEntry(chunk)
+			if !network.IsValid() {
 				return nil, errCorrupt
 			}
 		}
@@ -88,13 +89,15 @@ func isSingle(network netip.Prefix) bool {
 func (s *Set) index() {
 	var singles []uint32
 	for network := range s.All() {
-		if s.size++; isSingle(network) {
+		s.size++
+		if isSingle(network) {
 			singles = append(singles, number(network.Addr()))
 		} else {
 			s.table.Insert(network)
 		}
 	}
-	if s.singles = newAddressSet(singles); s.table.Size4() < largeTable {
+	s.singles = newAddressSet(singles)
+	if s.table.Size4() < largeTable {
 		return
 	}
 	s.touched = new([1 << 18]uint64)
@@ -134,7 +137,8 @@ func (s *Set) From(start netip.Prefix) iter.Seq[netip.Prefix] {
 		for i, chunk := range s.chunks[max(after-1, 0):] {
 			for chunk != "" {
 				var network netip.Prefix
-				if network, chunk = cutEntry(chunk); (i > 0 || Compare(network, start) >= 0) && !yield(network) {
+				network, chunk = cutEntry(chunk)
+				if (i > 0 || Compare(network, start) >= 0) && !yield(network) {
 					return
 				}
 			}
@@ -172,7 +176,8 @@ func (s *Set) Addresses() (v4 int64, v6 *big.Int) {
 		if outer.Contains(network.Addr()) {
 			continue
 		}
-		if outer = network; network.Addr().Is4() {
+		outer = network
+		if network.Addr().Is4() {
 			v4 += 1 << (32 - network.Bits())
 		} else {
 			v6ByLength[network.Bits()]++

@@ -15,7 +15,8 @@ func TestCounterSumsEveryGoroutine(t *testing.T) {
 			}
 		})
 	}
-	if all.Wait(); c.Load() != 10_000 {
+	all.Wait()
+	if c.Load() != 10_000 {
 		t.Errorf("got %d", c.Load())
 	}
 }

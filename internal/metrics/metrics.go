@@ -53,7 +53,8 @@ func (o Owner) claim(provider metric.MeterProvider) series {
 		if _, isTaken := taken.LoadOrStore(own, true); !isTaken {
 			return own
 		}
-		if own.label = o.Prefix; n > 1 {
+		own.label = o.Prefix
+		if n > 1 {
 			own.label = fmt.Sprintf("%s#%d", o.Prefix, n)
 		}
 	}

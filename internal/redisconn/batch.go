@@ -55,7 +55,8 @@ func (l *link) exec(period context.Context, client redis.Cmdable, cmds []redis.C
 				unsent = append(unsent, cmd)
 			}
 		}
-		if cmds = unsent; len(unsent) > 0 {
+		cmds = unsent
+		if len(unsent) > 0 {
 			l.poolRefusals.Add(1)
 			time.Sleep(retryPause)
 		}

@@ -30,7 +30,8 @@ func (q *queue) directClient(background bool) *redis.Client {
 	if background { // no request waits for that, so it is left to the workers, and does not count as a caller
 		return nil
 	}
-	if q.lone++; q.requests.Load() > 1 {
+	q.lone++
+	if q.requests.Load() > 1 {
 		q.lone = 0
 	}
 	if q.lone <= loneRun {

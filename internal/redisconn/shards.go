@@ -68,11 +68,13 @@ func (s *Shards) Run(script *Script, key string, cmd *redis.Cmd) error {
 	}
 	sh := (*s.byMaster.Load())[master]
 	if sh == nil {
-		if sh = s.add(master, key); sh == nil {
+		sh = s.add(master, key)
+		if sh == nil {
 			return breaker.ErrDown
 		}
 	}
-	if err = sh.Run(script, cmd); err != nil {
+	err = sh.Run(script, cmd)
+	if err != nil {
 		failed := key // a copy, so that only a failure allocates
 		sh.key.Store(&failed)
 	}

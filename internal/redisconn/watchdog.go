@@ -61,14 +61,16 @@ func (d *watchdog) check() error {
 		if b == nil || b != w.batch {
 			*w = wait{batch: b, allowed: budgetChecks, dials: before.dials}
 		}
-		if w.checks++; w.checks == 2 {
+		w.checks++
+		if w.checks == 2 {
 			w.pool = d.pool
 		}
 		if w.checks < w.allowed {
 			continue
 		}
 		waited := time.Duration(w.checks) * d.interval
-		if w.allowed += d.furtherChecks(w); w.checks == w.allowed || waited >= d.link.Patience() {
+		w.allowed += d.furtherChecks(w)
+		if w.checks == w.allowed || waited >= d.link.Patience() {
 			return fmt.Errorf("no answer in %v, with a Budget of %v", waited, d.link.Budget)
 		}
 	}

@@ -51,7 +51,8 @@ func (s Shop) Do(route, token, body string) (status int, response string) {
 	if err != nil {
 		return 0, err.Error()
 	}
-	if request.Close = true; token != "" {
+	request.Close = true
+	if token != "" {
 		request.Header.Set("Authorization", "Bearer "+token)
 	}
 	answer, err := http.DefaultClient.Do(request)

@@ -104,7 +104,8 @@ func (f *Filter) Add(keys []string) {
 	defer f.mu.Unlock()
 	for _, b := range []*bits{f.live.Load(), f.next} {
 		if b != nil {
-			if b.count.Add(b.add(keys)); b.full() {
+			b.count.Add(b.add(keys))
+			if b.full() {
 				f.wakeUp()
 			}
 		}
@@ -185,7 +186,8 @@ func (f *Filter) build(capacity int, scannedAt int64, fill func(*bits) error) er
 	if err == nil && f.next != b {
 		err = errReset
 	}
-	if f.next = nil; err == nil {
+	f.next = nil
+	if err == nil {
 		f.live.Store(b)
 	}
 	return err

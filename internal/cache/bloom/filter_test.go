@@ -57,7 +57,8 @@ func TestScanThatFailsOrMeetsAResetIsDoneAgain(t *testing.T) {
 			if f.Absent("unknown") {
 				t.Errorf("%s: the spoiled scan was believed", name)
 			}
-			if time.Sleep(time.Minute); !f.Absent("unknown") || f.Stats().Scans != 2 {
+			time.Sleep(time.Minute)
+			if !f.Absent("unknown") || f.Stats().Scans != 2 {
 				t.Errorf("%s: %+v", name, f.Stats())
 			}
 		})

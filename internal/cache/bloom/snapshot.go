@@ -78,7 +78,8 @@ func (f *Filter) load(ctx context.Context, s feed.Snapshot, h header) error {
 		i := 0
 		for words := range slices.Chunk(b.bloom.BitSet().Words(), chunkWords) {
 			body, err := f.cfg.Shared.Feed.Chunk(s, i)
-			if err = errors.Join(err, ctx.Err()); err != nil {
+			err = errors.Join(err, ctx.Err())
+			if err != nil {
 				return err
 			}
 			if len(body) != 8*len(words) {

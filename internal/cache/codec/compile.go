@@ -32,7 +32,8 @@ type compiler struct {
 func (c *compiler) compile(t reflect.Type, path string, scanned bool) (p *plan, err error) {
 	scanned = scanned || reflect.PointerTo(t).Implements(reflect.TypeFor[sql.Scanner]())
 	fmt.Fprintf(&c.signature, "%v/%v;", t, t.Kind())
-	if p = c.plans[planKey{t, scanned}]; p != nil {
+	p = c.plans[planKey{t, scanned}]
+	if p != nil {
 		return p, nil
 	}
 	p = &plan{}
@@ -52,7 +53,8 @@ func (c *compiler) compile(t reflect.Type, path string, scanned bool) (p *plan, 
 		*p, err = c.dynamicPlan(path)
 	default:
 		var ok bool
-		if *p, ok = scalarPlans[kind]; !ok {
+		*p, ok = scalarPlans[kind]
+		if !ok {
 			err = fmt.Errorf("%s has type %v, which cannot be stored faithfully", path, t)
 		}
 	}

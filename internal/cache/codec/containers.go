@@ -156,7 +156,8 @@ func (c *compiler) dynamicPlan(path string) (plan, error) {
 	plans := make([]*plan, len(dynamicTypes))
 	for i, t := range dynamicTypes {
 		var err error
-		if plans[i], err = c.compile(t, path, true); err != nil {
+		plans[i], err = c.compile(t, path, true)
+		if err != nil {
 			return plan{}, err
 		}
 	}

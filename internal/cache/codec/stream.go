@@ -48,7 +48,8 @@ func (r *reader) fail() { r.failed, r.rest = true, "" }
 func (r *reader) uint() (n uint64) {
 	for i := 0; i < len(r.rest) && i < binary.MaxVarintLen64; i++ {
 		b := r.rest[i]
-		if n |= uint64(b&0x7f) << (7 * i); b < 0x80 {
+		n |= uint64(b&0x7f) << (7 * i)
+		if b < 0x80 {
 			r.rest = r.rest[i+1:]
 			return n
 		}

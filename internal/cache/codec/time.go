@@ -61,7 +61,8 @@ func inZone(t time.Time, name string, offset int, named bool) time.Time {
 		stored, _ := namedZones.Load(name)
 		location, known := stored.(*time.Location)
 		if !known {
-			if location, _ = time.LoadLocation(name); location != nil {
+			location, _ = time.LoadLocation(name)
+			if location != nil {
 				namedZones.Store(name, location)
 			}
 		}

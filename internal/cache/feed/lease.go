@@ -112,7 +112,8 @@ func (f *Feed) Lagging(now time.Time) depend.View {
 // joinCheck returns the one in progress, or a new one that the caller must run.
 func (v *view) joinCheck() (c *check, isNew bool) {
 	for {
-		if c = v.checking.Load(); c != nil {
+		c = v.checking.Load()
+		if c != nil {
 			return c, false
 		}
 		c = &check{done: make(chan struct{})}

@@ -62,7 +62,8 @@ func (h *Heartbeat) renew(outages uint64) (*answer, error) {
 		h.duties.RequireRetry()
 	}
 	if h.lost {
-		if next.view, err = h.repair(next.view, server); err != nil {
+		next.view, err = h.repair(next.view, server)
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -57,7 +57,8 @@ func (v contextValue) isContext() bool {
 // callerOf examines the context of a read, and returns the one to go on with.
 func (l *Lookup[V, K]) callerOf(ctx context.Context) (_ context.Context, who caller, err error) {
 	ctx, who.parent = l.env.originOf(ctx)
-	if err = ctx.Err(); err == nil {
+	err = ctx.Err()
+	if err == nil {
 		err = l.describe(ctx, &who)
 	}
 	if err != nil && who.parent != nil {

@@ -128,7 +128,8 @@ func Declare[V any, K comparable](env *Env, src Source[V, K], policy Policy) (*L
 		})
 	}
 	var err error
-	if l.reader, err = newReader(env, src, policy); err != nil {
+	l.reader, err = newReader(env, src, policy)
+	if err != nil {
 		return nil, err
 	}
 	l.start()

@@ -44,7 +44,8 @@ func Read(ctx context.Context, conn gorm.ConnPool, r Request) (*Schema, error) {
 	var rows [4][][]string
 	for i, query := range []string{e.tables, e.columns, e.programs, e.keys} {
 		var err error
-		if rows[i], err = Query(ctx, conn, names.Replace(query)); err != nil {
+		rows[i], err = Query(ctx, conn, names.Replace(query))
+		if err != nil {
 			return nil, err
 		}
 	}

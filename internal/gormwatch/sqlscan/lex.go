@@ -153,7 +153,8 @@ func (l *lexer) read(t *token) {
 	switch c := l.sql[l.at]; {
 	case c == '\'':
 		escapes := l.dialect == MySQL || l.dialect == Postgres && l.followsE()
-		if t.kind, t.text = text, l.quote('\'', escapes); strings.Contains(t.text, `\`) {
+		t.kind, t.text = text, l.quote('\'', escapes)
+		if strings.Contains(t.text, `\`) {
 			t.kind = encodedText
 		}
 	case c == '"' || c == '`':

@@ -176,7 +176,8 @@ func (p *Plain) parseInsert(s source, ts tokens) bool {
 	columns, ts, listed := ts.group()
 	ts, valued := ts.cut("values")
 	var named bool
-	if p.Columns, named = columns.nameList(); !listed || !valued || !named || slices.Contains(p.Columns, "rowid") {
+	p.Columns, named = columns.nameList()
+	if !listed || !valued || !named || slices.Contains(p.Columns, "rowid") {
 		return false
 	}
 	for more := true; more; ts, more = ts.cut(",") {
@@ -196,7 +197,8 @@ func (p *Plain) parseConflict(s source, ts tokens) bool {
 	}
 	assignments, ok := ts.cut("on", "duplicate", "key", "update")
 	if !ok {
-		if ts, ok = ts.cut("on", "conflict"); !ok || ts.has("conflict") {
+		ts, ok = ts.cut("on", "conflict")
+		if !ok || ts.has("conflict") {
 			return false
 		}
 		if target, _, listed := ts.group(); listed {
@@ -206,7 +208,8 @@ func (p *Plain) parseConflict(s source, ts tokens) bool {
 		if _, ignores := action.cut("do", "nothing"); ignores {
 			return true
 		}
-		if assignments, ok = action.cut("do", "update", "set"); !ok {
+		assignments, ok = action.cut("do", "update", "set")
+		if !ok {
 			return false
 		}
 	}

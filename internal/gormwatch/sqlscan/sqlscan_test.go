@@ -106,7 +106,8 @@ func TestBound(t *testing.T) {
 		values, _ := Writes("DELETE FROM t WHERE "+where, nil, SQLite).Plain.Where.Bound("id")
 		var got []any
 		for _, v := range values {
-			if got = append(got, v.Arg); v.Origin != Given {
+			got = append(got, v.Arg)
+			if v.Origin != Given {
 				got[len(got)-1] = "computed"
 			}
 		}
@@ -138,7 +139,8 @@ func FuzzSQL(f *testing.F) {
 			}
 			if w := Writes(sql, []any{1}, dialect); w.Plain != nil {
 				w.Plain.Column("id")
-				if w.Plain.Where.Bound("id"); w.Plain.Where.Repeatable() {
+				w.Plain.Where.Bound("id")
+				if w.Plain.Where.Repeatable() {
 					w.Plain.Where.SQL()
 				}
 				if !slices.Contains(w.Tables, w.Plain.Table) {

@@ -75,7 +75,8 @@ func (s *Statement) noteBegin(w sqlscan.Write) {
 	if conns.PoolOf(s.ConnPool) == nil { // it has a connection to itself
 		return
 	}
-	if s.opens, s.ends = w.Opens, !w.Opens; s.opens {
+	s.opens, s.ends = w.Opens, !w.Opens
+	if s.opens {
 		s.handle.InHandWritten.Store(true)
 		s.cache.Journal.Pause()
 		s.cache.Monitor.Pause()

@@ -287,7 +287,8 @@ func (s *Statement) follow(ctx context.Context, w sqlscan.Write, all *cascade.Ca
 		}
 		s.diff, err = diff, diff.Before(ctx, s.diffTx())
 	}
-	if err = cmp.Or(err, s.lockErr); err != nil {
+	err = cmp.Or(err, s.lockErr)
+	if err != nil {
 		return conn, err
 	}
 	return conn, s.mute(ctx, mutable)
@@ -311,7 +312,8 @@ func (s *Statement) transactionFor(ctx context.Context, needsRows bool) (gorm.Co
 		return nil, err
 	}
 	s.tx, s.ownTx = conns.BareTx(conn), conns.Unprepared(conn)
-	if s.tracked, _ = s.ownTx.(*transaction); s.tracked != nil {
+	s.tracked, _ = s.ownTx.(*transaction)
+	if s.tracked != nil {
 		s.tracked.writing.Lock()
 		s.tracked.changesOr(func() *changes { return s.changes })
 	}

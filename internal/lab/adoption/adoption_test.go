@@ -27,7 +27,8 @@ const printStats = `
 func TestBlogPassesItsOwnTestsInEachStateOfTheCache(t *testing.T) {
 	patch, app := cachetest.Must(filepath.Abs("cache.patch")), cachetest.Must(filepath.Abs("../blog/app.go"))
 	changed := regexp.MustCompile(`(?m)^[+-]([^+-]|$)`).FindAll(cachetest.Must(os.ReadFile(patch)), -1)
-	if t.Logf("the patch adds or removes %d lines", len(changed)); len(changed) > 20 {
+	t.Logf("the patch adds or removes %d lines", len(changed))
+	if len(changed) > 20 {
 		t.Error("that is too many")
 	}
 
@@ -46,7 +47,8 @@ func TestBlogPassesItsOwnTestsInEachStateOfTheCache(t *testing.T) {
 	} {
 		t.Setenv("CACHE", state)
 		out := run(t, exec.Command("go", "test", "-v", "-count=1", "-overlay", overlay, "../blog"))
-		if t.Logf("with the cache %s:\n%s", state, out); !regexp.MustCompile(want).MatchString(out) {
+		t.Logf("with the cache %s:\n%s", state, out)
+		if !regexp.MustCompile(want).MatchString(out) {
 			t.Errorf("want %s", want)
 		}
 	}

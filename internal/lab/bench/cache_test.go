@@ -219,7 +219,8 @@ func BenchmarkHotKeyAcrossTenExpiries(b *testing.B) {
 						began := time.Now()
 						must(lookup.Get(b.Context(), 1))
 						reads.Add(1)
-						if longest[i] = max(longest[i], time.Since(began)); time.Since(began) > loadTime/2 {
+						longest[i] = max(longest[i], time.Since(began))
+						if time.Since(began) > loadTime/2 {
 							waited.Add(1)
 						}
 					}

@@ -66,7 +66,8 @@ func BenchmarkJournalSize(b *testing.B) {
 		const seconds = 30
 		c, writes, largest := newCachedItems(b, database, true), 0, int64(0)
 		for began := time.Now(); time.Since(began) < seconds*time.Second; writes++ {
-			if restock(c.Truth, "id = ?", 1+writes%1000); writes%200 == 0 {
+			restock(c.Truth, "id = ?", 1+writes%1000)
+			if writes%200 == 0 {
 				largest = max(largest, journaltest.Backlog(c.Truth))
 			}
 		}

@@ -67,7 +67,8 @@ func through(handlers gin.HandlersChain, clients traffic) worker {
 		return func() {
 			clear(header)
 			request.RemoteAddr = addresses[next()]
-			if r.ServeHTTP(response, request); len(header) < 3 {
+			r.ServeHTTP(response, request)
+			if len(header) < 3 {
 				panic("a contender did not set the three headers")
 			}
 		}

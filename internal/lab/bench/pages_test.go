@@ -82,7 +82,8 @@ func newVisitor(tb testing.TB) *visitor {
 func (v *visitor) send(to *shop.Shop, method, path, token, body string) *httptest.ResponseRecorder {
 	request, response := httptest.NewRequest(method, path, strings.NewReader(body)), httptest.NewRecorder()
 	request.Header.Set("Authorization", "Bearer "+token)
-	if to.Router.ServeHTTP(response, request); response.Code >= 300 && response.Code != http.StatusNotFound {
+	to.Router.ServeHTTP(response, request)
+	if response.Code >= 300 && response.Code != http.StatusNotFound {
 		v.tb.Fatalf("%s %s: %d %s", method, path, response.Code, response.Body)
 	}
 	return response
@@ -99,7 +100,8 @@ func (v *visitor) read(p page, n uint64) {
 	if response.Body.String() != answer {
 		v.tb.Fatalf("%s is stale", p.path(n))
 	}
-	if v.reads[p.name]++; v.seen[p.path(n)] != answer {
+	v.reads[p.name]++
+	if v.seen[p.path(n)] != answer {
 		v.seen[p.path(n)] = answer
 		v.changed[p.name]++
 	}

@@ -35,7 +35,8 @@ func visitors(b *testing.B, rdb *redis.Client, rule func(*middleware.Guard, stri
 	return func(client int) {
 		request := *template
 		request.RemoteAddr = address(client)
-		if r.ServeHTTP(discard{http.Header{}}, &request); client%2 == 0 {
+		r.ServeHTTP(discard{http.Header{}}, &request)
+		if client%2 == 0 {
 			r.ServeHTTP(discard{http.Header{}}, &request)
 		}
 	}

@@ -153,7 +153,8 @@ func BenchmarkShed(b *testing.B) {
 			{name: "0.8, recovered", seconds: 10, load: 0.8},
 		}
 		for i := range stages {
-			if stages[i].slower = cmp.Or(stages[i].slower, 1); stages[i].route == nil {
+			stages[i].slower = cmp.Or(stages[i].slower, 1)
+			if stages[i].route == nil {
 				stages[i].route = plainRoute
 			}
 		}

@@ -149,7 +149,8 @@ func overHTTP(b *testing.B, instances []*site, percentWrites int) worker {
 			request.Header.Set("X-Forwarded-For", addresses[r.IntN(len(addresses))])
 			response := must(client.Do(request)) //nolint:bodyclose // closed below, which it does not see through must
 			_, err := io.Copy(io.Discard, response.Body)
-			if err = errors.Join(err, response.Body.Close()); err != nil || response.StatusCode != http.StatusOK {
+			err = errors.Join(err, response.Body.Close())
+			if err != nil || response.StatusCode != http.StatusOK {
 				b.Errorf("%s %s: %s, %v", method, path, response.Status, err)
 			}
 			s.requests.Add(1)

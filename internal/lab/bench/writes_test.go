@@ -29,7 +29,8 @@ func BenchmarkWrite(b *testing.B) {
 		connect := database(b)
 		var handles [5]*gorm.DB
 		for i := range handles {
-			if handles[i] = testutil.Connect(b, connect(), gorm.Config{}); i == 0 {
+			handles[i] = testutil.Connect(b, connect(), gorm.Config{})
+			if i == 0 {
 				cachetest.Seed(b, handles[0], 1000)
 				continue
 			}

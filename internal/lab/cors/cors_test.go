@@ -33,7 +33,8 @@ func TestEitherOrderAdmitsTheWholeLimit(t *testing.T) {
 		router.PUT("/", func(*gin.Context) {})
 		send := func(method string) *httptest.ResponseRecorder {
 			request, response := httptest.NewRequest(method, "/", nil), httptest.NewRecorder()
-			if request.Header.Set("Origin", origin); method == http.MethodOptions {
+			request.Header.Set("Origin", origin)
+			if method == http.MethodOptions {
 				request.Header.Set("Access-Control-Request-Method", http.MethodPut)
 			}
 			router.ServeHTTP(response, request)

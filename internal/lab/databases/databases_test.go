@@ -205,7 +205,8 @@ func testPhantom(t *testing.T, s server) {
 		db := testutil.Connect(t, s.over(pool), gorm.Config{})
 		cachetest.Open(t, db, f.Redis, cacheaside.Options{})
 		check(t, db.Transaction(func(tx *gorm.DB) error { return tx.Exec(write).Error }, readCommitted))
-		if check(t, f.Compare(keys)); !raced {
+		check(t, f.Compare(keys))
+		if !raced {
 			t.Error("the hook did not run")
 		}
 	}

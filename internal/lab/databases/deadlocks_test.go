@@ -147,7 +147,8 @@ func testDeadlocks(t *testing.T, database cachetest.Database) {
 				deadlocks[i], err = contend(db, 800, hazard.opts, hazard.write)
 				check(t, err)
 			}
-			if t.Logf("deadlocks in 800 transactions: %d plain, %d with the plugin", deadlocks[0], deadlocks[1]); deadlocks[0] == 0 && deadlocks[1] > 0 {
+			t.Logf("deadlocks in 800 transactions: %d plain, %d with the plugin", deadlocks[0], deadlocks[1])
+			if deadlocks[0] == 0 && deadlocks[1] > 0 {
 				t.Error("the plugin made writes fail")
 			}
 		})

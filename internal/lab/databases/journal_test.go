@@ -44,7 +44,8 @@ func testJournalRightsOnPostgres(t *testing.T, database cachetest.Database) {
 	check(t, cacheaside.InstallTriggers(db, journaltest.Tables...)) // there is nothing to do
 
 	var log testutil.Log
-	if cachetest.Open(t, db, f.Redis, cacheaside.Options{Logger: log.Logger()}); log.Count("this role needs") != 1 {
+	cachetest.Open(t, db, f.Redis, cacheaside.Options{Logger: log.Logger()})
+	if log.Count("this role needs") != 1 {
 		t.Errorf("logged %q", &log)
 	}
 }

@@ -94,7 +94,8 @@ func testSameLocks(t *testing.T, s server) {
 	compare := func(form cachetest.Form, level sql.IsolationLevel) (locks [2]string) {
 		for i, db := range handles {
 			err := db.Transaction(func(tx *gorm.DB) error { return form.Write(tx, cachetest.FormArgs) }, &sql.TxOptions{Isolation: level})
-			if locks[i] = held; !errors.Is(err, sql.ErrTxDone) {
+			locks[i] = held
+			if !errors.Is(err, sql.ErrTxDone) {
 				t.Fatalf("%s: %v", form.Name, err)
 			}
 		}
@@ -169,7 +170,8 @@ func testOneTransactionID(t *testing.T, database cachetest.Database) {
 		)
 	}))
 	// Autovacuum may take one, where savepoints that lock would take four.
-	if check(t, f.Truth.Raw("SELECT txid_current()").Scan(&next).Error); next-own > 2 {
+	check(t, f.Truth.Raw("SELECT txid_current()").Scan(&next).Error)
+	if next-own > 2 {
 		t.Errorf("the transaction took %d ids", next-own)
 	}
 }

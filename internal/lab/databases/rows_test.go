@@ -122,7 +122,8 @@ func testKeyOfBytes(t *testing.T, database cachetest.Database) {
 	byHash := must(cacheaside.ByColumn[token, string](cachetest.Open(t, db, nil, cacheaside.Options{}), "hash", cacheaside.Policy{}))
 	found := func() int { return len(must(byHash.GetMany(t.Context(), []string{"one", "two"}))) }
 	before := found()
-	if check(t, db.Delete(&token{}, 1).Error); before != 2 || found() != 1 || byHash.Stats().Hits != 1 {
+	check(t, db.Delete(&token{}, 1).Error)
+	if before != 2 || found() != 1 || byHash.Stats().Hits != 1 {
 		t.Errorf("found %d and then %d; %+v", before, found(), byHash.Stats())
 	}
 }

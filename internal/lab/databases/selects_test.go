@@ -87,7 +87,8 @@ func testAddedSelects(t *testing.T, database cachetest.Database, over func(gorm.
 			page.Reloads()
 		}
 		log.selects = nil
-		if check(t, querytest.Exec(db, c.write)); len(log.selects) > c.most {
+		check(t, querytest.Exec(db, c.write))
+		if len(log.selects) > c.most {
 			t.Errorf("%s adds:\n%s", c.write, strings.Join(log.selects, "\n"))
 		}
 	}

@@ -53,7 +53,8 @@ type app struct {
 func newApp(t *testing.T, database gorm.Dialector, client redis.UniversalClient) *app {
 	a := &app{client: client, log: &testutil.Log{}}
 	t.Cleanup(func() {
-		if client.Close(); t.Failed() {
+		client.Close()
+		if t.Failed() {
 			t.Logf("an instance's log:\n%s", a.log)
 		}
 	})

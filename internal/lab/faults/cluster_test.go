@@ -41,7 +41,8 @@ func TestBanIsNotLateAfterItsSlotHasMoved(t *testing.T) {
 	cachetest.Check(t, c.MoveSlot("ginshield:{bans}:head", func() {}))
 	time.Sleep(phase)
 	began := time.Now()
-	if f.ban("203.0.113.2"); time.Since(began) > time.Second {
+	f.ban("203.0.113.2")
+	if time.Since(began) > time.Second {
 		t.Errorf("it took %v", time.Since(began))
 	}
 }

@@ -38,7 +38,8 @@ func newWarmFleet(t *testing.T, rows int64, journal bool) *warmFleet {
 	f := &warmFleet{single: s, relay: servers.NewRelay(t, s.Addr), Fleet: &cachetest.Fleet{
 		Connect: connect, Redis: testutil.Client(t, s.Addr), Truth: testutil.Connect(t, connect(), gorm.Config{}),
 	}}
-	if cachetest.Seed(t, f.Truth, int(rows)); journal {
+	cachetest.Seed(t, f.Truth, int(rows))
+	if journal {
 		cachetest.Check(t, cacheaside.InstallJournal(f.Truth))
 	}
 	for id := range rows {
@@ -92,7 +93,8 @@ func (f *warmFleet) isSettled() bool {
 	for _, in := range f.Instances {
 		cachetest.Ready(f.t, in.Cache)
 		before := in.ByID.Stats().Filtered
-		if _, _ = in.ByID.Get(ctx, -time.Now().UnixNano()); in.ByID.Stats().Filtered == before {
+		_, _ = in.ByID.Get(ctx, -time.Now().UnixNano())
+		if in.ByID.Stats().Filtered == before {
 			return false
 		}
 	}

@@ -41,7 +41,8 @@ type fleet struct {
 func newDatabase(t *testing.T, journal bool) (connect func() gorm.Dialector) {
 	connect = testutil.SQLite(t)
 	db := testutil.Connect(t, connect(), gorm.Config{})
-	if cachetest.Seed(t, db, 8); journal {
+	cachetest.Seed(t, db, 8)
+	if journal {
 		cachetest.Check(t, cacheaside.InstallJournal(db))
 	}
 	return connect
@@ -176,7 +177,8 @@ func survive(t *testing.T, client func() redis.UniversalClient, c conditions, fa
 	var leaked error
 	ignored := append(testutil.ClientGoroutines(), before, goleak.IgnoreTopFunction("database/sql.(*DB).connectionOpener"))
 	for range 20 { // each try takes about half a second
-		if leaked = goleak.Find(ignored...); leaked == nil {
+		leaked = goleak.Find(ignored...)
+		if leaked == nil {
 			break
 		}
 	}

@@ -45,7 +45,8 @@ func TestIdleLoadOnRedis(t *testing.T) {
 	f.awaitRecovery()
 	time.Sleep(2 * phase) // the instances come to know of each other
 	rate := ratePerSecond(&commands) / instances
-	if t.Logf("%.1f commands a second from each instance", rate); rate == 0 || rate > 8 {
+	t.Logf("%.1f commands a second from each instance", rate)
+	if rate == 0 || rate > 8 {
 		t.Error("want at most 8")
 	}
 }
@@ -67,7 +68,8 @@ func TestIdleLoadOnTheDatabase(t *testing.T) {
 		}
 		time.Sleep(7 * time.Second) // until they stop checking the schema
 		rate := ratePerSecond(&statements)
-		if t.Logf("%d instances: %.1f statements a second", size, rate); rate == 0 || rate > 6 {
+		t.Logf("%d instances: %.1f statements a second", size, rate)
+		if rate == 0 || rate > 6 {
 			t.Error("want a few")
 		}
 	}

@@ -97,7 +97,8 @@ func TestWriterProcess(t *testing.T) {
 	if w.CutOff {
 		rdb.Close()
 	}
-	if left.Store(w.Step); w.Row != 0 {
+	left.Store(w.Step)
+	if w.Row != 0 {
 		cachetest.Check(t, db.Transaction(func(tx *gorm.DB) error {
 			return errors.Join(tx.Model(&cachetest.Item{ID: w.Row}).Update("stock", -w.Row).Error, tx.Delete(&cachetest.Item{}, w.Row+1).Error,
 				tx.Create(&cachetest.Item{ID: w.newID(), SKU: cachetest.SKU(w.newID()), Category: fmt.Sprint("new", w.Row)}).Error)
@@ -143,7 +144,8 @@ func TestWritersKilledAtEveryStep(t *testing.T) {
 				}
 				cachetest.Check(t, compare())
 			}
-			if t.Logf("killed at %d steps", w.Step-1); w.Step < 6 {
+			t.Logf("killed at %d steps", w.Step-1)
+			if w.Step < 6 {
 				t.Error("the steps were not counted")
 			}
 			// Still right while the others replay the records, and when the intents have expired.

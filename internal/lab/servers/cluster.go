@@ -144,7 +144,8 @@ func (c *Cluster) MoveSlot(key string, halfway func()) error {
 		from.Admin.Do(ctx, "cluster", "setslot", slot, "migrating", to.id()).Err(), migrate(key))
 	halfway()
 	for keys := []string{""}; err == nil && len(keys) > 0; {
-		if keys = from.Admin.ClusterGetKeysInSlot(ctx, slot, 1).Val(); len(keys) > 0 {
+		keys = from.Admin.ClusterGetKeysInSlot(ctx, slot, 1).Val()
+		if len(keys) > 0 {
 			err = migrate(keys[0])
 		}
 	}

@@ -85,7 +85,8 @@ func sleepUntil(due time.Time) {
 }
 
 func (w wire) Write(p []byte) (int, error) {
-	if w.dead.CompareAndSwap(false, w.relay.Silent.Load()); !w.dead.Load() {
+	w.dead.CompareAndSwap(false, w.relay.Silent.Load())
+	if !w.dead.Load() {
 		w.packets <- packet{bytes.Clone(p), time.Now().Add(time.Duration(w.relay.roundTrip.Load()) / 2)}
 	}
 	return len(p), nil

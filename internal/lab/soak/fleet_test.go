@@ -66,7 +66,8 @@ func newFleet(t *testing.T, random *rand.Rand) *fleet {
 func (f *fleet) sharedPath() string { return filepath.Join(f.dir, "shared") }
 
 func (f *fleet) closeLog() {
-	if f.logFile.Close(); f.t.Failed() {
+	f.logFile.Close()
+	if f.t.Failed() {
 		lines := strings.SplitAfter(string(cachetest.Must(os.ReadFile(f.logFile.Name()))), "\n")
 		f.t.Log("the end of the log:\n" + strings.Join(lines[max(0, len(lines)-200):], ""))
 	}
@@ -112,7 +113,8 @@ func (p *process) signal(s os.Signal) { cachetest.Check(p.t, p.cmd.Process.Signa
 
 func (p *process) kill() {
 	p.signal(os.Kill)
-	if _ = p.cmd.Wait(); p.cmd.ProcessState.Exited() {
+	_ = p.cmd.Wait()
+	if p.cmd.ProcessState.Exited() {
 		p.t.Fatal("an instance had ended by itself")
 	}
 }

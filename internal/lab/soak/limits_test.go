@@ -52,7 +52,8 @@ func (s *shared) sendRequests(running context.Context, guard *middleware.Guard, 
 		path := fmt.Sprintf("/%s/%d", rules[rule], key)
 		decision = ratelimit.Decision{}
 		router.ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, path, nil))
-		if s.Requests.Add(1); !decision.Allowed {
+		s.Requests.Add(1)
+		if !decision.Allowed {
 			continue
 		}
 		s.Admitted.Add(1)

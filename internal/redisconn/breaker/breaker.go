@@ -96,7 +96,8 @@ func (b *Breaker) finish(p *Period, failed bool) bool {
 	if p == nil || !b.period.CompareAndSwap(p, nil) {
 		return false
 	}
-	if b.outages.Add(1); failed {
+	b.outages.Add(1)
+	if failed {
 		b.refusals.count.Add(1)
 	}
 	p.end()

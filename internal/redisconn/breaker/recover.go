@@ -56,7 +56,8 @@ func (b *Breaker) awaitQuickPing() error {
 	var roundTrip time.Duration
 	for range 3 {
 		var err error
-		if roundTrip, err = b.ping(); err != nil || b.isQuick(roundTrip) {
+		roundTrip, err = b.ping()
+		if err != nil || b.isQuick(roundTrip) {
 			return err
 		}
 	}
@@ -66,7 +67,8 @@ func (b *Breaker) awaitQuickPing() error {
 func (b *Breaker) ping() (roundTrip time.Duration, err error) {
 	sent := time.Now()
 	err = b.within(b.life, b.Patience(), b.cfg.Ping)
-	if roundTrip = time.Since(sent).Round(10 * time.Microsecond); err == nil && b.isQuick(roundTrip) {
+	roundTrip = time.Since(sent).Round(10 * time.Microsecond)
+	if err == nil && b.isQuick(roundTrip) {
 		b.roundTrip.Store(int64(roundTrip))
 	}
 	return roundTrip, err

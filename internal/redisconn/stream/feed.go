@@ -143,7 +143,8 @@ func (f *Feed) Replay(ctx context.Context, from ID, apply func(id ID, event stri
 		if len(messages) == 0 {
 			return ErrGap
 		}
-		if from, err = walk(from, messages, apply); err != nil {
+		from, err = walk(from, messages, apply)
+		if err != nil {
 			return err
 		}
 		reached = from.compare(head) >= 0

@@ -71,7 +71,8 @@ func TestFollowerNoticesEveryGap(t *testing.T) {
 				for follower.Position() == "" && err == nil {
 					err = follower.step(ctx)
 				}
-				if err = errors.Join(err, publish(f, event), follower.step(ctx)); err != nil {
+				err = errors.Join(err, publish(f, event), follower.step(ctx))
+				if err != nil {
 					t.Fatal(err)
 				}
 			}

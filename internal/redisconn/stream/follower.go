@@ -77,7 +77,8 @@ func (fl *Follower) step(ctx context.Context) error {
 			return err
 		}
 		if head != last.at {
-			if messages, err = fl.feed.read(ctx, last.at, 0); err != nil {
+			messages, err = fl.feed.read(ctx, last.at, 0)
+			if err != nil {
 				return err
 			} else if len(messages) == 0 {
 				return ErrGap

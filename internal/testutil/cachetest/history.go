@@ -98,7 +98,8 @@ func (h *History) Step(in *Instance, random *rand.Rand) {
 	default:
 		err = h.readRecent(in, slot, n)
 	}
-	if h.Ops.Add(1); err != nil {
+	h.Ops.Add(1)
+	if err != nil {
 		h.Failed.Add(1)
 		what := "failure: " + err.Error()
 		h.firstError.CompareAndSwap(nil, &what)
@@ -303,7 +304,8 @@ func testHistory(t *testing.T, database Database) {
 	for _, in := range f.Instances {
 		cached += Answered(in.Cache.Stats())
 	}
-	if t.Logf("%d reads were answered without the database", cached); cached < h.Ops.Load()/10 {
+	t.Logf("%d reads were answered without the database", cached)
+	if cached < h.Ops.Load()/10 {
 		t.Error("too few for the history to prove anything")
 	}
 }

@@ -69,7 +69,8 @@ func triggerNames(db *gorm.DB) (names []string) {
 func testInstall(t *testing.T, database cachetest.Database) {
 	f := NewFleet(t, database, "CREATE VIEW shown AS SELECT id FROM items")
 	check(t, cacheaside.InstallTriggers(f.DB, Tables...))
-	if cachetest.CheckStillCached(t, f.Instance, 1); f.Log.Count("WARN") > 0 {
+	cachetest.CheckStillCached(t, f.Instance, 1)
+	if f.Log.Count("WARN") > 0 {
 		t.Errorf("logged %s", &f.Log)
 	}
 	for table, cause := range map[any]string{
@@ -84,7 +85,8 @@ func testInstall(t *testing.T, database cachetest.Database) {
 		f.Outside("DROP TRIGGER " + name + pick(f.Truth, "", " ON items", ""))
 	}
 	f.Outside("UPDATE items SET stock = 50")
-	if f.ReadNow(); !regexp.MustCompile(missingTriggers + ".*items").MatchString(f.Log.String()) {
+	f.ReadNow()
+	if !regexp.MustCompile(missingTriggers + ".*items").MatchString(f.Log.String()) {
 		t.Errorf("logged %q", &f.Log)
 	}
 	check(t, cacheaside.InstallTriggers(f.Truth, &item{}))
@@ -160,7 +162,8 @@ func testRemove(t *testing.T, database cachetest.Database) {
 
 func testDroppedJournal(t *testing.T, database cachetest.Database) {
 	f := NewFleet(t, database)
-	if f.Outside("DROP TABLE ginshield_journal"); f.Truth.Name() != "sqlite" { // whose triggers cannot outlive a table that they name
+	f.Outside("DROP TABLE ginshield_journal")
+	if f.Truth.Name() != "sqlite" { // whose triggers cannot outlive a table that they name
 		f.Outside("UPDATE items SET stock = 50")
 	}
 	check(t, cacheaside.InstallTriggers(f.Truth, Tables...))

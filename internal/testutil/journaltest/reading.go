@@ -95,7 +95,8 @@ func testHandWrittenBegin(t *testing.T, database cachetest.Database) {
 	}
 	check(t, f.DB.Exec("ROLLBACK").Error)
 	f.Outside("UPDATE items SET stock = stock + 10")
-	if f.Await(); must(f.ByID.Get(t.Context(), 1)).Stock != 11 {
+	f.Await()
+	if must(f.ByID.Get(t.Context(), 1)).Stock != 11 {
 		t.Error("the transaction was committed")
 	}
 }
@@ -144,7 +145,8 @@ func testContention(t *testing.T, database cachetest.Database) {
 		}
 	}
 	check(t, errors.Join(errs...))
-	if f.Await(); f.Log.Count("WARN") > 0 {
+	f.Await()
+	if f.Log.Count("WARN") > 0 {
 		t.Errorf("logged %s", &f.Log)
 	}
 }

@@ -161,7 +161,8 @@ func testCascades(t *testing.T, database cachetest.Database) {
 	}
 	expect("1 in 1;2 in 2;3 in 3;")
 	f.Outside("UPDATE crates SET label = 'new'", "INSERT INTO boxes VALUES (4, 1)", "UPDATE boxes SET crate_id = 2 WHERE id = 4")
-	if expect("1 in 1;2 in 2;3 in 3;"); parts.Stats().Loads != 1 {
+	expect("1 in 1;2 in 2;3 in 3;")
+	if parts.Stats().Loads != 1 {
 		t.Error("writes that set off no cascade invalidated the parts")
 	}
 	f.Outside("DELETE FROM crates WHERE id = 1")

@@ -90,7 +90,8 @@ func testOneConnection(t *testing.T, s *Store) {
 	cachetest.Must(s.Writer().DB()).SetMaxOpenConns(1)
 	read, _ := s.children(t)
 	before := read()
-	if cachetest.Check(t, Exec(s.Writer(), "DELETE FROM products WHERE id = 7")); read() == before {
+	cachetest.Check(t, Exec(s.Writer(), "DELETE FROM products WHERE id = 7"))
+	if read() == before {
 		t.Error("the write changed nothing")
 	}
 }

@@ -49,7 +49,8 @@ func differential(t *testing.T, s *Store, g generator) {
 		cached := cachetest.Must(lookup.GetMany(t.Context(), keys))
 		for i, q := range queries {
 			want := cachetest.Must(q.load(s.Truth))
-			if same("the query "+q.text, cached[i], want); answers[i] != want {
+			same("the query "+q.text, cached[i], want)
+			if answers[i] != want {
 				answers[i], changes = want, changes+1
 			}
 			if i%3 == 0 { // a scope's loads go one after another

@@ -69,7 +69,8 @@ func Opaque(t *testing.T, database cachetest.Database, d Deployment) {
 		},
 		"no table": func(t *testing.T, s *Store) {
 			page := s.Page(t, func(*gorm.DB) (string, error) { return "", nil })
-			if page.Reloads(); !page.Reloads() {
+			page.Reloads()
+			if !page.Reloads() {
 				t.Error("it was cached")
 			}
 			saysWhy(t, page, "*", "not cached")

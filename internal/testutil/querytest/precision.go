@@ -213,7 +213,8 @@ func testSave(t *testing.T, s *Store) {
 			t.Errorf("%s was reloaded", name)
 		}
 		review.ProductID = 7 + 8 - review.ProductID
-		if cachetest.Check(t, s.Writer().Save(&review).Error); page.Reloads() != (name == "a count") {
+		cachetest.Check(t, s.Writer().Save(&review).Error)
+		if page.Reloads() != (name == "a count") {
 			t.Errorf("%s, after a review has moved", name)
 		}
 	}
@@ -232,7 +233,8 @@ func testOtherLookups(t *testing.T, s *Store, wholeTables bool) {
 	}
 	cachetest.Must(brands.Get(t.Context(), 1))
 	count.Reloads()
-	if page.Reloads(); brands.Stats().Hits != 1 || count.Stats().Hits != 1 {
+	page.Reloads()
+	if brands.Stats().Hits != 1 || count.Stats().Hits != 1 {
 		t.Errorf("the loader got no hits: %+v, %+v", brands.Stats(), count.Stats())
 	}
 	page.ReloadsAfter("UPDATE brands SET name = 'y' WHERE id = 1", "INSERT INTO reviews (product_id) VALUES (7)")

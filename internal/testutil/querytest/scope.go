@@ -36,7 +36,8 @@ type sample struct {
 
 // AfterFind counts its own calls.
 func (s *sample) AfterFind(*gorm.DB) error {
-	if s.Found++; s.Label == "refused" {
+	s.Found++
+	if s.Label == "refused" {
 		return errors.New("the hook has refused")
 	}
 	return nil

@@ -246,7 +246,8 @@ func (p Page) ReloadsAfter(writes ...string) { p.t.Helper(); p.after(writes, tru
 func (p Page) after(writes []string, reloads bool) {
 	p.t.Helper()
 	for _, write := range writes {
-		if p.Reloads(); p.Reloads() {
+		p.Reloads()
+		if p.Reloads() {
 			p.t.Fatalf("it is not cached: %+v", p.Stats())
 		}
 		cachetest.Check(p.t, Exec(p.store.Writer(), write))

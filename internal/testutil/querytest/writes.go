@@ -51,7 +51,8 @@ func (g generator) insert(db *gorm.DB, t table) error {
 		return err
 	}
 	for range 10 {
-		if row["id"] = g.id(t.name); !slices.Contains(taken, row["id"].(int64)) {
+		row["id"] = g.id(t.name)
+		if !slices.Contains(taken, row["id"].(int64)) {
 			return db.Table(t.name).Create(row).Error
 		}
 	}

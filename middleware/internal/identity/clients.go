@@ -66,7 +66,8 @@ func NewClients(opts Options, log *slog.Logger) (*Clients, error) {
 		return nil, fmt.Errorf("option TrustedHops %d counts only behind TrustedProxies, which is empty", cl.trustedHops)
 	}
 	for _, entry := range opts.TrustedProxies {
-		if entry = strings.TrimSpace(entry); entry == "unix" {
+		entry = strings.TrimSpace(entry)
+		if entry == "unix" {
 			cl.trustUnix = true
 			continue
 		}
@@ -108,7 +109,8 @@ func (cl *Clients) forwarded(addr netip.Addr, lines []string) netip.Addr {
 	hops, toSkip := 0, cl.trustedHops
 	for linesLeft, line := range slices.Backward(lines) {
 		for line != "" {
-			if hops++; hops > maxHops {
+			hops++
+			if hops > maxHops {
 				return addr
 			}
 			var entry string
@@ -120,10 +122,12 @@ func (cl *Clients) forwarded(addr netip.Addr, lines []string) netip.Addr {
 			if !hop.IsValid() {
 				return addr
 			}
-			if addr = hop; cl.proxies.Contains(addr) {
+			addr = hop
+			if cl.proxies.Contains(addr) {
 				continue
 			}
-			if toSkip--; toSkip >= 0 {
+			toSkip--
+			if toSkip >= 0 {
 				continue
 			}
 			if (line != "" || linesLeft > 0) && isPrivate(addr) {

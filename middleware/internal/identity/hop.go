@@ -54,7 +54,8 @@ func parseHop(text string) netip.Addr {
 	}
 	addr, _ := netip.ParseAddr(text) // the zero Addr says that it is none
 	if addr.Is6() {
-		if addr = addr.Unmap().WithZone(""); nat64.Contains(addr) {
+		addr = addr.Unmap().WithZone("")
+		if nat64.Contains(addr) {
 			raw := addr.As16()
 			addr = netip.AddrFrom4([4]byte(raw[12:]))
 		}

@@ -41,7 +41,8 @@ func userID(v reflect.Value, path []string) (string, error) {
 			return id.String(), nil
 		}
 	}
-	if v = reflect.Indirect(v); v.Kind() == reflect.Array && v.Type().Elem().Kind() == reflect.Uint8 {
+	v = reflect.Indirect(v)
+	if v.Kind() == reflect.Array && v.Type().Elem().Kind() == reflect.Uint8 {
 		return fmt.Sprintf("%x", v), nil
 	}
 	return "", errors.New(v.Type().String() + " is not an id: name the field that holds it")

@@ -23,7 +23,8 @@ func TestBoundsHoldAndNothingIsLeftBehind(t *testing.T) {
 				defer cancel()
 				if release, ok := slots.Take(ctx, "k", i, limit); ok {
 					defer release()
-					if taken.Add(1); slots.Running("k") > 2*limit {
+					taken.Add(1)
+					if slots.Running("k") > 2*limit {
 						t.Errorf("%d are running", slots.Running("k"))
 					}
 					time.Sleep(time.Duration(i%5) * time.Millisecond)
@@ -31,7 +32,8 @@ func TestBoundsHoldAndNothingIsLeftBehind(t *testing.T) {
 			})
 		}
 		clients.Wait()
-		if synctest.Wait(); len(slots.counts)+len(slots.held) != 0 || taken.Load() < 200 {
+		synctest.Wait()
+		if len(slots.counts)+len(slots.held) != 0 || taken.Load() < 200 {
 			t.Errorf("%d slots were taken, and %v is left", taken.Load(), slots.counts)
 		}
 		if _, ok := slots.Take(context.Background(), "k", 0, math.MaxInt); !ok {

@@ -128,7 +128,8 @@ func (t *Table) swap(expected, next *Set) (other *Set, err error) {
 	if !differs {
 		return nil, nil
 	}
-	if other, err = decode(stored); err != nil {
+	other, err = decode(stored)
+	if err != nil {
 		t.warn.Do(func() { t.log.Warn("ginshield: keeping the overrides that this instance knows", "cause", err) })
 	}
 	return other, err
@@ -154,7 +155,8 @@ func (t *Table) Put(rule, caller string, limits []ratelimit.Limit) error {
 // Remove reports false if there was no such override.
 func (t *Table) Remove(rule, caller string) (removed bool, err error) {
 	err = t.change(func(s *Set) (*Set, error) {
-		if removed = s.Of(rule)[caller].InForce(); !removed {
+		removed = s.Of(rule)[caller].InForce()
+		if !removed {
 			return s, nil
 		}
 		return s.with(rule, caller, nil), nil

@@ -30,7 +30,8 @@ func TestFormat1NamesItsBucketsUntilTheyAreFull(t *testing.T) {
 		}
 		expect := func(after time.Duration, want string) {
 			t.Helper()
-			if time.Sleep(after); applied(s) != want {
+			time.Sleep(after)
+			if applied(s) != want {
 				t.Errorf("got %s, want %s", applied(s), want)
 			}
 		}
@@ -98,7 +99,8 @@ func TestBusyInstanceChecksInTheBackgroundAndIdleOneNever(t *testing.T) {
 			for range 1000 {
 				time.Sleep(10 * time.Millisecond)
 				began := time.Now()
-				if table.Current(); time.Since(began) > 0 {
+				table.Current()
+				if time.Since(began) > 0 {
 					t.Fatal("a request waited")
 				}
 			}

@@ -71,7 +71,8 @@ func TestSlowServiceThatTimesOutIsNoOverload(t *testing.T) {
 		a.repeat(job{route: otherRoute, work: 400 * ms, isPoll: true}, 50, 5*time.Second)
 		a.offer(0.02, 6*time.Second)
 		a.repeat(job{route: otherRoute, work: 900 * ms, isPoll: true, fails: true}, 50, 15*time.Second)
-		if a.offer(0.02, 15*time.Second); a.Stats().Refused > 0 {
+		a.offer(0.02, 15*time.Second)
+		if a.Stats().Refused > 0 {
 			t.Errorf("%+v", a.Stats())
 		}
 	})

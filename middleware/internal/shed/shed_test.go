@@ -57,7 +57,8 @@ func TestLimitFollowsTheCapacity(t *testing.T) {
 				a.offer(2, 500*ms)
 				limits = append(limits, a.Stats().Limit)
 			}
-			if slices.Sort(limits); limits[5] < connections || limits[5] > 3*connections {
+			slices.Sort(limits)
+			if limits[5] < connections || limits[5] > 3*connections {
 				t.Errorf("with %d connections, the limits are %v", connections, limits)
 			}
 		}
@@ -309,7 +310,8 @@ func TestStuckRequestsCloseOnlyTheirOwnRoute(t *testing.T) {
 			if r := a.offer(0.5, 10*time.Second); len(r.refused) > 0 || gotIn > 1 {
 				t.Errorf("%d of the last 100 got in; of the others: %+v", gotIn, r)
 			}
-			if time.Sleep(time.Minute); !a.serve(job{route: cached}) {
+			time.Sleep(time.Minute)
+			if !a.serve(job{route: cached}) {
 				t.Error("the route stays closed")
 			}
 		})
@@ -321,7 +323,8 @@ func TestFrozenDatabaseGetsFewRequests(t *testing.T) {
 		a.offer(0.5, 5*time.Second)
 		before := a.Stats().Admitted
 		a.slower = 10_000
-		if a.offer(0.5, time.Minute); a.Stats().Admitted-before > 50 {
+		a.offer(0.5, time.Minute)
+		if a.Stats().Admitted-before > 50 {
 			t.Errorf("%d of 6,000 got in", a.Stats().Admitted-before)
 		}
 	})

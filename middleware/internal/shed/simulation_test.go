@@ -225,7 +225,8 @@ type result struct {
 }
 
 func p99(times []time.Duration) time.Duration {
-	if slices.Sort(times); len(times) == 0 {
+	slices.Sort(times)
+	if len(times) == 0 {
 		return 0
 	}
 	return times[len(times)*99/100]

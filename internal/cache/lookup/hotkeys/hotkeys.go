@@ -103,7 +103,8 @@ func (t *Tracker[K]) decay(now time.Time) {
 	}
 	t.floor = 0
 	for key, count := range t.top {
-		if t.top[key] = count >> halvings; t.top[key] < minCount {
+		t.top[key] = count >> halvings
+		if t.top[key] < minCount {
 			delete(t.top, key)
 		}
 	}

@@ -25,7 +25,8 @@ func TestFindsTheTopOfZipfTraffic(t *testing.T) {
 				found++
 			}
 		}
-		if t.Logf("skew %v: %d of the top 100", skew, found); found < 95 {
+		t.Logf("skew %v: %d of the top 100", skew, found)
+		if found < 95 {
 			t.Fail()
 		}
 	}

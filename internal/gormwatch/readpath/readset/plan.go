@@ -112,7 +112,8 @@ func (p *plan) noteDeciding(b *sqlscan.Block, refs []sqlscan.Ref, on *source) {
 
 func (p *plan) note(b *sqlscan.Block, ref sqlscan.Ref, decides bool, on *source) {
 	for _, c := range p.candidates(b, ref) {
-		if c.source.use(c.name, decides); decides && c.source != on {
+		c.source.use(c.name, decides)
+		if decides && c.source != on {
 			c.source.usedBy = append(c.source.usedBy, on)
 		}
 	}
@@ -172,7 +173,8 @@ func (p *plan) findKeys(b *sqlscan.Block) {
 		if pointer, ok := p.pointerTo(s); ok {
 			s.key = p.inResult(b, pointer)
 		}
-		if s.attached = s.key != nil; !s.attached {
+		s.attached = s.key != nil
+		if !s.attached {
 			s.key = p.inResult(b, column{s, s.schema.Primary})
 		}
 		if s.key != nil {
@@ -202,7 +204,8 @@ func (p *plan) pointerTo(s *source) (pointer column, ok bool) {
 		if key != (column{s, s.schema.Primary}) || e.Values != nil {
 			continue
 		}
-		if pointer, ok = p.certain(s.block, e.Other); ok && pointer.source != s && pointer.class() == key.class() {
+		pointer, ok = p.certain(s.block, e.Other)
+		if ok && pointer.source != s && pointer.class() == key.class() {
 			return pointer, true
 		}
 	}

@@ -72,7 +72,8 @@ func (q *Query) noteWhole(table, reason string) {
 func (q *Query) noteAnalysed(table string) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if put(&q.analysed, table, true); q.whole[table] == notRead {
+	put(&q.analysed, table, true)
+	if q.whole[table] == notRead {
 		delete(q.whole, table)
 	}
 }

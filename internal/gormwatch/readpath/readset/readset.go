@@ -185,7 +185,8 @@ func (r *Recorder) addPlans() {
 	var hints []depend.Need
 	for _, p := range r.plans {
 		for _, source := range p.sources {
-			if hints = append(hints, source.hints()...); r.batch.splits(source) {
+			hints = append(hints, source.hints()...)
+			if r.batch.splits(source) {
 				r.perKey = append(r.perKey, r.batch.dependencies(source))
 				continue
 			}

@@ -54,7 +54,8 @@ func (s *source) use(name string, decides bool) {
 	if s.schema.Columns[name].Derived {
 		name = allColumns
 	}
-	if s.read[name] = true; decides {
+	s.read[name] = true
+	if decides {
 		s.deciding[name] = true
 	}
 }

@@ -15,10 +15,12 @@ import (
 func CopyArgs(text []byte, args []any) (copied []any, _ []byte, ok bool) {
 	copied = make([]any, len(args))
 	for i, arg := range args {
-		if copied[i], ok = plain(arg); !ok {
+		copied[i], ok = plain(arg)
+		if !ok {
 			return nil, nil, false
 		}
-		if text, ok = appendArg(text, copied[i]); !ok {
+		text, ok = appendArg(text, copied[i])
+		if !ok {
 			return nil, nil, false
 		}
 	}
@@ -29,7 +31,8 @@ func CopyArgs(text []byte, args []any) (copied []any, _ []byte, ok bool) {
 func plain(arg any) (value any, ok bool) {
 	if _, isValuer := arg.(driver.Valuer); isValuer {
 		var err error
-		if arg, err = driver.DefaultParameterConverter.ConvertValue(arg); err != nil {
+		arg, err = driver.DefaultParameterConverter.ConvertValue(arg)
+		if err != nil {
 			return nil, false
 		}
 	}

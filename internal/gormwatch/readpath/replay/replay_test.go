@@ -37,7 +37,8 @@ func TestDifferentArgumentsHaveDifferentTexts(t *testing.T) {
 func TestCopiedArgumentsAreOutOfTheCallersReach(t *testing.T) {
 	n, b := 1, []byte("a")
 	copied, _, _ := CopyArgs(nil, []any{&n, b, (*sql.NullString)(nil)})
-	if n, b[0] = 2, 'b'; !reflect.DeepEqual(copied, []any{1, []byte("a"), nil}) {
+	n, b[0] = 2, 'b'
+	if !reflect.DeepEqual(copied, []any{1, []byte("a"), nil}) {
 		t.Error(copied)
 	}
 }

@@ -110,7 +110,8 @@ func needsScan(at place, seen map[place]bool) bool {
 	if seen[at] || t == reflect.TypeFor[time.Time]() {
 		return false
 	}
-	if seen[at] = true; pointer.Implements(reflect.TypeFor[schema.SerializerInterface]()) || at.inScanner && t.Kind() == reflect.Pointer {
+	seen[at] = true
+	if pointer.Implements(reflect.TypeFor[schema.SerializerInterface]()) || at.inScanner && t.Kind() == reflect.Pointer {
 		return true
 	}
 	inScanner := at.inScanner || pointer.Implements(reflect.TypeFor[sql.Scanner]())

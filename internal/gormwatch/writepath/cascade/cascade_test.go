@@ -58,7 +58,8 @@ func TestEarlierUpdatesMayHideRowsFromASecondConnection(t *testing.T) {
 		{"UPDATE bills SET total = 0", "DELETE FROM users WHERE id = 1", false},
 	} {
 		var updates Updates
-		if updates.Add(of(c.earlier)); updates.Hide(of(c.later)) != c.hides {
+		updates.Add(of(c.earlier))
+		if updates.Hide(of(c.later)) != c.hides {
 			t.Errorf("%s, then %s: want %v", c.earlier, c.later, c.hides)
 		}
 	}

@@ -34,14 +34,16 @@ func (b *batcher) add(ctx context.Context, db *sql.DB, s *state, page []row, set
 	now, catalog, seen := time.Now(), set.Catalog(), map[row]bool{}
 	maps.DeleteFunc(b.spent, func(_ string, full time.Time) bool { return full.Before(now) })
 	for _, r := range page {
-		if r = r.understood(); r.kind == changeSet {
+		r = r.understood()
+		if r.kind == changeSet {
 			set.Absorb(invalidate.Decode(r.data), catalog)
 			continue
 		}
 		if !b.take(r.table, now) || s.rewritten[r.table] {
 			r = r.widened()
 		}
-		if r.id = 0; !seen[r] {
+		r.id = 0
+		if !seen[r] {
 			seen[r] = true
 			addRow(r, keys, set)
 		}

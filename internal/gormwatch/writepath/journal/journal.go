@@ -59,7 +59,8 @@ func Open(db *sql.DB, dialect sqlscan.Dialect, logger *slog.Logger) *Journal {
 	j.state.Store(&state{})
 	ctx, cancel := context.WithTimeout(context.Background(), startWait)
 	defer cancel()
-	if j.survey(ctx); !j.state.Load().exists {
+	j.survey(ctx)
+	if !j.state.Load().exists {
 		logger.Info("ginshield: the database has no journal; with cacheaside.InstallJournal a crash would not empty the cache, " +
 			"and with cacheaside.InstallTriggers it would see other programs' writes")
 	}

@@ -56,7 +56,8 @@ func mysqlTriggers(ctx context.Context, conn gorm.ConnPool, s site, table string
 	for tables, i := []string{table}, 0; err == nil && i < len(tables); i++ {
 		var own []trigger
 		own, err = mysqlTriggersOn(ctx, conn, s, tables[i])
-		if triggers = append(triggers, own...); len(triggers) == 0 {
+		triggers = append(triggers, own...)
+		if len(triggers) == 0 {
 			break
 		}
 		for _, parent := range keys.CascadingInto(sqlscan.TableName(tables[i])) {
@@ -76,7 +77,8 @@ func mysqlTriggersOn(ctx context.Context, conn gorm.ConnPool, s site, table stri
 	var recorded []string
 	types := map[string]string{}
 	for _, row := range columns {
-		if types[row[0]] = row[1]; row[2] == "1" && isPlain(row[0]) && (mysqlText.MatchString(row[1]) || mysqlBytes.MatchString(row[1])) {
+		types[row[0]] = row[1]
+		if row[2] == "1" && isPlain(row[0]) && (mysqlText.MatchString(row[1]) || mysqlBytes.MatchString(row[1])) {
 			recorded = append(recorded, row[0])
 		}
 	}

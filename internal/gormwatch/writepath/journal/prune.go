@@ -36,7 +36,8 @@ type reported struct {
 }
 
 func (p *reported) add(page []row) {
-	if p.last = time.Now(); len(p.ids) == 0 {
+	p.last = time.Now()
+	if len(p.ids) == 0 {
 		p.first = p.last
 	}
 	for _, r := range page[:min(len(page), maxReported-len(p.ids))] {
@@ -72,7 +73,8 @@ func (r *reader) deleteReported(ctx context.Context, s *state) (err error) {
 	}
 	for began, done := time.Now(), true; done && len(p.ids) > 0 && time.Since(began) < deleteFor; {
 		some := p.ids[:min(len(p.ids), deleteRows)]
-		if done = r.writeGate.between(wait, func() { err = r.deleteRows(ctx, s, some) }) && err == nil; done {
+		done = r.writeGate.between(wait, func() { err = r.deleteRows(ctx, s, some) }) && err == nil
+		if done {
 			p.ids = p.ids[len(some):]
 		}
 	}

@@ -132,7 +132,8 @@ func (r *reader) readAll(ctx context.Context, s *state) (whole bool, err error) 
 	}
 	for more := true; more; late = "" {
 		var page []row
-		if page, more, err = r.readPage(ctx, s, late); err != nil {
+		page, more, err = r.readPage(ctx, s, late)
+		if err != nil {
 			return false, err
 		}
 		if sent, err := r.report(ctx, s, page); !sent {

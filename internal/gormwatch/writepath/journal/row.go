@@ -72,7 +72,8 @@ func (r row) values() map[string][]string {
 		column, encoded, _ := strings.Cut(pair, "=")
 		column = strings.ToLower(column)
 		value, err := hex.DecodeString(encoded)
-		if values[column] = append(values[column], string(value)); err != nil || len(value) >= maxValue {
+		values[column] = append(values[column], string(value))
+		if err != nil || len(value) >= maxValue {
 			unknown = append(unknown, column)
 		}
 	}

@@ -92,7 +92,8 @@ func readSQLiteTable(ctx context.Context, conn gorm.ConnPool, name string) (*sql
 	}
 	t := &sqliteTable{name: columns[0][0]}
 	for _, row := range columns {
-		if t.named = append(t.named, row[1]); isPlain(row[1]) && dbschema.ClassOf(sqlscan.SQLite, row[2]) != dbschema.Incomparable {
+		t.named = append(t.named, row[1])
+		if isPlain(row[1]) && dbschema.ClassOf(sqlscan.SQLite, row[2]) != dbschema.Incomparable {
 			t.recorded = append(t.recorded, row[1])
 		}
 	}

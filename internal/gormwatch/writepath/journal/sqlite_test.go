@@ -48,7 +48,8 @@ func TestDatabaseInMemoryWithOneConnectionIsWatched(t *testing.T) {
 		items, _ := start(t, db)
 		must(items.Get(t.Context(), 1))
 		must(must(db.DB()).ExecContext(t.Context(), "UPDATE items SET stock = 50"))
-		if time.Sleep(time.Second); must(items.Get(t.Context(), 1)).Stock != 50 {
+		time.Sleep(time.Second)
+		if must(items.Get(t.Context(), 1)).Stock != 50 {
 			t.Error("the write was not seen")
 		}
 	})
@@ -96,7 +97,8 @@ func TestDeletesGiveWayToALongRead(t *testing.T) {
 		time.Sleep(3 * time.Second)
 		var timeout int
 		check(t, errors.Join(db.Raw("PRAGMA busy_timeout").Scan(&timeout).Error, rows.Err(), rows.Close()))
-		if time.Sleep(time.Second); timeout != 600_000 || journaltest.Backlog(db) > 0 || log.Count("WARN") > 0 {
+		time.Sleep(time.Second)
+		if timeout != 600_000 || journaltest.Backlog(db) > 0 || log.Count("WARN") > 0 {
 			t.Errorf("the timeout is %d; %d rows are left; logged %q", timeout, journaltest.Backlog(db), log)
 		}
 	})

@@ -41,7 +41,8 @@ func (j *Journal) survey(ctx context.Context) {
 	}
 	old, next := j.state.Load(), &state{altered: j.altered.Load()}
 	var err error
-	if next.site, err = locate(ctx, j.db, j.dialect); err != nil {
+	next.site, err = locate(ctx, j.db, j.dialect)
+	if err != nil {
 		return
 	}
 	next.private = next.inMemory && j.db.Stats().MaxOpenConnections != 1

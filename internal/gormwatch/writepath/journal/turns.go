@@ -47,7 +47,8 @@ func (r *reader) readInTurn(ctx context.Context, s *state) error {
 	if !up || time.Since(r.started) < r.cache.Startup || r.hasNoLookups() && (caughtUp || r.cache.Startup > 0) {
 		return nil
 	}
-	if r.rested = !r.rested && !r.cache.OwnCatalog && caughtUp && len(r.reported.ids) == 0; r.rested {
+	r.rested = !r.rested && !r.cache.OwnCatalog && caughtUp && len(r.reported.ids) == 0
+	if r.rested {
 		return nil
 	}
 	holder, note := r.name, ""

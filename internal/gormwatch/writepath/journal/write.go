@@ -92,7 +92,8 @@ func (j *Journal) writeBacklog() {
 		if err != nil && !failing {
 			j.logger.Warn("ginshield: a change could be sent neither to Redis nor to the journal; it is kept in memory", "error", err)
 		}
-		if failing = err != nil; failing && j.Usable() && j.writes.Sleep(writeWait) {
+		failing = err != nil
+		if failing && j.Usable() && j.writes.Sleep(writeWait) {
 			b.mu.Lock()
 			b.add(set)
 			b.mu.Unlock()

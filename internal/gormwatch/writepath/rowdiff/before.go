@@ -45,7 +45,8 @@ func (d *Diff) readOldUnderWriteLock(ctx context.Context) error {
 // its transaction may read first. One that has read without the lock fails at once when it
 // meets another writer, where the statement would have waited. An error is the statement's own.
 func TakeWriteLock(ctx context.Context, conn gorm.ConnPool, plain *sqlscan.Plain) (locked bool, err error) {
-	if _, err = conn.ExecContext(ctx, "DELETE FROM "+plain.TableSQL+" WHERE 0"); err != nil && !dbschema.IsBusy(err) {
+	_, err = conn.ExecContext(ctx, "DELETE FROM "+plain.TableSQL+" WHERE 0")
+	if err != nil && !dbschema.IsBusy(err) {
 		return false, nil
 	}
 	return err == nil, err

@@ -61,7 +61,8 @@ func (d *Diff) recordInsert(o *Outcome, n count) {
 			known[c.Name] = d.withReturned(c, known[c.Name], o, n)
 		}
 		texts, _ := textsOf(known[c.Name].values) // only values that have a text are known
-		if d.set.Added(d.write, c, texts...); known[c.Name].open > 0 {
+		d.set.Added(d.write, c, texts...)
+		if known[c.Name].open > 0 {
 			open = append(open, c)
 		}
 	}

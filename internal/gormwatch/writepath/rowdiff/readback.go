@@ -94,7 +94,8 @@ func (d *Diff) readBack(r ReadBack) {
 	for i, f := range r.finders {
 		if d.tx.ReadsBackAtCommit() {
 			var copied bool
-			if r.finders[i].args, copied = copyArgs(f.args); !copied {
+			r.finders[i].args, copied = copyArgs(f.args)
+			if !copied {
 				r.Widen(&d.set)
 				return
 			}

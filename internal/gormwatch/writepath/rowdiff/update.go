@@ -28,7 +28,8 @@ func (d *Diff) spareColumns() {
 
 // bound returns the values to which the condition confines a column, if it does.
 func (d *Diff) bound(c fleet.Column) (values []sqlscan.Value, ok bool) {
-	if values, ok = d.plain.Where.Bound(c.Lower()); ok {
+	values, ok = d.plain.Where.Bound(c.Lower())
+	if ok {
 		_, ok = givenTexts(c, values...)
 	}
 	return values, ok
