@@ -15,6 +15,7 @@ var ErrNotStored = errors.New("blacklist: in force on this instance only, until 
 // Permanent is the duration of a ban that does not end.
 const Permanent time.Duration = math.MaxInt64
 
+// maxReason is the longest reason of a ban, in bytes.
 const maxReason = 1024
 
 // Ban is one ban in force.
@@ -25,13 +26,15 @@ type Ban struct {
 	Automatic bool      `json:"automatic"`
 	Source    string    `json:"source,omitempty"` // the imported list that holds it, if any
 
-	// Replaced is the ban of the same subject that this one has ended. It is
-	// set only in what Blacklist.Ban returns and gives to Options.OnBan.
+	// Replaced is the earlier ban of the same subject, if this ban took its place. It is set only
+	// in the Ban that Blacklist.Ban returns and passes to Options.OnBan.
 	Replaced *Ban `json:"replaced,omitempty"`
 }
 
-// Ban bans s for a duration, or for good with Permanent, replacing any ban of
-// the same subject, even a longer one. With ErrNotStored the returned ban is in force here.
+// Ban bans s for a duration, or without end if the duration is Permanent. It replaces any ban of
+// the same subject, even a longer one. The reason may have up to 1,024 bytes.
+//
+// If the error is ErrNotStored, the returned ban is in force on this instance only.
 func (b *Blacklist) Ban(ctx context.Context, s Subject, duration time.Duration, reason string) (Ban, error) {
 	if duration <= 0 {
 		return Ban{}, fmt.Errorf("blacklist: duration %v must be positive, or Permanent", duration)
@@ -56,16 +59,19 @@ func (b *Blacklist) Ban(ctx context.Context, s Subject, duration time.Duration, 
 	return ban, err
 }
 
-// Unban lifts the ban of exactly this subject and forgets its strikes. It also
-// takes the subject off imported lists, until they are imported again. A wider
-// ban that covers the subject stays.
+// Unban lifts the ban of exactly this subject and forgets its strikes. It also takes the subject
+// off imported lists, until they are imported again. A wider ban that covers the subject stays.
+//
+// If the error is ErrNotStored, the ban is lifted on this instance only.
 func (b *Blacklist) Unban(ctx context.Context, s Subject) error {
 	_, wasBanned := b.mirror.check(s)
 	r := record{kind: tombstone, until: time.Now().Add(tombstoneTTL).UnixMilli()}
 	for _, l := range b.mirror.allLists() {
 		if l.set.Has(s.network) {
-			// It masks the entry for as long as that import stands.
-			r.until, r.version = 0, max(r.version, l.record.importedAt()+1)
+			// The tombstone must mask the list's entry for as long as that import stands,
+			// so it never expires, and is newer than the import.
+			r.until = 0
+			r.version = max(r.version, l.record.importedAt()+1)
 		}
 	}
 	_, err := b.put(ctx, s, r)
@@ -76,7 +82,8 @@ func (b *Blacklist) Unban(ctx context.Context, s Subject) error {
 	return err
 }
 
-// put stores an operator's action, and returns the record that it replaces on this instance.
+// put gives an operator's ban or unban a version, and stores it in the mirror and then in Redis. It
+// returns the record that the subject had in the mirror before.
 func (b *Blacklist) put(ctx context.Context, s Subject, r record) (replaced record, err error) {
 	if s == (Subject{}) {
 		return replaced, errors.New("blacklist: the subject is empty")
@@ -84,12 +91,12 @@ func (b *Blacklist) put(ctx context.Context, s Subject, r record) (replaced reco
 	if err := ctx.Err(); err != nil {
 		return replaced, err
 	}
-	b.notifyUnban(s, r.after(record{}))
+	b.notifyUnban(s, r.stampedAfter(record{}))
 	r, _ = b.mirror.update(s, func(old record) (record, bool) {
 		replaced = old
-		return r.after(old), true
+		return r.stampedAfter(old), true
 	})
-	b.mirror.exempt(s, r)
+	b.mirror.mergeExemption(s, r)
 	b.strikes.restart(s, r)
 	if b.syncer == nil {
 		return replaced, nil
@@ -104,33 +111,51 @@ func (b *Blacklist) put(ctx context.Context, s Subject, r record) (replaced reco
 	return replaced, err
 }
 
-// notifyUnban calls the hook for a tombstone that is news, rather than history being loaded.
+// notifyUnban calls Options.OnUnban if r is a tombstone that is less than a minute old. An older
+// one is a past unban that is only being loaded from Redis.
 func (b *Blacklist) notifyUnban(s Subject, r record) {
 	if b.onUnban != nil && r.kind == tombstone && time.Since(time.UnixMilli(r.version)) < time.Minute {
 		b.onUnban(s)
 	}
 }
 
-func (ban Ban) ends() string {
+// untilText returns the ban's end as it is written in the log.
+func (ban Ban) untilText() string {
 	if ban.Until.IsZero() {
 		return "permanent"
 	}
 	return ban.Until.Format(time.RFC3339)
 }
 
+// announce counts and logs a ban that this instance has made, and calls Options.OnBan.
 func (b *Blacklist) announce(ban Ban) {
-	if !ban.Automatic {
+	if ban.Automatic {
+		total := b.counts.automatic.Add(1)
+		b.logAutomaticBan(ban, total)
+	} else {
 		b.counts.manual.Add(1)
-		log := b.log
-		if old := ban.Replaced; old != nil {
-			log = log.With("replaced_until", old.ends(), "replaced_reason", old.Reason)
-		}
-		log.Info("ginshield: banned", "subject", ban.Subject.String(), "until", ban.ends(), "reason", ban.Reason)
-	} else if total, now := b.counts.automatic.Add(1), time.Now().Unix(); b.loggedAt.Swap(now) != now {
-		// One line a second at most, or a botnet would write the log.
-		b.log.Info("ginshield: banned automatically", "subject", ban.Subject.String(), "until", ban.ends(), "reason", ban.Reason, "so_far", total)
+		b.logManualBan(ban)
 	}
 	if b.onBan != nil {
 		b.onBan(ban)
 	}
+}
+
+func (b *Blacklist) logManualBan(ban Ban) {
+	log := b.log
+	if old := ban.Replaced; old != nil {
+		log = log.With("replaced_until", old.untilText(), "replaced_reason", old.Reason)
+	}
+	log.Info("ginshield: banned", "subject", ban.Subject.String(), "until", ban.untilText(), "reason", ban.Reason)
+}
+
+// logAutomaticBan writes at most one line a second, so that a botnet cannot flood the log.
+func (b *Blacklist) logAutomaticBan(ban Ban, total int64) {
+	now := time.Now().Unix()
+	lastLogged := b.loggedAt.Swap(now)
+	if lastLogged == now {
+		return
+	}
+	b.log.Info("ginshield: banned automatically",
+		"subject", ban.Subject.String(), "until", ban.untilText(), "reason", ban.Reason, "so_far", total)
 }

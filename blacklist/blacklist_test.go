@@ -71,18 +71,33 @@ func strike(b *Blacklist, s string, times int) {
 
 func TestSubjects(t *testing.T) {
 	for text, want := range map[string]string{
-		"::ffff:203.0.113.9": "203.0.113.9", "2001:DB8:0:0::1": "2001:db8::1", "fe80::1%eth0": "fe80::1", "198.51.100.77/24": "198.51.100.0/24",
-		"203.0.113.7/32": "203.0.113.7", "::ffff:10.0.0.0/104": "10.0.0.0/8", "user:a:{b} c": "user:a:{b} c",
-		"user:7 ": "user:7", "user:8\u200b": "user:8", "\u00a0USER : Bob\n": "user:Bob", `User"7 "`: `user"7 "`, `user"7"`: "user:7", " 010.000.000.000 / 255.0.0.0 ": "10.0.0.0/8",
+		"::ffff:203.0.113.9":            "203.0.113.9",
+		"2001:DB8:0:0::1":               "2001:db8::1",
+		"fe80::1%eth0":                  "fe80::1",
+		"198.51.100.77/24":              "198.51.100.0/24",
+		"203.0.113.7/32":                "203.0.113.7",
+		"::ffff:10.0.0.0/104":           "10.0.0.0/8",
+		"user:a:{b} c":                  "user:a:{b} c",
+		"user:7 ":                       "user:7",
+		"user:8\u200b":                  "user:8",
+		"\u00a0USER : Bob\n":            "user:Bob",
+		`User"7 "`:                      `user"7 "`,
+		`user"7"`:                       "user:7",
+		" 010.000.000.000 / 255.0.0.0 ": "10.0.0.0/8",
 	} {
 		if got := subject(text).String(); got != want {
 			t.Errorf("%q: got %q", text, got)
 		}
 	}
 	seen := map[Subject]bool{subject("203.0.113.9"): true}
-	for _, id := range []string{"203.0.113.9", "7", "7 ", " 7", " ", `"7 "`, `7" `, "a\nb", "a\nc", "\xff", strings.Repeat("x", 1<<20), strings.Repeat("x", 1<<20+1), User("a\nb").String()} {
+	for _, id := range []string{
+		"203.0.113.9", "7", "7 ", " 7", " ", `"7 "`, `7" `, "a\nb", "a\nc", "\xff",
+		strings.Repeat("x", 1<<20), strings.Repeat("x", 1<<20+1), User("a\nb").String(),
+	} {
 		s := User(id)
-		if seen[s] || len(s.String()) > 140 || strings.Contains(s.String(), "\n") || subject(s.String()) != s || must(parseField(s.field())) != s {
+		isShortLine := len(s.String()) <= 140 && !strings.Contains(s.String(), "\n")
+		readsBack := subject(s.String()) == s && must(parseField(s.field())) == s
+		if seen[s] || !isShortLine || !readsBack {
 			t.Errorf("user %.20q is %q", id, s)
 		}
 		seen[s] = true
@@ -106,7 +121,8 @@ func TestBansEndAndAreCleanedUp(t *testing.T) {
 		}
 		time.Sleep(2 * time.Second)
 		wantBanned(t, b, all, "10.0.0.1 user:7")
-		if listed := slices.Collect(b.All()); len(listed) != 2 || listed[0].Reason != "range" || !listed[1].Until.IsZero() {
+		listed := slices.Collect(b.All())
+		if len(listed) != 2 || listed[0].Reason != "range" || !listed[1].Until.IsZero() {
 			t.Errorf("%+v", listed)
 		}
 		time.Sleep(2 * time.Hour)
@@ -123,9 +139,11 @@ func TestBanTellsWhatItReplaced(t *testing.T) {
 		ban := func(duration time.Duration, reason string) *Ban {
 			return must(b.Ban(t.Context(), User("7"), duration, reason)).Replaced
 		}
-		first, second := ban(Permanent, "fraud"), ban(time.Minute, "spam")
+		first := ban(Permanent, "fraud")
+		second := ban(time.Minute, "spam")
 		time.Sleep(time.Minute)
-		if third := ban(time.Minute, ""); first != nil || third != nil || *second != (Ban{Subject: User("7"), Reason: "fraud"}) {
+		third := ban(time.Minute, "")
+		if first != nil || third != nil || *second != (Ban{Subject: User("7"), Reason: "fraud"}) {
 			t.Error(first, second, third)
 		}
 	})
@@ -187,7 +205,10 @@ func TestEscalationAndForgetting(t *testing.T) {
 func TestStrikesAddUpAcrossInstancesAndEscalate(t *testing.T) {
 	rdb := testutil.Client(t, testutil.Redis(t).Addr)
 	made := make(chan Ban, 10)
-	opts := Options{AutoBan: AutoBan{Strikes: 6, Duration: time.Hour, MaxDuration: 3 * time.Hour}, OnBan: func(ban Ban) { made <- ban }}
+	opts := Options{
+		AutoBan: AutoBan{Strikes: 6, Duration: time.Hour, MaxDuration: 3 * time.Hour},
+		OnBan:   func(ban Ban) { made <- ban },
+	}
 	a, b := open(t, rdb, opts), open(t, rdb, opts)
 	offend := func(want time.Duration) {
 		t.Helper()
@@ -199,7 +220,8 @@ func TestStrikesAddUpAcrossInstancesAndEscalate(t *testing.T) {
 		awaitBanned(t, a, "user:1", "user:1")
 		awaitBanned(t, b, "user:1", "user:1")
 		// Cut the ban short, leaving the offender's level.
-		must(a.syncer.save("user:1", record{kind: manual, until: time.Now().UnixMilli() + 200}.after(record{})))
+		shortBan := record{kind: manual, until: time.Now().UnixMilli() + 200}
+		must(a.syncer.save("user:1", shortBan.stampedAfter(record{})))
 		awaitBanned(t, a, "user:1", "")
 		awaitBanned(t, b, "user:1", "")
 	}
@@ -321,7 +343,10 @@ func TestChangesDuringAnOutageHoldLocallyAndSpreadLater(t *testing.T) {
 	wantBanned(t, a, all, all)
 	server.Thaw()
 	awaitBanned(t, b, all, all)
-	testutil.Eventually(t, "the permanent ban wins", func() bool { ban, _ := b.Check(subject("user:1")); return !ban.Automatic })
+	testutil.Eventually(t, "the permanent ban wins", func() bool {
+		ban, _ := b.Check(subject("user:1"))
+		return !ban.Automatic
+	})
 }
 
 func TestImportReplacesOnlyItsOwnSource(t *testing.T) {
@@ -339,7 +364,8 @@ func TestImportReplacesOnlyItsOwnSource(t *testing.T) {
 		load("one", "10.0.0.4\n2001:db8::/32")
 		awaitBanned(t, b, all, "10.0.0.1 10.0.0.2 10.0.0.4")
 
-		if _, err := a.Import(t.Context(), "one", strings.NewReader("10.0.0.3\n\n10.0.0.300")); err == nil || !strings.Contains(err.Error(), `line 3: "10.0.0.300"`) {
+		_, err := a.Import(t.Context(), "one", strings.NewReader("10.0.0.3\n\n10.0.0.300"))
+		if err == nil || !strings.Contains(err.Error(), `line 3: "10.0.0.300"`) {
 			t.Errorf("got %v", err)
 		}
 		var exported strings.Builder
@@ -384,8 +410,13 @@ func TestLargeListIsSharedAndCheckedWithoutAllocation(t *testing.T) {
 func TestStoredFormatOneOpens(t *testing.T) {
 	rdb := testutil.Client(t, testutil.AnyRedis(t))
 	must(rdb.HSet(t.Context(), "ginshield:{bans}:records",
-		"user:7", "1 1798000000000 manual 0 card fraud", "10.0.0.0/8", "1 1 auto 99999999999999 abuse", "user:8", "1 1798000000000 lifted 99999999999999 ",
-		"list:drop", "1 1798000000000 list 0 ID 1", "user:9", "2 from a later release", "user:8 ", "1 1798000000000 manual 0 ").Result())
+		"user:7", "1 1798000000000 manual 0 card fraud",
+		"10.0.0.0/8", "1 1 auto 99999999999999 abuse",
+		"user:8", "1 1798000000000 lifted 99999999999999 ",
+		"list:drop", "1 1798000000000 list 0 ID 1",
+		"user:9", "2 from a later release",
+		"user:8 ", "1 1798000000000 manual 0 ",
+	).Result())
 	must(rdb.HSet(t.Context(), "ginshield:bans:list:ID", "0", "\x04\xc6\x33\x64\x00\x18").Result())
 	b := open(t, rdb, Options{})
 	wantBanned(t, b, "user:7 user:8 user:9 10.1.1.1 198.51.100.9", "user:7 10.1.1.1 198.51.100.9")

@@ -5,9 +5,9 @@ import (
 	"time"
 )
 
-// endings is a heap of the times at which records expire, so that finding the
-// expired ones takes no look at the others. A record that is replaced leaves
-// its ending behind, which then finds nothing to remove.
+// endings is a min-heap of the times at which records expire, so that the expired records are found
+// without a scan of all. The ending of a record that has been replaced stays in the heap, so
+// whoever pops an ending must check that the subject's present record has expired.
 type endings []ending
 
 type ending struct {
@@ -26,7 +26,8 @@ func (e *endings) Pop() any {
 	return last
 }
 
-// add notes the ending of a subject's record. It starts afresh once most endings are left over.
+// add pushes the ending of a subject's record, if it has one. Once there are more than twice as
+// many endings as records, it rebuilds the heap without those of replaced records.
 func (e *endings) add(s Subject, records map[Subject]record) {
 	if until := records[s].until; until != 0 {
 		heap.Push(e, ending{until, s})
@@ -44,7 +45,7 @@ func (e *endings) add(s Subject, records map[Subject]record) {
 
 func (e endings) anyDue() bool { return len(e) > 0 && e[0].until <= time.Now().UnixMilli() }
 
-// takeDue returns a subject whose record may have expired.
+// takeDue pops the earliest ending if its time has come, and returns its subject.
 func (e *endings) takeDue() (Subject, bool) {
 	if !e.anyDue() {
 		return Subject{}, false

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io"
 	"regexp"
-	"slices"
 	"time"
 
 	"github.com/ginshield/ginshield/internal/blocklist"
@@ -19,7 +18,7 @@ import (
 // ErrTooLarge is returned by an import of more than 2,000,000 entries or 128 MiB.
 var ErrTooLarge = errors.New("blacklist: nothing imported: the list is over 2,000,000 entries or 128 MiB")
 
-// Every source adds a table to each check.
+// maxSources bounds the imported lists, because each list adds a lookup to every check.
 const maxSources = 32
 
 var validSource = regexp.MustCompile(`^[\w.-]{1,64}$`)
@@ -32,13 +31,15 @@ type ImportOptions struct {
 	DryRun bool
 }
 
-// ImportList bans every entry of a list: addresses, networks and ranges, as plain
-// text, CSV, JSON, nginx's deny directives or Tor's exit list. A line that is bad
-// or could mean two things refuses the whole list, with an error that names it.
+// ImportList bans every entry of a list: addresses, networks and ranges, as plain text, CSV, JSON,
+// nginx's deny directives or Tor's exit list. If a line is bad or could mean two things, nothing is
+// imported, and the error names that line.
 //
-// The list replaces the last one imported under the same source and touches no
-// other ban. A list without entries is refused, since it is more often a failed
-// download than an intention: see RemoveSource. With ErrNotStored the report holds here.
+// The list replaces the last one imported under the same source, and touches no other ban. A list
+// without entries is refused, since it is more often a failed download than an intention; use
+// RemoveSource to empty a source.
+//
+// If the error is ErrNotStored, the report is valid, and the list is in force on this instance only.
 func (b *Blacklist) ImportList(ctx context.Context, r io.Reader, opts ImportOptions) (ImportReport, error) {
 	if err := checkSource(opts.Source); err != nil {
 		return ImportReport{}, fmt.Errorf("blacklist: %w", err)
@@ -74,32 +75,41 @@ func checkSource(source string) error {
 	return nil
 }
 
-// checkImport and importSet are called with b.importing held.
+// checkImport refuses an empty list, and a source too many. The caller holds b.importing.
 func (b *Blacklist) checkImport(source string, set *ipset.Set) error {
 	if set.Len() == 0 {
 		return errors.New("the list has no entries, only blank lines or comments")
 	}
-	others := slices.DeleteFunc(slices.Clone(b.mirror.allLists()), func(l list) bool { return l.source == source || l.set.Len() == 0 })
-	if len(others) >= maxSources {
+	others := 0
+	for _, l := range b.mirror.allLists() {
+		if l.source != source && l.set.Len() > 0 {
+			others++
+		}
+	}
+	if others >= maxSources {
 		return fmt.Errorf("source %q would be one more than %d", source, maxSources)
 	}
 	return nil
 }
 
+// importSet makes set the source's list, and logs the import. The caller holds b.importing.
 func (b *Blacklist) importSet(source string, set *ipset.Set) error {
 	defer b.logImport(source, set)
 	return b.replaceList(source, set)
 }
 
-// offerSet imports a download that there was no list to compare with. The fleet may
-// have one all the same, if Redis is down or has just lost its data. So the version is
-// not the time but the number of entries, and yields to any import and to a longer offer.
-// The time, which tells the unbans before it from those after, goes in its id.
+// offerSet imports a subscription's download when this instance has no earlier list to check it
+// against for shrinking. The fleet may have a list all the same, if Redis is down or has just lost
+// its data, and an unchecked download must not replace that list.
+//
+// So the record's version is the number of entries instead of the time: it yields to any ordinary
+// import, and to an offer with more entries. The time is still needed to tell earlier unbans from
+// later ones, and goes at the end of the list's id.
 func (b *Blacklist) offerSet(source string, set *ipset.Set) {
 	l := newList(source, fmt.Sprint(keytext.Random(), "@", time.Now().UnixMilli()), set)
 	l.record.version = int64(set.Len())
 	b.mirror.mergeList(l)
-	b.syncer.behind.Store(true) // a reconcile stores it, unless Redis has a higher version
+	b.syncer.reconcileDue.Store(true) // a reconcile stores it, unless Redis has a higher version
 	b.logImport(source, set)
 }
 
@@ -110,13 +120,17 @@ func (b *Blacklist) logImport(source string, set *ipset.Set) {
 	}
 }
 
+// newList returns a list whose record has no version yet. The id names its chunks in Redis.
 func newList(source, id string, set *ipset.Set) list {
-	return list{source: source, set: set, record: record{kind: imported, text: fmt.Sprint(id, " ", len(set.Chunks()))}}
+	text := fmt.Sprint(id, " ", len(set.Chunks()))
+	return list{source: source, set: set, record: record{kind: imported, text: text}}
 }
 
+// replaceList makes set the source's list, in the mirror and in Redis. An empty set removes the
+// source: its record serves as a tombstone, and expires like one.
 func (b *Blacklist) replaceList(source string, set *ipset.Set) error {
 	l := newList(source, keytext.Random(), set)
-	l.record = l.record.after(b.mirror.list(source).record)
+	l.record = l.record.stampedAfter(b.mirror.list(source).record)
 	if set.Len() == 0 {
 		l.record.until = time.Now().Add(tombstoneTTL).UnixMilli()
 	}
@@ -127,7 +141,8 @@ func (b *Blacklist) replaceList(source string, set *ipset.Set) error {
 	return b.syncer.saveList(l)
 }
 
-// RemoveSource lifts the bans of one imported list.
+// RemoveSource lifts the bans of the list that was imported under source. It returns an error if
+// the source is unknown.
 func (b *Blacklist) RemoveSource(ctx context.Context, source string) error {
 	b.importing.Lock()
 	defer b.importing.Unlock()

@@ -19,12 +19,12 @@ type mirror struct {
 	records    map[Subject]record
 	exemptions map[Subject]record // see record.exempts
 	networks   bart.Table[record] // the bans among records that fall on addresses
-	counts     map[kind]int       // of records
+	counts     map[kind]int       // how many records there are of each kind
 	endings    endings
-	lists      []list // sorted by source; replaced, never changed
+	lists      []list // sorted by source; never changed in place, so readers may keep it after unlocking
 }
 
-// list is one imported source.
+// list is the entries that were last imported under one source. A removed source has an empty set.
 type list struct {
 	source string
 	record record
@@ -37,6 +37,8 @@ func newMirror() *mirror {
 	return &mirror{records: map[Subject]record{}, exemptions: map[Subject]record{}, counts: map[kind]int{}}
 }
 
+// check returns the ban that covers s, ignoring the allowlist. An entry of an imported list comes
+// first, since it has no end.
 func (m *mirror) check(s Subject) (Ban, bool) {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
@@ -58,7 +60,7 @@ func (m *mirror) check(s Subject) (Ban, bool) {
 			}
 		}
 	}
-	// Of several bans, the one that lasts longest says when to come back.
+	// Of several bans that cover s, return the one that lasts longest: s is refused until that ends.
 	var longest record
 	var on Subject
 	for network := s.network; network.IsValid(); network = wider(network) {
@@ -75,12 +77,12 @@ func (m *mirror) check(s Subject) (Ban, bool) {
 	return longest.ban(on), longest.kind != ""
 }
 
-// masked reports whether an entry was taken off a list. The caller holds mu.
+// masked reports whether an unban has taken an entry off a list. The caller holds mu.
 func (m *mirror) masked(entry Subject, l list) bool {
 	return m.records[entry].masks(l) || m.exemptions[entry].masks(l)
 }
 
-// maskedIn returns the entries that were taken off a list.
+// maskedIn returns the entries that unbans have taken off a list.
 func (m *mirror) maskedIn(l list) map[netip.Prefix]bool {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
@@ -95,20 +97,24 @@ func (m *mirror) maskedIn(l list) map[netip.Prefix]bool {
 	return masked
 }
 
-// bansOn returns the single bans of a user, those that overlap a network, or all for the zero Subject.
+// bansOn returns the manual and automatic bans that concern s: a user's own ban, the bans that
+// overlap a network, or every ban for the zero Subject. It also returns all the imported lists as
+// of the same moment.
 func (m *mirror) bansOn(s Subject) (bans []Ban, _ []list) {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	for on, r := range m.records {
-		if (s == Subject{} || s == on || s.network.Overlaps(on.network)) && r.bans() {
+		concernsS := s == Subject{} || s == on || s.network.Overlaps(on.network)
+		if concernsS && r.bans() {
 			bans = append(bans, r.ban(on))
 		}
 	}
 	return bans, m.lists
 }
 
-// exempt takes an exemption, and reports whether it is newer than the one known.
-func (m *mirror) exempt(s Subject, r record) bool {
+// mergeExemption stores r if it is an exemption that is newer than the subject's known one, and
+// reports whether it did.
+func (m *mirror) mergeExemption(s Subject, r record) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	newer := r.exempts() && r.replaces(m.exemptions[s])
@@ -124,7 +130,7 @@ func (m *mirror) allExemptions() map[Subject]record {
 	return maps.Clone(m.exemptions)
 }
 
-// wider returns the network one bit shorter, which is not valid past /0.
+// wider returns the network whose prefix is one bit shorter. For a /0 it returns an invalid Prefix.
 func wider(network netip.Prefix) netip.Prefix {
 	network, _ = network.Addr().Prefix(network.Bits() - 1)
 	return network
@@ -136,8 +142,8 @@ func (m *mirror) record(s Subject) record {
 	return m.records[s]
 }
 
-// update replaces the subject's record with what change makes of it, if
-// change agrees. change runs under the lock.
+// update calls change with the subject's record, under the lock, and stores the record that change
+// returns unless it also returns false. update returns both of change's results.
 func (m *mirror) update(s Subject, change func(old record) (record, bool)) (record, bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -155,12 +161,13 @@ func (m *mirror) update(s Subject, change func(old record) (record, bool)) (reco
 	return r, true
 }
 
-// merge takes a record from Redis unless the mirror has a newer one.
+// merge stores a record from Redis unless the mirror's own outranks it, and reports whether it did.
 func (m *mirror) merge(s Subject, r record) bool {
 	_, changed := m.update(s, func(old record) (record, bool) { return r, r.replaces(old) })
 	return changed
 }
 
+// remove deletes the subject's record. The caller holds mu for writing.
 func (m *mirror) remove(s Subject) {
 	if r, ok := m.records[s]; ok {
 		m.counts[r.kind]--
@@ -169,15 +176,17 @@ func (m *mirror) remove(s Subject) {
 	m.networks.Delete(s.network)
 }
 
+// snapshot returns a copy of the records, and the lists.
 func (m *mirror) snapshot() (map[Subject]record, []list) {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	return maps.Clone(m.records), m.lists
 }
 
-// sweep drops expired records, holding the lock for one at a time.
+// sweep drops the expired records. It takes the write lock anew for each, so that checks can run in between.
 func (m *mirror) sweep() {
-	m.mu.RLock() // to wait for the write lock behind a search would hold up every check
+	// Look under the read lock first. Waiting for the write lock behind a search would hold up every check.
+	m.mu.RLock()
 	due := m.endings.anyDue()
 	m.mu.RUnlock()
 	for due {
@@ -191,7 +200,7 @@ func (m *mirror) sweep() {
 	}
 }
 
-// count returns how many single bans are in force.
+// count returns how many manual and automatic bans are in force.
 func (m *mirror) count() (manualBans, automaticBans int) {
 	m.sweep()
 	m.mu.RLock()
@@ -205,10 +214,14 @@ func (m *mirror) allLists() []list {
 	return m.lists
 }
 
+// findList returns the index at which a source's list is or would go, and whether it is there.
 func findList(lists []list, source string) (int, bool) {
-	return slices.BinarySearchFunc(lists, source, func(l list, source string) int { return strings.Compare(l.source, source) })
+	return slices.BinarySearchFunc(lists, source, func(l list, source string) int {
+		return strings.Compare(l.source, source)
+	})
 }
 
+// list returns a source's list, or the zero list, whose set is nil, if the source is unknown.
 func (m *mirror) list(source string) list {
 	lists := m.allLists()
 	if i, ok := findList(lists, source); ok {
@@ -217,7 +230,8 @@ func (m *mirror) list(source string) list {
 	return list{}
 }
 
-// mergeList takes l unless the mirror has a newer list of that source.
+// mergeList stores l unless the mirror has a newer list of the same source. In storing it, it also
+// drops the removed lists that have expired.
 func (m *mirror) mergeList(l list) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

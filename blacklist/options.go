@@ -13,13 +13,15 @@ import (
 
 // Options configures a Blacklist. The zero value is ready to use.
 type Options struct {
-	// Allowlist holds addresses, CIDRs and "user:<id>" that no ban touches. Default: none.
+	// Allowlist holds the subjects that pass whatever is banned: addresses, CIDRs and "user:<id>".
+	// Default: none.
 	Allowlist []string
 
-	// Subscriptions keep imported lists equal to URLs or files. Default: none.
+	// Subscriptions are URLs or files whose lists are imported at intervals. Default: none.
 	Subscriptions []Subscription
 
-	// TrustedProxies makes an import warn if it covers one of them. Default: none.
+	// TrustedProxies are the networks of the program's own proxies. An import warns if its list
+	// covers one of them. Default: none.
 	TrustedProxies []netip.Prefix
 
 	// AutoBan turns strikes into bans. Default: off.
@@ -29,9 +31,9 @@ type Options struct {
 	// that made it. It may run inside a request, so keep it quick. Default: none.
 	OnBan func(Ban)
 
-	// OnUnban is called on every connected instance, just before a lift takes
-	// effect there: the moment to forget what it holds against the subject.
-	// Default: none.
+	// OnUnban is called on every connected instance, just before an unban takes effect there. Use
+	// it to clear other state that is held against the subject, such as its rate limits. Default:
+	// none.
 	OnUnban func(Subject)
 
 	// Prefix starts every Redis key. Default: "ginshield".
@@ -49,10 +51,10 @@ type Options struct {
 
 // AutoBan says how many strikes earn a ban, and how long it lasts.
 type AutoBan struct {
-	// Strikes within Window earn a ban. Default: 0, which turns automatic bans off.
+	// Strikes is how many strikes within Window earn a ban. Default: 0, which turns automatic bans off.
 	Strikes int
 
-	// Window starts at a subject's first strike. Default: 1 minute.
+	// Window is how long strikes add up, from a subject's first strike. Default: 1 minute.
 	Window time.Duration
 
 	// Duration is the length of a first ban. Each further one lasts twice as
@@ -62,15 +64,16 @@ type AutoBan struct {
 	// MaxDuration is the longest ban. Default: 24 hours, or Duration if that is longer.
 	MaxDuration time.Duration
 
-	// ForgetAfter is how long an offender must be free and without strikes
-	// to start again at Duration. Default: 24 hours.
+	// ForgetAfter is how long an offender must go without a ban or a strike before its next ban is
+	// as short as a first one. Default: 24 hours.
 	ForgetAfter time.Duration
 
-	// MaxBans bounds the automatic bans in force. Past it no new ones are
-	// made; manual and imported bans do not count. Default: 100,000.
+	// MaxBans is the most automatic bans that may be in force at once. At that number no new ones
+	// are made. Manual and imported bans do not count. Default: 100,000.
 	MaxBans int
 }
 
+// resolve fills in the defaults and checks the result.
 func (a AutoBan) resolve() (AutoBan, error) {
 	if a.Strikes == 0 && a != (AutoBan{}) {
 		return a, errors.New("option AutoBan: Strikes is 0, so its other fields would do nothing")
@@ -84,7 +87,8 @@ func (a AutoBan) resolve() (AutoBan, error) {
 	case a.Strikes < 0 || a.MaxBans < 0:
 		return a, fmt.Errorf("option AutoBan: Strikes %d and MaxBans %d must not be negative", a.Strikes, a.MaxBans)
 	case min(a.Window, a.Duration, a.ForgetAfter) < time.Millisecond:
-		return a, fmt.Errorf("option AutoBan: Window %v, Duration %v and ForgetAfter %v must be at least 1ms", a.Window, a.Duration, a.ForgetAfter)
+		return a, fmt.Errorf("option AutoBan: Window %v, Duration %v and ForgetAfter %v must be at least 1ms",
+			a.Window, a.Duration, a.ForgetAfter)
 	case a.MaxDuration < a.Duration:
 		return a, fmt.Errorf("option AutoBan: MaxDuration %v is shorter than Duration %v", a.MaxDuration, a.Duration)
 	}

@@ -14,15 +14,16 @@ import (
 //
 // Stored, it reads "<format> <version> <kind> <until> <text>".
 type record struct {
-	// version is the time of an operator's action in Unix milliseconds. An
-	// automatic ban takes its predecessor's plus one, so that it can never
-	// outrank a manual ban that its instance had not heard of.
+	// version is the time of an operator's action in Unix milliseconds. An automatic ban takes the
+	// version of the subject's previous record plus one, so that it can never outrank a manual ban
+	// that its instance had not heard of.
 	version int64
 	kind    kind
 	until   int64  // Unix milliseconds; 0 is never
-	text    string // the reason, for a list "<id> <chunks>", or a fetchState
+	text    string // a ban's reason, a list's "<id> <number of chunks>", or a fetchState in JSON
 }
 
+// kind says what a record stands for. Its values are part of the stored format.
 type kind string
 
 const (
@@ -38,15 +39,17 @@ const (
 	fetchField   = "fetch:"  // followed by "<source>:<digest of the origin>"
 	epochField   = "epoch"
 
-	// tombstoneTTL is how long a tombstone outranks the ban in the mirror of an
-	// instance that was cut off, or in an older Redis snapshot.
+	// tombstoneTTL is how long a tombstone is kept. For that long the lifted ban cannot come back
+	// from the mirror of an instance that was cut off, or from an older Redis snapshot.
 	tombstoneTTL = 7 * 24 * time.Hour
 )
 
+// String returns the record's stored form.
 func (r record) String() string {
 	return fmt.Sprintf("%s %d %s %d %s", recordFormat, r.version, r.kind, r.until, r.text)
 }
 
+// parseRecord reads a record's stored form. It reports false if that is damaged or of an unknown format.
 func parseRecord(stored string) (r record, ok bool) {
 	parts := strings.SplitN(stored, " ", 5)
 	if len(parts) != 5 || parts[0] != recordFormat {
@@ -54,25 +57,28 @@ func parseRecord(stored string) (r record, ok bool) {
 	}
 	version, versionErr := strconv.ParseInt(parts[1], 10, 64)
 	until, untilErr := strconv.ParseInt(parts[3], 10, 64)
-	return record{version: version, kind: kind(parts[2]), until: until, text: parts[4]}, versionErr == nil && untilErr == nil
+	r = record{version: version, kind: kind(parts[2]), until: until, text: parts[4]}
+	return r, versionErr == nil && untilErr == nil
 }
 
 func (r record) expired() bool { return r.until != 0 && r.until <= time.Now().UnixMilli() }
 
+// bans reports whether r is a manual or automatic ban that is in force.
 func (r record) bans() bool { return (r.kind == manual || r.kind == automatic) && !r.expired() }
 
 // replaces reports whether r takes the place of current. saveScript has the
 // same rule in Lua.
 //
-// The higher version wins, but for two cases that keep a ban from being lost.
-// An expired record gives way to any other. And it never replaces an automatic
-// ban in force, whose version says little:
+// The higher version wins, except in two cases that keep a ban from being lost.
+// An expired record gives way to any other. And an expired record never replaces
+// an automatic ban in force, whose version is a count and not a time:
 //
 //  1. A ban of version 5 expires. The mirror drops it, and Redis still has it.
 //  2. Redis goes down, and the subject earns a new ban, of version 1.
 //  3. Redis is back, and offers version 5.
 //
-// Of two records with one version, the one that lasts longer wins, and then the ban.
+// Of two records with the same version, the one that lasts longer wins. If they also
+// end together, a ban wins over a tombstone.
 func (r record) replaces(current record) bool {
 	switch {
 	case r == current:
@@ -99,25 +105,29 @@ func (r record) outlasts(other record) bool {
 // second time, as an exemption, under a field of its own.
 func (r record) exempts() bool { return r.kind == tombstone && r.until == 0 }
 
-// masks reports whether r lifts its subject's entry in a list imported before it.
-func (r record) masks(l list) bool { return r.kind == tombstone && r.version > l.record.importedAt() }
+// masks reports whether r is an unban that came after l was imported, and so hides its subject's entry in l.
+func (r record) masks(l list) bool {
+	return r.kind == tombstone && r.version > l.record.importedAt()
+}
 
-// importedAt is a list's version, unless its id ends in "@<time>": see offerSet.
+// importedAt returns when the list of this record was imported, in Unix milliseconds. That is the
+// record's version, unless the list's id ends in "@<time>"; see offerSet.
 func (r record) importedAt() int64 {
 	id, _, _ := strings.Cut(r.text, " ")
 	if _, at, ok := strings.Cut(id, "@"); ok {
-		ms, _ := strconv.ParseInt(at, 10, 64) // if it is damaged, more unbans hold
+		ms, _ := strconv.ParseInt(at, 10, 64) // a damaged time reads as 0, so every unban masks the list
 		return ms
 	}
 	return r.version
 }
 
-// after gives r a version that is the present time and beats previous.
-func (r record) after(previous record) record {
+// stampedAfter returns r with a version that is at least the present time, and higher than that of previous.
+func (r record) stampedAfter(previous record) record {
 	r.version = max(r.version, time.Now().UnixMilli(), previous.version+1)
 	return r
 }
 
+// ban returns r as the public Ban of s.
 func (r record) ban(s Subject) Ban {
 	b := Ban{Subject: s, Reason: r.text, Automatic: r.kind == automatic}
 	if r.until != 0 {

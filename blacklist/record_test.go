@@ -15,7 +15,9 @@ import (
 // The mirror decides in Go and Redis in Lua. If they disagree, instances diverge.
 func TestWhichRecordWinsInGoAndInLua(t *testing.T) {
 	now := time.Now()
-	past, soon, later := now.Add(-time.Second).UnixMilli(), now.Add(time.Hour).UnixMilli(), now.Add(2*time.Hour).UnixMilli()
+	past := now.Add(-time.Second).UnixMilli()
+	soon := now.Add(time.Hour).UnixMilli()
+	later := now.Add(2 * time.Hour).UnixMilli()
 	const never = 0
 	rec := func(version int64, k kind, until int64) record {
 		return record{version: version, kind: k, until: until}
@@ -74,7 +76,9 @@ func TestBanEarnedDuringAnOutageOutlivesAnExpiredOne(t *testing.T) {
 func TestUnbannedEntryIsFreeAgainAfterALaterBan(t *testing.T) {
 	const address = "10.0.0.1"
 	for name, ban := range map[string]func(*testing.T, *Blacklist){
-		"manual":    func(t *testing.T, b *Blacklist) { must(b.Ban(t.Context(), subject(address), 10*time.Minute, "")) },
+		"manual": func(t *testing.T, b *Blacklist) {
+			must(b.Ban(t.Context(), subject(address), 10*time.Minute, ""))
+		},
 		"automatic": func(_ *testing.T, b *Blacklist) { strike(b, address, 1) },
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -118,8 +122,12 @@ func TestExemptionReachesInstancesThatStartLater(t *testing.T) {
 
 func TestTombstoneOfAnOlderVersionBecomesAnExemption(t *testing.T) {
 	rdb := testutil.Client(t, testutil.Redis(t).Addr)
-	must(rdb.HSet(t.Context(), "ginshield:{bans}:records", "list:drop", "1 1000 list 0 ID 1", "198.51.100.0/24", "1 2000 lifted 0 ").Result())
-	must(rdb.HSet(t.Context(), "ginshield:bans:list:ID", "0", "\x04\xc6\x33\x64\x00\x18\x04\xc6\x33\x65\x00\x18").Result())
+	must(rdb.HSet(t.Context(), "ginshield:{bans}:records",
+		"list:drop", "1 1000 list 0 ID 1",
+		"198.51.100.0/24", "1 2000 lifted 0 ",
+	).Result())
+	const chunk = "\x04\xc6\x33\x64\x00\x18\x04\xc6\x33\x65\x00\x18" // 198.51.100.0/24 and 198.51.101.0/24
+	must(rdb.HSet(t.Context(), "ginshield:bans:list:ID", "0", chunk).Result())
 	must(open(t, rdb, Options{}).Ban(t.Context(), subject("198.51.100.0/24"), time.Millisecond, ""))
 	awaitBanned(t, open(t, rdb, Options{}), "198.51.100.1 198.51.101.1", "198.51.101.1")
 }

@@ -10,11 +10,15 @@ import (
 func TestDryRunReportsWhatTheImportThenDoes(t *testing.T) {
 	b := open(t, nil, Options{})
 	must(b.Import(t.Context(), "drop", strings.NewReader("192.0.2.1\n192.0.2.2\n203.0.113.7")))
-	const list = "ip,why\n203.0.113.7,a\n198.51.100.0/24,b\n198.51.100.0/25,inside b\n2001:db8::/112,c\n2001:db8::1,inside c\n203.0.113.7,again"
+	const list = "ip,why\n203.0.113.7,a\n198.51.100.0/24,b\n198.51.100.0/25,inside b\n" +
+		"2001:db8::/112,c\n2001:db8::1,inside c\n203.0.113.7,again"
+	const want = `{Entries:5 Added:4 Removed:2 IPv4Addresses:257 IPv6Addresses:+65536 ` +
+		`Skipped:[line 1: "ip,why"] Warnings:[]}`
 	for _, dryRun := range []bool{true, false} {
 		wantBanned(t, b, "192.0.2.1 198.51.100.1", "192.0.2.1")
-		report := must(b.ImportList(t.Context(), strings.NewReader(list), ImportOptions{Source: "drop", DryRun: dryRun}))
-		if got := fmt.Sprintf("%+v", report); got != `{Entries:5 Added:4 Removed:2 IPv4Addresses:257 IPv6Addresses:+65536 Skipped:[line 1: "ip,why"] Warnings:[]}` {
+		opts := ImportOptions{Source: "drop", DryRun: dryRun}
+		report := must(b.ImportList(t.Context(), strings.NewReader(list), opts))
+		if got := fmt.Sprintf("%+v", report); got != want {
 			t.Error(got)
 		}
 	}
@@ -22,10 +26,14 @@ func TestDryRunReportsWhatTheImportThenDoes(t *testing.T) {
 }
 
 func TestImportWarnsOfOwnNetworksThatAreNotAllowlisted(t *testing.T) {
-	b := open(t, nil, Options{TrustedProxies: []netip.Prefix{netip.MustParsePrefix("203.0.113.8/30")}, Allowlist: []string{"192.168.0.0/16", "10.1.0.0/16"}})
+	b := open(t, nil, Options{
+		TrustedProxies: []netip.Prefix{netip.MustParsePrefix("203.0.113.8/30")},
+		Allowlist:      []string{"192.168.0.0/16", "10.1.0.0/16"},
+	})
 	for list, want := range map[string][]string{
 		"203.0.113.0/24": {"a trusted proxy"}, "203.0.113.9": {"a trusted proxy"}, "203.0.113.12": nil,
-		"127.0.0.1": {"loopback"}, "::1": {"loopback"}, "10.0.0.0/8": {"private addresses"}, "fd00::1": {"private addresses"},
+		"127.0.0.1": {"loopback"}, "::1": {"loopback"},
+		"10.0.0.0/8": {"private addresses"}, "fd00::1": {"private addresses"},
 		"192.168.0.0/16": nil, "10.1.2.3": nil, "0.0.0.0/0": {"a trusted proxy", "loopback", "private addresses"},
 	} {
 		got := must(b.ImportList(t.Context(), strings.NewReader(list), ImportOptions{Source: "drop"})).Warnings

@@ -10,8 +10,15 @@ var needs = redisconn.Needs{
 	Commands:  stream.Commands + "EXPIRE HDEL HGET HLEN HMGET HSCAN HSET HSETNX PERSIST ZADD ZCOUNT ZRANGEBYSCORE ZREM",
 }
 
-// The scripts' keys are: the feed's two, the hash of records, the expiry times
-// of all timed records, those of automatic bans, and the subject's strikes.
+// luaRecords starts each script that works on records. It defines now, in Unix milliseconds; parse,
+// which returns a record's version, its kind, whether it is unexpired, and its end; and store,
+// which publishes and stores a record. The keys come from syncer.keys:
+//
+//   - KEYS[1] and KEYS[2] are the feed's.
+//   - KEYS[3] is the hash of records.
+//   - KEYS[4] is a sorted set of the expiry times of all records that have one.
+//   - KEYS[5] is the same for automatic bans only, to count those in force.
+//   - KEYS[6] is the hash of the subject's strikes.
 const luaRecords = stream.Lua + `
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -34,9 +41,9 @@ local function store(field, stored)
 end
 `
 
-// saveScript stores ARGV[2] under ARGV[1] if it replaces the record there, and
-// returns the record that stands. One of an unknown format is left alone. The
-// rule is record.replaces.
+// saveScript stores the record ARGV[2] in the field ARGV[1] if it replaces the record there, by the
+// rule of record.replaces. It returns the record that the field holds afterwards. A stored record
+// of an unknown format is left alone.
 var saveScript = redisconn.NewScript(luaRecords + `
 local function replaces(new, old)
   local version, kind, live, ends = parse(new)
@@ -55,7 +62,8 @@ store(ARGV[1], ARGV[2])
 return ARGV[2]
 `)
 
-// swapScript stores ARGV[3] under ARGV[1] if that holds ARGV[2] or nothing, and returns the record that stands.
+// swapScript stores the record ARGV[3] in the field ARGV[1] if that field holds ARGV[2] or nothing.
+// It returns the record that the field holds afterwards.
 var swapScript = redisconn.NewScript(luaRecords + `
 local old = redis.call('HGET', KEYS[3], ARGV[1])
 if old and old ~= ARGV[2] then return old end
@@ -63,12 +71,17 @@ store(ARGV[1], ARGV[3])
 return ARGV[3]
 `)
 
-// strikeScript adds strikes and makes the ban that they earn. It returns the
-// strikes in the window, the bans so far, and the new record, "full" or "".
+// strikeScript adds strikes to a subject's count, and makes the ban if they earn one. It returns
+// the strikes in the window, the subject's automatic bans so far, and one of: the new ban's record,
+// "full" if AutoBan.MaxBans prevented the ban, or "" if none was earned.
+//
+// The strikes are dropped if the subject is banned already, or has a tombstone that is newer than
+// the version that the sender knows. strikes.send has the arguments.
 var strikeScript = redisconn.NewScript(luaRecords + `
 local field, reason = ARGV[1], ARGV[2]
 local function arg(i) return tonumber(ARGV[i]) end
-local strikes, known, needed, window, first, longest, forget, most = arg(3), arg(4), arg(5), arg(6), arg(7), arg(8), arg(9), arg(10)
+local strikes, known, needed, window, first, longest, forget, most = ` +
+	`arg(3), arg(4), arg(5), arg(6), arg(7), arg(8), arg(9), arg(10)
 
 local version, kind, live = parse(redis.call('HGET', KEYS[3], field))
 if live and (kind ~= 'lifted' or version > known) then return {0, 0, ''} end
@@ -93,8 +106,9 @@ redis.call('PEXPIRE', KEYS[6], string.format('%.0f', level > 0 and math.max(dura
 return {count, level, made}
 `)
 
-// sweepScript drops records a minute after they expire. Until then a successor
-// takes its version from them, so mirrors whose clocks lag accept it.
+// sweepScript drops up to 500 records that expired over a minute ago, and returns their number.
+// During that minute the subject's next automatic ban takes its version from the expired record, so
+// a mirror whose clock lags, and which still holds that record, accepts the new ban.
 var sweepScript = redisconn.NewScript(luaRecords + `
 local due = redis.call('ZRANGEBYSCORE', KEYS[4], '-inf', string.format('%.0f', now - 60000), 'LIMIT', 0, 500)
 for _, field in ipairs(due) do
@@ -105,8 +119,9 @@ end
 return #due
 `)
 
-// epochScript returns the field ARGV[1] of the record, setting it to ARGV[2] if
-// it is missing. The HDEL lets it write when memory is full, like stream.Lua.
+// epochScript returns the field ARGV[1] of the hash of records, after setting it to ARGV[2] if it
+// is missing. The HDEL deletes nothing, but Redis lets a script that has begun to write go on when
+// memory is full; stream.Lua does the same.
 var epochScript = redisconn.NewScript(`
 redis.call('HDEL', KEYS[1], '')
 redis.call('HSETNX', KEYS[1], ARGV[1], ARGV[2])

@@ -22,16 +22,18 @@ const (
 
 // Query selects bans. A ban must match every field that is set.
 type Query struct {
-	// Subject finds a user's ban, or the bans that share an address with it.
-	// So an address finds the networks and the lists' entries that hold it.
+	// Subject finds a user's ban, or the bans that overlap an address or a network. So a single
+	// address also finds the banned networks and the lists' entries that contain it.
 	Subject Subject
-	// Reason is a part of the reason, or of an imported list's source, in any case.
+	// Reason finds the bans whose reason contains it, ignoring case. For an
+	// imported ban it is matched against the list's source.
 	Reason string
-	Kind   Kind
+	// Kind finds the bans of one kind.
+	Kind Kind
 
 	// Limit is the most bans on a page. Default: 100.
 	Limit int
-	// Cursor is the Next of the page before. Default: the first page.
+	// Cursor is the previous page's Page.Next. Default: the first page.
 	Cursor string
 }
 
@@ -40,20 +42,21 @@ type Page struct {
 	Bans []Ban `json:"bans"`
 	// Total counts the bans on all pages.
 	Total int `json:"total"`
-	// Next is empty on the last page.
+	// Next is the Query.Cursor that gets the next page. It is empty on the last page.
 	Next string `json:"next,omitempty"`
-	// Allowlisted is true if the query's subject passes in spite of any ban.
+	// Allowlisted is true if the query's subject is on the allowlist, so that no ban applies to it.
 	Allowlisted bool `json:"allowlisted,omitempty"`
 }
 
-// All yields the bans in force in a stable order: single bans by subject, then
-// each imported list.
+// All yields the bans in force in a stable order: manual and automatic bans by subject, and then
+// the entries of each imported list, by source.
 func (b *Blacklist) All() iter.Seq[Ban] {
 	return func(yield func(Ban) bool) { b.mirror.match(Query{}).after(cursor{})(yield) }
 }
 
-// Search returns a page of bans. A cursor names the last ban of its page, so paging
-// gives every ban that stands throughout exactly once, whichever instances answer.
+// Search returns one page of the bans that match q. A cursor names the last ban of its page. So
+// paging returns each ban that stays in force meanwhile exactly once, even if other bans change or
+// different instances answer.
 func (b *Blacklist) Search(q Query) (Page, error) {
 	start, ok := parseCursor(q.Cursor)
 	q.Kind = Kind(strings.ToLower(strings.TrimSpace(string(q.Kind))))
@@ -83,6 +86,7 @@ type cursor struct {
 	subject Subject
 }
 
+// cursorAfter encodes the cursor of a page that ends with ban. The first word is the format's version.
 func cursorAfter(ban Ban) string {
 	return base64.RawURLEncoding.EncodeToString([]byte("1 " + ban.Source + " " + ban.Subject.String()))
 }
@@ -101,9 +105,10 @@ func parseCursor(text string) (c cursor, ok bool) {
 	return c, err == nil
 }
 
-// matches is the bans that match a query. A list's entries are not copied, but read as needed.
+// matches is the bans that match a query. The entries of lists are not copied, but read from each
+// list as they are needed.
 type matches struct {
-	singles []Ban // sorted
+	singles []Ban // the manual and automatic bans, sorted by subject
 	lists   []list
 	within  netip.Prefix            // the query's addresses, if it has any
 	masked  []map[netip.Prefix]bool // for each list, the entries that were taken off it
@@ -112,19 +117,23 @@ type matches struct {
 func (m *mirror) match(q Query) matches {
 	reason := strings.ToLower(strings.TrimSpace(q.Reason))
 	hasReason := func(text string) bool { return reason == "" || strings.Contains(strings.ToLower(text), reason) }
+	hasKind := func(kind Kind) bool { return q.Kind == "" || q.Kind == kind }
 	singles, lists := m.bansOn(q.Subject)
 	found := matches{within: q.Subject.network}
-	found.singles = slices.DeleteFunc(singles, func(ban Ban) bool { return q.Kind != "" && q.Kind != ban.kind() || !hasReason(ban.Reason) })
+	found.singles = slices.DeleteFunc(singles, func(ban Ban) bool {
+		return !hasKind(ban.kind()) || !hasReason(ban.Reason)
+	})
 	slices.SortFunc(found.singles, func(a, b Ban) int { return a.Subject.compare(b.Subject) })
 	for _, l := range lists {
-		if q.Subject.user == "" && cmp.Or(q.Kind, Imported) == Imported && hasReason(l.source) {
-			found.lists, found.masked = append(found.lists, l), append(found.masked, m.maskedIn(l))
+		if q.Subject.user == "" && hasKind(Imported) && hasReason(l.source) {
+			found.lists = append(found.lists, l)
+			found.masked = append(found.masked, m.maskedIn(l))
 		}
 	}
 	return found
 }
 
-// kind is for a single ban.
+// kind returns the Kind of a ban that is not from an imported list.
 func (ban Ban) kind() Kind {
 	if ban.Automatic {
 		return Automatic
@@ -148,6 +157,7 @@ func (found matches) count() int {
 	return total
 }
 
+// after yields, in order, the matching bans that come after the cursor.
 func (found matches) after(c cursor) iter.Seq[Ban] {
 	isAfter := func(ban Ban) bool {
 		return cmp.Or(cmp.Compare(ban.Source, c.source), ban.Subject.compare(c.subject)) > 0
@@ -169,7 +179,11 @@ func (found matches) after(c cursor) iter.Seq[Ban] {
 				entries = l.set.From(c.subject.network)
 			}
 			for entry := range entries {
-				if ban := l.ban(Subject{network: entry}); isAfter(ban) && !found.masked[i][entry] && !yield(ban) {
+				ban := l.ban(Subject{network: entry})
+				if !isAfter(ban) || found.masked[i][entry] {
+					continue
+				}
+				if !yield(ban) {
 					return
 				}
 			}

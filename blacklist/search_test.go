@@ -22,12 +22,14 @@ func TestSearch(t *testing.T) {
 	strike(b, "10.1.1.1", 1)
 	must(b.Ban(t.Context(), subject("10.0.0.0/8"), Permanent, "Scraping"))
 	must(b.Ban(t.Context(), subject("user:7"), Permanent, "card fraud"))
-	must(b.Import(t.Context(), "drop", strings.NewReader("10.1.0.0/16\n10.1.1.0/24\n10.1.1.1\n10.1.1.2\n11.0.0.1\n2001:db8::/32")))
+	const drop = "10.1.0.0/16\n10.1.1.0/24\n10.1.1.1\n10.1.1.2\n11.0.0.1\n2001:db8::/32"
+	must(b.Import(t.Context(), "drop", strings.NewReader(drop)))
 	must(b.Import(t.Context(), "scrapers", strings.NewReader("10.1.1.1")))
 	must(0, b.Unban(t.Context(), subject("10.1.1.0/24")))
 
 	for q, want := range map[Query]string{
-		{Subject: subject("10.1.1.1")}:                    "10.0.0.0/8 10.1.1.1 drop:10.1.0.0/16 drop:10.1.1.1 scrapers:10.1.1.1",
+		{Subject: subject("10.1.1.1")}: "10.0.0.0/8 10.1.1.1 " +
+			"drop:10.1.0.0/16 drop:10.1.1.1 scrapers:10.1.1.1",
 		{Subject: subject("10.1.1.0/24"), Reason: "drop"}: "drop:10.1.0.0/16 drop:10.1.1.1 drop:10.1.1.2",
 		{Subject: subject("2001:db8::1")}:                 "drop:2001:db8::/32",
 		{Subject: subject("user:7")}:                      "user:7",
@@ -35,7 +37,8 @@ func TestSearch(t *testing.T) {
 		{Reason: " SCRAP"}:                                "10.0.0.0/8 scrapers:10.1.1.1",
 		{Kind: Manual}:                                    "10.0.0.0/8 user:7",
 		{Kind: "Automatic"}:                               "10.1.1.1",
-		{Kind: Imported}:                                  "drop:10.1.0.0/16 drop:10.1.1.1 drop:10.1.1.2 drop:11.0.0.1 drop:2001:db8::/32 scrapers:10.1.1.1",
+		{Kind: Imported}: "drop:10.1.0.0/16 drop:10.1.1.1 drop:10.1.1.2 " +
+			"drop:11.0.0.1 drop:2001:db8::/32 scrapers:10.1.1.1",
 	} {
 		var all []Ban
 		for q.Limit = 2; ; {
@@ -56,7 +59,12 @@ func TestSearch(t *testing.T) {
 	if page := must(b.Search(Query{Subject: subject("10.9.9.9")})); !page.Allowlisted || page.Total != 1 {
 		t.Errorf("%+v", page)
 	}
-	for cause, q := range map[string]Query{`"forever"`: {Kind: "forever"}, `"nonsense"`: {Cursor: "nonsense"}, `"3"`: {Cursor: "3"}, "limit -1": {Limit: -1}} {
+	for cause, q := range map[string]Query{
+		`"forever"`:  {Kind: "forever"},
+		`"nonsense"`: {Cursor: "nonsense"},
+		`"3"`:        {Cursor: "3"},
+		"limit -1":   {Limit: -1},
+	} {
 		if _, err := b.Search(q); err == nil || !strings.Contains(err.Error(), cause) {
 			t.Errorf("%+v: %v", q, err)
 		}
@@ -85,7 +93,8 @@ func TestCursorNeitherSkipsNorRepeatsWhileBansChange(t *testing.T) {
 	var seen []Ban
 	for q, pages := (Query{Limit: 301}), 0; pages == 0 || q.Cursor != ""; pages++ {
 		page := must(b.Search(q))
-		seen, q.Cursor = append(seen, page.Bans...), page.Next
+		seen = append(seen, page.Bans...)
+		q.Cursor = page.Next
 		for range 20 {
 			must(0, b.Unban(t.Context(), address(2*random.IntN(singles/2)+1)))
 			must(b.Ban(t.Context(), address(2*random.IntN(singles/2)+1), Permanent, ""))

@@ -10,14 +10,17 @@ import (
 
 // Strikes is what counts towards a subject's next automatic ban.
 type Strikes struct {
-	// Count is those in the present window, which ends at Until.
+	// Count is the number of strikes in the present window, which ends at Until.
 	Count int       `json:"count"`
 	Until time.Time `json:"until,omitzero"`
-	// PastBans is the automatic bans that are not yet forgotten. Each doubles the next one's length.
+	// PastBans counts the subject's automatic bans that are not yet forgotten; see
+	// AutoBan.ForgetAfter. Each doubles the length of the next ban.
 	PastBans int `json:"past_bans"`
 }
 
-// StrikesOf returns a subject's strikes on all instances, or on this one while Redis is unavailable.
+// StrikesOf returns a subject's strikes, summed over all instances, which takes one call to Redis.
+// While Redis is unavailable it returns what this instance knows. It returns the zero Strikes if
+// automatic bans are off.
 func (b *Blacklist) StrikesOf(s Subject) (told Strikes) {
 	if b.strikes == nil {
 		return told
@@ -37,7 +40,8 @@ func (b *Blacklist) StrikesOf(s Subject) (told Strikes) {
 	return told
 }
 
-// withStored returns the fleet's tally, with the strikes that this instance has not sent yet.
+// withStored returns the subject's tally in Redis, plus the strikes in own that have not been sent
+// yet. If Redis does not answer, it returns own.
 func (sy *syncer) withStored(s Subject, own tally) tally {
 	cmd := redisconn.Cmd(1, "hmget", sy.strikesKey(s.field()), "count", "ends", "level")
 	if sy.requests.Do(cmd) != nil {
@@ -51,7 +55,8 @@ func (sy *syncer) withStored(s Subject, own tally) tally {
 	}
 	t := tally{count: own.unsent, windowEnd: own.windowEnd, level: int(number(2)), forgetAt: math.MaxInt64}
 	if ends := number(1); time.Now().UnixMilli() < ends {
-		t.count, t.windowEnd = t.count+int(number(0)), ends
+		t.count += int(number(0))
+		t.windowEnd = ends
 	}
 	return t
 }

@@ -15,11 +15,11 @@ import (
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
-// Subject is whom a ban falls on: an address, a network or a user. Subjects
-// are comparable, and the zero Subject is nobody.
+// Subject is what can be banned: an address, a network or a user. Subjects are comparable, and the
+// zero Subject is nobody.
 type Subject struct {
 	network netip.Prefix
-	user    string // as String returns it
+	user    string // in the form that String returns, such as "user:7"
 }
 
 const maxUserID = 128
@@ -35,8 +35,8 @@ func IP(addr netip.Addr) Subject { return Subject{network: ipset.Single(addr)} }
 // Network returns the subject for every address in prefix.
 func Network(prefix netip.Prefix) Subject { return Subject{network: ipset.Canonical(prefix)} }
 
-// User returns the subject for a user. An id that is longer than 128 bytes or
-// is not printable is kept as a digest, and shows as user#<digest>. One that
+// User returns the subject for a user, or the zero Subject for an empty id. An id that is longer
+// than 128 bytes or is not printable is kept as a digest, and shows as user#<digest>. An id that
 // starts or ends with a space shows in quotes, as user"7 ".
 func User(id string) Subject {
 	switch {
@@ -50,8 +50,8 @@ func User(id string) Subject {
 	return Subject{user: "user:" + id}
 }
 
-// ParseSubject reads an address, a CIDR or "user:<id>", as a person may type it.
-// Spaces around its parts and the case of "user" do not count. The case of an id does.
+// ParseSubject reads an address, a CIDR or "user:<id>", as a person may type it. It ignores spaces
+// around the parts, and the case of the word "user". The id is case-sensitive.
 func ParseSubject(text string) (Subject, error) {
 	s, err := parseSubject(text)
 	if err != nil {
@@ -60,9 +60,11 @@ func ParseSubject(text string) (Subject, error) {
 	return s, nil
 }
 
+// parseSubject is ParseSubject without the package's name in front of its errors.
 func parseSubject(text string) (Subject, error) {
 	if parts := typedUser.FindStringSubmatch(trim(text)); parts != nil {
-		switch mark, id := parts[1][0], parts[1][1:]; {
+		mark, id := parts[1][0], parts[1][1:]
+		switch {
 		case mark == ':' && trim(id) != "":
 			return User(trim(id)), nil
 		case mark == '"' && len(id) > 1 && strings.HasSuffix(id, `"`):
@@ -82,7 +84,8 @@ func parseSubject(text string) (Subject, error) {
 
 func trim(text string) string { return strings.TrimFunc(text, blocklist.IsBlank) }
 
-// field returns the subject's name in Redis, where an id stands exactly as it is.
+// field returns the subject's field in Redis's hash of records. It differs from String only in that
+// an id with spaces at its ends is not put in quotes.
 func (s Subject) field() string {
 	if quoted, ok := strings.CutPrefix(s.user, `user"`); ok {
 		return "user:" + strings.TrimSuffix(quoted, `"`)
@@ -90,6 +93,7 @@ func (s Subject) field() string {
 	return s.String()
 }
 
+// parseField is the inverse of Subject.field. Unlike ParseSubject, it keeps the spaces around an id.
 func parseField(field string) (Subject, error) {
 	if id, ok := strings.CutPrefix(field, "user:"); ok && id != "" {
 		return User(id), nil
@@ -102,7 +106,7 @@ func (s Subject) compare(other Subject) int {
 	return cmp.Or(cmp.Compare(s.user, other.user), ipset.Compare(s.network, other.network))
 }
 
-// Network returns the subject's addresses. It is not valid for a user.
+// Network returns the subject's addresses. For a user it returns the zero Prefix, which is not valid.
 func (s Subject) Network() netip.Prefix { return s.network }
 
 // String returns the form that ParseSubject reads.

@@ -24,32 +24,33 @@ const (
 
 // fetchState is how a subscription's last fetch went. It is the text of a record, in JSON.
 type fetchState struct {
-	// Claim is random while an instance is fetching, and else empty.
+	// Claim is a random text while an instance is fetching, and is empty otherwise.
 	Claim     string    `json:"claim,omitempty"`
 	ChangedAt time.Time `json:"changed_at"`
 
 	FetchedAt time.Time         `json:"fetched_at,omitzero"` // the last success
-	Version   blocklist.Version `json:"version"`             // of the origin then
-	List      string            `json:"list,omitempty"`      // the text of the list's record then
+	Version   blocklist.Version `json:"version"`             // the origin's version at that success
+	List      string            `json:"list,omitempty"`      // the text of the list's record after that success
 
-	Failures int    `json:"failures,omitempty"` // since then
+	Failures int    `json:"failures,omitempty"` // failed fetches since that success
 	Error    string `json:"error,omitempty"`
 }
 
-// subscriber runs one Subscription. Its state is a record in Redis, which reaches
-// every instance over the feed, so each knows without asking when a fetch is due.
-// They all then try to swap that record for a claim. One succeeds, fetches, and
-// swaps its claim for the result. If it dies, its claim runs out.
+// subscriber runs one Subscription. Its state is a record in Redis, which reaches every instance
+// over the feed, so each instance knows without asking when a fetch is due. All of them then try to
+// swap that record for a claim. One instance succeeds, fetches, and swaps its claim for the result.
+// If that instance dies, its claim times out, and the fetch is due again.
 type subscriber struct {
 	Subscription
 	owner *Blacklist
-	// field has a digest of the origin, so that a deploy that changes it fetches at once.
+	// field is the state's field in the hash of records. It includes a digest of the URL or file,
+	// so that a deploy that changes either finds no state, and fetches at once.
 	field     string
 	startedAt time.Time
 
 	mu     sync.Mutex // guards the fields below
 	record record
-	state  fetchState // from record
+	state  fetchState // decoded from record
 }
 
 func newSubscribers(owner *Blacklist, subscriptions []Subscription) (all []*subscriber, err error) {
@@ -64,7 +65,8 @@ func newSubscribers(owner *Blacklist, subscriptions []Subscription) (all []*subs
 		if err != nil {
 			return nil, fmt.Errorf("option Subscriptions, %.80q: %w", s.Source, err)
 		}
-		all = append(all, &subscriber{Subscription: s, owner: owner, startedAt: time.Now(), field: fetchField + s.Source + ":" + keytext.Digest(s.URL+s.File)})
+		field := fetchField + s.Source + ":" + keytext.Digest(s.URL+s.File)
+		all = append(all, &subscriber{Subscription: s, owner: owner, field: field, startedAt: time.Now()})
 	}
 	return all, nil
 }
@@ -75,33 +77,35 @@ func (s *subscriber) current() (record, fetchState) {
 	return s.record, s.state
 }
 
-// learn takes a record that is newer than the one known, or that Redis has in place of expected.
+// learn makes r the subscriber's record if r is newer than the known record. It also does so if the
+// known record is still expected, the one that a swap has just found replaced by r in Redis.
 func (s *subscriber) learn(r, expected record) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if r.version > s.record.version || s.record == expected {
 		s.record, s.state = r, fetchState{}
-		_ = json.Unmarshal([]byte(r.text), &s.state) // one that cannot be read is due
+		_ = json.Unmarshal([]byte(r.text), &s.state) // an unreadable state stays zero, so a fetch is due
 	}
 }
 
-// wait is how long after its last change a state is due.
+// wait returns how long after state.ChangedAt the next fetch is due.
 func (s *subscriber) wait(state fetchState) time.Duration {
 	switch {
 	case state.Claim != "":
 		return s.Timeout + storeTime
-	case state.Failures > 0 && s.startedAt.After(state.ChangedAt): // a deploy may have mended it
+	case state.Failures > 0 && s.startedAt.After(state.ChangedAt): // a deploy may have fixed the cause
 		return min(firstRetry, s.Every)
 	case state.Failures > 0:
 		return min(firstRetry<<min(state.Failures-1, 20), s.Every)
-	case !s.holds(state):
+	case !s.hasFetchedList(state):
 		return min(firstRetry, s.Every)
 	}
 	return s.Every
 }
 
-// holds reports whether the list is the one last fetched: Redis may have lost it, or an operator or another origin replaced it.
-func (s *subscriber) holds(state fetchState) bool {
+// hasFetchedList reports whether the mirror's list is the one that state says was last fetched. It
+// is not if Redis has lost that list, or if an operator or another origin has replaced it.
+func (s *subscriber) hasFetchedList(state fetchState) bool {
 	return state.List != "" && s.owner.mirror.list(s.Source).record.text == state.List
 }
 
@@ -111,43 +115,50 @@ func (s *subscriber) run(tasks *background.Group) {
 	}
 }
 
+// fetchIfDue claims the fetch if one is due, and if it wins the claim, fetches and stores the outcome.
 func (s *subscriber) fetchIfDue(ctx context.Context) {
 	known, state := s.current()
 	if time.Since(state.ChangedAt) < s.wait(state) {
 		return
 	}
-	state.Claim, state.ChangedAt = keytext.Random(), time.Now()
+	state.Claim = keytext.Random()
+	state.ChangedAt = time.Now()
 	claim := s.next(known, state)
 	standing, err := s.swap(known, claim)
 	if err != nil && s.owner.mirror.list(s.Source).set != nil {
-		return // the list stands until Redis is back; an instance that has none fetches for itself
+		return // keep the list until Redis is back; only an instance without a list fetches for itself
 	}
 	s.learn(standing, known)
 	if standing != claim {
 		return
 	}
 	err = s.fetch(ctx, &state)
-	state.Claim, state.ChangedAt = "", time.Now()
+	state.Claim = ""
+	state.ChangedAt = time.Now()
 	switch {
 	case err == nil:
-		state.FetchedAt, state.Failures, state.Error = time.Now(), 0, ""
-	case ctx.Err() != nil: // this instance is closing, so it is due for another at once
+		state.FetchedAt = time.Now()
+		state.Failures, state.Error = 0, ""
+	case ctx.Err() != nil: // this instance is closing, so another instance should fetch at once
 		state.ChangedAt = time.Time{}
 	default:
-		state.Failures, state.Error = state.Failures+1, fmt.Sprintf("%.500s", err)
-		s.owner.log.Warn("ginshield: a list could not be fetched, keeping the old one", "source", s.Source, "error", err)
+		state.Failures++
+		state.Error = fmt.Sprintf("%.500s", err)
+		s.owner.log.Warn("ginshield: a list could not be fetched, keeping the old one",
+			"source", s.Source, "error", err)
 	}
 	standing, _ = s.swap(claim, s.next(claim, state))
 	s.learn(standing, claim)
 }
 
+// next returns the record that holds state and follows previous.
 func (s *subscriber) next(previous record, state fetchState) record {
 	text, _ := json.Marshal(state) // strings, numbers and present times always encode
 	until := time.Now().Add(s.Every).Add(tombstoneTTL)
-	return record{kind: fetched, until: until.UnixMilli(), text: string(text)}.after(previous)
+	return record{kind: fetched, until: until.UnixMilli(), text: string(text)}.stampedAfter(previous)
 }
 
-// swap returns the record that stands, which without Redis is the new one.
+// swap is syncer.swap on the subscriber's field. Without Redis it always succeeds, and returns next.
 func (s *subscriber) swap(expected, next record) (record, error) {
 	if s.owner.syncer == nil {
 		return next, nil
@@ -155,10 +166,11 @@ func (s *subscriber) swap(expected, next record) (record, error) {
 	return s.owner.syncer.swap(s.field, expected, next)
 }
 
-// fetch imports the origin's list if it is new and sound, and notes it in state.
+// fetch reads the origin's list, and imports it if it has changed and passes the checks. It notes
+// the origin's version and the resulting list in state.
 func (s *subscriber) fetch(ctx context.Context, state *fetchState) error {
 	known := state.Version
-	if !s.holds(*state) {
+	if !s.hasFetchedList(*state) {
 		known = blocklist.Version{}
 	}
 	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
@@ -176,9 +188,11 @@ func (s *subscriber) fetch(ctx context.Context, state *fetchState) error {
 	if err := s.owner.checkImport(s.Source, set); err != nil {
 		return err
 	}
-	switch old := s.owner.mirror.list(s.Source).set; {
+	old := s.owner.mirror.list(s.Source).set
+	switch {
 	case old != nil && float64(set.Len()) < float64(old.Len())*(1-s.MaxShrink):
-		return fmt.Errorf("the list has shrunk from %d entries to %d: if that is right, import it by hand once", old.Len(), set.Len())
+		return fmt.Errorf("the list has shrunk from %d entries to %d: if that is right, import it by hand once",
+			old.Len(), set.Len())
 	case old == nil && s.owner.syncer != nil && !s.owner.syncer.awaits(s.Source):
 		s.owner.offerSet(s.Source, set)
 	case old == nil || !slices.Equal(old.Chunks(), set.Chunks()):

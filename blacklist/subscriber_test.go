@@ -85,6 +85,10 @@ func (p *publisher) options(s Subscription) Options {
 	return Options{Subscriptions: []Subscription{s}, Budget: testutil.DefaultBudget}
 }
 
+func namesCauseButNoSecret(message, cause string) bool {
+	return strings.Contains(message, cause) && !strings.Contains(message, "secret")
+}
+
 func TestOneInstanceFetchesForTheFleet(t *testing.T) {
 	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
 		p := &publisher{list: fourEntries}
@@ -201,7 +205,8 @@ func TestListWhoseChunksAreLostIsFetchedForTheFleet(t *testing.T) {
 
 func TestRestartShortensTheWaitAfterFailures(t *testing.T) {
 	s := must(newSubscribers(nil, []Subscription{{Source: "a", File: "f"}}))[0]
-	before, since := fetchState{Failures: 9, ChangedAt: s.startedAt.Add(-1)}, fetchState{Failures: 9, ChangedAt: s.startedAt}
+	before := fetchState{Failures: 9, ChangedAt: s.startedAt.Add(-1)}
+	since := fetchState{Failures: 9, ChangedAt: s.startedAt}
 	if s.wait(before) != time.Minute || s.wait(since) != time.Hour {
 		t.Error(s.wait(before), s.wait(since))
 	}
@@ -239,14 +244,16 @@ func TestBadDownloadKeepsTheOldListAndShows(t *testing.T) {
 			b := open(t, nil, p.options(Subscription{MaxBytes: 100, Timeout: time.Second}))
 			p.wantAnswers(t, 59*time.Minute, "[200]")
 			p.publish(bad.status, bad.list)
-			p.wantAnswers(t, 2*time.Minute+30*time.Second, fmt.Sprint([]int{bad.status, bad.status})) // on the hour, and a minute later
+			// One fetch comes on the hour, and another a minute later.
+			p.wantAnswers(t, 2*time.Minute+30*time.Second, fmt.Sprint([]int{bad.status, bad.status}))
 			wantBanned(t, b, watched, "10.0.0.1")
-			if s := b.Stats(); s.FailingSubscriptions != 1 || !strings.Contains(s.SubscriptionErrors, cause) || strings.Contains(s.SubscriptionErrors, "secret") {
+			if s := b.Stats(); s.FailingSubscriptions != 1 || !namesCauseButNoSecret(s.SubscriptionErrors, cause) {
 				t.Errorf("want %s, got %+v", cause, s)
 			}
 			p.publish(http.StatusOK, fourEntries)
 			p.wantAnswers(t, 2*time.Minute, "[304]")
-			if s := b.Sources()[0]; s.Error != "" || s.Entries != 4 || !s.Subscribed || time.Since(s.FetchedAt) > 2*time.Minute {
+			s := b.Sources()[0]
+			if s.Error != "" || s.Entries != 4 || !s.Subscribed || time.Since(s.FetchedAt) > 2*time.Minute {
 				t.Errorf("%+v", s)
 			}
 		})
@@ -291,7 +298,9 @@ func TestSubscriptionOverHTTP(t *testing.T) {
 	server := httptest.NewServer(p)
 	defer server.Close()
 	b := open(t, testutil.Client(t, testutil.AnyRedis(t)), Options{
-		Subscriptions: []Subscription{{Source: "drop", URL: server.URL, Header: http.Header{"Key": {"secret"}}, Every: 50 * time.Millisecond}},
+		Subscriptions: []Subscription{
+			{Source: "drop", URL: server.URL, Header: http.Header{"Key": {"secret"}}, Every: 50 * time.Millisecond},
+		},
 	})
 	defer b.Close()
 	awaitBanned(t, b, watched, "10.0.0.1")
@@ -301,11 +310,16 @@ func TestSubscriptionOverHTTP(t *testing.T) {
 
 func TestBadSubscriptionFailsAtStartUp(t *testing.T) {
 	for cause, subscriptions := range map[string][]Subscription{
-		"one of URL and File": {{Source: "a"}}, "http or https": {{Source: "a", URL: "lists.invalid/?key=secret"}}, `source ""`: {{File: "f"}},
-		"Every -1s": {{Source: "a", File: "f", Every: -time.Second}}, "MaxShrink 50": {{Source: "a", File: "f", MaxShrink: 50}},
-		"MaxBytes -1": {{Source: "a", File: "f", MaxBytes: -1}}, "the same Source": {{Source: "a", File: "f"}, {Source: "a", File: "g"}},
+		"one of URL and File": {{Source: "a"}},
+		"http or https":       {{Source: "a", URL: "lists.invalid/?key=secret"}},
+		`source ""`:           {{File: "f"}},
+		"Every -1s":           {{Source: "a", File: "f", Every: -time.Second}},
+		"MaxShrink 50":        {{Source: "a", File: "f", MaxShrink: 50}},
+		"MaxBytes -1":         {{Source: "a", File: "f", MaxBytes: -1}},
+		"the same Source":     {{Source: "a", File: "f"}, {Source: "a", File: "g"}},
 	} {
-		if _, err := New(nil, Options{Subscriptions: subscriptions}); err == nil || !strings.Contains(err.Error(), cause) || strings.Contains(err.Error(), "secret") {
+		_, err := New(nil, Options{Subscriptions: subscriptions})
+		if err == nil || !namesCauseButNoSecret(err.Error(), cause) {
 			t.Errorf("want %s, got %v", cause, err)
 		}
 	}

@@ -11,16 +11,17 @@ import (
 	"github.com/ginshield/ginshield/internal/blocklist"
 )
 
-// Subscription keeps an imported list equal to a URL or a file. One instance of
-// a fleet fetches it when it is due, and the others get the list through Redis.
-// A fetch that fails keeps the old list, is tried again sooner, and shows in Stats.
+// Subscription imports a list from a URL or a file at intervals. When a fetch is due, one instance
+// makes it, and the other instances get the list through Redis. A fetch that fails keeps the old
+// list, is tried again sooner than Every, and shows in Stats.
 type Subscription struct {
 	// Source names the list, as in ImportOptions.
 	Source string
 
-	// URL is an http or https address. Set it or File.
+	// URL is an http or https address. Set exactly one of URL and File.
 	URL string
-	// Header is sent with each request, as for an API key, also after a redirect. Default: none.
+	// Header is sent with each request, for example to carry an API key. It is also sent after a
+	// redirect. Default: none.
 	Header http.Header
 	// Client makes the requests. Default: http.DefaultClient.
 	Client *http.Client
@@ -32,22 +33,27 @@ type Subscription struct {
 	Every time.Duration
 	// Timeout bounds a download. Default: 1 minute.
 	Timeout time.Duration
-	// MaxBytes bounds the list's text. Default, and the most: 128 MiB.
+	// MaxBytes is the largest size of the list's text. Default, and the highest value allowed: 128 MiB.
 	MaxBytes int64
-	// MaxShrink is the share of its entries that a list may lose in one fetch.
-	// With 1 it may lose all but one. Default: 0.5.
+	// MaxShrink is the share of its entries that a list may lose in one fetch. A fetch that loses
+	// more fails, since the list may have been cut short. With 1, a list may lose all entries but
+	// one. Default: 0.5.
 	MaxShrink float64
 }
 
+// resolve fills in the defaults and checks the result.
 func (s Subscription) resolve() (Subscription, error) {
-	s.Client, s.Header = cmp.Or(s.Client, http.DefaultClient), s.Header.Clone()
-	s.Every, s.Timeout = cmp.Or(s.Every, time.Hour), cmp.Or(s.Timeout, time.Minute)
-	s.MaxBytes, s.MaxShrink = cmp.Or(s.MaxBytes, blocklist.MaxBytes), cmp.Or(s.MaxShrink, 0.5)
+	s.Header = s.Header.Clone()
+	s.Client = cmp.Or(s.Client, http.DefaultClient)
+	s.Every = cmp.Or(s.Every, time.Hour)
+	s.Timeout = cmp.Or(s.Timeout, time.Minute)
+	s.MaxBytes = cmp.Or(s.MaxBytes, blocklist.MaxBytes)
+	s.MaxShrink = cmp.Or(s.MaxShrink, 0.5)
 	switch {
 	case (s.URL == "") == (s.File == ""):
 		return s, errors.New("set one of URL and File")
 	case s.URL != "" && !isHTTP(s.URL):
-		return s, errors.New("URL is not an http or https address") // it may hold a key
+		return s, errors.New("URL is not an http or https address") // not quoted, since it may hold an API key
 	case min(s.Every, s.Timeout) < time.Millisecond:
 		return s, fmt.Errorf("both Every %v and Timeout %v must be at least 1ms", s.Every, s.Timeout)
 	case s.MaxBytes < 0 || s.MaxBytes > blocklist.MaxBytes:

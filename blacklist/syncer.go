@@ -18,12 +18,16 @@ import (
 )
 
 const (
+	// checkEvery is how often catchUp looks whether a reconcile is due.
 	checkEvery = 250 * time.Millisecond
-	// A loss of Redis's data that comes with no outage is noticed within these: of the feed, or of the records alone.
-	feedPeriod   = 3 * time.Second
-	epochEvery   = 5 * time.Second
-	startWait    = 10 * time.Second
-	writeBackRun = 100 // records to a pipeline
+	// Redis can lose data without an outage. A lost feed is then noticed within feedPeriod,
+	// and a loss of only the hash of records within epochEvery.
+	feedPeriod = 3 * time.Second
+	epochEvery = 5 * time.Second
+	// startWait is the longest that New waits for the first reconcile.
+	startWait = 10 * time.Second
+	// writeBackRun is how many records writeBack sends in one pipeline.
+	writeBackRun = 100
 )
 
 // syncer keeps the mirror and the records in Redis equal. Each change is stored
@@ -36,31 +40,42 @@ type syncer struct {
 	owner    *Blacklist
 	conn     *redisconn.Conn // for background work
 	requests *redisconn.Conn // for what a caller waits for
-	base     string
+	base     string          // starts the keys that the scripts use; its hash tag keeps them in one slot
 	feed     *stream.Feed
 	follower *stream.Follower
 
-	behind  atomic.Bool   // a reconcile is due
-	outages atomic.Uint64 // those that a reconcile has followed
+	reconcileDue atomic.Bool   // Redis and the mirror may differ
+	outages      atomic.Uint64 // the connection's count of outages when catchUp last looked
 
 	mu     sync.Mutex        // guards the fields below
-	epoch  string            // identifies the hash that the last reconcile saw; lost with it
-	wanted map[string]record // lists heard of and not yet fetched, by source
+	epoch  string            // the random id that the hash of records had at the last reconcile
+	wanted map[string]record // by source, the records of lists whose chunks are not yet fetched
 }
 
 func newSyncer(owner *Blacklist, conn *redisconn.Conn) *syncer {
-	sy := &syncer{owner: owner, conn: conn.Background(), requests: conn, base: conn.Prefix + ":{bans}", wanted: map[string]record{}}
-	sy.feed = stream.New(sy.conn, sy.base)
-	sy.follower = sy.feed.Follow(feedPeriod, func(_ stream.ID, event string) {
+	sy := &syncer{
+		owner:    owner,
+		conn:     conn.Background(),
+		requests: conn,
+		base:     conn.Prefix + ":{bans}",
+		wanted:   map[string]record{},
+	}
+	apply := func(_ stream.ID, event string) {
 		field, stored, _ := strings.Cut(event, "\n")
 		sy.receive(field, stored)
-	}, func(stream.ID) error { return sy.reconcile() })
+	}
+	reset := func(stream.ID) error { return sy.reconcile() }
+	sy.feed = stream.New(sy.conn, sy.base)
+	sy.follower = sy.feed.Follow(feedPeriod, apply, reset)
 	return sy
 }
 
+// start follows the feed, waits until the stored bans and lists are loaded unless Redis is down,
+// and then starts the periodic work.
 func (sy *syncer) start(ctx context.Context) {
 	sy.owner.running.Go(func() { sy.follower.Run(ctx) })
-	for deadline := time.Now().Add(startWait); sy.conn.Up() && sy.follower.Position() == "" && time.Now().Before(deadline); {
+	deadline := time.Now().Add(startWait)
+	for sy.conn.Up() && sy.follower.Position() == "" && time.Now().Before(deadline) {
 		sy.follower.Await("", checkEvery/10)
 	}
 	sy.fetchLists()
@@ -73,6 +88,7 @@ func (sy *syncer) start(ctx context.Context) {
 
 func (sy *syncer) recordsKey() string { return sy.base + ":records" }
 
+// keys returns the keys for a script about one field, in the order that luaRecords expects.
 func (sy *syncer) keys(field string) []string {
 	return sy.feed.Keys(sy.recordsKey(), sy.base+":expiry", sy.base+":automatic", sy.strikesKey(field))
 }
@@ -81,6 +97,8 @@ func (sy *syncer) strikesKey(field string) string {
 	return sy.base + ":strikes:" + keytext.Digest(field)
 }
 
+// receive applies a record from Redis, which has come over the feed or from a scan. Its field says
+// whether it is about a list, a subscription, an exemption or a subject.
 func (sy *syncer) receive(field, stored string) {
 	rec, ok := parseRecord(stored)
 	if !ok {
@@ -100,8 +118,10 @@ func (sy *syncer) receive(field, stored string) {
 	if err != nil {
 		return
 	}
-	if sy.owner.mirror.exempt(s, rec) && !isExemption {
-		sy.behind.Store(true) // a ban that was stored before exemptions were has only the tombstone
+	isNewExemption := sy.owner.mirror.mergeExemption(s, rec)
+	if isNewExemption && !isExemption {
+		// Data in the older format has only the tombstone. A reconcile adds the exemption's own field.
+		sy.reconcileDue.Store(true)
 	}
 	if isExemption {
 		return
@@ -114,11 +134,12 @@ func (sy *syncer) receive(field, stored string) {
 	}
 }
 
-// save stores an operator's action. If Redis has a newer record, from an
-// instance whose clock is ahead, the action is still the later one and outbids it.
+// save stores the record of an operator's action in Redis, and returns it with its final version.
+// Redis may hold a higher version, from an instance whose clock is ahead. The action is still the
+// later one, so save raises its version and tries again.
 func (sy *syncer) save(field string, rec record) (record, error) {
 	for range 5 {
-		cmd := saveScript.Cmd(sy.keys(field), field, rec.String())
+		cmd := sy.saveCmd(field, rec)
 		if err := sy.requests.Run(saveScript, cmd); err != nil {
 			return rec, sy.notStored(err)
 		}
@@ -126,13 +147,13 @@ func (sy *syncer) save(field string, rec record) (record, error) {
 		if err != nil || standing == rec {
 			return rec, err
 		}
-		rec = rec.after(standing)
+		rec = rec.stampedAfter(standing)
 	}
 	return rec, sy.notStored(errors.New("other instances keep changing the same subject"))
 }
 
-// swap stores next unless another instance has replaced expected, and returns the record that
-// stands. With an error it returns next.
+// swap is a compare-and-swap: it stores next unless another instance has replaced expected. It
+// returns the record that Redis holds afterwards, or next if there is an error.
 func (sy *syncer) swap(field string, expected, next record) (record, error) {
 	cmd := swapScript.Cmd(sy.keys(field), field, expected.String(), next.String())
 	if err := sy.conn.Run(swapScript, cmd); err != nil {
@@ -141,7 +162,8 @@ func (sy *syncer) swap(field string, expected, next record) (record, error) {
 	return standingRecord(cmd, field, next)
 }
 
-// standingRecord reads the reply of saveScript or swapScript. With an error it returns the record that was sent.
+// standingRecord returns the record that Redis holds, from the reply of saveScript or swapScript.
+// If there is an error, it returns the record that was sent.
 func standingRecord(cmd *redis.Cmd, field string, sent record) (record, error) {
 	stored, _ := cmd.Text()
 	standing, ok := parseRecord(stored)
@@ -151,23 +173,27 @@ func standingRecord(cmd *redis.Cmd, field string, sent record) (record, error) {
 	return standing, nil
 }
 
+// notStored wraps cause in ErrNotStored, and schedules the reconcile that sends the change later.
 func (sy *syncer) notStored(cause error) error {
-	sy.behind.Store(true)
+	sy.reconcileDue.Store(true)
 	return fmt.Errorf("%w: %w", ErrNotStored, cause)
 }
 
-// catchUp reconciles after unsent changes, and after an outage: a failover may drop a ban that no follower has seen.
+// catchUp runs a reconcile if one is due, or if there has been an outage since it last looked. An
+// outage may be a failover, which can drop a ban before any follower has seen it.
 func (sy *syncer) catchUp() {
 	if !sy.conn.Reachable() {
 		return
 	}
 	outages := sy.conn.Outages()
-	if sy.outages.Swap(outages) != outages || sy.behind.Load() {
-		_ = sy.reconcile() // a failure leaves it due
+	knownOutages := sy.outages.Swap(outages)
+	if outages != knownOutages || sy.reconcileDue.Load() {
+		_ = sy.reconcile() // if it fails, it stays due
 	}
 }
 
-// checkEpoch notices that the records were evicted without their feed.
+// checkEpoch schedules a reconcile if the hash of records has lost or changed its random id. That
+// shows that Redis has evicted the hash, which the follower cannot notice while the feed is intact.
 func (sy *syncer) checkEpoch() {
 	cmd := redisconn.Cmd(1, "hget", sy.recordsKey(), epochField)
 	if sy.conn.Do(cmd) != nil {
@@ -177,13 +203,15 @@ func (sy *syncer) checkEpoch() {
 	sy.mu.Lock()
 	defer sy.mu.Unlock()
 	if epoch != sy.epoch {
-		sy.behind.Store(true)
+		sy.reconcileDue.Store(true)
 	}
 }
 
+// reconcile merges all of Redis's records into the mirror, and writes back those that Redis lacks.
+// If it fails, another reconcile is due.
 func (sy *syncer) reconcile() (err error) {
-	sy.behind.Store(false)
-	defer func() { sy.behind.CompareAndSwap(false, err != nil) }()
+	sy.reconcileDue.Store(false)
+	defer func() { sy.reconcileDue.CompareAndSwap(false, err != nil) }()
 	epoch := epochScript.Cmd([]string{sy.recordsKey()}, epochField, keytext.Random())
 	if err := sy.conn.Run(epochScript, epoch); err != nil {
 		return err
@@ -221,36 +249,43 @@ func (sy *syncer) scan() (map[string]record, error) {
 	}
 }
 
+// writeBack sends Redis the mirror's exemptions, records and lists that are missing from stored,
+// or that outrank what is there.
 func (sy *syncer) writeBack(stored map[string]record) error {
+	lacks := func(field string, rec record) bool { return !rec.expired() && rec.replaces(stored[field]) }
 	var cmds []*redis.Cmd
-	lacks := func(field string, rec record) bool {
-		lacking := !rec.expired() && rec.replaces(stored[field])
-		if lacking {
-			cmds = append(cmds, saveScript.Cmd(sy.keys(field), field, rec.String()))
-		}
-		return lacking
-	}
 	for s, rec := range sy.owner.mirror.allExemptions() {
-		lacks(exemptField+s.field(), rec)
+		if field := exemptField + s.field(); lacks(field, rec) {
+			cmds = append(cmds, sy.saveCmd(field, rec))
+		}
 	}
 	records, lists := sy.owner.mirror.snapshot()
 	for s, rec := range records {
-		lacks(s.field(), rec)
+		if field := s.field(); lacks(field, rec) {
+			cmds = append(cmds, sy.saveCmd(field, rec))
+		}
 	}
 	if err := sy.runAll(cmds); err != nil {
 		return err
 	}
 	for _, l := range lists {
-		cmds = nil
-		if lacks(listField+l.source, l.record) {
-			if err := sy.withChunks(l, stored[listField+l.source], func() error { return sy.runAll(cmds) }); err != nil {
-				return err
-			}
+		field := listField + l.source
+		if !lacks(field, l.record) {
+			continue
+		}
+		storeRecord := func() error { return sy.conn.Run(saveScript, sy.saveCmd(field, l.record)) }
+		if err := sy.uploadList(l, stored[field], storeRecord); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
+func (sy *syncer) saveCmd(field string, rec record) *redis.Cmd {
+	return saveScript.Cmd(sy.keys(field), field, rec.String())
+}
+
+// runAll sends calls of saveScript, writeBackRun to a pipeline.
 func (sy *syncer) runAll(cmds []*redis.Cmd) error {
 	for run := range slices.Chunk(cmds, writeBackRun) {
 		if err := sy.conn.Run(saveScript, run...); err != nil {
@@ -260,10 +295,12 @@ func (sy *syncer) runAll(cmds []*redis.Cmd) error {
 	return nil
 }
 
+// sweep removes the expired records from Redis, a batch at a time, until none is left or a call fails.
 func (sy *syncer) sweep() {
 	for {
 		cmd := sweepScript.Cmd(sy.keys(""))
-		if sy.conn.Run(sweepScript, cmd) != nil || cmd.Val() == int64(0) {
+		err := sy.conn.Run(sweepScript, cmd)
+		if err != nil || cmd.Val() == int64(0) {
 			return
 		}
 	}

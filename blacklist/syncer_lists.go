@@ -17,17 +17,20 @@ import (
 // progress, or a replaced list that an instance may still be fetching.
 const orphanSeconds = 120
 
+// chunksOf returns the key of the hash that holds a list's chunks, and their number, from the list's record.
 func (sy *syncer) chunksOf(rec record) (key string, count int) {
 	id, chunks, _ := strings.Cut(rec.text, " ")
 	count, _ = strconv.Atoi(chunks)
 	return sy.conn.Prefix + ":bans:list:" + id, count
 }
 
+// saveList stores a list in the mirror and then in Redis. It merges the list a second time because
+// save may have raised the version of its record.
 func (sy *syncer) saveList(l list) error {
 	field := listField + l.source
 	previous := sy.owner.mirror.list(l.source).record
 	sy.owner.mirror.mergeList(l)
-	err := sy.withChunks(l, previous, func() (err error) {
+	err := sy.uploadList(l, previous, func() (err error) {
 		l.record, err = sy.save(field, l.record)
 		return err
 	})
@@ -35,8 +38,9 @@ func (sy *syncer) saveList(l list) error {
 	return err
 }
 
-// withChunks uploads a list, has name store its record, and retires the previous list.
-func (sy *syncer) withChunks(l list, previous record, name func() error) error {
+// uploadList writes a list's chunks to Redis, calls storeRecord to store the record that names
+// them, and then makes the chunks of the previous list expire.
+func (sy *syncer) uploadList(l list, previous record, storeRecord func() error) error {
 	key, _ := sy.chunksOf(l.record)
 	for i, chunk := range l.set.Chunks() {
 		if err := sy.conn.Aside(0, redisconn.Cmd(1, "hset", key, i, chunk)); err != nil {
@@ -48,12 +52,12 @@ func (sy *syncer) withChunks(l list, previous record, name func() error) error {
 			}
 		}
 	}
-	// Kept for good before it is named: a crash in between leaks chunks, where
-	// the other order would lose the list.
+	// The chunks lose their expiry before the record names them. A crash in between only leaks
+	// chunks, whereas the other order would lose the list.
 	if err := sy.conn.Do(redisconn.Cmd(1, "persist", key)); err != nil {
 		return sy.notStored(err)
 	}
-	if err := name(); err != nil {
+	if err := storeRecord(); err != nil {
 		return err
 	}
 	if old, _ := sy.chunksOf(previous); previous.kind == imported && old != key {
@@ -62,6 +66,7 @@ func (sy *syncer) withChunks(l list, previous record, name func() error) error {
 	return nil
 }
 
+// want notes the record of a list in Redis, for fetchLists to fetch its chunks.
 func (sy *syncer) want(source string, rec record) {
 	sy.mu.Lock()
 	defer sy.mu.Unlock()
@@ -70,7 +75,8 @@ func (sy *syncer) want(source string, rec record) {
 	}
 }
 
-// awaits reports whether Redis names a list whose chunks this instance has not got.
+// awaits reports whether Redis has the record of a source's list, and this instance has not yet
+// fetched its chunks.
 func (sy *syncer) awaits(source string) bool {
 	sy.mu.Lock()
 	defer sy.mu.Unlock()
@@ -78,16 +84,18 @@ func (sy *syncer) awaits(source string) bool {
 	return wanted
 }
 
-// fetchLists runs apart from the follower, so that a large list delays no single ban.
+// fetchLists fetches the chunks of the wanted lists, and stores the lists in the mirror. It does
+// not run on the follower's goroutine, so that a large list delays no other ban.
 func (sy *syncer) fetchLists() {
 	sy.mu.Lock()
 	wanted := maps.Clone(sy.wanted)
 	sy.mu.Unlock()
 	for source, rec := range wanted {
-		if have := sy.owner.mirror.list(source).record; have.text != rec.text && have.version <= rec.version {
+		have := sy.owner.mirror.list(source).record
+		if have.text != rec.text && have.version <= rec.version {
 			set, err := sy.fetch(rec)
 			if err != nil {
-				continue // an instance that has the chunks restores them
+				continue // the list stays wanted; if chunks are lost, an instance that has them restores them
 			}
 			sy.owner.mirror.mergeList(list{source: source, record: rec, set: set})
 		}
@@ -99,6 +107,7 @@ func (sy *syncer) fetchLists() {
 	}
 }
 
+// fetch reads a list's chunks from Redis, one command for each.
 func (sy *syncer) fetch(rec record) (*ipset.Set, error) {
 	key, count := sy.chunksOf(rec)
 	var chunks []string
@@ -117,9 +126,13 @@ func (sy *syncer) fetch(rec record) (*ipset.Set, error) {
 func (sy *syncer) restoreLists() {
 	for _, l := range sy.owner.mirror.allLists() {
 		key, count := sy.chunksOf(l.record)
-		length, named := redisconn.Cmd(1, "hlen", key), redisconn.Cmd(1, "hget", sy.recordsKey(), listField+l.source)
-		if sy.conn.Do(length, named) == nil && named.Val() == l.record.String() && length.Val() != int64(count) {
-			_ = sy.withChunks(l, l.record, func() error { return nil }) // tried again at the next tick
+		storedChunks := redisconn.Cmd(1, "hlen", key)
+		storedRecord := redisconn.Cmd(1, "hget", sy.recordsKey(), listField+l.source)
+		if err := sy.conn.Do(storedChunks, storedRecord); err != nil {
+			continue
+		}
+		if storedRecord.Val() == l.record.String() && storedChunks.Val() != int64(count) {
+			_ = sy.uploadList(l, l.record, func() error { return nil }) // a failure is tried again at the next tick
 		}
 	}
 }
