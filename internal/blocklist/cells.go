@@ -17,26 +17,27 @@ var (
 	openQuote = regexp.MustCompile(`(^|[` + separators + `]) *"([^"]|"")*$`)
 )
 
-// IsBlank is true of spaces, and of the characters without a width that come with a paste.
+// IsBlank reports whether r is a space, or one of the invisible characters that come with pasted text.
 func IsBlank(r rune) bool {
 	return unicode.IsSpace(r) || r > unicode.MaxASCII && unicode.Is(unicode.Cf, r)
 }
 
-// isBlank is also true of the mark that ends a DOS file.
+// isBlank is IsBlank, and also accepts the Ctrl-Z that ends a DOS file.
 func isBlank(r rune) bool { return IsBlank(r) || r == '\x1a' }
 
-// isPadding is also true of what a spreadsheet puts around a cell to keep it text.
+// isPadding is isBlank, and also accepts what a spreadsheet puts around a cell to keep it text.
 func isPadding(r rune) bool { return isBlank(r) || r == '"' || r == '\'' || r == '=' }
 
 func isEmpty(cells []string) bool {
 	return !slices.ContainsFunc(cells, func(cell string) bool { return cell != "" })
 }
 
+// saysAllow reports whether a cell is the word "allow", so that the row may not be a ban.
 func saysAllow(cells []string) bool {
 	return slices.ContainsFunc(cells, func(cell string) bool { return strings.EqualFold(cell, "allow") })
 }
 
-// withoutComment cuts a line at a # that follows an address, and cannot be inside quotes.
+// withoutComment cuts a line at its first #, if that comes after an address and is not inside quotes.
 func withoutComment(line string) string {
 	before, _, found := strings.Cut(line, "#")
 	if found && strings.Count(before, `"`)%2 == 0 && holdsAddress.MatchString(before) {
@@ -55,7 +56,9 @@ type splitter struct{ buffer *bufio.Reader }
 
 func newSplitter() *splitter { return &splitter{bufio.NewReader(nil)} }
 
-// split uses the preferred separator if the line has it, and else the first that it has. With none it returns 0.
+// split returns a line's cells, and the separator between them. That is the preferred separator if
+// the line has it outside quotes, and otherwise the first that the line has. A line without any is
+// one cell, and its separator is 0.
 func (s *splitter) split(line string, preferred rune) (cells []string, separator rune, err error) {
 	bare := line
 	if strings.Contains(line, `"`) {
@@ -66,14 +69,16 @@ func (s *splitter) split(line string, preferred rune) (cells []string, separator
 	case preferred != 0 && strings.ContainsRune(bare, preferred):
 		separator = preferred
 	case at >= 0:
-		separator, line = rune(unindented[at]), strings.TrimLeftFunc(line, isBlank)
+		separator = rune(unindented[at])
+		line = strings.TrimLeftFunc(line, isBlank)
 	default:
 		return []string{strings.TrimFunc(line, isPadding)}, 0, nil
 	}
 	s.buffer.Reset(strings.NewReader(line))
 	r := csv.NewReader(s.buffer)
-	// A stray quote does no harm, unless it has swallowed other lines.
-	r.Comma, r.LazyQuotes, r.TrimLeadingSpace = separator, !strings.Contains(line, "\n"), separator != '\t'
+	r.Comma = separator
+	r.LazyQuotes = !strings.Contains(line, "\n") // a stray quote does no harm, unless it has swallowed other lines
+	r.TrimLeadingSpace = separator != '\t'
 	cells, err = r.Read()
 	if err != nil {
 		return nil, 0, errors.New("a quote is not closed where its cell ends")

@@ -20,10 +20,12 @@ const (
 var (
 	startsJSON = regexp.MustCompile(`^(\{\s*"|\[\s*["{\[])`)
 
-	errUnnamed = errors.New(`its name does not say that it is an entry, as "ip", "cidr" or "prefixes" would`)
+	errUnnamed    = errors.New(`its name does not say that it is an entry, as "ip", "cidr" or "prefixes" would`)
+	errNotInArray = errors.New("entries must be the items of an array, and not the members of an object")
 )
 
-// isDocument tells one JSON document from JSON lines and other text, by the start of the list.
+// isDocument reports whether a list that starts with head is one JSON document, and not JSON lines
+// or other text.
 func isDocument(head string) bool {
 	head = strings.TrimFunc(head, isBlank)
 	if !startsJSON.MatchString(head) {
@@ -36,22 +38,23 @@ func isDocument(head string) bool {
 	return err != nil || slices.ContainsFunc(members, member.holdsArray)
 }
 
-// document reads the entries of one JSON document. They are the items of its
-// arrays: strings, or objects that are read as rows.
+// document reads the entries of one JSON document. They are the items of its arrays: strings, or
+// objects that are read as rows.
 //
-// A document may hold other addresses too, such as those of its publisher or those
-// to allow. So a name must say that an address is an entry, and all entries must be in one place.
-// It is read token by token, since a tree of its values could take many times its size.
+// A document may hold other addresses too, such as its publisher's, or addresses to allow. So a
+// name must say that an address is an entry, and all entries must be in one place. The document is
+// read token by token, since a tree of its values could take many times its size in memory.
 type document struct {
 	text    []byte
 	decoder *json.Decoder
 	found   *collector
 	roles   map[string]role // a cache of roleOf
 
-	last     place // of the last entry
-	isGitHub bool
+	last     place // where the last entry was
+	isGitHub bool  // the document has gitHubMember, so its entries may be in any arrays
 
-	lineEnds int // in text[:counted]
+	// lineEnds is the number of line ends in text[:counted], which gives errors their line numbers.
+	lineEnds int
 	counted  int
 }
 
@@ -64,7 +67,8 @@ func readDocument(source *lines, found *collector) error {
 	d := document{text: text, decoder: json.NewDecoder(bytes.NewReader(text)), found: found, roles: map[string]role{}}
 	d.decoder.UseNumber()
 	var syntax *json.SyntaxError
-	if errors.As(json.Unmarshal(text, new(struct{})), &syntax) {
+	err = json.Unmarshal(text, new(struct{})) // only to check the syntax
+	if errors.As(err, &syntax) {
 		return d.refuseSyntax(syntax)
 	}
 	if err := d.readItem(place{}); err != nil {
@@ -76,15 +80,17 @@ func readDocument(source *lines, found *collector) error {
 	return nil
 }
 
-// refuseSyntax quotes the text just before the fault, since the document may be one long line.
+// refuseSyntax returns the error for a document that is not valid JSON. It quotes only the text
+// just before the fault, since the document may be one long line.
 func (d *document) refuseSyntax(fault *json.SyntaxError) error {
 	before := bytes.TrimSpace(d.text[:fault.Offset])
 	start := max(bytes.LastIndexByte(before, '\n')+1, len(before)-80)
-	line := Line{bytes.Count(d.text[:fault.Offset-1], []byte("\n")) + 1, string(before[start:])}
+	number := bytes.Count(d.text[:fault.Offset-1], []byte("\n")) + 1
+	line := Line{Number: number, Text: string(before[start:])}
 	return line.refuse(fmt.Errorf("%w: %w", errNotAlone, fault))
 }
 
-// next returns the next token, and its text on its line. The text of null is empty.
+// next returns the next token, and a Line with the token's text and line number. The text of null is empty.
 func (d *document) next() (json.Token, Line) {
 	token, _ := d.decoder.Token() // the syntax has been checked
 	offset := int(d.decoder.InputOffset())
@@ -99,6 +105,7 @@ func (d *document) next() (json.Token, Line) {
 	return token, line
 }
 
+// readItem reads an item of an array, or the document's top value.
 func (d *document) readItem(at place) error {
 	token, line := d.next()
 	if opening, isNested := token.(json.Delim); isNested {
@@ -117,7 +124,7 @@ func (d *document) readItem(at place) error {
 	return d.add(entry{span: span}, at, line)
 }
 
-// readNested reads an array or an object, up to and with its closing bracket.
+// readNested reads an array or an object, up to and including its closing bracket.
 func (d *document) readNested(opening json.Delim, at place, line Line) error {
 	if len(at.path) > maxPathLength {
 		return at.refuse(line, errors.New("it is nested too deeply"))
@@ -135,15 +142,17 @@ func (d *document) readNested(opening json.Delim, at place, line Line) error {
 	return nil
 }
 
+// readObject reads an object's members. It collects the entries that are nested in them, and the
+// object's own entry if it has an address.
 func (d *document) readObject(at place) error {
-	var members []member // those that are not nested
+	var members []member // those whose values are not arrays or objects
 	var address Line     // the first value that is an address, or is named as one
 	before := len(d.found.Networks)
 	for d.decoder.More() {
 		_, name := d.next()
 		token, value := d.next()
 		if likeAddress(name.Text) || len(members) == maxMembers {
-			return at.refuse(name, errors.New("entries must be the items of an array, and not the members of an object"))
+			return at.refuse(name, errNotInArray)
 		}
 		if opening, isNested := token.(json.Delim); isNested {
 			if err := d.readNested(opening, at.member(name.Text), value); err != nil {
@@ -169,12 +178,13 @@ func (d *document) readObject(at place) error {
 	return d.checkMeaning(members, at)
 }
 
-// readRow takes an object that has an address among its own members.
+// readRow collects the entry of an object that has an address among its own members. The object
+// must be an item of an array, and the member's name must say that it is the address.
 func (d *document) readRow(r row, at place, line Line) error {
 	column := r.entryColumn()
 	isNamed := column >= 0 && r.is(column, addressRole|startRole)
 	switch {
-	case !at.isItem() && !isNamed: // it describes the list
+	case !at.isItem() && !isNamed: // the address only describes the list, as its publisher's does
 		return nil
 	case !at.isItem():
 		return at.refuse(line, errors.New("it is in no array, so it may be an entry or describe the list"))
@@ -205,23 +215,28 @@ func (d *document) checkMeaning(members []member, at place) error {
 	return nil
 }
 
+// add collects an entry, unless its place says that it is no ban, or differs from the place of the
+// earlier entries.
 func (d *document) add(e entry, at place, line Line) error {
 	switch {
 	case at != d.last && at.isExempt():
 		return at.refuse(line, errAllows)
 	case !d.found.isEmpty() && at.pattern != d.last.pattern && !d.isGitHub:
-		return at.refuse(line, fmt.Errorf("the entries before it are in %.80s, and only one of the two may be meant to be banned", d.last.path))
+		cause := fmt.Errorf("the entries before it are in %.80s, and only one of the two may be meant to be banned",
+			d.last.path)
+		return at.refuse(line, cause)
 	}
 	d.last = at
 	return d.found.add(e, line)
 }
 
+// roleOf is the function roleOf with a bounded cache, since a document repeats the same few names.
 func (d *document) roleOf(name string) role {
-	r, ok := d.roles[name]
-	if !ok {
-		r = roleOf(name)
+	if r, ok := d.roles[name]; ok {
+		return r
 	}
-	if !ok && len(d.roles) < maxMembers {
+	r := roleOf(name)
+	if len(d.roles) < maxMembers {
 		d.roles[name] = r
 	}
 	return r

@@ -10,10 +10,11 @@ import (
 	"os"
 )
 
-// ErrUnchanged is returned by a fetch whose list is still that of the Version given.
+// ErrUnchanged is returned by Fetch if the list still has the Version that the caller knows.
 var ErrUnchanged = errors.New("the list has not changed")
 
-// Version tells one state of a list from the next, in HTTP's terms. The zero Version matches none.
+// Version identifies one state of a list, by HTTP's validators. For a file, ETag is made of its
+// time and size. The zero Version matches no list.
 type Version struct {
 	ETag         string `json:"etag,omitempty"`
 	LastModified string `json:"last_modified,omitempty"`
@@ -28,14 +29,16 @@ type Origin struct {
 	MaxBytes int64
 }
 
-// Fetch reads the list, unless it is still the known version. Its errors leave out the URL, which may hold a key.
+// Fetch reads and parses the list, and returns it with its version. It returns ErrUnchanged if the
+// list still has the known version. Its errors leave out the URL, which may hold an API key.
 func (o Origin) Fetch(ctx context.Context, known Version) (list List, version Version, err error) {
 	if o.URL != "" {
 		list, version, err = o.download(ctx, known)
 	} else {
 		list, version, err = o.readFile(known)
 	}
-	if withURL := (*url.Error)(nil); errors.As(err, &withURL) {
+	var withURL *url.Error
+	if errors.As(err, &withURL) {
 		err = withURL.Err
 	}
 	if errors.Is(err, ErrTooLarge) {
@@ -49,7 +52,7 @@ func (o Origin) download(ctx context.Context, known Version) (List, Version, err
 	if err != nil {
 		return List{}, Version{}, err
 	}
-	request.Close = true // the next request is far off
+	request.Close = true // the next request is too far off to keep the connection open
 	if o.Header != nil {
 		request.Header = o.Header.Clone()
 	}
@@ -70,7 +73,7 @@ func (o Origin) download(ctx context.Context, known Version) (List, Version, err
 		return List{}, Version{}, fmt.Errorf("the server answered %d %s", status, http.StatusText(status))
 	}
 	version := Version{ETag: response.Header.Get("ETag"), LastModified: response.Header.Get("Last-Modified")}
-	if len(version.ETag)+len(version.LastModified) > 1024 { // every instance keeps it
+	if len(version.ETag)+len(version.LastModified) > 1024 { // too large to store in Redis and on every instance
 		version = Version{}
 	}
 	list, err := parse(response.Body, MaxEntries, o.MaxBytes)

@@ -5,7 +5,8 @@ import (
 	"strings"
 )
 
-// role is what a column's name says that it holds.
+// role is what a column's name says that the column holds. It is a set of bits, since a name such
+// as "cidr" may mean an address or a length.
 type role uint8
 
 const (
@@ -17,7 +18,8 @@ const (
 
 var (
 	notLetters = regexp.MustCompile(`[^a-z]+`)
-	// noise is the words that may stand around one that gives a role, as in "ip_range_start".
+	// noise matches the words that may stand around the word that gives a role, as around "start"
+	// in "ip_range_start".
 	noise     = regexp.MustCompile(`ipv?|addr(ess)?(es)?|range|network|subnet|net|block`)
 	roleNames = map[string]role{
 		"start": startRole, "first": startRole, "from": startRole, "begin": startRole, "starting": startRole,
@@ -28,6 +30,7 @@ var (
 	}
 )
 
+// roleOf returns the role of a column or a JSON member with this name, or 0 if the name says nothing.
 func roleOf(name string) role {
 	name = notLetters.ReplaceAllString(strings.ToLower(name), "")
 	rest := noise.ReplaceAllString(name, "")
@@ -44,7 +47,7 @@ func roleOf(name string) role {
 type header struct {
 	text      string
 	roles     []role
-	separator rune // 0 if it is only words
+	separator rune // 0 if the line has none, and is split at spaces
 }
 
 func newHeader(text string, cells []string, separator rune) header {

@@ -18,8 +18,9 @@ var (
 
 // labelledRange reads "Some label:198.51.100.0-198.51.100.255", and returns the zero range for any other line.
 //
-// A label may hold anything, even an address. But a line that starts with one may be
-// an entry whose remark ends in a range. It has a label only if earlier lines had.
+// A label may hold anything, even an address. But a line that starts with an address may instead be
+// an entry whose remark ends in a range. Such a line is taken to have a label only if earlierHad
+// says that earlier lines had labels.
 func labelledRange(text string, earlierHad bool) (netipx.IPRange, error) {
 	if !strings.Contains(text, "-") || !strings.Contains(text, ":") {
 		return netipx.IPRange{}, nil
@@ -29,12 +30,16 @@ func labelledRange(text string, earlierHad bool) (netipx.IPRange, error) {
 		return netipx.IPRange{}, nil
 	}
 	span, err := parseSpan(parts[2])
-	switch label := parts[1]; {
-	case err != nil:
+	if err != nil {
 		return netipx.IPRange{}, nil
-	case !likeAddress(strings.TrimLeftFunc(label, isPadding)), earlierHad && !strings.ContainsAny(label, "#;"):
+	}
+	label := parts[1]
+	switch {
+	case !likeAddress(strings.TrimLeftFunc(label, isPadding)):
 		return span, nil
-	case strings.ContainsAny(label, "#"+separators):
+	case earlierHad && !strings.ContainsAny(label, "#;"):
+		return span, nil
+	case strings.ContainsAny(label, "#"+separators): // an entry, and then a comment or more cells
 		return netipx.IPRange{}, nil
 	}
 	return netipx.IPRange{}, errLabelOrEntry

@@ -13,7 +13,8 @@ import (
 
 var (
 	// startsNginx matches a line that has a deny or an allow directive, or that opens a block.
-	startsNginx = regexp.MustCompile(`^([a-z_]+\b[^#,]*[;{]\s*)?(deny|allow)\s+[^\s;]+\s*;|^[a-z_]+\b[^#,;]*\{(\s*#|$|\s[^}]*;$)`)
+	startsNginx = regexp.MustCompile(`^([a-z_]+\b[^#,]*[;{]\s*)?(deny|allow)\s+[^\s;]+\s*;` +
+		`|^[a-z_]+\b[^#,;]*\{(\s*#|$|\s[^}]*;$)`)
 	// nginxToken matches a comment, a quoted word, a bare word, or else one character.
 	nginxToken = regexp.MustCompile(`#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[^\s;{}"'][^\s;{}]*|\S`)
 
@@ -23,15 +24,16 @@ var (
 // nginxReader bans what the deny directives of a configuration name, and passes over the other directives.
 type nginxReader struct {
 	found   *collector
-	allowed bart.Lite
+	allowed bart.Lite // the networks of the allow directives so far
 
 	// The directive that is being read, which may span lines.
 	start Line
 	name  string
-	last  string // argument
-	count int    // of arguments
+	last  string // its last argument
+	count int    // the number of its arguments
 }
 
+// read splits a line into tokens, and adds them to the directive that is being read.
 func (n *nginxReader) read(line Line) error {
 	for i, token := range nginxToken.FindAllString(line.Text, -1) {
 		switch {
@@ -46,7 +48,8 @@ func (n *nginxReader) read(line Line) error {
 		case n.name == "" && likeAddress(token):
 			return errors.New("the list began as nginx's configuration, and this address is in no deny directive")
 		case n.name == "":
-			n.start, n.name = line, strings.ToLower(token)
+			n.start = line
+			n.name = strings.ToLower(token)
 		case i == 0 && isAccessRule(token):
 			return errors.New("the directive before it does not end in a semicolon")
 		default:
@@ -59,6 +62,8 @@ func (n *nginxReader) read(line Line) error {
 
 func isAccessRule(name string) bool { return name == "deny" || name == "allow" }
 
+// endDirective acts on the directive that the token end has closed: it collects the network of a
+// deny, and remembers that of an allow.
 func (n *nginxReader) endDirective(end string) error {
 	switch {
 	case !isAccessRule(n.name):
@@ -86,6 +91,7 @@ func (n *nginxReader) endDirective(end string) error {
 	return n.found.add(entry{span: netipx.RangeOfPrefix(network)}, n.start)
 }
 
+// finish refuses a configuration that ends inside a directive, or that bans nothing.
 func (n *nginxReader) finish() error {
 	switch {
 	case n.name != "":

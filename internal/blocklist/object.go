@@ -21,19 +21,23 @@ type member struct {
 	isNested    bool // the value is the text of an array or an object
 }
 
-// holdsArray reports whether a member is or has an array of addresses. Only its name can say so of an empty one.
+// holdsArray reports whether a member is or contains an array of addresses. An empty array counts
+// only if the member has a list's name.
 func (m member) holdsArray() bool {
 	_, array, _ := strings.Cut(m.value, "[")
 	isEmptyList := strings.HasPrefix(strings.TrimSpace(array), "]") && isListName(m.name)
 	return m.isNested && (isEmptyList || holdsAddress.MatchString(array))
 }
 
+// holdsList reports whether a member holds an array of addresses, and has a list's name.
 func (m member) holdsList() bool { return m.holdsArray() && isListName(m.name) }
 
 // objectRow makes a row of an object, with its names for a header. It sorts the members into the order of the cells.
 func objectRow(members []member) row {
 	// A range's start comes before its end, and an address before its mask.
-	slices.SortFunc(members, func(a, b member) int { return cmp.Or(cmp.Compare(a.role, b.role), cmp.Compare(a.name, b.name)) })
+	slices.SortFunc(members, func(a, b member) int {
+		return cmp.Or(cmp.Compare(a.role, b.role), cmp.Compare(a.name, b.name))
+	})
 	r := row{allNamed: true}
 	for _, m := range members {
 		r.cells = append(r.cells, m.value)
@@ -58,19 +62,21 @@ func membersOf(line string) (members []member, err error) {
 			value = string(raw) // a number, or something that is no entry
 		}
 		isNested := raw[0] == '[' || raw[0] == '{'
-		members = append(members, member{name, strings.TrimSpace(value), roleOf(name), isNested})
+		m := member{name: name, value: strings.TrimSpace(value), role: roleOf(name), isNested: isNested}
+		members = append(members, m)
 	}
 	return members, nil
 }
 
-// objectEntry reads one of a list's JSON lines. One that only describes the list gives the zero entry.
+// objectEntry reads a line that is one JSON object. An object that only describes the list gives
+// the zero entry.
 func objectEntry(line string) (entry, error) {
 	members, err := membersOf(line)
 	switch {
 	case err != nil || slices.Contains(members, member{name: "type", value: "metadata"}):
 		return entry{}, err
 	case slices.ContainsFunc(members, func(m member) bool { return m.name == "error" }):
-		return entry{}, errServer // it may name the caller's own address
+		return entry{}, errServer // a server's error may quote the address of whoever asked
 	}
 	r := objectRow(members)
 	if saysAllow(r.cells) {

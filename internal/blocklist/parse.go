@@ -1,13 +1,16 @@
 // Package blocklist reads lists of addresses as people publish and save them, and downloads them.
 //
-// Most lists have one entry on each line: an address, a network or a range. A line is
-// split into cells, whether it is words, CSV or a JSON object, and the cells that
-// look like addresses make the entry. A header only settles what they leave open.
-// A JSON document, nginx's configuration and Tor's exit list are known by how they
-// start, and each has a reader of its own.
+// Most lists have one entry on each line: an address, a network or a range. A line is split into
+// cells, whether it is words, CSV or a JSON object, and the cells that look like addresses make the
+// entry. A header is used only where the cells alone are ambiguous. A JSON document, nginx's
+// configuration and Tor's exit list are recognised by how they start, and each has a reader of its
+// own.
 //
-// Whatever could mean two things refuses the whole list, since a list that is
-// half read bans the wrong people, or too few, and nobody notices.
+// If any line could mean two things, the whole list is refused, since a list that is half read bans
+// the wrong people, or too few, and nobody notices.
+//
+// Start at parser.read in parse.go, which picks the reader for each line. row.go turns a line's
+// cells into an entry, document.go reads a JSON document, and fetch.go downloads a list.
 package blocklist
 
 import (
@@ -27,6 +30,7 @@ const (
 	MaxBytes   = 128 << 20
 )
 
+// maxTitles is the most lines before the first entry that may be skipped as titles or headers.
 const maxTitles = 10
 
 // ErrTooLarge is returned for a list past MaxEntries or MaxBytes.
@@ -34,13 +38,15 @@ var ErrTooLarge = errors.New("list is over 2,000,000 entries or 128 MiB")
 
 // List is what Parse has read.
 type List struct {
-	// Networks are canonical, and may repeat. A range gives as many as it needs.
+	// Networks are the entries in canonical form, and may repeat. A range appears as the networks
+	// that make it up.
 	Networks []netip.Prefix
 	// Titles are the lines that were skipped as a title or a header.
 	Titles []Line
 }
 
-// Parse reads a list. One bad line refuses it, with an error that gives the line, its text and the cause.
+// Parse reads a list. If one line is bad, it refuses the whole list, with an error that gives the
+// line's number, its text and the cause.
 func Parse(r io.Reader) (List, error) { return parse(r, MaxEntries, MaxBytes) }
 
 func parse(r io.Reader, maxEntries int, maxBytes int64) (List, error) {
@@ -66,11 +72,11 @@ type parser struct {
 	nginx *nginxReader
 	isTor bool
 
-	header header // the last title
+	header header // made from the last line that was skipped as a title
 	// column is the cell that held the first entry, and must hold the others. It is -1 until then.
 	column    int
-	separator rune // of the last row or title
-	hasLabels bool
+	separator rune // the separator of the last row or title
+	hasLabels bool // an earlier line was a range with a label; see labelledRange
 }
 
 func readLines(text *lines, found *collector) error {
@@ -86,6 +92,7 @@ func readLines(text *lines, found *collector) error {
 	return p.nginx.finish()
 }
 
+// read passes the current line to the reader for its form, and collects the entry that it holds.
 func (p *parser) read() error {
 	text := strings.TrimFunc(p.lines.current.Text, isBlank)
 	if skip, err := p.skips(text); skip || err != nil {
@@ -112,15 +119,21 @@ func (p *parser) read() error {
 	return p.readCells()
 }
 
-// skips is true of blank lines, of comments, and of a header that comes again where files were joined.
+// skips reports whether a line holds no entry: it is blank, a comment, or a header that comes again
+// where files were joined. It returns an error for a line that could be either a comment or a row.
 func (p *parser) skips(text string) (bool, error) {
-	if text == "" || text[0] != '#' && text[0] != ';' {
-		return text == "" || text == p.header.text && !p.found.isEmpty(), nil
+	if text == "" {
+		return true, nil
 	}
-	// Where the address is not in the first column, that column could start like a comment.
-	comesLater := p.column > 0 || p.column < 0 && slices.Index(p.header.roles, addressRole) > 0
+	if text[0] != '#' && text[0] != ';' {
+		repeatsHeader := text == p.header.text && !p.found.isEmpty()
+		return repeatsHeader, nil
+	}
+	// If the address is not in the first column, a row's first cell could start like a comment.
+	addressComesLater := p.column > 0 || p.column < 0 && slices.Index(p.header.roles, addressRole) > 0
+	mayBeRow := addressComesLater && strings.ContainsRune(text, p.separator) && holdsAddress.MatchString(text)
 	switch {
-	case !comesLater || !strings.ContainsRune(text, p.separator) || !holdsAddress.MatchString(text):
+	case !mayBeRow:
 		return true, nil
 	case text[0] == ';':
 		return p.separator != ';', nil
@@ -128,8 +141,10 @@ func (p *parser) skips(text string) (bool, error) {
 	return false, errors.New("it may be a comment or a row: remove it, or put its first cell in quotes")
 }
 
+// readCells reads the current line as cells, which are a title, a header or the row of an entry.
 func (p *parser) readCells() error {
-	// Only under a header is a list surely CSV. In another, a stray quote must not swallow the next lines.
+	// A quoted cell may span lines only under a header with a separator, where the list is surely
+	// CSV. In any other list, a stray quote must not swallow the next lines.
 	for p.header.separator != 0 && hasOpenQuote(withoutComment(p.lines.current.Text)) {
 		if !p.lines.extend() {
 			return errors.New("a quote is not closed")
@@ -145,7 +160,8 @@ func (p *parser) readCells() error {
 	}
 	p.separator = separator
 	if p.found.isEmpty() && len(p.found.Titles) < maxTitles && isTitle(line.Text, cells) {
-		p.found.Titles, p.header = append(p.found.Titles, line), newHeader(line.Text, cells, separator)
+		p.found.Titles = append(p.found.Titles, line)
+		p.header = newHeader(line.Text, cells, separator)
 		return nil
 	}
 	e, err := newRow(cells, separator, p.header).entry()
@@ -158,7 +174,8 @@ func (p *parser) readCells() error {
 	return p.add(e, err)
 }
 
-// add passes over the zero entry, which stands for a line that only describes the list.
+// add takes a reader's results, and collects the entry unless there is an error. It skips the zero
+// entry, which stands for a line that only describes the list.
 func (p *parser) add(e entry, err error) error {
 	if err != nil || !e.span.IsValid() {
 		return err
@@ -170,7 +187,8 @@ func (p *parser) add(e entry, err error) error {
 // or a JSON array, and an address that a spreadsheet has taken for a number.
 var notTitle = regexp.MustCompile(`^(\S*\w[.:][\w/*]|[<\[]|[\d,]{5,}(E\+\d+)?$)`)
 
-// isTitle is strict, or a bad first entry would be skipped as one.
+// isTitle reports whether a line can be skipped as a title or a header. It is strict, since a bad
+// first entry would otherwise be skipped instead of refused.
 func isTitle(text string, cells []string) bool {
 	return !holdsAddress.MatchString(text) && !notTitle.MatchString(cells[0]) && !isBinary(text)
 }

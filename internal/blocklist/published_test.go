@@ -8,28 +8,43 @@ import (
 	"testing"
 )
 
-const torRelay = "ExitNode 0000000000000000000000000000000000000001\nPublished 2026-03-11 13:07:19\nLastStatus 2026-03-12 08:00:00\n"
+const torRelay = "ExitNode 0000000000000000000000000000000000000001\n" +
+	"Published 2026-03-11 13:07:19\nLastStatus 2026-03-12 08:00:00\n"
 
 // All of these ban the same three subjects.
 var publishedLists = map[string]string{
-	"crawler": `{"creationTime": "2026-08-21T14:45:42", "prefixes": [{"ipv4Prefix": "203.0.113.7/32"}, {"ipv4Prefix": "198.51.100.0/24"}, {"ipv6Prefix": "2001:db8:bad::/48"}]}`,
-	"AWS": `{"syncToken": "1", "prefixes": [{"ip_prefix": "203.0.113.7/32", "region": "eu", "network_border_group": "eu"}, {"ip_prefix": "198.51.100.0/24"}],
+	"crawler": `{"creationTime": "2026-08-21T14:45:42", "prefixes": [{"ipv4Prefix": "203.0.113.7/32"}, ` +
+		`{"ipv4Prefix": "198.51.100.0/24"}, {"ipv6Prefix": "2001:db8:bad::/48"}]}`,
+	"AWS": `{"syncToken": "1", "prefixes": [` +
+		`{"ip_prefix": "203.0.113.7/32", "region": "eu", "network_border_group": "eu"}, ` +
+		`{"ip_prefix": "198.51.100.0/24"}],
 		"ipv6_prefixes": [{"ipv6_prefix": "2001:db8:bad::/48", "service": "S3"}]}`,
-	"Azure": `{"changeNumber": 3, "values": [{"name": "A", "properties": {"region": "", "regionId": 0, "addressPrefixes": ["203.0.113.7/32"], "networkFeatures": ["API"]}},
-		{"name": "B", "properties": {"addressPrefixes": ["198.51.100.0/24", "2001:db8:bad::/48"], "networkFeatures": null}}]}`,
-	"Oracle": `{"last_updated_timestamp": "2026-01-02T03:04:05.6", "regions": [{"region": "a", "cidrs": [{"cidr": "203.0.113.7/32", "tags": ["OCI"]}]},
-		{"region": "b", "cidrs": [{"cidr": "198.51.100.0/24", "tags": []}], "ipv6_cidrs": [{"cidr": "2001:db8:bad::/48"}]}]}`,
-	"Cloudflare": `{"result": {"ipv4_cidrs": ["203.0.113.7/32", "198.51.100.0/24"], "ipv6_cidrs": ["2001:db8:bad::/48"], "etag": "a1"}, "success": true, "errors": [], "messages": []}`,
-	"Fastly":     `{"addresses": ["203.0.113.7/32", "198.51.100.0/24"], "ipv6_addresses": ["2001:db8:bad::/48"]}`,
-	"GitHub": `{"verifiable_password_authentication": true, "ssh_keys": ["ssh-ed25519 AAAA"], "hooks": ["203.0.113.7/32"], "web": ["198.51.100.0/24", "2001:db8:bad::/48"],
-		"domains": {"website": ["*.git.example"], "artifact_attestations": {"trust_domain": "", "services": ["a.example"]}}}`,
+	"Azure": `{"changeNumber": 3, "values": [{"name": "A", "properties": {"region": "", "regionId": 0, ` +
+		`"addressPrefixes": ["203.0.113.7/32"], "networkFeatures": ["API"]}},
+		{"name": "B", "properties": {"addressPrefixes": ["198.51.100.0/24", "2001:db8:bad::/48"], ` +
+		`"networkFeatures": null}}]}`,
+	"Oracle": `{"last_updated_timestamp": "2026-01-02T03:04:05.6", ` +
+		`"regions": [{"region": "a", "cidrs": [{"cidr": "203.0.113.7/32", "tags": ["OCI"]}]},
+		{"region": "b", "cidrs": [{"cidr": "198.51.100.0/24", "tags": []}], ` +
+		`"ipv6_cidrs": [{"cidr": "2001:db8:bad::/48"}]}]}`,
+	"Cloudflare": `{"result": {"ipv4_cidrs": ["203.0.113.7/32", "198.51.100.0/24"], ` +
+		`"ipv6_cidrs": ["2001:db8:bad::/48"], "etag": "a1"}, "success": true, "errors": [], "messages": []}`,
+	"Fastly": `{"addresses": ["203.0.113.7/32", "198.51.100.0/24"], "ipv6_addresses": ["2001:db8:bad::/48"]}`,
+	"GitHub": `{"verifiable_password_authentication": true, "ssh_keys": ["ssh-ed25519 AAAA"], ` +
+		`"hooks": ["203.0.113.7/32"], "web": ["198.51.100.0/24", "2001:db8:bad::/48"],
+		"domains": {"website": ["*.git.example"], ` +
+		`"artifact_attestations": {"trust_domain": "", "services": ["a.example"]}}}`,
 	"array": `["203.0.113.7", "198.51.100.0-198.51.100.255", null, "2001:db8:bad::/48"]`,
-	"rows": `[{"ipAddress": "203.0.113.7", "score": 100, "by": "192.0.2.1", "city": "Whitehorse", "whitelisted": false},
+	"rows": `[{"ipAddress": "203.0.113.7", "score": 100, "by": "192.0.2.1", ` +
+		`"city": "Whitehorse", "whitelisted": false},
 		{"end": "198.51.100.255", "start": "198.51.100.0"}, {"network": "2001:db8:bad::", "bits": 48}]`,
-	"metadata":      `{"source": "192.0.2.1", "meta": {"host": "192.0.2.1"}, "allow": [], "notes": ["from 192.0.2.1"], "ips": ["203.0.113.7", "198.51.100.0/24", "2001:db8:bad::/48"]}`,
+	"metadata": `{"source": "192.0.2.1", "meta": {"host": "192.0.2.1"}, "allow": [], "notes": ["from 192.0.2.1"], ` +
+		`"ips": ["203.0.113.7", "198.51.100.0/24", "2001:db8:bad::/48"]}`,
 	"one long line": `{"ips": [` + strings.Repeat(`"203.0.113.7",`, 5000) + `"198.51.100.0/24", "2001:db8:bad::/48"]}`,
-	"nginx":         "# scrapers\ndeny 203.0.113.7;    # forms\nallow 192.0.2.1;\ndeny 198.51.100.0/24;\ndeny 2001:db8:bad::/48;\n",
-	"nginx, a line": "location / { allow\t192.0.2.1; deny 203.0.113.7;deny '198.51.100.0/24' ; deny 2001:db8:bad::/48; allow all; } # deny 192.0.2.1;",
+	"nginx": "# scrapers\ndeny 203.0.113.7;    # forms\nallow 192.0.2.1;\n" +
+		"deny 198.51.100.0/24;\ndeny 2001:db8:bad::/48;\n",
+	"nginx, a line": "location / { allow\t192.0.2.1; deny 203.0.113.7;deny '198.51.100.0/24' ; " +
+		"deny 2001:db8:bad::/48; allow all; } # deny 192.0.2.1;",
 	"nginx, blocks": `user www;
 		server {
 			listen 192.0.2.1:80;
@@ -67,7 +82,8 @@ func TestPublishedEntries(t *testing.T) {
 	for _, c := range []struct{ list, want string }{
 		{exits, "198.51.100.200 198.51.100.201 203.0.113.7"},
 		{"@type tordnsel 1.0\nDownloaded 2026-03-12 15:02:00\n" + exits, "198.51.100.200 198.51.100.201 203.0.113.7"},
-		{ranges, "198.51.100.0/24 203.0.113.7 203.0.113.8/29 203.0.113.16/30 203.0.113.20 203.0.113.100/30 203.0.113.104/29 203.0.113.112/28 203.0.113.128/30"},
+		{ranges, "198.51.100.0/24 203.0.113.7 203.0.113.8/29 203.0.113.16/30 203.0.113.20 " +
+			"203.0.113.100/30 203.0.113.104/29 203.0.113.112/28 203.0.113.128/30"},
 		{`"2001:db8::1","2001:db8::3","Racks, Inc. #2"`, "2001:db8::1 2001:db8::2/127"},
 		{"10.0.255.0\t10.1.0.3\tXX", "10.0.255.0/24 10.1.0.0/30"},
 		{`{"tags": ["a"], "ip": "203.0.113.7", "by": "[2001:db8::1]:80"}`, "203.0.113.7"},
@@ -89,7 +105,10 @@ func TestDoubtfulPublishedListIsRefused(t *testing.T) {
 	for _, c := range []struct{ list, want string }{
 		{"deny 203.0.113.7;\ndeny all;", `line 2: "deny all;": it would ban everyone`},
 		{"deny ::/0;", "ban everyone"},
-		{"allow 192.0.2.1;\ndeny 192.0.2.0/24;", `line 2: "deny 192.0.2.0/24;": it would ban an address that an earlier line allows`},
+		{
+			"allow 192.0.2.1;\ndeny 192.0.2.0/24;",
+			`line 2: "deny 192.0.2.0/24;": it would ban an address that an earlier line allows`,
+		},
 		{"allow 192.0.2.1;", "no deny directive"},
 		{"allow\n192.0.2.1;", "to allow"},
 		{"deny\t203.0.113.7\nallow\t192.0.2.1", `line 2: "allow\t192.0.2.1": it may name addresses to allow`},
@@ -128,7 +147,10 @@ func TestDoubtfulPublishedListIsRefused(t *testing.T) {
 		{`{"ips": [], "mirrors": ["192.0.2.1"]}`, "in .mirrors[]: its name does not say"},
 		{`[{"gateway": "192.0.2.1", "cidrs": ["198.51.100.0/24"]}]`, "its name does not say"},
 		{`[["192.0.2.1", "192.0.2.9"]]`, "its name does not say"},
-		{`{"theirs": {"ips": ["203.0.113.7"]}, "ours": {"ips": ["192.0.2.1"]}}`, "the entries before it are in .theirs.ips[]"},
+		{
+			`{"theirs": {"ips": ["203.0.113.7"]}, "ours": {"ips": ["192.0.2.1"]}}`,
+			"the entries before it are in .theirs.ips[]",
+		},
 		{`{"ip": "192.0.2.1", "prefixes": ["198.51.100.0/24"]}`, "in no array"},
 		{"{\n\"203.0.113.7\": 3}", "not the members of an object"},
 		{`[{"ip": "198.51.100.0", "len": 24}]`, "network's size"},

@@ -8,7 +8,8 @@ import (
 
 var startsTor = regexp.MustCompile(`^(ExitNode +[[:xdigit:]]{40}$|ExitAddress +\d)`)
 
-// torEntry reads a line of Tor's list of exit addresses. One that describes a relay gives the zero entry.
+// torEntry reads a line of Tor's list of exit addresses. A line that only describes a relay or the
+// list gives the zero entry.
 func torEntry(text string) (e entry, err error) {
 	keyword, rest, _ := strings.Cut(text, " ")
 	switch keyword {
