@@ -8,7 +8,8 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
-// maxBatch keeps a healthy server's answer to one pipeline far inside the budget.
+// maxBatch is the number of commands at which a batch is full. It keeps a healthy server's answer
+// to one pipeline well within the budget.
 const maxBatch = 512
 
 // batch is one pipeline and the callers who wait for it.
@@ -28,6 +29,8 @@ func (b *batch) add(cmds []*redis.Cmd) {
 	}
 }
 
+// finish releases the batch's callers with err. A worker and the watchdog may both call it, and
+// only the first call counts.
 func (b *batch) finish(err error) {
 	b.finished.Do(func() {
 		b.err = err
@@ -35,14 +38,15 @@ func (b *batch) finish(err error) {
 	})
 }
 
-// exec returns an error that concerns all the commands, and leaves the others in them.
-// Those for which the client had no connection are sent again, until the period ends.
+// exec sends cmds as one pipeline. It returns an error only if the server or the connection is
+// unhealthy, or the period has ended. The error of a single command is left in that command.
+// Commands for which the client had no free connection are sent again, until the period ends.
 func (l *link) exec(period context.Context, client redis.Cmdable, cmds []redis.Cmder) error {
 	for len(cmds) > 0 && period.Err() == nil {
 		pipe := client.Pipeline()
 		for _, cmd := range cmds {
 			cmd.SetErr(nil)
-			_ = pipe.Process(period, once{cmd}) // only queues
+			_ = pipe.Process(period, once{cmd}) // only adds the command to the pipeline
 		}
 		if _, err := pipe.Exec(period); err == nil || unhealthy(err) {
 			return err
@@ -64,11 +68,12 @@ func (l *link) exec(period context.Context, client redis.Cmdable, cmds []redis.C
 	return period.Err()
 }
 
-// pipeline sends commands past the queue, and returns the first error among them.
+// pipeline sends cmds as a pipeline of their own, bypassing the queue and its watchdog. It returns
+// the first error among them.
 func (l *link) pipeline(ctx context.Context, cmds ...redis.Cmder) error {
 	pipe := l.client.Pipeline()
 	for _, cmd := range cmds {
-		_ = pipe.Process(ctx, once{cmd}) // only queues
+		_ = pipe.Process(ctx, once{cmd}) // only adds the command to the pipeline
 	}
 	_, err := pipe.Exec(ctx)
 	return err

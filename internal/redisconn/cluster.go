@@ -8,7 +8,8 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
-// sampledSlots finds every master that has more than a handful of the 16,384.
+// sampledSlots is how many keys tagOnEachMaster tries. That is enough to find every master that has
+// more than a handful of the 16,384 slots.
 const sampledSlots = 2048
 
 // clusterClient is a redis.ClusterClient, or a type that embeds one.
@@ -20,11 +21,11 @@ type clusterClient interface {
 
 // topology says which master serves a key.
 //
-// It finds the masters through their keys. The client's own list would not do, since it
+// It finds the masters by looking up sample keys. The client's own list would not do, since it
 // goes on holding a dead master after its replica has taken over.
 type topology struct {
 	client clusterClient
-	// loaded is set once the client has a map of the slots. Until then, asking it can block.
+	// loaded is set once the client has a map of the slots. Until then, MasterForKey can block.
 	loaded atomic.Bool
 }
 
@@ -40,7 +41,9 @@ func (t *topology) masterOf(ctx context.Context, key string) (string, error) {
 // tagOnEachMaster returns a hash tag for each master that has slots.
 func (t *topology) tagOnEachMaster(ctx context.Context) (tags []string, err error) {
 	if !t.loaded.Load() {
-		if err := t.client.ForEachMaster(ctx, func(context.Context, *redis.Client) error { return nil }); err != nil {
+		// ForEachMaster is called only because it makes the client load its map of the slots.
+		doNothing := func(context.Context, *redis.Client) error { return nil }
+		if err := t.client.ForEachMaster(ctx, doNothing); err != nil {
 			return nil, err
 		}
 		t.loaded.Store(true)
@@ -53,7 +56,8 @@ func (t *topology) tagOnEachMaster(ctx context.Context) (tags []string, err erro
 			return nil, err
 		}
 		if !seen[master] {
-			seen[master], tags = true, append(tags, tag)
+			seen[master] = true
+			tags = append(tags, tag)
 		}
 	}
 	return tags, nil

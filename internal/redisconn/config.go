@@ -21,7 +21,8 @@ type Config struct {
 	Logger *slog.Logger
 }
 
-// Braces would move keys to other Cluster slots, and memcached takes no spaces.
+// validPrefix leaves out braces, which would move keys to other Cluster slots, and spaces, which
+// memcached does not allow in keys.
 var validPrefix = regexp.MustCompile(`^[A-Za-z0-9_.:/-]{1,48}$`)
 
 // Resolve fills in the defaults and checks the result.

@@ -3,15 +3,15 @@
 //
 // A budget. go-redis ignores deadlines by default, and a frozen server would hold
 // a request for many seconds. So commands run on goroutines of this package, and a
-// caller is released when its pipeline has gone unanswered for the budget. A
-// caller with no others around takes a shorter way; see direct.go.
+// watchdog releases a caller when its pipeline has gone unanswered for the budget. A
+// caller that has the connection to itself sends on its own goroutine; see direct.go.
 //
 // A breaker. After one such failure no request waits at all, until a background
 // probe finds the server healthy; see package breaker.
 //
 // Batching. Callers that arrive while a pipeline is on its way share the next one.
 // Even one command goes as a pipeline, because from version 9.23 go-redis keeps a pool
-// for those, which the program's own commands cannot fill.
+// of connections for pipelines, which the program's own single commands cannot exhaust.
 //
 // Nothing that may have run is ever sent twice, because a retry can repeat it:
 //
@@ -19,8 +19,11 @@
 //  2. The client sends the command again.
 //  3. One request is charged twice.
 //
-// A command that was given up on may still run later, so callers send only what
-// is safe then.
+// A command whose caller was released without an answer may still run later, so callers
+// send only commands that do no harm if they run late.
+//
+// Start at Conn.Run in conn.go, which leads to queue.go, batch.go and watchdog.go. The checks
+// at start-up are in client.go and probe.go, and the code for a Cluster in cluster.go and shards.go.
 package redisconn
 
 import (
@@ -38,13 +41,14 @@ import (
 // retryPause is the wait before a command that did not run is sent again.
 const retryPause = 2 * time.Millisecond
 
-// Conn is safe for concurrent use.
+// Conn is one component's way to Redis: the user's client behind a budget, a breaker and batching.
+// It is safe for concurrent use.
 type Conn struct {
 	*link
 	background bool
 }
 
-// link is what a Conn shares with its Background.
+// link is the state that a Conn shares with the Conn that its Background method returns.
 type link struct {
 	*breaker.Breaker
 	Config
@@ -53,18 +57,20 @@ type link struct {
 	needs   Needs
 	// probeKeys returns a key on each server that the link depends on.
 	probeKeys func(context.Context) ([]string, error)
-	queue     atomic.Pointer[queue] // nil until the first period
-	// probed holds the keys of the last ping.
+	queue     atomic.Pointer[queue] // that of the breaker's latest period; nil until the first
+	// probed holds the keys of the last ping, by which poolCounts finds the masters in use.
 	probed atomic.Pointer[[]string]
-	// roundTrip returns the time that one takes to a healthy server.
+	// roundTrip returns how long a round trip takes while the server is healthy.
 	roundTrip func() time.Duration
 	// poolRefusals counts the times that the client had no connection for a pipeline.
 	poolRefusals atomic.Uint32
-	isOneServer  atomic.Bool
+	// isOneServer is true if connect has found that one script can reach any key.
+	isOneServer atomic.Bool
 }
 
-// New connects. An unreachable server is not an error: the Conn starts down
-// and picks the server up later. One that cannot meet the needs is.
+// New checks the client and connects. An unreachable server is not an error: the Conn starts down,
+// and connects when the server is back. It is an error if the client's options are unsuitable, or
+// if the server answers but cannot meet the needs.
 func New(client redis.UniversalClient, cfg Config, needs Needs) (*Conn, error) {
 	if err := checkClient(client); err != nil {
 		return nil, err
@@ -76,6 +82,7 @@ func New(client redis.UniversalClient, cfg Config, needs Needs) (*Conn, error) {
 	return c, nil
 }
 
+// newConn returns a Conn whose breaker has not been started. server names the server in the log.
 func newConn(client redis.UniversalClient, cfg Config, needs Needs, server string) *Conn {
 	l := &link{Config: cfg, client: client, needs: needs}
 	if cluster, ok := client.(clusterClient); ok {
@@ -95,8 +102,8 @@ func newConn(client redis.UniversalClient, cfg Config, needs Needs, server strin
 	return &Conn{link: l}
 }
 
-// Background returns the same connection, for work that no request waits for. It
-// goes on while Redis is too slow for requests.
+// Background returns a Conn on the same link, for work that no request waits for. Its calls still
+// go to Redis while the breaker finds Redis too slow for requests.
 func (c *Conn) Background() *Conn { return &Conn{link: c.link, background: true} }
 
 // Cmd builds a command whose first key is args[keyAt].
@@ -109,26 +116,29 @@ func Cmd(keyAt int8, args ...any) *redis.Cmd {
 // Build returns a pipeline that is never sent, for building typed commands.
 func (c *Conn) Build() redis.Cmdable { return c.client.Pipeline() }
 
-// Do sends cmds in the next pipeline and returns the first error among them,
-// redis.Nil aside. After breaker.ErrDown the commands must not be read.
+// Do sends cmds in the next pipeline, and returns the first error among them other than redis.Nil.
+// After breaker.ErrDown the commands must not be read, since a worker may still be writing to them.
 func (c *Conn) Do(cmds ...*redis.Cmd) error { return c.Run(nil, cmds...) }
 
-// Run is Do for commands among which are calls of a script.
+// Run is Do for commands of which some call the script s. If Redis does not know the script, Run
+// sends those calls again with its source.
 func (c *Conn) Run(s *Script, cmds ...*redis.Cmd) error {
 	if err := c.exchange(s, cmds); err != nil {
-		return c.noted(err)
+		return c.noteRefusal(err)
 	}
 	for _, cmd := range cmds {
 		if err := cmd.Err(); err != nil && !errors.Is(err, redis.Nil) {
-			return c.noted(err)
+			return c.noteRefusal(err)
 		}
 	}
 	return nil
 }
 
-// exchange sends cmds, and then again those that Redis has turned away without running
-// them. It does so with a script that it does not know, and with a command whose keys
-// are on two masters while their slot moves.
+// exchange sends cmds, and sends again those that Redis has turned away without running them. Redis
+// turns away the call of a script that it does not know, and a command whose keys are on two
+// masters while their slot moves. A slot that is still moving after Patience trips the breaker.
+//
+// The error concerns all the commands. The error of a single command is left in that command.
 func (c *Conn) exchange(s *Script, cmds []*redis.Cmd) error {
 	q, err := c.openQueue()
 	if err == nil {
@@ -157,7 +167,8 @@ func (c *Conn) exchange(s *Script, cmds []*redis.Cmd) error {
 	return err
 }
 
-// turnedAway returns the commands that did not run, a copy of each to send instead, and the error of a moving slot.
+// turnedAway returns the commands that Redis did not run, and for each a copy to send in its place.
+// If a moving slot was the reason for any, moving is Redis's error about it.
 func turnedAway(script *Script, cmds []*redis.Cmd) (refused, again []*redis.Cmd, moving error) {
 	for _, cmd := range cmds {
 		err := cmd.Err()
@@ -171,7 +182,8 @@ func turnedAway(script *Script, cmds []*redis.Cmd) (refused, again []*redis.Cmd,
 		case s == nil || !redis.HasErrorPrefix(err, "NOSCRIPT"):
 			continue
 		}
-		refused, again = append(refused, cmd), append(again, s.withSource(cmd))
+		refused = append(refused, cmd)
+		again = append(again, s.withSource(cmd))
 	}
 	return refused, again, moving
 }
@@ -180,7 +192,9 @@ func turnedAway(script *Script, cmds []*redis.Cmd) (refused, again []*redis.Cmd,
 func (c *Conn) Get(keys, values []string) error {
 	cmds := make([]*redis.Cmd, len(keys))
 	for i, key := range keys {
-		cmds[i] = Cmd(1, "mget", key) // which minds no type, and on a Cluster may not cross slots
+		// Unlike GET, MGET does not fail on a key of another type. It gets only one key,
+		// because on a Cluster its keys must share a slot.
+		cmds[i] = Cmd(1, "mget", key)
 	}
 	if err := c.Do(cmds...); err != nil {
 		return err
@@ -192,19 +206,27 @@ func (c *Conn) Get(keys, values []string) error {
 	return nil
 }
 
+// openQueue returns the queue of the breaker's present period. It returns breaker.ErrDown if there
+// is no such period, or if the period is slow and c is for requests.
 func (c *Conn) openQueue() (*queue, error) {
-	if q := c.queue.Load(); q != nil && c.IsIn(q.period) && (c.background || !q.period.Slow) {
-		return q, nil
+	q := c.queue.Load()
+	if q == nil || !c.IsIn(q.period) {
+		return nil, breaker.ErrDown
 	}
-	return nil, breaker.ErrDown
+	if q.period.Slow && !c.background {
+		return nil, breaker.ErrDown
+	}
+	return q, nil
 }
 
-// Aside sends a blocking or bulky command of background work, outside the pipelines
-// that requests wait for. It may take block and a second more. Lateness does not trip
-// the breaker, since the command may only be waiting for a connection.
+// Aside sends a blocking or bulky command of background work, outside the pipelines that requests
+// wait for. block is how long the command may block in Redis, and Aside waits for that time plus
+// Patience. A late answer does not trip the breaker, since the command may only be waiting for a
+// connection.
 //
-// A blocking command that is late returns a breaker.Timeout, and its caller judges whether
-// that did harm. When a Cluster moves its slot, the client starts it afresh on the new master.
+// If a blocking command is late, Aside returns a breaker.Timeout without counting a refusal, and
+// the caller judges whether the delay did harm. It may be innocent: when a Cluster moves the
+// command's slot, the client starts the command afresh on the new master.
 func (c *Conn) Aside(block time.Duration, cmd redis.Cmder) error {
 	err := c.Call(block+c.Patience(), func(period context.Context) error {
 		var err error
@@ -221,18 +243,24 @@ func (c *Conn) Aside(block time.Duration, cmd redis.Cmder) error {
 	if block > 0 && errors.As(err, new(breaker.Timeout)) {
 		return err
 	}
-	return c.noted(err)
+	return c.noteRefusal(err)
 }
 
-// pipelinesCanBlock reports whether the client's ReadTimeout, which it stretches only for a lone command, is long enough.
+// pipelinesCanBlock reports whether the client's ReadTimeout is long enough for a pipeline to block
+// for that time. go-redis extends the timeout for a blocking command only outside a pipeline.
 func (l *link) pipelinesCanBlock(block time.Duration) bool {
 	s, known := settingsOf(l.client)
 	return known && (s.readTimeout <= 0 || s.readTimeout > block+time.Second)
 }
 
-// noted returns an error, after counting it if it is one that makes a component fall back.
-func (l *link) noted(err error) error {
-	if err != nil && !errors.Is(err, breaker.ErrDown) && !errors.Is(err, redis.Nil) && !redis.HasErrorPrefix(err, "NOSCRIPT") {
+// noteRefusal counts err as a refusal in the breaker's status, and returns err. It does not count
+// ErrDown, whose outage has been counted, or the ordinary answers redis.Nil and NOSCRIPT.
+func (l *link) noteRefusal(err error) error {
+	if err == nil || errors.Is(err, breaker.ErrDown) {
+		return err
+	}
+	isOrdinary := errors.Is(err, redis.Nil) || redis.HasErrorPrefix(err, "NOSCRIPT")
+	if !isOrdinary {
 		l.Refused(withAdvice(err))
 	}
 	return err

@@ -75,7 +75,9 @@ func TestScriptThatTheServerForgotRunsOnce(t *testing.T) {
 		script := NewScript("return redis.call('INCR', KEYS[1])")
 		for want := range int64(3) {
 			cmd := script.Cmd([]string{"n"})
-			if err := errors.Join(link.Client.ScriptFlush(t.Context()).Err(), c.Run(script, cmd)); err != nil || cmd.Val() != want+1 {
+			flushErr := link.Client.ScriptFlush(t.Context()).Err()
+			runErr := c.Run(script, cmd)
+			if err := errors.Join(flushErr, runErr); err != nil || cmd.Val() != want+1 {
 				t.Errorf("got %v, %v", cmd.Val(), err)
 			}
 		}
@@ -110,7 +112,8 @@ func TestSlotThatGoesOnMovingHoldsACallForAboutASecond(t *testing.T) {
 		link.Delay(roundTrip)
 		began := time.Now()
 		err := c.Run(script, script.Cmd([]string{"k"}))
-		if waited := time.Since(began); !errors.Is(err, breaker.ErrDown) || waited < time.Second || waited > time.Second+3*roundTrip {
+		waited := time.Since(began)
+		if !errors.Is(err, breaker.ErrDown) || waited < time.Second || waited > time.Second+3*roundTrip {
 			t.Errorf("%v after %v", err, waited)
 		}
 	})
@@ -195,7 +198,8 @@ func TestWrongPasswordThatShowsAfterStartUpIsNamed(t *testing.T) {
 	testutil.Eventually(t, "the server's words are logged", func() bool { return log.Count("WRONGPASS") == 1 })
 }
 
-// A call that went out before its period began could fail with no period to end. The breaker would then be up, with a dead queue.
+// A call that went out before its period began could fail with no period to end. The breaker would
+// then be up, with a dead queue.
 func TestQueueIsClosedUntilItsPeriodBegins(t *testing.T) {
 	withConn(t, func(t *testing.T, c *Conn, _ *testutil.Link) {
 		present := c.queue.Swap(&queue{period: &breaker.Period{}})

@@ -52,7 +52,9 @@ func connectTo(t *testing.T, client redis.UniversalClient, budget time.Duration)
 func TestDirectCallOutlivesNoFrozenServerWhateverTheClientsTimeout(t *testing.T) {
 	for _, timeout := range []time.Duration{time.Hour, -1} { // the last means none
 		server := testutil.Redis(t)
-		client := redis.NewClient(&redis.Options{Addr: server.Addr, ReadTimeout: timeout, WriteTimeout: timeout, ContextTimeoutEnabled: !copiesKeepHooks})
+		client := redis.NewClient(&redis.Options{
+			Addr: server.Addr, ReadTimeout: timeout, WriteTimeout: timeout, ContextTimeoutEnabled: !copiesKeepHooks,
+		})
 		defer client.Close()
 		c := connectTo(t, client, 0)
 		testutil.Eventually(t, "a lone caller sends its own batch", func() bool { return goesDirectly(c) })

@@ -16,8 +16,9 @@ local info = redis.pcall('INFO', 'server')
 return type(info) == 'string' and info or ''
 `)
 
-// Identity names the server processes behind the client. It changes with a
-// restart or a failover, and is empty if a server refuses INFO or gives no id of its own.
+// Identity returns a text that identifies the server processes behind the client, made of their run
+// ids. It changes with a restart or a failover. It is empty if a server refuses INFO, or has no run
+// id of its own.
 func (c *Conn) Identity() (string, error) {
 	if c.cluster != nil && c.cluster.loaded.Load() {
 		c.cluster.client.ReloadState(context.Background()) // so that all instances soon agree on a new master
@@ -39,7 +40,7 @@ func identityOf(infos []info) string {
 	return strings.Join(slices.Compact(ids), "")
 }
 
-// info is the first section of a server's INFO. It is empty if the server refuses that.
+// info is the "server" section of a server's reply to INFO. It is empty if the server refuses the command.
 type info string
 
 func (i info) field(name string) string {
@@ -48,7 +49,7 @@ func (i info) field(name string) string {
 	return value
 }
 
-// info asks every master.
+// info returns the info of every master.
 func (c *Conn) info() (infos []info, err error) {
 	cmds, err := c.infoCmds()
 	if err == nil {

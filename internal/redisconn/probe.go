@@ -15,19 +15,23 @@ import (
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
-// Needs is what a component asks of Redis. It is tried at start-up, and after each outage.
+// Needs is what a component requires of Redis. A Conn tests Redis against it at start-up,
+// and after each outage.
 type Needs struct {
+	// Component names the component in the log.
 	Component string
-	// Commands lists those that it sends or calls in scripts, besides EVAL, EVALSHA and DEL.
+	// Commands lists, separated by spaces, the commands that the component sends or calls
+	// in scripts, besides EVAL, EVALSHA and DEL. Each must have an entry in sampleArgs.
 	Commands string
-	// ReadsManyKeys is true if its keys are spread over the slots.
+	// ReadsManyKeys is true if the component's keys are spread over the slots; see clusterTrials.
 	ReadsManyKeys bool
-	// AsksIfOneServer is true if it gains from scripts that reach any key. Commands must then have SET.
+	// AsksIfOneServer is true if the component calls Shards.IsOneServer. Commands must then include SET.
 	AsksIfOneServer bool
 }
 
-// warmConnections is enough for the pipelines and feeds of all components, which share a
-// pool. Connecting takes four round trips or so, which a request must not have to wait for.
+// warmConnections is how many connections connect opens ahead of need. That is enough for the
+// pipelines and feeds of all components, which share a pool. Connecting takes about four round
+// trips, which a request must not have to wait for.
 const warmConnections = 3*workers + 2
 
 // sampleArgs holds, for each command, Lua arguments with which it succeeds on a missing key.
@@ -40,7 +44,8 @@ var sampleArgs = map[string]string{
 	"ZADD": "KEYS[1], 1, 1", "ZCOUNT": "KEYS[1], 0, 1", "ZRANGEBYSCORE": "KEYS[1], 0, 1", "ZREM": "KEYS[1], 1",
 }
 
-// trial returns a script that calls each command, and returns the name and error of those that fail.
+// trial returns a script that calls each needed command on KEYS[1]. The script returns "<name>
+// <error>" for each command that fails.
 func (n Needs) trial() *Script {
 	source := `local failed = {}
 local function try(name, reply)
@@ -50,7 +55,8 @@ end
 try('DEL', redis.pcall('DEL', KEYS[1]))
 `
 	for _, name := range slices.Compact(slices.Sorted(strings.FieldsSeq(n.Commands))) {
-		source += fmt.Sprintf("try('%s', redis.pcall(%s))\n", name, strings.TrimSuffix("'"+name+"', "+sampleArgs[name], ", "))
+		call := strings.TrimSuffix("'"+name+"', "+sampleArgs[name], ", ")
+		source += fmt.Sprintf("try('%s', redis.pcall(%s))\n", name, call)
 	}
 	return NewScript(source + "return failed")
 }
@@ -58,6 +64,7 @@ try('DEL', redis.pcall('DEL', KEYS[1]))
 // probeKey returns a key in the same slot as tag.
 func (l *link) probeKey(tag string) string { return l.Prefix + ":probe:{" + tag + "}" }
 
+// keyOnEachServer returns a probe key for each master of a Cluster, or one key for a single server.
 func (l *link) keyOnEachServer(ctx context.Context) (keys []string, err error) {
 	tags := []string{"0"}
 	if l.cluster != nil {
@@ -69,7 +76,8 @@ func (l *link) keyOnEachServer(ctx context.Context) (keys []string, err error) {
 	return keys, err
 }
 
-// ping proves that Redis takes writes, which a demoted or paused master does not.
+// ping deletes a probe key on each server. Unlike PING, that proves that Redis takes writes, which
+// a demoted or paused master does not.
 func (l *link) ping(ctx context.Context) error {
 	keys, err := l.probeKeys(ctx)
 	if err != nil {
@@ -83,7 +91,8 @@ func (l *link) ping(ctx context.Context) error {
 	return l.pipeline(ctx, cmds...)
 }
 
-// connect proves that Redis meets the needs, and then opens connections.
+// connect checks that Redis meets the component's needs, and then opens warmConnections connections
+// with concurrent pings.
 func (l *link) connect(ctx context.Context) error {
 	if l.cluster != nil {
 		l.cluster.client.ReloadState(ctx) // a replica may have taken over
@@ -96,7 +105,7 @@ func (l *link) connect(ctx context.Context) error {
 	}
 	var pings sync.WaitGroup
 	for range warmConnections {
-		pings.Go(func() { _ = l.ping(ctx) }) // the breaker's own ping tells of a failure
+		pings.Go(func() { _ = l.ping(ctx) }) // the breaker pings next, and notices any failure
 	}
 	pings.Wait()
 	return nil
@@ -104,8 +113,10 @@ func (l *link) connect(ctx context.Context) error {
 
 var setEachScript = NewScript(`for _, key in ipairs(KEYS) do redis.call('SET', key, 1, 'EX', 10) end return 0`)
 
-// scriptsReachAnyKey has a script write to many slots, and then looks for each key by its own name. A Cluster
-// refuses the script. A proxy that shards may run it on the first key's server, and then lacks the others.
+// scriptsReachAnyKey reports whether one script can write keys of any slots. It has a script set
+// keys in many slots, and then deletes each key with a command of its own, which must find the key.
+// A Cluster refuses the script. A proxy that shards may run the script on the first key's server,
+// and then misses the keys that belong on its other servers.
 func (l *link) scriptsReachAnyKey(ctx context.Context) bool {
 	keys := make([]string, 32)
 	deletions := make([]*redis.Cmd, len(keys))
@@ -118,9 +129,12 @@ func (l *link) scriptsReachAnyKey(ctx context.Context) bool {
 		cmds = append(cmds, deletion)
 	}
 	isMissing := func(deletion *redis.Cmd) bool { return deletion.Val() != int64(1) }
-	return l.pipeline(ctx, cmds...) == nil && !slices.ContainsFunc(deletions, isMissing)
+	err := l.pipeline(ctx, cmds...)
+	return err == nil && !slices.ContainsFunc(deletions, isMissing)
 }
 
+// tryNeeds runs the trial script on each server, first by its source and then by its hash, since
+// both EVAL and EVALSHA must be allowed.
 func (l *link) tryNeeds(ctx context.Context) error {
 	keys, err := l.probeKeys(ctx)
 	if err != nil {
@@ -131,7 +145,8 @@ func (l *link) tryNeeds(ctx context.Context) error {
 	var trials []*redis.Cmd
 	for _, key := range keys {
 		byHash := script.Cmd([]string{key})
-		cmds, trials = append(cmds, script.withSource(byHash), byHash), append(trials, byHash)
+		cmds = append(cmds, script.withSource(byHash), byHash)
+		trials = append(trials, byHash)
 	}
 	err = l.pipeline(ctx, append(cmds, l.clusterTrials()...)...)
 	for _, trial := range trials {
@@ -155,15 +170,17 @@ func (l *link) clusterTrials() (cmds []redis.Cmder) {
 	return cmds
 }
 
-// failureOf turns the reply of a trial into an error, which names every command that is forbidden.
+// failureOf turns the trial script's reply into an error: that of an unhealthy server, or one that
+// names every forbidden command. It ignores other failures.
 func failureOf(failed []string) error {
 	var forbidden []string
 	var words string
 	for _, line := range failed {
 		name, reply, _ := strings.Cut(line, " ")
-		if says(reply, forbiddenWords) {
-			forbidden, words = append(forbidden, name), reply
-		} else if says(reply, sickWords) {
+		if containsAny(reply, forbiddenWords) {
+			forbidden = append(forbidden, name)
+			words = reply
+		} else if containsAny(reply, unhealthyWords) {
 			return errors.New(reply)
 		}
 	}

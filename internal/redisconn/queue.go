@@ -21,17 +21,18 @@ type queue struct {
 	link     *link
 	period   *breaker.Period
 	wake     chan struct{}
-	inFlight [workers + 1]atomic.Pointer[batch] // the last is a direct call's
-	requests atomic.Int64                       // callers in join, but for background work
+	inFlight [workers + 1]atomic.Pointer[batch] // the batch that each worker is sending, and last that of a direct call
+	requests atomic.Int64                       // callers that are in join, not counting background work
 
-	mu       sync.Mutex // guards the fields below, and the batches that wait
+	mu       sync.Mutex // guards the fields below, and the commands of the waiting batches
 	waiting  []*batch
 	ended    bool
-	lone     int           // requests in a row that found no other, since the last slow answer
-	copied   *redis.Client // for direct calls; may be nil
+	lone     int           // the run of lone calls: requests in a row that met no other, and no slow answer
+	copied   *redis.Client // the client for direct calls; nil if there can be none
 	copiedAt time.Time
 }
 
+// newQueue starts the workers and the watchdog, which run until the period ends.
 func newQueue(period *breaker.Period, l *link) *queue {
 	q := &queue{link: l, period: period, wake: make(chan struct{}, workers)}
 	for worker := range workers {
@@ -41,7 +42,8 @@ func newQueue(period *breaker.Period, l *link) *queue {
 	return q
 }
 
-// join puts a caller's commands in the open batch, and waits for the answer.
+// join adds a caller's commands to the last waiting batch, or to a new batch if that one is full,
+// and waits for the answer. A lone caller may send its own batch instead; see direct.go.
 func (q *queue) join(background bool, cmds []*redis.Cmd) error {
 	if !background {
 		q.requests.Add(1)
@@ -77,6 +79,7 @@ func (q *queue) join(background bool, cmds []*redis.Cmd) error {
 	return b.err
 }
 
+// do is join for any number of commands. It sends them in parts of at most maxBatch, one after another.
 func (q *queue) do(background bool, cmds []*redis.Cmd) error {
 	for part := range slices.Chunk(cmds, maxBatch) {
 		if err := q.join(background, part); err != nil {
@@ -86,8 +89,10 @@ func (q *queue) do(background bool, cmds []*redis.Cmd) error {
 	return nil
 }
 
+// next takes the oldest waiting batch, and marks it as the worker's batch in flight. It returns nil
+// if no batch waits.
 func (q *queue) next(worker int) *batch {
-	runtime.Gosched() // callers who are about to ask get into this batch, and save it a round trip
+	runtime.Gosched() // lets callers who are about to ask join this batch, which saves a round trip
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	var b *batch
@@ -112,7 +117,7 @@ func (q *queue) runWorker(worker int) {
 	}
 }
 
-// send finishes the batch, however it goes.
+// send sends a batch, and always releases its callers. It trips the breaker if the server is unhealthy.
 func (q *queue) send(ctx context.Context, client redis.Cmdable, b *batch) {
 	sent := time.Now()
 	err := q.link.exec(ctx, client, b.cmds)
@@ -123,12 +128,14 @@ func (q *queue) send(ctx context.Context, client redis.Cmdable, b *batch) {
 	b.finish(err)
 }
 
+// trip ends the queue's period because of a failure, and releases the callers.
 func (q *queue) trip(cause error) {
 	q.link.TripIn(q.period, cause)
 	q.end()
 }
 
-// end releases every caller. A worker that is blocked on the server is left behind.
+// end releases every caller with breaker.ErrDown, and turns later callers away. It does not wait
+// for a worker that is blocked on the server.
 func (q *queue) end() {
 	q.mu.Lock()
 	defer q.mu.Unlock()

@@ -19,7 +19,7 @@ func (s *Script) Cmd(keys []string, args ...any) *redis.Cmd {
 	return EvalCmd("evalsha", s.hash, keys, args)
 }
 
-// calledBy returns the script if a command calls it, and otherwise nil.
+// calledBy returns s if cmd calls that script, and otherwise nil.
 func calledBy(cmd *redis.Cmd, s *Script) *Script {
 	if args := cmd.Args(); s != nil && len(args) > 1 && (args[1] == s.hash || args[1] == s.source) {
 		return s
@@ -27,7 +27,8 @@ func calledBy(cmd *redis.Cmd, s *Script) *Script {
 	return nil
 }
 
-// EvalCmd builds an EVAL or EVALSHA command.
+// EvalCmd builds a call of a script. Either verb is "eval" and script is the source, or verb is
+// "evalsha" and script is the hash.
 func EvalCmd(verb, script string, keys []string, args []any) *redis.Cmd {
 	all := make([]any, 0, 3+len(keys)+len(args))
 	all = append(all, verb, script, len(keys))
@@ -37,8 +38,8 @@ func EvalCmd(verb, script string, keys []string, args []any) *redis.Cmd {
 	return Cmd(3, append(all, args...)...)
 }
 
-// withSource returns a copy of a script's call that does not need the server to know the script.
-// Without a Script, as for one of redis_rate's, it is a plain copy.
+// withSource returns a copy of a script's call that carries the source, so that the server need not
+// know the script. If s is nil, as for a call of redis_rate's script, the copy is unchanged.
 func (s *Script) withSource(call *redis.Cmd) *redis.Cmd {
 	args := slices.Clone(call.Args())
 	if s != nil {

@@ -13,9 +13,9 @@ const (
 	connectTrips = 6
 )
 
-// watch trips when a pipeline has gone unanswered for the budget. It counts
-// its own checks rather than reading a clock, so that a pause of this process
-// or a long run queue is not held against the server.
+// watch runs the watchdog, which trips the breaker when a pipeline has gone unanswered for the
+// budget. It counts its own checks rather than reading a clock, so that the server is not blamed
+// for a pause of this process or a long run queue.
 func (q *queue) watch() {
 	dog := watchdog{queue: q, interval: q.link.Budget / budgetChecks, pool: q.link.poolCounts()}
 	timer := time.NewTimer(dog.interval)
@@ -36,20 +36,22 @@ func (q *queue) watch() {
 	}
 }
 
+// watchdog is what watch remembers from one check to the next.
 type watchdog struct {
 	*queue
-	interval time.Duration
-	pool     poolCounts // as of the last check
-	waits    [workers + 1]wait
+	interval time.Duration     // between checks
+	pool     poolCounts        // as of the last check
+	waits    [workers + 1]wait // one for each element of queue.inFlight
 }
 
 // wait is what the watchdog has seen of one pipeline.
 type wait struct {
-	batch           *batch
-	checks, allowed int
-	dials           dialCounts // before it was sent
-	connected       bool       // it has been given the time to connect
-	pool            poolCounts // as of the start of the present budget
+	batch     *batch
+	checks    int        // checks that have found the batch in flight
+	allowed   int        // the number of checks at which it is overdue
+	dials     dialCounts // as of the last check before the batch was sent
+	connected bool       // the batch has been given extra time to open a connection
+	pool      poolCounts // as of the start of the present budget
 }
 
 // check returns an error if a pipeline is overdue.
@@ -77,11 +79,14 @@ func (d *watchdog) check() error {
 	return nil
 }
 
-// furtherChecks returns the time that a late pipeline gets because the delay may not be the server's.
+// furtherChecks returns how many more checks a late pipeline is allowed, because the delay may not
+// be the server's fault or is to be expected:
 //
-// It may be waiting in line for a connection, behind the program's own work. If that line moves,
-// Redis is answering. Or the client may be opening a connection for it, which takes long only
-// where Redis is far away.
+//   - The pipeline may be waiting in line for a connection, behind the program's own work. If that
+//     line moves, Redis is answering, and the pipeline gets another budget.
+//   - In a slow period only background work is sent, which also gets another budget.
+//   - The client may be opening a connection for the pipeline, which takes long only if Redis is far
+//     away. The pipeline gets the time of connectTrips round trips, once.
 func (d *watchdog) furtherChecks(w *wait) int {
 	lineMoves := d.pool.waits != w.pool.waits && d.pool.reuses != w.pool.reuses
 	w.pool = d.pool

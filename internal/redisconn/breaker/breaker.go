@@ -1,14 +1,16 @@
-// Package breaker is a circuit breaker: it keeps requests away from a server that
-// has stopped answering, or that answers too late for them.
+// Package breaker is a circuit breaker: it keeps requests away from a server that has stopped
+// answering, or that answers too late for them.
 //
-// A Breaker is up, slow or down. A failure trips it, and every call then returns
-// ErrDown at once. A usual breaker lets a request through now and then to test the
-// server, and that request pays the timeout. Here a background goroutine probes
-// instead; see recover.go. What this gives up is patience: one failure is enough to
-// trip it.
+// A Breaker is up, slow or down. A failure trips it, and every call then returns ErrDown at once. A
+// usual breaker lets a request through now and then to test the server, and that request pays the
+// timeout. Here a background goroutine probes instead. The trade-off is that no failure is
+// tolerated: a single one trips the Breaker.
 //
-// A server that answers, but not well within the budget, is slow. Requests do without
-// it, while background work goes on, so that the other instances still hear from this one.
+// A server that answers, but not well within the budget, is slow. Requests do without it, while
+// background work goes on, so that the other instances still hear from this one.
+//
+// Start in breaker.go, which has the states. recover.go brings a server back, and refusals.go
+// counts the failures that do not trip the Breaker.
 package breaker
 
 import (
@@ -24,6 +26,7 @@ import (
 // ErrDown is returned in place of a call to a server that is not answering.
 var ErrDown = errors.New("server unavailable")
 
+// closeWait is the longest that Close waits for the goroutines.
 const closeWait = 500 * time.Millisecond
 
 // Config describes the server behind a Breaker.
@@ -31,7 +34,8 @@ type Config struct {
 	Server string // for logs
 	Budget time.Duration
 	Logger *slog.Logger
-	// Connect opens connections, and proves that the server does all that is needed. It is not timed.
+	// Connect opens connections, and checks that the server can do all that is needed. How long it
+	// takes does not count against the budget.
 	Connect func(context.Context) error
 	// Lasting reports whether an error of Connect will stay until somebody changes a setting.
 	Lasting func(error) bool
@@ -41,10 +45,11 @@ type Config struct {
 	OnPeriod func(*Period)
 }
 
-// Patience is the longest wait of background work, which no request waits for.
+// Patience returns how long background work waits for an answer: a second, or the budget if that is longer.
 func (c Config) Patience() time.Duration { return max(time.Second, c.Budget) }
 
-// Period is a time in which the server is up throughout, or slow throughout.
+// Period is a stretch of time in which the server is up throughout, or slow throughout. While the
+// server is down there is no Period.
 type Period struct {
 	context.Context // ends with the period
 	Slow            bool
@@ -53,16 +58,16 @@ type Period struct {
 	began time.Time
 }
 
-// Breaker is safe for concurrent use.
+// Breaker tracks whether one server is up, slow or down. It is safe for concurrent use.
 type Breaker struct {
 	cfg       Config
-	life      context.Context
+	life      context.Context // ends at Close
 	end       context.CancelFunc
 	period    atomic.Pointer[Period] // nil while down
 	outages   atomic.Uint64
-	flaps     atomic.Int64 // short periods up, in a row
+	flaps     atomic.Int64 // how many periods in a row have tripped within shortPeriod
 	refusals  refusals
-	roundTrip atomic.Int64 // of the last quick ping
+	roundTrip atomic.Int64 // the duration of the last quick ping
 
 	mu      sync.Mutex // orders Go against Close, and guards closed
 	closed  bool
@@ -77,9 +82,10 @@ func New(cfg Config) *Breaker {
 	return b
 }
 
-// StartUp takes the server to be healthy, without asking it.
+// StartUp puts the Breaker in the up state, without probing the server.
 func (b *Breaker) StartUp() { b.begin(false) }
 
+// begin starts a period. OnPeriod runs before any caller can see it.
 func (b *Breaker) begin(slow bool) *Period {
 	p := &Period{Slow: slow, began: time.Now()}
 	p.Context, p.end = context.WithCancel(b.life)
@@ -90,10 +96,14 @@ func (b *Breaker) begin(slow bool) *Period {
 	return p
 }
 
-// finish ends a period, and reports false if it had ended already. A failure is
-// counted first, so that the callers whom the end releases find it in the Status.
+// finish ends a period, and reports false if it had ended already. A failure is counted before the
+// period's context ends, so that the callers who are released by that find the failure in the
+// Status.
 func (b *Breaker) finish(p *Period, failed bool) bool {
-	if p == nil || !b.period.CompareAndSwap(p, nil) {
+	if p == nil {
+		return false
+	}
+	if !b.period.CompareAndSwap(p, nil) {
 		return false
 	}
 	b.outages.Add(1)
@@ -110,34 +120,38 @@ func (b *Breaker) Up() bool {
 	return p != nil && !p.Slow && p.Err() == nil
 }
 
-// Reachable reports whether background work may.
+// Reachable reports whether background work may go to the server, which is when it is up or slow.
 func (b *Breaker) Reachable() bool {
 	p := b.period.Load()
 	return p != nil && p.Err() == nil
 }
 
-// IsIn reports whether a period has begun and not ended.
+// IsIn reports whether p is the present period: it has begun, and has not ended.
 func (b *Breaker) IsIn(p *Period) bool { return b.period.Load() == p }
 
-// RoundTrip returns the time that one took when the server was last found quick.
+// RoundTrip returns how long the last quick ping took, or 0 if there has been none.
 func (b *Breaker) RoundTrip() time.Duration { return time.Duration(b.roundTrip.Load()) }
 
-// Outages counts the periods that have ended.
+// Outages counts the periods that have ended, and a Start that failed. A caller compares two counts
+// to learn whether it may have missed something in between.
 func (b *Breaker) Outages() uint64 { return b.outages.Load() }
 
-// Patience is that of the Config.
+// Patience returns how long background work waits for an answer; see Config.Patience.
 func (b *Breaker) Patience() time.Duration { return b.cfg.Patience() }
 
-// Trip ends the present period, if there is one. ErrDown is no cause, since it tells of an earlier period.
+// Trip ends the present period, if there is one, and starts to probe the server. It ignores
+// ErrDown, which only says that an earlier period has ended.
 func (b *Breaker) Trip(cause error) {
 	if !errors.Is(cause, ErrDown) {
 		b.TripIn(b.period.Load(), cause)
 	}
 }
 
-// TripIn is Trip for a failure in a given period.
+// TripIn is Trip for a failure that happened in the period p. It does nothing if p has already
+// ended, so that a late failure cannot end a later period.
 func (b *Breaker) TripIn(p *Period, cause error) {
-	if b.finish(p, true) && !p.Slow { // in a slow period, recover is still running
+	ended := b.finish(p, true)
+	if ended && !p.Slow { // a slow period belongs to a recovery that is still running
 		b.Go(func() { b.recover(cause, b.trialAfter(time.Since(p.began))) })
 	}
 }
@@ -156,8 +170,9 @@ type Timeout time.Duration
 
 func (t Timeout) Error() string { return fmt.Sprint("no answer in ", time.Duration(t)) }
 
-// Call runs fn in the present period, and waits for it no longer than limit. After an
-// error fn may still be running, so what it writes must not be read.
+// Call runs fn with the present period's context, and waits for it no longer than limit. It returns
+// ErrDown if there is no period or the period ends, and a Timeout at the limit. After an error fn
+// may still be running, so what it writes must not be read.
 func (b *Breaker) Call(limit time.Duration, fn func(context.Context) error) error {
 	p := b.period.Load()
 	if p == nil {
@@ -166,6 +181,7 @@ func (b *Breaker) Call(limit time.Duration, fn func(context.Context) error) erro
 	return b.within(p, limit, fn)
 }
 
+// within runs fn in a goroutine, and waits until fn returns, limit passes or ctx ends.
 func (b *Breaker) within(ctx context.Context, limit time.Duration, fn func(context.Context) error) error {
 	result := make(chan error, 1)
 	b.Go(func() { result <- fn(ctx) })

@@ -13,7 +13,7 @@ import (
 
 const budget = 100 * time.Millisecond
 
-// server answers after its round trip. Connecting takes five.
+// server is a fake that answers a ping after one round trip, and Connect after five.
 type server struct {
 	*Breaker
 	log       testutil.Log
@@ -72,7 +72,9 @@ func TestTimeToConnectDoesNotCount(t *testing.T) {
 }
 
 func TestSlowServerServesBackgroundWorkOnly(t *testing.T) {
-	for _, roundTrip := range []time.Duration{80 * time.Millisecond, 95 * time.Millisecond, 150 * time.Millisecond, 400 * time.Millisecond} {
+	for _, roundTrip := range []time.Duration{
+		80 * time.Millisecond, 95 * time.Millisecond, 150 * time.Millisecond, 400 * time.Millisecond,
+	} {
 		withServer(t, roundTrip, func(t *testing.T, s *server) {
 			time.Sleep(time.Minute)
 			s.want(t, "while it is far", false, true)

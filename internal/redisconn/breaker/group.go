@@ -7,7 +7,8 @@ type Group []*Breaker
 // Health returns the outages so far, and whether requests may go to every server now.
 func (g Group) Health() (outages uint64, up bool) { return g.all((*Breaker).Up) }
 
-// Reach is Health for background work, for which a slow server is good enough.
+// Reach returns the outages so far, and whether background work may go to every server now. Unlike
+// Health, it accepts a slow server.
 func (g Group) Reach() (outages uint64, reachable bool) { return g.all((*Breaker).Reachable) }
 
 func (g Group) all(holds func(*Breaker) bool) (outages uint64, all bool) {
@@ -19,7 +20,7 @@ func (g Group) all(holds func(*Breaker) bool) (outages uint64, all bool) {
 	return outages, all
 }
 
-// Status sums those of the breakers.
+// Status returns the status of all the servers together.
 func (g Group) Status() (sum Status) {
 	for _, b := range g {
 		sum = sum.Add(b.Status())

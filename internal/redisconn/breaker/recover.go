@@ -7,30 +7,35 @@ import (
 	"time"
 )
 
-// A server comes back in two steps. First it must let us connect, however long that
-// takes. Then single round trips must be quick: within three quarters of the budget.
-// The gap between that and the budget keeps a server near the limit from flapping.
-// One that flaps all the same must stay quick through a longer trial each time.
+// A server comes back in two steps. First Config.Connect must succeed, however long that takes.
+// Then pings must be quick: within three quarters of the budget. The gap between that and the whole
+// budget keeps a server near the limit from flapping between up and down. A server that flaps all
+// the same gets a trial, a time throughout which its pings must be quick. The trial doubles with
+// each further flap.
 
 const (
 	probeEvery  = 100 * time.Millisecond
-	maxConnects = 8 // that may hang at once
+	maxConnects = 8 // the most calls of Config.Connect that may be running at once
 
-	// slowAfter is how long a server may be late, or on trial, before it counts as slow. After a short
-	// stall, the other instances must hear nothing from this one until it is up, since
-	// they take its heartbeats to mean that it reports its writes in time. But one that has
-	// not noticed the stall serves old rows until it hears of them, so the silence must be short.
+	// slowAfter is how long a server may be late, or on trial, before a slow period begins and
+	// background work resumes.
+	//
+	// It is not zero, because after a short stall the other instances must hear nothing from this
+	// one until it is up: they take its heartbeats to mean that it reports its writes in time. It
+	// is short, because an instance that has not noticed the stall serves old rows until it hears
+	// of this one's writes.
 	slowAfter = time.Second
 
-	shortPeriod  = 5 * time.Second
-	freeFlaps    = 2
+	shortPeriod  = 5 * time.Second // a period that trips sooner than this is a flap
+	freeFlaps    = 2               // the flaps in a row that bring no trial
 	firstTrial   = 250 * time.Millisecond
-	slowTrial    = 2 * time.Second // for a server that has been slow
+	slowTrial    = 2 * time.Second // the shortest trial of a server that has been too slow
 	longestTrial = 4 * time.Second
 )
 
-// Start connects. A server that is away is no error: the Breaker starts down, and
-// picks it up later. A lasting error is returned, and closes the Breaker.
+// Start connects to the server. A server that is unreachable or slow is no error: the Breaker
+// starts down, and keeps probing. If Connect fails with an error that Config.Lasting accepts, Start
+// closes the Breaker and returns that error.
 func (b *Breaker) Start() error {
 	err := b.within(b.life, b.Patience(), b.cfg.Connect)
 	if err != nil && b.cfg.Lasting(err) {
@@ -51,7 +56,8 @@ func (b *Breaker) Start() error {
 	return nil
 }
 
-// awaitQuickPing tries more than once, since a process is busy as it starts.
+// awaitQuickPing returns an error unless one of three pings is quick. It tries more than once
+// because a process is busy as it starts.
 func (b *Breaker) awaitQuickPing() error {
 	var roundTrip time.Duration
 	for range 3 {
@@ -64,6 +70,7 @@ func (b *Breaker) awaitQuickPing() error {
 	return fmt.Errorf("a round trip takes %v, and the Budget is %v", roundTrip, b.cfg.Budget)
 }
 
+// ping times one round trip, and keeps the time for RoundTrip if it was quick.
 func (b *Breaker) ping() (roundTrip time.Duration, err error) {
 	sent := time.Now()
 	err = b.within(b.life, b.Patience(), b.cfg.Ping)
@@ -76,7 +83,8 @@ func (b *Breaker) ping() (roundTrip time.Duration, err error) {
 
 func (b *Breaker) isQuick(roundTrip time.Duration) bool { return roundTrip < b.cfg.Budget*3/4 }
 
-// trialAfter returns how long the server must stay quick, after it was up for some time.
+// trialAfter counts a period that has tripped after wasUpFor, and returns how long the server's
+// pings must stay quick before it is up again.
 func (b *Breaker) trialAfter(wasUpFor time.Duration) time.Duration {
 	if wasUpFor >= shortPeriod {
 		b.flaps.Store(0)
@@ -98,23 +106,28 @@ func (b *Breaker) recover(cause error, trial time.Duration) {
 	b.restore(trial)
 }
 
-// restore returns when the server is up again, or the Breaker is closed.
+// restore connects and pings until the server passes its trial, and then puts the Breaker up. It
+// also returns when the Breaker is closed.
 func (b *Breaker) restore(trial time.Duration) {
-	for began := time.Now(); b.connect(); b.sleep(probeEvery) {
+	began := time.Now()
+	for b.connect() {
 		if b.passes(trial) {
 			b.cfg.Logger.Info("ginshield: server is back", "after", time.Since(began).Round(time.Millisecond))
 			b.StartUp()
 			return
 		}
+		b.sleep(probeEvery)
 	}
 }
 
-// connect tries until it succeeds. A try on a dead connection can hang for seconds, so the
-// next does not wait for it. They come more seldom as more hang, so that some are always left.
+// connect calls Config.Connect until a call succeeds, and reports false if the Breaker is closed
+// first. A call on a dead connection can hang for seconds, so the next call does not wait for it.
+// The pause between calls grows with the number that hang, so that maxConnects is not used up early
+// in an outage.
 func (b *Breaker) connect() (connected bool) {
 	succeeded := make(chan struct{}, maxConnects)
 	var hanging atomic.Int64
-	var named sync.Once
+	var logLasting sync.Once
 	for {
 		earlier := hanging.Load()
 		if earlier < maxConnects {
@@ -124,8 +137,9 @@ func (b *Breaker) connect() (connected bool) {
 				if err := b.cfg.Connect(b.life); err == nil {
 					succeeded <- struct{}{}
 				} else if b.cfg.Lasting(err) {
-					named.Do(func() {
-						b.cfg.Logger.Error("ginshield: server stays unavailable until a setting is changed", "cause", err)
+					logLasting.Do(func() {
+						b.cfg.Logger.Error("ginshield: server stays unavailable until a setting is changed",
+							"cause", err)
 					})
 				}
 			})
@@ -140,13 +154,15 @@ func (b *Breaker) connect() (connected bool) {
 	}
 }
 
-// passes pings until the server has been quick for the length of a trial, or has failed.
-// If that takes long, it opens a slow period meanwhile.
+// passes pings the server, and reports true once the pings have been quick for the length of the
+// trial. It reports false if a ping fails, or if background work trips the Breaker. After slowAfter
+// without a verdict it begins a slow period, which lasts until it returns.
 func (b *Breaker) passes(trial time.Duration) bool {
 	var slow *Period
 	defer func() { b.finish(slow, false) }()
 	began := time.Now()
-	lastLate, warned := began, false
+	lastLate := began
+	warned := false
 	for slow == nil || slow.Err() == nil {
 		roundTrip, err := b.ping()
 		switch {
@@ -161,15 +177,18 @@ func (b *Breaker) passes(trial time.Duration) bool {
 			slow = b.begin(true)
 		}
 		if !warned && lastLate.Sub(began) >= slowAfter {
-			b.cfg.Logger.Warn("ginshield: server is too slow for the Budget, so requests do without it: raise Options.Budget, or the client's PoolSize if its pool is full",
+			b.cfg.Logger.Warn("ginshield: server is too slow for the Budget, so requests do without it: "+
+				"raise Options.Budget, or the client's PoolSize if its pool is full",
 				"round_trip", roundTrip, "budget", b.cfg.Budget)
-			warned, trial = true, max(trial, slowTrial)
+			warned = true
+			trial = max(trial, slowTrial)
 		}
 		b.sleep(max(probeEvery, trial/8))
 	}
 	return false
 }
 
+// sleep waits for length, or until the Breaker is closed.
 func (b *Breaker) sleep(length time.Duration) {
 	select {
 	case <-time.After(length):

@@ -10,14 +10,15 @@ import (
 // refusal fails only its own call, and shows in the status and the log.
 
 const (
+	// degradedFor is how long the Status stays degraded after a refusal.
 	degradedFor = 2 * time.Second
-	// quietBetweenLogs is the pause in refusals after which one is logged again.
+	// quietBetweenLogs is how long there must have been no refusal for the next refusal to be logged.
 	quietBetweenLogs = time.Minute
 )
 
 type refusals struct {
-	count atomic.Int64 // trips too
-	last  atomic.Pointer[time.Time]
+	count atomic.Int64              // refusals and trips
+	last  atomic.Pointer[time.Time] // the time of the last refusal
 }
 
 // Status is what users see of a server.
@@ -30,22 +31,25 @@ type Status struct {
 
 // Add returns the status of two servers together.
 func (s Status) Add(other Status) Status {
-	return Status{s.Degraded || other.Degraded, s.Errors + other.Errors}
+	return Status{Degraded: s.Degraded || other.Degraded, Errors: s.Errors + other.Errors}
 }
 
-// Refused notes a call that has failed, though the server may be healthy.
+// Refused counts a call that has failed although the server may be healthy, and logs the first of a
+// series. It does not trip the Breaker.
 func (b *Breaker) Refused(cause error) {
 	now := time.Now()
 	b.refusals.count.Add(1)
-	if last := b.refusals.last.Swap(&now); last == nil || now.Sub(*last) >= quietBetweenLogs {
+	last := b.refusals.last.Swap(&now)
+	if last == nil || now.Sub(*last) >= quietBetweenLogs {
 		b.Go(func() {
 			b.cfg.Logger.Warn("ginshield: server refuses some calls, working without those", "cause", cause)
 		})
 	}
 }
 
-// Status returns the present one.
+// Status returns the server's present status.
 func (b *Breaker) Status() Status {
 	last := b.refusals.last.Load()
-	return Status{Degraded: !b.Up() || last != nil && time.Since(*last) < degradedFor, Errors: b.refusals.count.Load()}
+	refusedLately := last != nil && time.Since(*last) < degradedFor
+	return Status{Degraded: !b.Up() || refusedLately, Errors: b.refusals.count.Load()}
 }

@@ -6,10 +6,13 @@
 //  2. An event is published.
 //  3. The client subscribes again, and never learns that it missed one.
 //
-// Here every event names the one before it, and a head key names the last. A
-// follower that meets another predecessor than its own position, or a head that it
-// cannot reach, has missed something: the stream was trimmed, lost or rolled back.
-// Its owner then starts afresh. Only about the last 10,000 events are kept.
+// Here every event carries the ID of the event before it, and a head key holds the ID
+// of the last. A follower has missed something if the next event's predecessor is not
+// the follower's position, or if the stream does not lead to the head: the stream was
+// trimmed, lost or rolled back. The follower then has its owner rebuild its state.
+// Only about the last 10,000 events are kept.
+//
+// Start in feed.go, which publishes and reads events. follower.go has the loop that follows them.
 package stream
 
 import (
@@ -29,15 +32,19 @@ import (
 // ErrGap says that events are missing.
 var ErrGap = errors.New("feed: events are missing")
 
-// Lua defines publish(event) for a script whose first two keys are Feed.Keys.
-// It starts by making the head expire, for two reasons. Redis lets a script that has
-// written go on even when memory is full, and the stream is bounded. And a script that
-// fails halfway leaves no head. A DEL would do both, but a Cluster that is moving the
-// slot does not let a deleted key be set again.
+// Lua defines the function publish(event), which appends an event and returns its ID, for a script
+// whose first two keys are Feed.Keys.
 //
-// A stream that starts afresh would number its first event 0 within the millisecond,
-// as the lost one may have done, and a follower of that one would see no gap. So
-// the first number comes from the microsecond, which leaves room for 4,000 events in each.
+// Its first write sets the head key to expire in a millisecond, and its last sets the head anew.
+// That has two reasons. Redis lets a script that has written go on even when memory is full, which
+// is safe because the stream is bounded. And a script that fails halfway leaves no head, so
+// followers notice. A DEL would do both, but a Cluster that is moving the slot does not let a
+// deleted key be set again.
+//
+// A stream that starts afresh would give its first event the sequence number 0 within the
+// millisecond. The lost stream may have used the same ID, and its followers would then see no gap.
+// So the first sequence number is made from the microsecond, which leaves room for 4,000 events in
+// each microsecond.
 const Lua = `
 local function publish(event)
   local prev = redis.pcall('GET', KEYS[2])
@@ -55,11 +62,12 @@ local function publish(event)
 end
 `
 
-// Commands lists what a feed needs of Redis; see redisconn.Needs.
+// Commands lists the Redis commands that a feed uses; see redisconn.Needs.
 const Commands = "GET MGET PEXPIRE SET TIME XADD XREAD "
 
 var publishScript = redisconn.NewScript(Lua + `return publish(ARGV[1])`)
 
+// pageSize is the most events that one read returns.
 const pageSize = 500
 
 // ID is a position in a feed. The empty ID is no position.
@@ -84,7 +92,8 @@ func (id ID) Ordinal() uint64 {
 	return ms<<22 + seq // milliseconds fit in 42 bits until the year 2109
 }
 
-// Feed is safe for concurrent use.
+// Feed is an ordered log of events in Redis, which any instance may append to and follow. It is
+// safe for concurrent use.
 type Feed struct {
 	conn         *redisconn.Conn
 	stream, head string
@@ -129,7 +138,8 @@ func (f *Feed) Oldest(ctx context.Context) (ID, error) {
 	return ID(messages[0].ID), nil
 }
 
-// Replay passes on every event after from, at least up to the present head.
+// Replay calls apply for every event after from, in order, at least up to the present head. It
+// returns ErrGap if any of those events is missing.
 func (f *Feed) Replay(ctx context.Context, from ID, apply func(id ID, event string)) error {
 	head, err := f.Head()
 	if err != nil {
@@ -152,6 +162,8 @@ func (f *Feed) Replay(ctx context.Context, from ID, apply func(id ID, event stri
 	return nil
 }
 
+// read returns up to pageSize messages that come after an ID. If there are none and block is
+// positive, it waits that long for one.
 func (f *Feed) read(ctx context.Context, after ID, block time.Duration) ([]redis.XMessage, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
@@ -161,24 +173,31 @@ func (f *Feed) read(ctx context.Context, after ID, block time.Duration) ([]redis
 		args.Block = block
 	}
 	cmd := f.conn.Build().XRead(ctx, args)
-	switch err := f.conn.Aside(block, cmd); {
+	err := f.conn.Aside(block, cmd)
+	switch {
 	case errors.Is(err, redis.Nil):
 		return nil, nil
 	case block > 0 && errors.As(err, new(breaker.Timeout)):
+		// The blocking read was late. That counts as a refusal only if it held events back.
 		missed, readErr := f.read(ctx, after, 0)
-		if len(missed) > 0 { // so the connection had gone silent, and events are late
+		if len(missed) > 0 { // the connection had gone silent
 			f.conn.Refused(err)
 		}
 		return missed, readErr
 	case redis.HasErrorPrefix(err, "WRONGTYPE") || redis.HasErrorPrefix(err, "Invalid stream ID"):
-		// Something overwrote a key. Without its head the feed starts afresh.
-		return nil, errors.Join(ErrGap, f.conn.Do(redisconn.Cmd(1, "del", f.head)))
+		// Something has overwritten one of the feed's keys. Delete the head, so that the next
+		// publish starts the feed afresh.
+		deleteErr := f.conn.Do(redisconn.Cmd(1, "del", f.head))
+		return nil, errors.Join(ErrGap, deleteErr)
 	case err != nil:
 		return nil, err
 	}
 	return cmd.Val()[0].Messages, nil
 }
 
+// walk applies the messages that follow the position at, and returns the new position. It stops
+// with ErrGap at a message whose predecessor is not the position. An empty event only moves the
+// position.
 func walk(at ID, messages []redis.XMessage, apply func(ID, string)) (ID, error) {
 	for _, m := range messages {
 		if prev, _ := m.Values["p"].(string); ID(prev) != at {

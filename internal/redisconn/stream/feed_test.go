@@ -20,7 +20,8 @@ func publish(f *Feed, messages ...string) error {
 
 func newFeed(t *testing.T) (*Feed, *redis.Client) {
 	rdb := testutil.Client(t, testutil.Redis(t).Addr)
-	conn, err := redisconn.New(rdb, redisconn.Config{Prefix: "p", Budget: testutil.Patient, Logger: testutil.Quiet}, redisconn.Needs{Commands: Commands})
+	cfg := redisconn.Config{Prefix: "p", Budget: testutil.Patient, Logger: testutil.Quiet}
+	conn, err := redisconn.New(rdb, cfg, redisconn.Needs{Commands: Commands})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -66,7 +67,12 @@ func TestFollowerNoticesEveryGap(t *testing.T) {
 			f, rdb := newFeed(t)
 			ctx, heard := t.Context(), ""
 			var err error
-			follower := f.Follow(100*time.Millisecond, func(_ ID, event string) { heard += event + " " }, func(ID) error { heard += "reset "; return nil })
+			apply := func(_ ID, event string) { heard += event + " " }
+			reset := func(ID) error {
+				heard += "reset "
+				return nil
+			}
+			follower := f.Follow(100*time.Millisecond, apply, reset)
 			catchUp := func(event string) {
 				for follower.Position() == "" && err == nil {
 					err = follower.step(ctx)
@@ -86,7 +92,8 @@ func TestFollowerNoticesEveryGap(t *testing.T) {
 			}
 			follower.advance("", follower.AsOf())
 			catchUp("second")
-			if err := f.Replay(ctx, from, func(ID, string) {}); !errors.Is(err, ErrGap) || heard != "reset first reset second " {
+			err = f.Replay(ctx, from, func(ID, string) {})
+			if !errors.Is(err, ErrGap) || heard != "reset first reset second " {
 				t.Errorf("heard %q; a replay across the gap got %v", heard, err)
 			}
 		})
@@ -114,7 +121,8 @@ func TestLateBlockingReadCountsOnlyIfItMissedAnEvent(t *testing.T) {
 		client, silent := redis.NewClient(connect().Client.Options()), make(silentReads)
 		defer client.Close()
 		client.AddHook(silent)
-		conn, err := redisconn.New(client, redisconn.Config{Prefix: "p", Budget: testutil.DefaultBudget, Logger: testutil.Quiet}, redisconn.Needs{})
+		cfg := redisconn.Config{Prefix: "p", Budget: testutil.DefaultBudget, Logger: testutil.Quiet}
+		conn, err := redisconn.New(client, cfg, redisconn.Needs{})
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -125,7 +133,8 @@ func TestLateBlockingReadCountsOnlyIfItMissedAnEvent(t *testing.T) {
 			if err := publish(f, slices.Repeat([]string{"event"}, events)...); err != nil {
 				t.Fatal(err)
 			}
-			if got, err := f.read(t.Context(), "0", time.Second); err != nil || len(got) != events || conn.Status().Degraded != (events > 0) {
+			got, err := f.read(t.Context(), "0", time.Second)
+			if err != nil || len(got) != events || conn.Status().Degraded != (events > 0) {
 				t.Errorf("of %d events it read %d, %v; %+v", events, len(got), err, conn.Status())
 			}
 		}
