@@ -2,7 +2,8 @@ package ipset
 
 import "hash/maphash"
 
-// addressSet is an open-addressing table of IPv4 addresses, a third full. Zero marks a free slot.
+// addressSet is an open-addressing hash table of IPv4 addresses, a third full. Zero marks a free
+// slot, so it cannot hold 0.0.0.0.
 type addressSet []uint32
 
 var addressSeed = maphash.MakeSeed()
@@ -15,9 +16,10 @@ func newAddressSet(addresses []uint32) addressSet {
 	return s
 }
 
-// slot returns where the address is, or the free slot where it would go.
+// slot returns the index that holds the address, or that of the free slot where it would go.
 func (s addressSet) slot(address uint32) int {
-	i := int(maphash.Comparable(addressSeed, address) >> 32 * uint64(len(s)) >> 32)
+	hash := maphash.Comparable(addressSeed, address) >> 32
+	i := int(hash * uint64(len(s)) >> 32) // scales the 32-bit hash to the table's length, without a division
 	for s[i] != 0 && s[i] != address {
 		i++
 		if i == len(s) {

@@ -1,4 +1,9 @@
 // Package ipset reads addresses and CIDRs, and holds a list of them as an immutable set.
+//
+// Every network is kept in canonical form: without host bits, a zone or an IPv4 mapping, so that
+// equal networks compare equal. network.go parses text into that form. A Set, in set.go, keeps its
+// networks sorted in chunks of bytes, which are also its stored form in Redis, and builds an index
+// over them for lookups.
 package ipset
 
 import (
@@ -12,7 +17,8 @@ import (
 	"unicode"
 )
 
-// ErrNotNetwork is the cause when a text has the wrong form altogether.
+// ErrNotNetwork is wrapped by ParseNetwork's error for a text that does not have the form of an
+// address or a CIDR.
 var ErrNotNetwork = errors.New("is not an address or a CIDR")
 
 var paddedIPv4 = regexp.MustCompile(`^0{0,2}(\d+)\.0{0,2}(\d+)\.0{0,2}(\d+)\.0{0,2}(\d+)$`)
@@ -30,7 +36,7 @@ func ParseAddr(text string) (netip.Addr, bool) {
 // ParseNetwork reads an address, alone or with a slash and a length or a netmask.
 // It returns the network in canonical form.
 //
-// Bits past the length are cleared, as in 198.51.100.77/24. In a very wide
+// Bits past the length are cleared, so 198.51.100.77/24 is 198.51.100.0/24. In a very wide
 // network they are refused, since 192.0.2.77/2 is more likely a /24 that was cut short.
 func ParseNetwork(text string) (netip.Prefix, error) {
 	host, length, hasLength := strings.Cut(text, "/")
@@ -40,14 +46,15 @@ func ParseNetwork(text string) (netip.Prefix, error) {
 		return Single(addr), nil
 	}
 	if addr.Is4() && strings.Contains(host, ":") {
-		addr = netip.AddrFrom16(addr.As16()) // its length counts the mapping too
+		addr = netip.AddrFrom16(addr.As16()) // the length of an IPv4-mapped network counts all 128 bits
 	}
 	prefix := netip.PrefixFrom(addr, parseLength(strings.TrimSpace(length)))
 	switch {
 	case !ok || !prefix.IsValid():
 		return netip.Prefix{}, fmt.Errorf("%.80q %w", text, ErrNotNetwork)
 	case prefix != prefix.Masked() && IsVeryWide(prefix):
-		return netip.Prefix{}, fmt.Errorf("%.80q may have been cut short: if all of %v is meant, write that", text, prefix.Masked())
+		return netip.Prefix{}, fmt.Errorf("%.80q may have been cut short: if all of %v is meant, write that",
+			text, prefix.Masked())
 	}
 	return Canonical(prefix), nil
 }
@@ -57,7 +64,7 @@ func IsVeryWide(network netip.Prefix) bool {
 	return network.IsValid() && network.Bits() < min(network.Addr().BitLen()/4, 16)
 }
 
-// parseLength returns -1 unless text is a number of bits or a netmask.
+// parseLength returns the prefix length that text gives, as a number or as a netmask, or -1 if it is neither.
 func parseLength(text string) int {
 	if length, err := strconv.ParseUint(text, 10, 8); err == nil {
 		return int(length)
@@ -66,8 +73,8 @@ func parseLength(text string) int {
 	return MaskLength(mask)
 }
 
-// MaskLength returns the length of an IPv4 netmask, or -1 for any other address.
-// That includes 0.0.0.0, which in a router's inverted masks means one address.
+// MaskLength returns the prefix length of an IPv4 netmask, or -1 for any other address. It also
+// returns -1 for 0.0.0.0, which is ambiguous: in a router's inverted masks it means one address.
 func MaskLength(mask netip.Addr) int {
 	if !mask.Is4() || mask.IsUnspecified() {
 		return -1
@@ -93,7 +100,7 @@ func Canonical(prefix netip.Prefix) netip.Prefix {
 	return prefix.Masked()
 }
 
-// Format writes a single address without its length.
+// Format returns a network in CIDR notation, or just the address if the network has only one.
 func Format(prefix netip.Prefix) string {
 	if prefix.IsSingleIP() {
 		return prefix.Addr().String()

@@ -14,8 +14,9 @@ import (
 )
 
 const (
+	// chunkEntries is the most networks in one chunk.
 	chunkEntries = 8192
-	// A table of more entries than this outgrows the processor's caches.
+	// largeTable is the number of IPv4 entries from which a table outgrows the processor's caches.
 	largeTable = 20_000
 )
 
@@ -23,14 +24,15 @@ var errCorrupt = errors.New("stored list is corrupt")
 
 // Set is an immutable set of networks. It is safe for concurrent use.
 type Set struct {
-	chunks []string // sorted entries: a length byte, the address, the prefix length
+	chunks []string // the sorted entries, each as: the address's size in bytes, the address, the prefix length
 	size   int
 
-	// In a large table a lookup takes several trips to main memory. So single
-	// IPv4 addresses, the bulk of large lists, are kept where it takes one.
+	// A lookup in a large table takes several trips to main memory. So single IPv4 addresses, the
+	// bulk of large lists, are kept in a hash table, where a lookup takes one trip.
 	singles addressSet
 	table   bart.Lite // the other entries
-	// touched has a bit for each IPv4 /24 that a large table overlaps.
+	// touched has a bit for each IPv4 /24, which is set if an entry of table overlaps that /24. It
+	// lets most misses skip the table. It is nil unless the table is large.
 	touched *[1 << 18]uint64
 }
 
@@ -39,7 +41,8 @@ func Compare(a, b netip.Prefix) int {
 	return cmp.Or(a.Addr().Compare(b.Addr()), cmp.Compare(a.Bits(), b.Bits()))
 }
 
-// NewSet builds a set of canonical networks. It reorders the slice.
+// NewSet returns the set of the networks, which must be canonical and may repeat. It sorts and
+// overwrites the slice.
 func NewSet(networks []netip.Prefix) *Set {
 	slices.SortFunc(networks, Compare)
 	s := &Set{}
@@ -55,7 +58,7 @@ func NewSet(networks []netip.Prefix) *Set {
 	return s
 }
 
-// FromChunks rebuilds a set from what Chunks returned.
+// FromChunks rebuilds a set from what Chunks returned. It returns an error if a chunk cannot be decoded.
 func FromChunks(chunks []string) (*Set, error) {
 	for _, chunk := range chunks {
 		if chunk == "" {
@@ -74,18 +77,25 @@ func FromChunks(chunks []string) (*Set, error) {
 	return s, nil
 }
 
+// cutEntry decodes the first entry of a chunk that is not empty. The network is not valid if the
+// entry is corrupt.
 func cutEntry(chunk string) (network netip.Prefix, rest string) {
 	end := int(chunk[0]) + 2
-	if end > len(chunk) || network.UnmarshalBinary([]byte(chunk[1:end])) != nil {
+	if end > len(chunk) {
+		return netip.Prefix{}, ""
+	}
+	if err := network.UnmarshalBinary([]byte(chunk[1:end])); err != nil {
 		return netip.Prefix{}, ""
 	}
 	return network, chunk[end:]
 }
 
+// isSingle reports whether a network belongs in Set.singles: it is one IPv4 address, other than 0.0.0.0.
 func isSingle(network netip.Prefix) bool {
 	return network.Bits() == 32 && network.Addr().Is4() && !network.Addr().IsUnspecified()
 }
 
+// index builds the size and the lookup tables from the chunks.
 func (s *Set) index() {
 	var singles []uint32
 	for network := range s.All() {
@@ -113,6 +123,7 @@ func (s *Set) index() {
 	}
 }
 
+// number returns an IPv4 address as an integer.
 func number(addr netip.Addr) uint32 {
 	four := addr.As4()
 	return binary.BigEndian.Uint32(four[:])
@@ -124,12 +135,13 @@ func (s *Set) Chunks() []string { return s.chunks }
 // Len counts the networks.
 func (s *Set) Len() int { return s.size }
 
-// All yields the networks in order.
+// All yields the networks in the order of Compare.
 func (s *Set) All() iter.Seq[netip.Prefix] { return s.From(netip.Prefix{}) }
 
 // From yields the networks in order, from the first that is not before start.
 func (s *Set) From(start netip.Prefix) iter.Seq[netip.Prefix] {
 	return func(yield func(netip.Prefix) bool) {
+		// Start in the last chunk that does not begin after start. Only that chunk can have entries to skip.
 		after := sort.Search(len(s.chunks), func(i int) bool {
 			first, _ := cutEntry(s.chunks[i])
 			return Compare(first, start) > 0
@@ -138,7 +150,10 @@ func (s *Set) From(start netip.Prefix) iter.Seq[netip.Prefix] {
 			for chunk != "" {
 				var network netip.Prefix
 				network, chunk = cutEntry(chunk)
-				if (i > 0 || Compare(network, start) >= 0) && !yield(network) {
+				if i == 0 && Compare(network, start) < 0 {
+					continue
+				}
+				if !yield(network) {
 					return
 				}
 			}
@@ -168,7 +183,8 @@ func (s *Set) Overlapping(network netip.Prefix) iter.Seq[netip.Prefix] {
 	}
 }
 
-// Addresses counts the addresses that the entries cover, each once.
+// Addresses counts the IPv4 and the IPv6 addresses that the entries cover. An address in several
+// entries counts once.
 func (s *Set) Addresses() (v4 int64, v6 *big.Int) {
 	var outer netip.Prefix
 	var v6ByLength [129]int64
@@ -190,7 +206,7 @@ func (s *Set) Addresses() (v4 int64, v6 *big.Int) {
 	return v4, v6
 }
 
-// Covering returns the narrowest entry that contains network.
+// Covering returns the narrowest entry that contains all of network, and reports whether there is one.
 func (s *Set) Covering(network netip.Prefix) (netip.Prefix, bool) {
 	if isSingle(network) && s.singles.has(number(network.Addr())) {
 		return network, true
