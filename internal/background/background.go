@@ -1,5 +1,6 @@
-// Package background owns a component's goroutines, so that closing the
-// component leaves none behind.
+// Package background owns a component's goroutines, so that closing the component leaves none
+// behind. The component starts them with Group.Go, and they watch the group's context. To close, it
+// calls Stop and then Wait.
 package background
 
 import (
@@ -23,14 +24,14 @@ func NewGroup() *Group {
 	return g
 }
 
-// Context ends at Stop.
+// Context returns a context that Stop cancels.
 func (g *Group) Context() context.Context { return g.ctx }
 
 // Stopped reports whether Stop has been called.
 func (g *Group) Stopped() bool { return g.ctx.Err() != nil }
 
-// Go runs work in a goroutine that Wait waits for. After Stop it runs work at
-// once instead, so that whoever waits for its result is still answered.
+// Go runs work in a goroutine that Wait waits for. After Stop it runs work on the caller's
+// goroutine instead, so that whoever waits for the work's result is still answered.
 func (g *Group) Go(work func()) {
 	g.mu.Lock()
 	stopped := g.Stopped()
@@ -43,7 +44,7 @@ func (g *Group) Go(work func()) {
 	}
 }
 
-// Sleep waits for d. It returns false, and early, if the group is stopped.
+// Sleep waits for d, or until the group is stopped. It reports whether the group is still running.
 func (g *Group) Sleep(d time.Duration) bool {
 	select {
 	case <-time.After(d):
@@ -52,12 +53,12 @@ func (g *Group) Sleep(d time.Duration) bool {
 	return !g.Stopped()
 }
 
-// Stop ends the Context.
+// Stop cancels the group's context, which tells the goroutines to return. It does not wait for them.
 func (g *Group) Stop() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.cancel()
 }
 
-// Wait returns when every goroutine has. Call it after Stop.
+// Wait waits until every goroutine of the group has returned. Call it after Stop.
 func (g *Group) Wait() { g.running.Wait() }

@@ -9,6 +9,9 @@
 //
 // This map evicts by what an entry is still worth. It compares only a small sample
 // of entries, so the choice is good rather than best.
+//
+// A caller hashes its key, locks that key's shard with Map.Lock, and then reads and
+// writes the entry under the one lock.
 package boundedmap
 
 import (
@@ -22,22 +25,24 @@ const (
 	shards = 64
 	// sample is how many entries a full shard compares to choose its victim.
 	sample = 8
-	// renewAfter is the deletions for each entry after which a shard gets a new map.
+	// A shard gets a new Go map once it has had renewAfter times as many deletions as it has entries.
 	renewAfter = 8
 )
 
 // Entry is a value that knows what would be lost with it.
 type Entry interface {
-	// Worth is zero or less for an entry that equals having none.
+	// Worth returns how much would be lost if the entry were evicted at the time now, in units of
+	// the caller's choice. It is zero or less if having the entry is the same as having none.
 	Worth(now int64) float64
 }
 
-// Map is safe for concurrent use.
+// Map holds a bounded number of entries in shards, each with a lock of its own. It is safe for concurrent use.
 type Map[K comparable, V Entry] struct {
 	shards [shards]Shard[K, V]
 }
 
-// Shard is a locked part of a Map.
+// Shard is the part of a Map that holds some of its keys. Its methods may be called only between
+// Map.Lock and Unlock.
 type Shard[K comparable, V Entry] struct {
 	mu        sync.Mutex // guards entries and deletions
 	entries   map[K]V
@@ -50,12 +55,13 @@ type Shard[K comparable, V Entry] struct {
 func New[K comparable, V Entry](size int) *Map[K, V] {
 	m := &Map[K, V]{}
 	for i := range m.shards {
-		m.shards[i].entries, m.shards[i].limit = map[K]V{}, (size+shards-1)/shards
+		m.shards[i].entries = map[K]V{}
+		m.shards[i].limit = (size + shards - 1) / shards
 	}
 	return m
 }
 
-// Lock returns the shard for a key's hash, which the caller must Unlock.
+// Lock locks and returns the shard for a key's hash. The caller must Unlock it.
 func (m *Map[K, V]) Lock(hash uint64) *Shard[K, V] {
 	s := &m.shards[hash%shards]
 	s.mu.Lock()
@@ -97,7 +103,9 @@ func (s *Shard[K, V]) Delete(key K) {
 	s.deletions++
 }
 
-// Put stores an entry. Found is what Get said of the key under this lock.
+// Put stores an entry, and may evict others to make room for a new key. found must be what Get
+// reported for the key under the same lock, which saves a second lookup. now is passed to
+// Entry.Worth.
 func (s *Shard[K, V]) Put(key K, v V, found bool, now int64) {
 	if !found && len(s.entries) >= min(s.limit, 1024) {
 		s.makeRoom(now)
@@ -105,8 +113,9 @@ func (s *Shard[K, V]) Put(key K, v V, found bool, now int64) {
 	s.entries[key] = v
 }
 
-// makeRoom drops the worthless ones among two entries, so that the shard stays near twice
-// its live state. If a full shard finds none, it drops the least of its sample.
+// makeRoom looks at two random entries and drops those that are worthless, which keeps the shard at
+// about twice its live entries. If the shard is still full, it looks at up to sample entries, and
+// if none of them is worthless, drops the one that is worth least.
 func (s *Shard[K, V]) makeRoom(now int64) {
 	var victim K
 	least, seen := math.Inf(1), 0
@@ -117,7 +126,8 @@ func (s *Shard[K, V]) makeRoom(now int64) {
 			victim, least = key, worth
 		}
 		seen++
-		if seen == sample || seen >= 2 && len(s.entries) < s.limit {
+		hasRoom := len(s.entries) < s.limit
+		if seen == sample || seen >= 2 && hasRoom {
 			break
 		}
 	}
@@ -127,7 +137,8 @@ func (s *Shard[K, V]) makeRoom(now int64) {
 	s.renew()
 }
 
-// renew copies the entries now and then, since a Go map whose keys keep changing goes on growing.
+// renew moves the entries to a new Go map after many deletions, since a Go map whose keys keep
+// changing goes on growing.
 func (s *Shard[K, V]) renew() {
 	if s.deletions > renewAfter*len(s.entries) {
 		fresh := make(map[K]V, len(s.entries))

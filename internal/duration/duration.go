@@ -1,4 +1,6 @@
-// Package duration reads and writes lengths of time as people type them.
+// Package duration reads and writes lengths of time as people type them. It adds days, units in
+// words and spaces to what time.ParseDuration reads. Parse also takes a bare unit, as in the rate
+// "10/s", and ParseStrict refuses what is likely a typing mistake.
 package duration
 
 import (
@@ -24,8 +26,8 @@ var (
 	}
 )
 
-// Parse reads "s", "2 hours", "7d" and whatever time.ParseDuration reads, in
-// any case and with spaces around the units.
+// Parse reads "s" (one second), "2 hours", "7d" and whatever time.ParseDuration reads. It ignores
+// case, and spaces around the units. It reports false for any other text.
 func Parse(text string) (time.Duration, bool) {
 	text = spacedUnit.ReplaceAllString(strings.ToLower(strings.TrimSpace(text)), "$1")
 	if parts := countOfUnit.FindStringSubmatch(text); parts != nil && units[parts[2]] != 0 {
@@ -36,8 +38,8 @@ func Parse(text string) (time.Duration, bool) {
 	return period, err == nil
 }
 
-// ParseStrict is Parse without what is likely a slip: a unit with no number, "1M",
-// which may mean a month, and less than a second, as when "15ms" stands for minutes.
+// ParseStrict is Parse, but refuses what is likely a mistake: a unit with no number; "1M", which
+// may mean a month; and less than a second, as when "15ms" is meant as minutes.
 func ParseStrict(text string) (time.Duration, error) {
 	length, ok := Parse(text)
 	switch {
@@ -51,7 +53,8 @@ func ParseStrict(text string) (time.Duration, error) {
 	return length, nil
 }
 
-// Format returns a short text that Parse reads back.
+// Format returns a short text that Parse reads back. Where it can, it writes a whole number of the
+// largest unit: "90s", "36h", or just "h" for one hour. Otherwise it returns d.String().
 func Format(d time.Duration) string {
 	period := d.String()
 	for _, unit := range []string{"s", "m", "h", "d"} {

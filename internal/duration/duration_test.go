@@ -7,7 +7,8 @@ import (
 
 func TestParse(t *testing.T) {
 	for text, want := range map[string]time.Duration{
-		"s": time.Second, "second": time.Second, "15m": 15 * time.Minute, "2 hours": 2 * time.Hour, "7d": 7 * day, "1h30m": 90 * time.Minute, "250ms": 250 * time.Millisecond,
+		"s": time.Second, "second": time.Second, "15m": 15 * time.Minute, "2 hours": 2 * time.Hour,
+		"7d": 7 * day, "1h30m": 90 * time.Minute, "250ms": 250 * time.Millisecond,
 		" 15m ": 15 * time.Minute, "7 Days": 7 * day, "1H 30m": 90 * time.Minute,
 	} {
 		if got, ok := Parse(text); !ok || got != want {
@@ -23,7 +24,8 @@ func TestParse(t *testing.T) {
 
 func TestParseStrict(t *testing.T) {
 	for text, want := range map[string]time.Duration{
-		"1s": time.Second, "15m": 15 * time.Minute, "15 Min": 15 * time.Minute, "7D": 7 * day, "1H 30M": 90 * time.Minute, "1500ms": 1500 * time.Millisecond,
+		"1s": time.Second, "15m": 15 * time.Minute, "15 Min": 15 * time.Minute,
+		"7D": 7 * day, "1H 30M": 90 * time.Minute, "1500ms": 1500 * time.Millisecond,
 	} {
 		if got, err := ParseStrict(text); err != nil || got != want {
 			t.Errorf("%q: got %v, %v", text, got, err)
@@ -37,7 +39,10 @@ func TestParseStrict(t *testing.T) {
 }
 
 func TestFormatIsShortAndReadsBack(t *testing.T) {
-	for want, d := range map[string]time.Duration{"s": time.Second, "90s": 90 * time.Second, "h": time.Hour, "36h": 36 * time.Hour, "7d": 7 * day, "1.5s": 1500 * time.Millisecond} {
+	for want, d := range map[string]time.Duration{
+		"s": time.Second, "90s": 90 * time.Second, "h": time.Hour, "36h": 36 * time.Hour,
+		"7d": 7 * day, "1.5s": 1500 * time.Millisecond,
+	} {
 		if back, _ := Parse(Format(d)); Format(d) != want || back != d {
 			t.Errorf("%v is %q, which reads as %v", d, Format(d), back)
 		}

@@ -1,4 +1,7 @@
-// Package keytext turns arbitrary text into bounded parts of store keys.
+// Package keytext turns arbitrary text into parts of Redis and memcached keys. Each part is short,
+// and has no space, colon or brace, so a client's input cannot change a key's structure or its
+// Cluster slot. Stored keys are made of these parts, so the results of Safe and Digest must not
+// change.
 package keytext
 
 import (
@@ -17,8 +20,8 @@ func Digest(s string) string {
 	return string(text[:])
 }
 
-// Safe returns s if it is short and plain, and otherwise its digest behind a
-// mark that no plain text has. Different inputs give different results.
+// Safe returns s if it is 1 to 40 letters, digits and _.- characters. Otherwise it returns "#" and
+// the digest of s. No unchanged text has a "#", so different inputs give different results.
 func Safe(s string) string {
 	plain := len(s) > 0 && len(s) <= maxPlain
 	for i := 0; plain && i < len(s); i++ {

@@ -15,7 +15,10 @@ func TestKnownValues(t *testing.T) {
 
 func TestAnyTextBecomesAShortPlainKeyOfItsOwn(t *testing.T) {
 	plain, seen := regexp.MustCompile(`^#?[\w.-]{1,40}$`), map[string]bool{}
-	for _, text := range []string{"", "a", "a b", "a:b", "{a}", "a\n", "\xff", strings.Repeat("a", 41), strings.Repeat("a", 1<<20), Safe("a b"), Digest("a b")} {
+	for _, text := range []string{
+		"", "a", "a b", "a:b", "{a}", "a\n", "\xff",
+		strings.Repeat("a", 41), strings.Repeat("a", 1<<20), Safe("a b"), Digest("a b"),
+	} {
 		key := Safe(text)
 		if !plain.MatchString(key) || seen[key] {
 			t.Errorf("%.20q is %q", text, key)

@@ -7,15 +7,16 @@ import (
 
 const stripes = 16
 
-// Counter counts an event that every request may cause. Cores that add to one integer take its
-// cache line from each other, so it has several, and a goroutine keeps to one of them.
-// The zero Counter is ready, and is safe for concurrent use.
+// Counter counts an event that every request may cause. Cores that add to one integer contend for
+// its cache line. So a Counter has several integers, each on a cache line of its own, and a
+// goroutine picks one by the address of its stack. The zero Counter is ready to use, and is safe
+// for concurrent use.
 type Counter [stripes]struct {
 	atomic.Int64
 	_ [56]byte
 }
 
-// Inc counts one.
+// Inc adds one to the count.
 func (c *Counter) Inc() {
 	var local byte
 	stack := uintptr(unsafe.Pointer(&local)) >> 13 // tells goroutines apart well enough, at no cost

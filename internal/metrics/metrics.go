@@ -1,5 +1,8 @@
-// Package metrics publishes counters that already exist as OpenTelemetry
-// metrics. They are read at collection, so requests pay nothing for them.
+// Package metrics publishes a component's own counters as OpenTelemetry metrics. The component
+// describes each as a Metric, with a function that reads it, and passes them to Register. Those
+// functions run only when metrics are collected, so requests pay nothing for the publishing.
+//
+// Start at Register in metrics.go. Counter and Tally are counters for components to keep.
 package metrics
 
 import (
@@ -16,7 +19,8 @@ import (
 	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
 
-// Seconds is the Unit of a counter of time. Its values are reported in nanoseconds.
+// Seconds is the Unit of a counter of time. Its Read function reports nanoseconds, which are
+// published as seconds.
 const Seconds = "s"
 
 // Report records one value. Labels are pairs of name and value.
@@ -33,17 +37,19 @@ type Metric struct {
 // Owner is the limiter, blacklist, guard or cache that some metrics describe.
 type Owner struct{ Component, Prefix string }
 
-// series stands for all that one owner publishes.
+// series identifies the time series of one owner. label is the value of their "prefix" attribute,
+// or empty if they have none.
 type series struct {
 	provider         metric.MeterProvider
 	component, label string
 }
 
-// taken holds those that are registered in this process.
+// taken is the set of series that are registered in this process.
 var taken sync.Map
 
-// claim returns series that no other owner has. The first of a component has no label,
-// and each further one has its prefix, which is numbered if it repeats.
+// claim reserves and returns series that no other owner has, so that two limiters, say, do not
+// report into the same time series. The first owner of a component gets no label. Each further
+// owner is labelled with its prefix, and with a number too if that prefix is taken.
 func (o Owner) claim(provider metric.MeterProvider) series {
 	own := series{component: o.Component}
 	if reflect.ValueOf(provider).Comparable() {
@@ -85,7 +91,8 @@ func Register(provider metric.MeterProvider, owner Owner, metrics ...Metric) (st
 }
 
 func (m Metric) instrument(meter metric.Meter) (metric.Observable, error) {
-	name, help, unit := "ginshield."+m.Name, metric.WithDescription(m.Help), metric.WithUnit(m.Unit)
+	name := "ginshield." + m.Name
+	help, unit := metric.WithDescription(m.Help), metric.WithUnit(m.Unit)
 	switch {
 	case m.Unit == Seconds:
 		return meter.Float64ObservableCounter(name, help, unit)
@@ -120,20 +127,26 @@ func (m Metric) register(meter metric.Meter, prefix string) (metric.Registration
 	}, instrument)
 }
 
-// Health is the gauge that says whether a component is working without its server.
+// Health returns the gauge that says whether a component is working without its server.
 func Health(component string, status func() breaker.Status) Metric {
-	return Metric{Name: "degraded", Help: "1 while the component works without Redis or memcached.", Unit: "{component}", Gauge: true, Read: func(report Report) {
-		var value int64
-		if status().Degraded {
-			value = 1
-		}
-		report(value, "component", component)
-	}}
+	return Metric{
+		Name: "degraded", Unit: "{component}", Gauge: true,
+		Help: "1 while the component works without Redis or memcached.",
+		Read: func(report Report) {
+			var value int64
+			if status().Degraded {
+				value = 1
+			}
+			report(value, "component", component)
+		},
+	}
 }
 
-// ServerErrors is the counter of a component's outages, and of the calls that its server has refused.
+// ServerErrors returns the counter of a component's outages, and of the calls that its server has refused.
 func ServerErrors(component string, status func() breaker.Status) Metric {
-	return Metric{Name: "server_errors", Help: "Outages of Redis or memcached, and calls that they refused.", Unit: "{error}", Read: func(report Report) {
-		report(status().Errors, "component", component)
-	}}
+	return Metric{
+		Name: "server_errors", Unit: "{error}",
+		Help: "Outages of Redis or memcached, and calls that they refused.",
+		Read: func(report Report) { report(status().Errors, "component", component) },
+	}
 }

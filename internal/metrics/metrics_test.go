@@ -11,7 +11,7 @@ import (
 	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
 
-// samples leaves out the comments.
+// samples returns the provider's text without its comment lines.
 func samples(provider *promtext.Provider) string {
 	lines := slices.Collect(strings.Lines(provider.String()))
 	return strings.Join(slices.DeleteFunc(lines, func(line string) bool { return line[0] == '#' }), "")
@@ -26,7 +26,8 @@ func TestValuesAreReadAtEachCollectionUntilStop(t *testing.T) {
 		t.Fatal(err)
 	}
 	hits = 7
-	if got := samples(provider); got != "ginshield_degraded{component=\"cache\"} 1\nginshield_reads_total{result=\"hit\"} 7\n" {
+	const want = "ginshield_degraded{component=\"cache\"} 1\nginshield_reads_total{result=\"hit\"} 7\n"
+	if got := samples(provider); got != want {
 		t.Error(got)
 	}
 	if err := stop(); err != nil || samples(provider) != "" {
@@ -37,7 +38,8 @@ func TestValuesAreReadAtEachCollectionUntilStop(t *testing.T) {
 func TestTwoOwnersNeverShareASeries(t *testing.T) {
 	provider := &promtext.Provider{}
 	register := func(value int64) func() error {
-		stop, err := Register(provider, Owner{"cache", "app"}, Metric{Name: "reads", Read: func(report Report) { report(value) }})
+		reads := Metric{Name: "reads", Read: func(report Report) { report(value) }}
+		stop, err := Register(provider, Owner{"cache", "app"}, reads)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -60,8 +62,11 @@ ginshield_reads_total{prefix="app#2"} 4
 
 func TestTimeIsPublishedInSeconds(t *testing.T) {
 	provider := &promtext.Provider{}
-	stop, _ := Register(provider, Owner{}, Metric{Name: "time", Unit: Seconds, Read: func(report Report) { report(int64(1500 * time.Millisecond)) }})
-	if got, err := samples(provider), stop(); got != "ginshield_time_seconds_total 1.5\n" || err != nil {
+	read := func(report Report) { report(int64(1500 * time.Millisecond)) }
+	stop, _ := Register(provider, Owner{}, Metric{Name: "time", Unit: Seconds, Read: read})
+	got := samples(provider)
+	err := stop()
+	if got != "ginshield_time_seconds_total 1.5\n" || err != nil {
 		t.Error(got, err)
 	}
 }
@@ -72,7 +77,8 @@ func TestTallyKeepsABoundedNumberOfNames(t *testing.T) {
 		tally.Add(fmt.Sprint(n))
 		tally.Add("0")
 	}
-	if counts := tally.Counts(); len(counts) != maxNames+1 || counts["0"] != 2*maxNames+1 || counts[Others] != maxNames {
+	counts := tally.Counts()
+	if len(counts) != maxNames+1 || counts["0"] != 2*maxNames+1 || counts[Others] != maxNames {
 		t.Error(counts)
 	}
 }

@@ -8,7 +8,7 @@ import (
 
 const (
 	maxNames = 256
-	// Others is the name under which a Tally counts those that it has no room for.
+	// Others is the name under which a Tally counts all the names that it has no room for.
 	Others = "(others)"
 )
 
@@ -19,7 +19,7 @@ type Tally struct {
 	counts map[string]int64
 }
 
-// Add counts one.
+// Add adds one to the count of name, or to that of Others if name is new and the Tally is full.
 func (t *Tally) Add(name string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -29,10 +29,10 @@ func (t *Tally) Add(name string) {
 	if t.counts[name] == 0 && len(t.counts) >= maxNames {
 		name = Others
 	}
-	t.counts[strings.Clone(name)]++ // the name may be part of a large string
+	t.counts[strings.Clone(name)]++ // cloned, so as not to keep alive a large string that name is part of
 }
 
-// Counts returns a copy of them, which is nil if there are none.
+// Counts returns a copy of the counts by name, or nil if nothing has been counted.
 func (t *Tally) Counts() map[string]int64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
