@@ -6,20 +6,20 @@ import (
 	"time"
 )
 
-// Peek returns what is left, without spending it. The Decision is Allowed if there is a token.
+// Peek describes the key's bucket without spending from it. The Decision is Allowed if the bucket holds a token.
 func (l *Limiter) Peek(ctx context.Context, key string, limit Limit) (Decision, error) {
 	return l.Charge(ctx, key, limit, 0)
 }
 
-// Charge takes tokens whether the bucket holds them or not, for a cost that is known only
-// afterwards. What it lacks is a debt, and the key is refused until the refill has paid
-// that off. Charge returns what Peek would then.
+// Charge takes tokens whether the bucket holds them or not, for a cost that is known only after the work is done.
+// The tokens that the bucket lacks become a debt, and the key is refused until the refill has paid the debt off.
+// The Decision describes the bucket after the charge, as Peek would.
 func (l *Limiter) Charge(ctx context.Context, key string, limit Limit, tokens int) (Decision, error) {
 	return l.addSpent(ctx, key, limit, tokens, +1)
 }
 
-// Refund gives tokens back, but never fills the bucket past its burst. Other instances
-// notice within a second. Refund returns what Peek would then.
+// Refund gives tokens back, but never fills the bucket past its burst. Other instances notice within a second. The
+// Decision describes the bucket after the refund, as Peek would.
 func (l *Limiter) Refund(ctx context.Context, key string, limit Limit, tokens int) (Decision, error) {
 	return l.addSpent(ctx, key, limit, tokens, -1)
 }
@@ -35,12 +35,13 @@ func (l *Limiter) addSpent(ctx context.Context, key string, limit Limit, tokens,
 	return decisionOf(l.store.Add(q, l.store.Key(key), sign*tokens)[0]), nil
 }
 
-// Carry keeps a key's usage when its limit has changed, some time ago or just now. Afterwards
-// it has spent at least what it had under the old limit, less the new one's refill since. So
-// a repeated Carry does no harm. It returns what Peek would under the new limit.
+// Carry keeps a key's usage when its limit changes. The argument from is the old limit, to is the new limit, and
+// ago is the time since the change, or 0 if it has just happened. Afterwards the key has spent at least as much
+// under the new limit as under the old, less the new limit's refill since the change. So repeating a Carry does no
+// harm. The Decision describes the new limit's bucket, as Peek would.
 //
-// If the new period is shorter, only its share of the usage counts. Usage beyond the new burst
-// is a debt, which lasts no longer than the old bucket would have taken to refill.
+// If the new period is shorter, only its share of the usage counts. Usage beyond the new burst is a debt, which
+// lasts no longer than the old bucket would have taken to refill.
 func (l *Limiter) Carry(ctx context.Context, key string, from, to Limit, ago time.Duration) (Decision, error) {
 	q, err := l.quota(ctx, to)
 	if err != nil {

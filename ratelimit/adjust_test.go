@@ -45,7 +45,8 @@ func TestPeekChargeAndRefund(t *testing.T) {
 			{l.AllowN, 1, 23, 0},
 		} {
 			d := must(step.call(t.Context(), "k", limit, step.tokens))
-			if d.Remaining != step.remaining || d.RetryAfter.Round(time.Hour) != time.Duration(step.retryHours)*time.Hour || d.Allowed != (step.retryHours == 0) {
+			retryIsRight := d.RetryAfter.Round(time.Hour) == time.Duration(step.retryHours)*time.Hour
+			if d.Remaining != step.remaining || !retryIsRight || d.Allowed != (step.retryHours == 0) {
 				t.Errorf("step %d: got %+v", i, d)
 			}
 		}
@@ -75,7 +76,8 @@ func TestCarry(t *testing.T) {
 			key := strconv.Itoa(i)
 			must(l.Charge(t.Context(), key, c.from, c.spent))
 			must(l.Carry(t.Context(), key, c.from, c.to, 0))
-			if d := must(l.Carry(t.Context(), key, c.from, c.to, 0)); d.Remaining != c.remaining || d.RetryAfter.Round(time.Hour) != c.retry {
+			d := must(l.Carry(t.Context(), key, c.from, c.to, 0))
+			if d.Remaining != c.remaining || d.RetryAfter.Round(time.Hour) != c.retry {
 				t.Errorf("%d of %v, to %v: got %+v", c.spent, c.from, c.to, d)
 			}
 		}

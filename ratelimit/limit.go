@@ -12,7 +12,7 @@ import (
 	"github.com/ginshield/ginshield/internal/duration"
 )
 
-// Limit describes a token bucket. It holds Burst tokens and regains Rate of
+// Limit describes a token bucket. The bucket holds Burst tokens and regains Rate of
 // them every Period, so over a time t it admits Burst plus the refill of t.
 //
 // As text it reads "100/s", "20/15m" or "100/m burst 20", in a flag
@@ -53,7 +53,8 @@ func ParseLimit(text string) (Limit, error) {
 	}
 	period, ok := duration.Parse(parts[2])
 	if !ok {
-		return Limit{}, fmt.Errorf("ratelimit: limit %q: unknown period %q, want s, m, h, d or a duration such as 15m", text, parts[2])
+		return Limit{}, fmt.Errorf(
+			"ratelimit: limit %q: unknown period %q, want s, m, h, d or a duration such as 15m", text, parts[2])
 	}
 	if rate > 0 && burst == 0 {
 		return Limit{}, fmt.Errorf("ratelimit: limit %q: burst 0 admits nothing", text)
@@ -73,6 +74,7 @@ func (l Limit) Validate() error {
 	return nil
 }
 
+// fault returns what is wrong with the limit, or "" if it is valid.
 func (l Limit) fault() string {
 	switch {
 	case l.Rate <= 0:
@@ -81,15 +83,21 @@ func (l Limit) fault() string {
 		return fmt.Sprintf("period %v must be positive", l.Period)
 	case l.Burst < 0:
 		return fmt.Sprintf("burst %d must not be negative", l.Burst)
-	case l.Period > bucket.MaxRefill || (float64(l.Period)/float64(l.Rate)+1)*float64(l.burst()) > float64(bucket.MaxRefill):
+	case l.Period > bucket.MaxRefill || l.nanosToFill() > float64(bucket.MaxRefill):
 		return "an empty bucket would take over ten years to refill"
 	}
 	return ""
 }
 
+// nanosToFill returns an upper bound on the time in which an empty bucket refills. It adds a nanosecond for each
+// token, because a bucket rounds a token's interval up.
+func (l Limit) nanosToFill() float64 {
+	return (float64(l.Period)/float64(l.Rate) + 1) * float64(l.burst())
+}
+
 func (l Limit) burst() int { return cmp.Or(l.Burst, l.Rate) }
 
-// refill is the tokens that a bucket regains in some time.
+// refill returns the tokens that a bucket regains in the time d.
 func (l Limit) refill(d time.Duration) float64 {
 	return float64(d) * float64(l.Rate) / float64(l.Period)
 }

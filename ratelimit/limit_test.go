@@ -7,7 +7,8 @@ import (
 )
 
 var spellings = map[string]Limit{
-	"100/s": PerSecond(100), "100/S": PerSecond(100), "100/sec": PerSecond(100), " 100 / second ": PerSecond(100), "100/1s": PerSecond(100),
+	"100/s": PerSecond(100), "100/S": PerSecond(100), "100/sec": PerSecond(100),
+	" 100 / second ": PerSecond(100), "100/1s": PerSecond(100),
 	"30/m": PerMinute(30), "5/h": PerHour(5), "1000/day": PerDay(1000),
 	"20/15m":         {20, 15 * time.Minute, 20},
 	"20 / 2 hours":   {20, 2 * time.Hour, 20},
@@ -21,7 +22,10 @@ func TestParseLimit(t *testing.T) {
 			t.Errorf("%q: got %v, %v", text, got, err)
 		}
 	}
-	for _, text := range []string{"", "100", "0/s", "-1/s", "1.5/s", "5/0s", "5/-1s", "100/fortnight", "5/s burst 0", "99999999999999999999/s", "1/99999d"} {
+	for _, text := range []string{
+		"", "100", "0/s", "-1/s", "1.5/s", "5/0s", "5/-1s",
+		"100/fortnight", "5/s burst 0", "99999999999999999999/s", "1/99999d",
+	} {
 		if _, err := ParseLimit(text); err == nil || !strings.Contains(err.Error(), `"`+text+`"`) {
 			t.Errorf("%q: want an error that names it, got %v", text, err)
 		}

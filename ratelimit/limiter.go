@@ -1,5 +1,12 @@
-// Package ratelimit limits how often a key may act, with token buckets kept in
-// process or shared through Redis. It knows nothing of HTTP.
+// Package ratelimit limits how often a key may act, with token buckets kept in process or shared through Redis. It
+// knows nothing of HTTP.
+//
+// A [Limit] describes a bucket: how many tokens it holds, and how fast it refills. [Limiter.Allow] takes a token
+// from the bucket of a key and a limit, and returns a [Decision]. On Redis, all instances spend the same buckets.
+// Concurrent calls share a round trip, and a refusal is repeated from memory for up to a second, so a flood costs
+// Redis little. While Redis is unavailable, [Options.OnOutage] decides.
+//
+// To read the source, start in limiter.go. The buckets themselves are in internal/bucket.
 package ratelimit
 
 import (
@@ -44,8 +51,8 @@ func decisionOf(d bucket.Decision) Decision {
 // and reaches Redis only as a digest. A Limiter is safe for concurrent use.
 type Limiter struct{ store *bucket.Store }
 
-// New returns a Limiter on rdb, or in process if rdb is nil. It succeeds while
-// Redis is down, and picks it up later.
+// New returns a Limiter on rdb, or in process if rdb is nil. It succeeds while Redis is down, and the Limiter
+// starts to use Redis once it answers.
 func New(rdb redis.UniversalClient, opts Options) (*Limiter, error) {
 	store, err := bucket.New(rdb, bucket.Options{
 		MaxKeys: opts.MaxKeys, Lease: opts.Lease, OnOutage: bucket.Outage(opts.OnOutage),
@@ -91,6 +98,7 @@ func (l *Limiter) Reset(ctx context.Context, key string, limit Limit) error {
 // Later calls decide as in an outage.
 func (l *Limiter) Close() error { return l.store.Close() }
 
+// quota returns the store's quota for one limit. It fails if the limit is invalid or ctx has ended.
 func (l *Limiter) quota(ctx context.Context, limit Limit) (*bucket.Quota, error) {
 	if err := cmp.Or(limit.Validate(), ctx.Err()); err != nil {
 		return nil, err

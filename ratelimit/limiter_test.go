@@ -53,7 +53,8 @@ func TestFirstRequestReportsExactValues(t *testing.T) {
 		for n := 1; n <= 300; n++ {
 			for _, limit := range []Limit{PerSecond(n), PerMinute(n), PerDay(n), PerSecond(n * 3000)} {
 				d := take(t, l, "k", limit, 1)
-				if off := d.ResetAfter - limit.Period/time.Duration(limit.Rate); !d.Allowed || d.Remaining != limit.Burst-1 || d.RetryAfter != 0 || off.Abs() > time.Microsecond {
+				off := d.ResetAfter - limit.Period/time.Duration(limit.Rate)
+				if !d.Allowed || d.Remaining != limit.Burst-1 || d.RetryAfter != 0 || off.Abs() > time.Microsecond {
 					t.Fatalf("%v: got %+v", limit, d)
 				}
 			}
@@ -153,19 +154,24 @@ func TestFloodCostsRedisNothingAndResetIsNoticed(t *testing.T) {
 	if s := a.Stats(); s.Allowed != 5 || s.RedisCalls > 5+int64(time.Since(began)/time.Second) {
 		t.Errorf("%+v", s)
 	}
-	if keys := testutil.Keys(t, rdb, "*"); len(keys) != 1 || !strings.HasPrefix(keys[0], "ginshield:") || strings.Contains(keys[0], "secret") {
+	keys := testutil.Keys(t, rdb, "*")
+	if len(keys) != 1 || !strings.HasPrefix(keys[0], "ginshield:") || strings.Contains(keys[0], "secret") {
 		t.Errorf("keys: %q", keys)
 	}
 	if err := b.Reset(t.Context(), "sk-secret", PerHour(5)); err != nil {
 		t.Fatal(err)
 	}
-	testutil.Eventually(t, "the reset is noticed", func() bool { return take(t, a, "sk-secret", PerHour(5), 1).Allowed })
+	testutil.Eventually(t, "the reset is noticed", func() bool {
+		return take(t, a, "sk-secret", PerHour(5), 1).Allowed
+	})
 }
 
 func TestLeasesSaveCallsAndKeepTheirBound(t *testing.T) {
 	rdb := testutil.Client(t, testutil.Redis(t).Addr)
 	limiters := []*Limiter{open(t, rdb, Options{Lease: time.Second}), open(t, rdb, Options{Lease: time.Second})}
-	limit, began, admitted := Limit{Rate: 100, Period: time.Second, Burst: 2000}, time.Now(), 0
+	limit := Limit{Rate: 100, Period: time.Second, Burst: 2000}
+	began := time.Now()
+	admitted := 0
 	for i := range 4000 {
 		if take(t, limiters[i%2], "k", limit, 1).Allowed {
 			admitted++
@@ -230,10 +236,11 @@ func (c breakingConn) Read(p []byte) (int, error) {
 
 func TestLostAnswerChargesARequestOnce(t *testing.T) {
 	var armed atomic.Bool
-	rdb := redis.NewClient(&redis.Options{Addr: testutil.Redis(t).Addr, Dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
+	dial := func(ctx context.Context, network, addr string) (net.Conn, error) {
 		conn, err := new(net.Dialer).DialContext(ctx, network, addr)
 		return breakingConn{conn, &armed}, err
-	}})
+	}
+	rdb := redis.NewClient(&redis.Options{Addr: testutil.Redis(t).Addr, Dialer: dial})
 	defer rdb.Close()
 	l := open(t, rdb, Options{})
 	take(t, l, "k", PerDay(100), 1)

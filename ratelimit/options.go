@@ -9,8 +9,8 @@ import (
 
 // Options configures a Limiter. The zero value is ready to use.
 type Options struct {
-	// MaxKeys bounds the buckets kept in process. Past it, the fullest buckets
-	// are forgotten first. Default: 1,000,000.
+	// MaxKeys bounds the buckets kept in process. Past that number, the fullest buckets are forgotten first.
+	// Default: 1,000,000.
 	MaxKeys int
 
 	// Lease lets a busy key take tokens from Redis ahead of need and spend them
@@ -28,14 +28,14 @@ type Options struct {
 	// Budget is the longest wait for a Redis that has stopped answering. Default: 100 ms.
 	Budget time.Duration
 
-	// Logger receives changes of state. Default: slog.Default().
+	// Logger receives changes of state, such as the start and end of an outage. Default: slog.Default().
 	Logger *slog.Logger
 
 	// MeterProvider receives metrics. Default: none.
 	MeterProvider metric.MeterProvider
 }
 
-// Outage is a way to decide without Redis.
+// Outage says how requests are decided while Redis is unavailable.
 type Outage int
 
 const (

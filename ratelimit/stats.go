@@ -6,11 +6,11 @@ type Stats struct {
 	Refused    int64 `json:"refused"`
 	Fallbacks  int64 `json:"fallbacks"` // decisions made without Redis
 	RedisCalls int64 `json:"redis_calls"`
-	Keys       int   `json:"keys"` // buckets and remembered answers in process
+	Keys       int   `json:"keys"` // buckets, cached refusals and leases held in process
 
-	// Degraded is true while Redis is unavailable or too slow, and for two seconds after it has refused a call.
+	// Degraded is true while Redis is unavailable or too slow, and for two seconds after Redis has refused a call.
 	Degraded bool `json:"degraded"`
-	// ServerErrors counts its outages and refusals.
+	// ServerErrors counts Redis's outages, and the calls that Redis has refused.
 	ServerErrors int64 `json:"server_errors"`
 }
 

@@ -16,7 +16,10 @@ func TestScriptAndRedisRateAgree(t *testing.T) {
 	s, random := open(t, rdb), rand.New(rand.NewPCG(1, 2))
 	// ask returns what is decided, and by how much the stored time has moved.
 	ask := func(q *Quota, key string, cost int, send func(group) error) (result string) {
-		c := &call{request: request{q, s.Key(key), action{take, float64(cost)}}, digest: keytext.Digest(key), allowed: 1, toFull: []int64{0}}
+		c := &call{
+			request: request{q, s.Key(key), action{take, float64(cost)}},
+			digest:  keytext.Digest(key), allowed: 1, toFull: []int64{0},
+		}
 		name := s.shared.keys.anchor(q.parts[0].fixed, c.digest)
 		before, missing := rdb.Get(t.Context(), name).Float64()
 		if err := send(group{parts: q.parts, calls: []*call{c}}); err != nil {
@@ -37,9 +40,13 @@ func TestScriptAndRedisRateAgree(t *testing.T) {
 	ways := []func(group) error{byScript, s.shared.askRedisRate}
 
 	for round := range 150 {
-		limit := Limit{Rate: 1 + random.IntN(300), Period: time.Duration(1+random.IntN(90)) * day, Burst: 1 + random.IntN(30)}
+		limit := Limit{
+			Rate:   1 + random.IntN(300),
+			Period: time.Duration(1+random.IntN(90)) * day,
+			Burst:  1 + random.IntN(30),
+		}
 		requests := 8
-		if round%2 == 0 { // so fast that only its first request is the same each time
+		if round%2 == 0 { // a limit so fast that only a first request gives a repeatable result
 			limit.Rate, limit.Period, requests = 1+random.IntN(3_000_000), time.Second, 1
 		}
 		q := s.Quota(fixed(limit))
@@ -49,7 +56,8 @@ func TestScriptAndRedisRateAgree(t *testing.T) {
 			script := ask(q, fmt.Sprint("script", round), cost, byScript)
 			mixed := ask(q, fmt.Sprint("both", round), cost, ways[random.IntN(2)])
 			if script != want || mixed != want {
-				t.Fatalf("%d of %+v: redis_rate has %s; the script %s; both in turn %s", cost, limit, want, script, mixed)
+				t.Fatalf("%d of %+v: redis_rate has %s; the script %s; both in turn %s",
+					cost, limit, want, script, mixed)
 			}
 		}
 	}
@@ -78,7 +86,9 @@ func TestProcessAndRedisAgree(t *testing.T) {
 			specs = append(specs, spec)
 		}
 		for i := range 25 {
-			spec, tokens, takes := specs[random.IntN(len(specs))], random.IntN(9)-3, random.IntN(3) > 0
+			spec := specs[random.IntN(len(specs))]
+			tokens := random.IntN(9) - 3
+			takes := random.IntN(3) > 0
 			do := func(s *Store) []Decision {
 				if takes {
 					return []Decision{s.Take(s.Quota(spec), s.Key(strconv.Itoa(key)), max(tokens, 1))}
@@ -89,14 +99,16 @@ func TestProcessAndRedisAgree(t *testing.T) {
 			shared.shared.cached.forget(shared.Key(strconv.Itoa(key))) // so that each refusal reaches Redis
 			for j := range want {
 				if !areAlike(got[j], want[j]) {
-					t.Fatalf("key %d, step %d, %d tokens under %+v: Redis has %+v, and the process %+v", key, i, tokens, spec, got, want)
+					t.Fatalf("key %d, step %d, %d tokens under %+v: Redis has %+v, and the process %+v",
+						key, i, tokens, spec, got, want)
 				}
 			}
 		}
 	}
 }
 
-// areAlike allows for the time between two decisions. That also breaks a tie between the limits that a refusal can describe.
+// areAlike reports whether two decisions are equal but for the time that passed between them. That time can also
+// break a tie between the limits that a refusal may describe.
 func areAlike(a, b Decision) bool {
 	const slack = 10 * time.Second
 	if a.Allowed != b.Allowed || a.Degraded != b.Degraded || (a.RetryAfter-b.RetryAfter).Abs() > slack {

@@ -19,17 +19,22 @@ type request struct {
 	action action
 }
 
-// call is a request in a batch. Callers who ask to take the same tokens share one.
+// call is a request in a batch, and its result. Callers who take the same cost from the same buckets share one
+// call.
 type call struct {
 	request
+	// callers is the number of callers who share the call.
 	callers int
-	// ahead is the number of further callers to ask for, whose tokens become a lease.
+	// ahead is the number of future callers to take tokens for. Their tokens become a lease.
 	ahead int
 
+	// digest stands for the key's text in Redis.
 	digest string
-	// allowed is how many of all those every part so far has allowed. They are the first ones.
+	// allowed starts at callers+ahead, and falls to the number that every part so far has allowed. The callers who
+	// joined first are the ones allowed.
 	allowed int
-	toFull  []int64
+	// toFull is each limit's time to full after the call, in ticks of Redis's clock.
+	toFull []int64
 }
 
 // batch is the calls that go to Redis together. The caller who has opened it sends it.
@@ -41,10 +46,12 @@ type batch struct {
 	err   error // set before done closes
 }
 
-// add returns the index of the caller's call, and its place among that call's callers.
+// add puts a request in the batch, where it joins an identical take if there is one. It returns the index of the
+// request's call, and the caller's place among that call's callers.
 func (b *batch) add(r request, ahead int) (index, place int) {
 	for i := range b.calls {
-		if c := &b.calls[i]; c.key.Hash == r.key.Hash && c.request == r && r.action.verb == take {
+		c := &b.calls[i]
+		if c.key.Hash == r.key.Hash && c.request == r && r.action.verb == take {
 			c.callers++
 			return i, c.callers - 1
 		}
@@ -54,17 +61,18 @@ func (b *batch) add(r request, ahead int) (index, place int) {
 	return len(b.calls) - 1, 0
 }
 
-// lane is a line of batches.
+// lane is a queue of batches whose requests can share a script; see sharedBuckets.laneOf.
 type lane struct {
-	open *batch // that callers can still join, or nil
-	// turns holds a value for each batch that is on its way.
+	open *batch // the batch that callers can still join, or nil
+	// turns is a semaphore. It holds a value for each batch that is being sent.
 	turns   chan struct{}
-	batches int // that have not finished
-	// lastSize is the number of calls in the last batch, for which the next has room.
+	batches int // the number of batches that have not finished
+	// lastSize is the number of calls in the last batch. The next batch is allocated with that capacity.
 	lastSize int
 }
 
-// batcher gathers the callers who come while earlier batches are on their way. It is safe for concurrent use.
+// batcher gathers the callers who arrive while earlier batches are being sent, so that they share one round trip.
+// It is safe for concurrent use.
 type batcher struct {
 	send func(*batch) error
 
@@ -72,7 +80,8 @@ type batcher struct {
 	lanes map[uint64]*lane
 }
 
-// do puts a request in a batch of a lane, and waits for its result. It also returns the caller's place in the call.
+// do adds a request to a lane's open batch, and waits until that batch has been sent. It returns the call that
+// holds the result, and the caller's place among that call's callers.
 func (bt *batcher) do(laneID uint64, r request, ahead int) (_ *call, place int, err error) {
 	bt.mu.Lock()
 	l := bt.lanes[laneID]
@@ -85,7 +94,8 @@ func (bt *batcher) do(laneID uint64, r request, ahead int) (_ *call, place int, 
 		l.open = &batch{lane: laneID, calls: make([]call, 0, l.lastSize), done: make(chan struct{})}
 		l.batches++
 	}
-	b, isCrowded := l.open, l.batches > 1
+	b := l.open
+	isCrowded := l.batches > 1
 	index, place := b.add(r, ahead)
 	bt.mu.Unlock()
 
@@ -97,6 +107,8 @@ func (bt *batcher) do(laneID uint64, r request, ahead int) (_ *call, place int, 
 	return &b.calls[index], place, b.err
 }
 
+// lead waits for the lane's turn, closes the batch to new callers, and sends it. The caller who opened the batch
+// runs it.
 func (bt *batcher) lead(l *lane, b *batch, isCrowded bool) {
 	l.turns <- struct{}{}
 	defer bt.finish(l, b)
@@ -111,6 +123,8 @@ func (bt *batcher) lead(l *lane, b *batch, isCrowded bool) {
 	b.err = bt.send(b)
 }
 
+// finish wakes the batch's callers, and lets the lane send its next batch. It deletes a key's lane that has become
+// idle.
 func (bt *batcher) finish(l *lane, b *batch) {
 	bt.mu.Lock()
 	l.lastSize = len(b.calls)

@@ -16,7 +16,8 @@ const (
 	maxStatesOfKey = 16
 )
 
-// cachedStates is what an instance remembers of the buckets in Redis, to ask it less. It is safe for concurrent use.
+// cachedStates is what an instance remembers of the buckets in Redis: refusals that it can repeat, and leases of
+// tokens that it can spend. Both save calls to Redis. It is safe for concurrent use.
 type cachedStates struct {
 	byKey *boundedmap.Map[uint64, statesOfKey]
 	lease int64 // Options.Lease
@@ -26,22 +27,24 @@ func newCachedStates(maxKeys int, lease time.Duration) *cachedStates {
 	return &cachedStates{byKey: boundedmap.New[uint64, statesOfKey](maxKeys), lease: int64(lease)}
 }
 
-// cachedState is one key's quota as Redis last gave it. Other instances mostly take tokens and so leave
-// fewer. A cost that this state cannot pay is therefore refused without asking, until trustedUntil.
+// cachedState is the state of one key's quota as Redis last reported it. Other instances mostly take tokens, so
+// Redis seldom holds more than this state does. A cost that this state cannot pay is therefore refused without
+// asking Redis, until trustedUntil.
 type cachedState struct {
-	quota        uint64 // its ID
+	quota        uint64 // Quota.ID
 	toFull       []int64
-	askedAt      int64 // before Redis measured toFull, so that what follows from the two is never too late
+	askedAt      int64 // earlier than Redis measured toFull, so askedAt+toFull is never later than the truth
 	roundTrip    time.Duration
 	trustedUntil int64
 
 	leased     int // tokens paid for and not yet spent
-	lastLease  int // the size of that lease
+	lastLease  int // the tokens that the latest lease began with
 	leaseUntil int64
 }
 
 type statesOfKey []cachedState
 
+// Worth implements boundedmap.Entry. It is the time until the key's last refusal or lease expires.
 func (states statesOfKey) Worth(now int64) float64 {
 	var until int64
 	for i := range states {
@@ -50,7 +53,7 @@ func (states statesOfKey) Worth(now int64) float64 {
 	return float64(until - now)
 }
 
-// of returns nil if the quota has none.
+// of returns the cached state of a quota, or nil if there is none.
 func (states statesOfKey) of(q *Quota) *cachedState {
 	for i := range states {
 		if states[i].quota == q.ID {
@@ -60,7 +63,8 @@ func (states statesOfKey) of(q *Quota) *cachedState {
 	return nil
 }
 
-// answer decides from memory if it can. Otherwise it returns for how many further callers to take a lease.
+// answer decides a request from a lease or a cached refusal, if it can. Otherwise it returns the number of future
+// callers that the call to Redis should lease tokens for.
 func (cs *cachedStates) answer(q *Quota, key Key, cost int) (d Decision, ahead int, answered bool) {
 	shard := cs.byKey.Lock(key.Hash)
 	defer shard.Unlock()
@@ -88,9 +92,9 @@ func (cs *cachedStates) answer(q *Quota, key Key, cost int) (d Decision, ahead i
 	return d, cs.nextLease(q, state, toFull, now) / cost, false
 }
 
-// nextLease is the number of tokens to lease with the next call. It grows while
-// leases are used up in time, and stays within the refill of one lease and a
-// quarter of the tokens above half a bucket, so a key near its limit is exact.
+// nextLease returns the number of tokens to lease with the next call. The number grows while leases are used up
+// before they expire. It is at most the refill during one lease, and at most a quarter of the tokens above half a
+// bucket, so that a key near its limit gets no lease and is counted exactly.
 func (cs *cachedStates) nextLease(q *Quota, state *cachedState, toFull []int64, now int64) int {
 	if now >= state.leaseUntil+cs.lease {
 		return 0
@@ -107,7 +111,7 @@ func (cs *cachedStates) nextLease(q *Quota, state *cachedState, toFull []int64, 
 	return max(tokens, 0)
 }
 
-// remember takes the results of calls that were sent at some time.
+// remember caches the results of a batch's calls. The batch was sent at the monotonic time sent.
 func (cs *cachedStates) remember(calls []call, sent int64) {
 	roundTrip := time.Duration(monotonic() - sent)
 	for i := range calls {
@@ -115,13 +119,16 @@ func (cs *cachedStates) remember(calls []call, sent int64) {
 			cs.rememberTake(c, sent, roundTrip)
 		}
 	}
-	for i := range calls { // last, since the script may have done them in any order
+	// Charges and refunds come last, since the script may have run them after a take that was added later.
+	for i := range calls {
 		if c := &calls[i]; c.action.verb != take && !c.action.isPeek() {
 			cs.rememberChange(c)
 		}
 	}
 }
 
+// rememberTake caches the result of a take: a refusal if the bucket ran out, and a lease if tokens were taken
+// ahead.
 func (cs *cachedStates) rememberTake(c *call, sent int64, roundTrip time.Duration) {
 	refuses := c.allowed < c.callers || c.leavesNoToken()
 	shard := cs.byKey.Lock(c.key.Hash)
@@ -143,12 +150,13 @@ func (cs *cachedStates) rememberTake(c *call, sent int64, roundTrip time.Duratio
 		state.trustedUntil = sent + refusalTTL
 	}
 	leased := max(c.allowed-c.callers, 0) * int(c.action.tokens)
-	if cs.lease > 0 && (leased > 0 || state.leased == 0 || sent >= state.leaseUntil) {
+	keepsOldLease := leased == 0 && state.leased != 0 && sent < state.leaseUntil
+	if cs.lease > 0 && !keepsOldLease {
 		state.leased, state.lastLease, state.leaseUntil = leased, leased, sent+cs.lease
 	}
 }
 
-// rememberChange takes the result of a charge or a refund.
+// rememberChange ends a key's cached refusals after a charge or a refund, which has made them out of date.
 func (cs *cachedStates) rememberChange(c *call) {
 	shard := cs.byKey.Lock(c.key.Hash)
 	defer shard.Unlock()
@@ -156,7 +164,7 @@ func (cs *cachedStates) rememberChange(c *call) {
 	for i := range states {
 		states[i].trustedUntil = 0
 		if c.leavesNoToken() {
-			states[i].leased = 0 // they would pass by a debt
+			states[i].leased = 0 // or leased tokens would admit a key that is in debt
 		}
 	}
 }

@@ -11,14 +11,17 @@ import (
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
-// This file opens what release 399d22c has stored. That had no records: it gave plans and overrides a
-// bucket for each limit. So a record that lacks one of a request's limits inherits from those buckets.
+// This file reads the usage that release 399d22c has stored. That release had no records: it gave plans and
+// overrides a bucket for each limit. So a record that lacks one of a request's limits inherits the usage in those
+// buckets.
 //
-// Spec.Inherited names those of overrides. Those of a key's plan are named under the key "plan:<digest>",
-// which outlives them, and which spend.lua reports while it is there.
+// Spec.Inherited lists the limits of such overrides. The limits of a key's plan are listed in the Redis key
+// "plan:<digest>", which outlives the plan's buckets. While that Redis key exists, spend.lua answers needsInherited
+// for a record that lacks a limit.
 
 var (
-	// storedPlanSyntax is format 1: the time of its end, and the limits with commas between them.
+	// storedPlanSyntax matches format 1: the version, the time at which the plan ends, and its limits with commas
+	// between them.
 	storedPlanSyntax  = regexp.MustCompile(`^1 \d+ (.+)$`)
 	storedLimitSyntax = regexp.MustCompile(`^([1-9]\d*)/(\S+)(?: burst (\d+))?$`)
 )
@@ -45,7 +48,8 @@ func (sb *sharedBuckets) storedPlan(key Key) (limits []Limit, err error) {
 	return limits, nil
 }
 
-// withInherited returns a copy of a quota for one request, which brings the record what it may inherit.
+// withInherited reads the buckets that a key's record may inherit from. It returns a copy of the quota, for one
+// request, that passes their usage to spend.lua.
 func (sb *sharedBuckets) withInherited(q *Quota, key Key) (*Quota, error) {
 	plan, err := sb.storedPlan(key)
 	if err != nil {
@@ -60,7 +64,8 @@ func (sb *sharedBuckets) withInherited(q *Quota, key Key) (*Quota, error) {
 	for i, s := range buckets.shared {
 		inherited[entryName(s)] = toFull[i]
 	}
-	copied, last := *q, len(q.parts)-1
+	copied := *q
+	last := len(q.parts) - 1 // the key's own record
 	record := *q.parts[last]
 	record.inRedis = sync.OnceValue(func() string { return q.describePart(&record, inherited) })
 	copied.parts = append(slices.Clone(q.parts[:last]), &record)

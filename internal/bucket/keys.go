@@ -10,12 +10,14 @@ import (
 // keyspace is the prefix of the keys in Redis. A caller's Key reaches them only as a digest.
 type keyspace string
 
-// bucketName is part of a bucket's key, since under another limit its time would mean another number of tokens.
+// bucketName returns a limit's name in the Redis keys of its buckets. The key must name the limit, because the
+// stored time would mean another number of tokens under another limit.
 func bucketName(l Limit) string {
 	return strconv.Itoa(l.Rate) + "/" + strconv.FormatInt(int64(l.Period), 36) + "/" + strconv.Itoa(l.Burst)
 }
 
-// anchor returns the key that decides a part's slot on a Cluster: its bucket's, or else that of the plan; see inherit.go.
+// anchor returns the Redis key that decides a part's slot on a Cluster. It is the key of the fixed limit's bucket,
+// or for a nil limit the key of the stored plan; see inherit.go.
 func (prefix keyspace) anchor(fixed *fixedLimit, digest string) string {
 	if fixed == nil {
 		return string(prefix) + ":plan:" + digest
@@ -23,17 +25,18 @@ func (prefix keyspace) anchor(fixed *fixedLimit, digest string) string {
 	return string(prefix) + ":rate:" + fixed.name + ":" + digest
 }
 
-// record returns the key of the record beside an anchor.
+// record returns the Redis key of the record beside an anchor. The hash tag puts both keys in one slot.
 func (prefix keyspace) record(anchor string) string {
 	return string(prefix) + ":usage:{" + anchor + "}"
 }
 
-// entryName is a limit's name in a record. It holds all that is needed to carry its usage to another.
+// entryName returns a limit's name in a record. The name holds all that spend.lua needs to carry the limit's usage
+// to another limit.
 func entryName(s shape) string {
 	return fmt.Sprintf("%d/%d/%d/%d", s.Rate, s.Period, s.Burst, s.interval)
 }
 
-// currentLimits returns those of a record as spend.lua writes it.
+// currentLimits parses a record as spend.lua stores it, and returns the limits that a star marks as current.
 func currentLimits(record string) (limits []Limit) {
 	entries, known := strings.CutPrefix(record, "1 ")
 	if !known {
@@ -42,7 +45,8 @@ func currentLimits(record string) (limits []Limit) {
 	for entry := range strings.FieldsSeq(entries) {
 		var rate, burst int
 		var period time.Duration
-		if _, err := fmt.Sscanf(entry, "%d/%d/%d/", &rate, &period, &burst); err == nil && strings.HasSuffix(entry, "*") {
+		_, err := fmt.Sscanf(entry, "%d/%d/%d/", &rate, &period, &burst)
+		if err == nil && strings.HasSuffix(entry, "*") {
 			limits = append(limits, Limit{Rate: rate, Period: period, Burst: burst})
 		}
 	}

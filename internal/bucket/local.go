@@ -4,25 +4,28 @@ import (
 	"github.com/ginshield/ginshield/internal/boundedmap"
 )
 
-// localBuckets keeps buckets and records in process. It does what spend.lua does in Redis,
-// and TestProcessAndRedisAgree holds the two to that.
+// localBuckets keeps buckets and records in process. It does what spend.lua does in Redis, and
+// TestProcessAndRedisAgree checks that the two give the same results.
 type localBuckets struct {
 	buckets *boundedmap.Map[uint64, localBucket]
 	records *boundedmap.Map[uint64, *record]
 }
 
 func newLocalBuckets(maxKeys int) *localBuckets {
-	return &localBuckets{buckets: boundedmap.New[uint64, localBucket](maxKeys), records: boundedmap.New[uint64, *record](maxKeys)}
+	return &localBuckets{
+		buckets: boundedmap.New[uint64, localBucket](maxKeys),
+		records: boundedmap.New[uint64, *record](maxKeys),
+	}
 }
 
 type localBucket struct {
 	fullAt  int64
 	window  float32 // the time to full of an empty bucket
-	refused bool    // at the last request
+	refused bool    // the last request was refused
 }
 
-// Worth is the share of the bucket that is spent, and more for a client that
-// is being refused: forgetting that one would hand it a new burst.
+// Worth implements boundedmap.Entry. It is the share of the bucket that is spent, plus one for a client that is
+// being refused, since evicting that client's bucket would hand it a new burst.
 func (b localBucket) Worth(now int64) float64 {
 	spent := float64(b.fullAt-now) / float64(b.window)
 	if b.refused && spent > 0 {
@@ -31,7 +34,8 @@ func (b localBucket) Worth(now int64) float64 {
 	return spent
 }
 
-// localID names a key's bucket under a limit, and the record beside it. For nil, it names the key's own record.
+// localID returns the map key of a key's bucket under a limit, and of the record beside that bucket. For a nil
+// limit it returns the map key of the key's own record.
 func (f *fixedLimit) localID(key Key) uint64 {
 	if f == nil {
 		return key.Hash
@@ -50,7 +54,8 @@ func (l *localBuckets) take(q *Quota, key Key, cost int, now int64) Decision {
 	return q.local.refusal(toFull, cost)
 }
 
-// apply reports whether the action was allowed, and fills in each limit's time to full afterwards.
+// apply does an action on each part of a quota in turn, and reports whether all parts allowed it. It writes each
+// limit's resulting time to full into toFull.
 func (l *localBuckets) apply(q *Quota, key Key, a action, now int64, toFull []int64) bool {
 	allowed := true
 	for _, p := range q.parts {
@@ -63,8 +68,11 @@ func (l *localBuckets) apply(q *Quota, key Key, a action, now int64, toFull []in
 	return allowed
 }
 
-// applyToBucket only looks, unless the action has been allowed so far.
-func (l *localBuckets) applyToBucket(p *part, key Key, a action, allowedSoFar bool, now int64) (toFull int64, allowed bool) {
+// applyToBucket does an action on a part that is one bucket. If an earlier part has refused, it only reads the
+// bucket.
+func (l *localBuckets) applyToBucket(
+	p *part, key Key, a action, allowedSoFar bool, now int64,
+) (toFull int64, allowed bool) {
 	s, id := &p.fixed.local, p.fixed.localID(key)
 	shard := l.buckets.Lock(id)
 	defer shard.Unlock()
@@ -83,6 +91,8 @@ func (l *localBuckets) applyToBucket(p *part, key Key, a action, allowedSoFar bo
 	return toFull, allowed
 }
 
+// applyToRecord does an action on a part that has a record, and reports whether the action is still allowed. A peek
+// works on a copy of the record, so that peeking under other limits changes nothing.
 func (l *localBuckets) applyToRecord(p *part, key Key, a action, allowedSoFar bool, now int64, toFull []int64) bool {
 	id := p.fixed.localID(key)
 	shard := l.records.Lock(id)
@@ -104,7 +114,9 @@ func (l *localBuckets) applyToRecord(p *part, key Key, a action, allowedSoFar bo
 }
 
 // applyBesideBucket is record.apply for a record that is kept in step with a fixed limit's bucket.
-func (l *localBuckets) applyBesideBucket(r *record, p *part, id uint64, a action, allowedSoFar bool, now int64, toFull []int64) bool {
+func (l *localBuckets) applyBesideBucket(
+	r *record, p *part, id uint64, a action, allowedSoFar bool, now int64, toFull []int64,
+) bool {
 	s := &p.fixed.local
 	shard := l.buckets.Lock(id)
 	defer shard.Unlock()
@@ -112,7 +124,8 @@ func (l *localBuckets) applyBesideBucket(r *record, p *part, id uint64, a action
 	r.readBucket(s, b.fullAt, now)
 	allowed, changed := r.apply(p, a, allowedSoFar, now, toFull)
 	if (allowed || changed) && !a.isPeek() {
-		shard.Put(id, localBucket{fullAt: r.writeBucket(p, s, a, now), window: float32(s.window), refused: !allowed}, found, now)
+		fullAt := r.writeBucket(p, s, a, now)
+		shard.Put(id, localBucket{fullAt: fullAt, window: float32(s.window), refused: !allowed}, found, now)
 	}
 	return allowed
 }

@@ -12,10 +12,10 @@ import (
 	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
-// redis_rate defines the buckets in Redis, and decides a request that goes there alone.
-// TestScriptAndRedisRateAgree holds spend.lua to the same results and the same format.
+// The redis_rate library defines the format of a bucket in Redis, and decides a request that is alone in its batch.
+// TestScriptAndRedisRateAgree checks that spend.lua gives the same results and stores the same format.
 
-// Its clock is a float64 of seconds, and a tick here is the last bit of that.
+// redis_rate's clock is a float64 of seconds. A tick of the shared clock is the lowest bit of that float.
 const (
 	ticksPerSecond = 1 << 24
 	sharedTick     = float64(time.Second) / ticksPerSecond
@@ -29,9 +29,11 @@ func forRedisRate(limit Limit) redis_rate.Limit {
 	for seconds*float64(rate) > 1<<32 { // the period must fit a Duration
 		rate /= 2
 	}
-	return redis_rate.Limit{Rate: rate, Period: time.Duration(math.Ceil(seconds*float64(rate))) * time.Second, Burst: limit.Burst}
+	period := time.Duration(math.Ceil(seconds*float64(rate))) * time.Second
+	return redis_rate.Limit{Rate: rate, Period: period, Burst: limit.Burst}
 }
 
+// sharedShape returns a limit's shape in ticks of Redis's clock, with the interval that redis_rate would use.
 func sharedShape(limit Limit) shape {
 	rounded := forRedisRate(limit)
 	return newShape(limit, sharedTick, int64(rounded.Period/time.Second)*int64(ticksPerSecond/rounded.Rate))
@@ -43,9 +45,11 @@ func (g group) isForRedisRate() bool {
 	return len(g.calls) == 1 && len(g.parts) == 1 && !g.parts[0].hasRecord && c.action.verb == take && c.allowed == 1
 }
 
+// askRedisRate decides a group for which isForRedisRate is true, and leaves the result in its call.
 func (sb *sharedBuckets) askRedisRate(g group) error {
 	c, p := g.calls[0], g.parts[0]
-	bucket, key := &p.fixed.shared, sb.keys.anchor(p.fixed, c.digest)
+	bucket := &p.fixed.shared
+	key := sb.keys.anchor(p.fixed, c.digest)
 	result, err := sb.rate.AllowN(context.Background(), key, forRedisRate(bucket.Limit), int(c.action.tokens))
 	if err != nil {
 		return err
@@ -55,7 +59,8 @@ func (sb *sharedBuckets) askRedisRate(g group) error {
 		c.note(p, 0, toFull)
 		return nil
 	}
-	// It gives times in 14 digits, which may round those of many days up.
+	// redis_rate returns times with 14 digits, which may round a time of many days up. Remaining bounds the true
+	// time.
 	c.note(p, 1, min(toFull, bucket.window-int64(result.Remaining)*bucket.interval))
 	return nil
 }
@@ -80,7 +85,8 @@ func (s scripter) eval(verb, script string, keys []string, args []any) *redis.Cm
 	cmd := redisconn.EvalCmd(verb, script, []string{key}, args)
 	err := s.conn.Run(nil, key, cmd)
 	if redis.HasErrorPrefix(err, "NOSCRIPT") {
-		err = redis.ErrNoScript // the only words on which go-redis 9.19 sends the source; Valkey has others
+		// go-redis 9.19 sends the script's source only after this exact error, and Valkey words its own differently.
+		err = redis.ErrNoScript
 	}
 	if err != nil {
 		return redis.NewCmdResult(nil, err)

@@ -6,16 +6,18 @@ import (
 	"sync"
 )
 
-// part is what of a quota can be changed in one atomic step, even on a Cluster: a bucket, a record, or one of each.
+// part is a piece of a quota that can be changed in one atomic step, even on a Cluster: a bucket, a record, or a
+// bucket with the record beside it.
 type part struct {
-	// local and shared are the quota's limits that it counts, from the index first on.
+	// local and shared are the limits that the part counts, on the process's clock and on Redis's. They are a run
+	// of the quota's limits that starts at the index first.
 	local, shared shapes
 	first         int
-	// fixed is the bucket's limit, or nil.
+	// fixed is the limit of the part's bucket, or nil if the part is the key's own record.
 	fixed     *fixedLimit
 	hasRecord bool
 	spec      *Spec
-	// inRedis describes the part to spend.lua.
+	// inRedis returns the JSON that describes the part to spend.lua.
 	inRedis func() string
 }
 
@@ -28,8 +30,12 @@ type fixedLimit struct {
 
 func (s *Store) fixedLimits(limits []Limit) (fixed []*fixedLimit) {
 	for _, limit := range InOrder(limits) {
-		id := maphash.Comparable(s.seed, limit)
-		fixed = append(fixed, &fixedLimit{id: id, name: bucketName(limit), local: localShape(limit), shared: sharedShape(limit)})
+		fixed = append(fixed, &fixedLimit{
+			id:     maphash.Comparable(s.seed, limit),
+			name:   bucketName(limit),
+			local:  localShape(limit),
+			shared: sharedShape(limit),
+		})
 	}
 	return fixed
 }
@@ -43,8 +49,10 @@ func (q *Quota) divide() {
 		}
 		return
 	}
-	// Each limit is kept in step with one that it replaces: that with the next period that is no shorter, or else the longest.
-	first, replaced := 0, q.store.fixedLimits(q.spec.Replaced)
+	// Each limit is kept in step with the bucket of one limit that it replaces. That is the first replaced limit
+	// whose period is no shorter than its own, or else the replaced limit with the longest period.
+	replaced := q.store.fixedLimits(q.spec.Replaced)
+	first := 0
 	for i, fixed := range replaced {
 		end := slices.IndexFunc(limits, func(l Limit) bool { return l.Period > fixed.local.Period })
 		if end < 0 || i == len(replaced)-1 {

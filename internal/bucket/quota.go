@@ -7,29 +7,33 @@ import (
 	"slices"
 )
 
-// ErrCost is ratelimit.ErrCost.
+// ErrCost is the error for a cost that can never be paid. Package ratelimit exports it.
 var ErrCost = errors.New("ratelimit: impossible cost")
 
-// Kinds is a set, with a bit for each.
+// Kinds is a set of kinds of request, with a bit for each kind. The middleware's kinds are HTTP methods.
 type Kinds uint8
 
 // Spec describes a Quota.
 type Spec struct {
-	// Limits all apply. There must be one at least.
+	// Limits all apply. There must be at least one.
 	Limits []Limit
-	// Changing keeps the usage in the key's record, where other limits will find it. The fields below need it.
+	// Changing keeps the usage in the key's record, so that it carries over when the key's limits change. The
+	// fields below count only if Changing is true.
 	Changing bool
-	// Replaced is the fixed limits in whose place Limits apply.
+	// Replaced lists the fixed limits that an override replaces with Limits.
 	Replaced []Limit
-	// Kind is the one kind of request, such as a read or a write, if each kind may have limits of its own. Limits that
-	// a key has had only for other kinds share its record, but their usage is not carried over. It is carried all the
-	// same if Limits are known to be given to one of those kinds too, and the old limit is not among Unrelated.
+	// Kind is the request's kind, such as a read or a write, if each kind may have limits of its own. Otherwise it
+	// is 0.
+	//
+	// An old limit that the key has had only for other kinds shares the key's record, but its usage is not carried
+	// over to Limits. The exception is a change of plan: the usage is carried over if GivenTo has one of those
+	// other kinds, and the old limit is not in Unrelated.
 	Kind Kinds
 	// GivenTo is all the kinds that Limits are known to be given to.
 	GivenTo Kinds
-	// Unrelated is limits that are known only for other kinds.
+	// Unrelated lists limits that are known to be given only to kinds other than Kind.
 	Unrelated []Limit
-	// Inherited is limits whose buckets may hold usage from before there were records; see inherit.go.
+	// Inherited lists limits whose buckets may hold usage that release 399d22c stored; see inherit.go.
 	Inherited []Limit
 }
 
@@ -37,21 +41,22 @@ type Spec struct {
 type Quota struct {
 	// ID is the same for two quotas if paying one pays the other.
 	ID uint64
-	// Separate holds a quota for each bucket that other quotas can share. For a record, that is the quota itself.
+	// Separate splits the quota into a quota for each bucket, since other quotas can share single buckets with it.
+	// A quota with one limit, or with a record, is not split: Separate holds only the quota itself.
 	Separate []*Quota
 
 	store         *Store
 	spec          Spec // with each list in order
 	specHash      uint64
 	local, shared shapes // of spec.Limits
-	// parts are asked in turn. After one has refused, the rest are only looked at.
+	// parts are asked in turn. After one part has refused, the later parts are read but not charged.
 	parts []*part
 }
 
-// cachedQuotas is the size of a table in which each hash has one place.
+// cachedQuotas is the size of Store.quotas, a direct-mapped cache in which each spec's hash has one place.
 const cachedQuotas = 4096
 
-// Quota returns the quota for a spec. It usually finds one, and then allocates nothing.
+// Quota returns the quota for a spec. The quota is usually cached, and then the call allocates nothing.
 func (s *Store) Quota(spec Spec) *Quota {
 	hash := maphash.Comparable(s.seed, spec.Changing) + uint64(spec.Kind)<<8 + uint64(spec.GivenTo)
 	for _, limits := range [][]Limit{spec.Limits, spec.Replaced, spec.Unrelated, spec.Inherited} {
@@ -70,7 +75,7 @@ func (s *Store) Quota(spec Spec) *Quota {
 	return q
 }
 
-// hash continues a hash with a list of limits.
+// hash mixes a list of limits into the hash sum.
 func (s *Store) hash(sum uint64, limits []Limit) uint64 {
 	const prime = 1099511628211 // FNV's
 	for _, limit := range limits {
@@ -79,7 +84,8 @@ func (s *Store) hash(sum uint64, limits []Limit) uint64 {
 	return (sum + 1) * prime
 }
 
-// InOrder returns a copy of some limits: each once, with its burst, and the shortest period first.
+// InOrder returns a sorted copy of limits, with the shortest period first, default bursts filled in and no
+// duplicates.
 func InOrder(limits []Limit) []Limit {
 	ordered := make([]Limit, len(limits))
 	for i, limit := range limits {
@@ -106,7 +112,7 @@ func (s *Store) newQuota(spec Spec) *Quota {
 	return q
 }
 
-// CheckCost returns an error that wraps ErrCost, unless each limit could pay the cost.
+// CheckCost returns an error that wraps ErrCost, unless the cost is between 1 and the burst of every limit.
 func (q *Quota) CheckCost(cost int) error {
 	for _, limit := range q.spec.Limits {
 		if cost < 1 || cost > limit.Burst {

@@ -5,35 +5,36 @@ import (
 	"slices"
 )
 
-// A record holds a key's usage under each limit that it has had lately. A request that comes with
-// other limits than the last one first carries that usage over to its own, and is then decided. Both
-// are one atomic step, so instances that disagree about a key's limits still count together.
+// A record holds a key's usage under each limit that the key has had lately. If a request has other limits than the
+// previous request, the usage is first carried over to the new limits, and then the request is decided. Both happen
+// in one atomic step, so instances that disagree about a key's limits still count together.
 //
-// An override replaces fixed limits, whose buckets an instance goes on spending until it has heard of
-// that. So an overridden key also has a record beside each of those buckets:
+// An override replaces fixed limits, but an instance goes on spending the fixed limits' buckets until it has heard
+// of the override. So an overridden key also has a record beside each of those buckets:
 //
 //  1. If the bucket has been used since the record last saw it, that counts as a change of limits.
 //  2. After each request, the record's usage is carried to the bucket.
 //
-// The second step also leaves the usage in place for when the override ends.
+// The second step also leaves the usage in the bucket for when the override ends.
 
 // maxEntries bounds the limits that a record keeps besides a request's own.
 const maxEntries = 16
 
 type record struct {
 	entries []entry
-	refused bool // at the last request
+	refused bool // the last request was refused
 }
 
+// entry is a record's usage under one limit.
 type entry struct {
 	*shape
 	fullAt int64
-	// current is true if it has counted the latest request to which it is related.
+	// current is true if the limit applied to the latest request that is related to it; see part.isRelatedTo.
 	current bool
-	kinds   Kinds // of the requests that it has counted
+	kinds   Kinds // of the requests that the entry has counted
 }
 
-// Worth is that of its most spent limit.
+// Worth implements boundedmap.Entry. A record is worth as much as the bucket of its most spent limit would be.
 func (r *record) Worth(now int64) (worth float64) {
 	for _, e := range r.entries {
 		worth = max(worth, localBucket{fullAt: e.fullAt, window: float32(e.window), refused: r.refused}.Worth(now))
@@ -41,7 +42,7 @@ func (r *record) Worth(now int64) (worth float64) {
 	return worth
 }
 
-// clone returns an empty record for nil.
+// clone returns a copy of the record's entries, or an empty record if r is nil.
 func (r *record) clone() *record {
 	if r == nil {
 		return &record{}
@@ -49,7 +50,7 @@ func (r *record) clone() *record {
 	return &record{entries: slices.Clone(r.entries)}
 }
 
-// entry adds one if there is none. The result is good until the next call.
+// entry returns the entry for a limit, and adds one if there is none. The pointer is valid until the next call.
 func (r *record) entry(s *shape) *entry {
 	for i := range r.entries {
 		if r.entries[i].Limit == s.Limit {
@@ -60,8 +61,8 @@ func (r *record) entry(s *shape) *entry {
 	return &r.entries[len(r.entries)-1]
 }
 
-// apply does an action under all of a part's limits, or under none. It raises toFull to its own times.
-// It reports whether the action was allowed, and whether the limits have changed.
+// apply does an action under all of a part's limits, or under none. For each limit, it raises toFull to the
+// record's time to full. It reports whether the action was allowed, and whether the limits have changed.
 func (r *record) apply(p *part, a action, allowedSoFar bool, now int64, toFull []int64) (allowed, changed bool) {
 	changed = r.hasOtherLimits(p)
 	if changed {
@@ -102,7 +103,8 @@ func (r *record) hasOtherLimits(p *part) bool {
 	return same < len(p.local)
 }
 
-// changeLimits makes the part's limits the current ones, each with the most that a related limit has to carry over.
+// changeLimits makes the part's limits the current ones. Each starts with the highest usage that any related entry
+// carries over to it. Other entries are kept, up to maxEntries, while they are current or hold usage.
 func (r *record) changeLimits(p *part, now int64) {
 	before := r.entries
 	r.entries = make([]entry, 0, len(p.local))
@@ -120,14 +122,17 @@ func (r *record) changeLimits(p *part, now int64) {
 	}
 	for _, e := range before {
 		e.current = e.current && !p.isRelatedTo(e)
-		if !p.has(e.Limit) && (e.current || e.fullAt > now) && len(r.entries) < len(p.local)+maxEntries {
+		stillMatters := e.current || e.fullAt > now
+		hasRoom := len(r.entries) < len(p.local)+maxEntries
+		if !p.has(e.Limit) && stillMatters && hasRoom {
 			r.entries = append(r.entries, e)
 		}
 	}
 }
 
-// carried returns what a time to full under one limit is under another. If the new period is shorter,
-// only its share of the usage counts. A debt lasts no longer than the old bucket would take to refill.
+// carried converts a time to full under the limit from into a time to full under the limit to, with the same tokens
+// spent. If the new period is shorter, only its share of the usage counts. A debt lasts no longer than the old
+// bucket would take to refill.
 func carried(from, to *shape, toFull int64) int64 {
 	if from.Limit == to.Limit {
 		return toFull
@@ -137,7 +142,8 @@ func carried(from, to *shape, toFull int64) int64 {
 	return int64(min(math.Ceil(spent*float64(to.interval)), float64(to.window+toFull)))
 }
 
-// readBucket takes over the state of the bucket beside the record.
+// readBucket copies the state of the bucket beside the record into the record. If the bucket has been used since
+// the record last saw it, no entry stays current, so the request counts as a change of limits.
 func (r *record) readBucket(s *shape, fullAt, now int64) {
 	e := r.entry(s)
 	hasMoved := max(fullAt, now) != max(e.fullAt, now)
@@ -149,7 +155,8 @@ func (r *record) readBucket(s *shape, fullAt, now int64) {
 	}
 }
 
-// writeBucket returns the state of the bucket beside the record, after an action.
+// writeBucket carries the record's usage to the fixed limit s after an action. It returns the time at which the
+// bucket beside the record is full, for the caller to store.
 func (r *record) writeBucket(p *part, s *shape, a action, now int64) (fullAt int64) {
 	toFull := r.entry(s).toFull(now)
 	if !p.has(s.Limit) {

@@ -41,12 +41,14 @@ func TestUsageIsKeptWhenLimitsChange(t *testing.T) {
 	alsoOthersReads := Spec{Limits: []Limit{fifteen}, Changing: true, Kind: 2, GivenTo: 3, Unrelated: []Limit{ten}}
 	onEither(t, func(t *testing.T, s *Store) {
 		for name, turns := range map[string][]turn{
-			"a higher plan":        {{plan(ten), 20, 10}, {plan(fifteen), 20, 5}},
-			"a lower plan":         {{plan(ten), 5, 5}, {plan(perDay(8)), 20, 3}},
-			"a shorter period":     {{plan(perDay(100)), 48, 48}, {plan(perHour(10)), 20, 8}},
-			"a longer period":      {{plan(perHour(10)), 20, 10}, {plan(fifteen), 20, 5}},
-			"back to a plan":       {{plan(ten), 10, 10}, {plan(perSecond), 1, 1}, {plan(ten), 1, 0}},
-			"plans in turn":        {{plan(ten), 4, 4}, {plan(fifteen), 4, 4}, {plan(ten), 4, 2}, {plan(fifteen), 20, 5}},
+			"a higher plan":    {{plan(ten), 20, 10}, {plan(fifteen), 20, 5}},
+			"a lower plan":     {{plan(ten), 5, 5}, {plan(perDay(8)), 20, 3}},
+			"a shorter period": {{plan(perDay(100)), 48, 48}, {plan(perHour(10)), 20, 8}},
+			"a longer period":  {{plan(perHour(10)), 20, 10}, {plan(fifteen), 20, 5}},
+			"back to a plan":   {{plan(ten), 10, 10}, {plan(perSecond), 1, 1}, {plan(ten), 1, 0}},
+			"plans in turn": {
+				{plan(ten), 4, 4}, {plan(fifteen), 4, 4}, {plan(ten), 4, 2}, {plan(fifteen), 20, 5},
+			},
 			"unrelated limits":     {{reads, 5, 5}, {writes, 10, 10}, {reads, 20, 5}, {writes, 20, 5}},
 			"a plan for all kinds": {{reads, 5, 5}, {writesOfAPlan, 20, 10}},
 			"a limit for writes, and for the reads of another plan": {{reads, 5, 5}, {alsoOthersReads, 20, 15}},
@@ -56,7 +58,9 @@ func TestUsageIsKeptWhenLimitsChange(t *testing.T) {
 				{override(ten, fifteen), 4, 4}, {fixed(ten), 4, 4}, {override(ten, perDay(14)), 1, 1},
 				{fixed(ten), 4, 1}, {override(ten, fifteen), 20, 5},
 			},
-			"an override that keeps the limit": {{fixed(ten), 4, 4}, {override(ten, perSecond, ten), 4, 4}, {fixed(ten), 20, 2}},
+			"an override that keeps the limit": {
+				{fixed(ten), 4, 4}, {override(ten, perSecond, ten), 4, 4}, {fixed(ten), 20, 2},
+			},
 			"tokens that were spent in vain": {
 				{fixed(perHour(100), ten), 10, 10}, {fixed(perHour(100)), 40, 40},
 				{Spec{Limits: []Limit{fifteen}, Changing: true, Replaced: []Limit{perHour(100), ten}}, 20, 5},

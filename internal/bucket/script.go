@@ -17,7 +17,8 @@ var spendSource string
 
 var spendScript = redisconn.NewScript(spendSource)
 
-// needsInherited has the same value in spend.lua.
+// needsInherited is what spend.lua answers in place of the number of allowed callers, when a record must first
+// inherit usage; see inherit.go. The script has the same constant.
 const needsInherited = -1
 
 // scriptLimit is a shape as spend.lua reads it.
@@ -28,7 +29,7 @@ type scriptLimit struct {
 	Period   time.Duration `json:"period,omitempty"` // in a record
 }
 
-// scriptPart is a part as spend.lua reads it. One without a record has only Fixed.
+// scriptPart is a part as spend.lua reads it. A part without a record has only Fixed.
 type scriptPart struct {
 	Fixed      scriptLimit      `json:"fixed,omitzero"`
 	Limits     []scriptLimit    `json:"limits,omitzero"`
@@ -40,16 +41,17 @@ type scriptPart struct {
 	Inherited  map[string]int64 `json:"inherited,omitzero"`
 }
 
-// describePart returns a scriptPart as JSON. Inherited is nil, or holds the times to full that have been looked up.
+// describePart returns a part's scriptPart as JSON. The map inherited is nil, or holds the times to full of the
+// buckets that the record inherits from, by entryName.
 func (q *Quota) describePart(p *part, inherited map[string]int64) string {
-	var told scriptPart
+	var described scriptPart
 	if p.hasRecord {
-		told = q.describeRecord(p)
-		told.Inherited = inherited
+		described = q.describeRecord(p)
+		described.Inherited = inherited
 	} else {
-		told.Fixed = scriptLimit{Interval: p.fixed.shared.interval, Window: p.fixed.shared.window}
+		described.Fixed = scriptLimit{Interval: p.fixed.shared.interval, Window: p.fixed.shared.window}
 	}
-	text, _ := json.Marshal(told) // strings and integers always encode
+	text, _ := json.Marshal(described) // strings and integers always encode
 	return string(text)
 }
 
@@ -57,28 +59,31 @@ func (q *Quota) describeRecord(p *part) scriptPart {
 	inRecord := func(s shape) scriptLimit {
 		return scriptLimit{Interval: s.interval, Window: s.window, Name: entryName(s), Period: s.Period}
 	}
-	told := scriptPart{Has: map[string]bool{}, Kind: q.spec.Kind, GivenTo: q.spec.GivenTo, Unrelated: map[string]bool{}}
-	told.MayInherit = len(q.parts) == 1 // since the call is then repeated, and an earlier part would be paid twice
+	described := scriptPart{
+		Has: map[string]bool{}, Kind: q.spec.Kind, GivenTo: q.spec.GivenTo, Unrelated: map[string]bool{},
+	}
+	// A call that is answered with needsInherited is repeated, which would charge any earlier part twice.
+	described.MayInherit = len(q.parts) == 1
 	if p.fixed != nil {
-		told.Fixed = inRecord(p.fixed.shared)
+		described.Fixed = inRecord(p.fixed.shared)
 	}
 	for _, s := range p.shared {
-		told.Limits = append(told.Limits, inRecord(s))
-		told.Has[entryName(s)] = true
+		described.Limits = append(described.Limits, inRecord(s))
+		described.Has[entryName(s)] = true
 	}
 	for _, limit := range q.spec.Unrelated {
-		told.Unrelated[entryName(sharedShape(limit))] = true
+		described.Unrelated[entryName(sharedShape(limit))] = true
 	}
-	return told
+	return described
 }
 
-// group is calls that have the same quota and verb, and the parts of that quota to go through.
+// group holds calls that have the same quota and verb, and the parts of that quota that a script is to run them on.
 type group struct {
 	parts []*part
 	calls []*call
 }
 
-// groups returns those of a batch, each with all of its parts.
+// groups sorts a batch's calls into groups. Each group has all the parts of its quota.
 func (b *batch) groups() (groups []group) {
 	for i := range b.calls {
 		c := &b.calls[i]
@@ -94,7 +99,7 @@ func (b *batch) groups() (groups []group) {
 	return groups
 }
 
-// runScript does groups in one atomic script, and leaves the results in their calls.
+// runScript runs groups in one atomic call of spend.lua, and leaves the results in their calls.
 func (sb *sharedBuckets) runScript(groups []group) error {
 	var anchor string
 	keys := make([]string, 0, 2*len(groups[0].calls))
@@ -128,16 +133,21 @@ func (sb *sharedBuckets) runScript(groups []group) error {
 	return nil
 }
 
-// appendGroup appends JSON. Package json would take longer than the rest of a decision, since it checks the parts' text again.
+// appendGroup appends a group to text as the JSON that spend.lua reads. Package json would take longer than the
+// rest of a decision, since it validates the parts' cached JSON again.
 func appendGroup(text []byte, g group) []byte {
 	text = append(text, `{"verb":`...)
 	text = strconv.AppendInt(text, int64(g.calls[0].action.verb), 10)
 	text = append(text, `,"parts":`...)
 	text = appendList(text, g.parts, func(text []byte, p *part) []byte { return append(text, p.inRedis()...) })
 	text = append(text, `,"tokens":`...)
-	text = appendList(text, g.calls, func(text []byte, c *call) []byte { return strconv.AppendFloat(text, c.action.tokens, 'g', -1, 64) })
+	text = appendList(text, g.calls, func(text []byte, c *call) []byte {
+		return strconv.AppendFloat(text, c.action.tokens, 'g', -1, 64)
+	})
 	text = append(text, `,"callers":`...)
-	text = appendList(text, g.calls, func(text []byte, c *call) []byte { return strconv.AppendInt(text, int64(c.allowed), 10) })
+	text = appendList(text, g.calls, func(text []byte, c *call) []byte {
+		return strconv.AppendInt(text, int64(c.allowed), 10)
+	})
 	return append(text, '}')
 }
 
@@ -152,7 +162,8 @@ func appendList[T any](text []byte, items []T, appendItem func([]byte, T) []byte
 	return append(text, ']')
 }
 
-// note takes the result for a part. Where several parts count one limit, the most spent of them decides.
+// note stores Redis's answer for one part in the call. Where several parts count one limit, the longest time to
+// full is kept.
 func (c *call) note(p *part, allowed int, toFull ...int64) {
 	c.allowed = allowed
 	for i, ticks := range toFull {

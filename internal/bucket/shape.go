@@ -9,25 +9,29 @@ import (
 // MaxRefill bounds a bucket's time to full, and so keeps its arithmetic inside an int64.
 const MaxRefill = 10 * 365 * 24 * time.Hour
 
-// Limit has the fields of ratelimit.Limit, and must be valid.
+// Limit has the fields of ratelimit.Limit. This package takes only limits that ratelimit.Limit.Validate accepts.
 type Limit struct {
 	Rate   int
 	Period time.Duration
 	Burst  int
 }
 
-// WithBurst fills in the default burst.
+// WithBurst returns the limit with its default burst, which is the rate, filled in.
 func (l Limit) WithBurst() Limit {
 	l.Burst = cmp.Or(l.Burst, l.Rate)
 	return l
 }
 
-// Compare puts the shortest period first.
+// Compare orders limits by period, then by rate, and then by burst, each with the lowest first.
 func (l Limit) Compare(other Limit) int {
-	return cmp.Or(cmp.Compare(l.Period, other.Period), cmp.Compare(l.Rate, other.Rate), cmp.Compare(l.Burst, other.Burst))
+	return cmp.Or(
+		cmp.Compare(l.Period, other.Period),
+		cmp.Compare(l.Rate, other.Rate),
+		cmp.Compare(l.Burst, other.Burst),
+	)
 }
 
-// Decision has the fields of ratelimit.Decision.
+// Decision is the answer to one request. Its fields are documented in ratelimit.Decision.
 type Decision struct {
 	Allowed    bool
 	Degraded   bool
@@ -37,19 +41,20 @@ type Decision struct {
 	ResetAfter time.Duration
 }
 
-// shape is a limit as the cell rate algorithm sees it. Its times are whole ticks of a clock.
+// shape is a limit in the terms of the generic cell rate algorithm (GCRA). Its times are whole ticks of one clock:
+// the process's or Redis's.
 type shape struct {
 	Limit
-	tick     float64 // in nanoseconds
+	tick     float64 // the length of a tick, in nanoseconds
 	interval int64   // to regain one token; rounded up, so that rounding never admits more than the rate
-	window   int64   // to regain all of them
+	window   int64   // to regain the whole burst
 }
 
 func newShape(limit Limit, tick float64, interval int64) shape {
 	return shape{Limit: limit, tick: tick, interval: interval, window: interval * int64(limit.Burst)}
 }
 
-// localShape counts in nanoseconds.
+// localShape returns a limit's shape on the process's clock, whose tick is a nanosecond.
 func localShape(limit Limit) shape {
 	return newShape(limit, 1, (int64(limit.Period)-1)/int64(limit.Rate)+1)
 }
@@ -57,10 +62,11 @@ func localShape(limit Limit) shape {
 // left is the number of whole tokens in a bucket with the given time to full.
 func (s *shape) left(toFull int64) int { return int(max(s.window-toFull, 0) / s.interval) }
 
-// wait is the time until a bucket can pay cost. It is not positive if it can now.
+// wait returns the ticks until a bucket can pay cost. The result is 0 or less if the bucket can pay at once.
 func (s *shape) wait(toFull int64, cost int) int64 { return toFull + s.interval*int64(cost) - s.window }
 
-// decision describes a bucket for a request that must wait so long.
+// decision describes a bucket to a request that must wait for wait ticks. The request is allowed if wait is 0 or
+// less.
 func (s *shape) decision(toFull, wait int64) Decision {
 	spent := float64(toFull) / float64(s.interval)
 	return Decision{
@@ -76,6 +82,8 @@ func (s *shape) decision(toFull, wait int64) Decision {
 // shapes is a quota's limits on one clock. Its methods take the time to full of each.
 type shapes []shape
 
+// admission returns the Decision for an admitted request. It describes the limit with the fewest tokens left, and
+// among equals the limit that takes the longest to refill.
 func (all shapes) admission(toFull []int64) Decision {
 	tightest := all[0].decision(toFull[0], 0)
 	for i := 1; i < len(all); i++ {
@@ -87,7 +95,7 @@ func (all shapes) admission(toFull []int64) Decision {
 	return tightest
 }
 
-// longestWait returns the limit that is the last to be able to pay cost, and the wait for that.
+// longestWait returns the index of the limit that must wait the longest to pay cost, and that wait.
 func (all shapes) longestWait(toFull []int64, cost int) (limit int, wait int64) {
 	wait = math.MinInt64
 	for i := range all {
@@ -98,12 +106,13 @@ func (all shapes) longestWait(toFull []int64, cost int) (limit int, wait int64) 
 	return limit, wait
 }
 
+// refusal returns the Decision for a refused request. It describes the limit with the longest wait.
 func (all shapes) refusal(toFull []int64, cost int) Decision {
 	i, wait := all.longestWait(toFull, cost)
 	return all[i].decision(toFull[i], max(wait, 1))
 }
 
-// without appends to buffer the times to full if so many tokens had not been taken.
+// without appends to buffer what each time to full would be if the given number of tokens had not been taken.
 func (all shapes) without(tokens int, toFull, buffer []int64) []int64 {
 	for i := range all {
 		buffer = append(buffer, max(toFull[i]-int64(tokens)*all[i].interval, 0))
@@ -120,13 +129,13 @@ func (all shapes) describe(toFull []int64) []Decision {
 	return decisions
 }
 
-// verb has the same values in spend.lua.
+// verb is the kind of an action. spend.lua uses the same values.
 type verb int
 
 const (
-	take  verb = iota // the tokens, if every bucket holds them
-	add               // them to those spent, which never fall below 0
-	raise             // those spent to at least so many
+	take  verb = iota // spend the tokens, if every bucket holds them
+	add               // add the tokens to the spent tokens, which never fall below 0
+	raise             // raise the spent tokens to at least the given number
 )
 
 // action is what a call does to a bucket.

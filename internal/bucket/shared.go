@@ -44,26 +44,29 @@ func (sb *sharedBuckets) take(q *Quota, key Key, cost int) (Decision, error) {
 	if answered {
 		return d, nil
 	}
-	c, place, err := sb.ask(request{q, key, action{verb: take, tokens: float64(cost)}}, ahead)
+	c, place, err := sb.ask(request{quota: q, key: key, action: action{verb: take, tokens: float64(cost)}}, ahead)
 	if err != nil {
 		return Decision{}, err
 	}
 	if place >= c.allowed {
 		return q.shared.refusal(c.toFull, cost), nil
 	}
+	// The call's result includes the tokens of later callers and of a lease. Each caller is told what it left
+	// itself.
 	paidByLater := (c.allowed - 1 - place) * cost
 	return q.shared.admission(q.shared.without(paidByLater, c.toFull, make([]int64, 0, usualLimits))), nil
 }
 
 func (sb *sharedBuckets) adjust(q *Quota, key Key, a action) (toFull []int64, err error) {
-	c, _, err := sb.ask(request{q, key, a}, 0)
+	c, _, err := sb.ask(request{quota: q, key: key, action: a}, 0)
 	if err != nil {
 		return nil, err
 	}
 	return c.toFull, nil
 }
 
-// ask returns the call that holds a request's result, and the caller's place among that call's callers.
+// ask sends a request to Redis in a batch, with any usage that its record must inherit. It returns the call that
+// holds the result, and the caller's place among that call's callers.
 func (sb *sharedBuckets) ask(r request, ahead int) (c *call, place int, err error) {
 	if sb.conn.AllDown() {
 		return nil, 0, breaker.ErrDown
@@ -81,6 +84,7 @@ func (sb *sharedBuckets) ask(r request, ahead int) (c *call, place int, err erro
 	return sb.batcher.do(sb.laneOf(r), r, ahead)
 }
 
+// commonLane is the lane that all requests share on a single Redis server.
 const commonLane = 0
 
 // laneOf puts all requests in one lane if a script can reach any key. Otherwise, as on a
@@ -92,7 +96,7 @@ func (sb *sharedBuckets) laneOf(r request) uint64 {
 	return r.key.Hash ^ r.quota.specHash
 }
 
-// send does a batch's calls, and leaves the results in them.
+// send runs a batch's calls in Redis, leaves the results in the calls, and caches any refusals and leases.
 func (sb *sharedBuckets) send(b *batch) error {
 	if len(b.calls) > 1 || b.calls[0].callers > 1 {
 		sb.conn.NoteCrowd()
@@ -115,7 +119,8 @@ func (sb *sharedBuckets) send(b *batch) error {
 	return nil
 }
 
-// runEachPart is for a lane of one key's quota, whose parts are in different slots.
+// runEachPart runs groups with one call to Redis for each part. It serves the lane of one key's quota, whose parts
+// may be in different slots of a Cluster.
 func (sb *sharedBuckets) runEachPart(groups []group) error {
 	onePart := slices.Clone(groups)
 	for i := range groups[0].parts {
@@ -141,7 +146,8 @@ func (sb *sharedBuckets) reset(key Key, limits []*fixedLimit) (err error) {
 	digest := keytext.Digest(key.Text)
 	for _, limit := range limits {
 		anchor := sb.keys.anchor(limit, digest)
-		err = cmp.Or(err, sb.conn.Run(nil, anchor, redisconn.Cmd(1, "del", anchor, sb.keys.record(anchor))))
+		deleteErr := sb.conn.Run(nil, anchor, redisconn.Cmd(1, "del", anchor, sb.keys.record(anchor)))
+		err = cmp.Or(err, deleteErr)
 	}
 	sb.cached.forget(key)
 	return err
@@ -156,7 +162,7 @@ func (sb *sharedBuckets) lastLimits(key Key) ([]Limit, error) {
 	return currentLimits(record), err
 }
 
-// get reads a key in an anchor's slot. One that is missing reads as "".
+// get reads the Redis key name, which is in the slot of anchor. A missing key reads as "".
 func (sb *sharedBuckets) get(anchor, name string) (string, error) {
 	cmd := redisconn.Cmd(1, "get", name)
 	if err := sb.conn.Run(nil, anchor, cmd); err != nil {

@@ -5,7 +5,7 @@ import (
 	"github.com/ginshield/ginshield/internal/redisconn/breaker"
 )
 
-// Stats has the fields of ratelimit.Stats.
+// Stats describes a Store since it was made. Its fields are documented in ratelimit.Stats.
 type Stats struct {
 	Allowed      int64
 	Refused      int64
@@ -54,12 +54,16 @@ func (s *Store) metrics() []metrics.Metric {
 	return []metrics.Metric{
 		metrics.Health(needs.Component, s.status),
 		metrics.ServerErrors(needs.Component, s.status),
-		{Name: "limiter.decisions", Unit: "{decision}", Help: "Token bucket decisions.", Read: func(report metrics.Report) {
-			report(s.counts.allowed.Load(), "result", "allowed")
-			report(s.counts.refused.Load(), "result", "refused")
-		}},
-		{Name: "limiter.fallbacks", Unit: "{decision}", Help: "Decisions made without Redis.", Read: func(report metrics.Report) {
-			report(s.counts.fallbacks.Load())
-		}},
+		{
+			Name: "limiter.decisions", Unit: "{decision}", Help: "Token bucket decisions.",
+			Read: func(report metrics.Report) {
+				report(s.counts.allowed.Load(), "result", "allowed")
+				report(s.counts.refused.Load(), "result", "refused")
+			},
+		},
+		{
+			Name: "limiter.fallbacks", Unit: "{decision}", Help: "Decisions made without Redis.",
+			Read: func(report metrics.Report) { report(s.counts.fallbacks.Load()) },
+		},
 	}
 }

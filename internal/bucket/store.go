@@ -1,9 +1,19 @@
-// Package bucket keeps token buckets, in process or on Redis. Packages ratelimit and middleware
-// check what their users give them, and leave the rest to a Store.
+// Package bucket keeps token buckets, in process or on Redis. Packages ratelimit and middleware validate their
+// users' input, and leave the counting to a Store.
 //
-// A bucket's whole state is the time at which it is full again, so refilling takes no work. That
-// time means a number of tokens only under one limit. So a limit that is fixed has a bucket of its
-// own, and limits that can change are kept together in a record; see record.go.
+// A bucket's whole state is the time at which it is full again, so refilling takes no work. The code calls the wait
+// until that time the "time to full". A time to full means a number of tokens only under one limit. So a fixed
+// limit has a bucket of its own, and limits that can change are kept together in a usage record, which carries
+// usage from one limit to another; see record.go.
+//
+// A request is decided in these steps, which start at Store.Take in store.go:
+//
+//  1. Store.Quota turns the request's limits into a Quota, and divides it into parts that can each be changed
+//     atomically (quota.go, part.go).
+//  2. Without Redis, or while Redis is unavailable, the buckets in process decide (local.go).
+//  3. With Redis, a cached refusal or a lease of tokens may answer without a call (cached.go).
+//  4. Otherwise the request joins a batch (batch.go), which spend.lua decides (script.go). A lone request
+//     for one bucket goes to the redis_rate library instead (lone.go).
 package bucket
 
 import (
@@ -23,7 +33,7 @@ import (
 	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
-// Options has the fields of ratelimit.Options.
+// Options configures a Store. Its fields are documented in ratelimit.Options.
 type Options struct {
 	MaxKeys       int
 	Lease         time.Duration
@@ -34,10 +44,10 @@ type Options struct {
 	MeterProvider metric.MeterProvider
 }
 
-// Outage is a way to decide without Redis.
+// Outage says how requests are decided while Redis is unavailable.
 type Outage int
 
-// The values of ratelimit.Outage.
+// These constants must have the same values as those of ratelimit.Outage, which is converted to Outage.
 const (
 	LimitLocally Outage = iota
 	AllowAll
@@ -56,7 +66,8 @@ func (o Options) validate() error {
 	return nil
 }
 
-// Store is safe for concurrent use. Trouble with Redis is no error to its callers: the buckets in process decide then.
+// Store holds the buckets and usage records of all keys. Trouble with Redis is not an error to its callers: the
+// buckets in process and Options.OnOutage decide instead. A Store is safe for concurrent use.
 type Store struct {
 	local       *localBuckets
 	shared      *sharedBuckets // nil in process
@@ -92,8 +103,8 @@ func New(rdb redis.UniversalClient, opts Options) (*Store, error) {
 	return s, nil
 }
 
-// Conn returns the Store's way to Redis, or nil in process. Whoever else uses it for a request
-// shares its breaker, so that the request waits for one budget only.
+// Conn returns the Store's connection to Redis, or nil in process. Other code that calls Redis during a request
+// should use this connection: it then shares the circuit breaker, and the request waits for one budget only.
 func (s *Store) Conn() *redisconn.Shards {
 	if s.shared == nil {
 		return nil
@@ -101,7 +112,7 @@ func (s *Store) Conn() *redisconn.Shards {
 	return s.shared.conn
 }
 
-// Close stops the goroutines. Later calls decide as in an outage.
+// Close stops the Store's goroutines and metrics. Later calls are decided as in an outage.
 func (s *Store) Close() error {
 	s.disconnect()
 	return s.stopMetrics()
@@ -120,11 +131,12 @@ type Key struct {
 	Hash uint64
 }
 
-// Key returns the Key for a text.
+// Key returns the Key for a text. Its Hash is valid only in this Store.
 func (s *Store) Key(text string) Key { return Key{Text: text, Hash: maphash.String(s.seed, text)} }
 
-// Take takes cost tokens under each limit, if it can. Quota.CheckCost must allow the cost.
-// An admission describes the limit with the fewest tokens left, and a refusal that with the longest wait.
+// Take takes cost tokens under each of the quota's limits, if the buckets hold them. The cost must have passed
+// Quota.CheckCost. An admission describes the limit with the fewest tokens left, and a refusal describes the limit
+// with the longest wait.
 func (s *Store) Take(q *Quota, key Key, cost int) Decision {
 	d := s.decide(q, key, cost)
 	s.counts.add(&d)
@@ -142,17 +154,19 @@ func (s *Store) decide(q *Quota, key Key, cost int) Decision {
 	return s.inOutage(s.local.take(q, key, cost, monotonic()))
 }
 
-// Add charges tokens whether the buckets hold them or not. A negative number is a refund, and 0 only
-// looks. It returns a Decision for each limit, which is Allowed if a token is left.
+// Add charges tokens whether the buckets hold them or not. A negative number is a refund, and 0 reads the buckets
+// without changing them. Add returns a Decision for each limit, which is Allowed if a token is left.
 func (s *Store) Add(q *Quota, key Key, tokens int) []Decision {
 	return s.adjust(q, key, action{verb: add, tokens: float64(tokens)})
 }
 
-// Raise is like Add, but charges only what it takes for so many tokens to be spent. The quota must be a fixed one.
+// Raise charges each bucket just enough for its spent tokens to reach spent, and returns Decisions as Add does. The
+// quota must have fixed limits: Spec.Changing must be false.
 func (s *Store) Raise(q *Quota, key Key, spent float64) []Decision {
 	return s.adjust(q, key, action{verb: raise, tokens: spent})
 }
 
+// adjust applies an action that cannot be refused: in Redis if it answers, and otherwise in process.
 func (s *Store) adjust(q *Quota, key Key, a action) []Decision {
 	if s.shared != nil {
 		if toFull, err := s.shared.adjust(q, key, a); err == nil {
@@ -170,7 +184,7 @@ func (s *Store) adjust(q *Quota, key Key, a action) []Decision {
 	return decisions
 }
 
-// inOutage returns the decision that Options.OnOutage makes of a local one.
+// inOutage applies Options.OnOutage to a decision of the buckets in process, and marks the result as Degraded.
 func (s *Store) inOutage(d Decision) Decision {
 	switch s.onOutage {
 	case LimitLocally:
@@ -183,20 +197,20 @@ func (s *Store) inOutage(d Decision) Decision {
 	return d
 }
 
-// Reset refills a key's buckets under fixed limits, and drops the records beside them.
+// Reset refills a key's buckets under the given fixed limits, and deletes the records beside those buckets.
 func (s *Store) Reset(key Key, limits ...Limit) error { return s.reset(key, s.fixedLimits(limits)) }
 
-// ResetAll is Reset, and drops the key's own record too. For a key that can have a plan, it
-// takes a round trip to find the buckets that it could inherit from, and refills those as well.
+// ResetAll does what Reset does, and also deletes the key's own record. If canHavePlan is true, it takes one more
+// round trip to find the buckets that a new record would inherit from, and refills them too; see inherit.go.
 func (s *Store) ResetAll(key Key, limits []Limit, canHavePlan bool) error {
 	if s.shared != nil && canHavePlan {
-		plan, _ := s.shared.storedPlan(key) // if this fails, so does the rest
+		plan, _ := s.shared.storedPlan(key) // if Redis fails here, the reset below reports the failure
 		limits = slices.Concat(limits, plan)
 	}
 	return s.reset(key, append(s.fixedLimits(limits), nil))
 }
 
-// reset takes nil for the key's own record.
+// reset deletes a key's bucket and record under each limit. A nil limit stands for the key's own record.
 func (s *Store) reset(key Key, limits []*fixedLimit) error {
 	s.local.reset(key, limits)
 	if s.shared == nil {
@@ -218,7 +232,8 @@ func (s *Store) LastLimits(key Key) []Limit {
 	return s.local.lastLimits(key)
 }
 
-// origin anchors monotonic. It lies in the past so that readings are positive.
+// origin is the zero of the monotonic clock. It lies in the past so that readings are positive.
 var origin = time.Now().Add(-50 * 365 * 24 * time.Hour)
 
+// monotonic returns the nanoseconds since origin. Changes of the wall clock do not affect it.
 func monotonic() int64 { return int64(time.Since(origin)) }

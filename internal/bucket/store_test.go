@@ -59,7 +59,10 @@ func TestBucketStepByStep(t *testing.T) {
 		{250 * ms, 2, 1, 50 * ms, 150 * ms},
 		{time.Hour, 3, 0, 0, 300 * ms},
 	} {
-		want := Decision{Allowed: step.retry == 0, Limit: limit, Remaining: step.remaining, RetryAfter: step.retry, ResetAfter: step.reset}
+		want := Decision{
+			Allowed: step.retry == 0, Limit: limit, Remaining: step.remaining,
+			RetryAfter: step.retry, ResetAfter: step.reset,
+		}
 		for _, spec := range []Spec{fixed(limit), plan(limit)} {
 			if got := s.local.take(s.Quota(spec), Key{}, step.cost, int64(step.at)); got != want {
 				t.Errorf("step %d of %v: got %+v, want %+v", i, spec, got, want)
@@ -90,7 +93,10 @@ func TestCallersWhoComeTogetherShareAScriptAndAreEachDecided(t *testing.T) {
 		link := connect()
 		s := open(t, link.Client)
 		defer s.Close()
-		specs := []Spec{fixed(perDay(3)), fixed(perHour(4), perDay(3)), plan(perHour(4), perDay(3)), override(perDay(1), perDay(3))}
+		specs := []Spec{
+			fixed(perDay(3)), fixed(perHour(4), perDay(3)),
+			plan(perHour(4), perDay(3)), override(perDay(1), perDay(3)),
+		}
 		var left [100][5]int
 		var callers sync.WaitGroup
 		link.Delay(10 * time.Millisecond)
@@ -117,7 +123,10 @@ func TestCallersWhoComeTogetherShareAScriptAndAreEachDecided(t *testing.T) {
 
 func TestCallsOfOneBatchSeeWhatTheOthersHaveSpent(t *testing.T) {
 	s := open(t, testutil.Client(t, testutil.AnyRedis(t)))
-	for key, specs := range [][]Spec{{fixed(perDay(5)), fixed(perHour(9), perDay(5))}, {plan(perDay(5)), plan(perDay(4))}} {
+	for key, specs := range [][]Spec{
+		{fixed(perDay(5)), fixed(perHour(9), perDay(5))},
+		{plan(perDay(5)), plan(perDay(4))},
+	} {
 		var b batch
 		for _, spec := range specs {
 			for _, cost := range []float64{2, 1} {
@@ -137,7 +146,7 @@ func TestCallsOfOneBatchSeeWhatTheOthersHaveSpent(t *testing.T) {
 	}
 }
 
-// valkeyWords has Valkey's answer to a script that it does not know.
+// valkeyWords is a hook that rewords Redis's error for an unknown script as Valkey words it.
 type valkeyWords struct{ *testutil.Link }
 
 func (valkeyWords) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
@@ -168,7 +177,8 @@ func TestRefundIsNotHiddenByARefusalInItsBatch(t *testing.T) {
 	var b batch
 	b.add(request{q, s.Key("other"), action{take, 1}}, 0)
 	b.add(request{q, s.Key("k"), action{add, -2}}, 0)
-	b.add(request{q, s.Key("k"), action{take, 1}}, 0) // which joins the first one's group, and so runs before the refund
+	// This take joins the group of the first take, and so runs before the refund.
+	b.add(request{q, s.Key("k"), action{take, 1}}, 0)
 	if err := s.shared.send(&b); err != nil {
 		t.Fatal(err)
 	}
