@@ -5,8 +5,9 @@
 //   - [github.com/ginshield/ginshield/middleware] limits each address and each
 //     user, and refuses the banned.
 //   - [github.com/ginshield/ginshield/cacheaside] caches GORM's queries, and
-//     invalidates them from GORM's own writes. It stops keys that do not exist,
-//     a hot key that expires, and many keys that expire together.
+//     invalidates them from GORM's own writes. It shields the database from
+//     reads of keys that do not exist, from a hot key that expires, and from
+//     many keys that expire together.
 //   - [github.com/ginshield/ginshield/middleware/pagecache] caches whole
 //     responses in that cache.
 //   - [github.com/ginshield/ginshield/ratelimit] and
@@ -14,6 +15,6 @@
 //     bans on their own, for use outside HTTP.
 //
 // Every constructor takes a Redis client, or nil to work in process. When Redis
-// is dead or frozen, a request waits for it at most a short budget, and then
-// not at all until it is back.
+// is dead or frozen, a request waits for it no longer than a short budget, and
+// later requests do not wait at all until Redis is back.
 package ginshield

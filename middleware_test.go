@@ -54,7 +54,7 @@ func newInstance(t *testing.T, db *gorm.DB, rdb *redis.Client, strikes int) inst
 	return in
 }
 
-// get sends a request from an address, which claims to forward for another.
+// get sends a request from the address from, with an X-Forwarded-For header that the number claim chooses.
 func (in instance) get(path, from string, claim int) (int, string) {
 	request, response := httptest.NewRequest(http.MethodGet, path, nil), httptest.NewRecorder()
 	request.RemoteAddr = from + ":1234"
@@ -111,19 +111,29 @@ func TestHammeringEarnsABanAndAnUnbanEndsIt(t *testing.T) {
 	aloneAndInAFleet(t, 20, func(t *testing.T, a, b instance) {
 		for subject, path := range map[string]string{"198.51.100.4": "/ip/1", "user:7": "/user/1?user=7"} {
 			gets := func(in instance, want int) func() bool {
-				return func() bool { status, _ := in.get(path, "198.51.100.4", 0); return status == want }
+				return func() bool {
+					status, _ := in.get(path, "198.51.100.4", 0)
+					return status == want
+				}
 			}
 			testutil.Eventually(t, "the hammering is banned", gets(a, http.StatusForbidden))
 			banned := cachetest.Must(blacklist.ParseSubject(subject))
-			testutil.Eventually(t, "the other instance has the ban", func() bool { _, ok := b.guard.Bans().Check(banned); return ok })
-			if status, _ := a.get("/ip/1", "198.51.100.5", 0); status != http.StatusOK || !gets(b, http.StatusForbidden)() {
-				t.Errorf("%s: a bystander got %d, or the offender got in", subject, status)
+			hasBan := func(in instance) bool {
+				_, ok := in.guard.Bans().Check(banned)
+				return ok
+			}
+			testutil.Eventually(t, "the other instance has the ban", func() bool { return hasBan(b) })
+			if status, _ := a.get("/ip/1", "198.51.100.5", 0); status != http.StatusOK {
+				t.Errorf("%s: a bystander got %d", subject, status)
+			}
+			if !gets(b, http.StatusForbidden)() {
+				t.Errorf("%s: the offender got in", subject)
 			}
 			cachetest.Check(t, b.guard.Bans().Unban(t.Context(), banned))
 			if !gets(b, http.StatusOK)() {
 				t.Errorf("%s: still refused after the unban", subject)
 			}
-			testutil.Eventually(t, "the first instance lets it in", func() bool { _, ok := a.guard.Bans().Check(banned); return !ok })
+			testutil.Eventually(t, "the first instance lets it in", func() bool { return !hasBan(a) })
 			if !gets(a, http.StatusOK)() {
 				t.Errorf("%s: the first instance still remembers its refusal", subject)
 			}

@@ -46,6 +46,7 @@ func (g *Guard) MountAdmin(group gin.IRoutes) {
 	group.GET("/limits/stats", func(c *gin.Context) { c.JSON(http.StatusOK, g.Stats()) })
 }
 
+// readBody decodes the request's JSON body. If that fails, it answers with 400 and reports false.
 func readBody[T any](c *gin.Context) (body T, ok bool) {
 	decoder := json.NewDecoder(http.MaxBytesReader(c.Writer, c.Request.Body, maxAdminBody))
 	decoder.DisallowUnknownFields() // a misspelt "duration" would ban for good
@@ -56,10 +57,11 @@ func readBody[T any](c *gin.Context) (body T, ok bool) {
 	return body, true
 }
 
-// failed answers for an error that is not nil.
+// failed reports whether err is not nil, and in that case answers the request with the status that fits the error.
 func (g *Guard) failed(c *gin.Context, err error) bool { return g.changeFailed(c, err, nil) }
 
-// changeFailed is failed for a change of bans. If only Redis lacks the change, the answer holds its result too.
+// changeFailed is like failed, for a change of bans. If the change was made on this instance but did not reach
+// Redis, the answer also holds result.
 func (g *Guard) changeFailed(c *gin.Context, err error, result any) bool {
 	bodyTooLarge := errors.As(err, new(*http.MaxBytesError))
 	switch {
@@ -81,6 +83,7 @@ func (g *Guard) changeFailed(c *gin.Context, err error, result any) bool {
 	return true
 }
 
+// madeOnlyHere answers with 503 for a change that this instance has made, but that has not reached Redis.
 func madeOnlyHere(c *gin.Context, result any) {
 	const status = http.StatusServiceUnavailable
 	body := gin.H{
@@ -95,6 +98,7 @@ func madeOnlyHere(c *gin.Context, result any) {
 	c.AbortWithStatusJSON(status, body)
 }
 
+// problem aborts the request, and answers with an application/problem+json body.
 func problem(c *gin.Context, status int, detail string) {
 	c.Abort()
 	c.Data(status, problemType, problemBody(status, detail, ""))

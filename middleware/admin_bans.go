@@ -29,15 +29,17 @@ func (g *Guard) listBans(c *gin.Context) {
 	if g.failed(c, err) {
 		return
 	}
-	if page, err := g.bans.Search(q); !g.failed(c, err) {
-		c.JSON(http.StatusOK, struct {
-			blacklist.Page
-			Subject blacklist.Subject `json:"subject,omitzero"` // as it was understood
-		}{page, q.Subject})
+	page, err := g.bans.Search(q)
+	if g.failed(c, err) {
+		return
 	}
+	c.JSON(http.StatusOK, struct {
+		blacklist.Page
+		Subject blacklist.Subject `json:"subject,omitzero"` // the query's subject, as it was understood
+	}{page, q.Subject})
 }
 
-// searchSubject also takes the start of an address.
+// searchSubject reads the subject of a search, which may also be the start of an address, such as "203.0.113.".
 func searchSubject(c *gin.Context) (blacklist.Subject, error) {
 	if network, ok := networkStartingWith(c.Query("subject")); ok {
 		return network, nil
@@ -45,7 +47,7 @@ func searchSubject(c *gin.Context) (blacklist.Subject, error) {
 	return optionalSubject(c)
 }
 
-// optionalSubject returns the zero Subject if the query has none.
+// optionalSubject parses the query's subject. It returns the zero Subject if the query has none.
 func optionalSubject(c *gin.Context) (blacklist.Subject, error) {
 	if text := c.Query("subject"); strings.TrimSpace(text) != "" {
 		return blacklist.ParseSubject(text)
@@ -69,7 +71,8 @@ func (g *Guard) addBan(c *gin.Context) {
 		return
 	}
 	if ipset.IsVeryWide(subject.Network()) && !body.AllowWide {
-		problem(c, http.StatusUnprocessableEntity, fmt.Sprintf(`%v is a very wide network: to ban all of it, add "allow_wide": true`, subject))
+		detail := fmt.Sprintf(`%v is a very wide network: to ban all of it, add "allow_wide": true`, subject)
+		problem(c, http.StatusUnprocessableEntity, detail)
 		return
 	}
 	ban, err := g.bans.Ban(c.Request.Context(), subject, length, body.Reason)
@@ -99,15 +102,16 @@ func (g *Guard) liftBan(c *gin.Context) {
 	if g.failed(c, err) {
 		return
 	}
-	// A ban that exists can be lifted as it is listed, however odd its user's id.
+	// A subject that looks like a list is accepted if it has a ban, so that a user with an odd id can be unbanned.
 	if err := checkNotList(c.Query("subject")); err != nil && !g.isListed(subject) {
 		problem(c, http.StatusBadRequest, err.Error())
 		return
 	}
 	err = g.bans.Unban(c.Request.Context(), subject)
-	// An automatic ban of an IPv6 client falls on its network.
+	// An automatic ban of an IPv6 client falls on its network, so to unban the address is to lift that ban too.
 	if ban, _ := g.bans.Check(subject); ban.Automatic && subject.Network().IsSingleIP() {
-		err = cmp.Or(g.bans.Unban(c.Request.Context(), ban.Subject), err)
+		networkErr := g.bans.Unban(c.Request.Context(), ban.Subject)
+		err = cmp.Or(networkErr, err)
 	}
 	var result lifted
 	if wider, banned := g.bans.Check(subject); banned {
@@ -123,7 +127,7 @@ func (g *Guard) liftBan(c *gin.Context) {
 	c.Status(http.StatusNoContent)
 }
 
-// isListed differs from Check in that it ignores the allowlist.
+// isListed reports whether a search finds a ban for the subject. Unlike Blacklist.Check, it ignores the allowlist.
 func (g *Guard) isListed(subject blacklist.Subject) bool {
 	page, _ := g.bans.Search(blacklist.Query{Subject: subject, Limit: 1}) // the query is valid
 	return page.Total > 0

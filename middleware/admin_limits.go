@@ -12,7 +12,8 @@ import (
 	"github.com/ginshield/ginshield/blacklist"
 )
 
-// nothingMatched answers a request that has changed nothing. That is no failure, so that it can be repeated.
+// nothingMatched answers a request that has changed nothing. The status is 200, so that an operator can safely
+// repeat a request.
 func nothingMatched(c *gin.Context, detail string) {
 	c.JSON(http.StatusOK, struct {
 		Matched bool   `json:"matched"`
@@ -29,7 +30,8 @@ func (g *Guard) resetBuckets(c *gin.Context) {
 	if !ok {
 		return
 	}
-	rule, who := g.ruleStates()[body.Rule], g.ownerNamed(body.Subject, body.Key)
+	rule := g.ruleStates()[body.Rule]
+	who := g.ownerNamed(body.Subject, body.Key)
 	if rule == nil {
 		problem(c, http.StatusNotFound, fmt.Sprintf("%v %.80q", errNoRule, body.Rule))
 		return
@@ -39,8 +41,9 @@ func (g *Guard) resetBuckets(c *gin.Context) {
 		return
 	}
 	before := g.bucketsOf(rule, who)
+	err := g.reset(rule, who)
 	switch {
-	case g.reset(rule, who) != nil:
+	case err != nil:
 		problem(c, http.StatusServiceUnavailable, "reset on this instance only: Redis is unavailable")
 	case slices.ContainsFunc(before, func(b bucketState) bool { return b.ResetAfter > 0 }):
 		c.Status(http.StatusNoContent)
@@ -49,7 +52,7 @@ func (g *Guard) resetBuckets(c *gin.Context) {
 	}
 }
 
-// explanation is all that the Guard holds against one caller.
+// explanation is the body of GET /limits/explain: all that the Guard holds against one caller.
 type explanation struct {
 	Buckets  []bucketState      `json:"buckets"`
 	InFlight map[string]int     `json:"in_flight"` // by rule, on this instance
@@ -67,31 +70,34 @@ func (g *Guard) explain(c *gin.Context) {
 		problem(c, http.StatusBadRequest, "give a subject, a key, or both; a key's digest does not lead to its buckets")
 		return
 	}
-	told, rules := explanation{Buckets: []bucketState{}, InFlight: map[string]int{}, Bans: []blacklist.Ban{}}, g.ruleStates()
+	explained := explanation{Buckets: []bucketState{}, InFlight: map[string]int{}, Bans: []blacklist.Ban{}}
+	rules := g.ruleStates()
 	for _, name := range slices.Sorted(maps.Keys(rules)) {
-		told.Buckets = append(told.Buckets, g.bucketsOf(rules[name], who)...)
+		explained.Buckets = append(explained.Buckets, g.bucketsOf(rules[name], who)...)
 		if running := rules[name].slots.Running(who.bucketKey(name)); running > 0 {
-			told.InFlight[name] = running
+			explained.InFlight[name] = running
 		}
 	}
 	if _, banned := g.bans.Check(subject); banned {
 		page, _ := g.bans.Search(blacklist.Query{Subject: subject, Limit: maxPage}) // the query is valid
-		told.Bans = page.Bans
+		explained.Bans = page.Bans
 	}
 	if who.by == ByIP {
 		subject = g.clients.Offender(who.addr)
 	}
 	if who.by != ByKey {
 		strikes := g.bans.StrikesOf(subject)
-		told.Strikes = &strikes
+		explained.Strikes = &strikes
 	}
-	c.JSON(http.StatusOK, told)
+	c.JSON(http.StatusOK, explained)
 }
 
-// querySubject reads a subject that is one client, or is left out.
+// querySubject reads the query's subject, which must be one client or be left out. For any other subject it answers
+// with 400 and reports false.
 func (g *Guard) querySubject(c *gin.Context) (s blacklist.Subject, ok bool) {
 	s, err := optionalSubject(c)
-	return s, !g.failed(c, cmp.Or(err, g.clients.CheckOneClient(s)))
+	failed := g.failed(c, cmp.Or(err, g.clients.CheckOneClient(s)))
+	return s, !failed
 }
 
 func (g *Guard) listOverrides(c *gin.Context) {
@@ -99,7 +105,12 @@ func (g *Guard) listOverrides(c *gin.Context) {
 }
 
 func (g *Guard) putOverride(c *gin.Context) {
-	if o, ok := readBody[Override](c); ok && !g.failed(c, g.SetOverride(c.Request.Context(), o)) {
+	o, ok := readBody[Override](c)
+	if !ok {
+		return
+	}
+	err := g.SetOverride(c.Request.Context(), o)
+	if !g.failed(c, err) {
 		c.Status(http.StatusNoContent)
 	}
 }
@@ -110,11 +121,14 @@ func (g *Guard) deleteOverride(c *gin.Context) {
 		return
 	}
 	o := Override{Rule: c.Query("rule"), Subject: subject, Key: c.Query("key"), Everyone: c.Query("everyone") == "true"}
-	switch removed, err := g.RemoveOverride(c.Request.Context(), o); {
-	case g.failed(c, err):
+	removed, err := g.RemoveOverride(c.Request.Context(), o)
+	if g.failed(c, err) {
+		return
+	}
+	switch {
 	case removed:
 		c.Status(http.StatusNoContent)
-	case g.ruleStates()[o.Rule] == nil: // only now, since an override can outlive its rule
+	case g.ruleStates()[o.Rule] == nil: // checked after the removal, since an override can outlive its rule
 		problem(c, http.StatusNotFound, fmt.Sprintf("%v %.80q", errNoRule, o.Rule))
 	default:
 		nothingMatched(c, fmt.Sprintf("the rule %q has no such override", o.Rule))

@@ -13,6 +13,7 @@ import (
 	"github.com/ginshield/ginshield/internal/blocklist"
 )
 
+// source returns the name of the imported list that the query means.
 func source(c *gin.Context) string { return cmp.Or(c.Query("source"), "default") }
 
 func (g *Guard) listSources(c *gin.Context) {
@@ -27,7 +28,8 @@ func (g *Guard) importBans(c *gin.Context) {
 	if g.failed(c, err) {
 		return
 	}
-	report, err := g.bans.ImportList(c.Request.Context(), c.Request.Body, blacklist.ImportOptions{Source: source(c), DryRun: dryRun})
+	opts := blacklist.ImportOptions{Source: source(c), DryRun: dryRun}
+	report, err := g.bans.ImportList(c.Request.Context(), c.Request.Body, opts)
 	if g.failed(c, err) {
 		return
 	}
@@ -42,7 +44,8 @@ func (g *Guard) importBans(c *gin.Context) {
 	}{imported, dryRun, report})
 }
 
-// wantsDryRun refuses other spellings, which would otherwise import the list.
+// wantsDryRun reads the parameter dry_run. It fails for other spellings, such as dryRun, since to ignore them would
+// import a list that the operator meant only to try.
 func wantsDryRun(c *gin.Context) (dryRun bool, err error) {
 	for name, values := range c.Request.URL.Query() {
 		if !strings.HasPrefix(strings.ToLower(name), "dry") {
@@ -57,7 +60,8 @@ func wantsDryRun(c *gin.Context) (dryRun bool, err error) {
 }
 
 func (g *Guard) removeList(c *gin.Context) {
-	if !g.failed(c, g.bans.RemoveSource(c.Request.Context(), source(c))) {
+	err := g.bans.RemoveSource(c.Request.Context(), source(c))
+	if !g.failed(c, err) {
 		c.Status(http.StatusNoContent)
 	}
 }
@@ -66,7 +70,9 @@ func (g *Guard) exportBans(c *gin.Context) {
 	c.Header("Content-Type", "text/plain; charset=utf-8")
 	if err := g.bans.Export(c.Query("source"), c.Writer); err != nil {
 		_ = c.Error(err)
-	} else if c.Writer.Size() <= 0 { // a comment, so that it is a list still
-		c.String(http.StatusOK, "# nothing matched: there are no banned addresses with the source %.80q\n", c.Query("source"))
+	} else if c.Writer.Size() <= 0 {
+		// The notice is a comment, so that the body is still a valid list.
+		const notice = "# nothing matched: there are no banned addresses with the source %.80q\n"
+		c.String(http.StatusOK, notice, c.Query("source"))
 	}
 }

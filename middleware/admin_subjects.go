@@ -9,12 +9,12 @@ import (
 	"github.com/ginshield/ginshield/blacklist"
 )
 
-// This file reads subjects that an operator has typed. These rules are not
-// ParseSubject's, which must read back any subject that code has made.
+// This file reads subjects that an operator has typed. Its checks are not in blacklist.ParseSubject, which must
+// read back any subject that code has made, however odd.
 
 var (
 	quotedUser     = regexp.MustCompile(`(?i)^\s*user\s*"[^"]*"\s*$`)
-	afterFirstWord = regexp.MustCompile(`(?is)user\s*[:"]\s*\S+(.*)`) // of a user's id
+	afterFirstWord = regexp.MustCompile(`(?is)user\s*[:"]\s*\S+(.*)`) // captures the rest of a user's id
 	numericID      = regexp.MustCompile(`^\d+$`)
 	ipv4Start      = regexp.MustCompile(`^\d+\.(\d+\.?){0,2}$`)
 	ipv6Start      = regexp.MustCompile(`^[[:xdigit:]]+:([[:xdigit:]]+:?){0,6}$`)
@@ -28,11 +28,13 @@ func checkNotList(text string) error {
 	}
 	laterWords := strings.Fields(parts[1])
 	if strings.ContainsAny(text, ",;") || slices.ContainsFunc(laterWords, namesSomeone) {
-		return fmt.Errorf(`subject %.80q looks like a list: give one at a time, or put a single id in quotes, as in user"Lee, Ann"`, text)
+		return fmt.Errorf(`subject %.80q looks like a list: `+
+			`give one at a time, or put a single id in quotes, as in user"Lee, Ann"`, text)
 	}
 	return nil
 }
 
+// namesSomeone reports whether a word could stand for a caller by itself: it is a subject or a numeric id.
 func namesSomeone(word string) bool {
 	_, err := blacklist.ParseSubject(word)
 	return err == nil || numericID.MatchString(word)

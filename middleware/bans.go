@@ -18,16 +18,22 @@ func (g *Guard) Blacklist() gin.HandlerFunc {
 	return func(c *gin.Context) { g.refuseBannedCaller(c) }
 }
 
+// refuseBannedCaller refuses the request if its address or its user is banned, and reports whether it did.
 func (g *Guard) refuseBannedCaller(c *gin.Context) bool {
-	return g.refuseBanned(c, blacklist.IP(g.ClientIP(c))) || g.refuseBanned(c, g.userOf(c))
+	if g.refuseBanned(c, blacklist.IP(g.ClientIP(c))) {
+		return true
+	}
+	return g.refuseBanned(c, g.userOf(c))
 }
 
+// refuseBanned refuses the request with 403 if the subject is banned, and reports whether it did.
 func (g *Guard) refuseBanned(c *gin.Context, s blacklist.Subject) bool {
 	if s == (blacklist.Subject{}) {
 		return false
 	}
 	ban, banned := g.bans.Check(s)
-	// Another instance may have seen only a proxy's health checks, and so have taken it for a client.
+	// An automatic ban of an unlisted proxy is ignored. The instance that made the ban may have seen only the
+	// proxy's health checks, and so have taken the proxy for a client.
 	if ban.Automatic && g.clients.IsUnlistedProxy(ban.Subject.Network()) {
 		return false
 	}
@@ -42,8 +48,8 @@ func (g *Guard) refuseBanned(c *gin.Context, s blacklist.Subject) bool {
 	return banned
 }
 
-// Strike counts one offence against the caller: the signed-in user, or else
-// the address. It needs Options.AutoBan, and never falls on a proxy.
+// Strike counts one offence against the caller: the signed-in user, or else the address. It needs Options.AutoBan.
+// A strike never falls on a proxy.
 func (g *Guard) Strike(c *gin.Context, reason string) {
 	g.strike(g.userOf(c), g.ClientIP(c), reason)
 }
@@ -76,11 +82,12 @@ func (g *Guard) StrikeOn(statuses ...int) gin.HandlerFunc {
 	}
 }
 
-// refill runs on every instance when a ban is lifted. With its buckets still
-// empty the caller would be refused again, and soon banned again.
+// refill resets a subject's buckets under every rule. It runs on every instance when a ban is lifted: with empty
+// buckets the caller would be refused again, and soon banned again.
 func (g *Guard) refill(s blacklist.Subject) {
 	for _, rule := range g.ruleStates() {
-		// Without Redis the buckets here are refilled, which is all that decides then.
+		// If Redis is unavailable, the buckets in process are still refilled, and only they decide during an
+		// outage.
 		_ = g.reset(rule, g.ownerNamed(s, ""))
 	}
 }

@@ -27,7 +27,8 @@ func Example() {
 
 	router := gin.New()
 	auth := func(c *gin.Context) { c.Set("claims", map[string]string{"sub": "ann"}) }
-	router.GET("/", auth, guard.PerUser("api", ratelimit.PerHour(1)), func(c *gin.Context) { c.String(http.StatusOK, "hello") })
+	hello := func(c *gin.Context) { c.String(http.StatusOK, "hello") }
+	router.GET("/", auth, guard.PerUser("api", ratelimit.PerHour(1)), hello)
 
 	for range 3 {
 		response := httptest.NewRecorder()

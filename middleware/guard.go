@@ -1,8 +1,17 @@
-// Package middleware puts limits, bans and load shedding in front of Gin handlers.
-// It works out who is calling, sets the headers, writes refusals and serves admin routes.
+// Package middleware puts limits, bans and load shedding in front of Gin handlers. It works out who is calling,
+// sets the rate limit headers, writes refusals and serves admin routes.
 //
-// A Guard, made by New, gives every middleware. Its source is in three groups of files: identity.go says who is
-// calling, the rule files decide whether that caller may pass, and the admin files serve the routes of MountAdmin.
+// A [Guard], made by [New], gives every middleware. Under a [Rule], a request goes through these steps:
+//
+//  1. The Guard finds the caller's address behind any trusted proxies, and the signed-in user (identity.go).
+//  2. A caller who is banned may be refused with 403 (bans.go).
+//  3. The rule chooses the caller's buckets and limits, and applies any override (rule_owner.go, rule_quota.go).
+//  4. The request pays its cost, once for each bucket however often it meets the rule (rule_receipt.go).
+//  5. The headers describe the tightest limit. A request that cannot pay is refused with 429, which may count
+//     as a strike towards a ban (rule_verdict.go, refusal.go).
+//
+// To read the source, start at enforcer.handle in rule_enforcer.go. Load shedding is in shed.go, and the admin
+// files serve the routes of [Guard.MountAdmin].
 package middleware
 
 import (
@@ -34,14 +43,14 @@ type Guard struct {
 	bans        *blacklist.Blacklist
 	overrides   *override.Table
 	gate        *shed.Gate
-	sheds       atomic.Bool // the gate is in use
+	sheds       atomic.Bool // Shed has been called, so the gate is in use
 	shedLog     everyMinute
 	clients     *identity.Clients
 	user        func(*gin.Context) string
 	headers     Headers
 	onRefusal   func(*gin.Context, Refusal)
 	autoBan     bool
-	denyAll     bool // refusals in an outage say nothing about the caller
+	denyAll     bool // an outage refuses everyone, so its refusals earn no strikes
 	log         *slog.Logger
 	banned      metrics.Counter
 	stopMetrics func() error
@@ -50,8 +59,8 @@ type Guard struct {
 	rules map[string]*ruleState
 }
 
-// New returns a Guard on rdb, or in process if rdb is nil. It succeeds while
-// Redis is down, and picks it up later.
+// New returns a Guard on rdb, or in process if rdb is nil. It succeeds while Redis is down, and the Guard starts to
+// use Redis once it answers.
 func New(rdb redis.UniversalClient, opts Options) (*Guard, error) {
 	g := &Guard{
 		user:      opts.User,
@@ -64,7 +73,8 @@ func New(rdb redis.UniversalClient, opts Options) (*Guard, error) {
 		rules:     map[string]*ruleState{},
 	}
 	if opts.Headers < XRateLimit || opts.Headers > IETFDraft12 {
-		return nil, fmt.Errorf("middleware: option Headers %d: want XRateLimit, IETFDraft10, IETFDraft12 or NoHeaders", opts.Headers)
+		return nil, fmt.Errorf(
+			"middleware: option Headers %d: want XRateLimit, IETFDraft10, IETFDraft12 or NoHeaders", opts.Headers)
 	}
 	var err error
 	g.clients, err = identity.NewClients(opts.identity(), g.log)

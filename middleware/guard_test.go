@@ -50,7 +50,8 @@ func inBubble(t *testing.T, opts Options, test func(a app)) {
 }
 
 func newApp(t *testing.T, rdb *redis.Client, opts Options) app {
-	opts.User, opts.Logger = query("user"), cmp.Or(opts.Logger, testutil.Quiet)
+	opts.User = query("user")
+	opts.Logger = cmp.Or(opts.Logger, testutil.Quiet)
 	a := app{must(New(rdb, opts)), t, gin.New()}
 	a.MountAdmin(a.router.Group("/admin"))
 	return a
@@ -125,7 +126,10 @@ func query(name string) func(*gin.Context) string {
 
 func TestHeadersDescribeTheTightestLimit(t *testing.T) {
 	inBubble(t, Options{}, func(a app) {
-		a.route(a.PerIP("loose", ratelimit.PerSecond(10)), a.PerIP("tight", ratelimit.PerMinute(2)), a.PerIP("last", ratelimit.PerMinute(100)), func(c *gin.Context) {
+		loose := a.PerIP("loose", ratelimit.PerSecond(10))
+		tight := a.PerIP("tight", ratelimit.PerMinute(2))
+		last := a.PerIP("last", ratelimit.PerMinute(100))
+		a.route(loose, tight, last, func(c *gin.Context) {
 			if d, ok := DecisionOf(c); !ok || d.Limit != ratelimit.PerMinute(2) {
 				a.t.Errorf("the handler sees %+v", d)
 			}
@@ -139,7 +143,9 @@ func TestHeadersDescribeTheTightestLimit(t *testing.T) {
 			Status int
 			Rule   string
 		}
-		if json.Unmarshal(response.Body.Bytes(), &body) != nil || body.Status != 429 || body.Rule != "tight" || response.Header().Get("Content-Type") != "application/problem+json" {
+		err := json.Unmarshal(response.Body.Bytes(), &body)
+		isProblem := response.Header().Get("Content-Type") == "application/problem+json"
+		if err != nil || body.Status != 429 || body.Rule != "tight" || !isProblem {
 			a.t.Errorf("%v %s", response.Header(), response.Body)
 		}
 		time.Sleep(30 * time.Second)
@@ -154,7 +160,7 @@ func TestHeaderStyles(t *testing.T) {
 		NoHeaders:   "200   ",
 	} {
 		inBubble(t, Options{Headers: style}, func(a app) {
-			a.route(a.Limit(Rule{Name: "api", Limits: []ratelimit.Limit{ratelimit.PerDay(100)}, Cost: func(*gin.Context) int { return 50 }}))
+			a.route(a.Limit(Rule{Name: "api", Limits: perDay(100), Cost: func(*gin.Context) int { return 50 }}))
 			a.expectHeaders(want, "X-RateLimit-Limit", "RateLimit-Policy", "RateLimit")
 		})
 	}
@@ -179,10 +185,20 @@ func TestWhoSharesABucket(t *testing.T) {
 	}{
 		{Options{}, Rule{}, "ip=2001:db8::1 ip=2001:db8::ffff:2 ip=2001:db8:0:1::1 ip=@ ip=@2", "200 429 200 200 429"},
 		{Options{IPv6Prefix: 48}, Rule{}, "ip=2001:db8::1 ip=2001:db8:0:1::1", "200 429"},
-		{Options{}, Rule{By: ByUser}, "user=1&ip=1.1.1.1 user=1&ip=2.2.2.2 ip=1.1.1.1 ip=2.2.2.2 ip=2.2.2.2 user=1.1.1.1 user=1%0A", "200 429 200 200 429 200 200"},
+		{
+			Options{}, Rule{By: ByUser},
+			"user=1&ip=1.1.1.1 user=1&ip=2.2.2.2 ip=1.1.1.1 ip=2.2.2.2 ip=2.2.2.2 user=1.1.1.1 user=1%0A",
+			"200 429 200 200 429 200 200",
+		},
 		{Options{}, Rule{Key: query("route")}, "route=a route=b route=a route=a&ip=2.2.2.2", "200 200 429 200"},
-		{Options{}, Rule{By: ByKey, Key: query("key")}, "key=a&ip=1.1.1.1 key=a&ip=2.2.2.2 ip=1.1.1.1 ip=2.2.2.2 key=1.1.1.1", "200 429 200 200 200"},
-		{Options{}, Rule{Skip: func(c *gin.Context) bool { return c.Query("skip") != "" }}, "skip=1 - skip=1 -", "200 200 200 429"},
+		{
+			Options{}, Rule{By: ByKey, Key: query("key")},
+			"key=a&ip=1.1.1.1 key=a&ip=2.2.2.2 ip=1.1.1.1 ip=2.2.2.2 key=1.1.1.1", "200 429 200 200 200",
+		},
+		{
+			Options{}, Rule{Skip: func(c *gin.Context) bool { return c.Query("skip") != "" }},
+			"skip=1 - skip=1 -", "200 200 200 429",
+		},
 	} {
 		inBubble(t, c.opts, func(a app) {
 			c.rule.Name, c.rule.Limits = "rule", one
@@ -200,7 +216,8 @@ func TestPlansAndCosts(t *testing.T) {
 			LimitsFor: func(c *gin.Context) []ratelimit.Limit { return plans[c.Query("p")] },
 			Cost:      func(c *gin.Context) int { return must(strconv.Atoi(c.DefaultQuery("n", "1"))) },
 		}))
-		a.expect("p=free p=free p=free&n=0 p=pro&n=6 p=pro&n=-1 p=pro&n=4 p=pro&n=2 p=pro p=unlimited p=broken", "200 429 200 429 429 200 429 200 200 500")
+		a.expect("p=free p=free p=free&n=0 p=pro&n=6 p=pro&n=-1 p=pro&n=4 p=pro&n=2 p=pro p=unlimited p=broken",
+			"200 429 200 429 429 200 429 200 200 500")
 	})
 }
 
@@ -216,7 +233,8 @@ func TestShadowRuleOnlyCounts(t *testing.T) {
 }
 
 func TestHookOwnsTheRefusal(t *testing.T) {
-	inBubble(t, Options{OnRefusal: func(c *gin.Context, r Refusal) { c.String(http.StatusTeapot, "%s %v", r.Rule, r.RetryAfter) }}, func(a app) {
+	teapot := func(c *gin.Context, r Refusal) { c.String(http.StatusTeapot, "%s %v", r.Rule, r.RetryAfter) }
+	inBubble(t, Options{OnRefusal: teapot}, func(a app) {
 		a.route(a.PerIP("site", one...), func(c *gin.Context) { c.String(http.StatusOK, "handler") })
 		a.expect("-", "200")
 		if r := a.do(http.MethodGet, "/", ""); r.Code != http.StatusTeapot || r.Body.String() != "site 1h0m0s" {
@@ -262,23 +280,27 @@ func TestStrikes(t *testing.T) {
 		a.expect("ip=2.2.2.2&s=200&spam=1 ip=2.2.2.2&s=200&spam=1 ip=2.2.2.2&s=200", "200 200 403")
 	})
 	inBubble(t, opts, func(a app) {
-		a.route(a.Blacklist(), a.StrikeOn(429), a.Limit(Rule{Name: "global", By: ByKey, Key: func(*gin.Context) string { return "all" }, Limits: one}))
+		global := Rule{Name: "global", By: ByKey, Key: func(*gin.Context) string { return "all" }, Limits: one}
+		a.route(a.Blacklist(), a.StrikeOn(429), a.Limit(global))
 		a.expect("- - - -", "200 429 429 429")
 	})
 }
 
 func TestWhatBansAlsoRefusesWithoutBlacklist(t *testing.T) {
+	perIP := func(a app) gin.HandlerFunc { return a.PerIP("r", one...) }
+	perUser := func(a app) gin.HandlerFunc { return a.PerUser("r", one...) }
+	strikeOn := func(a app) gin.HandlerFunc { return a.StrikeOn(401) }
 	opts := Options{AutoBan: blacklist.AutoBan{Strikes: 2, Duration: time.Minute}}
 	for name, c := range map[string]struct {
 		guard  func(a app) gin.HandlerFunc
 		caller string
 		want   string
 	}{
-		"PerIP":             {func(a app) gin.HandlerFunc { return a.PerIP("r", one...) }, "ip=2001:db8::1 ", "401 429 429 403"},
-		"PerUser":           {func(a app) gin.HandlerFunc { return a.PerUser("r", one...) }, "user=1 ", "401 429 429 403"},
-		"PerUser anonymous": {func(a app) gin.HandlerFunc { return a.PerUser("r", one...) }, "- ", "401 429 429 403"},
-		"StrikeOn":          {func(a app) gin.HandlerFunc { return a.StrikeOn(401) }, "- ", "401 401 403 403"},
-		"StrikeOn a user":   {func(a app) gin.HandlerFunc { return a.StrikeOn(401) }, "user=1 ", "401 401 403 403"},
+		"PerIP":             {perIP, "ip=2001:db8::1 ", "401 429 429 403"},
+		"PerUser":           {perUser, "user=1 ", "401 429 429 403"},
+		"PerUser anonymous": {perUser, "- ", "401 429 429 403"},
+		"StrikeOn":          {strikeOn, "- ", "401 401 403 403"},
+		"StrikeOn a user":   {strikeOn, "user=1 ", "401 401 403 403"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inBubble(t, opts, func(a app) {
@@ -308,14 +330,16 @@ func TestAdminRoutes(t *testing.T) {
 		a.expect("user=7 ip=9.1.2.3 ip=9.9.9.9 ip=8.8.8.1 user=8 user=8 user=8", "403 403 200 403 200 200 429")
 		const next = "MSBkcm9wIDguOC44LjAvMjQ"
 		a.admin("GET", "/bans?limit=3", "", 200, `"total":4,"next":"`+next)
-		a.admin("GET", "/bans?limit=3&cursor="+next, "", 200, `[{"subject":"9.1.1.1","reason":"","automatic":false,"source":"drop"}],"total":4}`)
+		a.admin("GET", "/bans?limit=3&cursor="+next, "", 200,
+			`[{"subject":"9.1.1.1","reason":"","automatic":false,"source":"drop"}],"total":4}`)
 		a.admin("GET", "/bans/export", "", 200, "9.0.0.0/8\n8.8.8.0/24\n9.1.1.1\n")
 		a.admin("DELETE", "/bans?subject=9.1.1.1", "", 200, `"still_banned_by":{"subject":"9.0.0.0/8"`)
 		a.admin("DELETE", "/bans?subject=user:7", "", 204, "")
 		a.admin("POST", "/limits/reset", `{"rule": "api", "subject": "user:8"}`, 204, "")
 		a.expect("user=7 user=8", "200 200")
 		a.admin("POST", "/limits/reset", `{"rule": "api", "subject": "user:9"}`, 200, `"matched":false`)
-		a.admin("GET", "/bans/export?source=dorp%0A1.1.1.1", "", 200, `# nothing matched: there are no banned addresses with the source "dorp\n1.1.1.1"`)
+		a.admin("GET", "/bans/export?source=dorp%0A1.1.1.1", "", 200,
+			`# nothing matched: there are no banned addresses with the source "dorp\n1.1.1.1"`)
 		a.admin("GET", "/limits/stats", "", 200, `"refused_by_ban":3`)
 
 		a.admin("POST", "/bans", `{"subject": "nobody"}`, 400, "nobody")
@@ -336,10 +360,13 @@ func TestAdminRoutesForOperators(t *testing.T) {
 	inBubble(t, Options{TrustedProxies: []string{"9.9.9.9"}}, func(a app) {
 		a.route(a.Blacklist())
 		a.admin("POST", "/bans", `{"subject": " User:7 ", "reason": "fraud"}`, 201, `"subject":"user:7"`)
-		a.admin("POST", "/bans", `{"subject": "user:7", "duration": "15m "}`, 201, `"replaced":{"subject":"user:7","reason":"fraud","automatic":false}`)
+		a.admin("POST", "/bans", `{"subject": "user:7", "duration": "15m "}`, 201,
+			`"replaced":{"subject":"user:7","reason":"fraud","automatic":false}`)
 		a.admin("POST", "/bans", `{"subject": "9.1.0.0/16", "reason": "scraping"}`, 201, "")
 		for _, query := range []string{"dry_run=true", "dry_run"} {
-			a.admin("POST", "/bans/import?"+query, "9.0.0.0/8", 200, `"imported":0,"dry_run":true,"entries":1,"added":1,"removed":0,"ipv4_addresses":16777216,"ipv6_addresses":0,"warnings":["the list covers a trusted proxy`)
+			a.admin("POST", "/bans/import?"+query, "9.0.0.0/8", 200,
+				`"imported":0,"dry_run":true,"entries":1,"added":1,"removed":0,`+
+					`"ipv4_addresses":16777216,"ipv6_addresses":0,"warnings":["the list covers a trusted proxy`)
 		}
 		for _, query := range []string{"dry_run=maybe", "dryRun=true", "dry-run"} {
 			a.admin("POST", "/bans/import?"+query, "9.0.0.0/8", 400, "dry_run=true")
@@ -353,16 +380,21 @@ func TestAdminRoutesForOperators(t *testing.T) {
 		a.admin("GET", "/bans?reason=SCRAP&subject=", "", 200, `"total":1}`)
 		a.admin("GET", "/bans?subject=nobody", "", 400, "nobody")
 		a.admin("GET", "/bans?kind=other", "", 400, "other")
-		a.admin("GET", "/limits/explain?subject=9.1.1.1", "", 200, `"scraping","automatic":false},{"subject":"9.0.0.0/8"`)
+		a.admin("GET", "/limits/explain?subject=9.1.1.1", "", 200,
+			`"scraping","automatic":false},{"subject":"9.0.0.0/8"`)
 	})
 }
 
 func TestBadSetUpFailsAtStartUp(t *testing.T) {
 	for cause, opts := range map[string]Options{
-		"10.0.0.0/33": {TrustedProxies: []string{"10.0.0.0/33"}}, "choose its own": {TrustedProxies: []string{"0.0.0.0/0"}},
-		"IPv6Prefix 129": {IPv6Prefix: 129}, "counts only from": {ProxyHeader: "X-Real-IP"}, `"bob"`: {Allowlist: []string{"bob"}},
-		"TrustedHops -1": {TrustedHops: -1}, "only behind": {TrustedHops: 1},
-		"Strikes -1": {AutoBan: blacklist.AutoBan{Strikes: -1}},
+		"10.0.0.0/33":      {TrustedProxies: []string{"10.0.0.0/33"}},
+		"choose its own":   {TrustedProxies: []string{"0.0.0.0/0"}},
+		"IPv6Prefix 129":   {IPv6Prefix: 129},
+		"counts only from": {ProxyHeader: "X-Real-IP"},
+		`"bob"`:            {Allowlist: []string{"bob"}},
+		"TrustedHops -1":   {TrustedHops: -1},
+		"only behind":      {TrustedHops: 1},
+		"Strikes -1":       {AutoBan: blacklist.AutoBan{Strikes: -1}},
 	} {
 		if _, err := New(nil, opts); err == nil || !strings.Contains(err.Error(), cause) {
 			t.Errorf("want %q, got %v", cause, err)
@@ -371,8 +403,12 @@ func TestBadSetUpFailsAtStartUp(t *testing.T) {
 	g := must(New(nil, Options{}))
 	defer g.Close()
 	for cause, setUp := range map[string]func(){
-		"rate 0": func() { g.PerIP("a", ratelimit.PerSecond(0)) }, "one of Limits": func() { g.PerIP("a") }, "the name": func() { g.PerIP("a b", one...) },
-		"Options.User": func() { g.PerUser("a", one...) }, "AutoBan": func() { g.StrikeOn(404) }, "HTTP statuses": func() { CountOnly() },
+		"rate 0":            func() { g.PerIP("a", ratelimit.PerSecond(0)) },
+		"one of Limits":     func() { g.PerIP("a") },
+		"the name":          func() { g.PerIP("a b", one...) },
+		"Options.User":      func() { g.PerUser("a", one...) },
+		"AutoBan":           func() { g.StrikeOn(404) },
+		"HTTP statuses":     func() { CountOnly() },
 		"MaxInFlight is -1": func() { g.Limit(Rule{Name: "a", MaxInFlight: -1}) },
 		"without a cost":    func() { g.Limit(Rule{Name: "a", MaxInFlight: 1, FinalCost: CountOnly(401)}) },
 	} {

@@ -11,9 +11,9 @@ import (
 	"github.com/ginshield/ginshield/middleware/internal/identity"
 )
 
-// ClientIP returns the caller's address as the Guard sees it. It is not valid
-// for a peer without one, on a Unix socket. All such requests share one
-// bucket, and no ban falls on them.
+// ClientIP returns the caller's address as the Guard sees it, behind any trusted proxies. For a peer that has no
+// address, as on a Unix socket, the result is the zero Addr. All such requests share one bucket, and no ban falls
+// on them.
 func (g *Guard) ClientIP(c *gin.Context) netip.Addr { return g.clients.Address(c.Request) }
 
 // UserFromContext returns an Options.User that reads what authentication
@@ -24,8 +24,8 @@ func (g *Guard) ClientIP(c *gin.Context) netip.Addr { return g.clients.Address(c
 //	UserFromContext("claims", "Subject") // a struct
 //	UserFromContext("claims", "sub")     // a map, such as jwt.MapClaims
 //
-// An absent or zero id is anonymous. So is a value that holds no id, which is
-// logged once through slog's default logger.
+// A request whose id is absent or zero is anonymous. A request whose stored value
+// holds no id is anonymous too, and the first is logged through slog's default logger.
 func UserFromContext(key string, path ...string) func(*gin.Context) string {
 	var warn sync.Once
 	return func(c *gin.Context) string {

@@ -23,7 +23,8 @@ func TestProxyThatIsNotListedIsLimitedButNeverBanned(t *testing.T) {
 		"one behind a listed proxy": {"192.168.0.1:1", "X-Forwarded-For", "10.0.0.2", banned},
 		"a public client that lies": {"198.51.100.4:1", "X-Forwarded-For", "203.0.113.9", banned},
 	} {
-		inBubble(t, Options{TrustedProxies: []string{"192.168.0.1"}, AutoBan: blacklist.AutoBan{Strikes: 1}}, func(a app) {
+		opts := Options{TrustedProxies: []string{"192.168.0.1"}, AutoBan: blacklist.AutoBan{Strikes: 1}}
+		inBubble(t, opts, func(a app) {
 			a.route(a.StrikeOn(http.StatusOK), a.PerIP("site", one...))
 			var response *httptest.ResponseRecorder
 			for i := range 5 {
@@ -43,12 +44,14 @@ func TestProxyThatIsNotListedIsLimitedButNeverBanned(t *testing.T) {
 }
 
 func TestProxyIsNotShutOutByAnInstanceThatSawOnlyItsHealthChecks(t *testing.T) {
-	onTwoInstances(t, Options{AutoBan: blacklist.AutoBan{Strikes: 1}}, func(a app) { a.route(a.PerIP("site", one...)) }, func(a, b app, _ *testutil.Link) {
+	setUp := func(a app) { a.route(a.PerIP("site", one...)) }
+	onTwoInstances(t, Options{AutoBan: blacklist.AutoBan{Strikes: 1}}, setUp, func(a, b app, _ *testutil.Link) {
 		b.expect("ip=10.0.0.2 ip=10.0.0.2", "200 429")
 		time.Sleep(time.Second)
 		a.expect("ip=10.0.0.2", "403")
 		request, response := httptest.NewRequest(http.MethodGet, "/", nil), httptest.NewRecorder()
-		request.RemoteAddr, request.Header["X-Forwarded-For"] = "10.0.0.2:1", []string{"203.0.113.9"}
+		request.RemoteAddr = "10.0.0.2:1"
+		request.Header["X-Forwarded-For"] = []string{"203.0.113.9"}
 		a.router.ServeHTTP(response, request)
 		if response.Code != http.StatusTooManyRequests {
 			t.Errorf("its client got %d", response.Code)

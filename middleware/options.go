@@ -21,9 +21,9 @@ type Options struct {
 	// not used. Default: none, so the client is always the peer.
 	TrustedProxies []string
 
-	// TrustedHops is the number of further proxies in ProxyHeader that are trusted
-	// whatever their addresses, such as a balancer that appends its own. If it is
-	// too high, a client can choose its address. Default: 0.
+	// TrustedHops is the number of further proxies in ProxyHeader that are trusted whatever their addresses, such
+	// as a load balancer that appends its own address. If the number is too high, a client can choose its address.
+	// Default: 0.
 	TrustedHops int
 
 	// ProxyHeader is "X-Forwarded-For", "Forwarded", or a header that your
@@ -40,9 +40,8 @@ type Options struct {
 	// Headers chooses the response headers that describe the limit. Default: XRateLimit.
 	Headers Headers
 
-	// OnRefusal writes the status and body of a refused request. The headers
-	// are set before it runs, and the chain is aborted after.
-	// Default: an application/problem+json body.
+	// OnRefusal writes the status and body of a refused request. The headers are set before it runs, and the later
+	// handlers do not run. Default: an application/problem+json body.
 	OnRefusal func(*gin.Context, Refusal)
 
 	// Allowlist holds addresses, CIDRs and "user:<id>" that no ban touches.
@@ -73,7 +72,7 @@ type Options struct {
 	// Budget is the longest wait for a Redis that has stopped answering. Default: 100 ms.
 	Budget time.Duration
 
-	// Logger receives changes of state. Default: slog.Default().
+	// Logger receives changes of state, such as the start and end of an outage. Default: slog.Default().
 	Logger *slog.Logger
 
 	// MeterProvider receives metrics. Default: none.

@@ -21,10 +21,11 @@ type Refusal struct {
 	// RetryAfter is 0 if waiting will not help.
 	RetryAfter time.Duration
 
-	// Rule is set for a limit, and Decision if its bucket refused.
+	// Rule is the name of the rule that refused, if a rule did. Decision is set if one of the rule's buckets
+	// refused.
 	Rule     string
 	Decision ratelimit.Decision
-	// Ban is set for a ban. Its reason is the operator's, and not shown by default.
+	// Ban is set if a ban refused. Its reason is meant for the operator, and the default body does not show it.
 	Ban blacklist.Ban
 }
 
@@ -32,7 +33,8 @@ const problemType = "application/problem+json"
 
 var problemTypeHeader = []string{problemType}
 
-// refuse answers a request. Its outcome may be nil.
+// refuse aborts a request, sets its headers and writes the refusal. The outcome o may be nil. The body comes from
+// Options.OnRefusal if that is set, and otherwise from encoded if that has the refusal's detail.
 func (g *Guard) refuse(c *gin.Context, o *outcome, r Refusal, encoded problems) {
 	c.Abort()
 	h := c.Writer.Header()
@@ -65,7 +67,8 @@ const (
 	detailOverloaded = "The server is overloaded."
 )
 
-// problems holds the common bodies, by their detail. They are encoded once, because a flood gets them.
+// problems holds the bodies of common refusals, by their detail. They are encoded ahead of time, because each
+// request of a flood gets one.
 type problems map[string][]byte
 
 var guardProblems = problems{

@@ -21,8 +21,8 @@ type Rule struct {
 	// spend a daily quota.
 	Limits []ratelimit.Limit
 
-	// LimitsFor chooses the limits for each request, for plans. None means unlimited.
-	// When those of a user or a key change, what it has used is kept.
+	// LimitsFor chooses the limits for each request, such as those of the user's plan. A request for which it
+	// returns no limits is unlimited. When the limits of a user or a key change, its usage is kept.
 	LimitsFor func(*gin.Context) []ratelimit.Limit
 
 	// MaxInFlight bounds the requests that each caller has in progress, on each
@@ -58,13 +58,14 @@ type Rule struct {
 	Shadow bool
 }
 
-// CountOnly returns a Rule.FinalCost under which a request costs one token if it
-// is answered with one of the statuses, such as 401 for a failed login, and otherwise none.
-// So does one that has an error in c.Errors but no answer yet, which an earlier middleware will write.
+// CountOnly returns a Rule.FinalCost under which a request costs one token if it is answered with one of the
+// statuses, such as 401 for a failed login, and otherwise costs nothing. A request also costs one token if it has
+// an error in c.Errors but no answer yet, since an earlier middleware will write the answer for that error.
 func CountOnly(statuses ...int) func(*gin.Context) int {
 	mustBeStatuses("CountOnly", statuses)
 	return func(c *gin.Context) int {
-		if slices.Contains(statuses, c.Writer.Status()) || len(c.Errors) > 0 && !c.Writer.Written() {
+		hasUnansweredError := len(c.Errors) > 0 && !c.Writer.Written()
+		if slices.Contains(statuses, c.Writer.Status()) || hasUnansweredError {
 			return 1
 		}
 		return 0
@@ -95,6 +96,8 @@ const (
 var validRuleName = regexp.MustCompile(`^[\w.:/-]{1,64}$`)
 
 func (g *Guard) checkRule(r Rule) error {
+	hasLimits := len(r.Limits) > 0 || r.LimitsFor != nil
+	hasCost := r.Cost != nil || r.FinalCost != nil
 	switch {
 	case !validRuleName.MatchString(r.Name):
 		return errors.New("the name must be 1 to 64 letters, digits and _.:/-")
@@ -102,7 +105,7 @@ func (g *Guard) checkRule(r Rule) error {
 		return fmt.Errorf("field MaxInFlight is %d: must not be negative", r.MaxInFlight)
 	case len(r.Limits) > 0 && r.LimitsFor != nil:
 		return errors.New("set only one of Limits and LimitsFor")
-	case len(r.Limits) == 0 && r.LimitsFor == nil && (r.MaxInFlight == 0 || r.Cost != nil || r.FinalCost != nil):
+	case !hasLimits && (r.MaxInFlight == 0 || hasCost):
 		return errors.New("set one of Limits and LimitsFor, or MaxInFlight without a cost")
 	case r.By < ByIP || r.By > ByKey:
 		return fmt.Errorf("field By is %d: want ByIP, ByUser or ByKey", r.By)

@@ -33,35 +33,47 @@ type enforcer struct {
 	Rule
 	guard   *Guard
 	state   *ruleState
-	fixed   *bucket.Quota // of Limits, or nil
-	strikes bool
+	fixed   *bucket.Quota // the quota of Rule.Limits, or nil if there are none
+	strikes bool          // the rule's refusals count towards a ban
 }
 
+// handle is the rule's middleware.
 func (e *enforcer) handle(c *gin.Context) {
-	g, user := e.guard, e.userOf(c)
-	if !e.Shadow && g.refuseBanned(c, user) || e.Skip != nil && e.Skip(c) {
+	g := e.guard
+	user := e.userOf(c)
+	if !e.Shadow {
+		if g.refuseBanned(c, user) {
+			return
+		}
+	}
+	if e.Skip != nil && e.Skip(c) {
 		return
 	}
 	addr := g.ClientIP(c)
-	if e.strikes && user == (blacklist.Subject{}) && g.refuseBanned(c, blacklist.IP(addr)) {
-		return
+	if e.strikes && user == (blacklist.Subject{}) { // this rule can ban the address, so it enforces that ban too
+		if g.refuseBanned(c, blacklist.IP(addr)) {
+			return
+		}
 	}
 	limits, err := e.limitsFor(c)
 	if err != nil {
-		e.fail(c, err, Refusal{Status: http.StatusInternalServerError, Detail: "The limit for this request is misconfigured."})
+		const detail = "The limit for this request is misconfigured."
+		e.fail(c, err, Refusal{Status: http.StatusInternalServerError, Detail: detail})
 		return
 	}
 	method := noMethod
 	if e.LimitsFor != nil {
 		method = methodOf(c.Request)
-		e.state.adopt(limits, method)
+		e.state.noteLimits(limits, method)
 	}
 	q := e.quotaOf(g.ownerOf(c, &e.Rule, user, addr), limits, method)
-	if e.admit(c, q) == overLimit && e.strikes {
+	v := e.admit(c, q)
+	if v == overLimit && e.strikes {
 		g.strike(user, addr, e.state.strikeReason)
 	}
 }
 
+// userOf returns the signed-in user if the rule limits by user, and otherwise the zero Subject.
 func (e *enforcer) userOf(c *gin.Context) blacklist.Subject {
 	if e.By != ByUser {
 		return blacklist.Subject{}
@@ -77,14 +89,17 @@ func (e *enforcer) limitsFor(c *gin.Context) ([]ratelimit.Limit, error) {
 	return limits, validate(limits)
 }
 
-// admit takes a slot, and then tokens, since those are lost to a request that is refused
-// after all. If it must come back to the request, it runs the handlers itself.
+// admit decides a request. It takes a MaxInFlight slot before it takes tokens, since a request that is refused
+// after paying does not get its tokens back. If a slot must be released or a final cost settled afterwards, admit
+// runs the later handlers itself.
 func (e *enforcer) admit(c *gin.Context, q quota) verdict {
-	o, tookSlot := findOutcome(c), false
+	o := findOutcome(c)
+	tookSlot := false
 	if e.MaxInFlight > 0 {
 		release, ok := e.state.slots.Take(c.Request.Context(), q.key.Text, c, e.MaxInFlight)
 		if !ok {
-			return e.refuse(c, o, Refusal{Status: http.StatusTooManyRequests, Detail: detailBusy, RetryAfter: time.Second})
+			busy := Refusal{Status: http.StatusTooManyRequests, Detail: detailBusy, RetryAfter: time.Second}
+			return e.refuse(c, o, busy)
 		}
 		tookSlot = release != nil
 		if tookSlot {
@@ -108,7 +123,8 @@ func (e *enforcer) admit(c *gin.Context, q quota) verdict {
 	return v
 }
 
-// payOnce takes the part of a request's cost that it has not paid yet. It returns the request's outcome, which it may have made.
+// payOnce takes the part of a request's cost that the request has not paid yet; see rule_receipt.go. It returns the
+// request's outcome, which is new if o was nil and tokens were taken.
 func (e *enforcer) payOnce(c *gin.Context, o *outcome, q quota) (*outcome, verdict) {
 	cost := e.costOf(c)
 	if q.buckets == nil || cost == 0 {
@@ -141,7 +157,7 @@ func (e *enforcer) costOf(c *gin.Context) int {
 		cost = e.Cost(c)
 	}
 	if cost == 0 && e.FinalCost != nil {
-		return 1 // or a debt would refuse nothing
+		return 1 // a free request would pass even while the caller is in debt
 	}
 	return cost
 }

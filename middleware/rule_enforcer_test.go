@@ -74,7 +74,8 @@ func TestOnlyFailuresCountEvenInParallel(t *testing.T) {
 func TestFailureThatAnEarlierMiddlewareAnswersCounts(t *testing.T) {
 	inBubble(t, Options{}, func(a app) {
 		answerErrors := func(c *gin.Context) { c.Next(); c.Status(http.StatusUnauthorized) }
-		a.route(answerErrors, a.Limit(Rule{Name: "login", Limits: one, FinalCost: CountOnly(401)}), func(c *gin.Context) { _ = c.Error(os.ErrPermission) })
+		fail := func(c *gin.Context) { _ = c.Error(os.ErrPermission) }
+		a.route(answerErrors, a.Limit(Rule{Name: "login", Limits: one, FinalCost: CountOnly(401)}), fail)
 		a.expect("- -", "401 429")
 	})
 }
@@ -82,7 +83,8 @@ func TestFailureThatAnEarlierMiddlewareAnswersCounts(t *testing.T) {
 func TestDebtRefusesUntilItIsRepaid(t *testing.T) {
 	inBubble(t, Options{}, func(a app) {
 		free := func(*gin.Context) int { return 0 }
-		a.route(a.Limit(Rule{Name: "bytes", Limits: []ratelimit.Limit{ratelimit.PerSecond(100)}, Cost: free, FinalCost: number("bytes")}))
+		limits := []ratelimit.Limit{ratelimit.PerSecond(100)}
+		a.route(a.Limit(Rule{Name: "bytes", Limits: limits, Cost: free, FinalCost: number("bytes")}))
 		a.expect("bytes=0 bytes=-5 bytes=99 bytes=901", "200 200 200 200")
 		a.expectHeaders("429 10", "Retry-After")
 		time.Sleep(9 * time.Second)
@@ -105,7 +107,8 @@ func TestKeyedSettlesAndPeeks(t *testing.T) {
 			a.t.Errorf("%+v", left)
 		}
 		a.expect("n=9 n=0", "200 429")
-		if c, _ := gin.CreateTestContext(httptest.NewRecorder()); !sends.Allow(c, "bob") || sends.Settle("bob", -1) == nil {
+		c, _ := gin.CreateTestContext(httptest.NewRecorder())
+		if !sends.Allow(c, "bob") || sends.Settle("bob", -1) == nil {
 			a.t.Error("bob was refused, or got a negative cost")
 		}
 	})
@@ -143,8 +146,10 @@ func TestRetryAfterCoversEveryLimit(t *testing.T) {
 		pause      time.Duration
 		retryAfter int
 	}{
-		"a later one":    {[]ratelimit.Limit{ratelimit.PerMinute(2), ratelimit.PerDay(2)}, 2, 0, 43200},
-		"an earlier one": {[]ratelimit.Limit{ratelimit.PerMinute(1), {Rate: 40, Period: time.Hour, Burst: 1}}, 1, 80 * time.Second, 60},
+		"a later one": {[]ratelimit.Limit{ratelimit.PerMinute(2), ratelimit.PerDay(2)}, 2, 0, 43200},
+		"an earlier one": {
+			[]ratelimit.Limit{ratelimit.PerMinute(1), {Rate: 40, Period: time.Hour, Burst: 1}}, 1, 80 * time.Second, 60,
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inBubble(t, Options{}, func(a app) {
@@ -164,9 +169,10 @@ func TestFloodOnSeveralLimitsCostsRedisLittle(t *testing.T) {
 		link := connect()
 		a := newApp(t, link.Client, Options{})
 		defer a.Close()
-		a.route(a.Limit(Rule{Name: "api", By: ByUser, Cost: number("n"), LimitsFor: func(*gin.Context) []ratelimit.Limit {
+		plan := func(*gin.Context) []ratelimit.Limit {
 			return []ratelimit.Limit{ratelimit.PerHour(2), ratelimit.PerDay(2)}
-		}}))
+		}
+		a.route(a.Limit(Rule{Name: "api", By: ByUser, Cost: number("n"), LimitsFor: plan}))
 		a.expect("user=1 user=1 user=1", "200 200 429")
 		if trips := link.RoundTrips(func() { a.expectPassing("user=1&n=2", 0) }); trips != 0 {
 			t.Errorf("%d round trips", trips)
@@ -228,7 +234,8 @@ func TestUploadLeavesNoTemporaryFile(t *testing.T) {
 // begin starts a slow request of user 1, and returns once its handler waits.
 func (a app) begin() (hangUp func()) {
 	ctx, cancel := context.WithCancel(context.Background())
-	go a.router.ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(ctx, http.MethodGet, "/?user=1&slow=1", nil))
+	request := httptest.NewRequestWithContext(ctx, http.MethodGet, "/?user=1&slow=1", nil)
+	go a.router.ServeHTTP(httptest.NewRecorder(), request)
 	synctest.Wait()
 	return func() { cancel(); synctest.Wait() }
 }

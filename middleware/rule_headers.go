@@ -12,8 +12,8 @@ import (
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
-// Headers is a way to describe the tightest limit to the client. Retry-After
-// is set on a refusal under all of them.
+// Headers chooses the response headers that describe the tightest limit to the client. Retry-After is set on a
+// refusal whatever the choice.
 type Headers int
 
 const (
@@ -23,9 +23,10 @@ const (
 	// IETFDraft10 sets RateLimit-Policy and RateLimit as revision 10 of
 	// draft-ietf-httpapi-ratelimit-headers has them.
 	IETFDraft10
-	// NoHeaders sets none.
+	// NoHeaders sets no header that describes the limit.
 	NoHeaders
-	// IETFDraft12 sets those two as revision 12 has them, with other names for RateLimit's parameters.
+	// IETFDraft12 sets RateLimit-Policy and RateLimit as revision 12 of the same draft has them. That revision has
+	// other names for RateLimit's parameters.
 	IETFDraft12
 )
 
@@ -56,11 +57,12 @@ func (g *Guard) describe(c *gin.Context, o *outcome, rule string, d ratelimit.De
 	}
 }
 
-// setIETF gives the burst as the quota, and the time in which all of it returns as its
-// window. Beside what is left stands the time until there is more.
+// setIETF sets the two IETF headers. RateLimit-Policy gives the burst as the quota, and the time in which the whole
+// burst refills as the window. RateLimit gives the tokens left and the time until there are more, in format.
 func setIETF(h http.Header, format, rule string, d ratelimit.Decision) {
 	untilMore := cmp.Or(d.RetryAfter, max(d.ResetAfter-refillTime(d.Limit, d.Limit.Burst-d.Remaining-1), 1))
-	h.Set("Ratelimit-Policy", fmt.Sprintf("%q;q=%d;w=%d", rule, d.Limit.Burst, seconds(refillTime(d.Limit, d.Limit.Burst))))
+	window := refillTime(d.Limit, d.Limit.Burst)
+	h.Set("Ratelimit-Policy", fmt.Sprintf("%q;q=%d;w=%d", rule, d.Limit.Burst, seconds(window)))
 	h.Set("Ratelimit", fmt.Sprintf(format, rule, d.Remaining, seconds(untilMore)))
 }
 
@@ -75,7 +77,8 @@ var smallNumbers = func() (text [10_001]string) {
 	return text
 }()
 
-// numberHeader returns a header's value. All responses share the usual ones, as they share Gin's own content types.
+// numberHeader returns a number as a header's value. For a small number it allocates nothing: all responses share
+// one slice, as they share Gin's own content types.
 func numberHeader(n int) []string {
 	if n >= 0 && n < len(smallNumbers) {
 		return smallNumbers[n : n+1 : n+1]
@@ -83,5 +86,5 @@ func numberHeader(n int) []string {
 	return []string{strconv.Itoa(n)}
 }
 
-// seconds rounds up, so that a client who waits that long is admitted.
+// seconds returns d in whole seconds. It rounds up, so that a client who waits that long is admitted.
 func seconds(d time.Duration) int { return int(d/time.Second + min(d%time.Second, 1)) }

@@ -12,9 +12,9 @@ import (
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
-// Peek returns what the caller has left under each limit of a rule, without
-// spending it: for a usage page. The rule's own functions see this request, to
-// find the caller's key and plan. Of several rules with that name, the first counts.
+// Peek returns what the caller has left under each limit of a rule, without spending anything, as for a usage page.
+// The rule's Key and LimitsFor are called with this request, to find the caller's key and plan. If several rules
+// have the name, Peek uses the one that was made first.
 func (g *Guard) Peek(c *gin.Context, rule string) ([]ratelimit.Decision, error) {
 	state := g.ruleStates()[rule]
 	if state == nil {
@@ -29,14 +29,15 @@ func (g *Guard) Peek(c *gin.Context, rule string) ([]ratelimit.Decision, error) 
 	return g.peek(e.quotaOf(who, limits, methodOf(c.Request))), nil
 }
 
-// fits reports whether the rule can have buckets for such an owner.
+// fits reports whether the rule can have buckets for an owner. Every rule can have buckets for an address.
 func (e *enforcer) fits(who owner) bool {
 	return (who.key == "" || e.Key != nil) && (who.by == e.By || who.by == ByIP)
 }
 
-// guessQuota returns an owner's quota where there is no request for the rule's functions to see.
-// For LimitsFor it takes the last plan, or else each limit that this instance has met. It is
-// not sure then, nor where the rule would use a key that the owner lacks.
+// guessQuota returns an owner's quota for the admin routes, which have no request of the owner's to pass to the
+// rule's functions. For a rule with LimitsFor it takes the owner's last plan, or else every limit that this
+// instance has seen under the rule. In that last case sure is false, as it is if the rule would use a key that the
+// owner lacks.
 func (e *enforcer) guessQuota(who owner) (q quota, sure bool) {
 	own := e.Limits
 	if e.LimitsFor != nil && who.by != ByIP {
@@ -61,9 +62,11 @@ type bucketState struct {
 	Degraded   bool            `json:"degraded,omitempty"`
 }
 
-// bucketsOf returns an owner's buckets under the rules of one name. Of those that are a guess, it leaves out the full ones.
+// bucketsOf returns an owner's buckets under the rules of one name. A bucket that is only a guess is left out if it
+// is full.
 func (g *Guard) bucketsOf(rule *ruleState, who owner) (buckets []bucketState) {
-	byLimit, overridden := map[bucket.Limit]ratelimit.Decision{}, false
+	byLimit := map[bucket.Limit]ratelimit.Decision{}
+	overridden := false
 	for _, e := range rule.allEnforcers() {
 		if !e.fits(who) {
 			continue
@@ -86,15 +89,16 @@ func (g *Guard) bucketsOf(rule *ruleState, who owner) (buckets []bucketState) {
 	return buckets
 }
 
-// reset refills an owner's buckets under every limit that it may have had, or a
-// change of limits could carry old usage back.
+// reset refills an owner's buckets under every limit that the owner may have had. Otherwise a later change of
+// limits could carry old usage back.
 func (g *Guard) reset(rule *ruleState, who owner) error {
 	_, inherited := g.overrides.Current().Of(rule.name).Apply(g.overrideName(who))
 	limits := append(rule.knownLimits(), forStore(inherited)...)
 	err := g.store.ResetAll(g.store.Key(who.bucketKey(rule.name)), limits, rule.hasPlans())
-	if who.by == ByIP { // a preflight has no credentials
+	if who.by == ByIP { // a preflight has no credentials, so its buckets belong to an address
 		who.preflight = true
-		err = errors.Join(err, g.store.ResetAll(g.store.Key(who.bucketKey(rule.name)), limits, rule.hasPlans()))
+		preflightErr := g.store.ResetAll(g.store.Key(who.bucketKey(rule.name)), limits, rule.hasPlans())
+		err = errors.Join(err, preflightErr)
 	}
 	if err != nil {
 		return fmt.Errorf("middleware: %w", err)

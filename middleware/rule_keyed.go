@@ -9,15 +9,14 @@ import (
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
-// Keyed is a limit that a handler applies itself, for a key that it finds in
-// the request's body, such as the account of a login; for a key in the
-// headers, use a Rule with ByKey. Keys reach Redis only as
-// digests. A Keyed is safe for concurrent use.
+// Keyed is a limit that a handler applies itself, for a key that the handler finds in the request's body, such as
+// the account of a login. For a key in the headers, use a Rule with ByKey. Keys reach Redis only as digests. A
+// Keyed is safe for concurrent use.
 type Keyed struct{ rule *enforcer }
 
 // Keyed returns a limit for use inside handlers. Make it once, at start-up.
 func (g *Guard) Keyed(name string, limits ...ratelimit.Limit) *Keyed {
-	noKey := func(*gin.Context) string { return "" } // each call brings its own
+	noKey := func(*gin.Context) string { return "" } // unused: each call of a method brings its own key
 	return &Keyed{g.register(Rule{Name: name, Limits: limits, By: ByKey, Key: noKey})}
 }
 

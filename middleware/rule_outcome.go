@@ -11,23 +11,23 @@ import (
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
-// outcome is what the Guards have done to one request. A nil *outcome says that they have done nothing.
+// outcome is what the Guards have done to one request. A nil *outcome means that they have done nothing.
 //
-// It is kept in two places, since a handler can clear either. Forwarding the request with
-// Engine.HandleContext clears the keys of the Gin context, and a handler can give the request another
+// An outcome is kept both in the Gin context's keys and in the request's context, since a handler can clear either.
+// Forwarding the request with Engine.HandleContext clears the keys, and a handler can give the request another
 // context. If both happen, the request pays again.
 type outcome struct {
-	context.Context // the request's own, which the outcome wraps
+	context.Context // the request's own context, which the outcome wraps
 
-	decision   ratelimit.Decision // the zero Decision if no limit has applied
-	refused    bool
-	struck     bool
-	passedShed bool
+	decision   ratelimit.Decision // the tightest so far, or the zero Decision if no limit has applied
+	refused    bool               // a Guard has refused the request
+	struck     bool               // StrikeOn has counted a strike
+	passedShed bool               // Shed has admitted the request
 	receipts   []receipt
 
 	gin *gin.Context
 
-	// These spare an allocation each.
+	// The request's copy and its first receipts are stored inline, which saves an allocation for each.
 	request       http.Request
 	firstReceipts [2]receipt
 }
@@ -48,6 +48,7 @@ func (o *outcome) Value(key any) any {
 // String keeps the request's headers out of a printed context.
 func (o *outcome) String() string { return fmt.Sprint(o.Context) }
 
+// findOutcome returns the request's outcome, or nil if it has none yet.
 func findOutcome(c *gin.Context) *outcome {
 	if stored, found := c.Get(ginKey); found {
 		o, _ := stored.(*outcome)
@@ -64,16 +65,18 @@ func findOutcome(c *gin.Context) *outcome {
 	return o
 }
 
-// isOf tells the request from others that have inherited its context, and must pay for themselves. A
-// subrequest has another Gin context. A later request may have the same, once this one has ended.
+// isOf reports whether the outcome belongs to this request. Other requests may have inherited its context, and must
+// pay for themselves. A subrequest has another Gin context. A later request may reuse the same Gin context, but
+// only after the outcome's request has ended.
 func (o *outcome) isOf(c *gin.Context) bool {
 	return o.gin == c && o.request.URL == c.Request.URL && o.Err() == nil
 }
 
-// hasURL is false for a context from gin.CreateTestContext.
+// hasURL reports whether c has a request with a URL. A context from gin.CreateTestContext has none.
 func hasURL(c *gin.Context) bool { return c.Request != nil && c.Request.URL != nil }
 
-// orNew is for a request whose handlers are still to run. A new outcome costs more than a whole refusal.
+// orNew returns o, or if o is nil attaches a new outcome to the request. Call it only for a request whose handlers
+// are still to run: making an outcome costs more than a whole refusal.
 func (o *outcome) orNew(c *gin.Context) *outcome {
 	if o != nil {
 		return o
@@ -109,7 +112,8 @@ func DecisionOf(c *gin.Context) (ratelimit.Decision, bool) {
 	return ratelimit.Decision{}, false
 }
 
-// record keeps a decision, and reports true, unless an earlier one was tighter.
+// record keeps a decision unless an earlier decision was tighter, and reports whether the headers should describe
+// the new decision.
 func (o *outcome) record(d ratelimit.Decision) bool {
 	if o == nil {
 		return true

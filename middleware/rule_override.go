@@ -14,15 +14,17 @@ import (
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
-// Override replaces a rule's limits while the program runs: for one subject, for
-// one key, or for everyone. One for a caller outranks one for everyone.
+// Override replaces a rule's limits while the program runs: for one subject, for one key, or for everyone. An
+// override for a subject or a key outranks an override for everyone.
 type Override struct {
 	Rule string `json:"rule"`
 	// Subject is a user or an address. An IPv6 address stands for its network.
 	Subject blacklist.Subject `json:"subject,omitzero"`
-	// Key is for a rule ByKey, or a Keyed. Overrides lists it as "key#<digest>", which is accepted in its place.
+	// Key is a key of a rule ByKey, or of a Keyed. Guard.Overrides lists a key as "key#<digest>", and that form is
+	// accepted in place of the key.
 	Key string `json:"key,omitempty"`
-	// Everyone must be said, so that an id that is empty by mistake changes nothing.
+	// Everyone makes the override apply to all callers. It must be set explicitly, so that a Subject or Key that is
+	// empty by mistake does not change everyone's limits.
 	Everyone bool              `json:"everyone,omitempty"`
 	Limits   []ratelimit.Limit `json:"limits"`
 }
@@ -34,8 +36,8 @@ var (
 	keyDigest = regexp.MustCompile(`^` + keyDigestMark + `[\w-]{22}$`)
 )
 
-// SetOverride puts an override in force: here when it returns, and on the other
-// instances within a second. What callers have used is kept. It fails while Redis is unavailable.
+// SetOverride puts an override in force: on this instance by the time it returns, and on the other instances within
+// a second. Callers keep their usage. SetOverride fails while Redis is unavailable.
 func (g *Guard) SetOverride(ctx context.Context, o Override) error {
 	caller, err := g.callerOf(o)
 	err = cmp.Or(err, g.checkOverride(o), ctx.Err())
@@ -54,7 +56,8 @@ func inOrder(limits []ratelimit.Limit) []ratelimit.Limit {
 	return fromStore(bucket.InOrder(forStore(limits)))
 }
 
-// RemoveOverride removes the override with the same fields, Limits aside. It reports false if there was none.
+// RemoveOverride removes the override that has the same Rule, Subject, Key and Everyone as o. It reports false if
+// there was no such override.
 func (g *Guard) RemoveOverride(ctx context.Context, o Override) (removed bool, err error) {
 	caller, err := g.callerOf(o)
 	err = cmp.Or(err, ctx.Err())
@@ -70,7 +73,7 @@ func (g *Guard) RemoveOverride(ctx context.Context, o Override) (removed bool, e
 	return removed, nil
 }
 
-// Overrides lists those in force, the latest last.
+// Overrides lists the overrides in force, with the most recently set last.
 func (g *Guard) Overrides() []Override {
 	list := []Override{}
 	for _, e := range g.overrides.Current().InForce() {
@@ -88,8 +91,9 @@ func (g *Guard) Overrides() []Override {
 // callerOf returns the name under which an override is stored, or "" for everyone.
 func (g *Guard) callerOf(o Override) (string, error) {
 	hasSubject := o.Subject != blacklist.Subject{}
+	hasKey := o.Key != ""
 	switch {
-	case hasSubject && o.Key != "" || o.Everyone == (hasSubject || o.Key != ""):
+	case hasSubject && hasKey, o.Everyone == (hasSubject || hasKey):
 		return "", errors.New("give exactly one of subject, key and everyone")
 	case o.Everyone || keyDigest.MatchString(o.Key):
 		return o.Key, nil
@@ -98,7 +102,8 @@ func (g *Guard) callerOf(o Override) (string, error) {
 }
 
 func (g *Guard) checkOverride(o Override) error {
-	rule, who := g.ruleStates()[o.Rule], g.ownerNamed(o.Subject, o.Key)
+	rule := g.ruleStates()[o.Rule]
+	who := g.ownerNamed(o.Subject, o.Key)
 	switch {
 	case rule == nil:
 		return fmt.Errorf("%w %.80q", errNoRule, o.Rule)

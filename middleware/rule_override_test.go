@@ -19,7 +19,7 @@ import (
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
-// setOverride returns when the fleet must know of it.
+// setOverride sets an override, and waits the second within which every instance must have it.
 func (a app) setOverride(body string) {
 	a.t.Helper()
 	a.admin("PUT", "/limits/overrides", body, 204, "")
@@ -39,7 +39,8 @@ func TestOverrideKeepsUsage(t *testing.T) {
 
 		b.setOverride(`{"rule": "api", "subject": "user:all", "limits": ["25/d", "100/h"]}`)
 		a.expectPassing("user=all", 15)
-		a.admin("GET", "/limits/overrides", "", 200, `[{"rule":"api","everyone":true,"limits":["8/d"]},{"rule":"api","subject":"user:all","limits":["100/h","25/d"]}]`)
+		a.admin("GET", "/limits/overrides", "", 200, `[{"rule":"api","everyone":true,"limits":["8/d"]},`+
+			`{"rule":"api","subject":"user:all","limits":["100/h","25/d"]}]`)
 
 		b.admin("DELETE", "/limits/overrides?rule=api&everyone=true", "", 204, "")
 		b.admin("DELETE", "/limits/overrides?rule=api&everyone=true", "", 200, `"matched":false`)
@@ -78,7 +79,8 @@ func TestRetryAfterHoldsWhileUsageIsCarriedAgain(t *testing.T) {
 			a.setOverride(`{"rule": "api", "everyone": true, "limits": ["` + limit + `"]}`)
 			for range 3 {
 				a.passing("")
-				time.Sleep(time.Duration(must(strconv.Atoi(a.do(http.MethodGet, "/", "").Header().Get("Retry-After")))) * time.Second)
+				retryAfter := must(strconv.Atoi(a.do(http.MethodGet, "/", "").Header().Get("Retry-After")))
+				time.Sleep(time.Duration(retryAfter) * time.Second)
 				a.expect("limit="+strings.Fields(limit)[0], "200")
 			}
 		})
@@ -164,15 +166,24 @@ func TestRuleTakesOneRoundTripWhateverItsLimits(t *testing.T) {
 
 func TestLimitsByMethodAreNoChangeOfPlan(t *testing.T) {
 	onTwoInstances(t, Options{}, func(a app) {
-		byMethod := map[string][]ratelimit.Limit{http.MethodGet: perDay(25), http.MethodPost: {{Rate: 1, Period: time.Hour}}}
-		a.router.Any("/", a.Limit(Rule{Name: "api", By: ByUser, LimitsFor: func(c *gin.Context) []ratelimit.Limit { return byMethod[c.Request.Method] }}))
+		byMethod := map[string][]ratelimit.Limit{
+			http.MethodGet:  perDay(25),
+			http.MethodPost: {{Rate: 1, Period: time.Hour}},
+		}
+		limitsFor := func(c *gin.Context) []ratelimit.Limit { return byMethod[c.Request.Method] }
+		a.router.Any("/", a.Limit(Rule{Name: "api", By: ByUser, LimitsFor: limitsFor}))
 	}, func(a, _ app, link *testutil.Link) {
 		post := func() int { return a.do(http.MethodPost, "/?user=1", "").Code }
 		a.expectPassing("user=1", 25)
 		if post() != http.StatusOK {
 			a.t.Error("the reads have spent the writes' bucket")
 		}
-		if trips := link.RoundTrips(func() { a.expect("user=1", "429"); post(); a.expect("user=1", "429") }); trips != 0 {
+		trips := link.RoundTrips(func() {
+			a.expect("user=1", "429")
+			post()
+			a.expect("user=1", "429")
+		})
+		if trips != 0 {
 			a.t.Errorf("%d round trips for refusals", trips)
 		}
 	})
@@ -197,7 +208,7 @@ func TestReadsDoNotSpendTheWritesLimit(t *testing.T) {
 
 func TestChangeOfPlanKeepsUsageThoughTheMethodChangesToo(t *testing.T) {
 	inFleet(t, Options{}, func(a app) {
-		a.router.Any("/", a.Limit(Rule{Name: "api", By: ByUser, LimitsFor: func(c *gin.Context) []ratelimit.Limit { return perDay(number("plan")(c)) }}))
+		a.router.Any("/", a.Limit(Rule{Name: "api", By: ByUser, LimitsFor: planInQuery}))
 	}, func(a, b app) {
 		b.expect("user=other&plan=8", "200")
 		a.expectPassing("user=1&plan=10", 10)
@@ -225,16 +236,18 @@ func TestOverrideOfAnAddressOrAKey(t *testing.T) {
 	})
 }
 
-func plans(a app) {
-	a.route(a.Limit(Rule{Name: "api", By: ByUser, LimitsFor: func(c *gin.Context) []ratelimit.Limit { return perDay(number("plan")(c)) }}))
-}
+// planInQuery gives a request as many tokens a day as its parameter "plan" says.
+func planInQuery(c *gin.Context) []ratelimit.Limit { return perDay(number("plan")(c)) }
+
+func plans(a app) { a.route(a.Limit(Rule{Name: "api", By: ByUser, LimitsFor: planInQuery})) }
 
 func TestChangeOfPlanKeepsUsage(t *testing.T) {
 	inFleet(t, Options{}, plans, func(a, b app) {
 		a.expectPassing("user=1&plan=10", 10)
 		b.expectPassing("user=1&plan=8", 0)
 		b.expectPassing("user=1&plan=15", 5)
-		a.admin("GET", "/limits/explain?subject=user:1", "", 200, `[{"rule":"api","limit":"15/d","overridden":false,"remaining":0,`)
+		a.admin("GET", "/limits/explain?subject=user:1", "", 200,
+			`[{"rule":"api","limit":"15/d","overridden":false,"remaining":0,`)
 		a.expectPassing("plan=10", 10)
 		a.expectPassing("plan=8", 8) // those behind one address may have different plans
 		a.expect("user=1&plan=0", "500")
@@ -289,7 +302,8 @@ func TestOverridesSurviveTheLossOfRedisData(t *testing.T) {
 		later.expectPassing("user=2", 2)
 
 		must(link.Client.Set(t.Context(), "ginshield:overrides", "2 from a later version", 0).Result())
-		a.admin("PUT", "/limits/overrides", `{"rule": "api", "everyone": true, "limits": ["3/d"]}`, 503, "not confirmed")
+		a.admin("PUT", "/limits/overrides", `{"rule": "api", "everyone": true, "limits": ["3/d"]}`,
+			503, "not confirmed")
 		time.Sleep(time.Second)
 		a.expectPassing("user=3", 2)
 	})
@@ -304,7 +318,8 @@ func TestOverridesCostARequestNoSecondBudget(t *testing.T) {
 		a.setOverride(`{"rule": "api", "everyone": true, "limits": ["2/d"]}`)
 		link.CheckBudget(t, func() { a.expectPassing("user=1", 2) }, func() {
 			a.expectPassing("user=1", 0)
-			if err := a.SetOverride(t.Context(), Override{Rule: "api", Everyone: true, Limits: one}); !errors.Is(err, override.ErrNotStored) {
+			err := a.SetOverride(t.Context(), Override{Rule: "api", Everyone: true, Limits: one})
+			if !errors.Is(err, override.ErrNotStored) {
 				t.Errorf("got %v", err)
 			}
 		})
@@ -316,7 +331,8 @@ func TestChangesAtOnceAreAllKept(t *testing.T) {
 		var operators sync.WaitGroup
 		for i := range 20 {
 			operators.Go(func() {
-				must(0, []app{a, b}[i%2].SetOverride(a.t.Context(), Override{Rule: "api", Subject: blacklist.User(strconv.Itoa(i)), Limits: one}))
+				o := Override{Rule: "api", Subject: blacklist.User(strconv.Itoa(i)), Limits: one}
+				must(0, []app{a, b}[i%2].SetOverride(a.t.Context(), o))
 			})
 		}
 		operators.Wait()
@@ -359,10 +375,13 @@ func TestExplain(t *testing.T) {
 		time.Sleep(200 * time.Millisecond) // the strikes are sent
 		b.admin("GET", "/limits/explain?subject=2001:db8::2", "", 200, `{"buckets":[`+
 			`{"rule":"api","limit":"1/h","overridden":false,"remaining":0,"retry_after":3600,"reset_after":3600},`+
-			`{"rule":"site","limit":"24/d","overridden":false,"remaining":21,"retry_after":0,"reset_after":10800}],"in_flight":{},"strikes":{"count":2,`)
+			`{"rule":"site","limit":"24/d","overridden":false,"remaining":21,"retry_after":0,"reset_after":10800}],`+
+			`"in_flight":{},"strikes":{"count":2,`)
 		a.expect("ip=2001:db8::1 ip=2001:db8::1", "429 403")
-		a.admin("GET", "/limits/explain?subject=2001:db8::2", "", 200, `"strikes":{"count":0,"past_bans":1},"bans":[{"subject":"2001:db8::/64"`)
-		b.admin("GET", "/limits/explain?key=ann", "", 200, `{"buckets":[{"rule":"login","limit":"1/h","overridden":false,"remaining":1,`)
+		a.admin("GET", "/limits/explain?subject=2001:db8::2", "", 200,
+			`"strikes":{"count":0,"past_bans":1},"bans":[{"subject":"2001:db8::/64"`)
+		b.admin("GET", "/limits/explain?key=ann", "", 200,
+			`{"buckets":[{"rule":"login","limit":"1/h","overridden":false,"remaining":1,`)
 		b.admin("GET", "/limits/explain", "", 400, "give a subject")
 		b.admin("GET", "/limits/explain?subject=10.0.0.0/8", "", 400, "more than one client")
 	})

@@ -10,17 +10,19 @@ import (
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
-// owner is whose buckets a request spends under a rule.
+// owner is the caller whose buckets a request spends under a rule: an address, a user or a key.
 type owner struct {
 	by   By
 	user blacklist.Subject // under ByUser
 	addr netip.Addr        // under ByIP: the first address of the client's network
 	key  string
-	// preflight gives a browser's CORS preflights buckets of their own, or each call would cost two tokens.
+	// preflight gives a browser's CORS preflights buckets of their own. Otherwise each cross-origin call would cost
+	// two tokens.
 	preflight bool
 }
 
-// ownerOf falls back to the address for a request without the user or key that the rule asks for.
+// ownerOf returns the owner of a request's buckets. A request that lacks the user or key that the rule asks for is
+// limited by its address.
 func (g *Guard) ownerOf(c *gin.Context, rule *Rule, user blacklist.Subject, addr netip.Addr) owner {
 	who := owner{user: user, preflight: isPreflight(c.Request)}
 	if rule.Key != nil {
@@ -51,7 +53,8 @@ func (g *Guard) ownerNamed(s blacklist.Subject, key string) owner {
 }
 
 func isPreflight(r *http.Request) bool {
-	return r.Method == http.MethodOptions && r.Header.Get("Origin") != "" && r.Header.Get("Access-Control-Request-Method") != ""
+	return r.Method == http.MethodOptions &&
+		r.Header.Get("Origin") != "" && r.Header.Get("Access-Control-Request-Method") != ""
 }
 
 // bucketKey joins the rule's name, the user or address, and the key with newlines. Names and
@@ -70,7 +73,7 @@ func (who *owner) bucketKey(rule string) string {
 	return string(append(append(key, '\n'), who.key...))
 }
 
-// keyDigestMark starts the name of a key in an override, where the key itself may not stand.
+// keyDigestMark comes before a key's digest in an override. The key itself may be a secret, and is never stored.
 const keyDigestMark = "key#"
 
 // overrideName returns the name that an override has for the owner.

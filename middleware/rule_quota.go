@@ -12,7 +12,8 @@ type quota struct {
 	overridden bool
 }
 
-// quotaOf applies any override to the limits that the rule itself gives the owner. Those must be valid.
+// quotaOf returns an owner's quota, with any override applied. The argument own is the limits that the rule itself
+// gives the owner, which must be valid.
 func (e *enforcer) quotaOf(who owner, own []ratelimit.Limit, method methods) quota {
 	g := e.guard
 	q := quota{key: g.store.Key(who.bucketKey(e.Name)), buckets: e.fixed}
@@ -22,7 +23,8 @@ func (e *enforcer) quotaOf(who owner, own []ratelimit.Limit, method methods) quo
 	}
 
 	spec := bucket.Spec{Limits: forStore(own)}
-	isPlan := e.LimitsFor != nil && who.by != ByIP // many people may share an address
+	// An address has no plan, since the people who share it may each have their own.
+	isPlan := e.LimitsFor != nil && who.by != ByIP
 	if isPlan {
 		spec.Changing, spec.Kind = true, method
 		spec.GivenTo, spec.Unrelated = e.state.knownOf(spec.Limits, method)
@@ -41,7 +43,7 @@ func (e *enforcer) quotaOf(who owner, own []ratelimit.Limit, method methods) quo
 	return q
 }
 
-// quota returns nil for no limits.
+// quota returns the store's quota for a spec, or nil if the spec has no limits.
 func (g *Guard) quota(spec bucket.Spec) *bucket.Quota {
 	if len(spec.Limits) == 0 {
 		return nil
@@ -64,7 +66,7 @@ func (g *Guard) add(q quota, tokens int) (left []ratelimit.Decision) {
 func (g *Guard) peek(q quota) []ratelimit.Decision { return g.add(q, 0) }
 
 func forStore(limits []ratelimit.Limit) []bucket.Limit {
-	converted := make([]bucket.Limit, 0, 4) // on the caller's stack
+	converted := make([]bucket.Limit, 0, 4) // a constant capacity, so that the slice can stay on the caller's stack
 	for _, limit := range limits {
 		converted = append(converted, bucket.Limit(limit))
 	}

@@ -5,13 +5,13 @@ import (
 	"slices"
 )
 
-// A request pays each bucket once, however often it meets it: under two rules of one name, on both
-// the router and a group, or after it was forwarded. If the prices differ, it pays the highest.
+// A request pays each bucket once, however often it meets that bucket: under two rules of one name, on both the
+// router and a group, or after being forwarded. If the prices differ, the request pays the highest.
 
 // payment is what a request has paid one bucket.
 type payment struct {
 	tokens int
-	// final is the part of them that no Rule.FinalCost can refund any more.
+	// final is the part of tokens that no Rule.FinalCost can refund any more.
 	final int
 }
 
@@ -20,7 +20,7 @@ type receipt struct {
 	payment
 }
 
-// paid returns the zero payment if there has been none.
+// paid returns what the request has paid the bucket with an id, or the zero payment if it has paid nothing.
 func (o *outcome) paid(id uint64) payment {
 	if o != nil {
 		for _, r := range o.receipts {
@@ -40,16 +40,17 @@ func (o *outcome) setPaid(id uint64, p payment) {
 	}
 }
 
-// payments yields a quota and what each of its buckets has been paid. If that differs among them, it yields each alone.
+// payments yields a quota with what the request has paid each of its buckets. If the buckets have been paid
+// different amounts, it yields a separate quota for each bucket.
 func (o *outcome) payments(q quota) iter.Seq2[quota, payment] {
 	return func(yield func(quota, payment) bool) {
 		buckets := q.buckets.Separate
 		first := o.paid(q.key.Hash ^ buckets[0].ID)
-		isEven := true
+		paidEqually := true
 		for _, b := range buckets[1:] {
-			isEven = isEven && o.paid(q.key.Hash^b.ID) == first
+			paidEqually = paidEqually && o.paid(q.key.Hash^b.ID) == first
 		}
-		if isEven {
+		if paidEqually {
 			yield(q, first)
 			return
 		}

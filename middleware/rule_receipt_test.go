@@ -67,7 +67,9 @@ func TestDecisionOutlastsItsHandlersAndTheirContext(t *testing.T) {
 		a.route(func(c *gin.Context) {
 			c.Next()
 			copies = append(copies, c.Copy())
-		}, a.PerIP("site", perDay(3)...), func(c *gin.Context) { c.Request = c.Request.WithContext(context.Background()) })
+		}, a.PerIP("site", perDay(3)...), func(c *gin.Context) {
+			c.Request = c.Request.WithContext(context.Background())
+		})
 		a.expect("- - -", "200 200 200")
 		for i, c := range copies {
 			if d, ok := DecisionOf(c); !ok || d.Remaining != 2-i {
@@ -85,15 +87,17 @@ func TestRequestPaysEachBucketOnce(t *testing.T) {
 		onRouter, onGroup Rule
 		passing           int
 	}{
-		"the same rule":            {Rule{Limits: ten}, Rule{Limits: ten}, 10},
-		"the same plan":            {Rule{By: ByUser, LimitsFor: planned}, Rule{By: ByUser, LimitsFor: planned}, 10},
-		"one limit of two":         {Rule{Limits: ten}, Rule{Limits: both}, 10},
-		"and the other too":        {Rule{Limits: both[:1]}, Rule{Limits: both}, 10},
-		"a higher cost":            {Rule{Limits: ten}, Rule{Limits: both, Cost: costs(2)}, 5},
-		"a lower cost":             {Rule{Limits: both, Cost: costs(2)}, Rule{Limits: ten}, 5},
-		"a refund of one of them":  {Rule{Limits: ten}, Rule{Limits: ten, FinalCost: costs(0)}, 10},
-		"a refund of the other":    {Rule{Limits: ten, FinalCost: costs(0)}, Rule{Limits: ten}, 10},
-		"a refund of both":         {Rule{Limits: ten, FinalCost: costs(0)}, Rule{Limits: both, FinalCost: costs(0)}, 30},
+		"the same rule":           {Rule{Limits: ten}, Rule{Limits: ten}, 10},
+		"the same plan":           {Rule{By: ByUser, LimitsFor: planned}, Rule{By: ByUser, LimitsFor: planned}, 10},
+		"one limit of two":        {Rule{Limits: ten}, Rule{Limits: both}, 10},
+		"and the other too":       {Rule{Limits: both[:1]}, Rule{Limits: both}, 10},
+		"a higher cost":           {Rule{Limits: ten}, Rule{Limits: both, Cost: costs(2)}, 5},
+		"a lower cost":            {Rule{Limits: both, Cost: costs(2)}, Rule{Limits: ten}, 5},
+		"a refund of one of them": {Rule{Limits: ten}, Rule{Limits: ten, FinalCost: costs(0)}, 10},
+		"a refund of the other":   {Rule{Limits: ten, FinalCost: costs(0)}, Rule{Limits: ten}, 10},
+		"a refund of both": {
+			Rule{Limits: ten, FinalCost: costs(0)}, Rule{Limits: both, FinalCost: costs(0)}, 30,
+		},
 		"one slot":                 {Rule{MaxInFlight: 1}, Rule{MaxInFlight: 1}, 30},
 		"buckets that are not one": {Rule{Limits: ten}, Rule{Limits: perDay(4)}, 4},
 	} {
@@ -114,7 +118,8 @@ func TestSubrequestIsChargedThoughItSharesTheContext(t *testing.T) {
 		limit := a.PerIP("site", perDay(12)...)
 		a.router.GET("/part", limit)
 		a.route(limit, func(c *gin.Context) {
-			a.router.ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(c.Request.Context(), http.MethodGet, "/part", nil))
+			subrequest := httptest.NewRequestWithContext(c.Request.Context(), http.MethodGet, "/part", nil)
+			a.router.ServeHTTP(httptest.NewRecorder(), subrequest)
 			c.Request.URL.Path = "/part"
 			a.router.ServeHTTP(httptest.NewRecorder(), c.Request)
 		})
@@ -181,8 +186,13 @@ func TestForwardedRequestKeepsItsSlotUnderAnotherContext(t *testing.T) {
 
 func TestSubrequestsOfAForwardedRequestAreEachCharged(t *testing.T) {
 	for name, subrequest := range map[string]func(c *gin.Context, path string) *http.Request{
-		"new requests": func(_ *gin.Context, path string) *http.Request { return httptest.NewRequest(http.MethodGet, path, nil) },
-		"its own":      func(c *gin.Context, path string) *http.Request { c.Request.URL.Path = path; return c.Request },
+		"new requests": func(_ *gin.Context, path string) *http.Request {
+			return httptest.NewRequest(http.MethodGet, path, nil)
+		},
+		"its own": func(c *gin.Context, path string) *http.Request {
+			c.Request.URL.Path = path
+			return c.Request
+		},
 	} {
 		inBubble(t, Options{}, func(a app) {
 			handled := 0

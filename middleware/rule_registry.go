@@ -33,12 +33,14 @@ type ruleState struct {
 	known     atomic.Pointer[[]knownLimit]
 }
 
-// knownLimit is one that a rule has had on this instance.
+// knownLimit is a limit that a rule has had on this instance, and the HTTP methods that it was given to.
 type knownLimit struct {
 	bucket.Limit
 	givenTo methods
 }
 
+// register returns the enforcer of a rule, which shares a ruleState with the other rules of its name. It panics if
+// the rule is invalid.
 func (g *Guard) register(r Rule) *enforcer {
 	if err := g.checkRule(r); err != nil {
 		panic(fmt.Sprintf("middleware: rule %q: %v", r.Name, err))
@@ -47,12 +49,16 @@ func (g *Guard) register(r Rule) *enforcer {
 	defer g.mu.Unlock()
 	state := g.rules[r.Name]
 	if state == nil {
-		state = &ruleState{name: r.Name, strikeReason: "kept exceeding the limit " + r.Name, problems: problemsOf(r.Name)}
+		state = &ruleState{
+			name:         r.Name,
+			strikeReason: "kept exceeding the limit " + r.Name,
+			problems:     problemsOf(r.Name),
+		}
 		state.known.Store(new([]knownLimit))
 		g.rules[r.Name] = state
 	}
 	r.Limits = inOrder(r.Limits)
-	state.adopt(r.Limits, noMethod)
+	state.noteLimits(r.Limits, noMethod)
 	e := &enforcer{Rule: r, guard: g, state: state, strikes: g.autoBan && r.By != ByKey && !r.Shadow && !r.NoStrikes}
 	e.fixed = g.quota(bucket.Spec{Limits: forStore(r.Limits)})
 	state.add(e)
@@ -65,6 +71,7 @@ func (g *Guard) ruleStates() map[string]*ruleState {
 	return maps.Clone(g.rules)
 }
 
+// add remembers an enforcer for the admin routes, unless an equivalent enforcer is already known.
 func (s *ruleState) add(e *enforcer) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -91,19 +98,21 @@ func (s *ruleState) hasPlans() bool {
 	return slices.ContainsFunc(s.allEnforcers(), func(e *enforcer) bool { return e.LimitsFor != nil })
 }
 
-// methods is a set of HTTP methods. All uncommon ones count as one.
+// methods is a set of HTTP methods. All uncommon methods share one bit.
 type methods = bucket.Kinds
 
-// noMethod stands for what is not a request under the rule, such as an operator's look.
+// noMethod is used where the method does not matter or is not known, as when an operator inspects a caller.
 const noMethod methods = 0
 
 func methodOf(r *http.Request) methods {
-	common := []string{http.MethodGet, http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete, http.MethodHead}
+	common := []string{
+		http.MethodGet, http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete, http.MethodHead,
+	}
 	return 1 << (slices.Index(common, r.Method) + 1)
 }
 
-// adopt remembers that limits were given to a method.
-func (s *ruleState) adopt(limits []ratelimit.Limit, method methods) {
+// noteLimits remembers that limits were given to a method. It takes no lock if that is already known.
+func (s *ruleState) noteLimits(limits []ratelimit.Limit, method methods) {
 	for _, limit := range limits {
 		met := knownLimit{bucket.Limit(limit).WithBurst(), method}
 		if _, isNews := placeOf(*s.known.Load(), met); isNews {
@@ -112,7 +121,8 @@ func (s *ruleState) adopt(limits []ratelimit.Limit, method methods) {
 	}
 }
 
-// placeOf returns a limit's index among those known, or their number, and whether it adds anything that there is room for.
+// placeOf returns a limit's index in known, or len(known) if the limit is not there. isNews is true if the limit
+// has a new method, or is new itself and there is room for it.
 func placeOf(known []knownLimit, met knownLimit) (index int, isNews bool) {
 	for i := range known {
 		if known[i].Limit == met.Limit {
@@ -122,6 +132,7 @@ func placeOf(known []knownLimit, met knownLimit) (index int, isNews bool) {
 	return len(known), len(known) < maxKnown
 }
 
+// learn adds a limit or its method to known. It replaces the list, because requests read the list without a lock.
 func (s *ruleState) learn(met knownLimit) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -134,8 +145,9 @@ func (s *ruleState) learn(met knownLimit) {
 	s.known.Store(&known)
 }
 
-// knownOf helps to tell a LimitsFor that gives reads and writes different limits from a change of plan. It returns the
-// methods that all of some limits have been given to, and the limits that have been given only to others than one method.
+// knownOf returns the values of bucket.Spec's GivenTo and Unrelated, which tell a LimitsFor that gives reads and
+// writes different limits from a change of plan. givenTo is the methods that every one of limits has been given to.
+// ofOthers is the other known limits that have been given only to methods other than method.
 func (s *ruleState) knownOf(limits []bucket.Limit, method methods) (givenTo methods, ofOthers []bucket.Limit) {
 	givenTo = ^noMethod
 	for _, known := range *s.known.Load() {

@@ -34,17 +34,22 @@ func (g *Guard) Shed(priority func(*gin.Context) int) gin.HandlerFunc {
 		request := g.gate.Enter(routeOf(c), rank)
 		if request == nil {
 			g.noteShed()
-			g.refuse(c, o, Refusal{Status: http.StatusServiceUnavailable, Detail: detailOverloaded, RetryAfter: time.Second}, guardProblems)
+			r := Refusal{Status: http.StatusServiceUnavailable, Detail: detailOverloaded, RetryAfter: time.Second}
+			g.refuse(c, o, r, guardProblems)
 			return
 		}
-		ctx := c.Request.Context() // a handler may put in its place one that it cancels
-		defer func() { g.gate.Leave(request, ctx.Err() != nil || c.Writer.Status() >= http.StatusInternalServerError) }()
+		ctx := c.Request.Context() // read before the handlers, which may replace it with a context that they cancel
+		defer func() {
+			failed := ctx.Err() != nil || c.Writer.Status() >= http.StatusInternalServerError
+			g.gate.Leave(request, failed)
+		}()
 		o.orNew(c).passedShed = true
 		c.Next()
 	}
 }
 
-// routeOf leaves out the method of a request that matches no route, since the client can make one up.
+// routeOf returns a request's route. Requests that match no route share the zero Route, whatever their method,
+// since a client could make up any number of methods.
 func routeOf(c *gin.Context) shed.Route {
 	if c.FullPath() == "" {
 		return shed.Route{}

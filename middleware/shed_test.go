@@ -42,7 +42,11 @@ func TestShed(t *testing.T) {
 			crowd.Go(func() {
 				if i > 1500 && i%100 == 0 {
 					a.expect("p=high p=never", "200 200")
-				} else if r := a.do(http.MethodGet, "/", ""); r.Code != 200 && (r.Code != 503 || r.Header().Get("Retry-After") != "1") {
+					return
+				}
+				r := a.do(http.MethodGet, "/", "")
+				wasShed := r.Code == 503 && r.Header().Get("Retry-After") == "1"
+				if r.Code != 200 && !wasShed {
 					a.t.Errorf("%d %v", r.Code, r.Header())
 				}
 			})
@@ -77,19 +81,24 @@ func TestShedTakesTimeoutsForOverload(t *testing.T) {
 					answers.Add(1)
 				}
 			})
-			timeout := map[string]time.Duration{"the client's": 990 * time.Millisecond, "the handler's": time.Minute}[whose]
+			timeout := map[string]time.Duration{
+				"the client's":  990 * time.Millisecond,
+				"the handler's": time.Minute,
+			}[whose]
 			var crowd sync.WaitGroup
 			for range 2000 {
 				time.Sleep(10 * time.Millisecond)
 				crowd.Go(func() {
 					ctx, cancel := context.WithTimeout(context.Background(), timeout)
 					defer cancel()
-					a.router.ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(ctx, http.MethodGet, "/search", nil))
+					request := httptest.NewRequestWithContext(ctx, http.MethodGet, "/search", nil)
+					a.router.ServeHTTP(httptest.NewRecorder(), request)
 				})
 			}
 			crowd.Wait()
 			if answers.Load() < 16 {
-				a.t.Errorf("%s timeout: %d answers of a possible 22 in the last 10 s; %+v", whose, answers.Load(), a.Stats().Shedding)
+				a.t.Errorf("%s timeout: %d answers of a possible 22 in the last 10 s; %+v",
+					whose, answers.Load(), a.Stats().Shedding)
 			}
 		})
 	}

@@ -29,13 +29,18 @@ type RuleStats struct {
 type ShedStats struct {
 	Admitted int64 `json:"admitted"`
 	Refused  int64 `json:"refused"`
-	Limit    int   `json:"limit"` // on requests in progress, as it stands now
+	Limit    int   `json:"limit"` // the current limit on requests in progress
 	InFlight int   `json:"in_flight"`
 }
 
 // Stats returns the current figures.
 func (g *Guard) Stats() Stats {
-	s := Stats{Rules: g.ruleStats(), RefusedByBan: g.banned.Load(), Limiter: ratelimit.Stats(g.store.Stats()), Blacklist: g.bans.Stats()}
+	s := Stats{
+		Rules:        g.ruleStats(),
+		RefusedByBan: g.banned.Load(),
+		Limiter:      ratelimit.Stats(g.store.Stats()),
+		Blacklist:    g.bans.Stats(),
+	}
 	if g.sheds.Load() {
 		s.Shedding = ShedStats(g.gate.Stats())
 	}
@@ -52,31 +57,44 @@ func (g *Guard) ruleStats() map[string]RuleStats {
 
 func (g *Guard) metrics() []metrics.Metric {
 	return []metrics.Metric{
-		{Name: "requests", Unit: "{request}", Help: "Requests decided, by rule.", Read: func(report metrics.Report) {
-			for name, s := range g.ruleStats() {
-				report(s.Allowed, "rule", name, "result", "allowed")
-				report(s.Refused, "rule", name, "result", "refused")
-				report(s.Shadowed, "rule", name, "result", "shadowed")
-			}
-		}},
-		{Name: "requests.banned", Unit: "{request}", Help: "Requests refused by a ban.", Read: func(report metrics.Report) {
-			report(g.banned.Load())
-		}},
-		{Name: "requests.shed", Unit: "{request}", Help: "Requests refused in an overload.", Read: func(report metrics.Report) {
-			report(g.gate.Stats().Refused)
-		}},
-		{Name: "shed.limit", Unit: "{request}", Help: "Requests that Shed lets be in progress at once.", Gauge: true, Read: func(report metrics.Report) {
-			if g.sheds.Load() {
-				report(int64(g.gate.Stats().Limit))
-			}
-		}},
+		{
+			Name: "requests", Unit: "{request}", Help: "Requests decided, by rule.",
+			Read: func(report metrics.Report) {
+				for name, s := range g.ruleStats() {
+					report(s.Allowed, "rule", name, "result", "allowed")
+					report(s.Refused, "rule", name, "result", "refused")
+					report(s.Shadowed, "rule", name, "result", "shadowed")
+				}
+			},
+		},
+		{
+			Name: "requests.banned", Unit: "{request}", Help: "Requests refused by a ban.",
+			Read: func(report metrics.Report) { report(g.banned.Load()) },
+		},
+		{
+			Name: "requests.shed", Unit: "{request}", Help: "Requests refused in an overload.",
+			Read: func(report metrics.Report) { report(g.gate.Stats().Refused) },
+		},
+		{
+			Name: "shed.limit", Unit: "{request}", Help: "Requests that Shed lets be in progress at once.", Gauge: true,
+			Read: func(report metrics.Report) {
+				if g.sheds.Load() {
+					report(int64(g.gate.Stats().Limit))
+				}
+			},
+		},
 	}
 }
 
-// everyMinute spaces out a line of the log that every request could cause.
+// everyMinute limits a log line that every request could cause to one a minute.
 type everyMinute struct{ last atomic.Int64 } // Unix seconds
 
+// due reports whether the line should be logged, and if so starts the next minute.
 func (e *everyMinute) due() bool {
-	now, last := time.Now().Unix(), e.last.Load()
-	return now-last >= 60 && e.last.CompareAndSwap(last, now)
+	now := time.Now().Unix()
+	last := e.last.Load()
+	if now-last < 60 {
+		return false
+	}
+	return e.last.CompareAndSwap(last, now)
 }

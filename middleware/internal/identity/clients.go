@@ -1,5 +1,10 @@
-// Package identity works out who is calling: a request's address behind any trusted proxies, and the id of
-// its user. A client can choose neither.
+// Package identity works out who is calling: a request's address behind any trusted proxies, and the id of its
+// user. A client can choose neither.
+//
+// Start at Clients.Address in clients.go, which reads a forwarding header only if a trusted proxy sent it. hop.go
+// parses the header's entries. unlisted.go remembers proxies that are missing from the options, so that no
+// automatic ban falls on them, and warnings.go logs such mistakes. user.go finds a user's id in the value that
+// authentication has stored.
 package identity
 
 import (
@@ -30,10 +35,9 @@ type Options struct {
 	IPv6Prefix     int
 }
 
-// Clients works out a request's address. It reads a forwarding header from the
-// right, where trusted proxies wrote, and stops at the first address that is
-// not theirs: all that a client can forge lies to the left of it.
-// It is safe for concurrent use.
+// Clients works out a request's address. It reads a forwarding header from the right, where trusted proxies wrote,
+// and stops at the first address that is not a trusted proxy's. All that a client can forge lies to the left of
+// that address. Clients is safe for concurrent use.
 type Clients struct {
 	proxies     bart.Lite
 	trustUnix   bool
@@ -44,7 +48,7 @@ type Clients struct {
 	unlisted    unlistedProxies
 }
 
-// NewClients checks the options. Signs of a misconfigured proxy go to log.
+// NewClients returns a Clients, or an error that names a bad option. Signs of a misconfigured proxy go to log.
 func NewClients(opts Options, log *slog.Logger) (*Clients, error) {
 	cl := &Clients{
 		header:      http.CanonicalHeaderKey(cmp.Or(opts.ProxyHeader, "X-Forwarded-For")),
@@ -52,18 +56,21 @@ func NewClients(opts Options, log *slog.Logger) (*Clients, error) {
 		trustedHops: opts.TrustedHops,
 		unlisted:    newUnlistedProxies(),
 	}
-	cl.warnings.log, cl.warnings.header = log, cl.header
+	cl.warnings.log = log
+	cl.warnings.header = cl.header
 	switch {
 	case cl.ipv6Prefix < 1 || cl.ipv6Prefix > 128:
 		return nil, fmt.Errorf("option IPv6Prefix %d: must be between 1 and 128", cl.ipv6Prefix)
 	case !validHeader.MatchString(cl.header):
 		return nil, fmt.Errorf("option ProxyHeader %q is not a header name", opts.ProxyHeader)
 	case opts.ProxyHeader != "" && len(opts.TrustedProxies) == 0:
-		return nil, fmt.Errorf("option ProxyHeader %q counts only from TrustedProxies, which is empty", opts.ProxyHeader)
+		return nil, fmt.Errorf(
+			"option ProxyHeader %q counts only from TrustedProxies, which is empty", opts.ProxyHeader)
 	case cl.trustedHops < 0 || cl.trustedHops >= maxHops:
 		return nil, fmt.Errorf("option TrustedHops %d: must be between 0 and %d", cl.trustedHops, maxHops-1)
 	case cl.trustedHops > 0 && len(opts.TrustedProxies) == 0:
-		return nil, fmt.Errorf("option TrustedHops %d counts only behind TrustedProxies, which is empty", cl.trustedHops)
+		return nil, fmt.Errorf(
+			"option TrustedHops %d counts only behind TrustedProxies, which is empty", cl.trustedHops)
 	}
 	for _, entry := range opts.TrustedProxies {
 		entry = strings.TrimSpace(entry)
@@ -86,10 +93,13 @@ func NewClients(opts Options, log *slog.Logger) (*Clients, error) {
 // Proxies returns the networks of the trusted proxies.
 func (cl *Clients) Proxies() []netip.Prefix { return slices.Collect(cl.proxies.All()) }
 
-// Address returns that of the request's client. It is not valid for a peer on a Unix socket.
+// Address returns the address of the request's client. It returns the zero Addr if the client has no address, as on
+// a Unix socket without a trusted forwarding header.
 func (cl *Clients) Address(r *http.Request) netip.Addr {
-	addr, lines := parseHop(r.RemoteAddr), r.Header[cl.header]
-	if addr.IsValid() && cl.proxies.Contains(addr) || !addr.IsValid() && cl.trustUnix {
+	addr := parseHop(r.RemoteAddr)
+	lines := r.Header[cl.header]
+	peerIsTrusted := addr.IsValid() && cl.proxies.Contains(addr) || !addr.IsValid() && cl.trustUnix
+	if peerIsTrusted {
 		cl.warnings.trustedPeer(addr, len(lines) > 0)
 		addr = cl.forwarded(addr, lines)
 	} else if len(r.Header) > 0 && isPrivate(addr) {
@@ -103,8 +113,9 @@ func (cl *Clients) Address(r *http.Request) netip.Addr {
 	return addr
 }
 
-// forwarded returns the nearest hop that is neither a trusted proxy nor one of the trusted
-// hops. At an entry that is no address it stops, and the proxy that wrote it counts as the client.
+// forwarded reads the header's lines from the right, and returns the nearest hop that is neither a trusted proxy
+// nor one of the trusted hops. It stops at an entry that is not an address, and then the proxy that wrote that
+// entry counts as the client.
 func (cl *Clients) forwarded(addr netip.Addr, lines []string) netip.Addr {
 	hops, toSkip := 0, cl.trustedHops
 	for linesLeft, line := range slices.Backward(lines) {
@@ -130,7 +141,8 @@ func (cl *Clients) forwarded(addr netip.Addr, lines []string) netip.Addr {
 			if toSkip >= 0 {
 				continue
 			}
-			if (line != "" || linesLeft > 0) && isPrivate(addr) {
+			hasEarlierHops := line != "" || linesLeft > 0
+			if hasEarlierHops && isPrivate(addr) {
 				cl.noteUnlisted(addr, cl.header)
 			}
 			return addr
@@ -139,7 +151,7 @@ func (cl *Clients) forwarded(addr netip.Addr, lines []string) netip.Addr {
 	return addr
 }
 
-// Network returns the addresses that count as one client.
+// Network returns the addresses that count as one client with addr: its IPv6 network, or the IPv4 address alone.
 func (cl *Clients) Network(addr netip.Addr) netip.Prefix {
 	if addr.Is6() {
 		return netip.PrefixFrom(addr, cl.ipv6Prefix).Masked()
@@ -155,7 +167,8 @@ func (cl *Clients) CheckOneClient(s blacklist.Subject) error {
 	return nil
 }
 
-// Offender returns whom a strike from addr falls on: nobody, if a ban would hit a proxy.
+// Offender returns the subject that a strike from addr falls on. It returns the zero Subject if addr is not valid,
+// or if a ban of the subject would hit a proxy.
 func (cl *Clients) Offender(addr netip.Addr) blacklist.Subject {
 	network := cl.Network(addr)
 	if !addr.IsValid() || cl.proxies.OverlapsPrefix(network) || cl.unlisted.has(network) {

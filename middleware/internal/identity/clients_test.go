@@ -73,13 +73,20 @@ func TestWhoIsCalling(t *testing.T) {
 
 func TestRecipesHoldWhereverTheProxyConnectsFrom(t *testing.T) {
 	cloudFront := Options{TrustedProxies: []string{"10.0.1.0/24"}, ProxyHeader: "CloudFront-Viewer-Address"}
-	cloudflare := Options{TrustedProxies: []string{"173.245.48.0/20", "127.0.0.1", "::1"}, ProxyHeader: "CF-Connecting-IP"}
+	cloudflare := Options{
+		TrustedProxies: []string{"173.245.48.0/20", "127.0.0.1", "::1"},
+		ProxyHeader:    "CF-Connecting-IP",
+	}
 	for name, c := range map[string]struct {
 		opts                    Options
 		peer, own, forwardedFor string
 	}{
-		"CloudFront, from outside":     {cloudFront, "10.0.1.5:1", "203.0.113.7:4711", "198.51.100.66, 203.0.113.7, 130.176.0.1"},
-		"CloudFront, in the subnet":    {cloudFront, "10.0.1.5:1", "203.0.113.7:4711", "198.51.100.66, 203.0.113.7, 10.0.1.99"},
+		"CloudFront, from outside": {
+			cloudFront, "10.0.1.5:1", "203.0.113.7:4711", "198.51.100.66, 203.0.113.7, 130.176.0.1",
+		},
+		"CloudFront, in the subnet": {
+			cloudFront, "10.0.1.5:1", "203.0.113.7:4711", "198.51.100.66, 203.0.113.7, 10.0.1.99",
+		},
 		"Cloudflare, from its ranges":  {cloudflare, "173.245.48.1:1", "203.0.113.7", "198.51.100.66, 203.0.113.7"},
 		"Cloudflare, through a tunnel": {cloudflare, "[::1]:1", "203.0.113.7", "198.51.100.66, 203.0.113.7"},
 	} {
@@ -130,7 +137,8 @@ func TestMisconfiguredProxyIsLoggedOnce(t *testing.T) {
 			cl.Address(&http.Request{RemoteAddr: c.peer + ":1", Header: c.others})
 		}
 		got := log.String()
-		if c.advice == "" && got != "" || c.advice != "" && (strings.Count(got, c.advice) != 1 || !strings.Contains(got, c.peer)) {
+		advisedOnce := strings.Count(got, c.advice) == 1 && strings.Contains(got, c.peer)
+		if c.advice == "" && got != "" || c.advice != "" && !advisedOnce {
 			t.Errorf("%s: logged %q", name, got)
 		}
 	}

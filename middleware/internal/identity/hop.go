@@ -5,7 +5,8 @@ import (
 	"strings"
 )
 
-// nat64 is where translators put IPv4 clients, who would otherwise share one /64.
+// nat64 is the prefix under which NAT64 translators embed IPv4 clients. Taken for IPv6 addresses, all those clients
+// would share one /64.
 var nat64 = netip.MustParsePrefix("64:ff9b::/96")
 
 // hopIn returns the address in one entry of a forwarding header, whose name is in its canonical spelling.
@@ -13,7 +14,7 @@ func hopIn(header, entry string) netip.Addr {
 	switch header {
 	case "Forwarded":
 		entry = forwardedFor(entry)
-	case "Cloudfront-Viewer-Address": // it always ends in a port, and puts no brackets around IPv6
+	case "Cloudfront-Viewer-Address": // its value always ends in a port, and puts no brackets around IPv6
 		entry, _ = cutLast(entry, ':')
 	}
 	return parseHop(entry)
@@ -24,13 +25,19 @@ func hopIn(header, entry string) netip.Addr {
 func cutLast(text string, separator byte) (rest, last string) {
 	quoted := false
 	for i := len(text) - 1; i >= 0; i-- {
-		if text[i] == '"' && (i-len(strings.TrimRight(text[:i], `\`)))%2 == 0 {
+		if text[i] == '"' && !isEscaped(text, i) {
 			quoted = !quoted
 		} else if text[i] == separator && !quoted {
 			return text[:i], strings.TrimSpace(text[i+1:])
 		}
 	}
 	return "", strings.TrimSpace(text)
+}
+
+// isEscaped reports whether an odd number of backslashes comes before text[i].
+func isEscaped(text string, i int) bool {
+	backslashes := i - len(strings.TrimRight(text[:i], `\`))
+	return backslashes%2 == 1
 }
 
 // forwardedFor returns the "for" parameter of one RFC 7239 element.
@@ -52,7 +59,7 @@ func parseHop(text string) netip.Addr {
 	} else if colon := strings.IndexByte(text, ':'); colon >= 0 && colon == strings.LastIndexByte(text, ':') {
 		text = text[:colon]
 	}
-	addr, _ := netip.ParseAddr(text) // the zero Addr says that it is none
+	addr, _ := netip.ParseAddr(text) // the zero Addr tells the caller that text is not an address
 	if addr.Is6() {
 		addr = addr.Unmap().WithZone("")
 		if nat64.Contains(addr) {

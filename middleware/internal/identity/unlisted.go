@@ -10,8 +10,9 @@ import (
 )
 
 // A private address that sends a forwarding header is most likely a proxy that is missing from
-// Options.TrustedProxies. All of its clients then share its limits, and to ban it for that would close
-// the whole site. It is remembered, since its own health checks come without the header.
+// Options.TrustedProxies. All the proxy's clients then share its limits, and to ban the proxy for exceeding them
+// would close the whole site. Such an address is remembered, since the proxy's own health checks come without the
+// header.
 
 const maxUnlistedProxies = 4096
 
@@ -22,7 +23,7 @@ func isPrivate(addr netip.Addr) bool {
 	return addr.IsPrivate() || addr.IsLoopback() || addr.IsLinkLocalUnicast() || sharedSpace.Contains(addr)
 }
 
-// forwardingHeader returns the name of one that was sent, or "".
+// forwardingHeader returns the name of a forwarding header that the request has, or "" if it has none.
 func (cl *Clients) forwardingHeader(sent http.Header) string {
 	for _, name := range []string{cl.header, "X-Forwarded-For", "Forwarded", "X-Real-Ip"} {
 		if len(sent[name]) > 0 {
@@ -32,16 +33,17 @@ func (cl *Clients) forwardingHeader(sent http.Header) string {
 	return ""
 }
 
-// noteUnlisted takes a private address that has sent a forwarding header.
+// noteUnlisted remembers a private address that has sent a forwarding header, and warns of the first such address.
 func (cl *Clients) noteUnlisted(addr netip.Addr, header string) {
 	cl.warnings.untrustedProxy(addr, header)
 	cl.unlisted.add(cl.Network(addr))
 }
 
-// IsUnlistedProxy reports whether a client's network has been seen to act as such a proxy.
+// IsUnlistedProxy reports whether a client's network has acted as a proxy that is missing from TrustedProxies.
 func (cl *Clients) IsUnlistedProxy(network netip.Prefix) bool { return cl.unlisted.has(network) }
 
-// unlistedProxies holds the networks of such addresses. It is safe for concurrent use.
+// unlistedProxies holds the networks of the addresses that seem to be unlisted proxies. It is safe for concurrent
+// use.
 type unlistedProxies struct {
 	seed     maphash.Seed
 	networks *boundedmap.Map[netip.Prefix, lastSeen]
@@ -50,10 +52,14 @@ type unlistedProxies struct {
 // lastSeen is in Unix seconds.
 type lastSeen int64
 
+// Worth implements boundedmap.Entry, so that the proxies that were seen longest ago are evicted first.
 func (t lastSeen) Worth(int64) float64 { return float64(t) }
 
 func newUnlistedProxies() unlistedProxies {
-	return unlistedProxies{seed: maphash.MakeSeed(), networks: boundedmap.New[netip.Prefix, lastSeen](maxUnlistedProxies)}
+	return unlistedProxies{
+		seed:     maphash.MakeSeed(),
+		networks: boundedmap.New[netip.Prefix, lastSeen](maxUnlistedProxies),
+	}
 }
 
 func (u unlistedProxies) add(network netip.Prefix) {

@@ -48,6 +48,8 @@ func userID(v reflect.Value, path []string) (string, error) {
 	return "", errors.New(v.Type().String() + " is not an id: name the field that holds it")
 }
 
+// descend returns the value of a map's key or of a struct's field. An empty map gives the zero Value, which means
+// an absent id. A name that any other value lacks is an error.
 func descend(v reflect.Value, name string) (reflect.Value, error) {
 	if v.Kind() == reflect.Map && v.Type().Key().Kind() == reflect.String {
 		if inner := v.MapIndex(reflect.ValueOf(name).Convert(v.Type().Key())); inner.IsValid() || v.Len() == 0 {
@@ -56,7 +58,7 @@ func descend(v reflect.Value, name string) (reflect.Value, error) {
 	}
 	if v.Kind() == reflect.Struct {
 		if field, ok := v.Type().FieldByName(name); ok {
-			inner, _ := v.FieldByIndexErr(field.Index) // behind a nil pointer it is absent
+			inner, _ := v.FieldByIndexErr(field.Index) // a field behind a nil embedded pointer counts as absent
 			return inner, nil
 		}
 	}

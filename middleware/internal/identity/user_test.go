@@ -23,7 +23,8 @@ func TestUserIDs(t *testing.T) {
 		{7, "", "7"}, {uint8(7), "", "7"}, {"ann", "", "ann"}, {testutil.Ptr(int64(7)), "", "7"}, {id, "", id.String()},
 		{&claims{Registered: &Registered{"ann"}}, "Subject", "ann"}, {claims{UID: id}, "UID", id.String()},
 		{map[string]any{"user": map[string]any{"id": 12345678.0}}, "user id", "12345678"},
-		{nil, "", ""}, {0, "", ""}, {"", "", ""}, {uuid.Nil, "", ""}, {(*claims)(nil), "UID", ""}, {claims{UID: id}, "Subject", ""}, {map[string]any{}, "sub", ""},
+		{nil, "", ""}, {0, "", ""}, {"", "", ""}, {uuid.Nil, "", ""}, {(*claims)(nil), "UID", ""},
+		{claims{UID: id}, "Subject", ""}, {map[string]any{}, "sub", ""},
 	} {
 		if got, err := UserID(c.stored, strings.Fields(c.path)); got != c.want || err != nil {
 			t.Errorf("%#v: got %q, %v", c.stored, got, err)

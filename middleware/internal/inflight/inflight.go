@@ -15,8 +15,9 @@ import (
 	"sync"
 )
 
-// Slots is safe for concurrent use, and its zero value is ready. It holds nothing for a key
-// without requests, so the server's own connections bound it. R identifies a request.
+// Slots counts each key's requests in progress. R identifies a request. Slots holds nothing for a key without
+// requests, so its size is bounded by the server's connections. It is safe for concurrent use, and its zero value
+// is ready.
 type Slots[R comparable] struct {
 	mu     sync.Mutex // guards counts and held
 	counts map[string]count
@@ -29,26 +30,29 @@ type slot[R comparable] struct {
 }
 
 type count struct {
-	running int
-	awaited int // those of them whose context has not ended
+	running int // requests whose handlers have not returned
+	awaited int // running requests whose context has not ended, so that a client still waits for them
 }
 
-// Take reports false if the key has no free slot. Otherwise release must be called, once. A request
-// needs only one slot of a key: if it has one, Take checks only the limit, and release is nil.
+// Take gives a request one of a key's slots, of which there are limit. It reports false if no slot is free.
+// Otherwise the caller must call release once, when the request's handlers have returned. A request needs only one
+// slot of a key: if it already has one, Take only checks the limit, and release is nil.
 func (s *Slots[R]) Take(ctx context.Context, key string, request R, limit int) (release func(), ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	c, own := s.counts[key], slot[R]{key, request}
+	c := s.counts[key]
+	own := slot[R]{key, request}
 	if s.held[own] {
 		return nil, c.awaited <= limit
 	}
-	if c.awaited >= limit || c.running-limit >= limit {
+	if c.awaited >= limit || c.running-limit >= limit { // 2*limit could overflow
 		return nil, false
 	}
 	if s.counts == nil {
 		s.counts, s.held = map[string]count{}, map[slot[R]]bool{}
 	}
-	s.counts[key], s.held[own] = count{running: c.running + 1, awaited: c.awaited + 1}, true
+	s.counts[key] = count{running: c.running + 1, awaited: c.awaited + 1}
+	s.held[own] = true
 	stop := context.AfterFunc(ctx, func() { s.subtract(own, count{awaited: 1}) })
 	return func() {
 		done := count{running: 1}
@@ -59,6 +63,7 @@ func (s *Slots[R]) Take(ctx context.Context, key string, request R, limit int) (
 	}, true
 }
 
+// subtract takes done off the counts of a slot's key, and deletes a key that has no requests left.
 func (s *Slots[R]) subtract(own slot[R], done count) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

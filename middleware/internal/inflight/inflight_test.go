@@ -49,7 +49,8 @@ func TestRequestNeedsOneSlotAndMeetsEachLimit(t *testing.T) {
 		defer release()
 	}
 	again, fits := slots.Take(t.Context(), "k", 1, 2)
-	if _, fitsTighter := slots.Take(t.Context(), "k", 1, 1); again != nil || !fits || fitsTighter || slots.Running("k") != 2 {
+	_, fitsTighter := slots.Take(t.Context(), "k", 1, 1)
+	if again != nil || !fits || fitsTighter || slots.Running("k") != 2 {
 		t.Errorf("it fits %v and %v, and %d are running", fits, fitsTighter, slots.Running("k"))
 	}
 }

@@ -10,15 +10,16 @@ import (
 // Entry is one override.
 type Entry struct {
 	Rule string `json:"rule"`
-	// Caller is "" for all the rule's callers.
+	// Caller names the subject or the key's digest that the override is for. It is "" for all the rule's callers.
 	Caller string            `json:"caller,omitempty"`
 	Limits []ratelimit.Limit `json:"limits,omitempty"`
 	Since  time.Time         `json:"since"`
 
-	// Release 399d22c kept the usage under an override in a bucket for each limit. Past names the limits whose
-	// buckets may still hold some. An entry that has been removed stays, without Limits, for as long as there are any.
+	// Past lists the limits whose buckets may still hold usage that release 399d22c stored. That release kept the
+	// usage under an override in a bucket for each limit. An entry that has been removed stays, without Limits,
+	// until its Past is over.
 	Past []Past `json:"past,omitempty"`
-	// InRecords is false for an entry as that release stores it, whose Limits belong in Past too.
+	// InRecords is false for an entry as release 399d22c stores it, whose Limits belong in Past too.
 	InRecords bool `json:"in_records,omitempty"`
 }
 
@@ -28,18 +29,20 @@ type Past struct {
 	Ended time.Time       `json:"ended"`
 }
 
-// isOver is true once an empty bucket has refilled, after the last instance has heard of the end.
+// isOver reports whether the limit's buckets are all full again: every instance has had a second to hear that the
+// limit has ended, and an empty bucket has had the time to refill since.
 func (p Past) isOver() bool {
 	refill := float64(p.Limit.Period) * float64(max(p.Limit.Burst, p.Limit.Rate)) / float64(p.Limit.Rate)
 	return float64(time.Since(p.Ended)-time.Second) >= refill
 }
 
-// InForce reports false for an entry that has been removed.
+// InForce reports whether the override applies. An entry that has been removed does not.
 func (e Entry) InForce() bool { return len(e.Limits) > 0 }
 
+// past returns the part of Past that is not over yet.
 func (e Entry) past() []Past { return slices.DeleteFunc(slices.Clone(e.Past), Past.isOver) }
 
-// migrate brings an entry of release 399d22c up to date, and reports whether it was one.
+// migrate converts an entry that release 399d22c stored, and reports whether the entry needed that.
 func (e *Entry) migrate() bool {
 	if e.InRecords {
 		return false
@@ -54,9 +57,10 @@ func (e *Entry) migrate() bool {
 // Callers is the overrides of one rule, by Entry.Caller.
 type Callers map[string]Entry
 
-// Apply returns the override of a caller's own limits, or nil. It also returns the limits of its Past.
+// Apply returns the limits that replace a caller's own, or nil if no override applies. It also returns the limits
+// whose buckets the caller's record may inherit usage from; see Entry.Past.
 func (c Callers) Apply(caller string) (override, inherited []ratelimit.Limit) {
-	for _, e := range []Entry{c[""], c[caller]} { // in rising rank
+	for _, e := range []Entry{c[""], c[caller]} { // the caller's own entry comes last, and so wins
 		if e.InForce() {
 			override = e.Limits
 		}

@@ -36,7 +36,7 @@ func newSet(revision int64, entries []Entry) *Set {
 	return s
 }
 
-// Of returns a rule's overrides, which the caller must not change. It is nil for most rules.
+// Of returns a rule's overrides, or nil if the rule has none. The caller must not change the result.
 func (s *Set) Of(rule string) Callers { return s.byRule[rule] }
 
 // InForce lists the overrides, without those that have been removed.
@@ -44,18 +44,19 @@ func (s *Set) InForce() []Entry {
 	return slices.DeleteFunc(slices.Clone(s.entries), func(e Entry) bool { return !e.InForce() })
 }
 
-// with returns the next set, in which a rule's caller has the given limits, or none.
+// with returns the next set, in which a caller has the given limits under a rule. No limits remove the override.
 func (s *Set) with(rule, caller string, limits []ratelimit.Limit) *Set {
 	e := Entry{Rule: rule, Caller: caller, Limits: slices.Clone(limits), Since: time.Now(), InRecords: true}
 	e.Past = s.Of(rule)[caller].past()
-	others := slices.DeleteFunc(slices.Clone(s.entries), func(old Entry) bool { return old.Rule == rule && old.Caller == caller })
+	isReplaced := func(old Entry) bool { return old.Rule == rule && old.Caller == caller }
+	others := slices.DeleteFunc(slices.Clone(s.entries), isReplaced)
 	return s.next(append(others, e))
 }
 
-// next returns the set that follows s, with those of some entries that still matter.
+// next returns the set that follows s and holds entries. It drops removed entries whose Past is over.
 func (s *Set) next(entries []Entry) *Set {
 	entries = slices.DeleteFunc(slices.Clone(entries), func(e Entry) bool { return !e.InForce() && len(e.past()) == 0 })
-	// The clock makes it outrank the sets from before a loss of Redis's data.
+	// The revision follows the clock, so that the new set outranks the sets from before a loss of Redis's data.
 	return newSet(max(s.revision+1, time.Now().UnixMicro()), entries)
 }
 
@@ -72,6 +73,7 @@ func (s *Set) encode() string {
 	return s.header() + "\n" + string(body)
 }
 
+// decode parses the stored form, and migrates the entries of release 399d22c. An empty text is the empty set.
 func decode(stored string) (*Set, error) {
 	if stored == "" {
 		return newSet(0, nil), nil

@@ -1,10 +1,11 @@
 // Package override keeps the limits that were changed while the program runs.
 //
-// All of them are one value in Redis, and each instance has a copy. Requests keep that
-// copy fresh, so an idle instance costs Redis nothing. A request that finds it a little
-// old starts a check in the background. One that finds it nearly a second old, as after
-// a pause in the traffic, waits for that check. If Redis has lost the value, or has gone
-// back to an older one, the check writes the copy back.
+// All overrides are one value in Redis, and each instance has a copy of it. Requests keep the copy fresh, so an
+// idle instance costs Redis nothing. A request that finds the copy a little old starts a check in the background. A
+// request that finds it nearly a second old, as after a pause in the traffic, waits for that check. If Redis has
+// lost the value, or has gone back to an older value, the check writes the copy back.
+//
+// Start in table.go, which keeps the copy and changes the value by compare-and-swap. set.go has the stored format.
 package override
 
 import (
@@ -20,17 +21,18 @@ import (
 )
 
 const (
+	// When the last check is older than checkAfter, a request starts another. Past waitAfter, it also waits for it.
 	checkAfter = 400 * time.Millisecond
 	waitAfter  = 900 * time.Millisecond
-	// maxAttempts bounds the tries of a change that other changes keep getting ahead of.
+	// maxAttempts bounds the tries of a change that keeps losing the race against other changes.
 	maxAttempts = 50
 )
 
 // ErrNotStored says that a change could not be confirmed in Redis.
 var ErrNotStored = errors.New("the change was not confirmed by Redis")
 
-// swapScript returns the stored value, unless its first line is ARGV[1]. In that case it
-// stores ARGV[2], if there is one, and returns 0.
+// swapScript is a compare-and-swap. If the stored value's first line is ARGV[1], the script stores ARGV[2], if
+// there is one, and returns 0. Otherwise it returns the stored value.
 var swapScript = redisconn.NewScript(`
 local stored = redis.call('GET', KEYS[1]) or ''
 if string.match(stored, '^[^\n]*') ~= ARGV[1] then return stored end
@@ -38,7 +40,7 @@ if ARGV[2] then redis.call('SET', KEYS[1], ARGV[2]) end
 return 0
 `)
 
-// Table is safe for concurrent use.
+// Table is one instance's copy of the overrides, which it keeps equal to Redis's. It is safe for concurrent use.
 type Table struct {
 	conn    *redisconn.Shards // nil in process
 	key     string
@@ -61,15 +63,17 @@ func New(conn *redisconn.Shards, prefix string, log *slog.Logger) *Table {
 		<-t.check()
 	}
 	if t.current.Load().migrated {
-		_ = t.change(storeMigration) // or else the next instance to start will
+		_ = t.change(storeMigration) // if this fails, the next instance to start stores the migration
 	}
 	return t
 }
 
-// storeMigration is an edit that changes no override. Without it, each start would migrate the entries anew.
+// storeMigration is an edit that changes no override, but has the migrated entries stored. Without it, each start
+// would migrate the entries anew.
 func storeMigration(s *Set) (*Set, error) { return s.next(s.entries), nil }
 
-// Current returns a set that lacks no change from over a second ago, as long as Redis answers.
+// Current returns the overrides. As long as Redis answers, they include every change from over a second ago.
+// Current may wait for Redis if the instance has been idle.
 func (t *Table) Current() *Set {
 	if t.conn != nil {
 		if age := time.Since(t.origin) - time.Duration(t.checkedAt.Load()); age > waitAfter {
@@ -81,7 +85,8 @@ func (t *Table) Current() *Set {
 	return t.current.Load()
 }
 
-// check starts one, unless one is under way, and returns a channel that closes at its end.
+// check starts to reconcile the copy with Redis in the background, unless a check is already under way. It returns
+// a channel that is closed when the check ends.
 func (t *Table) check() <-chan struct{} {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -100,7 +105,7 @@ func (t *Table) check() <-chan struct{} {
 	return t.checking
 }
 
-// reconcile gives the newer of the copy and the stored set to the side that lacks it.
+// reconcile compares the copy with the set in Redis, and replaces the older of the two with the newer.
 func (t *Table) reconcile() error {
 	own := t.current.Load()
 	stored, err := t.swap(own, nil)
@@ -114,7 +119,8 @@ func (t *Table) reconcile() error {
 	return err
 }
 
-// swap returns the stored set if it is not the expected one. Otherwise it stores next, unless that is nil.
+// swap stores next, unless next is nil, if Redis holds the expected set. If Redis holds another set, swap stores
+// nothing and returns that set.
 func (t *Table) swap(expected, next *Set) (other *Set, err error) {
 	args := []any{expected.header()}
 	if next != nil {
@@ -135,13 +141,20 @@ func (t *Table) swap(expected, next *Set) (other *Set, err error) {
 	return other, err
 }
 
+// adopt makes s the instance's copy, unless the copy is already as new.
 func (t *Table) adopt(s *Set) {
-	for own := t.current.Load(); s.revision > own.revision && !t.current.CompareAndSwap(own, s); {
-		own = t.current.Load()
+	for {
+		own := t.current.Load()
+		if s.revision <= own.revision {
+			return
+		}
+		if t.current.CompareAndSwap(own, s) {
+			return
+		}
 	}
 }
 
-// Put sets the limits of a rule's caller.
+// Put overrides the limits of one caller under a rule, or of all callers if caller is "".
 func (t *Table) Put(rule, caller string, limits []ratelimit.Limit) error {
 	return t.change(func(s *Set) (*Set, error) {
 		next := s.with(rule, caller, limits)
@@ -152,7 +165,7 @@ func (t *Table) Put(rule, caller string, limits []ratelimit.Limit) error {
 	})
 }
 
-// Remove reports false if there was no such override.
+// Remove removes the override of one caller under a rule. It reports false if there was no such override.
 func (t *Table) Remove(rule, caller string) (removed bool, err error) {
 	err = t.change(func(s *Set) (*Set, error) {
 		removed = s.Of(rule)[caller].InForce()
@@ -164,7 +177,7 @@ func (t *Table) Remove(rule, caller string) (removed bool, err error) {
 	return removed && err == nil, err
 }
 
-// change applies edit to the latest set, and again if another change has got ahead of it.
+// change applies edit to the latest set and stores the result. It starts again if another change was stored first.
 func (t *Table) change(edit func(*Set) (*Set, error)) error {
 	for range maxAttempts {
 		if t.conn != nil {
@@ -184,7 +197,7 @@ func (t *Table) change(edit func(*Set) (*Set, error)) error {
 	return fmt.Errorf("%w: other changes keep getting ahead of it", ErrNotStored)
 }
 
-// store reports false if own is no longer the latest set.
+// store replaces the set own with next. It reports false, and stores nothing, if own is no longer the latest set.
 func (t *Table) store(own, next *Set) (bool, error) {
 	if t.conn == nil {
 		return t.current.CompareAndSwap(own, next), nil

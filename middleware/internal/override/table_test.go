@@ -20,7 +20,8 @@ func applied(s *Set) string { return fmt.Sprint(s.Of("api").Apply("user:1")) }
 
 // released is a set as release 399d22c stores it: an override for everyone, and one of user 1 that has been removed.
 const released = "1 7\n" + `[{"rule":"api","limits":["1/h"],"since":"1999-01-01T00:00:00Z"},` +
-	`{"rule":"api","caller":"user:1","since":"2000-01-01T00:00:00Z","past":[{"limit":"5/d burst 10","ended":"2000-01-01T00:00:00Z"}]}]`
+	`{"rule":"api","caller":"user:1","since":"2000-01-01T00:00:00Z",` +
+	`"past":[{"limit":"5/d burst 10","ended":"2000-01-01T00:00:00Z"}]}]`
 
 func TestFormat1NamesItsBucketsUntilTheyAreFull(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) { // whose clock starts in 2000
@@ -41,8 +42,10 @@ func TestFormat1NamesItsBucketsUntilTheyAreFull(t *testing.T) {
 		s = s.with("api", "user:1", hourly)
 		expect(2*time.Hour, "[1/h] [5/d burst 10]")
 		expect(47*time.Hour, "[1/h] []")
-		want := `[{"rule":"other","limits":["1/h"],"since":"` + time.Now().Format(time.RFC3339) + `","in_records":true}]`
-		if stored := s.with("api", "user:1", nil).with("other", "", hourly).encode(); !strings.HasSuffix(stored, "\n"+want) {
+		now := time.Now().Format(time.RFC3339)
+		want := `[{"rule":"other","limits":["1/h"],"since":"` + now + `","in_records":true}]`
+		stored := s.with("api", "user:1", nil).with("other", "", hourly).encode()
+		if !strings.HasSuffix(stored, "\n"+want) {
 			t.Errorf("stored %s", stored)
 		}
 	})

@@ -13,7 +13,8 @@ const otherRoute = "other"
 func expectNoOverload(t *testing.T, failing job) {
 	const length = 15 * time.Second
 	healthy := job{work: 20 * ms}
-	for _, rate := range []struct{ failing, healthy float64 }{{10, 200}, {100, 200}, {10, 2}, {100, 20}, {500, 20}, {500, 2}} {
+	rates := []struct{ failing, healthy float64 }{{10, 200}, {100, 200}, {10, 2}, {100, 20}, {500, 20}, {500, 2}}
+	for _, rate := range rates {
 		for _, start := range []string{"cold", "warm"} {
 			t.Run(fmt.Sprintf("%+v a second, %s", rate, start), func(t *testing.T) {
 				simulate(t, 40, even(healthy.work), func(t *testing.T, a *app) {
@@ -30,7 +31,8 @@ func expectNoOverload(t *testing.T, failing job) {
 					// Until its first failure, a route that has stopped answering is one that hangs.
 					mayClose := start == "warm" && failing.route == otherRoute && failing.length() > shortestWait
 					if others.Load() > 0 || own.Load() > 0 && !mayClose {
-						t.Errorf("%d healthy requests refused, and %d others: %+v", others.Load(), own.Load(), a.Stats())
+						t.Errorf("%d healthy requests refused, and %d others: %+v",
+							others.Load(), own.Load(), a.Stats())
 					}
 				})
 			})

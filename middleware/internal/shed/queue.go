@@ -5,7 +5,7 @@ import (
 	"sort"
 )
 
-// queue holds the waiting requests by rising priority, and within one by arrival.
+// queue holds the waiting requests by rising priority, and within a priority by arrival.
 type queue []*Request
 
 func (q *queue) push(r *Request) {
@@ -13,7 +13,7 @@ func (q *queue) push(r *Request) {
 	*q = slices.Insert(*q, at, r)
 }
 
-// popNext returns a request of the highest priority.
+// popNext removes and returns the newest or the oldest request of the highest priority.
 func (q *queue) popNext(newest bool) *Request {
 	at := len(*q) - 1
 	if highest := (*q)[at].priority; !newest {
@@ -24,10 +24,11 @@ func (q *queue) popNext(newest bool) *Request {
 	return r
 }
 
-// popLeastWanted returns the oldest request of the lowest priority.
+// popLeastWanted removes and returns the oldest request of the lowest priority.
 func (q *queue) popLeastWanted() *Request {
 	r := (*q)[0]
-	(*q)[0], *q = nil, (*q)[1:]
+	(*q)[0] = nil
+	*q = (*q)[1:]
 	return r
 }
 

@@ -1,13 +1,15 @@
 // Package shed finds how many requests a program can serve at once, and refuses the rest.
 //
-// Past that number, more requests in progress bring no more answers. They only wait for the
-// same connections or cores, until every answer is too late for its client. So a Gate has a
-// limit on the requests in progress, which follows their latency; see control.go.
+// Past that number, more requests in progress bring no more answers. They only wait for the same connections or
+// cores, until every answer is too late for its client. So a Gate has a limit on the requests in progress, which
+// follows their latency; see control.go. Each request in progress takes one place under that limit.
 //
-// A request that finds the limit reached waits in a queue, so that a burst is served and not
-// refused. Once a request has waited in vain, the gate is overloaded. Up to that request's
-// priority, it then keeps the queue short and serves the newest first, so that both answers and
-// refusals are quick. In either state a higher priority goes first.
+// A request that finds the limit reached waits in a queue, so that a burst is served and not refused. Once a
+// request has waited in vain, the gate is overloaded. For priorities up to that request's, the gate then keeps the
+// queue short and serves the newest request first, so that both answers and refusals are quick. In either state a
+// higher priority goes first.
+//
+// Start at Gate.Enter and Gate.Leave in shed.go.
 package shed
 
 import (
@@ -24,35 +26,37 @@ const (
 // instant is the time since a Gate was made. It takes one read of the clock, where a time.Time takes two.
 type instant = time.Duration
 
-// Route is a kind of request with a usual latency of its own. The program must bound their number.
+// Route is a kind of request with a usual latency of its own. A Gate never forgets a Route, so the program must
+// bound the number of different Routes.
 type Route struct{ Method, Path string }
 
-// Request is one that a Gate has admitted, or has in its queue.
+// Request is a request that a Gate has admitted, or has in its queue.
 type Request struct {
 	route       *route
 	priority    int
 	since       instant // its arrival while it waits, and then its admission
 	waited      time.Duration
-	verdict     chan bool // nil unless it had to wait
-	concurrency int       // the requests in progress at its admission, with itself
+	verdict     chan bool // receives whether it is admitted; nil unless it had to wait
+	concurrency int       // the requests in progress at its admission, including itself
 	index       int       // in Gate.running
 	isSetAside  bool      // it is stuck, and no longer in Gate.running
 }
 
 var requestPool = sync.Pool{New: func() any { return new(Request) }}
 
-// Gate is safe for concurrent use. It has no goroutine, and needs no closing.
+// Gate admits requests up to a limit that it adapts to their latency, and queues or refuses the rest. It is safe
+// for concurrent use. It has no goroutine, and needs no closing.
 type Gate struct {
 	made time.Time
 
 	mu      sync.Mutex // guards the fields below, and those of the requests
 	control control
-	running []*Request // those that count against the limit
+	running []*Request // the requests that count against the limit
 	queue   queue
 
-	checkIsDue        bool
-	maxWait           time.Duration // as of the last check
-	progressAt        instant       // up to when answers have kept the places moving
+	checkIsScheduled  bool
+	maxWait           time.Duration // the longest wait in the queue, as of the last check
+	progressAt        instant       // the time up to which answers have freed places quickly enough
 	overloadEnds      instant
 	shedPriority      int // of the last request that waited in vain
 	admitted, refused int64
@@ -67,17 +71,22 @@ type Stats struct {
 // New returns a Gate that knows nothing of the program yet.
 func New() *Gate { return &Gate{made: time.Now(), control: newControl()} }
 
-// Enter returns nil for a request that is refused. Any other must Leave, once.
+// Enter admits a request, after a wait in the queue if the limit is reached. It returns nil if the request is
+// refused. Otherwise the caller must pass the result to Leave, once.
 func (g *Gate) Enter(kind Route, priority int) *Request {
 	r := requestPool.Get().(*Request)
 	*r = Request{priority: priority, since: g.now()}
-	if admitted := g.arrive(r, kind); admitted || r.verdict != nil && <-r.verdict {
-		return r
+	admitted := g.arrive(r, kind)
+	if r.verdict != nil { // the request is in the queue
+		admitted = <-r.verdict
 	}
-	return nil
+	if !admitted {
+		return nil
+	}
+	return r
 }
 
-// arrive admits a request, puts it in the queue, or refuses it.
+// arrive admits a request, puts it in the queue, or refuses it because its route is cut off.
 func (g *Gate) arrive(r *Request, kind Route) (admitted bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -86,7 +95,7 @@ func (g *Gate) arrive(r *Request, kind Route) (admitted bool) {
 	}
 	r.route = g.control.routes.of(kind)
 	switch {
-	case r.route.isClosed(r.since):
+	case r.route.isCutOff(r.since):
 		g.refused++
 	case len(g.running) < g.control.limit:
 		g.start(r, r.since)
@@ -97,8 +106,8 @@ func (g *Gate) arrive(r *Request, kind Route) (admitted bool) {
 	return false
 }
 
-// Leave frees a request's place, and learns from its latency. A request has failed if it ended
-// without its answer, as at a timeout. Its latency then says only that the answer takes longer.
+// Leave frees a request's place, and learns from its latency. The argument failed is true if the request ended
+// without its answer, as at a timeout. Its latency then shows only that the answer would have taken longer.
 func (g *Gate) Leave(r *Request, failed bool) {
 	defer requestPool.Put(r)
 	now := g.now()
@@ -133,7 +142,8 @@ func (g *Gate) now() instant { return time.Since(g.made) }
 
 func (g *Gate) overloaded(now instant) bool { return now < g.overloadEnds }
 
-// sheds spares a higher priority the short queue, so that it can wait out a probe.
+// sheds reports whether the short queue of an overload applies to a request. A priority above shedPriority is
+// spared, so that such a request can wait until a probe is over.
 func (g *Gate) sheds(r *Request, now instant) bool {
 	return g.overloaded(now) && r.priority <= g.shedPriority
 }
@@ -144,18 +154,22 @@ func (g *Gate) start(r *Request, now instant) {
 	r.index = len(g.running)
 	g.running = append(g.running, r)
 	r.waited = now - r.since
-	r.since, r.concurrency = now, len(g.running)
+	r.since = now
+	r.concurrency = len(g.running)
 	r.route.begin(now)
 	g.admitted++
 }
 
-// stop moves the last running request into the place of r.
+// stop removes r from the running requests, by moving the last of them to r's index.
 func (g *Gate) stop(r *Request) {
 	last := g.running[len(g.running)-1]
-	g.running[r.index], last.index = last, r.index
+	g.running[r.index] = last
+	last.index = r.index
 	g.running = g.running[:len(g.running)-1]
 }
 
+// enqueue puts a request in the queue. While the queue is too long, it refuses the oldest request of the lowest
+// priority.
 func (g *Gate) enqueue(r *Request) {
 	r.verdict = make(chan bool, 1)
 	g.queue.push(r)
@@ -167,6 +181,7 @@ func (g *Gate) enqueue(r *Request) {
 	g.scheduleCheck()
 }
 
+// admitWaiting gives the free places to requests from the queue.
 func (g *Gate) admitWaiting(now instant) {
 	for len(g.queue) > 0 && len(g.running) < g.control.limit {
 		overloadBegins := !g.overloaded(now) && len(g.queue) > 3*g.control.limit

@@ -18,7 +18,8 @@ func forEachApp(t *testing.T, test func(t *testing.T, a *app)) {
 func (a *app) expectNearCapacity(t *testing.T, load float64, unloaded time.Duration) {
 	t.Helper()
 	a.offer(load, 5*time.Second*a.slower)
-	if r := a.offer(load, 15*time.Second*a.slower); r.busy < 0.9 || r.p99 > 3*unloaded*a.slower || r.refusalP99 > 2*unloaded*a.slower {
+	r := a.offer(load, 15*time.Second*a.slower)
+	if r.busy < 0.9 || r.p99 > 3*unloaded*a.slower || r.refusalP99 > 2*unloaded*a.slower {
 		t.Errorf("unloaded p99 %v, and %d times slower: %+v, %+v", unloaded, a.slower, r, a.Stats())
 	}
 }
@@ -87,7 +88,8 @@ func TestCrowdIsAnsweredInTimeWithinTenSeconds(t *testing.T) {
 			}
 			for _, start := range []string{"cold", "warm"} {
 				for _, clients := range []string{"wait", "time out"} {
-					t.Run(fmt.Sprintf("%v, pool of %d, %s, clients %s", query, poolSize, start, clients), func(t *testing.T) {
+					name := fmt.Sprintf("%v, pool of %d, %s, clients %s", query, poolSize, start, clients)
+					t.Run(name, func(t *testing.T) {
 						expectAnswersInTime(t, poolSize, query, start == "warm", clients == "time out")
 					})
 				}

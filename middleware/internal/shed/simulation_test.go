@@ -216,7 +216,7 @@ func (a *app) repeat(j job, perSecond float64, length time.Duration) (refused *a
 	return refused
 }
 
-// result is of the requests that have ended within a time.
+// result describes the requests that have ended within the time of one offer.
 type result struct {
 	refused         map[int]int // by priority
 	busy            float64     // the share of the pool's time that served them
@@ -269,5 +269,11 @@ func (a *app) offer(load float64, length time.Duration) result {
 	mu.Lock()
 	defer mu.Unlock()
 	poolTime := float64(length) * float64(a.pool.size)
-	return result{refused, float64(work) / poolTime, float64(a.workInTime.Load()) / poolTime, p99(answers), p99(refusals)}
+	return result{
+		refused:    refused,
+		busy:       float64(work) / poolTime,
+		goodput:    float64(a.workInTime.Load()) / poolTime,
+		p99:        p99(answers),
+		refusalP99: p99(refusals),
+	}
 }
