@@ -39,12 +39,14 @@ func run() (err error) {
 	proxies := flag.String("trusted-proxies", "", "addresses and CIDRs whose X-Forwarded-For counts, with commas")
 	flag.StringVar(&cfg.DBFile, "db", "", "SQLite file (default: a temporary one)")
 	flag.IntVar(&cfg.Products, "products", 10_000, "rows to put in an empty database")
-	flag.TextVar(&cfg.IPLimit, "ip-limit", ratelimit.PerSecond(100), "`limit` for each address, such as 100/s, 30/m or 5/h")
+	flag.TextVar(&cfg.IPLimit, "ip-limit", ratelimit.PerSecond(100),
+		"`limit` for each address, such as 100/s, 30/m or 5/h")
 	flag.TextVar(&cfg.UserLimit, "user-limit", ratelimit.PerMinute(600), "`limit` for each signed-in user")
 	flag.IntVar(&cfg.BanAfter, "ban-after", 1000, "refusals within a minute that earn a ban; 0 turns it off")
 	flag.StringVar(&cfg.AdminToken, "admin-token", "", "bearer token of the admin routes (default: random)")
 	flag.DurationVar(&cfg.DBDelay, "db-delay", 0, "added to each product query, to stand in for a busy database")
-	flag.IntVar(&cfg.DBPool, "db-pool", 0, "product queries that can wait out -db-delay at once, to stand in for a small pool (default: any number)")
+	flag.IntVar(&cfg.DBPool, "db-pool", 0,
+		"product queries that can wait out -db-delay at once, to stand in for a small pool (default: any number)")
 	flag.Parse()
 	if flag.NArg() > 0 {
 		return fmt.Errorf("unexpected argument %q", flag.Arg(0))
@@ -64,7 +66,8 @@ func run() (err error) {
 	}
 	if *redisURL != "" {
 		opts, err := redis.ParseURL(*redisURL)
-		if malformed := (*url.Error)(nil); errors.As(err, &malformed) {
+		var malformed *url.Error
+		if errors.As(err, &malformed) {
 			err = malformed.Err // without the URL, which may hold a password
 		}
 		if err != nil {

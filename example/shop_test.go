@@ -28,14 +28,24 @@ type step struct {
 func play(t *testing.T, shops []testutil.Shop, steps ...step) {
 	t.Helper()
 	for i, s := range steps {
-		if status, body := shops[i%len(shops)].Do(s.route, s.token, s.body); status != s.status || !strings.Contains(body, s.contains) {
+		status, body := shops[i%len(shops)].Do(s.route, s.token, s.body)
+		if status != s.status || !strings.Contains(body, s.contains) {
 			t.Errorf("%s: got %d %.300s, want %d with %s", s.route, status, body, s.status, s.contains)
 		}
 	}
 }
 
+// firstProductGets returns a condition that holds when a request for product 1 is answered with a status.
+func firstProductGets(s testutil.Shop, want int) func() bool {
+	return func() bool {
+		status, _ := s.Do("GET /products/1", "", "")
+		return status == want
+	}
+}
+
 var contract = []step{
-	{"GET /products/1", "", "", 200, `{"id":1,"sku":"SKU-000001","name":"Product 1","category":"books","price":137,"stock":100}`},
+	{"GET /products/1", "", "", 200,
+		`{"id":1,"sku":"SKU-000001","name":"Product 1","category":"books","price":137,"stock":100}`},
 	{"GET /products/1%20OR%201", "", "", 400, ""},
 	{"GET /products/201", "", "", 404, ""},
 	{"GET /products?category=new", "", "", 200, "[]"},
@@ -50,7 +60,8 @@ var contract = []step{
 	{"POST /products", admin, `{"sku": "x", "price": 1.5}`, 400, "price"},
 	{"POST /products", admin, `{"name": "` + strings.Repeat("x", 64<<10) + `"}`, 413, ""},
 	{"PATCH /products/201", admin, `{"sku": ""}`, 400, "SKU"},
-	{"PATCH /products/201", admin, `{"sku": "light", "price": 0}`, 200, `"sku":"light","name":"","category":"new","price":0,"stock":1`},
+	{"PATCH /products/201", admin, `{"sku": "light", "price": 0}`, 200,
+		`"sku":"light","name":"","category":"new","price":0,"stock":1`},
 	{"GET /products/sku/light", "", "", 200, `"price":0`},
 	{"GET /products/sku/lamp", "", "", 404, ""},
 	{"PATCH /products/201", admin, `{}`, 200, `"light"`},
@@ -59,7 +70,8 @@ var contract = []step{
 	{"POST /products/201/buy", "user-1", "", 200, `"stock":0`},
 	{"GET /products/201", "", "", 200, `"stock":0`},
 	{"POST /products/201/buy", "user-1", "", 409, ""},
-	{"GET /products/1/details", "", "", 200, `"stock":100,"brand":{"id":1,"name":"Brand 1"},"tags":[{"id":1,"name":"Tag 1"},{"id":11,"name":"Tag 11"}]}`},
+	{"GET /products/1/details", "", "", 200,
+		`"stock":100,"brand":{"id":1,"name":"Brand 1"},"tags":[{"id":1,"name":"Tag 1"},{"id":11,"name":"Tag 11"}]}`},
 	{"GET /products/201/details", "", "", 200, `"stock":0,"brand":null,"tags":[]`},
 	{"GET /products/999/reviews", "", "", 404, ""},
 	{"GET /products/201/reviews", "", "", 200, "[]"},
@@ -89,7 +101,8 @@ var contract = []step{
 func TestShop(t *testing.T) {
 	start := testutil.BuildShop(t, testutil.ModuleDir(t))
 	fleet := func(flags ...string) []testutil.Shop {
-		flags = append(flags, "-products", "200", "-db", filepath.Join(t.TempDir(), "db"), "-redis", "redis://"+testutil.AnyRedis(t))
+		file := filepath.Join(t.TempDir(), "db")
+		flags = append(flags, "-products", "200", "-db", file, "-redis", "redis://"+testutil.AnyRedis(t))
 		return []testutil.Shop{start(flags...), start(flags...)}
 	}
 
@@ -122,11 +135,13 @@ func TestShop(t *testing.T) {
 	t.Run("a hammering client is banned everywhere", func(t *testing.T) {
 		shops := fleet("-ip-limit", "5/h", "-ban-after", "10")
 		for _, s := range shops {
-			testutil.Eventually(t, "403", func() bool { status, _ := s.Do("GET /products/1", "", ""); return status == 403 })
+			testutil.Eventually(t, "403", firstProductGets(s, 403))
 		}
-		play(t, shops, step{"GET /admin/bans", admin, "", 200, `"127.0.0.1"`}, step{"DELETE /admin/bans?subject=127.0.0.1", admin, "", 204, ""})
+		play(t, shops,
+			step{"GET /admin/bans", admin, "", 200, `"127.0.0.1"`},
+			step{"DELETE /admin/bans?subject=127.0.0.1", admin, "", 204, ""})
 		play(t, shops[1:], step{"GET /products/1", "", "", 200, ""})
-		testutil.Eventually(t, "200", func() bool { status, _ := shops[0].Do("GET /products/1", "", ""); return status == 200 })
+		testutil.Eventually(t, "200", firstProductGets(shops[0], 200))
 	})
 
 	t.Run("another program's writes show", func(t *testing.T) {
@@ -134,10 +149,11 @@ func TestShop(t *testing.T) {
 		s := []testutil.Shop{start("-products", "200", "-db", file, "-ip-limit", "100000/s")}
 		play(t, s, contract[0], contract[2], contract[3])
 		other := testutil.Connect(t, sqlite.Open(file+"?_busy_timeout=30000"), gorm.Config{})
-		if err := other.Exec("INSERT INTO products (sku, category) VALUES ('lamp', 'new'); DELETE FROM products WHERE id = 1").Error; err != nil {
+		const writes = "INSERT INTO products (sku, category) VALUES ('lamp', 'new'); DELETE FROM products WHERE id = 1"
+		if err := other.Exec(writes).Error; err != nil {
 			t.Fatal(err)
 		}
-		testutil.Eventually(t, "404", func() bool { status, _ := s[0].Do("GET /products/1", "", ""); return status == 404 })
+		testutil.Eventually(t, "404", firstProductGets(s[0], 404))
 		play(t, s, contract[6:9]...)
 	})
 
@@ -159,7 +175,8 @@ func TestShop(t *testing.T) {
 }
 
 func TestBadFlagsFailAtStartUp(t *testing.T) {
-	if _, err := shop.New(t.Context(), shop.Config{DBFile: os.DevNull + "/db"}); err == nil || !strings.Contains(err.Error(), os.DevNull) {
+	_, err := shop.New(t.Context(), shop.Config{DBFile: os.DevNull + "/db"})
+	if err == nil || !strings.Contains(err.Error(), os.DevNull) {
 		t.Errorf("got %v", err)
 	}
 }

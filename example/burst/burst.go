@@ -1,5 +1,8 @@
-// Package burst is the five bounded bursts of traffic that the drill and the
-// live page send to a shop in their own process. It is not part of the shop.
+// Package burst defines the five bounded bursts of traffic that the drill and the live page send to a shop in their
+// own process. It is not part of the shop.
+//
+// All lists the bursts. Burst.Run sends one in waves of concurrent requests, through a function that the caller
+// supplies, and counts what the clients saw.
 package burst
 
 import (
@@ -33,12 +36,12 @@ type Burst struct {
 	Name, Title string
 	// Story says what the clients do, and Defence what ginshield does about it.
 	Story, Defence string
-	// Warm is how many products, from id 1, should be cached before it starts.
+	// Warm is how many products, from id 1, should be cached before the burst starts.
 	Warm int
-	// Crowd is true if its requests come evenly, whether or not the earlier ones have been
-	// answered. Otherwise a wave's come all at once, when the wave before has ended.
+	// Crowd is true if the requests come evenly, whether or not the earlier ones have been answered. Otherwise the
+	// requests of a wave come all at once, when the wave before has ended.
 	Crowd bool
-	// flood is true if one client sends it all. Otherwise each request has its own.
+	// flood is true if one client sends all the requests. Otherwise each request comes from a random client.
 	flood bool
 	path  func() string
 }
@@ -78,7 +81,7 @@ func All() []Burst {
 	}
 }
 
-// WarmIDs returns the ids that Warm counts.
+// WarmIDs returns the ids of the products that should be cached before the burst starts: 1 to Warm.
 func (b Burst) WarmIDs() []int64 {
 	ids := make([]int64, b.Warm)
 	for i := range ids {
@@ -98,8 +101,8 @@ type Result struct {
 	P99      time.Duration `json:"p99_ns"`
 }
 
-// Run sends the burst in waves, and calls progress after each with the share
-// that is done. It stops when ctx ends, and at five times its Length regardless.
+// Run sends the burst in waves, and calls progress after each wave with the share that is done. It stops early when
+// ctx ends, or when five times Length has passed.
 func (b Burst) Run(ctx context.Context, send Send, progress func(done float64)) (result Result) {
 	ctx, cancel := context.WithTimeout(ctx, 5*Length)
 	defer cancel()
@@ -133,6 +136,7 @@ func (b Burst) Run(ctx context.Context, send Send, progress func(done float64)) 
 	return result
 }
 
+// sendOne sends one request, and times it. The address client is used only in a flood.
 func (b Burst) sendOne(ctx context.Context, send Send, client netip.Addr) (status int, took time.Duration, err error) {
 	if !b.flood {
 		client = randomClient()
@@ -153,15 +157,15 @@ func (r *Result) count(status int, err error) {
 	switch {
 	case err != nil:
 		r.Failed++
-	case status == http.StatusForbidden || status == http.StatusTooManyRequests || status == http.StatusServiceUnavailable:
+	case status == http.StatusForbidden, status == http.StatusTooManyRequests, status == http.StatusServiceUnavailable:
 		r.Refused++
 	case status >= http.StatusInternalServerError:
 		r.Failed++
 	}
 }
 
-// randomClient is a name for a pretended client, from the range that RFC 2544
-// keeps for benchmarks. Nothing is ever sent to it.
+// randomClient returns the address of a simulated client, from the range that RFC 2544 reserves for benchmarks.
+// Nothing is ever sent to that address.
 func randomClient() netip.Addr {
 	return netip.AddrFrom4([4]byte{198, 18 + rand.N[byte](2), rand.N[byte](255), rand.N[byte](255)})
 }

@@ -36,7 +36,7 @@ func run(redisURL string) error {
 		}
 		rdb = redis.NewClient(opts)
 		defer rdb.Close()
-		// The shop would carry on without it, and the table would show something else than was asked.
+		// The shop would carry on without Redis, and the table would not show the set-up that was asked for.
 		if err := rdb.Ping(ctx).Err(); err != nil {
 			return fmt.Errorf("-redis: %w", err)
 		}
@@ -53,7 +53,8 @@ func run(redisURL string) error {
 		fmt.Printf("Sending %s ", b.Title)
 		c := comparison{plain: row{burst: b}, shielded: row{burst: b, shielded: true}}
 		for _, r := range []*row{&c.plain, &c.shielded} {
-			if err := r.measure(ctx, filepath.Join(dir, "shop.db"), rdb, func(float64) { fmt.Print(".") }); err != nil {
+			progress := func(float64) { fmt.Print(".") }
+			if err := r.measure(ctx, filepath.Join(dir, "shop.db"), rdb, progress); err != nil {
 				return err
 			}
 		}

@@ -25,15 +25,15 @@ const (
 	products  = 10_000
 	queryTime = 20 * time.Millisecond
 	banAfter  = 1000
-	// crowdPool can serve a fifth of the crowd.
+	// crowdPool is the database's connections during the crowd. They can serve a fifth of its requests.
 	crowdPool = 4
-	// ttl ends inside a burst, so the entries that it reads really expire.
+	// ttl ends inside a burst, so the entries that the burst reads really expire.
 	ttl = burst.Length / 2
 )
 
 var ipLimit = ratelimit.PerSecond(100)
 
-// row is one burst against one fresh shop.
+// row is a line of the report: the result of one burst against one fresh shop.
 type row struct {
 	burst    burst.Burst
 	shielded bool
@@ -41,6 +41,7 @@ type row struct {
 	queries, peak int64
 }
 
+// measure starts a shop, with or without ginshield, sends it the row's burst, and fills in the row.
 func (r *row) measure(ctx context.Context, file string, rdb *redis.Client, progress func(float64)) error {
 	pool := 0
 	if r.burst.Crowd {
@@ -77,7 +78,7 @@ func (r *row) measure(ctx context.Context, file string, rdb *redis.Client, progr
 	return errors.Join(err, ctx.Err(), s.Close())
 }
 
-// bare is the shop's two routes as they would be without ginshield.
+// bare returns the two routes that the bursts use, as they would be without ginshield.
 func bare(db *shop.Database) http.Handler {
 	gin.SetMode(gin.ReleaseMode)
 	router := gin.New()
@@ -102,6 +103,7 @@ func bare(db *shop.Database) http.Handler {
 	return router
 }
 
+// send serves handler on loopback, sends it the row's burst, and records the result and the database's queries.
 func (r *row) send(ctx context.Context, handler http.Handler, db *shop.Database, progress func(float64)) {
 	server := httptest.NewServer(handler) // on loopback
 	defer server.Close()

@@ -39,7 +39,8 @@ func printReport(out io.Writer, all []comparison) {
 		b := c.plain.burst
 		fmt.Fprintf(out, "\n%d. %s%s. %s\n", i+1, strings.ToUpper(b.Title[:1]), b.Title[1:], b.Story)
 		if b.Crowd {
-			fmt.Fprintf(out, "   The database has %d connections, and a client gives up after %v.\n", crowdPool, burst.Deadline)
+			fmt.Fprintf(out, "   The database has %d connections, and a client gives up after %v.\n",
+				crowdPool, burst.Deadline)
 		}
 		c.plain.print(out, "without ginshield")
 		c.shielded.print(out, "with ginshield")
@@ -49,5 +50,7 @@ func printReport(out io.Writer, all []comparison) {
 }
 
 func (r *row) print(out io.Writer, label string) {
-	fmt.Fprintf(out, reportLine, label, r.Requests-r.Refused-r.Failed, r.Refused, r.Failed, r.queries, r.peak, fmt.Sprint(r.P99.Milliseconds(), " ms"))
+	served := r.Requests - r.Refused - r.Failed
+	p99 := fmt.Sprint(r.P99.Milliseconds(), " ms")
+	fmt.Fprintf(out, reportLine, label, served, r.Refused, r.Failed, r.queries, r.peak, p99)
 }

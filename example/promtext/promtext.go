@@ -20,7 +20,8 @@ import (
 	"go.opentelemetry.io/otel/metric/noop"
 )
 
-// Provider is ready as it is, and safe for concurrent use.
+// Provider is a metric.MeterProvider, and an http.Handler that serves its metrics. Its zero value is ready to use,
+// and it is safe for concurrent use.
 type Provider struct {
 	noop.MeterProvider
 	callbacks sync.Map // its keys are *registration
@@ -29,23 +30,25 @@ type Provider struct {
 // Meter implements metric.MeterProvider.
 func (p *Provider) Meter(string, ...metric.MeterOption) metric.Meter { return meter{provider: p} }
 
-// String collects the present values.
+// String collects the current values of all metrics, and returns them in Prometheus's text format.
 func (p *Provider) String() string {
 	o := observer{samples: map[family][]string{}}
 	for r := range p.callbacks.Range {
-		_ = r.(*registration).callback(context.Background(), o) // ours never fail
+		_ = r.(*registration).callback(context.Background(), o) // ginshield's callbacks never fail
 	}
 	var text strings.Builder
-	for _, f := range slices.SortedFunc(maps.Keys(o.samples), func(a, b family) int { return strings.Compare(a.name, b.name) }) {
+	byName := func(a, b family) int { return strings.Compare(a.name, b.name) }
+	for _, f := range slices.SortedFunc(maps.Keys(o.samples), byName) {
 		slices.Sort(o.samples[f])
-		fmt.Fprintf(&text, "# HELP %s %s\n# TYPE %[1]s %[3]s\n%s", f.name, f.help, f.kind, strings.Join(o.samples[f], ""))
+		samples := strings.Join(o.samples[f], "")
+		fmt.Fprintf(&text, "# HELP %s %s\n# TYPE %[1]s %[3]s\n%s", f.name, f.help, f.kind, samples)
 	}
 	return text.String()
 }
 
 func (p *Provider) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
 	w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-	_, _ = io.WriteString(w, p.String()) // the client has gone
+	_, _ = io.WriteString(w, p.String()) // fails only if the client has gone
 }
 
 // family is Prometheus's word for the series of one instrument.
@@ -86,17 +89,23 @@ type meter struct {
 	provider *Provider
 }
 
-func (meter) Int64ObservableCounter(name string, opts ...metric.Int64ObservableCounterOption) (metric.Int64ObservableCounter, error) {
+func (meter) Int64ObservableCounter(
+	name string, opts ...metric.Int64ObservableCounterOption,
+) (metric.Int64ObservableCounter, error) {
 	cfg := metric.NewInt64ObservableCounterConfig(opts...)
 	return intCounter{family: newFamily(name, cfg.Description(), cfg.Unit(), "counter")}, nil
 }
 
-func (meter) Int64ObservableGauge(name string, opts ...metric.Int64ObservableGaugeOption) (metric.Int64ObservableGauge, error) {
+func (meter) Int64ObservableGauge(
+	name string, opts ...metric.Int64ObservableGaugeOption,
+) (metric.Int64ObservableGauge, error) {
 	cfg := metric.NewInt64ObservableGaugeConfig(opts...)
 	return gauge{family: newFamily(name, cfg.Description(), cfg.Unit(), "gauge")}, nil
 }
 
-func (meter) Float64ObservableCounter(name string, opts ...metric.Float64ObservableCounterOption) (metric.Float64ObservableCounter, error) {
+func (meter) Float64ObservableCounter(
+	name string, opts ...metric.Float64ObservableCounterOption,
+) (metric.Float64ObservableCounter, error) {
 	cfg := metric.NewFloat64ObservableCounterConfig(opts...)
 	return floatCounter{family: newFamily(name, cfg.Description(), cfg.Unit(), "counter")}, nil
 }

@@ -17,27 +17,28 @@ import (
 	"github.com/ginshield/ginshield/cacheaside"
 )
 
-// installation has one row, which tells this database from any other.
+// installation is a table of one row, whose random ID tells this database from any other.
 type installation struct {
 	ID string
 }
 
-// Database is the shop's SQLite file. It counts the product queries that GORM
-// runs, whoever asks for them.
+// Database is the shop's SQLite file. It counts every query of the products table that GORM runs, whether for a
+// handler or for the cache.
 type Database struct {
 	*gorm.DB
 	id string
-	// pool stands in for a small pool of connections, which a query holds during its delay. It may be nil.
+	// pool stands in for a small pool of connections: a query holds a place in it during its delay. It may be nil.
 	pool chan struct{}
 
 	mu                     sync.Mutex // guards the counts below
 	queries, running, peak int64
 }
 
-// OpenDatabase opens or creates the file. Delay is added to each product query.
+// OpenDatabase opens or creates the file, and migrates it. The delay is added to each product query.
 func OpenDatabase(file string, delay time.Duration) (*Database, error) {
 	// Several processes may share the file: writers queue, and never block readers.
-	dsn := "file:" + (&url.URL{Path: file}).EscapedPath() + "?_journal_mode=WAL&_busy_timeout=30000&_txlock=immediate&_foreign_keys=1"
+	dsn := "file:" + (&url.URL{Path: file}).EscapedPath() +
+		"?_journal_mode=WAL&_busy_timeout=30000&_txlock=immediate&_foreign_keys=1"
 	config := func() *gorm.Config { return &gorm.Config{Logger: logger.Discard, TranslateError: true} }
 	db, err := gorm.Open(sqlite.Open(dsn), config())
 	// SQLite does not queue the switch to WAL, so processes that start together take turns here.
@@ -67,7 +68,9 @@ func (d *Database) limitConnections() error {
 func (d *Database) migrate() error {
 	return d.Transaction(func(tx *gorm.DB) error {
 		var this installation
-		if err := errors.Join(tx.AutoMigrate(&Brand{}, &Details{}, &Review{}, &this), cacheaside.InstallJournal(tx)); err != nil {
+		tablesErr := tx.AutoMigrate(&Brand{}, &Details{}, &Review{}, &this)
+		journalErr := cacheaside.InstallJournal(tx)
+		if err := errors.Join(tablesErr, journalErr); err != nil {
 			return err
 		}
 		err := tx.Attrs(installation{ID: rand.Text()[:12]}).FirstOrCreate(&this).Error
@@ -102,10 +105,13 @@ const seedSQL = `
 	INSERT OR IGNORE INTO tags (id, name) SELECT id, 'Tag ' || id FROM products WHERE id <= 20;
 	INSERT OR IGNORE INTO authors (id, name) SELECT id, 'User ' || id FROM products WHERE id <= 500;
 	UPDATE products SET brand_id = 1 + (id - 1) % 50;
-	INSERT OR IGNORE INTO product_tags (product_id, tag_id) SELECT p.id, t.id FROM products p, tags t WHERE p.id <= 2000 AND (p.id - t.id) % 10 = 0;
+	INSERT OR IGNORE INTO product_tags (product_id, tag_id) SELECT p.id, t.id FROM products p, tags t ` +
+	`WHERE p.id <= 2000 AND (p.id - t.id) % 10 = 0;
 	INSERT INTO reviews (product_id, author_id, text)
-		SELECT p.id, a.id, 'A review of ' || p.name FROM products p, authors a WHERE p.id <= 2000 AND (p.id - a.id) % 167 = 0`
+		SELECT p.id, a.id, 'A review of ' || p.name FROM products p, authors a ` +
+	`WHERE p.id <= 2000 AND (p.id - a.id) % 167 = 0`
 
+// countQueries registers the GORM callbacks that count product queries, and that add the delay to each.
 func (d *Database) countQueries(delay time.Duration) error {
 	count := func(tx *gorm.DB, change int64) bool {
 		if tx.Statement.Table != "products" {
@@ -113,7 +119,8 @@ func (d *Database) countQueries(delay time.Duration) error {
 		}
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		d.queries, d.running = d.queries+max(change, 0), d.running+change
+		d.queries += max(change, 0)
+		d.running += change
 		d.peak = max(d.peak, d.running)
 		return true
 	}
@@ -131,8 +138,8 @@ func (d *Database) countQueries(delay time.Duration) error {
 	)
 }
 
-// SetPool lets only so many product queries wait out their delay at once, or any number
-// for 0. Call it before the first query.
+// SetPool lets only size product queries wait out their delay at once, or any number if size is 0. Call it before
+// the first query.
 func (d *Database) SetPool(size int) {
 	if size > 0 {
 		d.pool = make(chan struct{}, size)
@@ -145,7 +152,7 @@ func (d *Database) wait(ctx context.Context, delay time.Duration) {
 		case d.pool <- struct{}{}:
 			defer func() { <-d.pool }()
 		case <-ctx.Done():
-			return // the query will fail with that
+			return // the query will fail with the context's error
 		}
 	}
 	time.Sleep(delay)
@@ -158,7 +165,7 @@ func (d *Database) Queries() (total, peak int64) {
 	return d.queries, d.peak
 }
 
-// ResetPeak starts the peak afresh.
+// ResetPeak forgets the earlier peak, so that Queries reports the most queries at once from here on.
 func (d *Database) ResetPeak() {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -13,20 +13,22 @@ import (
 	"github.com/ginshield/ginshield/cacheaside"
 )
 
-// This file counts each request under the one layer that answered it, for the live page. A shop that is copied does not need it.
+// This file counts each request under the one layer that answered it, for the live page. A shop that is copied does
+// not need this file.
 
 // The layers besides the cache's.
 const (
-	byHandler cacheaside.Layer = "handler" // it needed no data, or was malformed
+	byHandler cacheaside.Layer = "handler" // the request needed no data, or was malformed
 	byBan     cacheaside.Layer = "ban"
 	byLimit   cacheaside.Layer = "limit"
 	byShed    cacheaside.Layer = "shed"
 	byTimeout cacheaside.Layer = "timed_out" // the client gave up before it had an answer
 )
 
-// byDepth decides for a request that meets several layers: the last of them here counts.
+// byDepth lists layers from the shallowest to the deepest. A request that meets several counts under the deepest.
 var byDepth = []cacheaside.Layer{
-	byHandler, cacheaside.FromNearCache, cacheaside.FromFilter, cacheaside.FromNullMarker, cacheaside.FromStore, cacheaside.FromDatabase,
+	byHandler, cacheaside.FromNearCache, cacheaside.FromFilter,
+	cacheaside.FromNullMarker, cacheaside.FromStore, cacheaside.FromDatabase,
 }
 
 // Tally counts finished requests by their layer. It is safe for concurrent use.
@@ -65,8 +67,10 @@ func (t *Tally) Context(ctx context.Context) context.Context {
 
 const layerKey = "layer"
 
+// countByLayer is the middleware that counts a request, once it has ended, under the layer that answered it.
 func (s *Shop) countByLayer(c *gin.Context) {
-	layer, ctx := byHandler, c.Request.Context()
+	layer := byHandler
+	ctx := c.Request.Context()
 	c.Set(layerKey, &layer)
 	c.Request = c.Request.WithContext(cacheaside.Observe(ctx, func(l cacheaside.Layer) { reach(c, l) }))
 	defer func() {
@@ -88,8 +92,10 @@ func (s *Shop) countByLayer(c *gin.Context) {
 	c.Next()
 }
 
+// reach notes that a request has met a layer, unless it has already met a deeper layer.
 func reach(c *gin.Context, layer cacheaside.Layer) {
-	if deepest := c.MustGet(layerKey).(*cacheaside.Layer); slices.Index(byDepth, layer) > slices.Index(byDepth, *deepest) {
+	deepest := c.MustGet(layerKey).(*cacheaside.Layer)
+	if slices.Index(byDepth, layer) > slices.Index(byDepth, *deepest) {
 		*deepest = layer
 	}
 }

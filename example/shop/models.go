@@ -14,11 +14,11 @@ type Product struct {
 type Details struct {
 	Product
 	BrandID *int64 `json:"-"`
-	Brand   *Brand `json:"brand" gorm:"constraint:-"` // SQLite would have to copy the table to add one
+	Brand   *Brand `json:"brand" gorm:"constraint:-"` // no foreign key: SQLite would have to copy the table to add one
 	Tags    []Tag  `json:"tags" gorm:"many2many:product_tags;joinForeignKey:ProductID;constraint:OnDelete:CASCADE"`
 }
 
-// TableName tells GORM that these are more columns of a product.
+// TableName tells GORM that the fields of Details are further columns of the products table.
 func (Details) TableName() string { return "products" }
 
 // Brand makes products.
@@ -39,7 +39,7 @@ type Author struct {
 	Name string `json:"name"`
 }
 
-// Review is deleted with its product, by the database.
+// Review is a user's text about a product. The database deletes it with its product.
 type Review struct {
 	ID        int64    `json:"id"`
 	ProductID int64    `json:"-" gorm:"index"`

@@ -15,23 +15,24 @@ import (
 
 // LoadDetails returns a product with its brand and tags.
 func LoadDetails(tx *gorm.DB, id int64) (details Details, err error) {
-	err = tx.Preload("Brand").Preload("Tags", func(tx *gorm.DB) *gorm.DB { return tx.Order("id") }).Take(&details, id).Error
+	inOrder := func(tx *gorm.DB) *gorm.DB { return tx.Order("id") }
+	err = tx.Preload("Brand").Preload("Tags", inOrder).Take(&details, id).Error
 	return details, err
 }
 
-// LoadReviews returns a product's ten latest, with their authors.
+// LoadReviews returns a product's ten latest reviews, with their authors.
 func LoadReviews(tx *gorm.DB, id int64) (reviews []Review, err error) {
 	err = tx.Joins("Author").Where("product_id = ?", id).Order("reviews.id DESC").Limit(10).Find(&reviews).Error
 	return reviews, err
 }
 
-// LoadReviewCount returns how many a product has.
+// LoadReviewCount returns how many reviews a product has.
 func LoadReviewCount(tx *gorm.DB, id int64) (count int64, err error) {
 	err = tx.Model(&Review{}).Where("product_id = ?", id).Count(&count).Error
 	return count, err
 }
 
-// LoadShelf returns the newest products of a category, or of all.
+// LoadShelf returns the newest products of a category, or of all categories if category is "".
 func LoadShelf(tx *gorm.DB, category string) (shelf []Product, err error) {
 	if category != "" {
 		tx = tx.Where("category = ?", category)
@@ -40,7 +41,7 @@ func LoadShelf(tx *gorm.DB, category string) (shelf []Product, err error) {
 	return shelf, err
 }
 
-// LoadCatalog returns a page of all products, counted from one.
+// LoadCatalog returns one page of all products. The first page is 1.
 func LoadCatalog(tx *gorm.DB, page int) (products []Product, err error) {
 	const size = 20
 	err = tx.Order("id").Offset(size * (page - 1)).Limit(size).Find(&products).Error
@@ -55,7 +56,8 @@ func (s *Shop) getDetails(c *gin.Context) {
 	}
 }
 
-// aboutProduct serves a lookup by a product's id. The filter first turns away ids that do not exist.
+// aboutProduct returns a handler that serves a lookup by a product's id. It checks first that the product exists,
+// so that the Bloom filter turns away unknown ids.
 func aboutProduct[V any](s *Shop, lookup *cacheaside.Lookup[V, int64]) gin.HandlerFunc {
 	return func(c *gin.Context) {
 		if id, ok := s.existingProductID(c); ok {
@@ -65,6 +67,8 @@ func aboutProduct[V any](s *Shop, lookup *cacheaside.Lookup[V, int64]) gin.Handl
 	}
 }
 
+// existingProductID returns the id in the path. If no product has that id, it answers the request and reports
+// false.
 func (s *Shop) existingProductID(c *gin.Context) (int64, bool) {
 	id, ok := productID(c)
 	if !ok {

@@ -36,7 +36,8 @@ func (s *Shop) searchProducts(c *gin.Context) {
 	respond(c, http.StatusOK, found, err)
 }
 
-// Search returns the first products whose names hold a text. Clients seldom send the same one, so a cache would not help.
+// Search returns the first 20 products whose names contain a text. Clients seldom search for the same text, so a
+// cache would not help.
 func Search(db *gorm.DB, text string) (found []Product, err error) {
 	err = db.Where("instr(name, ?) > 0", text).Order("id").Limit(20).Find(&found).Error
 	return found, err
@@ -51,7 +52,8 @@ func (s *Shop) buyProduct(c *gin.Context) {
 	product, err := s.ByID.Get(c.Request.Context(), id)
 	if err == nil {
 		err = s.db(c).Transaction(func(tx *gorm.DB) error {
-			sale := tx.Model(&product).Clauses(clause.Returning{}).Where("stock > 0").Update("stock", gorm.Expr("stock - 1"))
+			sale := tx.Model(&product).Clauses(clause.Returning{}).
+				Where("stock > 0").Update("stock", gorm.Expr("stock - 1"))
 			if sale.Error == nil && sale.RowsAffected == 0 {
 				return errSoldOut
 			}
@@ -87,7 +89,10 @@ func (s *Shop) updateProduct(c *gin.Context) {
 		Stock    *int64  `json:"stock" binding:"omitempty,min=0"`
 	}
 	id, ok := productID(c)
-	if !ok || !bind(c, &patch) {
+	if !ok {
+		return
+	}
+	if !bind(c, &patch) {
 		return
 	}
 	var product Product
@@ -103,7 +108,8 @@ func (s *Shop) deleteProduct(c *gin.Context) {
 	if !ok {
 		return
 	}
-	switch result := s.db(c).Where("id = ?", id).Delete(&Product{}); {
+	result := s.db(c).Where("id = ?", id).Delete(&Product{})
+	switch {
 	case result.Error != nil:
 		failWith(c, result.Error)
 	case result.RowsAffected == 0:
@@ -113,6 +119,7 @@ func (s *Shop) deleteProduct(c *gin.Context) {
 	}
 }
 
+// productID returns the id in the path. If that is not an integer, it answers with 400 and reports false.
 func productID(c *gin.Context) (int64, bool) {
 	id, err := strconv.ParseInt(c.Param("id"), 10, 64)
 	if err != nil {
@@ -121,6 +128,7 @@ func productID(c *gin.Context) (int64, bool) {
 	return id, err == nil
 }
 
+// bind decodes and validates the request's JSON body. If that fails, it answers the request and reports false.
 func bind[T any](c *gin.Context, into *T) bool {
 	c.Request.Body = http.MaxBytesReader(c.Writer, c.Request.Body, maxBody)
 	err := c.ShouldBindJSON(into)

@@ -28,7 +28,8 @@ func failWith(c *gin.Context, err error) {
 		fail(c, http.StatusConflict, "another product has that sku or id")
 	case errors.Is(err, errSoldOut):
 		fail(c, http.StatusConflict, "the product is sold out")
-	case errors.Is(err, cacheaside.ErrOverloaded), errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
+	case errors.Is(err, cacheaside.ErrOverloaded),
+		errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
 		c.Header("Retry-After", "1")
 		fail(c, http.StatusServiceUnavailable, "the shop is busy")
 	default:

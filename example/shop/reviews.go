@@ -13,9 +13,14 @@ func (s *Shop) createReview(c *gin.Context) {
 	var body struct {
 		Text string `json:"text" binding:"required,max=2000"`
 	}
-	if id, ok := s.existingProductID(c); ok && bind(c, &body) {
-		// GORM inserts the author too, unless there is one.
-		review := Review{ProductID: id, Author: &Author{ID: authorID(c), Name: fmt.Sprint("User ", c.GetUint64(userKey))}, Text: body.Text}
+	id, ok := s.existingProductID(c)
+	if !ok {
+		return
+	}
+	if bind(c, &body) {
+		// GORM inserts the author too, unless the author exists already.
+		author := Author{ID: authorID(c), Name: fmt.Sprint("User ", c.GetUint64(userKey))}
+		review := Review{ProductID: id, Author: &author, Text: body.Text}
 		err := s.db(c).Create(&review).Error
 		review.Author = nil
 		respond(c, http.StatusCreated, review, err)

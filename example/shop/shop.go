@@ -1,6 +1,9 @@
 // Package shop is a small shop on Gin, GORM and SQLite, written to be copied.
-// This file holds its set-up of ginshield, but for one line in migrate. The handlers
-// have no invalidation code: writes through GORM invalidate by themselves.
+//
+// Start in shop.go, which holds all the set-up of ginshield but for InstallJournal in Database.migrate. Shop.open
+// makes the Guard and the cache, Shop.declareLookups says what is cached, and Shop.route puts the limits in front
+// of the handlers. The handlers have no invalidation code, since writes through GORM invalidate the cache by
+// themselves.
 package shop
 
 import (
@@ -23,7 +26,7 @@ import (
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
-// Config is the shop's flags.
+// Config holds the shop's settings. The flags in example/main.go describe them.
 type Config struct {
 	DBFile             string
 	DBDelay            time.Duration
@@ -64,7 +67,8 @@ type Shop struct {
 // New opens the database, fills it if it is empty, and sets up the routes.
 func New(ctx context.Context, cfg Config) (*Shop, error) {
 	if cfg.Products < 0 || cfg.BanAfter < 0 || cfg.DBDelay < 0 || cfg.DBPool < 0 {
-		return nil, fmt.Errorf("products %d, ban-after %d, db-delay %v and db-pool %d must not be negative", cfg.Products, cfg.BanAfter, cfg.DBDelay, cfg.DBPool)
+		return nil, fmt.Errorf("products %d, ban-after %d, db-delay %v and db-pool %d must not be negative",
+			cfg.Products, cfg.BanAfter, cfg.DBDelay, cfg.DBPool)
 	}
 	if cfg.Products > 10_000_000 || cfg.DBFile == ":memory:" {
 		return nil, fmt.Errorf("products %d in %s: want at most 10,000,000, in a file", cfg.Products, cfg.DBFile)
@@ -111,8 +115,10 @@ func (s *Shop) open(ctx context.Context, cfg Config) (err error) {
 	if err := s.DB.Seed(ctx, cfg.Products); err != nil {
 		return fmt.Errorf("seeding %s: %w", cfg.DBFile, err)
 	}
-	// So that other programs' writes show too. Before the seed, they would journal its every row.
-	if err := cacheaside.InstallTriggers(s.DB.DB, &Product{}, &Brand{}, &Tag{}, "product_tags", &Review{}, &Author{}); err != nil {
+	// Triggers make other programs' writes invalidate the cache too. They are installed after the seed, or they
+	// would put each seeded row in the journal.
+	err = cacheaside.InstallTriggers(s.DB.DB, &Product{}, &Brand{}, &Tag{}, "product_tags", &Review{}, &Author{})
+	if err != nil {
 		return err
 	}
 	return s.declareLookups(cfg)
@@ -140,7 +146,7 @@ func (s *Shop) declareLookups(cfg Config) (err error) {
 	s.reviewCount, errs[1] = cacheaside.Query(s.Cache, "review-count", LoadReviewCount, policy)
 	s.shelves, errs[2] = cacheaside.Query(s.Cache, "shelf", LoadShelf, policy)
 	s.catalog, errs[3] = cacheaside.Query(s.Cache, "catalog", LoadCatalog, policy)
-	// Searches are not cached. With a scope they show in the figures for each query all the same.
+	// Searches are not cached. They have a scope so that they still show in the cache's figures for each query.
 	s.searches, errs[4] = s.Cache.NewScope(cacheaside.Rules{Except: []string{"products"}})
 	return errors.Join(errs[:]...)
 }
@@ -158,9 +164,12 @@ func (s *Shop) route(cfg Config) {
 		s.Guard.Blacklist(),
 		s.Guard.PerIP("ip", cfg.IPLimit),
 		identify,
-		s.Guard.Limit(middleware.Rule{Name: "user", By: middleware.ByUser, Limits: []ratelimit.Limit{cfg.UserLimit}, Skip: anonymous}),
+		s.Guard.Limit(middleware.Rule{
+			Name: "user", By: middleware.ByUser, Limits: []ratelimit.Limit{cfg.UserLimit}, Skip: anonymous,
+		}),
 	)
-	admin, pages := requireToken(cfg.AdminToken), pagecache.New(s.Cache)
+	admin := requireToken(cfg.AdminToken)
+	pages := pagecache.New(s.Cache)
 	public.GET("/products", s.listProducts)
 	public.GET("/products/search", s.Guard.Shed(signedInFirst), s.searchProducts) // the one read that is not cached
 	public.GET("/products/:id", s.getProduct)
