@@ -6,7 +6,7 @@
 // limit has a bucket of its own, and limits that can change are kept together in a usage record, which carries
 // usage from one limit to another; see record.go.
 //
-// A request is decided in these steps, which start at Store.Take in store.go:
+// Start at Store.Take in store.go. A request is decided in these steps:
 //
 //  1. Store.Quota turns the request's limits into a Quota, and divides it into parts that can each be changed
 //     atomically (quota.go, part.go).
