@@ -16,17 +16,17 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// Handler returns an endpoint for operators. It ignores the path, and checks no
-// credentials: mount it behind your own authentication.
+// Handler returns an HTTP endpoint for operators, which shows the stats and purges entries. It ignores the
+// path, and checks no credentials: mount it behind your own authentication.
 //
 //	GET                              this instance's Stats, as JSON
-//	DELETE ?lookup=products.id&key=7 as Lookup.Invalidate
-//	DELETE ?lookup=products.id       all the entries of a lookup, named as in Stats
-//	DELETE ?lookup=(scope)           those of every scope
-//	DELETE ?table=products           as Cache.InvalidateTables
+//	DELETE ?lookup=products.id&key=7 purges one key, as Lookup.Invalidate does
+//	DELETE ?lookup=products.id       purges all the entries of a lookup, named as in Stats
+//	DELETE ?lookup=(scope)           purges the entries of every scope
+//	DELETE ?table=products           purges a table, as Cache.InvalidateTables does
 //
-// A purge holds on every instance, and is answered with 204. A key is written as
-// text if it is a string or a UUID, and otherwise as JSON.
+// A purge holds on every instance, and is answered with 204. Write a key as plain text if it is a string or a
+// UUID, and otherwise as JSON. An error is answered with a JSON object that has the field "error".
 func (c *Cache) Handler() http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Cache-Control", "no-store")
@@ -46,7 +46,7 @@ func (c *Cache) Handler() http.Handler {
 	})
 }
 
-// refusal is an error in a request.
+// refusal is a mistake in a request, with the HTTP status that answers it.
 type refusal struct {
 	status int
 	text   string
@@ -54,6 +54,8 @@ type refusal struct {
 
 func (r refusal) Error() string { return r.text }
 
+// refuse answers with an error. Any error but a refusal means that the cache could not do the purge, and gets
+// 503.
 func refuse(w http.ResponseWriter, err error) {
 	var r refusal
 	if !errors.As(err, &r) {
@@ -65,16 +67,18 @@ func refuse(w http.ResponseWriter, err error) {
 func respond[T any](w http.ResponseWriter, status int, body T) {
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(body) // the client has gone
+	_ = json.NewEncoder(w).Encode(body) // it fails only if the client has gone
 }
 
-// purge refuses a parameter that it does not know, since a misspelt "key" would empty a whole lookup.
+// purge carries out a DELETE. It refuses unknown parameters, since a misspelt "key" would otherwise empty a
+// whole lookup.
 func (c *Cache) purge(ctx context.Context, rawQuery string) error {
 	if err := c.usable(ctx); err != nil {
 		return err
 	}
 	query, err := url.ParseQuery(rawQuery)
-	has := func(names ...string) bool {
+	// hasOnly reports whether the query has each of these parameters once, and no other.
+	hasOnly := func(names ...string) bool {
 		for _, name := range names {
 			if len(query[name]) != 1 {
 				return false
@@ -82,17 +86,19 @@ func (c *Cache) purge(ctx context.Context, rawQuery string) error {
 		}
 		return err == nil && len(query) == len(names)
 	}
-	switch table, rd := query.Get("table"), c.lookups.Readers()[query.Get("lookup")]; {
-	case has("table") && c.coordinator.Needs.Catalog().Table(sqlscan.TableName(table)) == nil:
+	table, lookupName := query.Get("table"), query.Get("lookup")
+	rd := c.lookups.Readers()[lookupName]
+	switch {
+	case hasOnly("table") && c.coordinator.Needs.Catalog().Table(sqlscan.TableName(table)) == nil:
 		return refusal{http.StatusNotFound, fmt.Sprintf("nothing is cached of table %.100q", table)}
-	case has("table"):
+	case hasOnly("table"):
 		return c.InvalidateTables(ctx, table)
-	case !has("lookup") && !has("lookup", "key"):
+	case !hasOnly("lookup") && !hasOnly("lookup", "key"):
 		return refusal{http.StatusBadRequest, "want the parameter table, or lookup, or lookup and key, each once"}
 	case rd == nil:
-		return refusal{http.StatusNotFound, fmt.Sprintf("there is no lookup %.100q: GET lists them", query.Get("lookup"))}
-	case has("lookup"):
-		return c.purgeVariants(query.Get("lookup"))
+		return refusal{http.StatusNotFound, fmt.Sprintf("there is no lookup %.100q: GET lists them", lookupName)}
+	case hasOnly("lookup"):
+		return c.purgeVariants(lookupName)
 	case rd.HasOpenKeys():
 		return refusal{http.StatusBadRequest, "a route or a scope has no keys to name: purge all of it, or a table"}
 	default:
@@ -100,7 +106,8 @@ func (c *Cache) purge(ctx context.Context, rawQuery string) error {
 	}
 }
 
-// purgeVariants purges a lookup, and those that Stats tells from it by a number.
+// purgeVariants purges the lookup with this name, and those that repeat the name with a number, such as
+// "(scope)#2".
 func (c *Cache) purgeVariants(first string) error {
 	set := c.coordinator.Invalidator.NewChangeSet()
 	for name, rd := range c.lookups.Readers() {
@@ -119,7 +126,7 @@ func (c *Cache) purgeKey(ctx context.Context, rd lookup.Reader, text string) err
 	return c.publish(set)
 }
 
-// parseKey takes a pointer to a key.
+// parseKey decodes text into key, which must be a pointer.
 func parseKey(text string, key any) error {
 	keyType := reflect.TypeOf(key).Elem()
 	if _, isText := key.(encoding.TextUnmarshaler); isText || keyType.Kind() == reflect.String {
@@ -128,7 +135,7 @@ func parseKey(text string, key any) error {
 	}
 	decoder := json.NewDecoder(strings.NewReader(text))
 	decoder.DisallowUnknownFields()
-	// Only the decoder minds unknown fields, and only Unmarshal minds text after the value.
+	// Both are needed: only a Decoder rejects unknown fields, and only Unmarshal rejects text after the value.
 	if err := cmp.Or(json.Unmarshal([]byte(text), new(json.RawMessage)), decoder.Decode(key)); err != nil {
 		return refusal{http.StatusBadRequest, fmt.Sprintf("want a key of type %v: %.200v", keyType, err)}
 	}

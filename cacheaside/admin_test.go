@@ -26,17 +26,20 @@ func TestHandlerPurgesOnEveryInstance(t *testing.T) {
 	start := func() (*cacheaside.Cache, func() string) {
 		n := w.node(defaults, plain)
 		bySKU := must(cacheaside.ByColumn[item, string](n.cache, "sku", plain))
-		sum := must(cacheaside.Query(n.cache, "sum", func(tx *gorm.DB, p pair) (int64, error) { return stockIn(tx, p.A) + stockIn(tx, p.B), nil }, plain))
+		sum := must(cacheaside.Query(n.cache, "sum", func(tx *gorm.DB, p pair) (int64, error) {
+			return stockIn(tx, p.A) + stockIn(tx, p.B), nil
+		}, plain))
 		scope := n.cache.Scope(plain).On(n.db)
 		cachetest.Ready(t, n.cache)
 		return n.cache, func() string {
-			return fmt.Sprint(n.stock(1), n.stock(2), must(bySKU.Get(t.Context(), "p3")).Stock, must(sum.Get(t.Context(), pair{1, 2})), stockIn(scope, 1))
+			return fmt.Sprint(n.stock(1), n.stock(2), must(bySKU.Get(t.Context(), "p3")).Stock,
+				must(sum.Get(t.Context(), pair{1, 2})), stockIn(scope, 1))
 		}
 	}
 	admin, _ := start()
 	_, read := start()
 	for query, after := range map[string]string{
-		"lookup=items.id&key=2":         "0 1 0 2 1", // as Invalidate, it reaches the table's queries
+		"lookup=items.id&key=2":         "0 1 0 2 1", // like Invalidate, it also reaches the table's queries
 		"lookup=items.sku&key=p3":       "0 0 1 2 1",
 		`lookup=sum&key={"A":1,"B":2}`:  "0 0 0 2 0",
 		`lookup=sum&key={"A":90,"B":2}`: "0 0 0 0 0",
@@ -53,8 +56,18 @@ func TestHandlerPurgesOnEveryInstance(t *testing.T) {
 		want(t, "after "+query, read(), after)
 	}
 	for query, status := range map[string]int{
-		"": 400, "key=1": 400, "lookup=items.id&kye=1": 400, "lookup=items.id&key=1&key=2": 400, "lookup=items.id&key=%zz": 400, "table=items&lookup=sum": 400,
-		"lookup=items.id&key=x": 400, "lookup=items.id&key=1+2": 400, `lookup=sum&key={"C":1}`: 400, "lookup=(scope)&key=1": 400, "lookup=none": 404, "table=none": 404,
+		"":                            400,
+		"key=1":                       400,
+		"lookup=items.id&kye=1":       400,
+		"lookup=items.id&key=1&key=2": 400,
+		"lookup=items.id&key=%zz":     400,
+		"table=items&lookup=sum":      400,
+		"lookup=items.id&key=x":       400,
+		"lookup=items.id&key=1+2":     400,
+		`lookup=sum&key={"C":1}`:      400,
+		"lookup=(scope)&key=1":        400,
+		"lookup=none":                 404,
+		"table=none":                  404,
 	} {
 		want(t, query, send(admin, http.MethodDelete, query).Code, status)
 	}
@@ -63,7 +76,8 @@ func TestHandlerPurgesOnEveryInstance(t *testing.T) {
 func TestHandlerPurgesEveryScopeOrOne(t *testing.T) {
 	w := inProcess(t, 1)
 	db, cache := w.open(defaults)
-	first, second := cache.Scope(cacheaside.Policy{TTL: time.Minute}).On(db), cache.Scope(cacheaside.Policy{TTL: time.Hour}).On(db)
+	first := cache.Scope(cacheaside.Policy{TTL: time.Minute}).On(db)
+	second := cache.Scope(cacheaside.Policy{TTL: time.Hour}).On(db)
 	read := func() string { return fmt.Sprint(stockIn(first, 1), stockIn(second, 1)) }
 	read()
 	check(t, w.outside.Exec("UPDATE items SET stock = 7").Error)

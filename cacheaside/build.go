@@ -10,9 +10,9 @@ import (
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
-// thisBuild is a digest of the running executable. It goes into the names of the entries that the program's
-// own code has computed, since a deploy can change what a loader means without changing its name or type.
-// A process that cannot read its executable shares no such entries.
+// thisBuild returns a digest of the running executable. It goes into the names of the entries that the
+// program's own code has computed, since a deploy can change what a loader returns without changing its name
+// or type. A process that cannot read its executable gets a random digest, and so shares no such entries.
 var thisBuild = sync.OnceValue(func() string {
 	digest, err := digestExecutable()
 	if err != nil {

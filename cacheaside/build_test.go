@@ -33,15 +33,20 @@ func (h *hookedItem) AfterFind(*gorm.DB) error {
 func computeInEachWay(t *testing.T, dsn, redisAddr string) string {
 	db := testutil.Connect(t, sqlite.Open(dsn), gorm.Config{})
 	cache := cachetest.Open(t, db, testutil.Client(t, redisAddr), defaults)
-	query := must(cacheaside.Query(cache, "query", func(tx *gorm.DB, id int64) (int64, error) { return stockIn(tx, id) * meaning, nil }, plain))
-	function := must(cacheaside.Func(cache, "func", func(context.Context, int64) (int64, error) { return meaning, nil }, plain))
+	query := must(cacheaside.Query(cache, "query", func(tx *gorm.DB, id int64) (int64, error) {
+		return stockIn(tx, id) * meaning, nil
+	}, plain))
+	function := must(cacheaside.Func(cache, "func", func(context.Context, int64) (int64, error) {
+		return meaning, nil
+	}, plain))
 	hooked := must(cacheaside.ByID[hookedItem, int64](cache, plain))
 	n, s := node{must(cacheaside.ByID[item, int64](cache, plain)), db, cache}, scoped{cache.Scope(plain).On(db), cache}
 	cachetest.Ready(t, cache)
 	n.stock(1)
 	s.stock(1)
 	ctx := t.Context()
-	return fmt.Sprint("computed ", must(query.Get(ctx, 1)), must(function.Get(ctx, 1)), must(hooked.Get(ctx, 1)).Stock, "; loaded ", n.Stats().Loads, s.stats().Loads)
+	return fmt.Sprint("computed ", must(query.Get(ctx, 1)), must(function.Get(ctx, 1)), must(hooked.Get(ctx, 1)).Stock,
+		"; loaded ", n.Stats().Loads, s.stats().Loads)
 }
 
 func TestAnotherBuildComputesItsOwnValues(t *testing.T) {
@@ -55,7 +60,10 @@ func TestAnotherBuildComputesItsOwnValues(t *testing.T) {
 
 	same, other := must(os.Executable()), filepath.Join(t.TempDir(), "other")
 	check(t, os.WriteFile(other, append(must(os.ReadFile(same)), 0), 0o700))
-	for build, wanted := range map[string]string{same: "computed 0 0 0; loaded 0 0", other: "computed 3 3 3; loaded 0 0"} {
+	for build, wanted := range map[string]string{
+		same:  "computed 0 0 0; loaded 0 0",
+		other: "computed 3 3 3; loaded 0 0",
+	} {
 		process := exec.CommandContext(t.Context(), build, "-test.v", "-test.run", t.Name())
 		process.Env = append(os.Environ(), "MEANING=new", "DSN="+dsn, "REDIS="+addr)
 		if output, err := process.CombinedOutput(); err != nil || !strings.Contains(string(output), wanted) {

@@ -12,9 +12,11 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/lookup"
 )
 
-// ByID returns a lookup of the model T by its primary key: an integer, a string
-// or a UUID. A write invalidates only the rows that it touches. Lookups that are
-// declared alike share their loads, filter, near cache and stats.
+// ByID returns a lookup of the model T by its primary key, which must be one integer, string or UUID column.
+// A write invalidates only the entries of the rows that it touches. Soft-deleted rows are not found. If the
+// model's hooks read other tables, list those in Policy.DependsOn.
+//
+// Lookups that are declared with the same types and policy share their loads, filter, near cache and stats.
 func ByID[T any, K comparable](cache *Cache, policy Policy) (*Lookup[T, K], error) {
 	l, err := byColumn[T, K](cache, policy, func(model *schema.Schema) (string, error) {
 		if len(model.PrimaryFields) != 1 {
@@ -28,10 +30,9 @@ func ByID[T any, K comparable](cache *Cache, policy Policy) (*Lookup[T, K], erro
 	return l, nil
 }
 
-// ByColumn returns a lookup of the model T by a column that its tags declare
-// unique. With Policy.Partition the column may be part of a wider unique
-// index. Keys match as they do in the database, so on a case-insensitive
-// column "ABC" finds "abc".
+// ByColumn is like ByID, but looks rows up by a column that the model's tags declare unique. With
+// Policy.Partition the column may be part of a wider unique index. Keys match as they do in the database, so
+// on a case-insensitive column "ABC" finds "abc".
 func ByColumn[T any, K comparable](cache *Cache, column string, policy Policy) (*Lookup[T, K], error) {
 	l, err := byColumn[T, K](cache, policy, func(model *schema.Schema) (string, error) {
 		if field := model.LookUpField(column); field != nil && !lookup.IsUnique(field, policy.Partition != nil) {
@@ -45,7 +46,10 @@ func ByColumn[T any, K comparable](cache *Cache, column string, policy Policy) (
 	return l, nil
 }
 
-func byColumn[T any, K comparable](cache *Cache, policy Policy, choose func(*schema.Schema) (string, error)) (*Lookup[T, K], error) {
+// byColumn declares a lookup of T's rows by the column that choose picks from the model.
+func byColumn[T any, K comparable](
+	cache *Cache, policy Policy, choose func(*schema.Schema) (string, error),
+) (*Lookup[T, K], error) {
 	if reflect.TypeFor[T]().Kind() != reflect.Struct {
 		return nil, errors.New("the model must be a struct type, not a pointer or a slice")
 	}
@@ -82,11 +86,13 @@ func byColumn[T any, K comparable](cache *Cache, policy Policy, choose func(*sch
 		return nil, err
 	}
 	if slices.Contains(secret, col.Field()) && !policy.SecretKeys {
-		return nil, fmt.Errorf("policy: SecretColumns has %q, which holds the keys: set SecretKeys too", col.Field().DBName)
+		return nil, fmt.Errorf("policy: SecretColumns has %q, which holds the keys: set SecretKeys too",
+			col.Field().DBName)
 	}
 	src := lookup.RowsBy[T, K](cache.lookups, col, secret)
-	src.Tables, src.Queried = sortedSet(append(queried, col.Table())...), sortedSet(queried...)
-	if model.AfterFind {
+	src.Tables = sortedSet(append(queried, col.Table())...)
+	src.Queried = sortedSet(queried...)
+	if model.AfterFind { // the hook is the program's own code, and shapes the cached value
 		src.Identity += thisBuild()
 	}
 	return declare(cache, src, policy)

@@ -1,11 +1,35 @@
-// Package cacheaside caches GORM's reads, and invalidates them from GORM's own
-// writes. A Scope caches a query where it stands, and a Lookup gives a typed Get.
+// Package cacheaside caches GORM's reads, and invalidates them from GORM's own writes.
 //
-// Once a write through the *gorm.DB has committed and returned, no read that
-// starts later, on any instance, returns the older value or misses the new
-// row. Writes that bypass it show within a second on tables that have been given
-// to InstallTriggers, and otherwise after the TTL or after Invalidate.
+// [Open] attaches a [Cache] to a *gorm.DB. Nothing is cached until you ask for it, in one of three ways, each
+// of which takes a [Policy]:
+//   - A [Scope] caches a GORM query where it stands.
+//   - A [Lookup] is a typed Get by key. [ByID], [ByColumn], [Query], [QueryMany] and [Func] make one.
+//   - Package middleware/pagecache caches a route's whole response.
+//
+// # Guarantee
+//
+// Once a write through the *gorm.DB has committed and returned, no read that starts later, on any instance,
+// returns the older value or misses the new row. Writes that bypass the *gorm.DB show within a second on
+// tables that have been given to [InstallTriggers], and otherwise after the TTL or after [Lookup.Invalidate].
 // docs/guarantees.md has the guarantees in full, with their limits.
+//
+// # How it works
+//
+// An instance is one process that has opened the cache. An entry is one cached result. The store is where
+// instances share their entries: Redis or memcached.
+//
+//  1. A read looks for its entry in the instance's memory, asks the Bloom filter if there is one, and then
+//     looks in the store.
+//  2. On a miss, one caller among all instances loads the value from the database, and the others share its
+//     result. The entry records the rows and columns that it depends on.
+//  3. A GORM plugin sees each write, and publishes what it changes on a Redis stream that every instance
+//     follows.
+//  4. An entry is served only if nothing that it depends on has changed since its load began.
+//
+// While Redis is unavailable, reads go to the database, within the bound of Options.MaxLoads.
+//
+// This package holds the options, declarations and stats. To read the source, start in cache.go, and follow a
+// read into internal/cache/lookup and a write into internal/gormwatch.
 package cacheaside
 
 import (
@@ -34,19 +58,19 @@ import (
 	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
-// ErrOverloaded is returned for a miss that got no turn to load within
-// Options.LoadWait, or that is one of too many spellings of a key. The database
-// was not asked. Answer it with 503.
+// ErrOverloaded is returned for a miss that got no load slot within Options.LoadWait. It is also returned
+// when a lookup with a Bloom filter is asked for too many spellings of one text key, such as in other letter
+// cases. In both cases the database was not asked. Answer it with 503.
 var ErrOverloaded = load.ErrOverloaded
 
-// ErrWrongHit is returned under Options.VerifyHits for a cached answer that the database contradicts.
-// Most likely something has written to its tables without the cache seeing it.
+// ErrWrongHit is returned under Options.VerifyHits for a cached answer that the database contradicts. Most
+// likely something has written to the answer's tables without the cache seeing it.
 var ErrWrongHit = lookup.ErrWrongHit
 
 var errNilDB = errors.New("the *gorm.DB is nil")
 
-// Cache is the connection between one *gorm.DB and its lookups. It is safe for
-// concurrent use.
+// Cache watches the writes of one *gorm.DB, and holds the lookups and scopes that are declared on it. It is
+// safe for concurrent use.
 type Cache struct {
 	db          *gorm.DB
 	coordinator *cache.Coordinator
@@ -55,17 +79,20 @@ type Cache struct {
 	monitor     *monitor.Monitor
 	lookups     *lookup.Env
 	off         atomic.Bool
-	// driverOptions is what of the connection string shapes an answer, though the database cannot tell.
+	// driverOptions holds the options of the connection string that change an answer without showing in the
+	// database session.
 	driverOptions string
 	stopMetrics   func() error
 	closing       sync.Once
 }
 
-// Open makes every write through db invalidate, from now until Close. A
-// process that only writes needs nothing more. The cache lives in rdb, or in
-// process if rdb is nil. Open succeeds while Redis is down, and picks it up later.
+// Open returns a cache for db. From now until Close, every write through db invalidates the entries that it
+// changes. Entries are shared through rdb or Options.Memcached; if both are nil, the cache lives in this
+// process alone. Open succeeds while Redis is down, and starts to use Redis when it is back.
 //
-// Call it at start-up, before migrations and before db is in use, on the handle that gorm.Open returned.
+// Call Open at start-up, before migrations and before db is in use, on the handle that gorm.Open returned.
+// Every program that writes to the database must call it, with the same Redis and prefix. A program that only
+// writes needs nothing more.
 func Open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) {
 	c, err := open(db, rdb, opts)
 	if err != nil {
@@ -79,7 +106,7 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 		return nil, errNilDB
 	}
 	cfg, cfgErr := redisconn.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
-	patientScopes := opts.LoadTimeout == 0
+	patientScopes := opts.LoadTimeout == 0 // only the default timeout may be outlasted; see Options.LoadTimeout
 	opts, err := opts.resolve(!redisconn.IsNil(rdb) || opts.Memcached != nil)
 	err = errors.Join(err, cfgErr, db.Error)
 	if err != nil {
@@ -102,8 +129,12 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	coordinator.Arrive(database)
 	c.startJournal(cfg.Prefix + ":journal:" + cmp.Or(database, keytext.Random()))
 	c.plugin, err = gormwatch.Attach(db, &writepath.Cache{
-		Invalidator: coordinator.Invalidator, Journal: c.journal, Monitor: c.monitor, Tasks: coordinator.Tasks, Logger: cfg.Logger,
-		BeginLocks: beginMayLock(db),
+		Invalidator: coordinator.Invalidator,
+		Journal:     c.journal,
+		Monitor:     c.monitor,
+		Tasks:       coordinator.Tasks,
+		Logger:      cfg.Logger,
+		BeginLocks:  beginMayLock(db),
 	})
 	if err != nil {
 		c.stop()
@@ -111,7 +142,8 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	}
 	c.db = db.Session(&gorm.Session{NewDB: true, Context: context.Background()})
 	c.lookups = c.newLookups(opts, cfg.Logger, patientScopes)
-	c.stopMetrics, err = metrics.Register(opts.MeterProvider, metrics.Owner{Component: "cacheaside", Prefix: cfg.Prefix}, c.metrics()...)
+	owner := metrics.Owner{Component: "cacheaside", Prefix: cfg.Prefix}
+	c.stopMetrics, err = metrics.Register(opts.MeterProvider, owner, c.metrics()...)
 	if err != nil {
 		c.stop()
 		return nil, err
@@ -125,18 +157,35 @@ func (c *Cache) newLookups(opts Options, logger *slog.Logger, patientScopes bool
 		opts.MaxScopeBytes = min(opts.MaxScopeBytes, opts.MaxBytes)
 	}
 	return lookup.NewEnv(lookup.Config{
-		DB: c.db, Coordinator: coordinator, Handle: c.plugin.Handle, Monitor: c.monitor, Keyspace: c.keyspace, Off: &c.off,
-		DryRun: opts.DryRun, VerifyHits: opts.VerifyHits, InvalidateTables: c.invalidateNamed,
-		MaxLoads: opts.MaxLoads, MaxBytes: opts.MaxBytes, MaxScopeBytes: opts.MaxScopeBytes, PatientScopes: patientScopes,
+		DB:               c.db,
+		Coordinator:      coordinator,
+		Handle:           c.plugin.Handle,
+		Monitor:          c.monitor,
+		Keyspace:         c.keyspace,
+		Off:              &c.off,
+		DryRun:           opts.DryRun,
+		VerifyHits:       opts.VerifyHits,
+		InvalidateTables: c.invalidateNamed,
+		MaxLoads:         opts.MaxLoads,
+		MaxBytes:         opts.MaxBytes,
+		MaxScopeBytes:    opts.MaxScopeBytes,
+		PatientScopes:    patientScopes,
 		Loads: load.Env{
-			Store: coordinator.Store, BackgroundStore: coordinator.BackgroundStore,
-			Slots: load.NewSlots(opts.MaxLoads), Tasks: coordinator.Tasks, Finishing: coordinator.Finishing,
-			LoadWait: opts.LoadWait, LoadTimeout: opts.LoadTimeout, LockTTL: opts.LockTTL, MaxValueBytes: opts.MaxValueBytes,
-			Logger: logger,
+			Store:           coordinator.Store,
+			BackgroundStore: coordinator.BackgroundStore,
+			Slots:           load.NewSlots(opts.MaxLoads),
+			Tasks:           coordinator.Tasks,
+			Finishing:       coordinator.Finishing,
+			LoadWait:        opts.LoadWait,
+			LoadTimeout:     opts.LoadTimeout,
+			LockTTL:         opts.LockTTL,
+			MaxValueBytes:   opts.MaxValueBytes,
+			Logger:          logger,
 		},
 	})
 }
 
+// stop ends what open has started. It also cleans up after an open that has failed halfway.
 func (c *Cache) stop() {
 	if c.plugin != nil {
 		c.plugin.Detach()
@@ -148,13 +197,15 @@ func (c *Cache) stop() {
 	}
 }
 
-// Ready waits until every lookup caches and every filter is built. Lookups
-// give right answers before that too; they only protect less. While nothing can
-// be cached, as when the cache is off or Redis is unavailable, there is nothing to
-// wait for, and it returns nil.
+// Ready waits until every lookup caches and every filter is built. Calling it is optional: lookups give right
+// answers before then too, and only protect the database less. It returns an error if ctx ends or the cache
+// is closed first.
+//
+// While nothing can be cached, as when the cache is off or Redis is unavailable, there is nothing to wait
+// for, and Ready returns nil.
 func (c *Cache) Ready(ctx context.Context) error {
 	if c.coordinator.HasRedis() && c.coordinator.Trusted() {
-		c.coordinator.Feed.CatchUp() // a filter may be about to hear of its reset
+		c.coordinator.Feed.CatchUp() // the feed may hold a reset, after which a filter must be built again
 	}
 	for !c.ready() {
 		select {
@@ -168,10 +219,12 @@ func (c *Cache) Ready(ctx context.Context) error {
 	return nil
 }
 
+// ready reports whether Ready has nothing left to wait for.
 func (c *Cache) ready() bool {
 	_, up := c.coordinator.Servers.Health()
 	stopped := c.off.Load() || c.lookups.DryRun || c.monitor.Closed()
-	if !up || stopped || c.coordinator.Mixed() || !c.monitor.Main.Known() || !c.monitor.Uniform() {
+	canCache := up && !stopped && !c.coordinator.Mixed() && c.monitor.Main.Known() && c.monitor.Uniform()
+	if !canCache {
 		return !c.coordinator.Tasks.Stopped()
 	}
 	for _, rd := range c.lookups.Readers() {
@@ -182,9 +235,12 @@ func (c *Cache) ready() bool {
 	return c.lookups.Trusted()
 }
 
-// Close cancels loads and stops the Cache's goroutines. It leaves the database
-// and the clients open. Call it after the last write: later ones count as another program's.
-// It waits up to a second for invalidations that Redis has not taken yet.
+// Close cancels the running loads and stops the Cache's goroutines. It waits up to a second for invalidations
+// that Redis has not taken yet. It leaves the database and the clients open, and may be called more than
+// once.
+//
+// Call Close after the last write, since the cache does not see later ones. A short job should call it too,
+// or the other instances must assume that the job has crashed.
 func (c *Cache) Close() (err error) {
 	c.closing.Do(func() {
 		c.stop()

@@ -37,19 +37,33 @@ func TestSampledCheckFindsOnlyRealDifferences(t *testing.T) {
 		declare       kind
 		policy        cacheaside.Policy
 		id            int64
-		before, after func(*world, node) // the hit
+		before, after func(*world, node) // run before and after the hit
 		differed      int64
 	}{
-		"no write":               {byQuery, checked, 1, nothing, nothing, 0},
-		"an unseen update":       {cacheaside.ByID[item, int64], checked, 1, outside("UPDATE items SET sku = 'private' WHERE id = 1"), nothing, 1},
-		"one under a near cache": {byQuery, cacheaside.Policy{CheckRate: 1, Near: cacheaside.NearAll}, 1, outside("DELETE FROM items"), nothing, 1},
-		"a row the filter lacks": {byQuery, cacheaside.Policy{CheckRate: 1, Bloom: filtered.Bloom}, 9, outside("INSERT INTO items (id) VALUES (9)"), nothing, 1},
+		"no write": {byQuery, checked, 1, nothing, nothing, 0},
+		"an unseen update": {
+			cacheaside.ByID[item, int64], checked, 1,
+			outside("UPDATE items SET sku = 'private' WHERE id = 1"), nothing, 1,
+		},
+		"one under a near cache": {
+			byQuery, cacheaside.Policy{CheckRate: 1, Near: cacheaside.NearAll}, 1,
+			outside("DELETE FROM items"), nothing, 1,
+		},
+		"a row the filter lacks": {
+			byQuery, cacheaside.Policy{CheckRate: 1, Bloom: filtered.Bloom}, 9,
+			outside("INSERT INTO items (id) VALUES (9)"), nothing, 1,
+		},
 		"a write that shows late": {byQuery, checked, 1, outside("UPDATE items SET stock = 7"), func(w *world, n node) {
 			check(w.t, n.Invalidate(w.t.Context(), 1))
 		}, 0},
 		"a value that has the time": {changing, checked, 1, nothing, nothing, 0},
-		"an ignored column":         {byQuery, cacheaside.Policy{CheckRate: 1, IgnoreColumns: []string{"stock", "updated_at"}}, 1, own, nothing, 0},
-		"an age that is allowed":    {byQuery, cacheaside.Policy{CheckRate: 1, MaxStale: time.Minute}, 1, own, nothing, 0},
+		"an ignored column": {
+			byQuery, cacheaside.Policy{CheckRate: 1, IgnoreColumns: []string{"stock", "updated_at"}}, 1,
+			own, nothing, 0,
+		},
+		"an age that is allowed": {
+			byQuery, cacheaside.Policy{CheckRate: 1, MaxStale: time.Minute}, 1, own, nothing, 0,
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -130,7 +144,8 @@ func TestConfirmedDifferenceInvalidatesItsTablesEverywhere(t *testing.T) {
 		want(t, "after it", [2]int64{private(), other.stock(2)}, [2]int64{77777, 77777})
 		want(t, "logged with its shape", log.Count("SELECT * FROM `items` WHERE sku = ?"), 1)
 		want(t, "logged with a value", log.Count("'p1'")+log.Count("77777"), 0)
-		want(t, "in the metrics", strings.Count(provider.String(), `ginshield_cache_checks_total{lookup="(scope)",result="differed"} 1`), 1)
+		series := `ginshield_cache_checks_total{lookup="(scope)",result="differed"} 1`
+		want(t, "in the metrics", strings.Count(provider.String(), series), 1)
 		want(t, "in the query's figures", s.cache.Stats().Queries[0].Differed, 1)
 	})
 }
@@ -150,7 +165,8 @@ func TestNoCheckOpensASecondConnectionToADatabaseInMemory(t *testing.T) {
 				synctest.Wait()
 				return nil
 			}))
-			want(t, "hits and connections", [2]int{int(s.stats().Hits), must(db.DB()).Stats().OpenConnections}, [2]int{2, 1})
+			connections := must(db.DB()).Stats().OpenConnections
+			want(t, "hits and connections", [2]int{int(s.stats().Hits), connections}, [2]int{2, 1})
 		})
 	}
 }
@@ -164,10 +180,22 @@ func TestVerifyHitsFailsTheReadThatIsWrong(t *testing.T) {
 			unseen, shape string
 			read          func() error
 		}{
-			{"UPDATE items SET stock = 8", "(scope): SELECT * FROM `items` WHERE `items`.`id` = ?", func() error { return s.Take(&item{}, 1).Error }},
-			{"UPDATE items SET stock = 9", "items.id: SELECT * FROM `items`", func() error { return failure(byID.GetMany(t.Context(), upTo(2))) }},
-			{"INSERT INTO items (id) VALUES (9)", "items.id: SELECT", func() error { return failure(byID.GetMany(t.Context(), []int64{9})) }},
-			{"DELETE FROM items WHERE id = 2", "item: SELECT * FROM `items`", func() error { return failure(query.GetMany(t.Context(), upTo(2))) }},
+			{
+				"UPDATE items SET stock = 8", "(scope): SELECT * FROM `items` WHERE `items`.`id` = ?",
+				func() error { return s.Take(&item{}, 1).Error },
+			},
+			{
+				"UPDATE items SET stock = 9", "items.id: SELECT * FROM `items`",
+				func() error { return failure(byID.GetMany(t.Context(), upTo(2))) },
+			},
+			{
+				"INSERT INTO items (id) VALUES (9)", "items.id: SELECT",
+				func() error { return failure(byID.GetMany(t.Context(), []int64{9})) },
+			},
+			{
+				"DELETE FROM items WHERE id = 2", "item: SELECT * FROM `items`",
+				func() error { return failure(query.GetMany(t.Context(), upTo(2))) },
+			},
 		} {
 			cachetest.Ready(t, s.cache)
 			check(t, errors.Join(c.read(), c.read()))
@@ -205,7 +233,7 @@ func TestAnotherOrderIsNoDifference(t *testing.T) {
 		"SELECT sku FROM items ORDER BY id":               true,
 	} {
 		bubble(t, 3, func(t *testing.T, w *world) {
-			check(t, w.outside.Exec("DROP INDEX idx_items_sku").Error) // which would give the order
+			check(t, w.outside.Exec("DROP INDEX idx_items_sku").Error) // the index would fix the order
 			s := w.scoped(verified, plain)
 			check(t, s.Raw(query).Scan(new([]string)).Error)
 			// PostgreSQL moves a row that is updated. Here a write that does not matter is seen, and the move is not.
@@ -224,7 +252,8 @@ func TestLoaderThatIsNotRepeatableIsNotTakenForWrong(t *testing.T) {
 		clock := must(cacheaside.Func(s.cache, "clock", func(context.Context, int) (int64, error) {
 			return minute().Unix(), nil
 		}, cacheaside.Policy{TTL: time.Second}))
-		ignoring := must(cacheaside.ByID[item, int64](s.cache, cacheaside.Policy{IgnoreColumns: []string{"stock"}, TTL: time.Second}))
+		ignoresStock := cacheaside.Policy{IgnoreColumns: []string{"stock"}, TTL: time.Second}
+		ignoring := must(cacheaside.ByID[item, int64](s.cache, ignoresStock))
 		answer := func(tx *gorm.DB, arg any) (texts []string, err error) {
 			err = tx.Raw("SELECT ? FROM items WHERE id = 1", arg).Scan(&texts).Error
 			return texts, err

@@ -15,7 +15,8 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
-// tripsWaitedFor returns the round trips that work waits for. What it leaves to the background is over when it returns.
+// tripsWaitedFor returns the round trips that work waits for. It returns only when the calls that work has
+// left to the background have ended too.
 func tripsWaitedFor(link *testutil.Link, work func()) int {
 	const roundTrip = time.Millisecond
 	link.Delay(roundTrip)
@@ -71,7 +72,8 @@ func TestWriteWaitsForOneRoundTrip(t *testing.T) {
 			time.Sleep(1234 * time.Millisecond)
 			n.stock(1)
 			want(t, name+": an update", tripsWaitedFor(link, func() { n.setStock(1, 50) }), 1)
-			want(t, name+": an insert", tripsWaitedFor(link, func() { check(t, n.db.Create(&item{SKU: "new"}).Error) }), 1)
+			insert := func() { check(t, n.db.Create(&item{SKU: "new"}).Error) }
+			want(t, name+": an insert", tripsWaitedFor(link, insert), 1)
 			want(t, "stock", n.stock(1), 50)
 		})
 	}
@@ -146,7 +148,9 @@ func TestHitOfAFlatRowAllocatesNothing(t *testing.T) {
 	type stock struct{ ID, Stock int64 }
 	onSimulatedClock(t, 1, func(t *testing.T, w *world, _ *testutil.Link) {
 		_, cache := w.open(defaults)
-		flat := must(cacheaside.Query(cache, "flat", func(*gorm.DB, int64) (stock, error) { return stock{}, nil }, onItems))
+		flat := must(cacheaside.Query(cache, "flat", func(*gorm.DB, int64) (stock, error) {
+			return stock{}, nil
+		}, onItems))
 		get := func() { must(flat.Get(t.Context(), 1)) }
 		testutil.Eventually(t, "it hits", func() bool { get(); return flat.Stats().Hits > 0 })
 		want(t, "allocations", testing.AllocsPerRun(1000, get), 0)

@@ -26,7 +26,9 @@ func TestRefusedLookupLeavesNothingBehind(t *testing.T) {
 	must(cacheaside.Query(cache, "taken", func(*gorm.DB, int) (int, error) { return 0, nil }, onItems))
 	fields := w.redis.HLen(t.Context(), membership).Val()
 	again := cacheaside.Policy{Bloom: cacheaside.Bloom{Keys: 100, Column: "name"}}
-	_, err := cacheaside.Query(cache, "taken", func(*gorm.DB, string) ([]cachetest.Tag, error) { return nil, nil }, again)
+	_, err := cacheaside.Query(cache, "taken", func(*gorm.DB, string) ([]cachetest.Tag, error) {
+		return nil, nil
+	}, again)
 	want(t, "refused", err != nil, true)
 	want(t, "fields in the membership", w.redis.HLen(t.Context(), membership).Val(), fields)
 }
@@ -54,7 +56,11 @@ func TestLookupDeclaredOnEveryRequest(t *testing.T) {
 			serve := func(from, to int) {
 				for request := from; request < to; request++ {
 					tenant := fmt.Sprint(request % 2)
-					policy := cacheaside.Policy{TTL: c.ttl(request), Bloom: filtered.Bloom, Partition: func(context.Context) string { return tenant }}
+					policy := cacheaside.Policy{
+						TTL:       c.ttl(request),
+						Bloom:     filtered.Bloom,
+						Partition: func(context.Context) string { return tenant },
+					}
 					must(must(cacheaside.ByID[item, int64](cache, policy)).Get(t.Context(), 1))
 				}
 			}

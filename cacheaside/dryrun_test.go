@@ -28,13 +28,14 @@ func TestDryRunCountsAsTheCacheWouldAndServesTheDatabase(t *testing.T) {
 		}, plain))}
 		cachetest.Ready(t, s.cache)
 		for stock := range int64(4) {
-			check(t, w.outside.Exec("UPDATE items SET stock = ?", stock).Error) // which a hit would miss
+			check(t, w.outside.Exec("UPDATE items SET stock = ?", stock).Error) // a hit would not show this write
 			if stock == 2 {
 				check(t, s.Exec("UPDATE items SET category = 'seen' WHERE id IN (1, 2)").Error)
 				time.Sleep(10 * time.Millisecond) // for the end of its intent, which a dry run does not wait for
 			}
 			before := w.queries.Load()
-			want(t, "rows", [4]int64{s.stock(1), byID.stock(1), query.stock(1), nested.stock(1)}, [4]int64{stock, stock, stock, stock})
+			stocks := [4]int64{s.stock(1), byID.stock(1), query.stock(1), nested.stock(1)}
+			want(t, "rows", stocks, [4]int64{stock, stock, stock, stock})
 			want(t, "no rows", [2]int64{s.stock(9), byID.stock(9)}, [2]int64{missing, missing})
 			want(t, "one query for each", w.queries.Load()-before, 6)
 		}
@@ -42,9 +43,12 @@ func TestDryRunCountsAsTheCacheWouldAndServesTheDatabase(t *testing.T) {
 		for _, q := range s.cache.Stats().Queries {
 			figures[q.Lookup] = fmt.Sprint(q.Hits, q.MissReasons.First, q.MissReasons.Invalidated, q.SavedTime)
 		}
-		want(t, "figures", fmt.Sprint(figures), "map[(scope):5 2 1 0s item:4 2 2 4ms items.id:5 2 1 5ms nested:2 1 1 2ms]")
+		want(t, "figures", fmt.Sprint(figures),
+			"map[(scope):5 2 1 0s item:4 2 2 4ms items.id:5 2 1 5ms nested:2 1 1 2ms]")
 		if w.redis != nil {
-			want(t, "entries and filters in Redis", len(testutil.Keys(t, w.redis, "ginshield:e:*"))+len(testutil.Keys(t, w.redis, "ginshield:filter:*")), 0)
+			entries := testutil.Keys(t, w.redis, "ginshield:e:*")
+			filters := testutil.Keys(t, w.redis, "ginshield:filter:*")
+			want(t, "entries and filters in Redis", len(entries)+len(filters), 0)
 		}
 	})
 }
@@ -102,7 +106,8 @@ func TestDryRunReportsAMistakeAndDoesNotFailTheRead(t *testing.T) {
 	want(t, "stocks", [2]int64{stockIn(misspelt, 1), must(undeclared.Get(t.Context(), 1)).Stock}, [2]int64{1, 1})
 	details := map[string]string{"(scope)": `no table "tag"`, "items.id": "Policy.DependsOn"}
 	for _, q := range cache.Stats().Queries {
-		want(t, q.Lookup, q.Uncached["mistake in the policy"] == 1 && strings.Contains(q.Detail, details[q.Lookup]), true)
+		isCounted := q.Uncached["mistake in the policy"] == 1
+		want(t, q.Lookup, isCounted && strings.Contains(q.Detail, details[q.Lookup]), true)
 	}
 	want(t, "shapes", len(cache.Stats().Queries), 2)
 }

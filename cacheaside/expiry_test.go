@@ -30,7 +30,7 @@ func newCounter(w *world, policy cacheaside.Policy) *counter {
 	db, cache := w.open(defaults)
 	c := &counter{db: db}
 	policy.TTL, policy.Jitter, policy.DependsOn = time.Minute, cacheaside.NoJitter, onItems.DependsOn
-	policy.CheckRate = cacheaside.NoChecks // which would count as loads
+	policy.CheckRate = cacheaside.NoChecks // checks would count as loads
 	c.Lookup = must(cacheaside.Query(cache, "counter", func(*gorm.DB, string) (int64, error) {
 		time.Sleep(loadTime)
 		if c.failing.Load() {
@@ -67,7 +67,10 @@ func (c *counter) waiters() int64 {
 
 func TestWhoWaitsPastTheTTL(t *testing.T) {
 	for refresh, c := range map[cacheaside.Refresh]struct{ pastTTL, pastHardTTL int64 }{
-		cacheaside.OnMiss: {10, 10}, cacheaside.ByOneCaller: {1, 10}, cacheaside.InBackground: {0, 10}, cacheaside.NeverExpire: {0, 0},
+		cacheaside.OnMiss:       {10, 10},
+		cacheaside.ByOneCaller:  {1, 10},
+		cacheaside.InBackground: {0, 10},
+		cacheaside.NeverExpire:  {0, 0},
 	} {
 		bubble(t, 1, func(t *testing.T, w *world) {
 			k := newCounter(w, cacheaside.Policy{Refresh: refresh})
@@ -158,7 +161,9 @@ func TestEntriesFilledTogetherExpireSpreadOut(t *testing.T) {
 	n := w.node(defaults, cacheaside.Policy{TTL: ttl})
 	want(t, "warmed", must(n.Warm(t.Context(), cacheaside.WarmUp[int64]{Keys: upTo(rows)})), rows)
 	var tenths [10]int
-	left := must(w.redis.Eval(t.Context(), `local ttls = {} for i, key in ipairs(redis.call('keys', '*:e:*}')) do ttls[i] = redis.call('ttl', key) end return ttls`, nil).Int64Slice())
+	listTTLs := `local ttls = {} for i, key in ipairs(redis.call('keys', '*:e:*}')) do ` +
+		`ttls[i] = redis.call('ttl', key) end return ttls`
+	left := must(w.redis.Eval(t.Context(), listTTLs, nil).Int64Slice())
 	for _, seconds := range left {
 		cut := 1 - float64(seconds)/ttl.Seconds()
 		if cut < 0 || cut > 0.201 {

@@ -19,11 +19,15 @@ func TestFuncLastsUntilItsTTLOrInvalidate(t *testing.T) {
 		var calls atomic.Int64
 		start := func() (node, *cacheaside.Lookup[int64, string]) {
 			n := w.node(defaults, plain)
-			return n, must(cacheaside.Func(n.cache, "rate", func(context.Context, string) (int64, error) { return calls.Add(1), nil }, cacheaside.Policy{TTL: time.Second}))
+			return n, must(cacheaside.Func(n.cache, "rate", func(context.Context, string) (int64, error) {
+				return calls.Add(1), nil
+			}, cacheaside.Policy{TTL: time.Second}))
 		}
 		n, here := start()
 		_, there := start()
-		together(20, func(i int) { must([]*cacheaside.Lookup[int64, string]{here, there}[i%2].Get(t.Context(), "eur")) })
+		together(20, func(i int) {
+			must([]*cacheaside.Lookup[int64, string]{here, there}[i%2].Get(t.Context(), "eur"))
+		})
 		n.setStock(1, 7)
 		want(t, "after a write", must(here.Get(t.Context(), "eur")), 1)
 
@@ -45,13 +49,18 @@ func TestFuncLastsUntilItsTTLOrInvalidate(t *testing.T) {
 func TestSlowFuncLeavesTheDatabaseItsSlots(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		n := inProcess(t, 3).node(cacheaside.Options{MaxLoads: 1}, plain)
-		slow := must(cacheaside.Func(n.cache, "slow", func(ctx context.Context, _ int) (int, error) { <-ctx.Done(); return 0, ctx.Err() }, plain))
+		slow := must(cacheaside.Func(n.cache, "slow", func(ctx context.Context, _ int) (int, error) {
+			<-ctx.Done()
+			return 0, ctx.Err()
+		}, plain))
 		failure := later(func() error { _, err := slow.Get(t.Context(), 1); return err })
 		synctest.Wait()
 		want(t, "a row", n.stock(1), 1)
 		want(t, "it times out", errors.Is(<-failure, context.DeadlineExceeded), true)
 
-		_, err := cacheaside.Func(n.cache, "filtered", func(context.Context, int) (int, error) { return 0, nil }, filtered)
+		_, err := cacheaside.Func(n.cache, "filtered", func(context.Context, int) (int, error) {
+			return 0, nil
+		}, filtered)
 		wantError(t, err, "Bloom")
 	})
 }
@@ -65,9 +74,11 @@ func TestLookupsThatAFuncCallsWaitForNoSlot(t *testing.T) {
 			if upTo > 1 {
 				rest, err = sum.Get(ctx, upTo-1)
 			}
-			return n.stock(upTo) + rest, err // which does not pass the context on
+			return n.stock(upTo) + rest, err // stock does not pass the context on
 		}, plain))
-		outer := must(cacheaside.Query(n.cache, "outer", func(tx *gorm.DB, id int64) (int64, error) { return sum.Get(tx.Statement.Context, id) }, onItems))
+		outer := must(cacheaside.Query(n.cache, "outer", func(tx *gorm.DB, id int64) (int64, error) {
+			return sum.Get(tx.Statement.Context, id)
+		}, onItems))
 		direct := later(func() int64 { return must(sum.Get(t.Context(), 3)) })
 		synctest.Wait()
 		want(t, "a load that holds the only slot, and waits for the Func", must(outer.Get(t.Context(), 3)), 6)
@@ -81,7 +92,9 @@ func TestInvalidateReachesAFuncsNearCache(t *testing.T) {
 		var calls atomic.Int64
 		start := func() *cacheaside.Lookup[int64, int] {
 			_, cache := w.open(defaults)
-			return must(cacheaside.Func(cache, "calls", func(context.Context, int) (int64, error) { return calls.Add(1), nil }, cacheaside.Policy{Near: cacheaside.NearAll}))
+			return must(cacheaside.Func(cache, "calls", func(context.Context, int) (int64, error) {
+				return calls.Add(1), nil
+			}, cacheaside.Policy{Near: cacheaside.NearAll}))
 		}
 		here, there := start(), start()
 		for range 5 {

@@ -10,26 +10,30 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// Invalidate tells every instance that another program has changed, added or
-// deleted the rows under these keys. Writes through GORM need no such call.
+// Invalidate tells every instance that another program has changed, added or deleted the rows under these
+// keys. Writes through GORM need no such call.
 //
-// For ByID and ByColumn it also invalidates what the table's other lookups may
-// hold of those rows: their entries under other columns, and every Query on the
-// table. For any other lookup it invalidates only the entries under these keys.
-// After an error it is sent when Redis is back, as a write is.
+// For ByID and ByColumn it also invalidates what the table's other lookups may hold of those rows: their
+// entries under other columns, and every Query on the table. For any other lookup it invalidates only the
+// entries under these keys.
+//
+// If Redis cannot be reached, Invalidate returns an error, and the invalidation is sent when Redis is back,
+// as that of a write is.
 func (l *Lookup[V, K]) Invalidate(ctx context.Context, keys ...K) error {
-	if err := l.cache.usable(ctx); err != nil || len(keys) == 0 {
+	if err := l.cache.usable(ctx); err != nil {
 		return err
+	}
+	if len(keys) == 0 {
+		return nil
 	}
 	set := l.cache.coordinator.Invalidator.NewChangeSet()
 	l.inner.PurgeKeys(ctx, keys, set)
 	return l.cache.publish(set)
 }
 
-// InvalidateAll tells every instance that another program may have changed
-// anything in the tables that the lookup reads. It invalidates every lookup of
-// those tables, and their filters say "maybe" until they are rebuilt. For a Query,
-// the tables are the declared ones and those that it has read on this instance.
+// InvalidateAll invalidates all the lookup's entries on every instance, and does what Cache.InvalidateTables
+// does for the tables that the lookup reads. For a Query, those are the table of its value's model, the
+// tables in Policy.DependsOn, and the tables that it has read on this instance.
 func (l *Lookup[V, K]) InvalidateAll(ctx context.Context) error {
 	if err := l.cache.usable(ctx); err != nil {
 		return err
@@ -39,9 +43,10 @@ func (l *Lookup[V, K]) InvalidateAll(ctx context.Context) error {
 	return l.cache.invalidateTables(set, l.inner.Tables())
 }
 
-// InvalidateTables tells every instance that another program may have changed anything
-// in some tables, each a model or a name. It invalidates all that scopes and lookups
-// hold of them, and their filters say "maybe" until they are rebuilt.
+// InvalidateTables tells every instance that another program may have changed anything in some tables, each
+// given as a model or a name. It invalidates every entry that depends on those tables, and their filters let
+// every key through until they are rebuilt. It also invalidates every entry under Policy.MaxStale, whatever
+// its tables. An outage of Redis is handled as in Lookup.Invalidate.
 func (c *Cache) InvalidateTables(ctx context.Context, tables ...any) error {
 	if err := c.usable(ctx); err != nil {
 		return err
@@ -56,10 +61,12 @@ func (c *Cache) InvalidateTables(ctx context.Context, tables ...any) error {
 	return c.invalidateNamed(names)
 }
 
+// invalidateNamed is InvalidateTables for names in the form that sqlscan.TableName returns.
 func (c *Cache) invalidateNamed(tables []string) error {
 	return c.invalidateTables(c.coordinator.Invalidator.NewChangeSet(), tables)
 }
 
+// invalidateTables adds to set that anything in the named tables may have changed, and publishes the set.
 func (c *Cache) invalidateTables(set *invalidate.ChangeSet, names []string) error {
 	for _, name := range names {
 		set.Wrote(name)
@@ -73,11 +80,15 @@ func (c *Cache) invalidateTables(set *invalidate.ChangeSet, names []string) erro
 	return c.publish(set)
 }
 
+// usable returns an error if ctx has ended or the cache is closed.
 func (c *Cache) usable(ctx context.Context) error {
-	if err := ctx.Err(); err != nil || !c.coordinator.Tasks.Stopped() {
+	if err := ctx.Err(); err != nil {
 		return err
 	}
-	return load.ErrClosed
+	if c.coordinator.Tasks.Stopped() {
+		return load.ErrClosed
+	}
+	return nil
 }
 
 func (c *Cache) publish(set *invalidate.ChangeSet) error {

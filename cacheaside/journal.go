@@ -11,23 +11,23 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/writepath/journal"
 )
 
-// InstallJournal creates the table ginshield_journal, unless it exists. Call it with
-// your migrations. Every cache on the database uses the table from then on.
+// InstallJournal creates the table ginshield_journal, unless it exists. Call it with your migrations. Every
+// cache on the database uses the table from then on.
 //
-// A writer that cannot reach Redis records its changes there, in its own transaction.
-// So the others hear of them within a second, and an instance that dies costs only
-// the rows that it was writing. While Redis answers, writes add nothing to the table.
-// See docs/journal.md.
+// A writer that cannot reach Redis records its changes in the journal, in the same transaction as the write.
+// So other instances hear of the changes within a second, and an instance that dies invalidates only the rows
+// that it was writing, rather than the whole cache. While Redis answers, writes add nothing to the table. See
+// docs/journal.md.
 func InstallJournal(db *gorm.DB) error {
 	return changeJournal("InstallJournal", db, nil, journal.Install)
 }
 
-// InstallTriggers makes the cache see, within a second, every write to some tables:
-// those of other programs, of db.DB(), and of your own triggers. Each table is a model
-// or a name. It installs the journal too.
+// InstallTriggers makes the cache see, within a second, every write to some tables, including the writes of
+// other programs, of db.DB(), and of your own triggers. Each table is given as a model or a name. It installs
+// the journal too, in which the triggers record the writes.
 //
-// Call it after each migration. It replaces the triggers that are missing or out of date,
-// and otherwise only reads. The triggers of other tables stay as they are.
+// Call it after each migration. It replaces the triggers that are missing or out of date, and otherwise only
+// reads. The triggers of other tables stay as they are.
 func InstallTriggers(db *gorm.DB, tables ...any) error {
 	if len(tables) == 0 {
 		return errors.New("cacheaside: InstallTriggers: name at least one table")
@@ -54,6 +54,8 @@ func JournalSQL(db *gorm.DB, tables ...any) (statements []string, err error) {
 	return statements, nil
 }
 
+// changeJournal runs a change to the journal's table or triggers, and tells db's cache of it. function is the
+// public function that an error names.
 func changeJournal(function string, db *gorm.DB, tables []any, change func(*gorm.DB, []string) error) error {
 	names, err := tableNames(db, tables)
 	if err == nil {
@@ -66,6 +68,7 @@ func changeJournal(function string, db *gorm.DB, tables []any, change func(*gorm
 	return nil
 }
 
+// tableNames returns the names of some tables, each given as a model or a name.
 func tableNames(db *gorm.DB, tables []any) (names []string, err error) {
 	if db == nil {
 		return nil, errNilDB
@@ -84,10 +87,16 @@ func tableNames(db *gorm.DB, tables []any) (names []string, err error) {
 	return names, db.Error
 }
 
+// startJournal starts to follow the journal. The instances take turns to read it, by locks whose names start
+// with key.
 func (c *Cache) startJournal(key string) {
 	cache := journal.Cache{
-		Invalidator: c.coordinator.Invalidator, Turns: c.coordinator.Locks, Key: key,
-		Health: c.coordinator.Vital.Reach, OwnCatalog: !c.coordinator.HasRedis(), Tasks: c.coordinator.Tasks,
+		Invalidator: c.coordinator.Invalidator,
+		Turns:       c.coordinator.Locks,
+		Key:         key,
+		Health:      c.coordinator.Vital.Reach,
+		OwnCatalog:  !c.coordinator.HasRedis(),
+		Tasks:       c.coordinator.Tasks,
 	}
 	if c.coordinator.MemcachedAlone() {
 		cache.Startup = time.Second

@@ -17,9 +17,13 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
-// threeWrites updates row 1, deletes row 2 and inserts row 9. ThreeStocks reads those rows.
+// threeWrites updates row 1, deletes row 2 and inserts row 9. threeStocks reads those rows.
 func threeWrites(db *gorm.DB) error {
-	return errors.Join(db.Model(&item{ID: 1}).Update("stock", 50).Error, db.Unscoped().Delete(&item{}, 2).Error, db.Create(&item{ID: 9, Stock: 9}).Error)
+	return errors.Join(
+		db.Model(&item{ID: 1}).Update("stock", 50).Error,
+		db.Unscoped().Delete(&item{}, 2).Error,
+		db.Create(&item{ID: 9, Stock: 9}).Error,
+	)
 }
 
 func (n node) threeStocks() [3]int64 { return [3]int64{n.stock(1), n.stock(2), n.stock(9)} }
@@ -76,7 +80,9 @@ func TestOutsideWritesReachMemcached(t *testing.T) {
 	a, b := w.node(opts, plain), w.node(opts, plain)
 	want(t, "before", a.threeStocks(), beforeWrites)
 	check(t, threeWrites(w.outside))
-	testutil.Eventually(t, "both see the writes", func() bool { return a.threeStocks() == afterWrites && b.threeStocks() == afterWrites })
+	testutil.Eventually(t, "both see the writes", func() bool {
+		return a.threeStocks() == afterWrites && b.threeStocks() == afterWrites
+	})
 }
 
 func TestOneLogLineSaysWhatAJournalWouldGive(t *testing.T) {

@@ -18,7 +18,8 @@ func TestIgnoredColumnShowsAfterTheTTLOrAnotherWrite(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			policy := cacheaside.Policy{TTL: time.Minute, IgnoreColumns: []string{"items.stock", "updated_at"}}
 			n := inProcess(t, 3).nodeOf(declare, defaults, policy)
-			strict, scope := node{Lookup: must(cacheaside.ByID[item, int64](n.cache, plain))}, n.cache.Scope(policy).On(n.db)
+			strict := node{Lookup: must(cacheaside.ByID[item, int64](n.cache, plain))}
+			scope := n.cache.Scope(policy).On(n.db)
 			all := func() string { return fmt.Sprint(n.stock(1), stockIn(scope, 1), strict.stock(1)) }
 			must(n.GetMany(t.Context(), upTo(3)))
 			all()
@@ -50,7 +51,8 @@ func TestHotListIsReloadedOnceInMaxStale(t *testing.T) {
 			}
 			time.Sleep(20 * time.Millisecond)
 		}
-		if loads := fleet[0].stats().Loads + fleet[1].stats().Loads; loads > 7 { // the first may come before every writer knows of the table
+		// The first load may come before every writer knows of the table.
+		if loads := fleet[0].stats().Loads + fleet[1].stats().Loads; loads > 7 {
 			t.Errorf("%d loads in five seconds", loads)
 		}
 	})
@@ -58,8 +60,11 @@ func TestHotListIsReloadedOnceInMaxStale(t *testing.T) {
 
 func TestMaxStaleYieldsToInvalidateAndToLoaders(t *testing.T) {
 	ofEitherKind(t, func(t *testing.T, declare kind) {
-		n := inProcess(t, 3).nodeOf(declare, defaults, cacheaside.Policy{MaxStale: time.Minute, Near: cacheaside.NearAll})
-		outer := must(cacheaside.Query(n.cache, "outer", func(tx *gorm.DB, id int64) (item, error) { return n.Get(tx.Statement.Context, id) }, plain))
+		lagging := cacheaside.Policy{MaxStale: time.Minute, Near: cacheaside.NearAll}
+		n := inProcess(t, 3).nodeOf(declare, defaults, lagging)
+		outer := must(cacheaside.Query(n.cache, "outer", func(tx *gorm.DB, id int64) (item, error) {
+			return n.Get(tx.Statement.Context, id)
+		}, plain))
 		for name, invalidate := range map[string]func() error{
 			"Invalidate":       func() error { return n.Invalidate(t.Context(), 1) },
 			"InvalidateAll":    func() error { return n.InvalidateAll(t.Context()) },

@@ -43,7 +43,9 @@ func TestColdKeyCostsOneQueryOnEightInstances(t *testing.T) {
 			together(1001, func(i int) {
 				if i == 1000 {
 					defer release()
-					testutil.Eventually(t, "all callers wait", func() bool { return misses(nodes...) == 1000 || w.queries.Load() > 1 })
+					testutil.Eventually(t, "all callers wait", func() bool {
+						return misses(nodes...) == 1000 || w.queries.Load() > 1
+					})
 					return
 				}
 				want(t, "stock", nodes[i%8].stock(2), 2)
@@ -102,7 +104,10 @@ func TestWaiterLoadsAgainAfterALoadThatWasInvalidated(t *testing.T) {
 
 func TestFailedLoadReachesItsWaitersAndCachesNothing(t *testing.T) {
 	broken := errors.New("broken")
-	for name, fail := range map[string]func() error{"error": func() error { return broken }, "panic": func() error { panic(broken) }} {
+	for name, fail := range map[string]func() error{
+		"error": func() error { return broken },
+		"panic": func() error { panic(broken) },
+	} {
 		t.Run(name, func(t *testing.T) {
 			onEitherSimulated(t, 1, func(t *testing.T, w *world) {
 				_, cache := w.open(cacheaside.Options{LockTTL: time.Hour}) // so a lock that is not freed hangs the test
@@ -204,7 +209,8 @@ func TestGetManyTakesOneQueryAndAnotherInstanceOneRoundTrip(t *testing.T) {
 		}), 0)
 		other := w.node(defaults, plain)
 		other.stock(5)
-		want(t, "round trips of 100 hits in Redis", link.RoundTrips(func() { must(other.GetMany(t.Context(), upTo(100))) }), 1)
+		trips := link.RoundTrips(func() { must(other.GetMany(t.Context(), upTo(100))) })
+		want(t, "round trips of 100 hits in Redis", trips, 1)
 		want(t, "hits there", other.Stats().Hits, 101)
 		want(t, "queries", w.queries.Load(), 2)
 	})
@@ -273,6 +279,9 @@ func TestLoadLeavesNothingOnTheHeap(t *testing.T) {
 	}, plain))
 	for _, ctx := range []context.Context{t.Context(), cacheaside.Bypass(t.Context())} {
 		must(stock.Get(ctx, 1))
-		testutil.Eventually(t, "the row that GORM has scanned is collected", func() bool { runtime.GC(); return scanned.Value() == nil })
+		testutil.Eventually(t, "the row that GORM has scanned is collected", func() bool {
+			runtime.GC()
+			return scanned.Value() == nil
+		})
 	}
 }

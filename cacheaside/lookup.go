@@ -15,7 +15,7 @@ type Lookup[V any, K comparable] struct {
 	inner *lookup.Lookup[V, K]
 }
 
-// declare returns a lookup of a source, under a resolved policy.
+// declare registers a lookup of src with the cache. The policy must be resolved.
 func declare[V any, K comparable](c *Cache, src lookup.Source[V, K], policy Policy) (*Lookup[V, K], error) {
 	inner, err := lookup.Declare(c.lookups, src, policy.forLookup(c, src.Kind))
 	if err != nil {
@@ -24,23 +24,28 @@ func declare[V any, K comparable](c *Cache, src lookup.Source[V, K], policy Poli
 	return &Lookup[V, K]{c, inner}, nil
 }
 
-// Get returns the key's value, or gorm.ErrRecordNotFound if there is none.
-// Cancelling ctx ends the wait, not a load that others may share. A
-// *gin.Context is safe to pass.
+// Get returns the key's value, or gorm.ErrRecordNotFound if there is none. A miss can also fail with the
+// load's error or with ErrOverloaded. Trouble with Redis fails no read, since the database is asked instead.
 //
-// Get reads committed data. Inside a transaction, read through the transaction.
+// Cancelling ctx ends this caller's wait, but not the load, which others may share. A *gin.Context is safe to
+// pass.
+//
+// Get reads committed data, over a connection of its own. Inside a transaction, read through the transaction
+// instead.
 func (l *Lookup[V, K]) Get(ctx context.Context, key K) (value V, err error) {
 	return l.inner.Get(ctx, key)
 }
 
-// GetMany returns the values of the keys that have one. The misses of a ByID or
-// ByColumn lookup take one IN query for each 1,000, and those of a QueryMany one
-// load for each 100. Others are loaded side by side.
+// GetMany is Get for several keys. Keys that are not found are left out of the map. ByID and ByColumn load
+// their misses with one IN query for each 1,000 keys, and QueryMany with one load for each 100. Query and
+// Func load each key separately, and concurrently.
 func (l *Lookup[V, K]) GetMany(ctx context.Context, keys []K) (map[K]V, error) {
 	return l.inner.GetMany(ctx, keys)
 }
 
-// Pin makes these keys, and no others, never expire on this instance, as under
-// NeverExpire: a flash sale's products, say. Writes invalidate them as ever.
-// Pin with no keys ends it.
+// Pin treats these keys as under NeverExpire, so that their readers never wait for an expired entry, as
+// during a flash sale. Writes still invalidate them. Each call replaces the keys of the last, so Pin with no
+// keys unpins all.
+//
+// Pin acts on this instance only, and loads nothing; see Warm.
 func (l *Lookup[V, K]) Pin(keys ...K) { l.inner.Pin(keys) }

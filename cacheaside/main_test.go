@@ -78,7 +78,8 @@ func onSimulatedClock(t *testing.T, rows int, test func(t *testing.T, w *world, 
 	})
 }
 
-// onEitherSimulated is onEither on the simulated clock, where synctest.Wait tells that all callers wait.
+// onEitherSimulated is onEither on the simulated clock, where synctest.Wait returns once all callers are
+// waiting.
 func onEitherSimulated(t *testing.T, rows int, test func(t *testing.T, w *world)) {
 	t.Run("in process", func(t *testing.T) { synctest.Test(t, func(t *testing.T) { test(t, inProcess(t, rows)) }) })
 	t.Run("redis", func(t *testing.T) {
@@ -128,7 +129,7 @@ func (w *world) nodeOf(declare kind, opts cacheaside.Options, policy cacheaside.
 	return n
 }
 
-// kind is a way to declare that lookup.
+// kind is a way to declare a node's lookup.
 type kind func(*cacheaside.Cache, cacheaside.Policy) (*cacheaside.Lookup[item, int64], error)
 
 func byQuery(cache *cacheaside.Cache, policy cacheaside.Policy) (*cacheaside.Lookup[item, int64], error) {
@@ -141,7 +142,7 @@ func byQuery(cache *cacheaside.Cache, policy cacheaside.Policy) (*cacheaside.Loo
 	}, policy)
 }
 
-// ofEitherKind runs a race on both, since they learn their dependencies in different ways.
+// ofEitherKind runs a test on ByID and on Query, since the two learn their dependencies in different ways.
 func ofEitherKind(t *testing.T, test func(t *testing.T, declare kind)) {
 	t.Run("ByID", func(t *testing.T) { test(t, cacheaside.ByID[item, int64]) })
 	t.Run("Query", func(t *testing.T) { test(t, byQuery) })
@@ -169,7 +170,8 @@ func want[T comparable](t *testing.T, what string, got, want T) {
 	}
 }
 
-// holdNextQuery stops the next query after it has read. Held closes then, and release lets it go on.
+// holdNextQuery pauses the next query after it has read its rows. The channel held is closed at that point,
+// and release lets the query go on.
 func (w *world) holdNextQuery() (held <-chan struct{}, release func()) {
 	reached, resume := make(chan struct{}), make(chan struct{})
 	var taken atomic.Bool

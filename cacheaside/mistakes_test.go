@@ -58,7 +58,8 @@ func TestQueryDependsOnAHitThatItAsksForWithBackground(t *testing.T) {
 }
 
 func TestLoadInWhichAStatementFailedIsNotCached(t *testing.T) {
-	const overflows = "SELECT abs(-9223372036854775807 - id) FROM items" // which SQLite finds only as it reads the rows
+	// SQLite finds the overflow only as it reads the rows.
+	const overflows = "SELECT abs(-9223372036854775807 - id) FROM items"
 	_, cache := inProcess(t, 3).open(defaults)
 	for name, c := range map[string]struct {
 		drop  func(tx *gorm.DB)
@@ -72,7 +73,10 @@ func TestLoadInWhichAStatementFailedIsNotCached(t *testing.T) {
 		"Row":     {func(tx *gorm.DB) { _ = tx.Raw(overflows).Row().Scan(new(int)) }, 2},
 		"Rows":    {func(tx *gorm.DB) { rows := must(tx.Raw(overflows).Rows()); rows.Next(); _ = rows.Err() }, 2},
 	} {
-		lookup := must(cacheaside.Query(cache, name, func(tx *gorm.DB, id int64) (int64, error) { c.drop(tx); return stockIn(tx, id), nil }, plain))
+		lookup := must(cacheaside.Query(cache, name, func(tx *gorm.DB, id int64) (int64, error) {
+			c.drop(tx)
+			return stockIn(tx, id), nil
+		}, plain))
 		must(lookup.Get(t.Context(), 1))
 		must(lookup.Get(t.Context(), 1))
 		want(t, name+": loads", lookup.Stats().Loads, c.loads)
@@ -97,7 +101,10 @@ func TestLoaderThatQueriesThroughTheGlobalHandleIsFollowed(t *testing.T) {
 func TestReadThroughTheGlobalHandleFailsNoLoader(t *testing.T) {
 	db, cache := inProcess(t, 3).open(defaults)
 	check(t, db.Exec("CREATE VIEW stocks AS SELECT id, stock FROM items").Error)
-	for name, query := range map[string]string{"view": "SELECT stock FROM stocks WHERE id = ?", "function": "SELECT likely(?)"} {
+	for name, query := range map[string]string{
+		"view":     "SELECT stock FROM stocks WHERE id = ?",
+		"function": "SELECT likely(?)",
+	} {
 		lookup := must(cacheaside.Query(cache, name, func(_ *gorm.DB, id int64) (stock int64, err error) {
 			err = db.Raw(query, id).Scan(&stock).Error
 			return stock, err

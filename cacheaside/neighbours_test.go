@@ -58,7 +58,7 @@ func TestCommitInAnotherTableDoesNotStopTheSharingOfLoads(t *testing.T) {
 		n := w.nodeOf(byQuery, defaults, plain)
 		must(cacheaside.ByID[maker, int64](n.cache, plain))
 		n.stock(2)                                           // so that its needs are met
-		check(t, n.db.Connection(func(conn *gorm.DB) error { // whose intent is open from its statement on
+		check(t, n.db.Connection(func(conn *gorm.DB) error { // a write here opens its intent at once
 			return conn.Transaction(func(tx *gorm.DB) error {
 				err := tx.Create(&maker{ID: 1}).Error
 				before := w.queries.Load()
@@ -76,7 +76,9 @@ func TestCommitInAnotherTableDoesNotStopTheSharingOfLoads(t *testing.T) {
 }
 
 func byFunc(cache *cacheaside.Cache, policy cacheaside.Policy) (*cacheaside.Lookup[item, int64], error) {
-	return cacheaside.Func(cache, "item", func(_ context.Context, id int64) (item, error) { return item{ID: id}, nil }, policy)
+	return cacheaside.Func(cache, "item", func(_ context.Context, id int64) (item, error) {
+		return item{ID: id}, nil
+	}, policy)
 }
 
 func TestInvalidateOfOneKeySparesItsNeighbours(t *testing.T) {

@@ -30,7 +30,9 @@ func TestObserveTellsWhichLayerAnswered(t *testing.T) {
 		want(t, "hits", layersOf(t.Context(), get(n, 1, 99, 2)), "[store null_marker database]")
 		want(t, "bypassed", layersOf(cacheaside.Bypass(t.Context()), get(n, 1)), "[database]")
 
-		outer := must(cacheaside.Query(n.cache, "outer", func(tx *gorm.DB, id int64) (item, error) { return n.Get(tx.Statement.Context, id) }, plain))
+		outer := must(cacheaside.Query(n.cache, "outer", func(tx *gorm.DB, id int64) (item, error) {
+			return n.Get(tx.Statement.Context, id)
+		}, plain))
 		want(t, "nested", layersOf(t.Context(), func(ctx context.Context) { must(outer.Get(ctx, 1)) }), "[database]")
 
 		scoped := func(ctx context.Context) {
@@ -54,7 +56,8 @@ func TestFilterThatNeverLagsAsksRedisInSpiteOfANearCache(t *testing.T) {
 		policy := cacheaside.Policy{Near: cacheaside.NearHot, Bloom: cacheaside.Bloom{Keys: 1000, NeverLags: true}}
 		writer, reader := w.node(defaults, policy), w.node(defaults, policy)
 		time.Sleep(2 * time.Second)
-		want(t, "an absent key", layersOf(t.Context(), func(ctx context.Context) { _, _ = reader.Get(ctx, 9) }), "[filter]")
+		readAbsent := func(ctx context.Context) { _, _ = reader.Get(ctx, 9) }
+		want(t, "an absent key", layersOf(t.Context(), readAbsent), "[filter]")
 		check(t, writer.db.Create(&item{ID: 9, Stock: 9}).Error)
 		want(t, "the new row, before the reader's feed has it", reader.stock(9), 9)
 	})

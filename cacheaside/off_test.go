@@ -39,7 +39,9 @@ func TestCacheThatIsOffPassesReadsThroughAndGoesOnInvalidating(t *testing.T) {
 func TestBypassReachesTheLookupsThatALoaderCalls(t *testing.T) {
 	w := inProcess(t, 3)
 	n := w.node(defaults, plain)
-	outer := must(cacheaside.Query(n.cache, "outer", func(tx *gorm.DB, id int64) (item, error) { return n.Get(tx.Statement.Context, id) }, plain))
+	outer := must(cacheaside.Query(n.cache, "outer", func(tx *gorm.DB, id int64) (item, error) {
+		return n.Get(tx.Statement.Context, id)
+	}, plain))
 	must(outer.Get(t.Context(), 1))
 	check(t, w.outside.Exec("UPDATE items SET stock = 7").Error)
 	want(t, "bypassed", must(outer.Get(cacheaside.Bypass(t.Context()), 1)).Stock, 7)

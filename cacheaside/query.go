@@ -17,7 +17,8 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// maxQueryBatch is small, since each key's entry holds what the whole batch has read besides its rows.
+// maxQueryBatch is the most keys in one load of a QueryMany. It is small, because each key's entry holds the
+// dependencies of everything that the batch has read, apart from the rows of the other keys.
 const maxQueryBatch = 100
 
 var (
@@ -25,18 +26,22 @@ var (
 	errNameOrLoader = errors.New("it needs a loader, and a name of 1 to 40 letters, digits and _.-")
 )
 
-// Query returns a lookup of whatever load returns: a list, a count, a row with
-// preloads. The key may be a struct. It learns what each entry depends on from
-// the SELECTs that load runs, and a write invalidates only the entries whose
-// answer it can change. Only views and functions need Policy.DependsOn.
+// Query returns a lookup of whatever load returns, such as a list, a count or a row with preloads. The key
+// may be a struct. The cache learns what each entry depends on from the SELECTs that load runs, and a write
+// invalidates only the entries whose answer it can change. Only views and database functions need
+// Policy.DependsOn.
 //
-// Load must query through tx, and pass tx.Statement.Context to any lookup
-// that it calls. Its gorm.ErrRecordNotFound is cached. Other errors are not, and
-// nor is a load in which a statement has failed.
+// The load function must query through tx, and pass tx.Statement.Context to any lookup that it calls. Its
+// result should depend only on the key and the database. If it returns gorm.ErrRecordNotFound, that is cached
+// for Policy.NullTTL. Other errors are not cached, and nor is the result of a load in which a statement has
+// failed.
 //
-// The name identifies the entries across the instances that run one executable.
-// Another build keeps entries of its own, since its load may differ.
-func Query[V any, K comparable](cache *Cache, name string, load func(tx *gorm.DB, key K) (V, error), policy Policy) (*Lookup[V, K], error) {
+// The name must be unique in the cache, and has 1 to 40 letters, digits and characters of "_.-". It
+// identifies the lookup in Stats, and its entries across the instances that run the same executable. Another
+// build keeps entries of its own, since its load function may differ.
+func Query[V any, K comparable](
+	cache *Cache, name string, load func(tx *gorm.DB, key K) (V, error), policy Policy,
+) (*Lookup[V, K], error) {
 	l, err := query(cache, name, lookup.OneByOne(load), policy, 1, nil)
 	if err != nil {
 		return nil, fmt.Errorf("cacheaside: Query %q: %w", name, err)
@@ -44,15 +49,17 @@ func Query[V any, K comparable](cache *Cache, name string, load func(tx *gorm.DB
 	return l, nil
 }
 
-// QueryMany is Query with a loader for up to 100 keys at once, so that the misses of a
-// GetMany take one GROUP BY, say. A key that load leaves out is not found. A key's value
-// must be the same whichever other keys are loaded with it.
+// QueryMany is Query with a load function that takes up to 100 keys at once, so that the misses of a GetMany
+// can be one query, such as a GROUP BY. A key that load leaves out of its map is not found; load must not
+// return gorm.ErrRecordNotFound. A key's value must be the same whichever other keys are loaded with it.
 //
-// KeyColumns names, as "table.column", each column that load matches the keys against with
-// IN. A write to the rows of one key then invalidates that key alone. Whatever else load
-// reads counts for all the keys of its batch. It may be empty only if no column can hold a
-// key, as with a struct.
-func QueryMany[V any, K comparable](cache *Cache, name string, load func(tx *gorm.DB, keys []K) (map[K]V, error), policy Policy, keyColumns ...string) (*Lookup[V, K], error) {
+// The keyColumns name, as "table.column", each column that load matches against the keys with IN, including
+// those of preloads. A write to the rows of one key then invalidates that key alone. Whatever else load reads
+// counts for all the keys of its batch. At least one column is required, unless the keys are of a type that
+// no column can hold, such as a struct.
+func QueryMany[V any, K comparable](
+	cache *Cache, name string, load func(tx *gorm.DB, keys []K) (map[K]V, error), policy Policy, keyColumns ...string,
+) (*Lookup[V, K], error) {
 	columns, err := keyColumnsFor[K](keyColumns)
 	var l *Lookup[V, K]
 	if err == nil {
@@ -64,11 +71,14 @@ func QueryMany[V any, K comparable](cache *Cache, name string, load func(tx *gor
 	return l, nil
 }
 
+// keyColumnsFor validates QueryMany's keyColumns for keys of type K, and returns a copy.
 func keyColumnsFor[K comparable](names []string) (readset.Columns, error) {
 	_, kind := colkey.Exact(*new(K))
-	if fits := kind != colkey.Other; fits && len(names) == 0 {
+	fitsColumn := kind != colkey.Other
+	if fitsColumn && len(names) == 0 {
 		return nil, errors.New(`name the column that holds the keys, as "table.column"`)
-	} else if !fits && len(names) > 0 {
+	}
+	if !fitsColumn && len(names) > 0 {
 		return nil, fmt.Errorf("no column can hold a key of type %v: name none", reflect.TypeFor[K]())
 	}
 	for _, name := range names {
@@ -79,20 +89,22 @@ func keyColumnsFor[K comparable](names []string) (readset.Columns, error) {
 	return slices.Clone(names), nil
 }
 
+// allAtOnce adapts the load function of a QueryMany to a lookup.Query. It returns nil if load is nil.
 func allAtOnce[V any, K comparable](load func(*gorm.DB, []K) (map[K]V, error)) lookup.Query[V, K] {
 	if load == nil {
 		return nil
 	}
 	return func(tx *gorm.DB, keys []K) []lookup.Loaded[V] {
-		var distinct []K // and a copy, which load may sort
+		var distinct []K // also a copy, so load is free to sort it
 		for _, key := range keys {
 			if !slices.Contains(distinct, key) {
 				distinct = append(distinct, key)
 			}
 		}
 		values, err := load(tx, distinct)
-		if errors.Is(err, gorm.ErrRecordNotFound) { // it would be cached for keys that have a value too
-			err = fmt.Errorf("the loader says %q of a whole batch: leave the keys that have no value out of its map", err.Error())
+		if errors.Is(err, gorm.ErrRecordNotFound) { // "not found" would be cached for the keys with a value too
+			err = fmt.Errorf("the loader says %q of a whole batch: leave the keys that have no value out of its map",
+				err.Error())
 		}
 		answers := make([]lookup.Loaded[V], len(keys))
 		for i, key := range keys {
@@ -106,7 +118,10 @@ func allAtOnce[V any, K comparable](load func(*gorm.DB, []K) (map[K]V, error)) l
 	}
 }
 
-func query[V any, K comparable](cache *Cache, name string, load lookup.Query[V, K], policy Policy, maxBatch int, keyColumns readset.Columns) (*Lookup[V, K], error) {
+// query declares the lookup of a Query or a QueryMany.
+func query[V any, K comparable](
+	cache *Cache, name string, load lookup.Query[V, K], policy Policy, maxBatch int, keyColumns readset.Columns,
+) (*Lookup[V, K], error) {
 	if !validName.MatchString(name) || load == nil {
 		return nil, errNameOrLoader
 	}
@@ -124,9 +139,19 @@ func query[V any, K comparable](cache *Cache, name string, load lookup.Query[V, 
 	}
 	tables = sortedSet(tables...)
 	src := lookup.Source[V, K]{
-		Kind: lookup.OfQuery, Name: name, Identity: "query " + name + thisBuild(), Tables: tables,
-		Reads:         &readset.Query{Declared: tables, HasDependsOn: len(policy.DependsOn) > 0, Ignored: policy.IgnoreColumns, KeyColumns: keyColumns},
-		SecretColumns: policy.SecretColumns, MaxBatch: maxBatch, Query: load,
+		Kind:     lookup.OfQuery,
+		Name:     name,
+		Identity: "query " + name + thisBuild(),
+		Tables:   tables,
+		Reads: &readset.Query{
+			Declared:     tables,
+			HasDependsOn: len(policy.DependsOn) > 0,
+			Ignored:      policy.IgnoreColumns,
+			KeyColumns:   keyColumns,
+		},
+		SecretColumns: policy.SecretColumns,
+		MaxBatch:      maxBatch,
+		Query:         load,
 	}
 	if policy.Bloom != (Bloom{}) {
 		src.Column, err = filterColumn[K](models, policy.Bloom.Column)
@@ -138,7 +163,8 @@ func query[V any, K comparable](cache *Cache, name string, load lookup.Query[V, 
 	return declare(cache, src, policy)
 }
 
-// filterColumn refuses to guess between models: the wrong column would hide rows.
+// filterColumn finds Bloom.Column among a query's models. It refuses a name that several tables have, since a
+// filter of the wrong column would hide rows.
 func filterColumn[K comparable](models []*schema.Schema, name string) (*lookup.Column, error) {
 	dot := strings.LastIndexByte(name, '.')
 	table, field := name[:max(dot, 0)], name[dot+1:]
@@ -146,7 +172,8 @@ func filterColumn[K comparable](models []*schema.Schema, name string) (*lookup.C
 		return m.LookUpField(field) == nil || table != "" && m.Table != table
 	})
 	if len(models) == 0 {
-		return nil, fmt.Errorf("a query's filter needs a column that holds its keys, and %q is not in the value's model or one in DependsOn", name)
+		return nil, fmt.Errorf("a query's filter needs a column that holds its keys, "+
+			"and %q is not in the value's model or one in DependsOn", name)
 	}
 	if slices.ContainsFunc(models, func(m *schema.Schema) bool { return m.Table != models[0].Table }) {
 		return nil, fmt.Errorf(`several models have %q: write it as "table.column"`, name)

@@ -35,7 +35,9 @@ func TestQueriesInOtherDeployments(t *testing.T) {
 		"memcached and Redis": func(t *testing.T) querytest.Deployment {
 			return querytest.Deployment{Redis: testutil.Client(t, testutil.AnyRedis(t)), Options: onMemcached(t)}
 		},
-		"memcached alone": func(t *testing.T) querytest.Deployment { return querytest.Deployment{Options: onMemcached(t)} },
+		"memcached alone": func(t *testing.T) querytest.Deployment {
+			return querytest.Deployment{Options: onMemcached(t)}
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			d := deploy(t)
@@ -125,7 +127,9 @@ func TestForeignKeyOfAnotherProcessInvalidatesItsTablesOnceItIsSeen(t *testing.T
 		}, plain))
 		must(notes.Get(t.Context(), 0))
 		n.setStock(2, 50) // it reads the keys
-		check(t, w.outside.Exec("DROP TABLE notes; CREATE TABLE notes (item_id int REFERENCES items ON DELETE CASCADE); INSERT INTO notes VALUES (1)").Error)
+		check(t, w.outside.Exec("DROP TABLE notes; "+
+			"CREATE TABLE notes (item_id int REFERENCES items ON DELETE CASCADE); "+
+			"INSERT INTO notes VALUES (1)").Error)
 		check(t, db.Unscoped().Delete(&item{}, 1).Error)
 		time.Sleep(2 * time.Second)
 		n.setStock(2, 51)
@@ -232,7 +236,8 @@ func TestLoaderSeesRowsAsItWouldWithoutTheCache(t *testing.T) {
 		encoded, _ := json.Marshal(rows)
 		return fmt.Sprintf("%s %T", encoded, rows[0]["updated_at"]), err
 	}
-	want(t, "rows", must(must(cacheaside.Query(cache, "maps", load, plain)).Get(t.Context(), 0)), must(load(w.outside, 0)))
+	asMaps := must(cacheaside.Query(cache, "maps", load, plain))
+	want(t, "rows", must(asMaps.Get(t.Context(), 0)), must(load(w.outside, 0)))
 }
 
 func TestRowLookupMayReadOnlyItsDeclaredTables(t *testing.T) {
@@ -246,7 +251,8 @@ func TestRowLookupMayReadOnlyItsDeclaredTables(t *testing.T) {
 			_, _ = tags.Get(tx.Statement.Context, 0)
 		}
 	}))
-	if _, err := must(cacheaside.ByID[item, int64](cache, plain)).Get(t.Context(), 1); err == nil || !strings.Contains(err.Error(), `"tags"`) {
+	byID := must(cacheaside.ByID[item, int64](cache, plain))
+	if _, err := byID.Get(t.Context(), 1); err == nil || !strings.Contains(err.Error(), `"tags"`) {
 		t.Errorf("got %v", err)
 	}
 	must(must(cacheaside.ByID[item, int64](cache, cacheaside.Policy{DependsOn: []any{"tags"}})).Get(t.Context(), 1))

@@ -18,7 +18,7 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
-// figuresOf returns those of the one shape whose SQL has some text.
+// figuresOf returns the stats of the one shape whose SQL contains some text.
 func figuresOf(t *testing.T, cache *cacheaside.Cache, text string) (found cacheaside.QueryStats) {
 	t.Helper()
 	matches := 0
@@ -67,7 +67,7 @@ func TestEachShapeHasItsFigures(t *testing.T) {
 func TestLookupIsOneShape(t *testing.T) {
 	bubble(t, 3, func(t *testing.T, w *world) {
 		n := w.node(defaults, plain)
-		must(byQuery(n.cache, plain)) // which is never read
+		must(byQuery(n.cache, plain)) // this lookup is never read
 		w.afterQuery.Store(testutil.Ptr(func() { time.Sleep(time.Second) }))
 		var line string
 		for range 5 {
@@ -76,14 +76,17 @@ func TestLookupIsOneShape(t *testing.T) {
 		must(n.Get(cacheaside.Bypass(t.Context()), 1))
 		got := figuresOf(t, n.cache, "")
 		want(t, "SQL", got.SQL, "SELECT * FROM `items` WHERE `items`.`id` IN (...) AND `items`.`deleted_at` IS NULL")
-		want(t, "figures", fmt.Sprint(got.Lookup, got.Tables, got.Hits, got.Misses, got.Uncached), "items.id[items] 8 2 map[bypass:1]")
+		want(t, "figures", fmt.Sprint(got.Lookup, got.Tables, got.Hits, got.Misses, got.Uncached),
+			"items.id[items] 8 2 map[bypass:1]")
 		want(t, "caller", got.Callers[0], line)
-		want(t, "times", [2]time.Duration{got.DatabaseTime, got.SavedTime}, [2]time.Duration{2 * time.Second, 4 * time.Second})
+		want(t, "times", [2]time.Duration{got.DatabaseTime, got.SavedTime},
+			[2]time.Duration{2 * time.Second, 4 * time.Second})
 	})
 }
 
 func TestCostliestQueryComesFirstAndSaysWhy(t *testing.T) {
-	const slow = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 100000) SELECT count(*), sqlite_version() FROM n, items"
+	const slow = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 100000) " +
+		"SELECT count(*), sqlite_version() FROM n, items"
 	for name, run := range map[string]func(*gorm.DB) error{
 		"Find": func(db *gorm.DB) error { return db.Find(&[]map[string]any{}).Error },
 		"Scan": func(db *gorm.DB) error { return db.Scan(&[]map[string]any{}).Error },
@@ -99,24 +102,29 @@ func TestCostliestQueryComesFirstAndSaysWhy(t *testing.T) {
 		check(t, json.Unmarshal(response.Body.Bytes(), &stats))
 		want(t, "sorted", stats.Queries[0].DatabaseTime > stats.Queries[1].DatabaseTime, true)
 		costly := figuresOf(t, s.cache, "WITH")
-		want(t, name+": its rows' time is counted", costly.DatabaseTime > 3*time.Millisecond, true) // no machine is faster
+		// No machine runs the slow query in 3 ms.
+		want(t, name+": its rows' time is counted", costly.DatabaseTime > 3*time.Millisecond, true)
 		if name != "Row" {
-			want(t, "why", fmt.Sprint(costly.Uncached, costly.Detail), "map[unknown function or variable:1]it calls the function sqlite_version")
+			want(t, "why", fmt.Sprint(costly.Uncached, costly.Detail),
+				"map[unknown function or variable:1]it calls the function sqlite_version")
 		}
 	}
 }
 
 func TestMissThatCannotBeCachedSaysSo(t *testing.T) {
 	for why, read := range map[string]func(s scoped) error{
-		"map[clock or random function:3]": func(s scoped) error { return s.Find(&[]item{}, "updated_at < date(?)", "now").Error },
-		"map[result too large:3]":         func(s scoped) error { return s.Find(&[]item{}).Error },
+		"map[clock or random function:3]": func(s scoped) error {
+			return s.Find(&[]item{}, "updated_at < date(?)", "now").Error
+		},
+		"map[result too large:3]": func(s scoped) error { return s.Find(&[]item{}).Error },
 	} {
 		s := inProcess(t, 100).scoped(cacheaside.Options{MaxValueBytes: 1000}, plain)
 		for range 3 {
 			check(t, read(s))
 		}
 		got := figuresOf(t, s.cache, "")
-		want(t, "reasons", [2]cacheaside.MissReasons{got.MissReasons, s.stats().MissReasons}, [2]cacheaside.MissReasons{{Uncacheable: 3}, {Uncacheable: 3}})
+		want(t, "reasons", [2]cacheaside.MissReasons{got.MissReasons, s.stats().MissReasons},
+			[2]cacheaside.MissReasons{{Uncacheable: 3}, {Uncacheable: 3}})
 		want(t, "why", fmt.Sprint(got.Uncached, s.stats().Uncached), why+" "+why)
 	}
 }
@@ -155,9 +163,11 @@ func TestTableThatIsWrittenMoreThanItHitsIsPointedOut(t *testing.T) {
 
 func TestDetailSaysWhyAQueryHitsSoSeldom(t *testing.T) {
 	for query, detail := range map[string]string{
-		"SELECT sku FROM items WHERE category = 'c0'":                                  "",
-		"SELECT sku FROM items WHERE category IN (SELECT name FROM tags WHERE id = 1)": `writes anywhere in items can invalidate it, since no "=" or IN with values confines it there`,
-		"SELECT sku FROM items WHERE updated_at < datetime('now')":                     "it reads the clock or a random function, or has a text such as 'now'",
+		"SELECT sku FROM items WHERE category = 'c0'": "",
+		"SELECT sku FROM items WHERE category IN (SELECT name FROM tags WHERE id = 1)": `writes anywhere ` +
+			`in items can invalidate it, since no "=" or IN with values confines it there`,
+		"SELECT sku FROM items WHERE updated_at < datetime('now')": "it reads the clock " +
+			"or a random function, or has a text such as 'now'",
 	} {
 		s := inProcess(t, 3).scoped(defaults, plain)
 		for i := range 2 {
@@ -178,7 +188,11 @@ func TestWordThatMayMeanTheClockIsCachedInATextColumn(t *testing.T) {
 
 func TestNoValueShowsInTheFigures(t *testing.T) {
 	s := inProcess(t, 1).scoped(defaults, cacheaside.Policy{HotKeys: 5})
-	for _, condition := range []string{`sku = "hunter"`, "sku = 'hunter' /* hunter */", "sku REGEXP 'hunter' 'hunter'"} {
+	for _, condition := range []string{
+		`sku = "hunter"`,
+		"sku = 'hunter' /* hunter */",
+		"sku REGEXP 'hunter' 'hunter'",
+	} {
 		for range 300 {
 			_ = s.Where(condition).Find(&[]item{}) // the last fails
 		}

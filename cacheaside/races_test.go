@@ -48,7 +48,10 @@ func TestSlowReaderCannotStoreAnOldRow(t *testing.T) {
 func TestSlowBackgroundRefreshCannotStoreAnOldRow(t *testing.T) {
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		onEither(t, 3, func(t *testing.T, w *world) {
-			n := w.nodeOf(declare, defaults, cacheaside.Policy{TTL: time.Millisecond, HardTTL: time.Hour, Refresh: cacheaside.InBackground})
+			alwaysStale := cacheaside.Policy{
+				TTL: time.Millisecond, HardTTL: time.Hour, Refresh: cacheaside.InBackground,
+			}
+			n := w.nodeOf(declare, defaults, alwaysStale)
 			n.stock(1)
 			held, release := w.holdNextQuery()
 			testutil.Eventually(t, "a refresh starts", func() bool { n.stock(1); return w.queries.Load() > 1 })
@@ -68,7 +71,10 @@ func TestUncommittedDataIsNeverSeen(t *testing.T) {
 			n := w.nodeOf(declare, defaults, filtered)
 			for _, end := range []error{errors.New("roll back"), nil} {
 				err := n.db.Transaction(func(tx *gorm.DB) error {
-					check(t, errors.Join(tx.Model(&item{ID: 1}).Update("stock", 50).Error, tx.Create(&item{ID: 9, Stock: 9}).Error))
+					check(t, errors.Join(
+						tx.Model(&item{ID: 1}).Update("stock", 50).Error,
+						tx.Create(&item{ID: 9, Stock: 9}).Error,
+					))
 					want(t, "before the end", [2]int64{n.stock(1), n.stock(9)}, [2]int64{1, missing})
 					return end
 				})
@@ -94,7 +100,10 @@ func TestWriterThatDiesAfterItsCommitLeavesNoStaleRow(t *testing.T) {
 		db := cachetest.OverSQLite(t, w.handle(), &cachetest.HookedPool{AfterCommit: func() { client.Close() }})
 		cachetest.Open(t, db, client, defaults)
 		check(t, db.Transaction(func(tx *gorm.DB) error {
-			return errors.Join(tx.Model(&item{ID: 1}).Update("stock", 50).Error, tx.Create(&item{ID: 9, Stock: 9}).Error)
+			return errors.Join(
+				tx.Model(&item{ID: 1}).Update("stock", 50).Error,
+				tx.Create(&item{ID: 9, Stock: 9}).Error,
+			)
 		}))
 		want(t, "after", [2]int64{reader.stock(1), reader.stock(9)}, [2]int64{50, 9})
 	})
@@ -106,7 +115,10 @@ func TestLookupDeclaredDuringATransaction(t *testing.T) {
 		worker, _ := w.open(defaults)
 		var reader node
 		check(t, worker.Transaction(func(tx *gorm.DB) error {
-			check(t, errors.Join(tx.Model(&item{ID: 1}).Update("stock", 50).Error, tx.Create(&item{ID: 9, Stock: 9}).Error))
+			check(t, errors.Join(
+				tx.Model(&item{ID: 1}).Update("stock", 50).Error,
+				tx.Create(&item{ID: 9, Stock: 9}).Error,
+			))
 			reader = w.nodeOf(declare, defaults, filtered)
 			want(t, "before the commit", [2]int64{reader.stock(1), reader.stock(9)}, [2]int64{1, missing})
 			return nil
@@ -227,7 +239,10 @@ func TestInvalidateCoversOutsideWrites(t *testing.T) {
 	f := cachetest.NewFleet(t, testutil.SQLite, 5, gorm.Config{}, gorm.Config{})
 	keys := cachetest.Keys{IDs: upTo(20), SKUs: []string{"p1", "new", "renamed"}}
 	check(t, f.Compare(keys))
-	check(t, errors.Join(f.Truth.Model(&item{ID: 1}).Update("sku", "renamed").Error, f.Truth.Create(&item{ID: 9, SKU: "new", Category: "fresh"}).Error))
+	check(t, errors.Join(
+		f.Truth.Model(&item{ID: 1}).Update("sku", "renamed").Error,
+		f.Truth.Create(&item{ID: 9, SKU: "new", Category: "fresh"}).Error,
+	))
 	if f.Compare(keys) == nil {
 		t.Fatal("an outside write showed without Invalidate")
 	}
@@ -256,7 +271,8 @@ func TestCorruptEntriesAreRepairedAndCounted(t *testing.T) {
 		w.redis.SetRange(ctx, key("1"), 80, "damage").Err(),
 		w.redis.Copy(ctx, key("5"), key("2"), 0, true).Err(),
 		w.redis.SetRange(ctx, key("3"), 16, "\x09").Err(), // a format from the future
-		w.redis.Eval(ctx, "redis.call('del', KEYS[1]) return redis.call('rpush', KEYS[1], 'x')", []string{key("4")}).Err(),
+		w.redis.Eval(ctx, "redis.call('del', KEYS[1]) return redis.call('rpush', KEYS[1], 'x')",
+			[]string{key("4")}).Err(),
 	))
 	for range 2 {
 		for id := range int64(5) {

@@ -11,26 +11,32 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// Rules configures a scope by table. A rule holds for the tables of its name in every schema. The zero value is
-// ready to use.
+// Rules configures a scope table by table; see Cache.NewScope. Name each table without its schema: a rule
+// holds for the tables of that name in every schema. The zero value is ready to use.
 type Rules struct {
-	// Default is the policy of the tables that have none of their own. Its Partition holds for all.
+	// Default is the policy of the tables that are not in Tables. Its Partition holds for all tables, and may
+	// be set nowhere else. Default: the zero Policy.
 	Default Policy
 
-	// Tables gives some tables a policy in place of Default. A query on several tables takes the
-	// strictest of each field, and every policy's SecretColumns hold for all. Default: none.
+	// Tables gives some tables, by name, a policy that replaces Default and inherits no other field from it.
+	// A query on several tables takes the strictest of each field: the shortest times, the Refresh and Near
+	// that serve least, and only the IgnoreColumns that all their policies list. Every policy's SecretColumns
+	// hold for all tables. Default: none.
 	Tables map[string]Policy
 
-	// Except lists tables that are left out: no query that reads one is cached. Unless
-	// something else caches such a table, its writers pay nothing. Default: none.
+	// Except names tables that are left out: no query that reads one of them is cached. Unless another scope
+	// or a lookup caches such a table, writes to it send nothing to Redis. Default: none.
 	Except []string
 
-	// InTransactions caches a transaction's reads too, until its first write, lock or uncached
-	// statement. Those reads are of committed rows, but of no one snapshot. A transaction that
-	// asks for another isolation level than READ COMMITTED is not cached. Default: false.
+	// InTransactions caches a transaction's reads too, until its first write, lock or uncached statement.
+	// Each such read returns the latest committed rows, so the reads do not share a snapshot, even where that
+	// is the database's default. A transaction that asks for an isolation level other than READ COMMITTED is
+	// not cached. Default: false, so every read in a transaction goes to the database.
 	InTransactions bool
 }
 
+// resolve validates the rules, resolves their policies and normalises the tables' names. It also collects
+// every policy's SecretColumns in Default.
 func (r Rules) resolve() (resolved Rules, err error) {
 	resolved = Rules{Tables: map[string]Policy{}, InTransactions: r.InTransactions}
 	resolved.Default, err = r.Default.resolveForScope()
@@ -46,7 +52,8 @@ func (r Rules) resolve() (resolved Rules, err error) {
 			return r, fmt.Errorf("table %q has two rules", name)
 		}
 		if strings.Contains(name, ".") { // a lenient policy would reach the other schemas' tables
-			return r, fmt.Errorf("table %q: leave out the schema, since a rule holds for that name in all of them", name)
+			return r, fmt.Errorf("table %q: leave out the schema, since a rule holds for that name in all of them",
+				name)
 		}
 		if policy.Partition != nil {
 			return r, fmt.Errorf("table %q: set Partition in Default, where it holds for all tables", name)
@@ -67,7 +74,8 @@ func (p Policy) resolveForScope() (Policy, error) {
 	return p.resolve()
 }
 
-// policyOf returns that of a query on some tables, under resolved rules. It reports false if one is left out.
+// policyOf returns the policy of a query on some tables, under resolved rules. It reports false if one of the
+// tables is in Except.
 func (r Rules) policyOf(tables []string) (policy Policy, isCached bool) {
 	if r.leavesOut(tables) {
 		return policy, false
@@ -90,25 +98,35 @@ func (r Rules) leavesOut(tables []string) bool {
 	return slices.ContainsFunc(tables, func(table string) bool { return slices.Contains(r.Except, table) })
 }
 
-// strictest returns the policy that serves nothing which either of two resolved ones would not.
+// strictest combines two resolved policies into one that serves an entry only if both of them would.
 func (p Policy) strictest(other Policy) Policy {
-	p.TTL, p.NullTTL, p.HardTTL = min(p.TTL, other.TTL), min(p.NullTTL, other.NullTTL), min(p.HardTTL, other.HardTTL)
-	p.Refresh, p.StaleOnError = min(p.Refresh, other.Refresh), p.StaleOnError && other.StaleOnError
-	p.Near, p.MaxStale = min(p.Near, other.Near), min(p.MaxStale, other.MaxStale)
-	p.Jitter, p.HotKeys = max(p.Jitter, other.Jitter), max(p.HotKeys, other.HotKeys)
-	p.CheckRate, p.SecretKeys = max(p.CheckRate, other.CheckRate), p.SecretKeys || other.SecretKeys
+	p.TTL = min(p.TTL, other.TTL)
+	p.NullTTL = min(p.NullTTL, other.NullTTL)
+	p.HardTTL = min(p.HardTTL, other.HardTTL)
+	p.Refresh = min(p.Refresh, other.Refresh)
+	p.Near = min(p.Near, other.Near)
+	p.MaxStale = min(p.MaxStale, other.MaxStale)
+	p.Jitter = max(p.Jitter, other.Jitter)
+	p.HotKeys = max(p.HotKeys, other.HotKeys)
+	p.CheckRate = max(p.CheckRate, other.CheckRate)
+	p.StaleOnError = p.StaleOnError && other.StaleOnError
+	p.SecretKeys = p.SecretKeys || other.SecretKeys
 	p.IgnoreColumns = slices.DeleteFunc(slices.Clone(p.IgnoreColumns), func(name string) bool {
 		return !slices.Contains(other.IgnoreColumns, name)
 	})
 	return p
 }
 
-// forLookup returns resolved rules as the read path has them.
+// forLookup converts resolved rules to the form that package lookup takes.
 func (r Rules) forLookup(c *Cache) lookup.Rules {
 	forScope := func(p Policy) lookup.ScopePolicy {
 		// Two scopes may run the same SQL, and one must not be served what the other keeps for longer.
 		lifetimes := fmt.Sprint(p.TTL, p.NullTTL, p.HardTTL, p.Refresh, p.MaxStale)
-		return lookup.ScopePolicy{Policy: p.forLookup(c, lookup.OfScope), Lifetimes: lifetimes, SecretColumns: p.SecretColumns}
+		return lookup.ScopePolicy{
+			Policy:        p.forLookup(c, lookup.OfScope),
+			Lifetimes:     lifetimes,
+			SecretColumns: p.SecretColumns,
+		}
 	}
 	return lookup.Rules{
 		Default: forScope(r.Default),
@@ -116,12 +134,15 @@ func (r Rules) forLookup(c *Cache) lookup.Rules {
 			policy, isCached := r.policyOf(tables)
 			return forScope(policy), isCached
 		},
-		LeavesOut:  r.leavesOut,
-		CheckNames: r.namesCheck(c), Fingerprint: fmt.Sprint(r.Tables, r.Except), InTransactions: r.InTransactions,
+		LeavesOut:      r.leavesOut,
+		CheckNames:     r.namesCheck(c),
+		Fingerprint:    fmt.Sprint(r.Tables, r.Except),
+		InTransactions: r.InTransactions,
 	}
 }
 
-// namesCheck finds a misspelt name in the rules by table.
+// namesCheck returns a check that the database has the tables in Except and Tables, and the IgnoreColumns of
+// their policies.
 func (r Rules) namesCheck(c *Cache) lookup.NamesCheck {
 	var named Policy
 	for _, table := range slices.AppendSeq(slices.Clone(r.Except), maps.Keys(r.Tables)) {

@@ -37,7 +37,9 @@ const (
 func (s scoped) hitsOf(queries ...string) string {
 	var hits []bool
 	for _, query := range queries {
-		ctx := cacheaside.Observe(context.Background(), func(layer cacheaside.Layer) { hits = append(hits, layer != cacheaside.FromDatabase) })
+		ctx := cacheaside.Observe(context.Background(), func(layer cacheaside.Layer) {
+			hits = append(hits, layer != cacheaside.FromDatabase)
+		})
 		must(0, s.WithContext(ctx).Raw(query).Scan(new(string)).Error)
 	}
 	return fmt.Sprint(hits)
@@ -52,11 +54,19 @@ func TestQueryTakesTheStrictestPolicyOfItsTables(t *testing.T) {
 		event         func(scoped)
 		want          string
 	}{
-		"a longer TTL":  {cacheaside.Policy{TTL: time.Hour}, cacheaside.Policy{TTL: time.Minute}, sleep, "[true false false]"},
+		"a longer TTL": {
+			cacheaside.Policy{TTL: time.Hour}, cacheaside.Policy{TTL: time.Minute}, sleep, "[true false false]",
+		},
 		"a shorter TTL": {cacheaside.Policy{TTL: time.Minute}, plain, sleep, "[false true false]"},
-		"Refresh":       {cacheaside.Policy{TTL: time.Minute, Refresh: cacheaside.NeverExpire}, cacheaside.Policy{TTL: time.Minute}, sleep, "[true false false]"},
-		"MaxStale":      {cacheaside.Policy{MaxStale: time.Minute}, plain, write, "[true true false]"},
-		"two MaxStales": {cacheaside.Policy{MaxStale: time.Minute}, cacheaside.Policy{MaxStale: time.Second}, write, "[true true true]"},
+		"Refresh": {
+			cacheaside.Policy{TTL: time.Minute, Refresh: cacheaside.NeverExpire}, cacheaside.Policy{TTL: time.Minute},
+			sleep, "[true false false]",
+		},
+		"MaxStale": {cacheaside.Policy{MaxStale: time.Minute}, plain, write, "[true true false]"},
+		"two MaxStales": {
+			cacheaside.Policy{MaxStale: time.Minute}, cacheaside.Policy{MaxStale: time.Second},
+			write, "[true true true]",
+		},
 		"IgnoreColumns": {cacheaside.Policy{IgnoreColumns: []string{"stock"}}, plain, write, "[true true false]"},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -98,7 +108,10 @@ func TestSecretColumnsOfOnePolicyHoldForAllTables(t *testing.T) {
 }
 
 func TestPartitionOfTheDefaultHoldsForATableWithItsOwnPolicy(t *testing.T) {
-	s := inProcess(t, 1).ruled(cacheaside.Rules{Default: cacheaside.Policy{Partition: categoryOf}, Tables: byTable{"items": {TTL: time.Hour}}})
+	s := inProcess(t, 1).ruled(cacheaside.Rules{
+		Default: cacheaside.Policy{Partition: categoryOf},
+		Tables:  byTable{"items": {TTL: time.Hour}},
+	})
 	for _, tenant := range []string{"a", "b", "a"} {
 		stockIn(s.WithContext(asTenant(tenant)), 1)
 	}

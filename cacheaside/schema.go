@@ -29,11 +29,13 @@ func (c *Cache) monitorConfig(dialect sqlscan.Dialect, cfg redisconn.Config) mon
 	return monitorCfg
 }
 
-// schemaChanged is a monitor.Config's Invalidate. What fails is sent later.
+// schemaChanged invalidates the tables that a migration has changed. It is the monitor.Config's Invalidate,
+// so opening is true while the instance has declared no lookup yet. Errors are ignored, because an
+// invalidation that fails is sent again later.
 func (c *Cache) schemaChanged(tables []string, opening bool) {
 	invalidator := c.coordinator.Invalidator
 	switch {
-	case opening && c.coordinator.MemcachedAlone(): // where no catalog says how the tables are cached
+	case opening && c.coordinator.MemcachedAlone(): // without Redis, no catalog says how the tables are cached
 		set := invalidator.NewChangeSet()
 		set.PurgeAll(fleet.AnyTable)
 		_ = invalidator.Invalidate(set)
@@ -46,8 +48,9 @@ func (c *Cache) schemaChanged(tables []string, opening bool) {
 	}
 }
 
-// keyspace is a lookup.Config's Keyspace. It is no part of what writers publish,
-// so one database that is reached in two ways is invalidated under both.
+// keyspace returns the text that goes into the names of entries, so that instances share entries only if
+// their databases give the same answers. It is no part of what writers publish, so a database that is reached
+// in two ways is invalidated under both keyspaces.
 func (c *Cache) keyspace() string {
 	text := fleet.Protocol + c.driverOptions
 	var others []string
@@ -62,18 +65,21 @@ var (
 	lockOption = regexp.MustCompile(`(?i)[?&]_txlock=(immediate|exclusive)`)
 )
 
-// driverOptions returns those by which SQLite's drivers read times. They apply only to a table's columns, so no query shows them.
+// driverOptions returns the options of the connection string that tell SQLite's drivers how to read times.
+// They apply only to a table's columns, so no probing query can reveal them.
 func driverOptions(db *gorm.DB) string {
 	return strings.Join(timeOption.FindAllString(sqliteDSN(db), -1), "")
 }
 
-// beginMayLock is true of a SQLite pool that the program has opened itself, since its options cannot be seen.
+// beginMayLock reports whether a transaction may take a lock as it begins. That is so on SQLite with _txlock
+// set to immediate or exclusive. It is assumed of a SQLite pool that the program has opened itself, whose
+// options cannot be seen.
 func beginMayLock(db *gorm.DB) bool {
 	dsn := sqliteDSN(db)
 	return db.Name() == string(sqlscan.SQLite) && (dsn == "" || lockOption.MatchString(dsn))
 }
 
-// sqliteDSN is "" on any other database.
+// sqliteDSN returns the connection string of a SQLite database, and "" for any other database.
 func sqliteDSN(db *gorm.DB) string {
 	dialector := reflect.Indirect(reflect.ValueOf(db.Dialector))
 	if db.Name() != string(sqlscan.SQLite) || dialector.Kind() != reflect.Struct {
@@ -82,15 +88,16 @@ func sqliteDSN(db *gorm.DB) string {
 	return dialector.FieldByName("DSN").String()
 }
 
-// checkNames returns an error for a table or a column of a policy's that the database does not have. It
-// reports false if that cannot be told yet, because the schema is unknown or no migration has run.
-// List is what an error calls policy.DependsOn.
+// checkNames returns an error if a policy names a table or a column that the database does not have. It
+// reports false if that cannot be told yet, because the schema is unknown or no migration has run. list is
+// what the error calls policy.DependsOn.
 func (c *Cache) checkNames(list string, policy Policy) (checked bool, err error) {
 	var tables, databases []string
 	for _, dependency := range policy.DependsOn {
 		if name, isName := dependency.(string); isName {
 			database, _, _ := strings.Cut(name, ".")
-			tables, databases = append(tables, name), append(databases, strings.Trim(database, "`"))
+			tables = append(tables, name)
+			databases = append(databases, strings.Trim(database, "`"))
 		}
 	}
 	if len(tables)+len(policy.IgnoreColumns)+len(policy.SecretColumns) == 0 {
@@ -105,11 +112,15 @@ func (c *Cache) checkNames(list string, policy Policy) (checked bool, err error)
 		}
 	}
 	for _, table := range tables {
-		if !slices.ContainsFunc(schemas, func(s *dbschema.Schema) bool { return len(s.Named(sqlscan.TableName(table))) > 0 }) {
+		hasTable := func(s *dbschema.Schema) bool { return len(s.Named(sqlscan.TableName(table))) > 0 }
+		if !slices.ContainsFunc(schemas, hasTable) {
 			return true, fmt.Errorf("%s: the database has no table %q", list, table)
 		}
 	}
-	return true, cmp.Or(checkColumns("IgnoreColumns", policy.IgnoreColumns, schemas), checkColumns("SecretColumns", policy.SecretColumns, schemas))
+	return true, cmp.Or(
+		checkColumns("IgnoreColumns", policy.IgnoreColumns, schemas),
+		checkColumns("SecretColumns", policy.SecretColumns, schemas),
+	)
 }
 
 func checkColumns(list string, names []string, schemas []*dbschema.Schema) error {

@@ -29,7 +29,7 @@ func TestMisspeltNamesInAPolicyAreErrors(t *testing.T) {
 		wantError(t, err, name)
 		_, err = cacheaside.ByID[item, int64](cache, policy)
 		wantError(t, err, name)
-		if policy.DependsOn != nil { // which no scope takes
+		if policy.DependsOn != nil { // a scope refuses DependsOn
 			continue
 		}
 		func() {
@@ -75,7 +75,7 @@ func TestNothingIsCachedOnMemcachedAloneBesideAnotherRelease(t *testing.T) {
 	want(t, "after its write", n.stock(1), 50)
 
 	olderLoads()
-	check(t, n.db.Connection(func(conn *gorm.DB) error { // whose commit the plugin does not see
+	check(t, n.db.Connection(func(conn *gorm.DB) error { // the plugin does not see a commit on conn
 		return conn.Transaction(func(tx *gorm.DB) error {
 			node{db: tx}.setStock(1, 60)
 			if epoch := must(client.Get("ginshield:epoch")); !strings.HasPrefix(string(epoch.Value), "pending:long") {
@@ -86,13 +86,16 @@ func TestNothingIsCachedOnMemcachedAloneBesideAnotherRelease(t *testing.T) {
 	}))
 
 	check(t, client.Delete("ginshield:mixed"))
-	testutil.Eventually(t, "it caches afterwards", func() bool { return n.stock(1) == 60 && n.stock(2) == 50 && n.Stats().Hits > 0 })
+	testutil.Eventually(t, "it caches afterwards", func() bool {
+		return n.stock(1) == 60 && n.stock(2) == 50 && n.Stats().Hits > 0
+	})
 }
 
 func TestFullStopOfAKilledInstanceStartsCold(t *testing.T) {
 	w := onRedis(t, 3)
 	cutOff := redis.NewClient(&redis.Options{Addr: w.redis.Options().Addr})
-	cache := must(cacheaside.Open(w.handle(), cutOff, cacheaside.Options{Budget: testutil.Patient, Logger: testutil.Quiet}))
+	patient := cacheaside.Options{Budget: testutil.Patient, Logger: testutil.Quiet}
+	cache := must(cacheaside.Open(w.handle(), cutOff, patient))
 	defer cache.Close()
 	lookup := must(cacheaside.ByID[item, int64](cache, plain))
 	cachetest.Ready(t, cache)
@@ -109,7 +112,8 @@ func TestTriggerThatAnotherToolAddsIsMadeGood(t *testing.T) {
 	bubble(t, 3, func(t *testing.T, w *world) {
 		n := w.node(defaults, plain)
 		n.stock(1)
-		check(t, w.outside.Exec("CREATE TRIGGER sell AFTER INSERT ON tags BEGIN UPDATE items SET stock = 50; END").Error)
+		trigger := "CREATE TRIGGER sell AFTER INSERT ON tags BEGIN UPDATE items SET stock = 50; END"
+		check(t, w.outside.Exec(trigger).Error)
 		check(t, n.db.Create(&cachetest.Tag{}).Error) // before the cache has looked again
 		time.Sleep(2 * time.Second)
 		want(t, "stock", n.stock(1), 50)
@@ -125,8 +129,10 @@ func TestFirstReadAfterAnIdleTimeChecksTheSchema(t *testing.T) {
 			time.Sleep(time.Minute)
 			together(8, func(int) { want(t, "stock", stock(1), wanted) })
 		}
-		migrateWhileIdle(w.scoped(defaults, plain).stock, "ALTER TABLE items ADD credits int; UPDATE items SET stock = 50", 50)
-		migrateWhileIdle(w.node(defaults, plain).stock, "ALTER TABLE items DROP credits; UPDATE items SET stock = 60", 60)
+		migrateWhileIdle(w.scoped(defaults, plain).stock,
+			"ALTER TABLE items ADD credits int; UPDATE items SET stock = 50", 50)
+		migrateWhileIdle(w.node(defaults, plain).stock,
+			"ALTER TABLE items DROP credits; UPDATE items SET stock = 60", 60)
 	})
 }
 

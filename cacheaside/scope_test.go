@@ -57,7 +57,10 @@ func TestFleetLoadsAScopedQueryOnce(t *testing.T) {
 		s.stock(2) // so that every writer knows of the table
 	}
 	before := total()
-	together(90, func(i int) { want(t, "stock", fleet[i%3].stock(1), 1); want(t, "no row", fleet[i%3].stock(9), missing) })
+	together(90, func(i int) {
+		want(t, "stock", fleet[i%3].stock(1), 1)
+		want(t, "no row", fleet[i%3].stock(9), missing)
+	})
 	want(t, "loads", total()-before, 2)
 
 	check(t, fleet[0].Create(&item{ID: 9, SKU: "new", Stock: 5}).Error)
@@ -72,7 +75,8 @@ func TestScopeKeepsToTheBoundOnLoads(t *testing.T) {
 	<-held
 	scope := cache.Scope(plain).On(db)
 	want(t, "a miss", scope.Take(&item{}, 2).Error, cacheaside.ErrOverloaded)
-	want(t, "one with a word that the clock decides", scope.Take(&item{}, "sku = ?", "now").Error, cacheaside.ErrOverloaded)
+	byClock := scope.Take(&item{}, "sku = ?", "now")
+	want(t, "one with a word that the clock decides", byClock.Error, cacheaside.ErrOverloaded)
 }
 
 func TestScopeDoesNotKeepWhatAnArgumentTiesToTheClock(t *testing.T) {
@@ -96,7 +100,8 @@ func TestScopeHasTheNearCacheAndHotKeys(t *testing.T) {
 		for range 1000 {
 			s.stock(1)
 		}
-		want(t, "the hot key is its SQL", strings.HasPrefix(s.stats().HotKeys[0].Key, "SELECT * FROM `items` WHERE"), true)
+		hottest := s.stats().HotKeys[0]
+		want(t, "the hot key is its SQL", strings.HasPrefix(hottest.Key, "SELECT * FROM `items` WHERE"), true)
 	})
 }
 
@@ -164,7 +169,8 @@ func TestClientsCannotMakeScopesStoreWithoutBound(t *testing.T) {
 		check(t, s.Find(&[]item{}, "sku <> ?", fmt.Sprint(n, strings.Repeat("long", 1000))).Error)
 	}
 	testutil.Eventually(t, "the flood's entries are removed", func() bool {
-		return len(testutil.Keys(t, w.redis, "ginshield:e:*")) < 150 && len(testutil.Keys(t, w.redis, "ginshield:k:*")) < 150
+		return len(testutil.Keys(t, w.redis, "ginshield:e:*")) < 150 &&
+			len(testutil.Keys(t, w.redis, "ginshield:k:*")) < 150
 	})
 	if stats := s.stats(); stats.Hits < 990 || s.cache.Stats().ScopeEvictions < 800 {
 		t.Errorf("the flood has pushed a hot key out, or was not counted: %+v", s.cache.Stats())
@@ -206,7 +212,8 @@ func TestScopeLoadsFromThePrimaryOfTheChosenDatabase(t *testing.T) {
 	want(t, "the same in raw SQL", scope.Raw("SELECT * FROM items WHERE id = 3").Scan(&item{}).RowsAffected, 1)
 	want(t, "a row that only the other database has", stockIn(scope, 5), missing)
 	want(t, "there", stockIn(scope.Clauses(dbresolver.Use("other")), 5), 5)
-	want(t, "a read that is not cached stays on the replica", stockIn(scope.WithContext(cacheaside.Bypass(t.Context())), 3), missing)
+	bypassing := scope.WithContext(cacheaside.Bypass(t.Context()))
+	want(t, "a read that is not cached stays on the replica", stockIn(bypassing, 3), missing)
 }
 
 func TestScopedHandleMigratesAndOutlivesItsCache(t *testing.T) {

@@ -31,7 +31,10 @@ type member struct {
 func withMembers(t *testing.T) (w *world, dump func() string) {
 	w = onRedis(t, 1)
 	check(t, w.outside.AutoMigrate(&member{}))
-	check(t, w.outside.Create(&member{Name: "ann", PasswordHash: "hunter2", Diagnosis: "gout", APIKey: "key-hunter3", InviterID: testutil.Ptr(int64(1))}).Error)
+	check(t, w.outside.Create(&member{
+		Name: "ann", PasswordHash: "hunter2", Diagnosis: "gout", APIKey: "key-hunter3",
+		InviterID: testutil.Ptr(int64(1)),
+	}).Error)
 	sent := &testutil.Log{}
 	w.redis.AddHook(transcript{sent})
 	return w, func() string {
@@ -72,7 +75,11 @@ func TestSecretColumnsStayOutOfRedis(t *testing.T) {
 		return m, err
 	}, policy))
 	for range 3 {
-		for _, row := range []member{must(byID.Get(t.Context(), 1)), must(byID.Get(cacheaside.Bypass(t.Context()), 1)), must(query.Get(t.Context(), "name"))} {
+		for _, row := range []member{
+			must(byID.Get(t.Context(), 1)),
+			must(byID.Get(cacheaside.Bypass(t.Context()), 1)),
+			must(query.Get(t.Context(), "name")),
+		} {
 			want(t, "a lookup", row.Name+row.PasswordHash+row.APIKey, "ann")
 		}
 		_, err := query.Get(t.Context(), "*")
@@ -90,12 +97,16 @@ func TestSecretColumnsStayOutOfRedis(t *testing.T) {
 }
 
 func TestSecretUnderAnotherNameStaysOutOfRedis(t *testing.T) {
-	for column, policy := range map[string]cacheaside.Policy{"password_hash": plain, "diagnosis": {SecretColumns: []string{"diagnosis"}}} {
+	for column, policy := range map[string]cacheaside.Policy{
+		"password_hash": plain,
+		"diagnosis":     {SecretColumns: []string{"diagnosis"}},
+	} {
 		w, dump := withMembers(t)
 		s := w.scoped(defaults, policy)
 		for _, output := range []string{"name", "# AS name", "lower(#)", "(SELECT max(#) FROM members)", "*"} {
 			for range 2 {
-				check(t, s.Raw("SELECT "+strings.ReplaceAll(output, "#", column)+" FROM members").Find(new([]map[string]any)).Error)
+				statement := "SELECT " + strings.ReplaceAll(output, "#", column) + " FROM members"
+				check(t, s.Raw(statement).Find(new([]map[string]any)).Error)
 			}
 		}
 		want(t, "hits", s.stats().Hits, 5)
@@ -133,7 +144,8 @@ func TestSecretsStayInMemoryByDefaultInEveryKindOfRead(t *testing.T) {
 		reads := map[string]func() string{
 			"a scope": func() string { return must(gorm.G[member](s.DB).Take(ctx)).PasswordHash },
 			"a preload": func() string {
-				return must(gorm.G[member](s.DB).Select("id", "inviter_id").Preload("Inviter", nil).Take(ctx)).Inviter.PasswordHash
+				withInviter := gorm.G[member](s.DB).Select("id", "inviter_id").Preload("Inviter", nil)
+				return must(withInviter.Take(ctx)).Inviter.PasswordHash
 			},
 			"ByID": func() string { return must(byID.Get(ctx, 1)).PasswordHash },
 			"a Query": query("plain", plain, func(tx *gorm.DB, hash *string) error {
@@ -152,8 +164,10 @@ func TestSecretsStayInMemoryByDefaultInEveryKindOfRead(t *testing.T) {
 			"a generated column": query("generated", plain, func(tx *gorm.DB, hash *string) error {
 				return tx.Table("members").Pluck("loud", hash).Error
 			}),
-			"a Func of a lookup":           function("nested", viaLookup),
-			"the same without its context": function("stray", func(_ context.Context, id int64) (string, error) { return viaLookup(ctx, id) }),
+			"a Func of a lookup": function("nested", viaLookup),
+			"the same without its context": function("stray", func(_ context.Context, id int64) (string, error) {
+				return viaLookup(ctx, id)
+			}),
 			"a Func of a view": function("direct", func(context.Context, int64) (hash string, err error) {
 				err = s.Table("logins").Pluck("proof", &hash).Error
 				return hash, err
@@ -231,7 +245,8 @@ func TestKeyInASecretColumnReachesRedisOnlyAsAHash(t *testing.T) {
 	cachetest.Ready(t, s.cache)
 	check(t, worker.Create(&member{Name: "bob", APIKey: "key-hunter4"}).Error)
 	for range 300 {
-		want(t, "names", must(byKey.Get(t.Context(), "key-hunter4")).Name+must(nameByKey.Get(t.Context(), "key-hunter3")), "bobann")
+		names := must(byKey.Get(t.Context(), "key-hunter4")).Name + must(nameByKey.Get(t.Context(), "key-hunter3"))
+		want(t, "names", names, "bobann")
 	}
 	_, err := byKey.Get(t.Context(), "key-hunter5")
 	want(t, "the filter works", errors.Is(err, gorm.ErrRecordNotFound) && byKey.Stats().Filtered == 1, true)
@@ -256,7 +271,8 @@ func TestSecretKeysStayOutOfRedis(t *testing.T) {
 	}
 	want(t, "hits", byKey.Stats().Hits > 290, true)
 	check(t, worker.Model(&member{ID: 1}).Update("api_key", "key-hunter4").Error)
-	want(t, "after the key has been replaced", nameOf("key-hunter3")+nameOf("key-hunter4"), " record not foundann <nil>")
+	want(t, "after the key has been replaced", nameOf("key-hunter3")+nameOf("key-hunter4"),
+		" record not foundann <nil>")
 
 	must(byID.Get(t.Context(), 1))
 	check(t, w.outside.Exec("UPDATE members SET name = 'anna'").Error)

@@ -42,7 +42,8 @@ func TestSpellingsOfOneKeyAreRationed(t *testing.T) {
 				db, bySKU := skuLookup(t, w)
 				for n := 1; n <= 300; n++ {
 					_, err := bySKU.Get(t.Context(), nth(n))
-					if refused := errors.Is(err, cacheaside.ErrOverloaded); !errors.Is(err, gorm.ErrRecordNotFound) && (!refused || kind == "trailing spaces") {
+					isRightlyRefused := errors.Is(err, cacheaside.ErrOverloaded) && kind != "trailing spaces"
+					if !errors.Is(err, gorm.ErrRecordNotFound) && !isRightlyRefused {
 						t.Fatalf("%q: %v", nth(n), err)
 					}
 				}
@@ -88,7 +89,8 @@ func TestSpellingsInOneGetManyTakeTwoQueries(t *testing.T) {
 	}
 	before := w.queries.Load()
 	found := must(logins.GetMany(t.Context(), keys))
-	want(t, "found", [3]int64{int64(len(found)), found["OTHER"].ID, found[spell["letter case"](300)].ID}, [3]int64{301, 2, 1})
+	countAndIDs := [3]int64{int64(len(found)), found["OTHER"].ID, found[spell["letter case"](300)].ID}
+	want(t, "found", countAndIDs, [3]int64{301, 2, 1})
 	want(t, "queries", w.queries.Load()-before, 2)
 }
 

@@ -10,12 +10,13 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// SQLTx returns the *sql.Tx under a GORM transaction, for a library that needs one, such as a job
-// queue. It takes the place of tx.Statement.ConnPool.(*sql.Tx), and works without a cache too.
+// SQLTx returns the *sql.Tx under a GORM transaction, for a library that needs one, such as a job queue. Use
+// it in place of tx.Statement.ConnPool.(*sql.Tx), which fails because the cache wraps the transaction. It
+// works without a cache too.
 //
-// The cache does not see the SQL that is sent through the result. If that writes tables which may
-// be cached, list them, each as a model or a name: they are invalidated whole at the commit.
-// Commit and roll back through GORM, and not through the result.
+// The cache does not see the SQL that is sent through the *sql.Tx. If that SQL writes to tables that may be
+// cached, list them in writes, each as a model or a name: all their entries are invalidated at the commit.
+// Commit and roll back through GORM, and not through the *sql.Tx.
 func SQLTx(tx *gorm.DB, writes ...any) (*sql.Tx, error) {
 	names, err := tableNames(tx, writes)
 	if err != nil {

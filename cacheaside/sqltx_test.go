@@ -17,7 +17,12 @@ func TestSQLTxIsTheHandlesTransaction(t *testing.T) {
 	w := inProcess(t, 3)
 	on, _ := w.open(defaults)
 	off, _ := w.open(cacheaside.Options{Off: true})
-	handles := map[string]*gorm.DB{"on": on, "off": off, "no cache": w.outside, "prepared": on.Session(&gorm.Session{PrepareStmt: true})}
+	handles := map[string]*gorm.DB{
+		"on":       on,
+		"off":      off,
+		"no cache": w.outside,
+		"prepared": on.Session(&gorm.Session{PrepareStmt: true}),
+	}
 	for name, db := range handles {
 		undo := errors.New("undo")
 		err := db.Transaction(func(tx *gorm.DB) error {
@@ -68,7 +73,10 @@ func (p poolWithoutCommits) BeginTx(context.Context, *sql.TxOptions) (gorm.ConnP
 
 func TestPoolThatCannotBeWrappedFaithfullyIsRefused(t *testing.T) {
 	bare := ownPool{must(inProcess(t, 1).outside.DB())}
-	for words, pool := range map[string]gorm.ConnPool{"a Commit method of its own": poolThatCommits{bare}, "no Commit method": poolWithoutCommits{bare}} {
+	for words, pool := range map[string]gorm.ConnPool{
+		"a Commit method of its own": poolThatCommits{bare},
+		"no Commit method":           poolWithoutCommits{bare},
+	} {
 		db := testutil.Connect(t, sqlite.Dialector{Conn: pool}, gorm.Config{})
 		_, err := cacheaside.Open(db, nil, defaults)
 		wantError(t, err, words)

@@ -28,10 +28,14 @@ func TestEachMissHasItsReason(t *testing.T) {
 		n.setStock(1, 7)
 		n.stock(1)
 		want(t, "reasons", n.Stats().MissReasons, cacheaside.MissReasons{First: 1, Evicted: 1, Invalidated: 1})
-		want(t, "tables", fmt.Sprint(n.Stats().InvalidatedBy, n.cache.Stats().Invalidations), "map[items:1] map[items:1]")
+		want(t, "tables", fmt.Sprint(n.Stats().InvalidatedBy, n.cache.Stats().Invalidations),
+			"map[items:1] map[items:1]")
 		want(t, "load time", n.Stats().LoadTime > 0, true)
 
-		testutil.Eventually(t, "an entry expires", func() bool { must(brief.Get(t.Context(), 2)); return brief.Stats().MissReasons.Expired > 0 })
+		testutil.Eventually(t, "an entry expires", func() bool {
+			must(brief.Get(t.Context(), 2))
+			return brief.Stats().MissReasons.Expired > 0
+		})
 	})
 }
 
@@ -52,7 +56,13 @@ func TestMissNamesTheTableThatWasWritten(t *testing.T) {
 		return row, err
 	}, plain))
 	byID := must(cacheaside.ByID[item, int64](cache, cacheaside.Policy{DependsOn: []any{&cachetest.Tag{}}}))
-	for _, write := range []string{"SELECT 1", "UPDATE tags SET name = 'a' WHERE id = 1", "UPDATE tags SET name = 'b' WHERE id = 1", "DELETE FROM item_tags", ""} {
+	for _, write := range []string{
+		"SELECT 1",
+		"UPDATE tags SET name = 'a' WHERE id = 1",
+		"UPDATE tags SET name = 'b' WHERE id = 1",
+		"DELETE FROM item_tags",
+		"",
+	} {
 		if write == "" {
 			check(t, query.Invalidate(t.Context(), 1))
 		} else {
@@ -71,6 +81,7 @@ func TestTwoCachesPublishSeriesOfTheirOwn(t *testing.T) {
 		inProcess(t, 1).node(cacheaside.Options{MeterProvider: provider}, plain).stock(1)
 	}
 	for _, labels := range []string{`lookup="items.id"`, `lookup="items.id",prefix="ginshield"`} {
-		want(t, labels, strings.Count(provider.String(), "ginshield_cache_misses_total{"+labels+`,reason="first"} 1`), 1)
+		series := "ginshield_cache_misses_total{" + labels + `,reason="first"} 1`
+		want(t, labels, strings.Count(provider.String(), series), 1)
 	}
 }

@@ -44,7 +44,8 @@ func scopeByTenant(t *testing.T, db *gorm.DB) {
 func TestTenantWithoutPartitionIsAnError(t *testing.T) {
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		w, log := onRedis(t, 3), &testutil.Log{}
-		n, other := w.nodeOf(declare, cacheaside.Options{Logger: log.Logger()}, plain), w.nodeOf(declare, defaults, plain)
+		n := w.nodeOf(declare, cacheaside.Options{Logger: log.Logger()}, plain)
+		other := w.nodeOf(declare, defaults, plain)
 		scopeByTenant(t, n.db)
 		scopeByTenant(t, other.db)
 		want(t, "a caller without a tenant, who fills the entry", n.stock(1), 1)
@@ -72,8 +73,10 @@ func TestTenantIsCaughtAfterACallerWhoHasAnEmptyOne(t *testing.T) {
 func TestTenantOfANestedLookupIsCaught(t *testing.T) {
 	n := inProcess(t, 3).node(defaults, cacheaside.Policy{Partition: categoryOf})
 	scopeByTenant(t, n.db)
-	outer := must(cacheaside.Query(n.cache, "outer", func(tx *gorm.DB, id int64) (item, error) { return n.Get(tx.Statement.Context, id) }, plain))
-	_, err := outer.Get(asTenant("c0"), 1) // who gets the same row either way
+	outer := must(cacheaside.Query(n.cache, "outer", func(tx *gorm.DB, id int64) (item, error) {
+		return n.Get(tx.Statement.Context, id)
+	}, plain))
+	_, err := outer.Get(asTenant("c0"), 1) // this tenant gets the same row either way
 	wantError(t, err, "Policy.Partition")
 }
 
@@ -139,7 +142,9 @@ func TestContextValueThatChangesNothingIsNoError(t *testing.T) {
 		},
 	} {
 		runs.Store(0)
-		lookup := must(cacheaside.Query(cache, name, func(tx *gorm.DB, _ int) (int64, error) { return load(tx), nil }, plain))
+		lookup := must(cacheaside.Query(cache, name, func(tx *gorm.DB, _ int) (int64, error) {
+			return load(tx), nil
+		}, plain))
 		for request := range 10 {
 			must(lookup.Get(context.WithValue(t.Context(), typedKey("request"), request), 1))
 		}
@@ -165,7 +170,9 @@ func TestValuesOfAGinRequestAreFound(t *testing.T) {
 func TestReadThatIsPassedThroughHasTheGinContext(t *testing.T) {
 	_, cache := inProcess(t, 1).open(cacheaside.Options{Off: true})
 	c, _ := gin.CreateTestContext(httptest.NewRecorder())
-	lookup := must(cacheaside.Query(cache, "sees", func(tx *gorm.DB, _ int) (bool, error) { return tx.Statement.Context.Value(gin.ContextKey) == c, nil }, plain))
+	lookup := must(cacheaside.Query(cache, "sees", func(tx *gorm.DB, _ int) (bool, error) {
+		return tx.Statement.Context.Value(gin.ContextKey) == c, nil
+	}, plain))
 	want(t, "as without a cache", must(lookup.Get(c, 1)), true)
 }
 
@@ -211,7 +218,8 @@ func TestFilterDoesNotHideTheRowsOfATenantsOwnTable(t *testing.T) {
 			db.Table("items_" + tenant)
 		}
 	}))
-	lookup := must(cacheaside.ByID[item, int64](cache, cacheaside.Policy{Bloom: filtered.Bloom, Partition: categoryOf, DependsOn: []any{"items_b"}}))
+	perTenant := cacheaside.Policy{Bloom: filtered.Bloom, Partition: categoryOf, DependsOn: []any{"items_b"}}
+	lookup := must(cacheaside.ByID[item, int64](cache, perTenant))
 	cachetest.Ready(t, cache)
 	row, err := lookup.Get(asTenant("b"), 9)
 	want(t, "the tenant's row", fmt.Sprint(row.Stock, err), "2 <nil>")

@@ -47,7 +47,8 @@ func TestHitEqualsTheQueryAndIsTheCallersOwn(t *testing.T) {
 		onEither(t, 1, func(t *testing.T, w *world) {
 			db, cache := w.open(defaults)
 			row := awkward{
-				ID: uuid.New(), Hidden: "bad \xff utf-8", Zero: testutil.Ptr(0), Secret: secret{"hunter2"}, Bytes: []byte{0, 1}, Address: netip.MustParseAddr("10.1.2.3"),
+				ID: uuid.New(), Hidden: "bad \xff utf-8", Zero: testutil.Ptr(0), Secret: secret{"hunter2"},
+				Bytes: []byte{0, 1}, Address: netip.MustParseAddr("10.1.2.3"),
 				Settings: map[string]any{"list": []any{1, "two", nil}}, Tags: []cachetest.Tag{{Name: "a"}, {Name: "b"}},
 				At: time.Date(2026, 3, 4, 5, 6, 7, 123456789, time.FixedZone("", 5*3600+1800)),
 			}
@@ -56,8 +57,10 @@ func TestHitEqualsTheQueryAndIsTheCallersOwn(t *testing.T) {
 				err = tx.Preload("Tags").Take(&row, "id = ?", id).Error
 				return row, err
 			}
-			preloaded := must(cacheaside.Query(cache, "awkward", load, cacheaside.Policy{DependsOn: []any{&cachetest.Tag{}}, Near: near}))
-			byID := must(cacheaside.ByID[awkward, uuid.UUID](cache, cacheaside.Policy{Bloom: filtered.Bloom, Near: near}))
+			onTags := cacheaside.Policy{DependsOn: []any{&cachetest.Tag{}}, Near: near}
+			preloaded := must(cacheaside.Query(cache, "awkward", load, onTags))
+			withFilter := cacheaside.Policy{Bloom: filtered.Bloom, Near: near}
+			byID := must(cacheaside.ByID[awkward, uuid.UUID](cache, withFilter))
 			cachetest.Ready(t, cache)
 			truth := must(load(w.outside, row.ID))
 			for range 3 {
@@ -113,7 +116,9 @@ func TestStructKeysAndCounts(t *testing.T) {
 
 func TestLargeValueIsServedAndNotCached(t *testing.T) {
 	_, cache := inProcess(t, 1).open(cacheaside.Options{MaxValueBytes: 1000})
-	text := must(cacheaside.Query(cache, "text", func(_ *gorm.DB, n int) (string, error) { return strings.Repeat("x", n), nil }, onItems))
+	text := must(cacheaside.Query(cache, "text", func(_ *gorm.DB, n int) (string, error) {
+		return strings.Repeat("x", n), nil
+	}, onItems))
 	for _, n := range []int{900, 900, 1100, 1100} {
 		want(t, "length", len(must(text.Get(t.Context(), n))), n)
 	}
@@ -188,15 +193,17 @@ func TestBadSetUpFailsAtStartUp(t *testing.T) {
 	count := func(*gorm.DB, string) (int, error) { return 0, nil }
 	must(cacheaside.Query(cache, "taken", count, onItems))
 	for cause, err := range map[string]error{
-		"2 primary key fields":      failure(cacheaside.ByID[pair, int](cache, plain)),
-		"hooked.Notify":             failure(cacheaside.ByID[hooked, int](cache, plain)),
-		"SQL type inet":             failure(cacheaside.ByID[network, string](cache, plain)),
-		"key type string":           failure(cacheaside.ByID[item, string](cache, plain)),
-		"must be a struct":          failure(cacheaside.ByID[*item, int64](cache, plain)),
-		"not declared unique":       failure(cacheaside.ByColumn[item, string](cache, "category", plain)),
-		`no column "nope"`:          failure(cacheaside.ByColumn[item, string](cache, "nope", plain)),
-		"name is taken":             failure(cacheaside.Query(cache, "taken", count, onItems)),
-		"Bloom.Column":              failure(cacheaside.Query(cache, "q", count, cacheaside.Policy{DependsOn: onItems.DependsOn, Bloom: filtered.Bloom})),
+		"2 primary key fields": failure(cacheaside.ByID[pair, int](cache, plain)),
+		"hooked.Notify":        failure(cacheaside.ByID[hooked, int](cache, plain)),
+		"SQL type inet":        failure(cacheaside.ByID[network, string](cache, plain)),
+		"key type string":      failure(cacheaside.ByID[item, string](cache, plain)),
+		"must be a struct":     failure(cacheaside.ByID[*item, int64](cache, plain)),
+		"not declared unique":  failure(cacheaside.ByColumn[item, string](cache, "category", plain)),
+		`no column "nope"`:     failure(cacheaside.ByColumn[item, string](cache, "nope", plain)),
+		"name is taken":        failure(cacheaside.Query(cache, "taken", count, onItems)),
+		"Bloom.Column": failure(cacheaside.Query(cache, "q", count, cacheaside.Policy{
+			DependsOn: onItems.DependsOn, Bloom: filtered.Bloom,
+		})),
 		"TTL -1s":                   byID(cacheaside.Policy{TTL: -time.Second}),
 		"Jitter 1.5":                byID(cacheaside.Policy{Jitter: 1.5}),
 		"HardTTL and StaleOnError":  byID(cacheaside.Policy{HardTTL: time.Hour}),

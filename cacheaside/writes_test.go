@@ -35,7 +35,8 @@ type shownItem struct{ ID, Stock int64 }
 func TestWriteThroughAViewsTriggerCountsNoRows(t *testing.T) {
 	db, cache := inProcess(t, 3).open(defaults)
 	check(t, db.Exec(`CREATE VIEW shown_items AS SELECT id, stock FROM items;
-		CREATE TRIGGER pass INSTEAD OF UPDATE ON shown_items BEGIN UPDATE items SET stock = NEW.stock WHERE id = OLD.id; END`).Error)
+		CREATE TRIGGER pass INSTEAD OF UPDATE ON shown_items `+
+		`BEGIN UPDATE items SET stock = NEW.stock WHERE id = OLD.id; END`).Error)
 	shown := must(cacheaside.ByID[shownItem, int64](cache, plain))
 	must(shown.Get(t.Context(), 1))
 	check(t, db.Model(&shownItem{ID: 1}).Update("stock", 50).Error)
@@ -47,7 +48,10 @@ func TestWriteThatMatchesNoRowInvalidatesNothing(t *testing.T) {
 	in := f.Instances[0]
 	check(t, f.Compare(cachetest.Keys{}))
 	before := in.Shelf.Stats().Loads + in.ByID.Stats().Loads
-	check(t, errors.Join(in.DB.Model(&item{ID: 1}).Where("stock < 0").Update("stock", 5).Error, f.Compare(cachetest.Keys{})))
+	check(t, errors.Join(
+		in.DB.Model(&item{ID: 1}).Where("stock < 0").Update("stock", 5).Error,
+		f.Compare(cachetest.Keys{}),
+	))
 	want(t, "loads", in.Shelf.Stats().Loads+in.ByID.Stats().Loads, before)
 }
 
@@ -58,12 +62,16 @@ func TestConditionThatCannotBeRepeated(t *testing.T) {
 		"id = 1 + (julianday(?) * 86400000) % 3",
 		"id <= 1 + (julianday(datetime(?, 'subsec')) * 86400000) % 3",
 	} {
-		pool := &cachetest.HookedPool{Statement: func(string) { time.Sleep(time.Millisecond) }} // SQLite's clock must move
+		// SQLite's clock must move between statements.
+		pool := &cachetest.HookedPool{Statement: func(string) { time.Sleep(time.Millisecond) }}
 		f := cachetest.NewFleet(t, testutil.SQLite, 3, gorm.Config{})
 		db := cachetest.OverSQLite(t, f.Truth, pool)
 		cachetest.Open(t, db, f.Redis, defaults)
 		for range 10 {
-			check(t, errors.Join(f.Compare(cachetest.Keys{}), db.Exec("UPDATE items SET stock = stock + 1 WHERE "+condition, "now").Error))
+			check(t, errors.Join(
+				f.Compare(cachetest.Keys{}),
+				db.Exec("UPDATE items SET stock = stock + 1 WHERE "+condition, "now").Error,
+			))
 		}
 		check(t, f.Compare(cachetest.Keys{}))
 	}
