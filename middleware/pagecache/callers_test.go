@@ -32,14 +32,15 @@ func TestAPublicHandlerSeesNothingOfItsCaller(t *testing.T) {
 	a.ContextWithFallback = true
 	a.Use(signIn, func(c *gin.Context) {
 		c.SetAccepted("secret/type")
-		c.Query("token") // which Gin keeps
+		c.Query("token") // Gin caches the parsed query
 		c.Request.URL.RawQuery = "page=2"
 		c.Request.PostForm = map[string][]string{"form": {"secret"}}
 	})
 	a.GET("/", a.Public(plain), func(c *gin.Context) {
 		r := c.Request
 		c.String(http.StatusOK, "%d %s %v", a.read(c), c.Query("page"), []any{
-			r.Header, r.Cookies(), r.RemoteAddr, c.ClientIP(), r.URL, r.RequestURI, *r.TLS, c.Query("token"), c.PostForm("form"),
+			r.Header, r.Cookies(), r.RemoteAddr, c.ClientIP(), r.URL, r.RequestURI, *r.TLS,
+			c.Query("token"), c.PostForm("form"),
 			c.GetString("user"), c.Value(contextKey{}), r.Context().Value(contextKey{}), c.Accepted, c.Writer.Header(),
 			trace.SpanContextFromContext(r.Context()).TraceState(), fmt.Sprint(r.Context().Deadline()),
 		})
@@ -51,7 +52,8 @@ func TestAPublicHandlerSeesNothingOfItsCaller(t *testing.T) {
 	ctx, cancel := context.WithTimeout(trace.ContextWithSpanContext(t.Context(), span), time.Hour)
 	defer cancel()
 	body := a.send(request.WithContext(ctx)).Body.String()
-	if !strings.HasPrefix(body, "1 2 ") || !strings.HasSuffix(body, "UTC false]") || strings.Contains(body, "secret") || strings.Contains(body, "203.0") {
+	leaks := strings.Contains(body, "secret") || strings.Contains(body, "203.0")
+	if !strings.HasPrefix(body, "1 2 ") || !strings.HasSuffix(body, "UTC false]") || leaks {
 		t.Error(body)
 	}
 	r := a.get("https://example.com/").is(t, body, hit)
@@ -67,11 +69,13 @@ func TestAllThatAHandlerSeesIsInTheKey(t *testing.T) {
 	})
 	handler := func(c *gin.Context) {
 		r := c.Request
-		c.String(http.StatusOK, "%d %s %s %v %s %s", a.read(c), r.Host, r.RequestURI, r.TLS != nil, c.Params, c.Writer.Header())
+		c.String(http.StatusOK, "%d %s %s %v %s %s",
+			a.read(c), r.Host, r.RequestURI, r.TLS != nil, c.Params, c.Writer.Header())
 	}
 	a.GET("/*path", a.Public(plain), handler)
 	requests := [][]string{
-		{"http://a/x"}, {"https://a/x"}, {"http://b/x"}, {"http://a/y"}, {"http://a/x?q"}, {"http://a/%78"}, {"http://a/x%3Fq"},
+		{"http://a/x"}, {"https://a/x"}, {"http://b/x"}, {"http://a/y"},
+		{"http://a/x?q"}, {"http://a/%78"}, {"http://a/x%3Fq"},
 		{"http://a/x", "Authorization: ann"}, {"http://a/x", "Accept: text/csv"},
 	}
 	bodies := map[string]bool{}
@@ -112,7 +116,9 @@ func TestOneMiddlewareServesAGroup(t *testing.T) {
 	a := inProcess(t).app()
 	a.Use(signIn, a.Public(plain))
 	a.GET("/items/:id", a.showStock)
-	a.GET("/own", a.Private(plain, "user"), func(c *gin.Context) { c.String(http.StatusOK, "%d %s", a.read(c), c.GetString("user")) })
+	a.GET("/own", a.Private(plain, "user"), func(c *gin.Context) {
+		c.String(http.StatusOK, "%d %s", a.read(c), c.GetString("user"))
+	})
 	a.NoRoute(func(c *gin.Context) { c.String(c.Writer.Status(), "missing %d", a.read(c)) })
 	for _, status := range []string{stored, hit} {
 		a.get("/items/2").is(t, "2", status)
@@ -127,7 +133,8 @@ func TestAPrivateRouteKeepsUsersApart(t *testing.T) {
 	a := inProcess(t).app()
 	a.Use(signIn, func(c *gin.Context) { c.Set("theme", c.GetHeader("X-Theme")) })
 	handler := func(c *gin.Context) {
-		c.String(http.StatusOK, "%d %s %v %s", a.read(c), c.GetString("user"), c.Request.Context().Value(contextKey{}), c.GetString("theme"))
+		c.String(http.StatusOK, "%d %s %v %s",
+			a.read(c), c.GetString("user"), c.Request.Context().Value(contextKey{}), c.GetString("theme"))
 	}
 	a.GET("/gin", a.Private(plain, "user"), handler)
 	a.GET("/request", a.Private(plain, contextKey{}, "theme", "absent"), handler)
@@ -149,9 +156,11 @@ func TestWhatNamesAUser(t *testing.T) {
 	manyClaims := func(sub string) claims { return claims{"sub": sub, "a": 1.0, "b": []any{"x"}, "c": true, "d": nil} }
 	a := inProcess(t).app()
 	var user any
-	a.GET("/", func(c *gin.Context) { c.Set("user", user) }, a.Private(plain, "user"), func(c *gin.Context) { a.read(c) })
+	setUser := func(c *gin.Context) { c.Set("user", user) }
+	a.GET("/", setUser, a.Private(plain, "user"), func(c *gin.Context) { a.read(c) })
 	for _, named := range []func() any{
-		func() any { return 7 }, func() any { return id(7) }, func() any { return "7" }, func() any { return [16]byte{7} },
+		func() any { return 7 }, func() any { return id(7) },
+		func() any { return "7" }, func() any { return [16]byte{7} },
 		func() any { return &item{ID: 7} }, func() any { return &item{ID: 7, Tags: []cachetest.Tag{{Name: "admin"}}} },
 		func() any { return manyClaims("7") }, func() any { return manyClaims("8") },
 	} {
@@ -186,9 +195,13 @@ func TestAChangeToTheRowThatAuthenticationLoadsShowsAtOnce(t *testing.T) {
 func TestAllThatPartitionReadsIsInTheKey(t *testing.T) {
 	type claims struct{ Tenant, Name string }
 	a := inProcess(t).app()
-	policy := cacheaside.Policy{Partition: func(ctx context.Context) string { return ctx.Value("claims").(claims).Tenant }}
+	policy := cacheaside.Policy{Partition: func(ctx context.Context) string {
+		return ctx.Value("claims").(claims).Tenant
+	}}
 	a.Use(func(c *gin.Context) { c.Set("claims", claims{"acme", c.GetHeader("Authorization")}) })
-	a.GET("/", a.Public(policy), func(c *gin.Context) { c.String(http.StatusOK, "%d %v", a.read(c), c.MustGet("claims")) })
+	a.GET("/", a.Public(policy), func(c *gin.Context) {
+		c.String(http.StatusOK, "%d %v", a.read(c), c.MustGet("claims"))
+	})
 	a.get("/", "Authorization: ann").is(t, "1 {acme ann}", stored)
 	a.get("/", "Authorization: bob").is(t, "1 {acme bob}", stored)
 }
@@ -198,7 +211,8 @@ func TestAnEarlierMiddlewaresVaryCountsUnlessItIsItsOwnBusiness(t *testing.T) {
 	a.Use(func(c *gin.Context) { c.Header("Vary", "Origin, Accept-Encoding, Cookie, Accept-Language") })
 	a.GET("/", a.Public(plain), func(c *gin.Context) { c.String(http.StatusOK, "%d %v", a.read(c), c.Request.Header) })
 	a.get("/", "Accept-Language: de").is(t, "1 map[Accept-Language:[de]]", stored)
-	a.get("/", "Accept-Language: de", "Origin: a", "Accept-Encoding: br", "Cookie: a=b").is(t, "1 map[Accept-Language:[de]]", hit)
+	a.get("/", "Accept-Language: de", "Origin: a", "Accept-Encoding: br", "Cookie: a=b").
+		is(t, "1 map[Accept-Language:[de]]", hit)
 }
 
 func TestACallerWithCredentialsIsNotTreatedAsAStranger(t *testing.T) {
@@ -231,7 +245,8 @@ func TestVaryIsHonouredOnEveryInstance(t *testing.T) {
 		a.Use(func(c *gin.Context) { c.Header("Vary", "Origin") })
 		a.GET("/", a.Public(plain), func(c *gin.Context) {
 			c.Header("Vary", "accept-language, Cookie")
-			c.String(http.StatusOK, "%d%s%s%s", a.read(c), c.GetHeader("Accept-Language"), c.GetHeader("Cookie"), c.GetHeader("Other"))
+			c.String(http.StatusOK, "%d%s%s%s",
+				a.read(c), c.GetHeader("Accept-Language"), c.GetHeader("Cookie"), c.GetHeader("Other"))
 		})
 	}
 	for i, status := range []string{stored, hit} {
@@ -276,5 +291,6 @@ func TestAPrivateRouteMayVaryByCredentials(t *testing.T) {
 		c.String(http.StatusOK, "%d %s", a.read(c), c.GetHeader("Authorization"))
 	})
 	a.get("/", "Authorization: ann").is(t, "1 ann", stored)
-	want(t, "Cache-Control", a.get("/", "Authorization: ann").is(t, "1 ann", hit).header("Cache-Control"), "private, max-age=5")
+	second := a.get("/", "Authorization: ann").is(t, "1 ann", hit)
+	want(t, "Cache-Control", second.header("Cache-Control"), "private, max-age=5")
 }

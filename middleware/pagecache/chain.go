@@ -10,8 +10,9 @@ import (
 )
 
 // The handlers run on a Gin context of their own, which holds nothing of the caller's and can outlive the
-// request. Gin's Copy will not do: it keeps the caller's values, and drops the handlers that are still to
-// run. Gin has no other way to those, so this file uses five private fields of its Context.
+// request. Gin's Context.Copy will not do: it keeps the caller's values, and drops the handlers that are
+// still to run. Gin offers no other access to those handlers, so this file uses five private fields of its
+// Context.
 var (
 	engineField   = fieldOf[*gin.Engine]("engine")
 	handlersField = fieldOf[gin.HandlersChain]("handlers")
@@ -20,12 +21,14 @@ var (
 	sameSiteField = fieldOf[http.SameSite]("sameSite")
 )
 
-// errGinChanged keeps a middleware from being made if one of those is missing.
+// errGinChanged is set if this version of Gin lacks one of those fields. Public and Private then panic with
+// it.
 var errGinChanged error
 
-// field is the offset of one whose type is T.
+// field is the offset in gin.Context of a field of type T.
 type field[T any] uintptr
 
+// fieldOf finds a field of gin.Context, and sets errGinChanged if there is none of that name and type.
 func fieldOf[T any](name string) field[T] {
 	f, found := reflect.TypeFor[gin.Context]().FieldByName(name)
 	if !found || f.Type != reflect.TypeFor[T]() {
@@ -34,6 +37,7 @@ func fieldOf[T any](name string) field[T] {
 	return field[T](f.Offset)
 }
 
+// in returns a pointer to the field in c.
 func (f field[T]) in(c *gin.Context) *T { return (*T)(unsafe.Add(unsafe.Pointer(c), f)) }
 
 // chain is a route's handlers, and the place that a request has reached among them.
@@ -42,25 +46,35 @@ type chain struct {
 	handlers gin.HandlersChain
 	index    int8
 	fullPath string
-	sameSite http.SameSite // of the cookies that they set
+	sameSite http.SameSite // for the cookies that the handlers set
 }
 
 func chainOf(c *gin.Context) chain {
-	return chain{*engineField.in(c), *handlersField.in(c), *indexField.in(c), c.FullPath(), *sameSiteField.in(c)}
+	return chain{
+		engine:   *engineField.in(c),
+		handlers: *handlersField.in(c),
+		index:    *indexField.in(c),
+		fullPath: c.FullPath(),
+		sameSite: *sameSiteField.in(c),
+	}
 }
 
 // remaining is the number of handlers that are still to run.
 func (ch chain) remaining() int { return len(ch.handlers) - int(ch.index) - 1 }
 
-// newContext returns one whose Next runs them.
+// newContext returns a new Gin context that writes to w, and whose Next runs the remaining handlers.
 func (ch chain) newContext(w http.ResponseWriter) *gin.Context {
 	c := gin.CreateTestContextOnly(w, ch.engine) // Gin's only constructor; it has nothing to do with its test mode
-	*handlersField.in(c), *indexField.in(c), *fullPathField.in(c) = ch.handlers, ch.index, ch.fullPath
+	*handlersField.in(c) = ch.handlers
+	*indexField.in(c) = ch.index
+	*fullPathField.in(c) = ch.fullPath
 	*sameSiteField.in(c) = ch.sameSite
 	return c
 }
 
-// skipHandlers leaves a context as if its handlers had run, so that IsAborted tells the earlier middlewares the same.
+// skipHandlers moves a context past its remaining handlers without running them. It aborts the context only
+// if the handlers did so when they made the response, so that earlier middlewares get the same IsAborted as
+// without the cache.
 func skipHandlers(c *gin.Context, haveAborted bool) {
 	*indexField.in(c) = int8(len(*handlersField.in(c)))
 	if haveAborted {

@@ -65,7 +65,9 @@ func TestARequestAfterAWriteDoesNotGetTheRunFromBeforeIt(t *testing.T) {
 func TestNotFoundIsKeptForNullTTL(t *testing.T) {
 	simulated(t, func(t *testing.T, w *world) {
 		a := w.app()
-		policy := cacheaside.Policy{TTL: time.Hour, NullTTL: time.Minute, Jitter: cacheaside.NoJitter, MaxStale: time.Hour}
+		policy := cacheaside.Policy{
+			TTL: time.Hour, NullTTL: time.Minute, Jitter: cacheaside.NoJitter, MaxStale: time.Hour,
+		}
 		a.GET("/:id", a.Public(policy), a.showStock)
 		a.get("/1").is(t, "1", stored)
 		a.get("/50").is(t, "no item", stored)
@@ -128,7 +130,7 @@ func TestRefresh(t *testing.T) {
 		simulated(t, func(t *testing.T, w *world) {
 			a, began := stale(t, w, cacheaside.Policy{Refresh: cacheaside.InBackground}), time.Now()
 			a.get("/1").is(t, "1", hit)
-			a.get("/other/2") // which takes over the request's Gin context
+			a.get("/other/2") // this reuses the first request's Gin context
 			want(t, "wait", time.Since(began), 0)
 			time.Sleep(2 * time.Second)
 			a.get("/1").is(t, "7", hit)
@@ -199,7 +201,7 @@ func TestNoRequestGetsPastTheBoundOnLoads(t *testing.T) {
 				a.GET("/", a.Private(plain, "user"), func(c *gin.Context) {
 					defer running.enter()()
 					time.Sleep(time.Second)
-					must(byID.Get(c, 1)) // which must not wait for a second slot
+					must(byID.Get(c, 1)) // this lookup must not wait for a second slot
 					if c.Query("fail") != "" {
 						c.Status(http.StatusBadGateway)
 					}
@@ -305,7 +307,8 @@ func TestOffBypassedOrClosedItStandsAside(t *testing.T) {
 	a.GET("/", a.Public(plain), handler)
 	a.GET("/late", a.Public(plain), handler)
 	a.get("/", "X-Name: a").is(t, "1", stored)
-	a.send(newRequest(http.MethodGet, "/", "X-Name: a").WithContext(cacheaside.Bypass(t.Context()))).is(t, "1a", unstored("bypass"))
+	bypassing := newRequest(http.MethodGet, "/", "X-Name: a").WithContext(cacheaside.Bypass(t.Context()))
+	a.send(bypassing).is(t, "1a", unstored("bypass"))
 	a.cache.SetOff(true)
 	a.get("/", "X-Name: a").is(t, "1a", unstored("off"))
 	a.cache.SetOff(false)
@@ -395,7 +398,8 @@ func TestBadConfigurationPanicsAtStartUp(t *testing.T) {
 	} {
 		func() {
 			defer func() {
-				if text := fmt.Sprint(recover()); !strings.HasPrefix(text, "pagecache: ") || !strings.Contains(text, cause) {
+				text := fmt.Sprint(recover())
+				if !strings.HasPrefix(text, "pagecache: ") || !strings.Contains(text, cause) {
 					t.Errorf("%s: %s", cause, text)
 				}
 			}()

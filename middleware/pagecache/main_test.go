@@ -55,7 +55,7 @@ type world struct {
 	connect func() gorm.Dialector
 	outside *gorm.DB      // another program's handle
 	redis   *redis.Client // nil in process
-	runs    atomic.Int64  // of the handlers that count, on any instance
+	runs    atomic.Int64  // runs of read and showStock, on any instance
 }
 
 func inProcess(t *testing.T) *world {
@@ -152,7 +152,7 @@ func (a *app) get(target string, headers ...string) reply {
 	return a.send(newRequest(http.MethodGet, target, headers...))
 }
 
-// header returns one as it was sent, with its lines joined.
+// header returns a header as it was sent, with its lines joined.
 func (r reply) header(name string) string {
 	return strings.Join(r.Result().Header.Values(name), ", ")
 }
@@ -160,7 +160,8 @@ func (r reply) header(name string) string {
 func (r reply) is(t *testing.T, body, cacheStatus string) reply {
 	t.Helper()
 	if r.Body.String() != body || r.header("Cache-Status") != cacheStatus {
-		t.Errorf("got %d %.200q with %q, want %.200q with %q", r.Code, r.Body, r.header("Cache-Status"), body, cacheStatus)
+		t.Errorf("got %d %.200q with %q, want %.200q with %q",
+			r.Code, r.Body, r.header("Cache-Status"), body, cacheStatus)
 	}
 	return r
 }
@@ -178,7 +179,7 @@ func crowd(n int, send func(i int) reply) (wait func() []reply) {
 	}
 }
 
-// peak keeps the most handlers that have run at once.
+// peak records the largest number of handlers that have run at once.
 type peak struct {
 	mu        sync.Mutex
 	now, most int

@@ -13,19 +13,25 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
-// middleware is one call of Public or Private. It may be on a whole group, so it meets its routes as requests come.
+// middleware is the result of one call of Public or Private. It may be used on a whole group, so it discovers
+// its routes as their first requests arrive.
 type middleware struct {
 	policy *lookup.PagePolicy
 	owner  ownerKeys // empty for Public
 
-	routes sync.Map                   // a *route by the address of its middleware in its chain
-	engine atomic.Pointer[gin.Engine] // of the first request
+	routes sync.Map                   // maps the address of this middleware in a route's chain to the *route
+	engine atomic.Pointer[gin.Engine] // the router of the first request
 }
 
+// serve is the gin.HandlerFunc. If it returns without having answered, Gin runs the remaining handlers as
+// usual.
 func (m *middleware) serve(c *gin.Context) {
 	ch := chainOf(c)
-	if ch.remaining() < 1 || lookup.IsInPage(c.Request.Context()) { // the outer page then depends on what this one reads
+	if ch.remaining() < 1 {
 		return
+	}
+	if lookup.IsInPage(c.Request.Context()) {
+		return // the page or loader that has made this request must see the handlers' reads, to depend on them
 	}
 	known, found := m.routes.Load(&ch.handlers[ch.index])
 	if !found {
@@ -40,7 +46,8 @@ func (m *middleware) serve(c *gin.Context) {
 	}
 }
 
-// newRoute returns nil if a later middleware is to decide for the route, as a Private does in a Public group.
+// newRoute declares the lookup of the request's route. It returns nil if the chain has a later middleware of
+// this package, which then decides for the route, as a Private does in a Public group.
 func (m *middleware) newRoute(c *gin.Context, ch chain) (*route, error) {
 	ownCode := reflect.ValueOf(m.serve).Pointer()
 	isOurs := func(h gin.HandlerFunc) bool { return reflect.ValueOf(h).Pointer() == ownCode }
@@ -50,11 +57,13 @@ func (m *middleware) newRoute(c *gin.Context, ch chain) (*route, error) {
 	pages, err := lookup.DeclarePages[*response](m.policy, nameOf(c), c.HandlerNames())
 	r := &route{pages: pages, owner: m.owner}
 	m.engine.CompareAndSwap(nil, ch.engine)
-	if m.engine.Load() != ch.engine { // whose route may look the same in all but what its handlers hold
+	if m.engine.Load() != ch.engine { // two routers' routes may look alike, though their handlers hold other state
 		r.obstacle = secondRouter
 	}
 	var vary headerNames
-	if ch.remaining() > 1 { // gzip and CORS set Vary only once they have been shown their header
+	if ch.remaining() > 1 {
+		// A later middleware may be gzip or CORS. Those set Vary only if they see their request header, so
+		// the route would never learn these two names.
 		vary = headerNames{"Accept-Encoding", "Origin"}
 	}
 	r.vary.Store(&vary)
@@ -72,7 +81,8 @@ func nameOf(c *gin.Context) string {
 	return c.Request.Method + " " + c.FullPath()
 }
 
-// The reasons why a response is not stored, besides those that lie in what its handlers have read. Users see them.
+// The reasons why a response is not stored, besides those that lie in what its handlers have read. Users see
+// these texts in Cache-Status and in Stats.
 const (
 	// In the request.
 	otherMethod   readset.Obstacle = "method other than GET or HEAD"

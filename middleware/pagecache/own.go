@@ -9,24 +9,26 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
-// A request whose load has made a response that cannot be stored is still served that response. But it
-// was made from a part of the request, and this file decides whether that will do.
+// When the handlers make a response that cannot be stored, the request that ran them is normally still served
+// that response. But the handlers have seen only a part of the request. This file decides whether their
+// response will do, or whether they must run again with the whole request.
 
-var errNotRepeatable = errors.New(
-	"pagecache: the handler needs the whole request, and has written to the database: take the middleware off its route")
+var errNotRepeatable = errors.New("pagecache: the handler needs the whole request, and has written to the database: " +
+	"take the middleware off its route")
 
-// serveOwn reports false if the request is still to be answered.
+// serveOwn answers a request whose own run of the handlers has made a response that is not stored. It reports
+// false if the request is still unanswered, and must be tried again.
 func (v *visit) serveOwn(obstacle readset.Obstacle) (done bool) {
 	rec := v.own
 	switch {
-	case rec.hasSent():
+	case rec.hasSent(): // the client has the response already
 	case rec.state == buffering && rec.suitsCaller():
 		rec.startSending(obstacle)
-	case rec.hasWritten(): // and so must not run again
+	case rec.wroteToDatabase(): // handlers that have written to the database must not run again
 		v.fail(cmp.Or(v.route.pages.Mistake(v), errNotRepeatable))
 		return true
-	case v.route.vary.Load() != v.vary || v.route.pages.Mistake(v) != nil: // the route has learnt something
-		return false
+	case v.route.vary.Load() != v.vary || v.route.pages.Mistake(v) != nil:
+		return false // the route has learnt of a header or a context value that matters, which the next try heeds
 	default:
 		v.runAlone(obstacle)
 		return true
@@ -36,22 +38,24 @@ func (v *visit) serveOwn(obstacle readset.Obstacle) (done bool) {
 	return true
 }
 
-// suitsCaller reports whether the response is right for the whole request. That of
-// handlers which have written has to do, unless it may hold another tenant's rows.
+// suitsCaller reports whether the recorded response may go to the request that ran the handlers, though they
+// saw only a part of that request. Handlers that have written to the database cannot run again, so their
+// response is accepted unless it may hold another tenant's rows.
 func (rec *recording) suitsCaller() bool {
 	v := rec.visit
-	if rec.run.Dry {
+	if rec.run.Dry { // the handlers have seen the whole request
 		return true
 	}
 	if v.route.pages.Mistake(v) != nil {
 		return false
 	}
 	covered := v.isCoveredBy(rec.vary())
-	return covered && !rec.needsWholeRequest() || rec.hasWritten()
+	return covered && !rec.needsWholeRequest() || rec.wroteToDatabase()
 }
 
-// needsWholeRequest recognises a response that may be what it is for lack of the caller's
-// credentials. A new session's cookie, say, must not replace the one that the caller has.
+// needsWholeRequest reports whether the response might have been different had the handlers seen the caller's
+// credentials. A new session's cookie, for example, must not replace the one that the caller has. It is also
+// true after a forward, since the other route may need any part of the request.
 func (rec *recording) needsWholeRequest() bool {
 	header, status := rec.sentHeader(), rec.writer.Status()
 	isFailure := status >= http.StatusInternalServerError
@@ -61,7 +65,8 @@ func (rec *recording) needsWholeRequest() bool {
 	return rec.hasForwarded() || hasCredentials && (isRefusal && !isFailure || isPersonal)
 }
 
-// reportToCaller gives the earlier middlewares what the handlers have left for them.
+// reportToCaller copies the keys and errors that the handlers have set to the request's own Gin context,
+// where the earlier middlewares look for them.
 func (rec *recording) reportToCaller() {
 	c := rec.visit.gin
 	for key, value := range rec.context.Keys {

@@ -25,14 +25,16 @@ func onGoroutine(work func()) {
 	running.Wait()
 }
 
-// waysToRead returns those of reading item 1. The lookups and the scope have it cached already.
+// waysToRead returns the ways in which a handler can read item 1. The lookups and the scope have it cached already.
 func waysToRead(t *testing.T, a *app) map[string]func(c *gin.Context) item {
 	take := func(db *gorm.DB) (row item) {
 		must(0, db.Take(&row, 1).Error)
 		return row
 	}
 	byID, scope := must(cacheaside.ByID[item, int64](a.cache, plain)), a.cache.Scope(plain)
-	query := must(cacheaside.Query(a.cache, "item", func(tx *gorm.DB, _ int) (item, error) { return take(tx), nil }, plain))
+	query := must(cacheaside.Query(a.cache, "item", func(tx *gorm.DB, _ int) (item, error) {
+		return take(tx), nil
+	}, plain))
 	careless := must(cacheaside.Query(a.cache, "careless", func(tx *gorm.DB, _ int) (item, error) {
 		return take(a.db), tx.Take(&cachetest.Tag{}, 1).Error
 	}, plain))
@@ -51,7 +53,9 @@ func waysToRead(t *testing.T, a *app) map[string]func(c *gin.Context) item {
 		"none":    func(*gin.Context) item { return take(a.db) },
 		"scope":   func(*gin.Context) item { return take(scope.On(a.db)) },
 		"scope-traced": func(*gin.Context) (row item) {
-			pprof.Do(t.Context(), pprof.Labels("span", "1"), func(ctx context.Context) { row = take(scope.On(a.db).WithContext(ctx)) })
+			pprof.Do(t.Context(), pprof.Labels("span", "1"), func(ctx context.Context) {
+				row = take(scope.On(a.db).WithContext(ctx))
+			})
 			return row
 		},
 		"scope-transaction": func(*gin.Context) (row item) {
@@ -108,7 +112,8 @@ func TestAResponseDependsOnAllThatItHasRead(t *testing.T) {
 	a, writer := w.app(), w.app()
 	ways := waysToRead(t, a)
 	a.GET("/:way", a.Public(plain), func(c *gin.Context) {
-		must(0, a.db.Take(&cachetest.Tag{}, 1).Error) // so that a read which is missed does not keep it from being stored
+		// With this read, the response is stored even if the cache overlooks the other one.
+		must(0, a.db.Take(&cachetest.Tag{}, 1).Error)
 		c.String(http.StatusOK, "%d", ways[c.Param("way")](c).Stock)
 	})
 	for way := range ways {

@@ -13,15 +13,16 @@ import (
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
-// response is one as it is stored. All its callers share it.
+// response is the stored form of a response. All the requests that it answers share it, so it must not be
+// changed.
 type response struct {
 	Status  int
 	Written bool // false if the handlers have only set a status, so that Gin or a middleware may add a body
-	Aborted bool
+	Aborted bool // true if a handler has called Abort
 	Header  []headerField
 	Body    string
 	Vary    headerNames
-	ETag    []string // the header; nil for a 404, and if the handlers have set their own
+	ETag    []string // the header's value; nil for a 404, or if the handlers have set their own
 }
 
 type headerField struct {
@@ -29,6 +30,7 @@ type headerField struct {
 	Values []string
 }
 
+// response returns what has been recorded, in the form that is stored.
 func (rec *recording) response() *response {
 	header := rec.sentHeader()
 	r := &response{
@@ -47,6 +49,7 @@ func (rec *recording) response() *response {
 	return r
 }
 
+// forbidsStoring reports whether Cache-Control has no-store, or has private on a public route.
 func forbidsStoring(header http.Header, isPrivateRoute bool) bool {
 	for directive := range elements(header["Cache-Control"]) {
 		name, _, _ := strings.Cut(strings.ToLower(directive), "=")
@@ -57,8 +60,9 @@ func forbidsStoring(header http.Header, isPrivateRoute bool) bool {
 	return false
 }
 
-// mergeHeader adds a header of the handlers' to those of the earlier middlewares. It replaces one, unless it is a list
-// that each of them adds to. Responses share the values, as they share Gin's own content types.
+// mergeHeader adds one of the handlers' headers to those that the earlier middlewares have set. It replaces
+// an earlier value, except in the list headers to which each middleware adds. The values are not copied:
+// responses share them, as they share Gin's own content types.
 func mergeHeader(into http.Header, name string, values []string) {
 	switch name {
 	case "Vary", "Link", "Set-Cookie", "Server-Timing", "Cache-Status":
@@ -80,6 +84,7 @@ var (
 
 var cacheControlPrivate = []string{"private"}
 
+// noteUnstored sets the Cache-Status of a response that is not stored, with the reason if there is one.
 func noteUnstored(header http.Header, obstacle readset.Obstacle) {
 	status := statusLoaded
 	if obstacle == otherMethod {
@@ -90,6 +95,7 @@ func noteUnstored(header http.Header, obstacle readset.Obstacle) {
 	mergeHeader(header, "Cache-Status", status)
 }
 
+// cacheStatus returns the Cache-Status of a response that servePage sends.
 func (v *visit) cacheStatus(page lookup.Page[*response]) []string {
 	switch {
 	case page.Layer != lookup.FromDatabase:
@@ -112,7 +118,7 @@ func (v *visit) servePage(page lookup.Page[*response]) {
 		v.own.reportToCaller()
 	}
 	header := c.Writer.Header()
-	encoding := header["Content-Encoding"] // that an earlier middleware is about to apply
+	encoding := header["Content-Encoding"] // set by an earlier middleware, which is about to apply it
 	for _, f := range r.Header {
 		mergeHeader(header, f.Name, f.Values)
 	}
@@ -130,18 +136,19 @@ func (v *visit) servePage(page lookup.Page[*response]) {
 	}
 	c.Writer.WriteHeader(status)
 	switch {
-	case status != r.Status:
+	case status != r.Status: // 304 or 412, which have no body
 		for _, name := range []string{"Content-Type", "Content-Length", "Content-Encoding"} {
 			delete(header, name)
 		}
 		c.Writer.WriteHeaderNow()
-	case !r.Written:
+	case !r.Written: // Gin or an earlier middleware may still add a body
 	case c.Request.Method == http.MethodHead && encoding == nil && header["Content-Type"] != nil:
 		header["Content-Length"] = []string{strconv.Itoa(len(r.Body))}
 		c.Writer.WriteHeaderNow()
 	default:
-		// A HEAD comes here if its headers are made from its body. Middlewares
-		// that wrap the writer often forget WriteString, so that is not used.
-		_, _ = c.Writer.Write(unsafe.Slice(unsafe.StringData(r.Body), len(r.Body))) // which fails if the client has left
+		// A HEAD request comes here too if its headers have to be derived from the body. WriteString is
+		// avoided, because middlewares that wrap the writer often forget to override it.
+		body := unsafe.Slice(unsafe.StringData(r.Body), len(r.Body))
+		_, _ = c.Writer.Write(body) // it fails only if the client has left
 	}
 }

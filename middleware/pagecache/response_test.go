@@ -13,7 +13,7 @@ import (
 
 func TestTheETagIsStrongAndEqualOnEveryInstance(t *testing.T) {
 	w := inProcess(t)
-	a, b := w.app(), w.app() // which share no entries
+	a, b := w.app(), w.app() // in process, they share no entries
 	a.GET("/:id", a.Public(plain), a.showStock)
 	b.GET("/:id", b.Public(plain), b.showStock)
 	tag := a.get("/1").header("ETag")

@@ -17,8 +17,8 @@ import (
 type route struct {
 	pages    lookup.Pages[*response]
 	owner    ownerKeys
-	obstacle readset.Obstacle            // "" unless it keeps all requests from being cached
-	vary     atomic.Pointer[headerNames] // see vary.go
+	obstacle readset.Obstacle            // why no request to the route is cached, or ""
+	vary     atomic.Pointer[headerNames] // the request headers in the key; see vary.go
 }
 
 func (r *route) isPrivate() bool { return len(r.owner) > 0 }
@@ -29,12 +29,15 @@ func (r *route) serve(c *gin.Context) {
 		noteUnstored(c.Writer.Header(), otherMethod)
 		return
 	}
-	for done := false; !done; { // a further try follows something new that the route has learnt
+	// A try leaves the request unanswered only when the route has just learnt of a header or a context
+	// value that matters.
+	for done := false; !done; {
 		done = r.try(&visit{Context: c.Request.Context(), gin: c, route: r, vary: r.vary.Load()})
 	}
 }
 
-// try reports false if the request is still to be answered.
+// try answers a request from the cache, from a load, or by running its handlers uncached. It reports false if
+// the request is still unanswered, and must be tried again.
 func (r *route) try(v *visit) (done bool) {
 	if obstacle := v.obstacleInRequest(); obstacle != "" {
 		r.pages.CountUncached(obstacle)
@@ -43,7 +46,8 @@ func (r *route) try(v *visit) (done bool) {
 	}
 	page, err := r.pages.Get(v, v.key())
 	switch {
-	case v.own != nil && (page.Layer == "" || v.own.hasSent() || v.own.hasWritten()):
+	case v.own != nil && (page.Layer == "" || v.own.hasSent() || v.own.wroteToDatabase()):
+		// The handlers ran for this request, and made no page, have begun to send, or must not run again.
 		return v.serveOwn(page.Obstacle)
 	case err != nil:
 		v.fail(err)
@@ -52,7 +56,7 @@ func (r *route) try(v *visit) (done bool) {
 	case page.Obstacle != "":
 		v.passOn(page.Obstacle)
 	case r.pages.Mistake(v) != nil || !v.isCoveredBy(page.Value.Vary):
-		return false
+		return false // the page was made without a context value or a header of this request that matters
 	default:
 		v.servePage(page)
 	}
@@ -67,7 +71,9 @@ func (v *visit) obstacleInRequest() readset.Obstacle {
 		return v.route.obstacle
 	case v.route.isPrivate() && isAbsent(v.Value(v.route.owner[0])):
 		return unnamedCaller
-	case request.Header["Range"] != nil && !hasOurTag(request.Header): // which the handler could not evaluate
+	case request.Header["Range"] != nil && !hasOurTag(request.Header):
+		// The handlers could not evaluate a condition on one of our ETags, so such a request is not
+		// passed on, and gets the whole response.
 		return hasRange
 	case request.Header["Upgrade"] != nil && !isUpgradeToHTTP2(request):
 		return hijacked
@@ -79,12 +85,14 @@ func (v *visit) obstacleInRequest() readset.Obstacle {
 	return ""
 }
 
+// isAbsent reports whether a user is nil, zero, or a pointer to a zero value.
 func isAbsent(user any) bool {
 	content := reflect.Indirect(reflect.ValueOf(user))
 	return !content.IsValid() || content.IsZero()
 }
 
-// isUpgradeToHTTP2 recognises an offer that some clients make with every request, and that is not for a handler.
+// isUpgradeToHTTP2 reports whether a request only offers to switch to HTTP/2. Some clients offer that with
+// every request, and no handler takes over the connection for it.
 func isUpgradeToHTTP2(r *http.Request) bool { return r.Header.Get("Upgrade") == "h2c" }
 
 // passOn runs the handlers as if there were no cache.
@@ -93,7 +101,8 @@ func (v *visit) passOn(obstacle readset.Obstacle) {
 	v.gin.Next()
 }
 
-// runAlone is passOn within the bound on loads. It is for the requests that a client can cause at will.
+// runAlone is like passOn, but first waits for a load slot. It is for the uncached requests that a client can
+// cause at will, which must not get past the bound on loads.
 func (v *visit) runAlone(obstacle readset.Obstacle) {
 	err := v.route.pages.Alone(v.Context, func(release func()) {
 		client := v.gin.Writer
@@ -106,14 +115,16 @@ func (v *visit) runAlone(obstacle readset.Obstacle) {
 	}
 }
 
-// fail answers a request whose handlers have not run, or whose response may not be sent.
+// fail answers with 503 if the cache is overloaded or the request's context has ended, and otherwise with
+// 500. It is for a request whose handlers have not run, or whose response may not be sent.
 func (v *visit) fail(err error) {
-	c, status := v.gin, http.StatusInternalServerError
+	c := v.gin
+	status := http.StatusInternalServerError
 	if errors.Is(err, cacheaside.ErrOverloaded) || v.Err() != nil {
 		status = http.StatusServiceUnavailable
 		c.Header("Retry-After", "1")
 	}
-	_ = c.Error(err) // which returns its argument
+	_ = c.Error(err) // c.Error only returns its argument
 	c.Header("Content-Type", "application/problem+json")
 	c.AbortWithStatusJSON(status, struct {
 		Title  string `json:"title"`

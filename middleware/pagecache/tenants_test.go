@@ -152,7 +152,8 @@ func TestACallbackThatFailsWithoutATenantGetsIt(t *testing.T) {
 func TestTheCallbacksOfAWriteSeeTheTenant(t *testing.T) {
 	a := withTenants(inProcess(t).app())
 	a.GET("/", a.Public(plain), func(c *gin.Context) {
-		c.String(http.StatusOK, "%d", a.db.WithContext(c).Model(&item{}).Where("id > 0").Update("stock", 0).RowsAffected)
+		update := a.db.WithContext(c).Model(&item{}).Where("id > 0").Update("stock", 0)
+		c.String(http.StatusOK, "%d", update.RowsAffected)
 	})
 	a.get("/", "Authorization: c1").is(t, "3", unstored("write to the database"))
 }

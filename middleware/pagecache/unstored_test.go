@@ -22,7 +22,7 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
-// recovering does not abort, as a hand-written one may not.
+// recovering is a middleware that recovers a panic without aborting, as a hand-written one may.
 func recovering(c *gin.Context) {
 	defer func() {
 		if cause := recover(); cause != nil {
@@ -44,11 +44,14 @@ func spoilers(t *testing.T, a *app) map[string][]gin.HandlerFunc {
 	return map[string][]gin.HandlerFunc{
 		"status other than 200 or 404": {func(c *gin.Context) { c.String(http.StatusTeapot, "") }},
 		"Set-Cookie":                   {header("Set-Cookie", "a=b")},
-		"Cache-Control":                {header("Cache-Control", "max-age=0, No-Store"), header("Cache-Control", "private")},
-		"Vary":                         {header("Vary", "*")},
-		"recorded error":               {func(c *gin.Context) { _ = c.Error(errors.New("noted")) }},
-		"stream":                       {func(c *gin.Context) { c.Writer.Flush() }, header("Trailer", "X-Sum")},
-		"result too large":             {func(c *gin.Context) { c.String(http.StatusOK, "%2000s", "") }},
+		"Cache-Control": {
+			header("Cache-Control", "max-age=0, No-Store"),
+			header("Cache-Control", "private"),
+		},
+		"Vary":             {header("Vary", "*")},
+		"recorded error":   {func(c *gin.Context) { _ = c.Error(errors.New("noted")) }},
+		"stream":           {func(c *gin.Context) { c.Writer.Flush() }, header("Trailer", "X-Sum")},
+		"result too large": {func(c *gin.Context) { c.String(http.StatusOK, "%2000s", "") }},
 		"write to the database": {
 			func(*gin.Context) { must(0, a.db.Create(&cachetest.Maker{}).Error) },
 			func(*gin.Context) { onGoroutine(func() { must(0, a.db.Exec("DELETE FROM makers").Error) }) },
@@ -59,8 +62,12 @@ func spoilers(t *testing.T, a *app) map[string][]gin.HandlerFunc {
 			func(c *gin.Context) { must(unseen.Get(c, 0)) },
 			func(*gin.Context) { _, _ = unseen.Get(ended, 0) },
 		},
-		"table that is left out": {func(*gin.Context) { must(0, a.db.Scopes(leavingOut).Take(&cachetest.Tag{}).Error) }},
-		"bypass":                 {func(c *gin.Context) { must(0, a.db.WithContext(cacheaside.Bypass(c)).Take(&item{}).Error) }},
+		"table that is left out": {
+			func(*gin.Context) { must(0, a.db.Scopes(leavingOut).Take(&cachetest.Tag{}).Error) },
+		},
+		"bypass": {
+			func(c *gin.Context) { must(0, a.db.WithContext(cacheaside.Bypass(c)).Take(&item{}).Error) },
+		},
 		"another connection pool": {
 			func(c *gin.Context) { must(0, other.db.WithContext(c).Take(&item{}).Error) },
 			func(*gin.Context) { must(0, other.db.Take(&item{}).Error) },
@@ -200,7 +207,8 @@ func TestAnEarlierMiddlewareCanWriteWhatTheHandlerHasLeft(t *testing.T) {
 	})
 	for _, status := range []string{stored, hit} {
 		a.get("/abort").is(t, "", status)
-		want(t, "status", a.get("/error").is(t, "error: stock 1", unstored("recorded error")).Code, http.StatusBadRequest)
+		failed := a.get("/error").is(t, "error: stock 1", unstored("recorded error"))
+		want(t, "status", failed.Code, http.StatusBadRequest)
 		a.get("/keys").is(t, "data: 1", unstored("response left to a middleware"))
 		want(t, "status", a.get("/status").is(t, "data: 0", status).Code, http.StatusNotFound)
 	}
@@ -274,7 +282,7 @@ func TestAStreamGoesOutAtOnceAndHoldsNoSlot(t *testing.T) {
 	for _, header := range []string{"Accept: text/event-stream", "Range: bytes=0-"} {
 		request := newRequest(http.MethodGet, server.URL+"/events", header)
 		request.RequestURI = ""
-		response := must(server.Client().Do(request)) //nolint:bodyclose // closed below, which it does not see through must
+		response := must(server.Client().Do(request)) //nolint:bodyclose // closed below; must hides that
 		want(t, "event", must(bufio.NewReader(response.Body).ReadString('\n')), "data:1ann\n")
 		a.get("/item/2?"+header[:3]).is(t, "2", stored)
 		want(t, "streams that have ended", len(ended), 0)
@@ -300,7 +308,7 @@ func TestAHijackAndATrailerReachTheClient(t *testing.T) {
 	server := httptest.NewServer(a)
 	defer server.Close()
 	for path, trailer := range map[string]string{"/hijack": "", "/trailer": "7"} {
-		response := must(server.Client().Get(server.URL + path)) //nolint:bodyclose // closed below, which it does not see through must
+		response := must(server.Client().Get(server.URL + path)) //nolint:bodyclose // closed below; must hides that
 		want(t, path, string(must(io.ReadAll(response.Body))), "raw 1")
 		want(t, path, response.Trailer.Get("X-Sum"), trailer)
 		must(0, response.Body.Close())

@@ -7,18 +7,20 @@ import (
 	"strings"
 )
 
-// A route learns from its responses which request headers they vary by. From then on those are in the
-// key, and the handlers see them. A header that a request lacks adds nothing to the key, so a
-// response that was made without it stays right for such requests, on instances that know more or less.
+// A route learns from its responses which request headers they vary by. From then on those headers are in the
+// key, and the handlers see them. A header that a request lacks adds nothing to the key. So a response that
+// was made without a header stays right for the requests that lack it, even on instances that have learnt
+// more or fewer names.
 
-// maxVary bounds the names that a route learns. Past it, the route varies by everything.
+// maxVary bounds the names that a route learns. Past it, the route varies by "*", and nothing is cached.
 const maxVary = 32
 
-// headerNames are in net/http's spelling. Those of a route are sorted.
+// headerNames lists header names in net/http's canonical form. A route's list is sorted.
 type headerNames []string
 
 var credentials = headerNames{"Authorization", "Cookie", "Proxy-Authorization"}
 
+// varyOf returns the names in a response's Vary header.
 func varyOf(header http.Header) (names headerNames) {
 	for name := range elements(header["Vary"]) {
 		names = append(names, http.CanonicalHeaderKey(name))
@@ -26,7 +28,9 @@ func varyOf(header http.Header) (names headerNames) {
 	return names
 }
 
-// earlierVaryOf returns the names that the earlier middlewares have set, but for those that they deal with themselves.
+// earlierVaryOf returns the names that the earlier middlewares have put in Vary. It leaves out "*" and the
+// headers of CORS, compression and authentication, which those middlewares deal with themselves on every
+// request.
 func earlierVaryOf(header http.Header) headerNames {
 	return slices.DeleteFunc(varyOf(header), func(name string) bool {
 		isCORS := name == "Origin" || strings.HasPrefix(name, "Access-Control-")
@@ -34,12 +38,13 @@ func earlierVaryOf(header http.Header) headerNames {
 	})
 }
 
-// elements yields those of a header that is a list.
+// elements yields the elements of a header whose lines are comma-separated lists.
 func elements(lines []string) iter.Seq[string] {
 	return strings.FieldsSeq(strings.ReplaceAll(strings.Join(lines, ","), ",", " "))
 }
 
-// hasCredentialsOf reports whether a request's response would be its sender's own, which a public route does not store.
+// hasCredentialsOf reports whether the names include a header of credentials that the request has. A response
+// that varies by such a header is its caller's own, and a public route does not store it.
 func (names headerNames) hasCredentialsOf(request *http.Request) bool {
 	return slices.ContainsFunc(names, func(name string) bool {
 		return slices.Contains(credentials, name) && request.Header[name] != nil
@@ -48,8 +53,9 @@ func (names headerNames) hasCredentialsOf(request *http.Request) bool {
 
 func (names headerNames) isEverything() bool { return slices.Contains(names, "*") }
 
-// isCoveredBy reports whether a response that varies by some headers has been shown those that the request has.
-// The route learns the others.
+// isCoveredBy reports whether a response that varies by names is right for this request, which is so if the
+// visit's key has each of those headers that the request has. As a side effect, the route learns the names
+// that it did not know.
 func (v *visit) isCoveredBy(names headerNames) (covered bool) {
 	covered = true
 	for _, name := range names {
@@ -61,6 +67,7 @@ func (v *visit) isCoveredBy(names headerNames) (covered bool) {
 	return covered
 }
 
+// learn adds a name to the headers that the route varies by.
 func (r *route) learn(name string) {
 	for {
 		known := r.vary.Load()

@@ -15,16 +15,17 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
 )
 
-// This file holds the rule that keeps callers apart. A visit's key and its Render take the same parts of the
-// request, so that a handler can see nothing which is not in the key. Change them together.
+// This file holds the rule that keeps callers apart. The methods key and Render take the same parts of the
+// request, so that a handler can see nothing that is not in the key. Change them together.
 
-// visit is one try at answering a request. As a context it has the values of the request's and of Gin's.
+// visit is one attempt to answer a request. It is also a context.Context, with the values of both the Gin
+// context and the request's context.
 type visit struct {
 	context.Context
 	gin   *gin.Context
 	route *route
-	vary  *headerNames // those that the handlers may see
-	own   *recording   // nil unless the handlers have run for this request
+	vary  *headerNames // the request headers that are in the key, and that the handlers may see
+	own   *recording   // the run of the handlers on this request's goroutine, or nil
 }
 
 // Value implements context.Context.
@@ -38,7 +39,8 @@ func (v *visit) Value(key any) any {
 	return v.Context.Value(key)
 }
 
-// getKey and setKey take the method of a Gin context, whose keys are only strings before version 1.11.
+// getKey and setKey call a Gin context's Get and Set with a key of any type. They are generic because Gin's
+// keys are strings before version 1.11, and of any type from then on.
 func getKey[K comparable](get func(K) (any, bool), key any) (value any) {
 	if typed, fits := key.(K); fits {
 		value, _ = get(typed)
@@ -52,16 +54,17 @@ func setKey[K comparable](set func(K, any), key, value any) {
 	}
 }
 
-// key leaves out the context values, which package lookup adds.
+// key returns the part of the response's key that comes from the request. Package lookup adds the context
+// values.
 func (v *visit) key() lookup.PageKey {
 	c, request := v.gin, v.gin.Request
 	text := append(make([]byte, 0, 256), request.URL.Path...)
 	text = strconv.AppendBool(text, request.TLS != nil)
 	text = binary.AppendUvarint(text, uint64(c.Writer.Status()))
 	text = appendTexts(text, request.Host, request.URL.RawPath, request.URL.RawQuery)
-	text = appendTexts(text, c.Writer.Header()["Content-Type"]...) // Gin's renderers keep one that is set
+	text = appendTexts(text, c.Writer.Header()["Content-Type"]...) // Gin's renderers keep an earlier Content-Type
 	text = binary.AppendUvarint(text, uint64(len(c.Params)))
-	for _, param := range c.Params { // which a middleware may have changed
+	for _, param := range c.Params { // a middleware may have changed them, so the path is not enough
 		text = appendTexts(text, param.Key, param.Value)
 	}
 	for _, name := range *v.vary {
@@ -72,7 +75,7 @@ func (v *visit) key() lookup.PageKey {
 	return lookup.PageKey{Text: string(text), Shown: len(request.URL.Path)}
 }
 
-// appendTexts adds a list in such a way that no other gives the same bytes.
+// appendTexts appends a list of texts with their count and lengths, so that no two lists give the same bytes.
 func appendTexts(b []byte, texts ...string) []byte {
 	b = binary.AppendUvarint(b, uint64(len(texts)))
 	for _, text := range texts {
@@ -81,11 +84,15 @@ func appendTexts(b []byte, texts ...string) []byte {
 	return b
 }
 
-// Render implements lookup.Visit.
+// Render implements lookup.Visit. It copies the parts of the request that the handlers may see, since the
+// function that it returns may run after the request has ended.
 func (v *visit) Render() func(*lookup.Run) lookup.Rendered[*response] {
 	c := v.gin
-	request, ch, params := v.anonymousRequest(), chainOf(c), slices.Clone(c.Params)
-	status, contentType := c.Writer.Status(), slices.Clone(c.Writer.Header()["Content-Type"])
+	request := v.anonymousRequest()
+	ch := chainOf(c)
+	params := slices.Clone(c.Params)
+	status := c.Writer.Status()
+	contentType := slices.Clone(c.Writer.Header()["Content-Type"])
 	earlierVary := earlierVaryOf(c.Writer.Header())
 	return func(run *lookup.Run) lookup.Rendered[*response] {
 		rec := newRecording(v, run, ch, request)
@@ -99,6 +106,8 @@ func (v *visit) Render() func(*lookup.Run) lookup.Rendered[*response] {
 	}
 }
 
+// anonymousRequest returns a GET request that has only those parts of the caller's request that are in the
+// key.
 func (v *visit) anonymousRequest() *http.Request {
 	from := v.gin.Request
 	request := &http.Request{

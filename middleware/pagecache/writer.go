@@ -11,8 +11,10 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
-// A recording keeps what its handlers write, until they do something that cannot wait or be stored. Its load then
-// ends, and the rest goes to the client of the request that runs them, if there is one.
+// A recording buffers what its handlers write, until they do something that cannot wait or be stored, such as
+// a flush or a body that is too large. The load then ends. The rest of the response goes to the client of the
+// request that runs the handlers, or is discarded if there is no such request or the response does not suit
+// it.
 
 var errDiscarded = errors.New("pagecache: the response cannot be stored, and no client is waiting for it")
 
@@ -56,14 +58,17 @@ func (rec *recording) Write(p []byte) (int, error) {
 
 // Flush implements http.Flusher.
 func (rec *recording) Flush() {
-	if rec.stopBuffering(streamed) == sending {
+	rec.stopBuffering(streamed)
+	if rec.state == sending {
 		rec.client().Flush()
 	}
 }
 
-// CloseNotify implements http.CloseNotifier, with which Gin's Stream begins.
+// CloseNotify implements http.CloseNotifier. Gin's Context.Stream calls it first, so it marks the start of a
+// stream.
 func (rec *recording) CloseNotify() <-chan bool {
-	if rec.stopBuffering(streamed) == sending {
+	rec.stopBuffering(streamed)
+	if rec.state == sending {
 		return rec.client().CloseNotify()
 	}
 	gone := make(chan bool)
@@ -73,7 +78,8 @@ func (rec *recording) CloseNotify() <-chan bool {
 
 // Hijack implements http.Hijacker.
 func (rec *recording) Hijack() (net.Conn, *bufio.ReadWriter, error) {
-	if rec.stopBuffering(hijacked) == sending {
+	rec.stopBuffering(hijacked)
+	if rec.state == sending {
 		return rec.client().Hijack()
 	}
 	return nil, nil, errDiscarded
@@ -89,8 +95,9 @@ func (rec *recording) Unwrap() http.ResponseWriter {
 
 func (rec *recording) client() gin.ResponseWriter { return rec.visit.gin.Writer }
 
-// stopBuffering gives up on storing the response, and returns the new state.
-func (rec *recording) stopBuffering(obstacle readset.Obstacle) state {
+// stopBuffering gives up on storing the response, and moves the recording to the state sending or discarding.
+// It does nothing if the recording is in one of those already.
+func (rec *recording) stopBuffering(obstacle readset.Obstacle) {
 	switch {
 	case rec.state != buffering:
 	case rec.run.Attended && rec.suitsCaller():
@@ -101,10 +108,9 @@ func (rec *recording) stopBuffering(obstacle readset.Obstacle) state {
 		rec.run.Abandon(obstacle)
 		rec.state = discarding
 	}
-	return rec.state
 }
 
-// startSending gives the client what has been recorded.
+// startSending sends the client what has been buffered, and directs later writes to the client.
 func (rec *recording) startSending(obstacle readset.Obstacle) {
 	client := rec.client()
 	for name, values := range rec.sentHeader() {
@@ -117,10 +123,13 @@ func (rec *recording) startSending(obstacle readset.Obstacle) {
 	} else if rec.final != nil {
 		client.WriteHeaderNow()
 	}
-	rec.state, rec.header, rec.body = sending, client.Header(), nil
+	rec.state = sending
+	rec.header = client.Header()
+	rec.body = nil
 }
 
-// releasingWriter frees a slot when its handler starts on the response, so that a slow client does not hold one.
+// releasingWriter frees a load slot as soon as the handler starts to send its response, so that a slow client
+// does not hold the slot.
 type releasingWriter struct {
 	gin.ResponseWriter
 	release func()
