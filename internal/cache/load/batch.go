@@ -6,15 +6,16 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/depend"
 )
 
-// batch is flights that wait for one slot, and go out as one query.
+// batch is a group of flights that wait for one slot, and go out as one query.
 //
 // A batch starts to wait as soon as it has one flight, and takes more until it gets the slot or is full. So batching
 // adds no delay: on an idle instance a batch is one key, and batches grow only as the database falls behind.
 type batch[K comparable] struct {
 	caller  Caller
-	flights []*Flight[K] // guarded by the mutex of flights, until it is closed
+	flights []*Flight[K] // guarded by flights.mu, until the batch is closed
 
-	// lent is closed by lend, when a load that holds a slot waits for this batch. That slot then serves for both.
+	// lent is closed by lend, when a load that holds a slot waits for this batch. The batch then runs on that
+	// load's slot.
 	lent chan struct{}
 	lend func()
 }
@@ -31,7 +32,8 @@ type batchID struct {
 	view   depend.View
 }
 
-// enqueue adds flights to the batches that wait, and returns those that it has had to make.
+// enqueue adds flights to the caller's open batch, and opens a new batch when there is none or it has size flights.
+// It returns the new batches, for each of which the caller must get a slot.
 func (fs *flights[K]) enqueue(caller Caller, all []*Flight[K], size int) (made []*batch[K]) {
 	id := batchID{caller.Tenant, caller.View}
 	fs.mu.Lock()
@@ -40,14 +42,15 @@ func (fs *flights[K]) enqueue(caller Caller, all []*Flight[K], size int) (made [
 		b := fs.open[id]
 		if b == nil || len(b.flights) == size {
 			b = newBatch[K](caller)
-			fs.open[id], made = b, append(made, b)
+			fs.open[id] = b
+			made = append(made, b)
 		}
-		b.take(f)
+		b.add(f)
 	}
 	return made
 }
 
-// close keeps further flights out of a batch, and returns those that it has.
+// close keeps further flights out of a batch, and returns the batch's flights.
 func (fs *flights[K]) close(b *batch[K]) []*Flight[K] {
 	id := batchID{b.caller.Tenant, b.caller.View}
 	fs.mu.Lock()
@@ -62,13 +65,15 @@ func (fs *flights[K]) close(b *batch[K]) []*Flight[K] {
 func (fs *flights[K]) assign(b *batch[K], all []*Flight[K]) {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
-	b.take(all...)
+	b.add(all...)
 }
 
-func (b *batch[K]) take(flights ...*Flight[K]) {
+// add puts flights in the batch. The caller holds flights.mu.
+func (b *batch[K]) add(flights ...*Flight[K]) {
 	for _, f := range flights {
-		f.batch, b.flights = b, append(b.flights, f)
-		if f.urgent {
+		f.batch = b
+		b.flights = append(b.flights, f)
+		if f.hasLender {
 			b.lend()
 		}
 	}

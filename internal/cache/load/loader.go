@@ -1,13 +1,23 @@
-// Package load takes a key that memory lacks to the store, then to the database, and its result
-// back into both. It keeps that traffic small in four ways:
+// Package load handles a miss. It looks for a key that memory lacks in the store, then asks the database, and puts
+// the result in memory and in the store. It keeps that traffic small in four ways:
 //
-//   - Callers on one instance share a key's load: flights.go.
-//   - Keys that wait go out as one query: batch.go.
-//   - An instance runs a bounded number of loads at once: slots.go.
+//   - Callers on one instance share a key's load, which is called a flight: flights.go.
+//   - Keys that wait for a slot go out as one query: batch.go.
+//   - An instance runs a bounded number of loads at once, each in a slot: slots.go.
 //   - Of all instances, one loads a key while the others wait: lock.go.
 //
-// This file runs them in order. All four only save work. What keeps a stale row
-// from being served is the judgement of each entry; see package depend.
+// Start in loader.go, which runs the four in order:
+//
+//  1. Loader.Load joins or makes a flight for each key, and returns at once. The caller waits on the flights.
+//  2. Loader.start gets the new flights a slot. If none is free, they look in the store before they wait for one.
+//  3. Loader.attempt takes each key's entry from the store, or else tries the key's lock.
+//  4. For the locks that it gets, it queries the database, keeps the entries in memory, wakes the callers, and
+//     fills the store.
+//  5. For the locks that other instances hold, Loader.run polls for their fills, without a slot. If a lock comes
+//     free with no usable entry, it goes back to step 3.
+//
+// All of this only saves work. What keeps a stale row from being served is the judgement of each entry; see package
+// depend.
 package load
 
 import (
@@ -27,7 +37,7 @@ import (
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
-// These reach users as they are, so they carry the public package's name.
+// These errors reach users as they are, so they carry the public package's name.
 var (
 	// ErrOverloaded says that a load was given up before the database was asked.
 	ErrOverloaded = errors.New("cacheaside: too many loads are waiting")
@@ -35,10 +45,11 @@ var (
 	ErrClosed = errors.New("cacheaside: the cache is closed")
 )
 
-// ErrDeclined is wrapped by the error of a source that leaves a key to its callers. That is no failure.
+// ErrDeclined is wrapped by the error of a Source whose query cannot be cached, so that each caller has to run the
+// query for itself. It does not count as a failure.
 var ErrDeclined = errors.New("the query cannot be cached")
 
-// Error is a load's failure.
+// Error is the failure of a load, with the name of its lookup.
 type Error struct {
 	Lookup string
 	Cause  error
@@ -50,13 +61,14 @@ func (e *Error) Unwrap() error { return e.Cause }
 
 // Env is what the loaders of one cache share.
 type Env struct {
-	// BackgroundStore is Store for the calls that no caller waits for.
+	// Store is the cache's second tier. BackgroundStore is the same store, for the calls that no caller waits for.
 	Store, BackgroundStore store.Store
 	Slots                  *Slots
-	// Tasks runs the loads, and Finishing their fills, which no caller waits for.
+	// Tasks runs the loads. Finishing runs their fills, which no caller waits for.
 	Tasks, Finishing *background.Group
 	Logger           *slog.Logger
 
+	// These limits are as in cacheaside.Options.
 	LoadWait, LoadTimeout, LockTTL time.Duration
 	MaxValueBytes                  int
 }
@@ -64,53 +76,57 @@ type Env struct {
 // Source is the lookup that a Loader works for.
 type Source[K comparable] struct {
 	Name string
-	// Query asks the database for at most MaxBatch keys, and returns a result for each. Without a view, none is
-	// cacheable.
+	// Query asks the database for at most MaxBatch keys, and returns a result for each. If view is nil, no result
+	// is cacheable.
 	Query    func(ctx context.Context, view depend.View, requests []Request[K]) []Result
 	MaxBatch int
-	// Decodes reports whether a stored value is one of the lookup's type.
+	// Decodes reports whether a stored value can be decoded as the lookup's type.
 	Decodes func(value string) bool
-	// Keep puts an entry in memory, or with nil takes the key's out. If this instance
-	// stores the entry, stored is closed when it has. Otherwise that is nil.
+	// Keep puts an entry in memory, or removes the key's entry if e is nil. If this instance holds the key's lock,
+	// stored is closed once the fill has been sent to the store. Otherwise stored is nil.
 	Keep func(r Request[K], e *entry.Entry, stored <-chan struct{})
-	// Kept returns the entry that memory has, or nil.
+	// Kept returns the entry that memory has for a request's key, or nil.
 	Kept   func(Request[K]) *entry.Entry
 	Counts *Counts
-	// Patient lets a load outlast LoadTimeout for as long as some caller from before then is waiting.
+	// Patient lets a load outlast LoadTimeout, for as long as some caller who came before the timeout is still
+	// waiting.
 	Patient bool
 }
 
 // Result is what the database says of one key.
 type Result struct {
-	entry.Entry // less its Loader and its times
+	entry.Entry // without its Loader and its times, which applyResult sets
 	Err         error
 	// Uncacheable marks a result that a write might not invalidate.
 	Uncacheable bool
-	// Obstacle says why, if that lies in the query.
+	// Obstacle says why the result is Uncacheable, if the reason lies in the query.
 	Obstacle readset.Obstacle
+	// Ordering says how far two correct results for the key may differ.
 	Ordering readset.Ordering
 }
 
-// Counts is a lookup's figures.
+// Counts holds the counters of one lookup's loads; see cacheaside.LookupStats.
 type Counts struct {
 	Loads, Errors, Panics, Shed, Oversized, Corrupt atomic.Int64
 	Nanoseconds                                     atomic.Int64 // spent in loads
 }
 
-// Caller is whom a load is for.
+// Caller describes the reader that asks for a load.
 type Caller struct {
 	// Tenant keeps batches apart: one query serves one tenant.
 	Tenant string
-	// View knows of every write that had returned when the caller began. Without one, nothing is read from the
+	// View knows of every write that had returned when the caller began. If it is nil, nothing is read from the
 	// store or cached.
 	View depend.View
-	// Private keeps the load away from the store, where its entry would not go.
+	// Private makes the load skip the store and the lock. It is for entries that may hold a secret, which are never
+	// stored.
 	Private bool
-	// Tables are those that the load is likely to read.
+	// Tables names the tables that the load is likely to read. Slots are shared out by table.
 	Tables []string
-	// Context adds to a load's context what it may know of the caller.
+	// Context adds to a load's context the values that the load may know of the caller.
 	Context func(context.Context) context.Context
-	// Nested is true if the caller is itself a load, and so holds a slot. It must ask for one batch at a time.
+	// Nested is true if the caller is itself a load, and so holds a slot. It lends that slot to the batch that it
+	// waits for, so it must ask for one batch at a time.
 	Nested bool
 }
 
@@ -120,23 +136,26 @@ func (c Caller) usesStore() bool { return c.View != nil && !c.Private }
 type Request[K comparable] struct {
 	Key      K
 	Tenant   string
-	EntryKey string // in the store
+	EntryKey string // the entry's key in the store
 	KeyBytes int    // about what Key takes in memory
-	// Known is what its entry is sure to depend on, and Version is that of depend.Start.
-	Known    []depend.Dependency
+	// Known is what the entry is sure to depend on, whatever the load finds.
+	Known []depend.Dependency
+	// Version is the depend.Start.Version of Known. Requests that differ in it share neither a flight nor a lock.
 	Version  uint64
 	Lifetime *entry.Lifetime
-	// Seen is the Loader of an entry that the reader has, and that will not do.
+	// Seen identifies, by its Entry.Loader, an entry that the reader already has and wants replaced. The flight
+	// does not accept that entry.
 	Seen string
-	// Reload is true if that is only due, and Stale if it is past its TTL.
+	// Reload is true if the Seen entry can still be served and is only due for a reload. Stale is true if that
+	// entry is also past its TTL.
 	Reload, Stale bool
-	// Optional is true if the reader only starts a reload, and does not join one.
+	// Optional is true if the reader wants to start a reload, but not to join one that is under way.
 	Optional bool
-	// After is a flight that has failed to serve the reader, if there is one.
+	// After is the flight that the reader has just waited for in vain, or nil.
 	After *Flight[K]
 	// Durable makes the flight end only once its entry is in the store.
 	Durable bool
-	// Spent, unless it is nil, is for the source's Query to add the entry's Cost to.
+	// Spent is a counter to which Source.Query adds the entry's Cost. It may be nil.
 	Spent *atomic.Int64
 }
 
@@ -149,14 +168,20 @@ type Loader[K comparable] struct {
 
 // New returns a Loader for a lookup.
 func New[K comparable](env *Env, source Source[K]) *Loader[K] {
-	return &Loader[K]{env: env, source: source, flights: flights[K]{byID: map[flightID]*Flight[K]{}, open: map[batchID]*batch[K]{}}}
+	return &Loader[K]{
+		env:     env,
+		source:  source,
+		flights: flights[K]{byID: map[flightID]*Flight[K]{}, open: map[batchID]*batch[K]{}},
+	}
 }
 
-// Ticket returns the next. A caller takes one before its first Load.
+// Ticket returns a new ticket, later than all before it. A caller takes one before its first call of Load, and uses
+// it to ask whether a flight Serves it.
 func (l *Loader[K]) Ticket() Ticket { return Ticket(l.flights.tickets.Add(1)) }
 
-// Load returns the flight that will answer each request, or nil if too many are waiting, or if it is Optional and
-// in hand.
+// Load returns, for each request, the flight that will answer it, and starts the new flights in the background. It
+// does not wait for them. A flight is nil if too many keys are waiting already, or if the request is Optional and
+// its key is being loaded.
 func (l *Loader[K]) Load(caller Caller, requests []Request[K]) []*Flight[K] {
 	joined, made := l.flights.join(caller, requests)
 	if len(made) > 0 {
@@ -165,8 +190,11 @@ func (l *Loader[K]) Load(caller Caller, requests []Request[K]) []*Flight[K] {
 	return joined
 }
 
-// start sends new flights on their way. If they can be loaded at once, one call looks in the store and takes
-// their locks. Otherwise they look first, since an entry that is there needs no slot.
+// start gets new flights a slot, and runs them.
+//
+// If they fit in one batch and a slot is free, they run at once, and a single call to the store both looks for
+// their entries and takes their locks. Otherwise they look in the store first, since an entry that is there needs
+// no slot, and the rest wait for a slot in batches.
 func (l *Loader[K]) start(caller Caller, flights []*Flight[K]) {
 	if caller.View != nil {
 		flights = slices.DeleteFunc(flights, l.completeFromMemory)
@@ -183,7 +211,7 @@ func (l *Loader[K]) start(caller Caller, flights []*Flight[K]) {
 		}
 	}
 	if caller.usesStore() {
-		flights, _ = l.lookAt(flights, false) // a failure shows again at the locks
+		flights, _ = l.readStore(flights, false) // if the store has failed, acquire will find that out again
 	}
 	noteMisses(flights)
 	for _, b := range l.flights.enqueue(caller, flights, l.source.MaxBatch) {
@@ -199,19 +227,23 @@ func (l *Loader[K]) start(caller Caller, flights []*Flight[K]) {
 	}
 }
 
+// takeSlot waits up to LoadWait for a batch's slot, or until a nested caller lends the batch its own.
 func (l *Loader[K]) takeSlot(b *batch[K]) (release func(), err error) {
 	return l.env.Slots.acquire(l.env.Tasks.Context(), b.caller.Tables, l.env.LoadWait, b.lent)
 }
 
-// run sees a batch that has a slot through to its results. A lock is taken only with a slot in
-// hand, and whoever waits for a lock has given its slot back. So the holder of a
-// lock never waits for a slot behind those who wait for it.
+// run completes the flights of a batch that has a slot. It loads those whose locks it gets, waits for other
+// instances to load the rest, and tries again if a lock comes free without a usable entry.
+//
+// A lock is taken only with a slot in hand, and a batch that waits for a lock has given its slot back. So the
+// holder of a lock never waits for a slot behind the batches that wait for its lock.
 func (l *Loader[K]) run(b *batch[K], flights []*Flight[K], releaseSlot func()) {
 	deadline := time.Now().Add(l.env.LoadWait + l.env.LoadTimeout + l.env.LockTTL)
 	for {
+		elsewhere := l.attempt(b.caller, flights, releaseSlot)
 		var err error
-		flights, err = l.awaitOthers(l.attempt(b.caller, flights, releaseSlot), deadline)
-		if err == nil && len(flights) > 0 { // a lock has come free without a result
+		flights, err = l.awaitOthers(elsewhere, deadline)
+		if err == nil && len(flights) > 0 { // a lock has come free without a result, or the store has failed
 			releaseSlot, err = l.takeSlot(b)
 		}
 		if err != nil || len(flights) == 0 {
@@ -221,6 +253,7 @@ func (l *Loader[K]) run(b *batch[K], flights []*Flight[K], releaseSlot func()) {
 	}
 }
 
+// fail completes flights with an error.
 func (l *Loader[K]) fail(flights []*Flight[K], err error) {
 	for _, f := range flights {
 		f.Err = err
@@ -231,7 +264,8 @@ func (l *Loader[K]) fail(flights []*Flight[K], err error) {
 	l.flights.complete(flights...)
 }
 
-// attempt completes the flights that it can, and returns those that wait for another instance's load.
+// attempt completes the flights whose entries are in the store, and loads those whose locks it gets. It returns the
+// flights whose keys another instance is loading. It always releases the slot.
 func (l *Loader[K]) attempt(caller Caller, flights []*Flight[K], releaseSlot func()) (elsewhere []*Flight[K]) {
 	defer releaseSlot()
 	var mine []*Flight[K]
@@ -239,12 +273,14 @@ func (l *Loader[K]) attempt(caller Caller, flights []*Flight[K], releaseSlot fun
 	if caller.usesStore() {
 		mine, locks, elsewhere = l.acquire(flights)
 	} else {
-		mine, locks = flights, slices.Repeat([]store.Lock{{Owner: keytext.Random()}}, len(flights))
+		// These locks are not held. They only give the entries a Loader.
+		mine = flights
+		locks = slices.Repeat([]store.Lock{{Owner: keytext.Random()}}, len(flights))
 	}
 	noteMisses(mine)
 	noteMisses(elsewhere)
 	elsewhere = slices.DeleteFunc(elsewhere, func(f *Flight[K]) bool {
-		if f.request.Reload { // its callers have the current value
+		if f.request.Reload { // its callers have a value to serve, and need not wait for the other instance
 			l.flights.complete(f)
 		}
 		return f.request.Reload
@@ -253,21 +289,25 @@ func (l *Loader[K]) attempt(caller Caller, flights []*Flight[K], releaseSlot fun
 		return elsewhere
 	}
 
+	// The locks are renewed while the query runs, but not past its timeout.
 	stopRenewal := store.Keep(l.env.Store, held(locks))
 	results := l.query(caller, mine, stopRenewal)
 	stopRenewal()
 	releaseSlot()
-	stored, durable := make(chan struct{}), false
+
+	// Mostly the callers need not wait for the fills, since a later caller finds the entry in memory. But a result
+	// without a fill may not be in memory, and a later caller would then find the key still locked.
+	stored := make(chan struct{})
+	releaseFirst := false
 	for i, f := range mine {
-		l.take(f, results[i], &locks[i], stored)
-		durable = durable || f.request.Durable || locks[i].Fill == ""
+		l.applyResult(f, results[i], &locks[i], stored)
+		releaseFirst = releaseFirst || f.request.Durable || locks[i].Fill == ""
 	}
 	release := func(via store.Store) {
 		l.release(via, held(locks))
 		close(stored)
 	}
-	// The callers need not wait, since a later one finds the entry in memory. One that did not would meet the lock.
-	if durable {
+	if releaseFirst {
 		release(l.env.Store)
 	} else {
 		l.env.Finishing.Go(func() { release(l.env.BackgroundStore) })
@@ -276,22 +316,29 @@ func (l *Loader[K]) attempt(caller Caller, flights []*Flight[K], releaseSlot fun
 	return elsewhere
 }
 
+// held returns a copy of the locks that this instance holds.
 func held(locks []store.Lock) []store.Lock {
 	return slices.DeleteFunc(slices.Clone(locks), func(lock store.Lock) bool { return !lock.Held() })
 }
 
-// take sets a flight's Outcome, keeps its entry in memory, and gives its lock the fill.
-func (l *Loader[K]) take(f *Flight[K], result Result, lock *store.Lock, stored <-chan struct{}) {
+// applyResult makes a query's result the flight's Outcome. A cacheable entry is kept in memory, and becomes the
+// lock's fill. If a reload of a stale entry gives nothing to cache, the stale entry is dropped, unless the reload
+// has failed and the Lifetime keeps entries on errors, or the cache is closing.
+func (l *Loader[K]) applyResult(f *Flight[K], result Result, lock *store.Lock, stored <-chan struct{}) {
 	if !lock.Held() {
 		stored = nil
 	}
-	e, r, now := &result.Entry, f.request, time.Now().UnixMilli()
+	e, r := &result.Entry, f.request
+	now := time.Now().UnixMilli()
 	oversized := len(e.Value) > l.env.MaxValueBytes
 	if result.Err != nil {
-		f.Err, f.Unkept = &Error{l.source.Name, result.Err}, errors.Is(result.Err, ErrDeclined)
+		f.Err = &Error{Lookup: l.source.Name, Cause: result.Err}
+		f.Unkept = errors.Is(result.Err, ErrDeclined)
 	} else {
-		e.Loader, f.Entry, f.Uncacheable = lock.Owner, e, result.Uncacheable
-		f.Unkept, f.Obstacle = oversized || result.Uncacheable, result.Obstacle
+		e.Loader = lock.Owner
+		f.Entry = e
+		f.Uncacheable, f.Obstacle = result.Uncacheable, result.Obstacle
+		f.Unkept = oversized || result.Uncacheable
 		r.Lifetime.SetTimes(e, now)
 	}
 	switch {
@@ -305,18 +352,20 @@ func (l *Loader[K]) take(f *Flight[K], result Result, lock *store.Lock, stored <
 	case f.Err != nil && (r.Lifetime.KeepsOnError || l.env.Tasks.Stopped()):
 		return
 	}
-	if r.Stale { // its reload has stored nothing
+	if r.Stale { // the reload has nothing to replace the stale entry with
 		l.source.Keep(r, nil, nil)
-		_ = l.env.Store.Write(store.Item{Key: r.EntryKey}) // otherwise it is dropped after the next reload
+		_ = l.env.Store.Write(store.Item{Key: r.EntryKey}) // a delete; if it fails, the next reload tries again
 	}
 }
 
-// fill lets an entry that is outdated already go to those who wait for it, but not replace a newer one.
+// fill attaches a flight's entry to its lock, so that releasing the lock stores the entry. An entry that a write
+// has already outdated is stored too, for the instances that wait for it, but does not replace a newer one.
 func (l *Loader[K]) fill(lock *store.Lock, f *Flight[K], now int64) {
 	if _, isNone := l.env.Store.(store.None); isNone || f.Entry.Secret || !lock.Held() {
 		return
 	}
-	lock.Entry, lock.Fill = f.request.EntryKey, f.Entry.Seal(f.request.EntryKey)
+	lock.Entry = f.request.EntryKey
+	lock.Fill = f.Entry.Seal(f.request.EntryKey)
 	lock.FillTTL = time.Duration(f.Entry.ExpiresAt-now) * time.Millisecond
 	lock.Yields = !f.id.view.Judge(&f.Entry.Set, nil, depend.AnyChange).Holds()
 }

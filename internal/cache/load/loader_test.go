@@ -20,7 +20,8 @@ import (
 
 const queryTime = time.Second
 
-// fleet is loaders that share a store, a log and a database. A value is the number of the query that read it.
+// fleet is a group of loaders that share a store, a log and a database. A value is the number of the query that
+// read it.
 type fleet struct {
 	*depend.Log
 	t        *testing.T
@@ -51,7 +52,8 @@ func (f *fleet) instance(slots int, loadWait time.Duration) *Loader[int] {
 	f.t.Cleanup(tasks.Wait)
 	f.t.Cleanup(tasks.Stop)
 	env := &Env{
-		Store: f.store, BackgroundStore: f.store, Slots: NewSlots(slots), Tasks: tasks, Finishing: tasks, Logger: testutil.Quiet,
+		Store: f.store, BackgroundStore: f.store, Slots: NewSlots(slots),
+		Tasks: tasks, Finishing: tasks, Logger: testutil.Quiet,
 		LoadWait: loadWait, LoadTimeout: time.Minute, LockTTL: time.Minute, MaxValueBytes: 100,
 	}
 	return New(env, Source[int]{
@@ -220,7 +222,8 @@ func TestCommitOfAnotherRowDoesNotStopTheSharingOfALoad(t *testing.T) {
 func TestKeysThatWaitForASlotAreBatchedAndThenShed(t *testing.T) {
 	inFleet(t, func(_ *testing.T, f *fleet) {
 		a := f.instance(1, 3*queryTime/2)
-		f.expect("[1 2 2 2 shed]", "[[1] [2 3 4]]", f.miss(a, 1), f.miss(a, 2), f.miss(a, 3), f.miss(a, 4), f.miss(a, 5))
+		f.expect("[1 2 2 2 shed]", "[[1] [2 3 4]]",
+			f.miss(a, 1), f.miss(a, 2), f.miss(a, 3), f.miss(a, 4), f.miss(a, 5))
 	})
 }
 

@@ -13,43 +13,50 @@ import (
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
-// Aside loads one key within the bound on loads, and neither shares nor stores the result.
-// It gives up when ctx ends, which must hold no caller's values.
+// Aside loads one key in a slot, and neither shares nor caches the result. It is for checks of hits and for trials.
+// It gives up when ctx ends. The load's context is made from ctx, which must therefore hold no caller's values.
 func (l *Loader[K]) Aside(ctx context.Context, caller Caller, key K) Result {
 	release, err := l.TakeSlot(ctx, caller)
 	if err != nil {
 		return Result{Err: err}
 	}
 	defer release()
-	ctx, cancel := l.contextFor(ctx, caller)
+	ctx, cancel := l.timedContext(ctx, caller)
 	defer cancel()
 	return l.queryOrRecover(ctx, nil, []Request[K]{{Key: key}})[0]
 }
 
-// Inline loads one batch on the caller's goroutine, with no slot and no lock. It keeps the entries in memory alone.
+// Inline loads one batch on the caller's goroutine, with no slot and no lock, and keeps the entries in memory only.
+// It is for a dry run.
 func (l *Loader[K]) Inline(ctx context.Context, view depend.View, requests []Request[K]) []Outcome {
-	outcomes, lock := make([]Outcome, len(requests)), store.Lock{Owner: keytext.Random()}
+	outcomes := make([]Outcome, len(requests))
+	lock := store.Lock{Owner: keytext.Random()} // not held, so nothing is stored
 	for i, result := range l.countedQuery(ctx, view, requests) {
 		f := &Flight[K]{request: requests[i]}
-		l.take(f, result, &lock, nil)
+		l.applyResult(f, result, &lock, nil)
 		outcomes[i] = f.Outcome
 	}
 	return outcomes
 }
 
-// query asks the database. It calls timedOut if the query outlasts its context.
+// query asks the database for the flights' keys, and marks the flights as serving every caller who has come so far.
+// It calls timedOut if the query outlasts its context.
 func (l *Loader[K]) query(caller Caller, flights []*Flight[K], timedOut func()) []Result {
-	ctx, cancel := l.contextOf(flights, caller)
+	ctx, cancel := l.queryContext(flights, caller)
 	defer cancel()
-	defer context.AfterFunc(ctx, timedOut)()
+	stop := context.AfterFunc(ctx, timedOut)
+	defer stop()
 
-	requests, asked := make([]Request[K], len(flights)), l.flights.now()
+	requests := make([]Request[K], len(flights))
+	asked := l.flights.now()
 	for i, f := range flights {
-		requests[i], f.asOf = f.request, asked
+		requests[i] = f.request
+		f.asOf = asked
 	}
 	return l.countedQuery(ctx, caller.View, requests)
 }
 
+// countedQuery runs the source's query, and counts the load, its time and its failure.
 func (l *Loader[K]) countedQuery(ctx context.Context, view depend.View, requests []Request[K]) []Result {
 	l.source.Counts.Loads.Add(1)
 	began := time.Now()
@@ -61,6 +68,7 @@ func (l *Loader[K]) countedQuery(ctx context.Context, view depend.View, requests
 	return results
 }
 
+// queryOrRecover runs the source's query, and turns a panic into an error for every key.
 func (l *Loader[K]) queryOrRecover(ctx context.Context, view depend.View, requests []Request[K]) (results []Result) {
 	defer func() {
 		if cause := recover(); cause != nil {
@@ -71,7 +79,8 @@ func (l *Loader[K]) queryOrRecover(ctx context.Context, view depend.View, reques
 	return l.source.Query(ctx, view, requests)
 }
 
-// NotePanic counts a loader's panic, and logs the first. Call it from the function that has recovered it.
+// NotePanic counts a loader's panic, and logs it if it is the lookup's first. Call it from the function that has
+// recovered the panic, so that the log has the right stack.
 func (l *Loader[K]) NotePanic(cause any) {
 	if l.source.Counts.Panics.Add(1) == 1 {
 		const message = "ginshield: a loader panicked"
@@ -79,7 +88,8 @@ func (l *Loader[K]) NotePanic(cause any) {
 	}
 }
 
-// TakeSlot waits for a slot, for work that is no flight. The function that it returns may be called more than once.
+// TakeSlot waits for a slot, for work that is not a flight. A Nested caller has a slot already, and gets no second
+// one. Release may be called more than once.
 func (l *Loader[K]) TakeSlot(ctx context.Context, caller Caller) (release func(), err error) {
 	if caller.Nested {
 		return func() {}, nil

@@ -3,24 +3,26 @@ package load
 import (
 	"context"
 	"errors"
-	"slices"
 	"sync"
 	"time"
 )
 
-// ErrAbandoned is the cause of a Patient load's end, once the callers that it went on for have left.
+// ErrAbandoned is the cause with which a Patient load's context is cancelled, once the load is past LoadTimeout and
+// the callers that it went on for have left.
 var ErrAbandoned = errors.New("the load has outlasted its callers")
 
-// overtimeCheck is how often a load that is past LoadTimeout looks for its callers.
+// overtimeCheck is how often a load that is past LoadTimeout checks whether callers are still waiting for it.
 const overtimeCheck = 100 * time.Millisecond
 
-// Wait returns when the flight's Outcome is set, or with the error of ctx. Meanwhile it calls
-// the functions that it gets from work, which may be nil.
+// Wait returns nil once the flight's Outcome is set, or the error of ctx if that ends first. Meanwhile it runs the
+// functions that it receives from work, which may be nil. That is how a page's load has its handler run on the
+// goroutine of a waiting request.
 func (f *Flight[K]) Wait(ctx context.Context, work <-chan func()) error {
-	if !f.overdue.Load() { // or a stream of new callers would keep a load that hangs going for ever
+	// Late callers are not counted, or a stream of them would keep a load that hangs going for ever.
+	if !f.overdue.Load() {
 		f.waiting.Add(1)
 		leave := func() { f.waiting.Add(-1) }
-		if work != nil { // which may keep the caller here after it has given up
+		if work != nil { // work may keep the caller here after ctx has ended, when it must no longer count
 			leave = sync.OnceFunc(leave)
 			defer context.AfterFunc(ctx, leave)()
 		}
@@ -38,28 +40,36 @@ func (f *Flight[K]) Wait(ctx context.Context, work <-chan func()) error {
 	}
 }
 
-// goesOn reports whether flights that are past their time are to be waited for all the same.
-func (l *Loader[K]) goesOn(flights []*Flight[K]) bool {
-	return l.source.Patient && slices.ContainsFunc(flights, (*Flight[K]).isAwaited)
+// grantOvertime is called for flights that are past their timeout, and reports whether they may go on. They may if the
+// source is Patient and a caller from before the timeout is still waiting. It marks the flights that it looks at as
+// overdue, so that later callers do not count.
+func (l *Loader[K]) grantOvertime(flights []*Flight[K]) bool {
+	if !l.source.Patient {
+		return false
+	}
+	for _, f := range flights {
+		f.overdue.Store(true)
+		if f.waiting.Load() > 0 {
+			return true
+		}
+	}
+	return false
 }
 
-func (f *Flight[K]) isAwaited() bool {
-	f.overdue.Store(true)
-	return f.waiting.Load() > 0
-}
-
-func (l *Loader[K]) contextFor(ctx context.Context, caller Caller) (context.Context, context.CancelFunc) {
+// timedContext returns a load's context: ctx with the values that the caller passes on, ending after LoadTimeout.
+func (l *Loader[K]) timedContext(ctx context.Context, caller Caller) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(caller.Context(ctx), l.env.LoadTimeout)
 }
 
-// contextOf returns the context of a query for some flights.
-func (l *Loader[K]) contextOf(flights []*Flight[K], caller Caller) (context.Context, context.CancelFunc) {
+// queryContext returns the context of a query for some flights. It ends when the cache is closed, or after
+// LoadTimeout and any overtime. No caller can cancel it, since other callers may be waiting.
+func (l *Loader[K]) queryContext(flights []*Flight[K], caller Caller) (context.Context, context.CancelFunc) {
 	if !l.source.Patient {
-		return l.contextFor(l.env.Tasks.Context(), caller)
+		return l.timedContext(l.env.Tasks.Context(), caller)
 	}
 	ctx, cancel := context.WithCancelCause(caller.Context(l.env.Tasks.Context()))
 	timer := time.AfterFunc(l.env.LoadTimeout, func() {
-		for l.goesOn(flights) {
+		for l.grantOvertime(flights) {
 			select {
 			case <-ctx.Done():
 				return
