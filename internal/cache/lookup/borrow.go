@@ -5,15 +5,16 @@ import (
 	"sync"
 )
 
-// borrowed is a context for a query that a caller waits for. It has the caller's
-// values and ends with the caller's context, but lets go of that when the call
-// returns: database/sql watches a context from goroutines that can outlive the call.
+// borrowed is a context for a query that a caller waits for. It has the caller's values and ends with the caller's
+// context, but drops its reference to that context when the call returns. The reason is that database/sql watches a
+// context from goroutines that can outlive the call, and a *gin.Context is reused for another request.
 type borrowed struct {
 	context.Context
 	mu   sync.RWMutex // guards from
 	from context.Context
 }
 
+// borrow returns a borrowed context. Calling giveBack cancels it, and cuts it off from the caller's values.
 func borrow(from context.Context) (ctx context.Context, giveBack func()) {
 	own, cancel := endingWith(context.Background(), from)
 	b := &borrowed{Context: own, from: from}
@@ -26,7 +27,7 @@ func borrow(from context.Context) (ctx context.Context, giveBack func()) {
 }
 
 func (b *borrowed) Value(key any) any {
-	if own := b.Context.Value(key); own != nil { // package context asks which one it can cancel
+	if own := b.Context.Value(key); own != nil { // this is how package context finds the parent to cancel by
 		return own
 	}
 	b.mu.RLock()
@@ -34,7 +35,8 @@ func (b *borrowed) Value(key any) any {
 	return b.from.Value(key)
 }
 
-// endingWith returns a child of parent that also ends with a caller's context, and does not keep that.
+// endingWith returns a child of parent that also ends when the caller's context does. It keeps only that context's
+// Done channel, and has none of its values.
 func endingWith(parent, caller context.Context) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancel(parent)
 	done := caller.Done()

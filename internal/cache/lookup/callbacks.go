@@ -17,22 +17,23 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
 )
 
-// What GORM's callbacks make of a context can be seen without the database: GORM can build the SQL and not send it.
+// A GORM callback may change a query by a value in its context, as one that scopes by tenant does. That can be seen
+// without the database, by having GORM build the SQL and not send it. See tenancy.go for why it matters.
 
-// maxReads bounds the kinds of query that are run so for one lookup.
-const maxReads = 32
+// maxQueryKinds bounds the kinds of query, as readpath.Read tells them apart, whose SQL is built for one lookup.
+const maxQueryKinds = 32
 
-// buildSQL returns the statement that GORM builds for all the rows of a read, in a context with some values and
-// no others. It also returns the keys that were asked for.
-func (c *Env) buildSQL(read readpath.Read, values []contextValue) (stmt *gorm.Statement, asked []contextValue) {
+// buildSQL returns the statement that GORM builds for a kind of query with no conditions, in a context that has the
+// given values and no others. It also returns the context keys that the callbacks have asked for.
+func (e *Env) buildSQL(read readpath.Read, values []contextValue) (stmt *gorm.Statement, asked []contextValue) {
 	r := &recorder{Context: withValues(context.Background(), values)}
 	defer func() {
-		if cause := recover(); cause != nil { // as a callback may that finds no tenant
+		if cause := recover(); cause != nil { // a callback may panic when it finds no tenant
 			stmt = &gorm.Statement{DB: &gorm.DB{Error: fmt.Errorf("%v", cause)}}
 		}
 		asked = r.values
 	}()
-	tx := c.DB.Session(&gorm.Session{DryRun: true, SkipHooks: true, Logger: logger.Discard, Context: r})
+	tx := e.DB.Session(&gorm.Session{DryRun: true, SkipHooks: true, Logger: logger.Discard, Context: r})
 	var rows any = new([]map[string]any)
 	if read.Model != nil {
 		rows = reflect.New(reflect.SliceOf(read.Model.ModelType)).Interface()
@@ -40,7 +41,7 @@ func (c *Env) buildSQL(read readpath.Read, values []contextValue) (stmt *gorm.St
 	} else {
 		tx = tx.Table(cmp.Or(read.Table, "unknown"))
 	}
-	if read.Rows { // whose own method would not return the statement
+	if read.Rows { // gorm.DB.Rows would not return the statement, so its callbacks are run directly
 		return tx.Callback().Row().Execute(tx.Set("rows", true)).Statement, nil
 	}
 	return tx.Find(rows).Statement, nil
@@ -53,71 +54,79 @@ func tableOf(stmt *gorm.Statement) string {
 	return table
 }
 
+// noteModel records that a load has queried a model.
 func (a *askedKeys) noteModel(model *schema.Schema) { a.noteRead(readpath.Read{Model: model}) }
 
-// noteRead reports false if there is no room for it.
+// noteRead records a kind of query that a load has made, for checkCallbacks. It reports false if there is no room
+// for another kind.
 func (a *askedKeys) noteRead(read readpath.Read) (isNoted bool) {
 	if slices.Contains(*a.reads.Load(), read) {
 		return true
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if reads := *a.reads.Load(); len(reads) < maxReads && !slices.Contains(reads, read) {
-		a.reads.Store(with(reads, read))
+	if reads := *a.reads.Load(); len(reads) < maxQueryKinds && !slices.Contains(reads, read) {
+		a.reads.Store(appended(reads, read))
 	}
 	return slices.Contains(*a.reads.Load(), read)
 }
 
-// builds is what those of a lookup's reads have shown of one context key.
+// builds is what building the SQL of a lookup's queries has shown about one context key.
 type builds struct {
-	reads    int    // how many there were
+	reads    int    // how many kinds of query were known then; a further kind makes the rest out of date
 	asked    bool   // some callback asks for the key
-	baseline string // the SQL without any value
+	baseline string // what build returns for a context without values
 }
 
-// build returns all that the callbacks make of some values, and whether they ask for a key.
-func (c *Env) build(reads []readpath.Read, values []contextValue, key any) (text string, asked bool) {
+// build returns a text that stands for all that the callbacks make of some kinds of query, in a context with some
+// values: the pool, the SQL, the arguments and any failure. It also reports whether a callback has asked for key.
+func (e *Env) build(reads []readpath.Read, values []contextValue, key any) (text string, asked bool) {
 	for _, read := range reads {
-		stmt, keys := c.buildSQL(read, values)
+		stmt, keys := e.buildSQL(read, values)
 		_, args, _ := replay.CopyArgs(nil, stmt.Vars)
 		query := strings.Fields(sqlComment.ReplaceAllString(stmt.SQL.String(), ""))
-		text += fmt.Sprint(c.Handle.IsOtherPool(stmt.ConnPool), query, string(args), stmt.Error != nil)
+		text += fmt.Sprint(e.Handle.IsOtherPool(stmt.ConnPool), query, string(args), stmt.Error != nil)
 		asked = asked || slices.ContainsFunc(keys, func(v contextValue) bool { return v.key == key })
 	}
 	return text, asked
 }
 
-// checkCallbacks notes a mistake if a value of the caller's changes the SQL that the callbacks build.
+// checkCallbacks notes a mistake if a value in the caller's context changes the SQL that GORM's callbacks build.
 func (rd *reader[V, K]) checkCallbacks(ctx context.Context) {
-	a, c := rd.asked, rd.env
+	a, env := rd.asked, rd.env
 	for _, k := range *a.keys.Load() {
-		reads, known := *a.reads.Load(), k.builds.Load()
+		reads := *a.reads.Load()
+		known := k.builds.Load()
 		current := known != nil && known.reads == len(reads)
-		if current && !known.asked || k.matters.Load() || k.isTransaction.Load() || ctx.Value(k.key) == nil {
+		noCallbackAsks := current && !known.asked
+		if noCallbackAsks || k.matters.Load() || k.isTransaction.Load() || ctx.Value(k.key) == nil {
 			continue
 		}
-		text, asked := c.build(reads, a.upTo(ctx, k), k.key)
+		text, asked := env.build(reads, a.upTo(ctx, k), k.key)
 		if current && text == known.baseline {
 			continue
 		}
-		before, _ := c.build(reads, nil, nil)
-		after, _ := c.build(reads, nil, nil)
-		k.builds.Store(&builds{len(reads), asked, before})
-		if asked && text != before && before == after { // otherwise it changes by itself, as with the time
+		// If two builds without values differ, the SQL changes by itself, as with the time, and proves nothing.
+		before, _ := env.build(reads, nil, nil)
+		after, _ := env.build(reads, nil, nil)
+		k.builds.Store(&builds{reads: len(reads), asked: asked, baseline: before})
+		if asked && text != before && before == after {
 			rd.noteMistake(k)
 		}
 	}
 }
 
-// maxTenants bounds those of one lookup for which it is remembered whether its filter serves them.
+// maxTenants bounds the tenants for which one lookup remembers the result of filterServes.
 const maxTenants = 10_000
 
+// served is whether a lookup's filter may answer for a tenant.
 type served bool
 
+// Worth implements boundedmap.Entry. All tenants are worth the same.
 func (served) Worth(int64) float64 { return 1 }
 
-// filterServes reports whether the filter is of the table that the caller's load would read. A callback may choose
-// another for each tenant.
+// filterServes reports whether the filter was built from the table that the caller's load would read. A callback
+// may choose another table or another pool for each tenant.
 func (rd *reader[V, K]) filterServes(who caller) bool {
 	if !rd.env.Monitor.Uniform() {
 		return false
@@ -134,7 +143,8 @@ func (rd *reader[V, K]) filterServes(who caller) bool {
 	}
 	model := rd.source.Column.model
 	own, _ := rd.env.buildSQL(readpath.Read{Model: model}, who.values)
-	serves = served(own.Error == nil && tableOf(own) == rd.env.DB.Statement.Quote(model.Table) && !rd.env.Handle.IsOtherPool(own.ConnPool))
+	sameTable := own.Error == nil && tableOf(own) == rd.env.DB.Statement.Quote(model.Table)
+	serves = served(sameTable && !rd.env.Handle.IsOtherPool(own.ConnPool))
 	shard = rd.tenants.Lock(hash)
 	defer shard.Unlock()
 	_, found = shard.Get(hash)

@@ -19,14 +19,14 @@ import (
 // ginContextKey is the key under which a *gin.Context returns itself.
 const ginContextKey = "_gin-gonic/gin/contextkey"
 
-// contextKey is the type of this package's own.
+// contextKey is the type of this package's own context keys.
 type contextKey int
 
 const (
-	readOptionsKey contextKey = iota
-	selectArgKey              // a scope's load finds its *readpath.Select under it
-	pageTaskKey               // a page's load finds its *pageTask under it
-	transcriptKey             // a load finds its readpath.Load.Transcribe under it
+	readOptionsKey contextKey = iota // holds the readOptions of Bypass and Observe
+	selectArgKey                     // holds the *readpath.Select that a scope's load is to send
+	pageTaskKey                      // holds the *pageTask of a page's load
+	transcriptKey                    // holds the readpath.Load.Transcribe function of a trial's load
 )
 
 // caller is all that a load may learn from the context of a Get. The context
@@ -34,27 +34,29 @@ const (
 // and one caller's values must not shape a result that others share.
 type caller struct {
 	tenant   string
-	values   []contextValue   // those that Policy.Partition read
-	parent   *readpath.Load   // set if the Get comes from inside a load
-	passing  readset.Obstacle // why the read goes past the cache, if it does
-	warming  bool
-	observer func(Layer) // may be nil
-	profile  *profile
-	waiter   *waiter // set while the caller of a page waits for loads
+	values   []contextValue   // what a load's context gets: the values that Policy.Partition read, and our own
+	parent   *readpath.Load   // the load whose loader has made this read, or nil
+	passing  readset.Obstacle // why the read goes past the cache; "" if it does not
+	warming  bool             // the read comes from Warm
+	observer func(Layer)      // see Observe; may be nil
+	profile  *profile         // where the read is counted
+	waiter   *waiter          // set while the caller of a page waits for loads
 
-	// These are as in a scope's readpath.Select.
+	// These are set only for a scope's query: the tables that it names, and two fields of its readpath.Select.
 	tables                   []string
 	inTransaction, onReplica bool
 }
 
 type contextValue struct{ key, value any }
 
+// isContext reports whether the value is itself a context, which a load must not keep.
 func (v contextValue) isContext() bool {
 	_, isContext := v.value.(context.Context)
 	return isContext || v.key == ginContextKey && v.value != nil
 }
 
-// callerOf examines the context of a read, and returns the one to go on with.
+// callerOf describes the caller of a read from its context, and returns the context that the read is to go on with.
+// It fails if ctx has ended, or if Policy.Partition misbehaves.
 func (l *Lookup[V, K]) callerOf(ctx context.Context) (_ context.Context, who caller, err error) {
 	ctx, who.parent = l.env.originOf(ctx)
 	err = ctx.Err()
@@ -62,14 +64,14 @@ func (l *Lookup[V, K]) callerOf(ctx context.Context) (_ context.Context, who cal
 		err = l.describe(ctx, &who)
 	}
 	if err != nil && who.parent != nil {
-		who.parent.Uncacheable.Store(true) // its loader may swallow the error
+		who.parent.Uncacheable.Store(true) // the parent's loader may swallow the error
 	}
 	return ctx, who, err
 }
 
-// describe fills in a caller whose parent is known.
+// describe fills in a caller from its context: its tenant, its observer, and whether its read must go past the
+// cache. The caller's parent must be set already.
 func (l *Lookup[V, K]) describe(ctx context.Context, who *caller) error {
-	c := l.env
 	who.profile = &l.profile
 	opts := readOptionsOf(ctx)
 	if who.parent == nil {
@@ -81,26 +83,33 @@ func (l *Lookup[V, K]) describe(ctx context.Context, who *caller) error {
 		who.values = r.values
 	}
 	if slices.ContainsFunc(who.values, contextValue.isContext) {
-		return errors.New("cacheaside: Policy.Partition read a whole context, which a load may not keep: read the tenant's own key")
+		return errors.New("cacheaside: Policy.Partition read a whole context, which a load may not keep: " +
+			"read the tenant's own key")
 	}
 	switch {
-	case c.Off.Load():
+	case l.env.Off.Load():
 		who.passing = readset.Off
 	case opts.bypass:
 		who.passing = readset.Bypassed
 	case l.source.Kind != OfFunc:
-		who.passing = c.Monitor.Obstacle(ctx, who.isPartitionedBy)
+		who.passing = l.env.Monitor.Obstacle(ctx, who.isPartitionedBy)
 	}
 	return nil
 }
 
+// isPartitionedBy reports whether Policy.Partition has read a context key for this caller.
 func (c caller) isPartitionedBy(key any) bool {
 	return slices.ContainsFunc(c.values, func(v contextValue) bool { return v.key == key })
 }
 
-// originOf finds the load that a read comes from, and adds the values of its Gin request to its context.
-func (c *Env) originOf(ctx context.Context) (context.Context, *readpath.Load) {
-	parent, request := readpath.LoadOf(ctx), ginRequest(ctx)
+// originOf returns the load whose loader has made a read, or nil. If ctx comes from a *gin.Context, the context
+// that it returns also has the values of the Gin request.
+//
+// The load is found by the context, or else by the goroutine. One that is found by the goroutine counts only if it
+// records its reads for this cache, or runs a page's handler.
+func (e *Env) originOf(ctx context.Context) (context.Context, *readpath.Load) {
+	parent := readpath.LoadOf(ctx)
+	request := ginRequest(ctx)
 	if request != nil {
 		ctx = withRequest{ctx, request.Context()}
 	}
@@ -111,13 +120,14 @@ func (c *Env) originOf(ctx context.Context) (context.Context, *readpath.Load) {
 	if parent == nil && request == nil && ctx.Done() == nil { // perhaps a loader has passed context.Background()
 		parent = readpath.Running()
 	}
-	if !parent.RecordsFor(c.Handle) && (parent == nil || parent.Handler == nil) {
+	if !parent.RecordsFor(e.Handle) && (parent == nil || parent.Handler == nil) {
 		return ctx, nil
 	}
 	return ctx, parent
 }
 
-// ginRequest returns the Request of the *gin.Context that ctx is, or is made from.
+// ginRequest returns the Request of the *gin.Context that ctx is, or is made from, and otherwise nil. It uses
+// reflection so that the cache need not import Gin.
 func ginRequest(ctx context.Context) *http.Request {
 	c := reflect.ValueOf(ctx.Value(ginContextKey))
 	if c.Kind() != reflect.Pointer || c.Elem().Kind() != reflect.Struct {
@@ -145,7 +155,9 @@ func (c withRequest) Value(key any) any {
 	return c.request.Value(key)
 }
 
-// holdsSlot reports whether the caller is a load, and so must not wait for a second slot.
+// holdsSlot reports whether the caller is a load of this cache, and so must not wait for a second slot. If that
+// load is running on this goroutine but is not the caller's parent, holdsSlot also marks it uncacheable: its loader
+// has not passed its context on, so the load is not told what this read depends on.
 func (c caller) holdsSlot(handle *conns.Handle) bool {
 	if c.parent != nil && c.parent.Owner == handle {
 		return true
@@ -155,17 +167,18 @@ func (c caller) holdsSlot(handle *conns.Handle) bool {
 		return false
 	}
 	if c.parent == nil && running.Tables != nil { // a Func depends on nothing that it reads
-		running.Uncacheable.Store(true) // it has not passed its context, and is not told what it depends on
+		running.Uncacheable.Store(true)
 	}
 	return true
 }
 
-// forLoad describes a caller to the reader's loader.
+// forLoad describes a caller to package load. The load's context gets the caller's trace span and who.values, and
+// nothing else from ctx.
 func (rd *reader[V, K]) forLoad(ctx context.Context, who caller, view depend.View) load.Caller {
 	span, values := trace.SpanFromContext(ctx), who.values
 	if rd.source.Kind == OfPage {
 		values = rd.withPageTask(ctx, who)
-		span = trace.SpanFromContext(context.Background()) // a handler could put the caller's in its response
+		span = trace.SpanFromContext(context.Background()) // a handler could put the caller's span in a shared response
 	}
 	return load.Caller{
 		Tenant:  who.tenant,
@@ -174,7 +187,7 @@ func (rd *reader[V, K]) forLoad(ctx context.Context, who caller, view depend.Vie
 		Tables:  rd.tablesFor(who),
 		Nested:  who.holdsSlot(rd.env.Handle),
 		Context: func(ctx context.Context) context.Context {
-			if rd.asked != nil && rd.source.Kind != OfPage { // see watchHandler
+			if rd.asked != nil && rd.source.Kind != OfPage { // for a page, watchHandler notes the keys
 				ctx = asking{ctx, rd.asked}
 			}
 			return trace.ContextWithSpan(withValues(ctx, values), span)
@@ -182,13 +195,13 @@ func (rd *reader[V, K]) forLoad(ctx context.Context, who caller, view depend.Vie
 	}
 }
 
-// tablesFor returns those among which a caller's load shares the slots.
+// tablesFor returns the tables that a caller's load counts against when the slots are shared out.
 func (rd *reader[V, K]) tablesFor(who caller) []string {
-	if who.tables != nil || rd.source.Kind == OfFunc { // whose slots are its own
+	if who.tables != nil || rd.source.Kind == OfFunc { // a Func has slots of its own
 		return who.tables
 	}
 	tables := rd.Tables()
-	if len(tables) == 0 && rd.source.Kind != OfScope { // it has not read any yet
+	if len(tables) == 0 && rd.source.Kind != OfScope { // no table is known yet, so the lookup counts as a table
 		return []string{rd.source.purges}
 	}
 	return tables
@@ -201,7 +214,7 @@ func withValues(ctx context.Context, values []contextValue) context.Context {
 	return ctx
 }
 
-// recorder notes the values that are read through it.
+// recorder is a context that records each key that it is asked for, with the value that it has returned.
 type recorder struct {
 	context.Context
 	values []contextValue

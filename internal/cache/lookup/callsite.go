@@ -10,18 +10,20 @@ import (
 
 const module = "github.com/ginshield/ginshield/"
 
-// libraries are the starts of the functions' names that stand between a program's line and the cache.
+// libraries holds the prefixes of the names of the functions that stand between a program's line and the cache.
 var libraries = []string{
-	"gorm.io/", "slices.", "runtime.", module + "cacheaside.", module + "internal/cache/", module + "internal/gormwatch",
+	"gorm.io/", "slices.", "runtime.",
+	module + "cacheaside.", module + "internal/cache/", module + "internal/gormwatch",
 }
 
-// callSites maps a program counter to its file and line, or to "" in one of the libraries. The program's size bounds it.
+// callSites maps a program counter to its file and line, or to "" if it is in one of the libraries. The size of the
+// program bounds the map.
 var callSites sync.Map
 
-// callSite returns the file and line of the program that has led to this call, or "".
+// callSite returns, as "file:line", the innermost place on the stack that is in the program's own code, or "".
 func callSite() string {
 	const maxDepth = 96
-	var callers [12]uintptr // a few at a time, since each costs
+	var callers [12]uintptr // a few frames at a time, since each takes time to unwind
 	for skip := 3; skip < maxDepth; skip += len(callers) {
 		for _, pc := range callers[:runtime.Callers(skip, callers[:])] {
 			known, found := callSites.Load(pc)
@@ -37,10 +39,13 @@ func callSite() string {
 	return ""
 }
 
+// siteAt returns the "file:line" of a program counter, or "" if it is in a library or in generated code.
 func siteAt(pc uintptr) string {
 	frame, _ := runtime.CallersFrames([]uintptr{pc}).Next()
-	inLibrary := slices.ContainsFunc(libraries, func(start string) bool { return strings.HasPrefix(frame.Function, start) })
-	if inLibrary || strings.HasSuffix(frame.File, ".gen.go") { // which gorm/gen writes
+	inLibrary := slices.ContainsFunc(libraries, func(prefix string) bool {
+		return strings.HasPrefix(frame.Function, prefix)
+	})
+	if inLibrary || strings.HasSuffix(frame.File, ".gen.go") { // gorm/gen writes such files
 		return ""
 	}
 	return fmt.Sprint(frame.File, ":", frame.Line)

@@ -11,8 +11,8 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
 )
 
-// agree reports whether two loads have found the same, or have both failed. Unless the ordering is Fixed,
-// any order is the same.
+// agree reports whether two loads have found the same value, or have both failed. Unless the ordering is Fixed, the
+// order of the values' lists does not count.
 func (rd *reader[V, K]) agree(a, b load.Result, ordering readset.Ordering) bool {
 	switch {
 	case a.Err != nil || b.Err != nil:
@@ -20,8 +20,12 @@ func (rd *reader[V, K]) agree(a, b load.Result, ordering readset.Ordering) bool 
 	case a.Null || b.Null || a.Value == b.Value:
 		return a.Null == b.Null
 	}
-	var first, second V // a map is encoded in any order
-	if rd.values.Decode(a.Value, &first) != nil || rd.values.Decode(b.Value, &second) != nil {
+	// Different bytes may still be equal values, since a map is encoded in any order.
+	var first, second V
+	if rd.values.Decode(a.Value, &first) != nil {
+		return false
+	}
+	if rd.values.Decode(b.Value, &second) != nil {
 		return false
 	}
 	if ordering == readset.Fixed {

@@ -14,10 +14,10 @@ import (
 	"github.com/ginshield/ginshield/internal/metrics"
 )
 
-// noTable stands in Misses.InvalidatedBy for Invalidate, a purge or a reset.
+// noTable stands in Misses.InvalidatedBy for a cause that is no write to a table: Invalidate, a purge or a reset.
 const noTable = "*"
 
-// Counts is a lookup's figures; see cacheaside.LookupStats.
+// Counts holds a lookup's counters; see cacheaside.LookupStats.
 type Counts struct {
 	Hits, StaleHits, NullHits, NearHits, Filtered metrics.Counter
 	Misses
@@ -31,13 +31,13 @@ func (c *Counts) allHits() int64 {
 
 // Misses counts the reads that the cache has not answered, of a lookup or of a shape of query.
 type Misses struct {
-	// All counts a miss at once, and Reasons when its load has ended.
+	// All counts a miss at once. Reasons counts it when its load has ended, since only then is the reason known.
 	All                     atomic.Int64
 	Reasons                 [reasons]atomic.Int64
 	InvalidatedBy, Uncached metrics.Tally
 }
 
-// Reason is as in cacheaside.MissReasons.
+// Reason is why a read has missed. See cacheaside.MissReasons for the meaning of each.
 type Reason int
 
 // The reasons.
@@ -48,22 +48,23 @@ const (
 	Invalidated
 	Unavailable
 	Uncacheable
-	reasons
+	reasons // the number of reasons
 )
 
-// missesOf returns the two places where a caller's misses count.
+// missesOf returns the two sets of counters that a miss goes into: the lookup's and the profile's.
 func (rd *reader[V, K]) missesOf(p *profile) [2]*Misses {
 	return [2]*Misses{&rd.counts.Misses, &p.misses}
 }
 
+// countUncached counts a read that an obstacle has kept from being cached.
 func (rd *reader[V, K]) countUncached(p *profile, obstacle readset.Obstacle) {
 	for _, n := range rd.missesOf(p) {
 		n.Uncached.Add(string(obstacle))
 	}
 }
 
-// countAnswer counts a key that an entry has answered, unless it has been counted as a miss, and notes whether the
-// entry is due.
+// countAnswer counts a key that an entry has answered as a hit, and sets r.due if the entry should be reloaded. A
+// key that has been counted as a miss is not counted again, and gets FromDatabase as its layer.
 func (rd *reader[V, K]) countAnswer(who caller, r *keyRead[V, K], now int64) {
 	if r.miss != nil && r.miss.counted {
 		r.layer = FromDatabase
@@ -81,25 +82,31 @@ func (rd *reader[V, K]) countAnswer(who caller, r *keyRead[V, K], now int64) {
 	}
 }
 
+// countFiltered counts a key that the filter has answered, unless the key has been counted as a miss.
 func (rd *reader[V, K]) countFiltered(r *keyRead[V, K]) {
 	if r.miss == nil || !r.miss.counted {
 		rd.counts.Filtered.Inc()
 	}
 }
 
-// countMiss comes before the wait for a load, and countReasons after it.
+// countMiss counts a key as a miss, at most once, before the wait for its load. The reason is counted after the
+// wait, by countReasons. Warm's misses are not counted.
 func (rd *reader[V, K]) countMiss(who caller, r *keyRead[V, K]) {
-	m, counted := r.miss, r.miss.counted
+	m := r.miss
+	counted := m.counted
 	m.counted = true
 	if counted || who.warming {
 		return
 	}
-	m.reason, m.reasonIsDue = m.reasonSoFar(), true
+	m.reason = m.reasonSoFar()
+	m.reasonIsDue = true
 	for _, n := range rd.missesOf(who.profile) {
 		n.All.Add(1)
 	}
 }
 
+// reasonSoFar returns the reason for a miss, as far as it is known before the load. If no entry was found, the
+// expiry of the last one seen tells whether it has expired or was evicted.
 func (m *miss[K]) reasonSoFar() Reason {
 	switch {
 	case m.why.Reason == load.Unavailable, m.why.Judgement == depend.Judgement{Verdict: depend.Unknown}:
@@ -116,7 +123,8 @@ func (m *miss[K]) reasonSoFar() Reason {
 	return First
 }
 
-// noteOutcome takes that of a load which a key has waited for.
+// noteOutcome records the outcome of a load that a key has waited for: its cost and secrecy in the profile, and in
+// the miss whether it could be cached.
 func (rd *reader[V, K]) noteOutcome(who caller, m *miss[K], outcome *load.Outcome) {
 	if e := outcome.Entry; e != nil {
 		who.profile.costs.Add(e.Cost)
@@ -134,6 +142,7 @@ func (rd *reader[V, K]) noteOutcome(who caller, m *miss[K], outcome *load.Outcom
 	}
 }
 
+// countReasons counts the reasons and the obstacles of the misses that countMiss has counted.
 func (rd *reader[V, K]) countReasons(who caller, reads []keyRead[V, K]) {
 	for i := range reads {
 		m := reads[i].miss
@@ -154,7 +163,7 @@ func (rd *reader[V, K]) countReasons(who caller, reads []keyRead[V, K]) {
 	}
 }
 
-// count takes the table whose write has caused a miss, if there is one.
+// count counts the reason for one miss. Table is the table whose write has caused the miss, or "".
 func (n *Misses) count(reason Reason, table string) {
 	n.Reasons[reason].Add(1)
 	if depend.IsPurges(table) {
@@ -165,7 +174,7 @@ func (n *Misses) count(reason Reason, table string) {
 	}
 }
 
-// Figures is all that a lookup says of itself.
+// Figures is all the statistics of one lookup; see cacheaside.LookupStats.
 type Figures struct {
 	*Counts
 	Filter      bloom.Stats
@@ -173,7 +182,7 @@ type Figures struct {
 	WholeTables map[string]string
 }
 
-// HotKey is as in package cacheaside.
+// HotKey is one of a lookup's most requested keys; see cacheaside.HotKey.
 type HotKey struct {
 	Key, Partition string
 	Count          int64
@@ -196,12 +205,15 @@ func (rd *reader[V, K]) Figures() Figures {
 		if rd.keysMayBeSecret() {
 			key = keytext.Digest(key)
 		}
-		f.HotKeys = append(f.HotKeys, HotKey{fmt.Sprintf("%.100s", key), hot.Key.tenant, int64(hot.Count)})
+		f.HotKeys = append(f.HotKeys, HotKey{
+			Key: fmt.Sprintf("%.100s", key), Partition: hot.Key.tenant, Count: int64(hot.Count),
+		})
 	}
 	return f
 }
 
-// keysMayBeSecret is true of a loader's keys once it has had to do with any secret.
+// keysMayBeSecret reports whether the statistics must show digests in place of keys. A loader may compare its key
+// with any column, so its keys count as secret once any of its entries has been Secret.
 func (rd *reader[V, K]) keysMayBeSecret() bool {
 	if rd.source.Kind == OfRows {
 		return rd.names.hashed

@@ -13,9 +13,9 @@ import (
 )
 
 // readDry is the read path of a dry run. It counts what the cache would have done, and sends each key to the
-// database once, as if there were no cache. So no read shares a load, waits for a turn, or is shed.
+// database once, as if there were no cache. So no read shares a load, waits for a slot, or is shed.
 //
-// Its entries stay in memory, where no instance that really caches can be served one.
+// Its entries stay in memory, so that no instance that really caches can be served one of them.
 func (rd *reader[V, K]) readDry(ctx context.Context, who caller, reads []keyRead[V, K]) error {
 	now := time.Now()
 	rd.findInMemory(who, reads, now)
@@ -32,31 +32,37 @@ func (rd *reader[V, K]) readDry(ctx context.Context, who caller, reads []keyRead
 		}
 	}
 
-	var plain, misses []int // places among the reads
+	// Both lists hold indexes in reads. The misses are loaded and kept, and the plain keys are only queried.
+	var plain, misses []int
 	for i := range reads {
-		if r := &reads[i]; r.answered() && !r.due || !rd.missOf(who, r).possible {
+		r := &reads[i]
+		wouldHit := r.answered() && !r.due
+		if wouldHit || !rd.missOf(who, r).possible {
 			plain = append(plain, i)
 		} else {
 			misses = append(misses, i)
 		}
 	}
 	rd.loadInline(ctx, who, view, reads, misses)
-	if rd.source.Kind.hasOpenKeys() { // whose caller sends the query, or runs the handler, that would have hit
+	if rd.source.Kind.hasOpenKeys() { // after a hit, the caller of a scope or a page runs the query or handler itself
 		return ctx.Err()
 	}
-	for _, place := range misses {
-		if err := reads[place].err; errors.As(err, new(mistake)) {
+	for _, index := range misses { // a mistake in the policy must not fail a dry run's read
+		if err := reads[index].err; errors.As(err, new(mistake)) {
 			who.profile.noteReading(nil, err.Error())
 			rd.countUncached(who.profile, readset.Mistake)
-			plain = append(plain, place)
+			plain = append(plain, index)
 		}
 	}
 	return cmp.Or(rd.askDatabase(ctx, reads, plain), ctx.Err())
 }
 
-// loadInline answers the keys at some places, and keeps their entries.
-func (rd *reader[V, K]) loadInline(ctx context.Context, who caller, view depend.View, reads []keyRead[V, K], places []int) {
-	if len(places) == 0 {
+// loadInline loads the keys at some indexes on the caller's goroutine, answers them, and keeps their entries in
+// memory.
+func (rd *reader[V, K]) loadInline(
+	ctx context.Context, who caller, view depend.View, reads []keyRead[V, K], indexes []int,
+) {
+	if len(indexes) == 0 {
 		return
 	}
 	if rd.source.Kind != OfPage {
@@ -65,10 +71,10 @@ func (rd *reader[V, K]) loadInline(ctx context.Context, who caller, view depend.
 	defer rd.countReasons(who, reads)
 	ctx, giveBack := borrow(ctx)
 	defer giveBack()
-	for part := range slices.Chunk(places, rd.source.MaxBatch) {
+	for part := range slices.Chunk(indexes, rd.source.MaxBatch) {
 		requests := make([]load.Request[K], len(part))
-		for i, place := range part {
-			r := &reads[place]
+		for i, index := range part {
+			r := &reads[index]
 			requests[i], _ = rd.request(who, view, r)
 			if !r.answered() {
 				rd.countMiss(who, r)
@@ -82,7 +88,8 @@ func (rd *reader[V, K]) loadInline(ctx context.Context, who caller, view depend.
 				continue
 			}
 			rd.answerFrom(r, outcome.Entry)
-			r.layer, r.uncacheable = FromDatabase, outcome.Uncacheable
+			r.layer = FromDatabase
+			r.uncacheable = outcome.Uncacheable
 		}
 	}
 }

@@ -1,7 +1,3 @@
-// Package lookup is the cache's read path. Every kind of read is a Lookup underneath, and
-// takes the same steps: memory, the filter, and then package load. They are in read.go.
-//
-// What tells one kind from another is its Source.
 package lookup
 
 import (
@@ -26,7 +22,7 @@ type Config struct {
 	MaxLoads    int
 	// MaxBytes bounds the lookups' entries in memory, and MaxScopeBytes those of scopes and pages.
 	MaxBytes, MaxScopeBytes int64
-	// PatientScopes is load.Source's Patient, for scopes and pages.
+	// PatientScopes lets the loads of scopes and pages outlast LoadTimeout; see load.Source.Patient.
 	PatientScopes bool
 	// Keyspace goes into the names of entries and filter snapshots, so that only instances which get the same
 	// answers share them.
@@ -35,7 +31,7 @@ type Config struct {
 	Off *atomic.Bool
 	// DryRun and VerifyHits are as in cacheaside.Options.
 	DryRun, VerifyHits bool
-	// InvalidateTables reports that anything in them may have changed.
+	// InvalidateTables tells the fleet that anything in the named tables may have changed.
 	InvalidateTables func(names []string) error
 }
 
@@ -45,27 +41,28 @@ type Env struct {
 	readers *registry
 	memory  *memory
 	scopes  *scopes
-	history entry.History
+	history entry.History // tells an expired entry from an evicted one, for the statistics
 	checks  *checks
-	// pagePolicies counts those that have been made.
+	// pagePolicies counts the calls of NextPagePolicy.
 	pagePolicies atomic.Int64
 }
 
-// NewEnv returns one that has no lookups.
+// NewEnv returns an Env that has no lookups yet.
 func NewEnv(cfg Config) *Env {
 	e := &Env{Config: cfg, readers: newRegistry(), memory: newMemory(cfg.MaxBytes, nil), checks: newChecks()}
 	e.scopes = newScopes(e)
 	return e
 }
 
-// Trusted reports whether entries from the database may be believed.
+// Trusted reports whether entries that were loaded from the database may be served: this instance has missed no
+// write, and the entries belong to the schema that it knows.
 func (e *Env) Trusted() bool { return e.Coordinator.Trusted() && e.Monitor.Settled() }
 
 // Readers returns the lookups, by their names in Stats.
 func (e *Env) Readers() map[string]Reader { return e.readers.all() }
 
-// ScopeEvictions counts the entries that have been removed for the sake of MaxScopeBytes.
+// ScopeEvictions returns how many entries that this instance has loaded were evicted to stay within MaxScopeBytes.
 func (e *Env) ScopeEvictions() int64 { return e.scopes.evictions.Load() }
 
-// Close stops what scopes have started.
+// Close stops the player through which scopes replay their rows.
 func (e *Env) Close() { e.scopes.player.Close() }

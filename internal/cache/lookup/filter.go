@@ -20,17 +20,19 @@ type filter struct {
 	column *Column
 }
 
-// probe is a question for a filter: has any row this value?
+// probe is a question for a filter: does any row have this text in the filter's column?
 type probe struct {
 	filter *filter
 	text   string
 }
 
+// startFilter gives the reader its Bloom filter, which lookups with the same column and settings share.
 func (rd *reader[V, K]) startFilter() {
 	env, c, policy := rd.env, rd.source.Column, rd.policy.Filter
-	shape := keytext.Digest(fmt.Sprint(c.model.Table, policy.Keys, policy.Rate) + env.Keyspace())[:8]
+	name := invalidate.FilterOf(c.Table(), c.field.DBName)
+	settings := keytext.Digest(fmt.Sprint(c.model.Table, policy.Keys, policy.Rate) + env.Keyspace())[:8]
 	rd.filter = &filter{column: c, Filter: env.Coordinator.Filter(c.need(depend.AnnounceKeys), bloom.Config{
-		Key:    fmt.Sprint(env.Coordinator.Prefix, ":filter:", invalidate.FilterOf(c.Table(), c.field.DBName), ":", shape),
+		Key:    fmt.Sprint(env.Coordinator.Prefix, ":filter:", name, ":", settings),
 		Keys:   policy.Keys,
 		Rate:   policy.Rate,
 		Every:  policy.Every,
@@ -52,19 +54,27 @@ func (f *filter) dependency(text string) depend.Dependency {
 	return f.column.appearing(text, depend.Reading(f.column.field.DBName))
 }
 
-// lacks reports whether a key is in the filter for no row that has some value.
+// lacks reports whether it is certain that no row has put key in the filter. Key is a filter key that package
+// colkey has made from the column value text.
 //
-// A writer announces its keys only after its commit. Until then its intent is open, so the filter is
-// believed only while no intent covers the value. It is asked again after that, since one may just have ended.
+// A writer announces its keys only after its commit. Until then its intent is open, so the filter is believed only
+// while no intent covers the value. The filter is then asked a second time, since an intent may have ended, and
+// announced the key, between the first two questions.
 func (f *filter) lacks(view depend.View, key, text string) bool {
-	return f.Absent(key) && view.Start([]depend.Dependency{f.dependency(text)}).Verdict == depend.Current && f.Absent(key)
+	if !f.Absent(key) {
+		return false
+	}
+	start := view.Start([]depend.Dependency{f.dependency(text)})
+	return start.Verdict == depend.Current && f.Absent(key)
 }
 
+// isAbsent reports whether it is certain that no row has the probe's value.
 func (p probe) isAbsent(view depend.View) bool {
 	return p.filter.lacks(view, colkey.FilterKey(p.text), p.text)
 }
 
-// probeOf reports false if no filter can tell of a key.
+// probeOf returns the question to ask a filter about a key. It reports false if there is no filter, or if the key
+// has no text to ask about.
 func (rd *reader[V, K]) probeOf(r *keyRead[V, K]) (p probe, ok bool) {
 	if r.probe != nil {
 		return *r.probe, true
@@ -76,7 +86,7 @@ func (rd *reader[V, K]) probeOf(r *keyRead[V, K]) (p probe, ok bool) {
 	return p, ok
 }
 
-// fromFilter answers the keys that no row has.
+// fromFilter answers "not found" for the unanswered keys that a filter knows no row to have.
 func (rd *reader[V, K]) fromFilter(who caller, view depend.View, reads []keyRead[V, K]) {
 	for i := range reads {
 		r := &reads[i]

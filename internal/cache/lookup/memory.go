@@ -18,9 +18,10 @@ import (
 const (
 	// keptOverhead is about what an entry takes in memory besides its bytes and its struct.
 	keptOverhead = 320
-	// storedOverhead is about what one takes in the store, or in memory, besides its bytes.
+	// storedOverhead is about what an entry takes in the store, or in memory, besides its bytes. It is the least
+	// overhead counted for a scope or a page, whose memory also bounds its entries in the store.
 	storedOverhead = 700
-	// maxCounted bounds the entries for which room to count reads is made in advance.
+	// maxCounted bounds the entries for which otter makes room in advance to count their reads.
 	maxCounted = 1 << 17
 )
 
@@ -42,56 +43,61 @@ type entriesByHash interface {
 	Invalidate(hash uint64) (anyKept, bool)
 }
 
-type anyKept interface{ place() *place }
+// anyKept is a *kept[V, K] of any types.
+type anyKept interface{ metadata() *keptMeta }
 
-// place is the part of a kept entry that does not depend on its types.
-type place struct {
-	weight   uint32
+// keptMeta is the part of a kept entry that eviction needs, and that does not depend on the entry's types.
+type keptMeta struct {
+	weight   uint32 // about the bytes that the entry takes
 	entryKey string
-	// stored is closed when this instance has put the entry in the store. It is nil if another has.
+	// stored is closed once this instance has sent the entry to the store. It is nil if this instance has not
+	// held the key's lock, as when the entry has come from the store.
 	stored <-chan struct{}
 }
 
-// newMemory calls onEviction, unless that is nil, with each entry that it has no room for.
+// newMemory returns a memory of at most maxBytes. It calls onEviction, unless that is nil, with each entry that it
+// has no room for.
 //
-//go:noinline // which would compile otter in the caller's package too
-func newMemory(maxBytes int64, onEviction func(*place)) *memory {
+//go:noinline // inlining would compile otter in the caller's package too
+func newMemory(maxBytes int64, onEviction func(*keptMeta)) *memory {
 	opts := &otter.Options[uint64, anyKept]{
 		MaximumWeight: uint64(maxBytes),
-		Weigher:       func(_ uint64, e anyKept) uint32 { return e.place().weight },
+		Weigher:       func(_ uint64, e anyKept) uint32 { return e.metadata().weight },
 	}
 	if onEviction != nil {
 		// Otherwise otter counts reads only once it is half full, and a flood pushes out what was popular before.
 		opts.InitialCapacity = int(min(maxBytes/storedOverhead, maxCounted))
 		opts.OnDeletion = func(e otter.DeletionEvent[uint64, anyKept]) {
 			if e.Cause == otter.CauseOverflow {
-				onEviction(e.Value.place())
+				onEviction(e.Value.metadata())
 			}
 		}
 	}
 	return &memory{otter.Must(opts)}
 }
 
-// kept is an entry in memory. What every hit needs comes first.
+// kept is an entry in memory. The fields that every hit needs come first.
 type kept[V any, K comparable] struct {
 	owner uint64 // see namer.owner
 	key   tenantKey[K]
 	memo  depend.Memo
 	entry.Entry
-	decoded V // see sharesValues
-	// nextReload keeps an entry that is due from being tried at every read, while another instance
-	// reloads it or the database fails. It is in Unix milliseconds.
+	decoded V // set only if the reader sharesValues
+	// nextReload is the earliest time, in Unix milliseconds, at which a caller may start a reload. Without it,
+	// every read of an entry that is due would start one, while another instance reloads the entry or the database
+	// fails.
 	nextReload atomic.Int64
-	where      place
+	meta       keptMeta
 }
 
-func (k *kept[V, K]) place() *place { return &k.where }
+func (k *kept[V, K]) metadata() *keptMeta { return &k.meta }
 
 // sharesValues reports whether an entry need be decoded only once: a copy of a flat value is the caller's
 // own, and a response is never changed.
 func (rd *reader[V, K]) sharesValues() bool { return rd.values.Flat || rd.source.Kind == OfPage }
 
-// hash tells keys with pointers apart by their names in the store.
+// hash returns the hash under which memory holds a key's entry. A key with pointers is hashed by its entryKey,
+// since equal keys may be at different addresses. For any other key, entryKey is not used.
 func (rd *reader[V, K]) hash(key tenantKey[K], entryKey string) uint64 {
 	if rd.names.keys.Flat {
 		return maphash.Comparable(seed, key) ^ rd.names.owner
@@ -99,19 +105,21 @@ func (rd *reader[V, K]) hash(key tenantKey[K], entryKey string) uint64 {
 	return maphash.String(seed, entryKey)
 }
 
-// find returns a key's entry, whether or not that still counts, or nil.
+// find returns a key's entry in memory, or nil. The entry may be expired or outdated. Memory goes by hashes alone,
+// so find makes sure that the entry belongs to this lookup and this key.
 func (rd *reader[V, K]) find(key tenantKey[K], entryKey string) *kept[V, K] {
 	found, _ := rd.memory.entries.GetIfPresent(rd.hash(key, entryKey))
 	k, _ := found.(*kept[V, K])
-	switch {
-	case k == nil || k.owner != rd.names.owner:
-	case rd.names.keys.Flat && k.key == key, !rd.names.keys.Flat && k.where.entryKey == entryKey:
+	if k == nil || k.owner != rd.names.owner {
+		return nil
+	}
+	if flat := rd.names.keys.Flat; flat && k.key == key || !flat && k.meta.entryKey == entryKey {
 		return k
 	}
 	return nil
 }
 
-// keptEntry is a load.Source's Kept.
+// keptEntry returns the entry that memory has for a request's key, or nil. It is the reader's load.Source.Kept.
 func (rd *reader[V, K]) keptEntry(r load.Request[K]) *entry.Entry {
 	if k := rd.find(tenantKey[K]{r.Tenant, r.Key}, r.EntryKey); k != nil {
 		return &k.Entry
@@ -119,7 +127,8 @@ func (rd *reader[V, K]) keptEntry(r load.Request[K]) *entry.Entry {
 	return nil
 }
 
-// keep is a load.Source's Keep.
+// keep puts an entry in memory, unless a newer one is there. If e is nil, it removes the key's entry. It is the
+// reader's load.Source.Keep.
 func (rd *reader[V, K]) keep(r load.Request[K], e *entry.Entry, stored <-chan struct{}) {
 	key := tenantKey[K]{r.Tenant, r.Key}
 	if e == nil {
@@ -129,23 +138,27 @@ func (rd *reader[V, K]) keep(r load.Request[K], e *entry.Entry, stored <-chan st
 	if old := rd.find(key, r.EntryKey); old != nil && isNewer(&old.Entry, e) {
 		return
 	}
-	k := &kept[V, K]{owner: rd.names.owner, key: key, Entry: *e, where: place{entryKey: r.EntryKey, stored: stored}}
+	k := &kept[V, K]{owner: rd.names.owner, key: key, Entry: *e, meta: keptMeta{entryKey: r.EntryKey, stored: stored}}
 	if rd.sharesValues() && e.HasValue() {
-		k.decoded, _ = rd.decode(e) // the loader has made it, or has tried it
+		k.decoded, _ = rd.decode(e) // the value was encoded here, or package load has seen that it decodes
 	}
 	overhead := int(unsafe.Sizeof(*k)) + keptOverhead
 	if rd.source.Kind.hasOpenKeys() {
 		overhead = max(overhead, storedOverhead)
 	}
-	k.where.weight = uint32(min(overhead+len(e.Value)+e.Set.Bytes()+len(r.Tenant)+r.KeyBytes, math.MaxUint32))
+	k.meta.weight = uint32(min(overhead+len(e.Value)+e.Set.Bytes()+len(r.Tenant)+r.KeyBytes, math.MaxUint32))
 	rd.memory.entries.Set(rd.hash(key, r.EntryKey), k)
 	rd.env.history.Note(r.EntryKey, e)
-	for i := 0; stored == nil && i < len(e.Set.Needs); i++ { // so that they outlast the instance which has loaded it
-		rd.env.Coordinator.Needs.Want(fleet.MaxNeeds, e.Set.Needs[i].Need)
+	if stored == nil {
+		// Another instance may have loaded the entry. Declaring its needs here too lets them outlast that instance.
+		for i := range e.Set.Needs {
+			rd.env.Coordinator.Needs.Want(fleet.MaxNeeds, e.Set.Needs[i].Need)
+		}
 	}
 }
 
-// isNewer reports whether a slow load has been overtaken by one whose entry is still fresh.
+// isNewer reports whether e is from a later load than the other entry, and is still fresh. A slow load that has
+// been overtaken must not replace such an entry.
 func isNewer(e, than *entry.Entry) bool {
 	return e.Set.Position > than.Set.Position && e.Set.Time >= than.Set.Time && time.Now().UnixMilli() < e.RefreshAt
 }

@@ -16,32 +16,34 @@ import (
 // reloadPause is the time between two tries at reloading an entry that is due.
 const reloadPause = 50 * time.Millisecond
 
-// miss is what a read needs of a key that memory has not answered.
+// miss is the further state of a key that memory has not answered, or whose entry is to be reloaded.
 type miss[K comparable] struct {
-	text     string // see namer.text
-	possible bool   // some row could have the key
-	entryKey string
-	known    []depend.Dependency // what its entry is sure to depend on; nil until it is needed
+	text     string              // the key as text; see namer.text
+	possible bool                // false for a key that no row can have, such as NULL
+	entryKey string              // the entry's key in the store
+	known    []depend.Dependency // what the entry is sure to depend on; nil until it is needed
 
-	why load.Miss
-	// lastExpiry is that of the last entry which this instance has seen under the key, or 0.
+	why load.Miss // the first reason found why an entry could not answer
+	// lastExpiry is the expiry time of the last entry that this instance has seen under the key, or 0.
 	lastExpiry int64
-	counted    bool            // as a miss
-	after      *load.Flight[K] // the last that the caller has waited for
+	counted    bool            // the key has been counted as a miss, and must not be counted again
+	after      *load.Flight[K] // the last flight that the caller has waited for
 
-	// These are still to be counted, if reasonIsDue.
+	// If reasonIsDue, countReasons has yet to count the reason and the obstacle.
 	reason      Reason
 	obstacle    readset.Obstacle
 	reasonIsDue bool
 }
 
-// explain keeps the first reason that it is given.
+// explain records why the key has missed, unless a reason has been recorded already.
 func (m *miss[K]) explain(why load.Miss) {
 	if m.why.Reason == load.NoEntry {
 		m.why = why
 	}
 }
 
+// missOf returns r.miss, and makes it on the first call. That also replaces r.key by a copy that the caller cannot
+// change, since a load may outlive the call.
 func (rd *reader[V, K]) missOf(who caller, r *keyRead[V, K]) *miss[K] {
 	if r.miss == nil {
 		r.miss = &miss[K]{}
@@ -52,8 +54,15 @@ func (rd *reader[V, K]) missOf(who caller, r *keyRead[V, K]) *miss[K] {
 	return r.miss
 }
 
-// fromLoader answers the keys that are left, and then starts the reloads. A load that began before the caller
-// did may be outdated for it. The caller then looks in memory again, and joins the next.
+// fromLoader answers the keys that memory and the filter have left, and then starts the reloads of the entries that
+// are due. For the misses, it repeats these steps until every key has an answer:
+//
+//  1. It makes a load.Request for each key.
+//  2. It gives the requests to load.Loader.Load, and waits for the flights. The loader tries the store, and then
+//     calls reader.load in source.go. But if, in the first round, a write to one of the keys is committing, it
+//     waits briefly for that commit instead: an entry that was loaded meanwhile would be outdated at once.
+//  3. It looks in memory again for the keys that are left. A flight leaves a key unanswered if its query began
+//     before this caller did, and a write has outdated the result. The caller then joins the next flight.
 func (rd *reader[V, K]) fromLoader(ctx context.Context, who caller, view depend.View, reads []keyRead[V, K]) error {
 	defer rd.countReasons(who, reads)
 	ctx, stop := rd.env.whileWaiting(ctx, who)
@@ -61,18 +70,18 @@ func (rd *reader[V, K]) fromLoader(ctx context.Context, who caller, view depend.
 	if rd.source.Kind == OfPage {
 		who.waiter = newWaiter()
 		defer close(who.waiter.left)
-	} else { // a route is known by its name
-		who.profile.noteCaller()
+	} else {
+		who.profile.noteCaller() // a page needs no call site, since its route names it
 	}
 	if err := rd.screenKeys(ctx, who, view, reads); err != nil {
 		return err
 	}
 	ticket := rd.loader.Ticket()
 	for mayAwaitCommit := true; !allAnswered(reads); mayAwaitCommit = false {
-		requests, places, committing := rd.requests(who, view, reads)
+		requests, indexes, committing := rd.requests(who, view, reads)
 		if mayAwaitCommit && committing != nil {
 			view.AwaitCommit(committing)
-		} else if err := rd.awaitLoads(ctx, who, view, ticket, reads, requests, places); err != nil {
+		} else if err := rd.awaitLoads(ctx, who, view, ticket, reads, requests, indexes); err != nil {
 			return err
 		}
 		if view != nil && !allAnswered(reads) {
@@ -82,7 +91,8 @@ func (rd *reader[V, K]) fromLoader(ctx context.Context, who caller, view depend.
 	return rd.reload(ctx, who, view, ticket, reads)
 }
 
-// screenKeys answers those that are not to be loaded.
+// screenKeys answers the keys that are not to be loaded: those that no row can have, and unusual spellings that are
+// past their ration. Every key that it leaves unanswered has its miss.
 func (rd *reader[V, K]) screenKeys(ctx context.Context, who caller, view depend.View, reads []keyRead[V, K]) error {
 	for i := range reads {
 		if r := &reads[i]; !r.answered() && !rd.missOf(who, r).possible {
@@ -95,6 +105,7 @@ func (rd *reader[V, K]) screenKeys(ctx context.Context, who caller, view depend.
 	return rd.rationSpellings(ctx, who, view, reads)
 }
 
+// lookAgain tries memory and the filter once more, for the keys that are still unanswered after a wait.
 func (rd *reader[V, K]) lookAgain(who caller, view depend.View, reads []keyRead[V, K]) {
 	for i := range reads {
 		if !reads[i].answered() {
@@ -105,27 +116,28 @@ func (rd *reader[V, K]) lookAgain(who caller, view depend.View, reads []keyRead[
 	rd.fromFilter(who, view, reads)
 }
 
-// requests returns one for each key without an answer, and its place among the reads. Committing
-// is what one of those keys depends on, if a write to that is committing.
+// requests returns a request for each key without an answer, and each such key's index in reads. If a write that
+// concerns one of those keys is committing, it also returns that key's dependencies, for View.AwaitCommit.
 func (rd *reader[V, K]) requests(
 	who caller, view depend.View, reads []keyRead[V, K],
-) (requests []load.Request[K], places []int, committing *depend.Set) {
+) (requests []load.Request[K], indexes []int, committing *depend.Set) {
 	for i := range reads {
 		r := &reads[i]
 		if r.answered() {
 			continue
 		}
 		request, verdict := rd.request(who, view, r)
-		requests, places = append(requests, request), append(places, i)
+		requests, indexes = append(requests, request), append(indexes, i)
 		if r.kept != nil && r.miss.why.Judgement.Verdict == depend.Committing {
 			committing = &r.kept.Set
 		} else if verdict == depend.Committing {
 			committing = &depend.Set{Dependencies: request.Known}
 		}
 	}
-	return requests, places, committing
+	return requests, indexes, committing
 }
 
+// request returns the load request for one key. The verdict says whether a write to the key is in progress.
 func (rd *reader[V, K]) request(who caller, view depend.View, r *keyRead[V, K]) (load.Request[K], depend.Verdict) {
 	m := rd.missOf(who, r)
 	request := load.Request[K]{
@@ -147,30 +159,36 @@ func (rd *reader[V, K]) request(who caller, view depend.View, r *keyRead[V, K]) 
 	return request, start.Verdict
 }
 
+// awaitLoads starts or joins a flight for each request, waits for the flights, and answers the keys that they can
+// answer. Indexes gives each request's index in reads. It fails only if ctx ends.
 func (rd *reader[V, K]) awaitLoads(
 	ctx context.Context, who caller, view depend.View, ticket load.Ticket,
-	reads []keyRead[V, K], requests []load.Request[K], places []int,
+	reads []keyRead[V, K], requests []load.Request[K], indexes []int,
 ) error {
-	caller, atOnce := rd.forLoad(ctx, who, view), len(requests)
-	if caller.Nested { // it has one slot to lend
+	caller := rd.forLoad(ctx, who, view)
+	atOnce := len(requests)
+	if caller.Nested { // the caller is a load, and has one slot to lend, which serves one batch
 		atOnce = rd.source.MaxBatch
 	}
 	for part := range slices.Chunk(requests, atOnce) {
 		for _, flight := range rd.loader.Load(caller, part) {
-			r := &reads[places[0]]
-			places = places[1:]
+			r := &reads[indexes[0]]
+			indexes = indexes[1:]
 			if flight == nil {
 				rd.shed(who, r, load.ErrOverloaded)
-			} else if err := rd.awaitFlight(ctx, who, r, flight); err != nil {
-				return err
-			} else {
-				rd.takeOutcome(who, view, ticket, r, flight)
+				continue
 			}
+			if err := rd.awaitFlight(ctx, who, r, flight); err != nil {
+				return err
+			}
+			rd.takeOutcome(who, view, ticket, r, flight)
 		}
 	}
 	return nil
 }
 
+// awaitFlight waits until a key's flight has ended. It counts a miss as soon as the store is known to have no
+// usable entry. An entry from the store counts as a hit.
 func (rd *reader[V, K]) awaitFlight(ctx context.Context, who caller, r *keyRead[V, K], flight *load.Flight[K]) error {
 	r.miss.after = flight
 	why, missed, err := flight.AwaitStore(ctx)
@@ -179,57 +197,82 @@ func (rd *reader[V, K]) awaitFlight(ctx context.Context, who caller, r *keyRead[
 	}
 	r.miss.explain(why)
 	rd.countMiss(who, r)
-	return flight.Wait(ctx, who.waiter.turns())
+	return flight.Wait(ctx, who.waiter.workChannel())
 }
 
+// shed fails a key that is refused a load, and counts it.
 func (rd *reader[V, K]) shed(who caller, r *keyRead[V, K], err error) {
 	rd.counts.Load.Shed.Add(1)
 	rd.countMiss(who, r)
 	r.fail(FromDatabase, err)
 }
 
-// takeOutcome answers a key from its flight, unless that is too old for the caller.
-func (rd *reader[V, K]) takeOutcome(who caller, view depend.View, ticket load.Ticket, r *keyRead[V, K], flight *load.Flight[K]) {
+// takeOutcome answers a key from its flight, which has ended. It leaves the key unanswered if the flight has no
+// entry, or if the entry may lack a write that had returned before the caller began.
+func (rd *reader[V, K]) takeOutcome(
+	who caller, view depend.View, ticket load.Ticket, r *keyRead[V, K], flight *load.Flight[K],
+) {
 	now := time.Now().UnixMilli()
 	rd.noteOutcome(who, r.miss, &flight.Outcome)
-	switch e := flight.Entry; {
-	case flight.Err != nil:
+	if flight.Err != nil {
 		r.fail(FromDatabase, flight.Err)
-	case e == nil:
-	case flight.Serves(ticket),
-		view != nil && !flight.Uncacheable && r.lifetime.Judge(view, e, nil, now).Holds():
-		rd.answerFrom(r, e)
-		r.uncacheable = flight.Uncacheable
-		rd.countAnswer(who, r, now)
+		return
 	}
+	e := flight.Entry
+	if e == nil { // the caller has joined a reload, which has left the key to another instance
+		return
+	}
+	if !flight.Serves(ticket) { // the caller came after the query began, so it must judge the entry
+		canBeJudged := view != nil && !flight.Uncacheable
+		if !canBeJudged || !r.lifetime.Judge(view, e, nil, now).Holds() {
+			return
+		}
+	}
+	rd.answerFrom(r, e)
+	r.uncacheable = flight.Uncacheable
+	rd.countAnswer(who, r, now)
 }
 
-// reload starts the loads of entries that are due, and waits for those that the policy has it wait for.
-func (rd *reader[V, K]) reload(ctx context.Context, who caller, view depend.View, ticket load.Ticket, reads []keyRead[V, K]) error {
+// reload starts the loads of the entries that have been served and are due. Mostly the caller does not wait for
+// them. It does wait under Warm, and under OneCallerReloads if it has started the reload of a stale entry.
+func (rd *reader[V, K]) reload(
+	ctx context.Context, who caller, view depend.View, ticket load.Ticket, reads []keyRead[V, K],
+) error {
 	var requests []load.Request[K]
-	var places []int
+	var indexes []int
 	now := time.Now().UnixMilli()
 	for i := range reads {
-		if r := &reads[i]; r.due && view != nil && (who.warming || r.takeTurnToReload(now)) {
-			request, _ := rd.request(who, view, r)
-			request.Seen, request.After = r.entry.Loader, nil
-			request.Reload, request.Stale, request.Optional = true, now >= r.entry.RefreshAt, !who.warming
-			requests, places = append(requests, request), append(places, i)
+		r := &reads[i]
+		if !r.due || view == nil {
+			continue
 		}
+		if !who.warming {
+			if !r.takeTurnToReload(now) {
+				continue
+			}
+		}
+		request, _ := rd.request(who, view, r)
+		request.Seen = r.entry.Loader
+		request.After = nil
+		request.Reload = true
+		request.Stale = now >= r.entry.RefreshAt
+		request.Optional = !who.warming
+		requests, indexes = append(requests, request), append(indexes, i)
 	}
 	if len(requests) == 0 {
 		return nil
 	}
 	caller := rd.forLoad(ctx, who, view)
 	nested := caller.Nested
-	caller.Nested = false // a load has its answer, and does not wait
+	caller.Nested = false // a caller that is a load does not wait for reloads, so it does not lend its slot
 	for i, flight := range rd.loader.Load(caller, requests) {
-		r := &reads[places[i]]
+		r := &reads[indexes[i]]
 		reloadsItself := rd.policy.OneCallerReloads && !r.lifetime.Endless && requests[i].Stale
-		if flight == nil || nested || !who.warming && !reloadsItself {
+		waits := !nested && (who.warming || reloadsItself)
+		if flight == nil || !waits {
 			continue
 		}
-		if err := flight.Wait(ctx, who.waiter.turns()); err != nil {
+		if err := flight.Wait(ctx, who.waiter.workChannel()); err != nil {
 			return err
 		}
 		rd.takeReload(who, ticket, r, flight)
@@ -237,6 +280,8 @@ func (rd *reader[V, K]) reload(ctx context.Context, who caller, view depend.View
 	return nil
 }
 
+// takeReload replaces a key's answer by the result of a reload that the caller has waited for. If the reload was
+// shed, or has failed under KeepsOnError, the old answer stands, except for Warm.
 func (rd *reader[V, K]) takeReload(who caller, ticket load.Ticket, r *keyRead[V, K], flight *load.Flight[K]) {
 	r.layer = FromDatabase
 	staleStands := !who.warming && (r.lifetime.KeepsOnError || errors.Is(flight.Err, load.ErrOverloaded))
@@ -248,10 +293,15 @@ func (rd *reader[V, K]) takeReload(who caller, ticket load.Ticket, r *keyRead[V,
 	}
 }
 
+// takeTurnToReload reports whether this caller is to start the key's reload. For an entry in memory, one caller
+// gets the turn in each reloadPause.
 func (r *keyRead[V, K]) takeTurnToReload(now int64) bool {
 	if r.kept == nil {
 		return true
 	}
 	next := r.kept.nextReload.Load()
-	return now >= next && r.kept.nextReload.CompareAndSwap(next, now+reloadPause.Milliseconds())
+	if now < next {
+		return false
+	}
+	return r.kept.nextReload.CompareAndSwap(next, now+reloadPause.Milliseconds())
 }

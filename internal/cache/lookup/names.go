@@ -16,19 +16,28 @@ type tenantKey[K comparable] struct {
 	key    K
 }
 
-// namer names a lookup's keys in the store. A name holds a fingerprint of the types and of the
-// database, so the versions of a rolling deploy keep their own entries.
+// namer makes the keys under which the store holds a lookup's entries:
+//
+//	<prefix>:e:<lookup>:{<fingerprint>:<tenant>:<key>}
+//
+// The fingerprint covers the source, the policy, the types and the database, so the versions of a rolling deploy keep
+// their own entries. The braces put an entry and its lock in one slot of a Redis Cluster.
 type namer[K comparable] struct {
-	keys                        *codec.Codec[K]
-	inColumn, perTenant, hashed bool
-	prefix                      string
-	// owner is a hash of that. It is equal for the readers that share their entries.
+	keys      *codec.Codec[K]
+	inColumn  bool   // the keys are a column's values
+	perTenant bool   // the policy has a Partition; without one, the tenant is left out
+	hashed    bool   // the store gets only a digest of each key
+	prefix    string // all that comes before the tenant
+	// owner is a hash of the prefix. It is equal for the readers that share their entries.
 	owner uint64
 }
 
-func newNamer[V any, K comparable](env *Env, src *Source[V, K], policy Policy, valueSignature string, keys *codec.Codec[K]) *namer[K] {
+func newNamer[V any, K comparable](
+	env *Env, src *Source[V, K], policy Policy, valueSignature string, keys *codec.Codec[K],
+) *namer[K] {
 	perTenant := policy.Partition != nil
-	identity := fmt.Sprint(src.Identity+policy.Identity, src.Tables, src.Queried, valueSignature, keys.Signature, perTenant)
+	identity := fmt.Sprint(src.Identity+policy.Identity, src.Tables, src.Queried,
+		valueSignature, keys.Signature, perTenant)
 	fingerprint := keytext.Digest(identity + env.Keyspace())
 	prefix := env.Coordinator.Prefix + ":e:" + keytext.Safe(src.Name) + ":{" + fingerprint[:12] + ":"
 	return &namer[K]{
@@ -37,7 +46,8 @@ func newNamer[V any, K comparable](env *Env, src *Source[V, K], policy Policy, v
 	}
 }
 
-// hashesKeys is true for a loader's keys, which it may compare with any column. A scope's are hashes already.
+// hashesKeys reports whether the store may see only digests of a lookup's keys. That is so for a column that holds
+// secrets, and for any loader, which may compare its key with such a column. A scope's keys are digests already.
 func hashesKeys[V any, K comparable](src *Source[V, K], policy Policy) bool {
 	if src.Kind == OfRows {
 		return policy.SecretKeys || readset.LooksSecret(src.Name)
@@ -57,12 +67,16 @@ func (n *namer[K]) text(key K) (text string, own K, ok bool) {
 	}
 	encoded, _ := n.keys.Append(nil, &key) // only a key that points to itself fails, and it has no useful text
 	text = string(encoded)
-	if n.keys.Flat || n.keys.Decode(text, &own) != nil {
+	if n.keys.Flat {
+		return text, key, true
+	}
+	if n.keys.Decode(text, &own) != nil {
 		own = key
 	}
 	return text, own, true
 }
 
+// entryKey returns the key in the store for a tenant and the text of a key.
 func (n *namer[K]) entryKey(tenant, text string) string {
 	if n.hashed {
 		text = keytext.Digest(text)

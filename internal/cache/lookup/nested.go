@@ -11,21 +11,25 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
-// readForLoad is the read of a lookup that a loader has called. The answers may come from
-// the cache, with no SQL for that load to record, so it is told what they depend on.
+// readForLoad is a read that the loader of another load, the parent, has made. The answers may come from the cache,
+// with no SQL for the parent to record, so readForLoad tells the parent what they depend on.
 func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []keyRead[V, K]) error {
 	parent := who.parent
-	if parent.Transcribe != nil { // to a trial, another tenant's entry is as good as other SQL
+	if parent.Transcribe != nil { // in a trial, reading another tenant's entry counts as sending other SQL
 		parent.Transcribe(readpath.Sent{SQL: rd.source.Name, Args: []any{who.tenant}})
 	}
-	parent.NoteOrdering(readset.AnyRows) // which may be so of the entries, as may IgnoreColumns
+	// The entries may depend on the order of rows, or be under IgnoreColumns, so checks must allow for any write.
+	parent.NoteOrdering(readset.AnyRows)
 	if rd.source.Kind == OfFunc {
 		parent.NoteOrdering(readset.Unrepeatable)
 	}
 	records := parent.RecordsFor(rd.env.Handle)
-	for i := 0; rd.policy.Lifetime.MaxStale > 0 && i < len(reads); i++ {
-		strict := *reads[i].lifetime
-		strict.MaxStale, reads[i].lifetime = 0, &strict // the load's result would outlast it
+	if rd.policy.Lifetime.MaxStale > 0 { // the parent's entry would hold an outdated value for longer than MaxStale
+		for i := range reads {
+			strict := *reads[i].lifetime
+			strict.MaxStale = 0
+			reads[i].lifetime = &strict
+		}
 	}
 	var err error
 	if records {
@@ -52,12 +56,13 @@ func (rd *reader[V, K]) readForLoad(ctx context.Context, who caller, reads []key
 		}
 	}
 	if err != nil {
-		parent.Uncacheable.Store(true) // the loader may swallow it
+		parent.Uncacheable.Store(true) // the parent's loader may swallow the error
 	}
 	return err
 }
 
-// tellLoaderOfSecrets marks the load that has been given one, even if its loader has not passed its context on.
+// tellLoaderOfSecrets marks the load that has made a read as Secret, if one of the answers is. It finds that load
+// even if the loader has not passed its context on.
 func tellLoaderOfSecrets[V any, K comparable](who caller, reads []keyRead[V, K]) {
 	for i := range reads {
 		if reads[i].entry == nil || !reads[i].entry.Secret {
@@ -74,7 +79,8 @@ func tellLoaderOfSecrets[V any, K comparable](who caller, reads []keyRead[V, K])
 	}
 }
 
-// expectIn tells a load of the table that holds the keys, and of what the filter's answers depend on.
+// expectIn tells the parent, before the read, which tables the lookup relies on, and what an answer from the filter
+// would depend on, since such an answer comes with no entry.
 func (rd *reader[V, K]) expectIn(parent *readpath.Load, reads []keyRead[V, K]) {
 	if rd.source.Kind == OfRows {
 		parent.Recorder.Expect(depend.Reporting(rd.source.Column.Table()))
@@ -84,7 +90,7 @@ func (rd *reader[V, K]) expectIn(parent *readpath.Load, reads []keyRead[V, K]) {
 	var absences []depend.Dependency
 	for i := range reads {
 		if p, ok := rd.probeOf(&reads[i]); ok {
-			needs = []depend.Need{p.filter.column.need(depend.AnnounceKeys)} // the reads have one filter
+			needs = []depend.Need{p.filter.column.need(depend.AnnounceKeys)} // all the reads have the same filter
 			absences = append(absences, p.filter.dependency(p.text))
 		}
 	}

@@ -2,7 +2,7 @@ package lookup
 
 import "context"
 
-// Layer is as in package cacheaside.
+// Layer is the part of the cache that has answered a key; see cacheaside.Layer.
 type Layer string
 
 // The layers.
@@ -25,7 +25,7 @@ func readOptionsOf(ctx context.Context) readOptions {
 	return opts
 }
 
-// Observe returns a context whose reads tell which layer has answered each key.
+// Observe returns a context whose reads call report, for each key, with the layer that has answered it.
 func Observe(ctx context.Context, report func(Layer)) context.Context {
 	opts := readOptionsOf(ctx)
 	opts.observer = report
@@ -39,6 +39,8 @@ func Bypass(ctx context.Context) context.Context {
 	return context.WithValue(ctx, readOptionsKey, opts)
 }
 
+// reportLayers calls an observer for each key. A key without an answer, and every key of a dry run, is reported as
+// FromDatabase.
 func (rd *reader[V, K]) reportLayers(observer func(Layer), reads []keyRead[V, K]) {
 	for i := range reads {
 		if reads[i].answered() && !rd.env.DryRun {

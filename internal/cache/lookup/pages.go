@@ -13,8 +13,8 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
-// NewPagePolicy is set by package cacheaside, so that package pagecache needs no exported name of it.
-// Its type names that package's, and so cannot be written here:
+// NewPagePolicy makes a PagePolicy. Package cacheaside sets it and package pagecache calls it, so that cacheaside
+// need not export a function for that. Its type mentions cacheaside, which this package cannot import:
 //
 //	func(*cacheaside.Cache, cacheaside.Policy) (*PagePolicy, error)
 var NewPagePolicy any
@@ -23,49 +23,55 @@ var NewPagePolicy any
 type PagePolicy struct {
 	Policy
 	Env           *Env
-	Tables        []string // of DependsOn
+	Tables        []string // the tables in DependsOn
 	SecretColumns readset.Columns
 	// Origin is equal for the same middleware in other instances of this program.
 	Origin string
 }
 
-// NextPagePolicy numbers them, since two routers of one program may have routes that look alike.
+// NextPagePolicy returns a new number for a PagePolicy's Origin, since two routers of one program may have routes
+// that look alike.
 func (e *Env) NextPagePolicy() int64 { return e.pagePolicies.Add(1) }
 
 // Pages is the lookup of one route's responses. It is a Query whose loader is the
 // route's handler, which comes with each caller; see render.go. It is safe for concurrent use.
 type Pages[V any] struct{ lookup *Lookup[V, pageKey] }
 
-// PageKey is the part of a page's key that is in its request.
+// PageKey is the part of a page's key that comes from the request.
 type PageKey struct {
 	Text string
-	// Shown is the length of its start that may be shown in Stats.
+	// Shown is how many of Text's first bytes may be shown in Stats.
 	Shown int
 }
 
+// pageKey is the whole key of a page.
 type pageKey struct {
 	PageKey
-	// values is all that Policy.Partition has read, whole. Its result would not do: the handler sees the
-	// values, and authentication may have loaded them from rows that the cache has not seen read.
+	// values encodes all the context values that Policy.Partition has read. Partition's result is not enough: the
+	// handler sees the whole values, and authentication may have loaded them from rows that the cache has not seen
+	// read.
 	values string
 }
 
-// String gives HotKey.Key.
+// String returns the key as HotKey.Key shows it.
 func (k pageKey) String() string { return k.Text[:k.Shown] }
 
-// encodeValues reports false for one that is not plain data.
+// encodeValues returns a text that is equal for equal context values. It reports false if a value is not plain
+// data.
 func encodeValues(values []contextValue) (_ string, ok bool) {
 	if len(values) == 0 {
 		return "", true
 	}
-	encoded, err := make([]byte, 0, 64), error(nil)
+	encoded := make([]byte, 0, 64)
+	var err error
 	for i := 0; err == nil && i < len(values); i++ {
 		encoded, _, err = codec.AppendCanonical(encoded, values[i].value)
 	}
 	return string(encoded), err == nil
 }
 
-// valuesLookSecret goes by the names of their keys, and by those of their fields.
+// valuesLookSecret reports whether a context value may hold a secret, judging by the name of its key and the names
+// of its fields.
 func valuesLookSecret(values []contextValue) bool {
 	return slices.ContainsFunc(values, func(v contextValue) bool {
 		_, signature, _ := codec.AppendCanonical(nil, v.value)
@@ -73,7 +79,7 @@ func valuesLookSecret(values []contextValue) bool {
 	})
 }
 
-// DeclarePages returns that of a route. Routes with equal names and handlers share their entries.
+// DeclarePages returns the lookup of a route. Routes with equal names and handlers share their entries.
 func DeclarePages[V any](p *PagePolicy, name string, handlers []string) (Pages[V], error) {
 	l, err := Declare(p.Env, Source[V, pageKey]{
 		Kind: OfPage, Name: name, Identity: fmt.Sprint("page ", p.Origin, name, handlers), Tables: p.Tables,
@@ -85,19 +91,20 @@ func DeclarePages[V any](p *PagePolicy, name string, handlers []string) (Pages[V
 
 // Page is the answer for one request.
 type Page[V any] struct {
-	// Value is shared by all callers, and must not be changed. It is set if Layer is.
+	// Value is shared by all callers, and must not be changed. It is set if Layer is not "".
 	Value V
 	Layer Layer
-	// After a load, Stored is true if the Value has been cached, and Stale
-	// if it is the old one, since the load has failed.
+	// These are set only after a load. Stored is true if the Value has been cached. Stale is true if the Value is
+	// the old one, as when its reload has failed.
 	Stored, Stale bool
-	// Obstacle says why there is no Value. It has been counted.
+	// Obstacle says why there is no Value. Get has counted it already.
 	Obstacle readset.Obstacle
-	// Declined is true if the handler is still to be kept within the bound on loads.
+	// Declined is true if the request is to run the handler itself, but within the bound on loads; see Pages.Alone.
 	Declined bool
 }
 
-// Get returns a request's page. It may call the visit's Render, on this goroutine or later on another.
+// Get returns a request's page. On a miss or a reload it has the function from visit.Render run the handler, either
+// on this goroutine or later on another.
 func (p Pages[V]) Get(visit Visit[V], request PageKey) (Page[V], error) {
 	l := p.lookup
 	var who caller
@@ -127,6 +134,8 @@ func (p Pages[V]) Get(visit Visit[V], request PageKey) (Page[V], error) {
 	return p.read(visit, who, key)
 }
 
+// read takes a page through the read path. It turns a declined load, or a closed cache, into a Page with an
+// Obstacle.
 func (p Pages[V]) read(visit Visit[V], who caller, key pageKey) (Page[V], error) {
 	reads := [1]keyRead[V, pageKey]{{key: key, lifetime: &p.lookup.policy.Lifetime}}
 	r := &reads[0]
@@ -153,7 +162,8 @@ func (p Pages[V]) read(visit Visit[V], who caller, key pageKey) (Page[V], error)
 	return Page[V]{Obstacle: obstacle, Declined: obstacle != readset.Off}, nil
 }
 
-// countDry runs the handler if it would have missed, and otherwise leaves that to the request.
+// countDry is Get's part in a dry run. If the page would have missed, it runs the handler as a load. If it would
+// have hit, it leaves the handler to the request.
 func (p Pages[V]) countDry(visit Visit[V], who caller, key pageKey) {
 	task := p.lookup.newPageTask(visit, who)
 	task.dry = true
@@ -164,7 +174,7 @@ func (p Pages[V]) countDry(visit Visit[V], who caller, key pageKey) {
 	}
 }
 
-// dryRun is the Obstacle of every page in one. It is not counted.
+// dryRun is the Obstacle of every page in a dry run. It is not counted.
 const dryRun readset.Obstacle = "dry run"
 
 // CountUncached counts a request whose response is not stored.
@@ -172,7 +182,8 @@ func (p Pages[V]) CountUncached(obstacle readset.Obstacle) {
 	p.lookup.countUncached(&p.lookup.profile, obstacle)
 }
 
-// Alone runs a handler for its own caller, within the bound on loads. It is given a function that frees its slot early.
+// Alone runs a handler in a slot, for a response that is neither shared nor stored. The handler is given a function
+// that frees the slot early.
 func (p Pages[V]) Alone(ctx context.Context, handler func(release func())) error {
 	l := p.lookup
 	if l.env.DryRun || l.env.Off.Load() {
@@ -180,14 +191,16 @@ func (p Pages[V]) Alone(ctx context.Context, handler func(release func())) error
 		return nil
 	}
 	var who caller
-	freeSlot, err := l.loader.TakeSlot(ctx, load.Caller{Tables: l.tablesFor(who), Nested: who.holdsSlot(l.env.Handle)})
+	tables := l.tablesFor(who)
+	nested := who.holdsSlot(l.env.Handle)
+	freeSlot, err := l.loader.TakeSlot(ctx, load.Caller{Tables: tables, Nested: nested})
 	if errors.Is(err, load.ErrOverloaded) {
 		l.counts.Load.Shed.Add(1)
 		return err
 	} else if err != nil {
 		return ctx.Err()
 	}
-	holder := &readpath.Load{Owner: l.env.Handle} // so that its reads do not wait for a second slot
+	holder := &readpath.Load{Owner: l.env.Handle} // so that the handler's reads do not wait for a second slot
 	holder.Begin()
 	release := func() {
 		holder.End()
@@ -204,8 +217,8 @@ func IsInPage(ctx context.Context) bool {
 	return readpath.LoadOf(ctx) != nil || labelled != nil && labelled.Handler != nil
 }
 
-// declineHandler returns an error for a handler whose response is for its own caller alone. A response that only
-// cannot be cached just now, as while Redis is away, is still shared.
+// declineHandler returns a declined error if a handler's response is for its own caller alone, and otherwise nil. A
+// response that merely cannot be cached just now, as while Redis is away, is still shared with the waiting callers.
 func declineHandler(watched *readpath.Load, statementFailed, hasView bool) error {
 	switch uncacheable := watched.Uncacheable.Load(); {
 	case watched.Handler.Wrote.Load():

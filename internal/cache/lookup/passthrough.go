@@ -15,34 +15,35 @@ import (
 // passThrough answers keys as if there were no cache.
 func (rd *reader[V, K]) passThrough(ctx context.Context, who caller, reads []keyRead[V, K]) error {
 	if who.parent != nil {
-		who.parent.Uncacheable.Store(true) // it does not see what is read here
+		who.parent.Uncacheable.Store(true) // the parent load does not see what is read here
 	}
 	who.profile.noteCaller()
-	places := make([]int, len(reads)) // since pointers would move every Get's reads to the heap
+	indexes := make([]int, len(reads)) // not pointers, which would move every Get's reads to the heap
 	for i := range reads {
 		rd.countUncached(who.profile, who.passing)
-		places[i] = i
+		indexes[i] = i
 	}
 	began := time.Now()
 	defer func() { who.profile.passing.Add(int64(time.Since(began))) }()
-	return rd.askDatabase(ctx, reads, places)
+	return rd.askDatabase(ctx, reads, indexes)
 }
 
-// askDatabase answers the keys at some places by the loader alone, on the caller's goroutine and with its context.
-func (rd *reader[V, K]) askDatabase(ctx context.Context, reads []keyRead[V, K], places []int) error {
+// askDatabase answers the keys at some indexes by calling the source's Query directly, on the caller's goroutine
+// and with the caller's context. Nothing is shared or cached.
+func (rd *reader[V, K]) askDatabase(ctx context.Context, reads []keyRead[V, K], indexes []int) error {
 	borrowed, giveBack := borrow(ctx)
 	defer giveBack()
-	places = slices.DeleteFunc(places, func(place int) bool {
-		_, _, possible := rd.names.text(reads[place].key)
+	indexes = slices.DeleteFunc(indexes, func(index int) bool {
+		_, _, possible := rd.names.text(reads[index].key)
 		if !possible {
-			reads[place].fail(FromDatabase, gorm.ErrRecordNotFound)
+			reads[index].fail(FromDatabase, gorm.ErrRecordNotFound)
 		}
 		return !possible
 	})
-	for part := range slices.Chunk(places, rd.source.MaxBatch) {
+	for part := range slices.Chunk(indexes, rd.source.MaxBatch) {
 		keys := make([]K, len(part))
-		for i, place := range part {
-			keys[i] = reads[place].key
+		for i, index := range part {
+			keys[i] = reads[index].key
 		}
 		watched := &readpath.Load{SecretColumns: rd.source.SecretColumns, OnSQL: rd.noteSQL}
 		for i, answer := range rd.source.Query(watched.Session(borrowed, rd.env.DB), keys) {

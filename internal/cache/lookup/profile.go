@@ -17,49 +17,57 @@ import (
 )
 
 const (
+	// maxProfiles bounds the profiles of all scopes' queries.
 	maxProfiles = 2048
-	// maxSQL bounds the bytes of a profile's SQL, and of its detail.
-	maxSQL     = 2048
+	// maxSQL bounds the bytes that are kept of a profile's SQL, and of its detail.
+	maxSQL = 2048
+	// maxCallers is the most call sites that a Profile shows.
 	maxCallers = 8
 )
 
-// profile is what an instance has seen of one shape of query. A lookup is one shape. It is safe for concurrent use.
+// profile holds an instance's statistics for one shape of query. A scope has a profile for each shape, and any
+// other lookup has a single one. It is safe for concurrent use.
 type profile struct {
-	hits   atomic.Int64 // of a scope; a lookup has its Counts
+	hits   atomic.Int64 // counted only for a scope; any other lookup's hits are in its Counts
 	misses Misses
 	// These are the database's time in nanoseconds: for loads, and for the reads that have gone past the cache.
 	loading, passing atomic.Int64
-	// costs is the sum of entry.Cost over some number of entries, from any instance.
+	// costs is the sum of Entry.Cost over the entries that callers have waited for, and entries is their number.
+	// Any instance may have loaded them.
 	costs, entries atomic.Int64
 	// secret is true once an entry has been Secret.
 	secret   atomic.Bool
-	differed atomic.Int64
-	callers  metrics.Tally
+	differed atomic.Int64  // hits that were found to be wrong
+	callers  metrics.Tally // by call site, the reads that memory has not answered
 
 	mu          sync.Mutex // guards the fields below
 	sql, detail string
 	tables      []string
-	spanned     string // the last table that has invalidated it, and in which it depends on every row
+	// spanned is the last table whose write has invalidated an entry that depends on all of that table's rows.
+	spanned string
 }
 
-// Worth keeps the shapes that have taken, or saved, the most time.
+// Worth implements boundedmap.Entry, so that the shapes that have taken or saved the most time are kept.
 func (p *profile) Worth(int64) float64 { return float64(1 + p.spent() + p.saved(p.hits.Load())) }
 
 func (p *profile) spent() time.Duration { return time.Duration(p.loading.Load() + p.passing.Load()) }
 
-// saved is what the hits and the misses would have cost, less what their loads have.
+// saved estimates the database time that the cache has saved: what all hits and misses would have taken at the mean
+// cost of a load, less the time of the loads that were run.
 func (p *profile) saved(hits int64) time.Duration {
 	mean := p.costs.Load() / max(p.entries.Load(), 1)
 	return time.Duration(max(mean*(hits+p.misses.All.Load())-p.loading.Load(), 0))
 }
 
+// noteCaller counts the line of the program that has made the current read.
 func (p *profile) noteCaller() {
 	if site := callSite(); site != "" {
 		p.callers.Add(site)
 	}
 }
 
-// noteSQL takes that of sqlscan.Shape. It prefers a spelling that shows a list.
+// noteSQL records the SQL to show, in the form that sqlscan.Shape returns. GORM writes a list of one value with
+// "=", so one shape has several spellings. The spelling that shows the most lists is kept.
 func (p *profile) noteSQL(shape string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -76,7 +84,8 @@ func shortened(text string) string {
 	return strings.Clone(strings.ToValidUTF8(text, ""))
 }
 
-// noteReading takes the tables that the query reads, and what exactly keeps it from being cached.
+// noteReading records the tables that the query reads, and what exactly keeps it from being cached, if anything
+// does.
 func (p *profile) noteReading(tables []string, detail string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -89,13 +98,14 @@ func (p *profile) noteSpanned(table string) {
 	p.spanned = strings.Clone(table)
 }
 
+// shape returns the profile's SQL, or "" if none has been noted.
 func (p *profile) shape() string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.sql
 }
 
-// Profile is as cacheaside.QueryStats.
+// Profile is a snapshot of the statistics of one shape of query; see cacheaside.QueryStats.
 type Profile struct {
 	Lookup, SQL, Detail string
 	Callers, Tables     []string
@@ -106,6 +116,7 @@ type Profile struct {
 	Differed     int64
 }
 
+// snapshot returns the profile's statistics, with the most frequent call sites first.
 func (p *profile) snapshot(lookup string, hits int64) Profile {
 	counts := p.callers.Counts()
 	callers := slices.SortedFunc(maps.Keys(counts), func(a, b string) int {
@@ -115,7 +126,8 @@ func (p *profile) snapshot(lookup string, hits int64) Profile {
 	defer p.mu.Unlock()
 	detail := p.detail
 	if detail == "" && p.spanned != "" {
-		detail = fmt.Sprintf(`writes anywhere in %s can invalidate it, since no "=" or IN with values confines it there`, p.spanned)
+		const format = `writes anywhere in %s can invalidate it, since no "=" or IN with values confines it there`
+		detail = fmt.Sprintf(format, p.spanned)
 	}
 	return Profile{
 		Lookup: lookup, SQL: p.sql, Detail: detail, Callers: callers[:min(len(callers), maxCallers)],
@@ -124,12 +136,13 @@ func (p *profile) snapshot(lookup string, hits int64) Profile {
 	}
 }
 
-// profiles is those of the scopes' queries, by a hash of their shapes.
+// profiles holds the profiles of all scopes' queries, by a hash of their shapes.
 type profiles struct {
 	*boundedmap.Map[uint64, *profile]
 	dialect sqlscan.Dialect
 }
 
+// of returns the profile of a statement's shape, which it makes if there is none.
 func (ps profiles) of(sql string) *profile {
 	shape, id := sqlscan.Shape(sql, ps.dialect)
 	hash := maphash.String(seed, id)
@@ -144,7 +157,8 @@ func (ps profiles) of(sql string) *profile {
 	return p
 }
 
-// Profiles returns those of the scopes' queries, and of the lookups that have been read and are not Funcs.
+// Profiles returns the profiles of the scopes' queries, of the routes, and of the other lookups that have been
+// read. Funcs have none.
 func (e *Env) Profiles() (all []Profile) {
 	for _, p := range e.scopes.profiles.Values() {
 		all = append(all, p.snapshot(ScopeName, p.hits.Load()))
@@ -157,6 +171,8 @@ func (e *Env) Profiles() (all []Profile) {
 	return all
 }
 
+// ownProfile returns the lookup's single profile. It reports false for a scope, for a Func, and for a lookup other
+// than a page that has not been read.
 func (rd *reader[V, K]) ownProfile(name string) (_ Profile, ok bool) {
 	if rd.source.Kind == OfScope || rd.source.Kind == OfFunc {
 		return Profile{}, false
@@ -169,7 +185,7 @@ func (rd *reader[V, K]) ownProfile(name string) (_ Profile, ok bool) {
 	return p, p.Hits > 0 || len(p.Callers) > 0 || rd.source.Kind == OfPage
 }
 
-// noteSQL is a readpath.Load's OnSQL. A lookup shows the first SELECT that it has sent.
+// noteSQL gives a lookup's profile the first SELECT that the lookup sends. It is the OnSQL of the lookup's loads.
 func (rd *reader[V, K]) noteSQL(sql string) {
 	if rd.source.Kind != OfScope && rd.profile.shape() == "" {
 		shape, _ := sqlscan.Shape(sql, rd.env.scopes.profiles.dialect)

@@ -12,20 +12,22 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 )
 
-// MaxStalePurges is the table that all entries under MaxStale depend on. They outlive any
-// write, so a purge of tables, from whichever instance, reaches them by this.
+// MaxStalePurges is an imaginary table that all entries under MaxStale depend on. Those entries outlive any
+// ordinary write. So a purge of tables, from whichever instance, also writes to this table to reach them.
 var MaxStalePurges = depend.Purges("(max-stale)")
 
 // purgesOf returns the dependencies by which a purge reaches a key's entry.
 func (rd *reader[V, K]) purgesOf(text string) []depend.Dependency {
-	dependencies := append(make([]depend.Dependency, 0, 4), depend.On(rd.source.purges, depend.ReadingAll(), rd.named(text)))
+	dependencies := make([]depend.Dependency, 0, 4)
+	dependencies = append(dependencies, depend.On(rd.source.purges, depend.ReadingAll(), rd.named(text)))
 	if rd.policy.Lifetime.MaxStale > 0 {
 		dependencies = append(dependencies, depend.On(MaxStalePurges, depend.ReadingAll(), depend.Named("")))
 	}
 	return dependencies
 }
 
-// named returns what a purge calls a key's entry. For rows that is their column: see rowKeys.ofRow for the rest.
+// named returns the name by which a purge reaches a key's entry. A scope's entries all have one name. The entries
+// of rows are named by their column, which purges them all; see rowKeys.ofRow for how a single row is purged.
 func (rd *reader[V, K]) named(text string) depend.Rows {
 	switch {
 	case rd.source.Kind == OfScope:
@@ -44,9 +46,9 @@ func (rd *reader[V, K]) knownOf(text string) []depend.Dependency {
 	if c := rd.source.Column; rd.source.Kind == OfRows {
 		rows := c.orUnknown(text)
 		known = append(known,
-			depend.On(c.Table(), depend.ReadingAll(), rows[0]),
-			depend.On(c.Table(), depend.Reading(c.field.DBName), rows[1:]...),
-			depend.On(rd.source.purges, depend.ReadingAll(), rows[:2]...))
+			depend.On(c.Table(), depend.ReadingAll(), rows[0]),                // any write to the row under the key
+			depend.On(c.Table(), depend.Reading(c.field.DBName), rows[1:]...), // a row may have lost or got the key
+			depend.On(rd.source.purges, depend.ReadingAll(), rows[:2]...))     // a purge of the row
 	}
 	return known
 }
@@ -60,7 +62,7 @@ func (rd *reader[V, K]) Purge(set *invalidate.ChangeSet) {
 	}
 }
 
-// Tables returns those that the lookup is declared on, and those that it has read on this instance.
+// Tables returns the tables that the lookup is declared on, and those that its loads have read on this instance.
 func (rd *reader[V, K]) Tables() []string {
 	if rd.source.Reads != nil {
 		return rd.source.Reads.Tables()
@@ -68,7 +70,9 @@ func (rd *reader[V, K]) Tables() []string {
 	return rd.source.Tables
 }
 
-// PurgeKeys records that another program has changed, added or deleted what is under some keys.
+// PurgeKeys records in a change set that another program has changed, added or deleted what is under some keys.
+// Since the rows may be new, it also records their values as added, so that filters and null markers do not hide
+// them.
 func (rd *reader[V, K]) PurgeKeys(ctx context.Context, keys []K, set *invalidate.ChangeSet) {
 	var texts []string
 	for _, key := range keys {
@@ -88,8 +92,11 @@ func (rd *reader[V, K]) PurgeKeys(ctx context.Context, keys []K, set *invalidate
 		return
 	}
 	table := set.Catalog().Table(src.Column.Table())
-	for i := 0; table != nil && i < len(table.Columns); i++ {
-		write, c := invalidate.Write{Table: table}, table.Columns[i]
+	if table == nil {
+		return
+	}
+	write := invalidate.Write{Table: table}
+	for _, c := range table.Columns {
 		switch {
 		case strings.EqualFold(c.Name, src.Column.field.DBName):
 			set.Added(write, c, texts...)
@@ -103,7 +110,8 @@ func (rd *reader[V, K]) PurgeKeys(ctx context.Context, keys []K, set *invalidate
 	}
 }
 
-// purgeRows reaches every query of the table, and the entries that hold those rows in any lookup.
+// purgeRows invalidates every query of the table, and the entries that hold the rows under some keys, in any
+// lookup. The rows' values in other columns are not known, and are recorded as such.
 func (rd *reader[V, K]) purgeRows(texts []string, set *invalidate.ChangeSet) {
 	key, purges := rd.source.Column, rd.source.purges
 	table := key.Table()
@@ -124,8 +132,10 @@ func (rd *reader[V, K]) purgeRows(texts []string, set *invalidate.ChangeSet) {
 	}
 }
 
-// valuesBeside reads what another column holds in the rows under some keys.
-func valuesBeside[K comparable](ctx context.Context, env *Env, by *Column, name string, keys []K) (texts []string, err error) {
+// valuesBeside returns the values of the named column in the rows that have one of the keys in the column by.
+func valuesBeside[K comparable](
+	ctx context.Context, env *Env, by *Column, name string, keys []K,
+) (texts []string, err error) {
 	for part := range slices.Chunk(keys, maxIn) {
 		more, err := by.valuesWhere(ctx, env, name, inClause(clause.Column{Name: by.field.DBName}, part))
 		if err != nil {

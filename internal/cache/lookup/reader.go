@@ -16,29 +16,31 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
-// Policy is the public one, with its defaults filled in.
+// Policy is cacheaside.Policy with its defaults filled in, in the form that the read path uses.
 type Policy struct {
+	// PinnedLifetime applies to the keys that were given to Pin, and Lifetime to all others.
 	Lifetime, PinnedLifetime entry.Lifetime
 	// OneCallerReloads makes the caller who finds an entry stale wait for its reload.
 	OneCallerReloads bool
 	Filter           FilterPolicy
 	HotKeys          int
-	// Near lets reads do without a lease: all of them, or with NearOnlyHot those of hot keys.
+	// Near lets reads do without the read lease. With NearOnlyHot, that applies only to the reads of hot keys.
 	Near, NearOnlyHot bool
 	NearBytes         int64
 	Partition         func(context.Context) string // may be nil
-	Ignored           readset.Columns
+	Ignored           readset.Columns              // the columns whose updates do not invalidate
 	SecretKeys        bool
 	// CheckRate is 0 for the default pace, and negative for no checks.
 	CheckRate float64
 
-	// Identity is the part that decides what an entry holds, and Fingerprint is equal for policies that can share
-	// a reader.
+	// Identity is the part of the policy that decides what an entry holds, and goes into the entries' keys.
+	// Fingerprint is equal for policies that can share a reader.
 	Identity, Fingerprint string
 	CheckNames            NamesCheck
 }
 
-// NamesCheck returns an error for a name that the database does not have. It reports false if that cannot be told yet.
+// NamesCheck returns an error if a policy names a table or a column that the database does not have. It reports
+// false if it cannot tell yet.
 type NamesCheck func() (checked bool, err error)
 
 // untilPassed returns a function that runs the check at each call, until the names have been found right.
@@ -54,7 +56,7 @@ func (check NamesCheck) untilPassed() func() error {
 	}
 }
 
-// FilterPolicy is as in bloom.Config. Without Keys there is no filter.
+// FilterPolicy is cacheaside.Bloom, with the names of bloom.Config. If Keys is 0 there is no filter.
 type FilterPolicy struct {
 	Keys      int
 	Rate      float64
@@ -62,7 +64,8 @@ type FilterPolicy struct {
 	NeverLags bool
 }
 
-// Lookup is one declaration's way to a reader. It is safe for concurrent use.
+// Lookup is what one declaration returns: a reader, which equal declarations share, with this declaration's own
+// Partition function and pinned keys. It is safe for concurrent use.
 type Lookup[V any, K comparable] struct {
 	*reader[V, K]
 	partition func(context.Context) string
@@ -90,25 +93,28 @@ type reader[V any, K comparable] struct {
 	env        *Env
 	source     Source[V, K]
 	policy     Policy
-	needs      []depend.Need // those that are known before any load
+	needs      []depend.Need // what writers must publish, as far as that is known before any load
 	names      *namer[K]
 	values     *codec.Codec[V]
 	counts     *Counts
-	profile    profile      // unless it is a scope's, which has one for each shape
-	checkNames func() error // at the declaration, and at each load
+	profile    profile      // a scope uses one profile for each shape of query instead
+	checkNames func() error // called at the declaration, and at each load
 
 	memory *memory
 	loader *load.Loader[K]
 
-	hot       *hotkeys.Tracker[tenantKey[K]] // nil if off, like the next two
-	filter    *filter
-	spellings *spellingLimit
-	tenants   *boundedmap.Map[uint64, served] // by a hash; nil without a filter and a Partition
-	asked     *askedKeys                      // nil for a lookup with a Partition
+	hot       *hotkeys.Tracker[tenantKey[K]] // nil without Policy.HotKeys
+	filter    *filter                        // nil without Policy.Filter
+	spellings *spellingLimit                 // nil without a filter of text keys
+	// tenants remembers, by a hash of the tenant, whether the filter serves it; see filterServes. It is nil unless
+	// the lookup has both a filter and a Partition.
+	tenants *boundedmap.Map[uint64, served]
+	// asked catches a missing Partition. It is nil for a lookup that has a Partition, unless that is a page.
+	asked *askedKeys
 }
 
-// newReader checks everything that can be refused, and changes nothing outside
-// the reader. It is not usable before start.
+// newReader makes every check that can refuse a declaration, and changes nothing outside the reader. The reader is
+// not usable before start.
 func newReader[V any, K comparable](env *Env, src Source[V, K], policy Policy) (*reader[V, K], error) {
 	values, err := codec.For[V]()
 	if err != nil {
@@ -128,12 +134,13 @@ func newReader[V any, K comparable](env *Env, src Source[V, K], policy Policy) (
 	}
 	rd := &reader[V, K]{
 		env: env, source: src, policy: policy, values: values, counts: &Counts{}, memory: env.memory,
-		names: newNamer(env, &src, policy, values.Signature, keys), checkNames: policy.CheckNames.untilPassed(),
+		names:      newNamer(env, &src, policy, values.Signature, keys),
+		checkNames: policy.CheckNames.untilPassed(),
 	}
 	return rd, rd.checkNames()
 }
 
-// start tells the fleet's writers of the lookup, and sets up its layers.
+// start tells the fleet's writers what the lookup needs of them, and sets up the reader's layers.
 func (rd *reader[V, K]) start() {
 	policy := rd.policy
 	rd.needs = rd.source.needs(rd.env.Coordinator.MemcachedAlone())
@@ -156,7 +163,7 @@ func (rd *reader[V, K]) start() {
 		rd.startFilter()
 	}
 	if rd.source.Kind.hasOpenKeys() || len(rd.env.readers.all()) > 0 {
-		rd.env.Loads.Slots.Share()
+		rd.env.Loads.Slots.Share() // loads of more than one table may come
 	}
 	rd.loader = rd.newLoader()
 }
@@ -178,6 +185,7 @@ func (rd *reader[V, K]) newLoader() *load.Loader[K] {
 	})
 }
 
+// trusted reports whether the lookup's entries may be served. A Func's do not depend on the database's schema.
 func (rd *reader[V, K]) trusted() bool {
 	if rd.source.Kind == OfFunc {
 		return rd.env.Coordinator.Trusted()
@@ -187,5 +195,8 @@ func (rd *reader[V, K]) trusted() bool {
 
 // Ready implements Reader.
 func (rd *reader[V, K]) Ready() bool {
-	return rd.env.Coordinator.Needs.Met(rd.needs) && (rd.filter == nil || rd.filter.Stats().Built || rd.filter.Stats().Refused)
+	if !rd.env.Coordinator.Needs.Met(rd.needs) {
+		return false
+	}
+	return rd.filter == nil || rd.filter.Stats().Built || rd.filter.Stats().Refused
 }

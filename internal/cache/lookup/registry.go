@@ -18,14 +18,17 @@ const maxVariants = 64
 
 // Reader is a lookup of any type.
 type Reader interface {
+	// Figures returns the lookup's statistics.
 	Figures() Figures
-	// Ready reports whether it caches, and has built its filter.
+	// Ready reports whether writers publish what the lookup needs, and its filter, if any, is built or refused.
 	Ready() bool
-	// Purge records that all its entries are to go, and those of other lookups of the same column.
+	// Purge records in a change set that all the lookup's entries are invalid, and so are those of other lookups
+	// of the same column.
 	Purge(*invalidate.ChangeSet)
-	// HasOpenKeys is true if its keys are ours, which a user cannot name.
+	// HasOpenKeys reports whether the lookup is a scope or a page. The cache makes their keys, so a user cannot
+	// name one.
 	HasOpenKeys() bool
-	// PurgeKey is PurgeKeys for one key, which parse is to put in a pointer to its type.
+	// PurgeKey is PurgeKeys for one key. Parse is given a pointer to a value of the key's type, and must fill it in.
 	PurgeKey(ctx context.Context, parse func(key any) error, set *invalidate.ChangeSet) error
 
 	filterOn(table sqlscan.Table, column string) *filter
@@ -41,7 +44,7 @@ type readerID struct {
 
 // registry holds a cache's readers. A program may declare a scope, or a ByID
 // or ByColumn lookup, again and again, even in a handler, so an equal declaration
-// gets the reader that there is.
+// gets the existing reader.
 type registry struct {
 	// declaring is held while a reader is made and started, which can wait for Redis.
 	declaring sync.Mutex
@@ -69,11 +72,16 @@ func (r *registry) find(id readerID) Reader {
 	return r.byID[id]
 }
 
-// freeName numbers a name that repeats, up to a most. It reports false past that.
-func (r *registry) freeName(name string, most int) (string, bool) {
+// freeName returns the first of "name", "name#2", "name#3" and so on that no reader has. It reports false if the
+// first limit of them are all taken.
+func (r *registry) freeName(name string, limit int) (string, bool) {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
-	for n, numbered := 1, name; n <= most; n, numbered = n+1, fmt.Sprintf("%s#%d", name, n+1) {
+	for n := 1; n <= limit; n++ {
+		numbered := name
+		if n > 1 {
+			numbered = fmt.Sprintf("%s#%d", name, n)
+		}
 		if r.byName[numbered] == nil {
 			return numbered, true
 		}
@@ -87,16 +95,22 @@ func (r *registry) add(name string, id readerID, rd Reader) {
 	r.byName[name], r.byID[id] = rd, rd
 }
 
-// Declare returns a lookup of a source. One that is refused leaves nothing behind.
+// Declare returns a lookup of a source. Equal declarations of rows, scopes or pages share a reader. A Query or a
+// Func can be declared only once under a name. A declaration that is refused leaves nothing behind.
 func Declare[V any, K comparable](env *Env, src Source[V, K], policy Policy) (*Lookup[V, K], error) {
 	if env.Coordinator.Tasks.Stopped() {
 		return nil, errors.New("the cache is closed")
 	}
-	id := readerID{reflect.TypeFor[reader[V, K]](), src.Identity, fmt.Sprint(src.Tables, src.Queried), policy.Fingerprint}
+	id := readerID{
+		types:    reflect.TypeFor[reader[V, K]](),
+		identity: src.Identity,
+		tables:   fmt.Sprint(src.Tables, src.Queried),
+		policy:   policy.Fingerprint,
+	}
 	if src.purges == "" {
 		src.purges = depend.Purges("lookup " + src.Name)
 	}
-	repeatable := src.Kind == OfRows || src.Kind.hasOpenKeys() // it is bound to no loader of the program's
+	repeatable := src.Kind == OfRows || src.Kind.hasOpenKeys() // the reader holds no loader of the program's
 	existing := func() (*Lookup[V, K], bool) {
 		rd, ok := env.readers.find(id).(*reader[V, K])
 		return &Lookup[V, K]{reader: rd, partition: policy.Partition}, ok && repeatable
@@ -111,20 +125,22 @@ func Declare[V any, K comparable](env *Env, src Source[V, K], policy Policy) (*L
 		return l, nil
 	}
 
-	most := 1
+	variants := 1
 	if repeatable {
-		most = maxVariants
+		variants = maxVariants
 	}
-	name, kept := env.readers.freeName(src.Name, most)
-	if !kept && !repeatable {
+	name, register := env.readers.freeName(src.Name, variants)
+	if !register && !repeatable {
 		return nil, errors.New("the name is taken")
 	}
-	// So many variants mean a policy that changes with each call. This one is not
-	// kept, so that it is collected once its caller drops it, which a filter would not be.
-	if !kept {
+	// So many variants mean a policy that changes with each call. This reader is not registered, so that it is
+	// garbage collected once its caller drops it. It gets no filter, since a filter would never be collected.
+	if !register {
 		policy.Filter = FilterPolicy{}
 		env.readers.warnOnce.Do(func() {
-			env.Loads.Logger.Warn("ginshield: one lookup is declared with ever new policies; the further ones get no filter and no stats. Declare it once, at start-up", "lookup", src.Name)
+			const message = "ginshield: one lookup is declared with ever new policies; " +
+				"the further ones get no filter and no stats. Declare it once, at start-up"
+			env.Loads.Logger.Warn(message, "lookup", src.Name)
 		})
 	}
 	var err error
@@ -133,7 +149,7 @@ func Declare[V any, K comparable](env *Env, src Source[V, K], policy Policy) (*L
 		return nil, err
 	}
 	l.start()
-	if kept {
+	if register {
 		env.readers.add(name, id, l.reader)
 	}
 	return l, nil

@@ -14,51 +14,52 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
-// A page's load has a goroutine of its own, as every load has, but does not run the handler there. It hands
-// that to the request which has started it, and which is waiting for it anyway. So a panic reaches that
-// request's own middlewares, and a stream can go on after the load has given up. Only if the request has
-// left, as after a stale hit, does the handler run in the background.
+// A page's load has a goroutine of its own, as every load has, but does not run the handler there. It hands the
+// handler to the request that has started the load, and that is waiting for it anyway. So a panic reaches that
+// request's own middlewares, and a stream can go on after the load has given up. The handler runs in the background
+// only if the request has left, as after a stale hit.
 
 // Visit is one request, and its context.
 type Visit[V any] interface {
 	context.Context
-	// Render returns the function that runs the handler. It has copied what it needs
-	// to do so in the background, and may be called more than once.
+	// Render returns the function that runs the handler. That function has its own copy of what it needs from the
+	// request, so it can run in the background. It may be called more than once.
 	Render() func(*Run) Rendered[V]
 }
 
 // Rendered is what a handler has made.
 type Rendered[V any] struct {
 	Value    V
-	NotFound bool // so that it is kept as a null marker
+	NotFound bool // the response says "not found", and is cached as a null marker
 	// Obstacle is "" unless the response is for the handler's own caller alone.
 	Obstacle readset.Obstacle
 }
 
 // waiter is a request while it waits for loads.
 type waiter struct {
-	work chan func()
-	left chan struct{}
+	work chan func()   // a load sends the handler here, for the request to run
+	left chan struct{} // closed when the request stops waiting
 }
 
 func newWaiter() *waiter { return &waiter{make(chan func()), make(chan struct{})} }
 
-// turns returns nil if w is.
-func (w *waiter) turns() <-chan func() {
+// workChannel returns the channel for load.Flight.Wait, or nil if w is nil, as it is for any caller but a page's.
+func (w *waiter) workChannel() <-chan func() {
 	if w == nil {
 		return nil
 	}
 	return w.work
 }
 
-// pageTask is all that a page's load has of the request that has started it.
+// pageTask is all that a page's load knows of the request that has started it.
 type pageTask[V any] struct {
 	env       *Env
 	notePanic func(cause any)
 	who       caller
 	deadline  time.Time // of the request; zero if it has none
 	render    func(*Run) Rendered[V]
-	// dry is true if the load is on the request's own goroutine. It would keep a panic from the request.
+	// dry is true in a dry run, where the load itself is on the request's goroutine. The load would recover a panic
+	// and hide it from the request, so the panic is saved in panicked, for countDry to raise again.
 	dry      bool
 	panicked any
 }
@@ -70,13 +71,14 @@ func (rd *reader[V, K]) newPageTask(visit Visit[V], who caller) *pageTask[V] {
 	}
 }
 
-// withPageTask returns the values for the context of a page's load.
+// withPageTask returns the values for the context of a page's load: the caller's, and a new pageTask.
 func (rd *reader[V, K]) withPageTask(ctx context.Context, who caller) []contextValue {
 	visit, _ := ctx.(Visit[V])
 	return append(slices.Clip(who.values), contextValue{pageTaskKey, rd.newPageTask(visit, who)})
 }
 
-// render is the Query of pages.
+// render is the Source.Query of pages. It has the handler run by the waiting request, or else in the background,
+// and waits until the handler returns, the Run ends the load early, or the cache is closed.
 func render[V any](tx *gorm.DB, _ []pageKey) []Loaded[V] {
 	ctx := tx.Statement.Context
 	t, _ := ctx.Value(pageTaskKey).(*pageTask[V])
@@ -118,7 +120,8 @@ func render[V any](tx *gorm.DB, _ []pageKey) []Loaded[V] {
 	return []Loaded[V]{{Value: made.Value, null: made.NotFound}}
 }
 
-// run calls the handler, and sends one result whatever becomes of it.
+// run calls the handler, and sends exactly one result to ended, even if the handler panics. Attended is true on the
+// request's own goroutine, which a panic is left to reach.
 func (t *pageTask[V]) run(loadCtx context.Context, run *Run, attended bool, ended chan<- Rendered[V]) {
 	made := Rendered[V]{Obstacle: readset.Panicked}
 	defer func() { ended <- made }()
@@ -141,12 +144,14 @@ func (t *pageTask[V]) run(loadCtx context.Context, run *Run, attended bool, ende
 		defer stop()
 	}
 	tasks := t.env.Coordinator.Tasks
-	defer context.AfterFunc(loadCtx, func() {
+	// The end of the load cancels the handler, unless the handler goes on for its own request alone.
+	stopWatching := context.AfterFunc(loadCtx, func() {
 		goesOn := attended && (run.obstacle.Load() != nil || tasks.Stopped())
 		if !goesOn {
 			run.cancel()
 		}
-	})()
+	})
+	defer stopWatching()
 	run.Load.FollowHandler(run.Context, func(ctx context.Context) {
 		run.Context = ctx
 		made = t.render(run)
@@ -162,16 +167,17 @@ type Run struct {
 	// not when the request's client leaves, since others may wait.
 	Context context.Context
 	Load    *readpath.Load
-	// Attended is true if it is on the goroutine of its request, which is waiting for it.
+	// Attended is true if the handler runs on the goroutine of its request, and false if it runs in the background.
 	Attended bool
-	// Dry is true if its response goes to no other caller, and is never served from the cache.
-	Dry      bool
+	// Dry is true in a dry run, where the response goes to no other caller and is never served from the cache.
+	Dry bool
+	// MaxBytes is the size of the largest value that can be cached.
 	MaxBytes int
 
 	values   []contextValue
 	cancel   context.CancelFunc
-	obstacle atomic.Pointer[readset.Obstacle]
-	released chan struct{}
+	obstacle atomic.Pointer[readset.Obstacle] // set once the response is known not to be shared
+	released chan struct{}                    // closed by endLoad
 	release  sync.Once
 }
 
@@ -184,15 +190,16 @@ func (r *Run) Values(yield func(key, value any) bool) {
 	}
 }
 
-// Release ends the load while the handler goes on, for as long as a context lasts.
+// Release ends the load with an obstacle, so that the other callers stop waiting for it. The handler goes on for
+// its own request, as a stream must, and is cancelled when the context until ends.
 func (r *Run) Release(until context.Context, obstacle readset.Obstacle) {
 	r.endLoad(obstacle)
 	stop := context.AfterFunc(until, r.cancel)
 	context.AfterFunc(r.Context, func() { stop() })
 }
 
-// Abandon cancels the handler. If it is Attended, its load lasts until it has
-// returned, since its request must know whether it has written by then.
+// Abandon cancels the handler, and gives the load an obstacle. If the run is Attended, the load lasts until the
+// handler has returned, since the request must know by then whether the handler has written.
 func (r *Run) Abandon(obstacle readset.Obstacle) {
 	if r.Attended {
 		r.obstacle.CompareAndSwap(nil, &obstacle)
@@ -202,6 +209,7 @@ func (r *Run) Abandon(obstacle readset.Obstacle) {
 	r.cancel()
 }
 
+// endLoad makes render return an obstacle without waiting for the handler. Only the first call counts.
 func (r *Run) endLoad(obstacle readset.Obstacle) {
 	r.release.Do(func() {
 		r.obstacle.Store(&obstacle)

@@ -14,27 +14,33 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
-// rowKeys says what the entries of a ByID or ByColumn lookup depend on. No SQL need be read for that:
-// a row is under its key, and can change only by a write to its primary key's row.
+// rowKeys says what the entries of a ByID or ByColumn lookup depend on. That takes no analysis of SQL: a row is
+// cached under its key, and can change only by a write to the row with its primary key.
 type rowKeys struct {
 	key *Column
-	// primary is the model's primary key, which may be key. It is nil if a loaded row does not tell it.
+	// primary is the model's primary key, which may be the same as key. It is nil if a loaded row does not show its
+	// value.
 	primary *Column
-	// others is the model's other unique columns that a loaded row tells. Invalidate may name the row by one of those.
+	// others holds the model's other unique columns whose values a loaded row shows. Invalidate may name the row by
+	// one of those columns.
 	others []*Column
 }
 
-// RowsBy returns the source of a model's rows by a unique column. Its Tables and Queried are left to the caller.
+// RowsBy returns the source of a model's rows by a unique column. The secret fields are left zero in the rows. The
+// caller must set the source's Tables and Queried.
 func RowsBy[T any, K comparable](env *Env, key *Column, secret []*schema.Field) Source[T, K] {
 	rows := &rowKeys{key: key}
 	for _, name := range key.model.DBNames {
 		field := key.model.FieldsByDBName[name]
 		other := &Column{key.model, field}
-		if field == key.field || key.model.AfterFind || slices.Contains(secret, field) || !IsUnique(field, true) || !other.tellsKeys() {
+		// A hook may change the value in the loaded row, and a secret is left out of it.
+		mayDiffer := key.model.AfterFind || slices.Contains(secret, field)
+		if field == key.field || mayDiffer || !IsUnique(field, true) || !other.tellsKeys() {
 			continue
 		}
 		rows.others = append(rows.others, other)
-		if other.isPrimary() && !env.Coordinator.MemcachedAlone() { // which judges by what is known before the load
+		// On memcached alone, an entry is judged only by what was known before its load.
+		if other.isPrimary() && !env.Coordinator.MemcachedAlone() {
 			rows.primary = other
 		}
 	}
@@ -48,9 +54,10 @@ func RowsBy[T any, K comparable](env *Env, key *Column, secret []*schema.Field) 
 	}
 }
 
+// byPrimary reports whether the entries know their rows' primary keys.
 func (k *rowKeys) byPrimary() bool { return k.primary != nil }
 
-// needs returns those of every entry, given the tables where any write matters.
+// needs returns what writers must publish for every entry. Queried is the tables where any write matters.
 func (k *rowKeys) needs(queried []string) []depend.Need {
 	needs := []depend.Need{k.key.need(depend.GiveKeys)}
 	switch k.primary {
@@ -63,22 +70,24 @@ func (k *rowKeys) needs(queried []string) []depend.Need {
 	return append(needs, depend.Reporting(queried...)...)
 }
 
-// watchRows is watch for a source of rows.
+// watchRows is the part of reader.watch that is for a source of rows.
 func (rd *reader[V, K]) watchRows(watched *readpath.Load, require readset.Require) (conclude func() dependenciesOf[V]) {
 	src, keys := &rd.source, rd.source.rows
 	watched.Key, watched.HasDependsOn = keys.key.key(), len(src.Queried) > 0
 	needs := keys.needs(src.Queried)
-	stamps, met := require(needs), make([]depend.MetNeed, len(needs))
+	stamps := require(needs)
+	met := make([]depend.MetNeed, len(needs))
 	for i, need := range needs {
 		met[i] = depend.MetNeed{Need: need, Stamp: stamps[i]}
 	}
 	return func() dependenciesOf[V] {
-		if slices.Contains(stamps, 0) {
+		if slices.Contains(stamps, 0) { // some need was not met, so a write could go unseen
 			return nil
 		}
 		var queried []depend.Dependency
 		for _, table := range src.Queried {
-			queried = append(queried, depend.On(table, depend.ReadingAll(), depend.InTable(table), depend.EveryQuery(table)))
+			anyWrite := depend.On(table, depend.ReadingAll(), depend.InTable(table), depend.EveryQuery(table))
+			queried = append(queried, anyWrite)
 		}
 		use := readset.RowUse{Table: keys.key.Table(), Readings: watched.Readings(), Ignored: rd.policy.Ignored}
 		found := use.Found()
@@ -95,9 +104,10 @@ func (rd *reader[V, K]) watchRows(watched *readpath.Load, require readset.Requir
 	}
 }
 
-// missingAspects returns those of a null marker, and has writers learn the keys of the rows in which they change.
+// missingAspects returns the aspects that a null marker depends on: those whose change can make a row appear under
+// its key. It also asks writers to learn the keys of the rows in which those aspects change.
 func (k *rowKeys) missingAspects(use readset.RowUse, require readset.Require) []depend.Aspect {
-	if k.primary == k.key && len(use.Ignored) == 0 { // writers learn those in any case
+	if k.primary == k.key && len(use.Ignored) == 0 { // writers learn primary keys in any case
 		return depend.ReadingAll()
 	}
 	aspects, columns := use.Missing()
@@ -116,8 +126,8 @@ func (k *rowKeys) ofRow(use readset.RowUse, aspects []depend.Aspect, text string
 	table := use.Table
 	rows := k.key.orUnknown(text)
 	// Invalidate names one column's values, and says that the rows' other values are unknown.
-	named := depend.Dependency{Table: depend.Purges(table), Aspects: depend.ReadingAll(), Domains: [][]depend.Rows{rows[:2]}}
-	if k.primary != nil && k.primary != k.key { // unless the row tells its primary key after all
+	named := depend.On(depend.Purges(table), depend.ReadingAll(), rows[:2]...)
+	if k.primary != nil && k.primary != k.key { // the whole table, unless the loop below finds the row's primary key
 		rows = []depend.Rows{depend.InTable(table)}
 	}
 	for _, other := range k.others {
@@ -127,7 +137,7 @@ func (k *rowKeys) ofRow(use readset.RowUse, aspects []depend.Aspect, text string
 		}
 		value := other.textIn(row)
 		named.Domains = append(named.Domains, other.orUnknown(value)[:2])
-		if other == k.primary && value != "" && value != "0" { // which may stand for NULL
+		if other == k.primary && value != "" && value != "0" { // a zero value may stand for NULL
 			rows = other.orUnknown(value)
 		}
 	}

@@ -29,6 +29,7 @@ type rowQuery[T any, K comparable] struct {
 	secret []*schema.Field
 }
 
+// load is the Source.Query of ByID and ByColumn.
 func (q rowQuery[T, K]) load(tx *gorm.DB, keys []K) []Loaded[T] {
 	results := q.find(q.withoutSecrets(tx), keys)
 	for i := range results {
@@ -37,7 +38,8 @@ func (q rowQuery[T, K]) load(tx *gorm.DB, keys []K) []Loaded[T] {
 	return results
 }
 
-// withoutSecrets returns a handle that selects none of them but the key, by which rows are matched.
+// withoutSecrets returns a handle that selects no secret column, except the key's, by which rows are matched to
+// keys.
 func (q rowQuery[T, K]) withoutSecrets(tx *gorm.DB) *gorm.DB {
 	var omitted []string
 	for _, field := range q.secret {
@@ -51,12 +53,15 @@ func (q rowQuery[T, K]) withoutSecrets(tx *gorm.DB) *gorm.DB {
 	return tx.Omit(omitted...).Session(&gorm.Session{})
 }
 
+// hideKey zeroes the key's field in a row, if the key's column is a secret one.
 func (q rowQuery[T, K]) hideKey(row *T) {
 	if slices.Contains(q.secret, q.field) {
 		q.field.ReflectValueOf(context.Background(), reflect.ValueOf(row).Elem()).SetZero()
 	}
 }
 
+// find selects the rows of some keys. If the database refuses the value of a key, find asks again for each class of
+// keys separately.
 func (q rowQuery[T, K]) find(tx *gorm.DB, keys []K) []Loaded[T] {
 	var rows []T
 	statement := tx.Where(inClause(q.clause(), keys)).Find(&rows)
@@ -68,23 +73,25 @@ func (q rowQuery[T, K]) find(tx *gorm.DB, keys []K) []Loaded[T] {
 	if !refusesAKey(err) {
 		return results // a database that is failing is not asked again
 	}
-	// One caller's malformed UUID, say, must not fail those that it was batched with.
-	statement.Error = nil // nor keep them from being cached
-	byShape := map[keyShape][]int{}
+	// One caller's malformed UUID, say, must not fail the keys that it was batched with.
+	statement.Error = nil // nor may the failed statement keep them from being cached
+	byClass := map[keyClass][]int{}
 	for i, key := range keys {
-		byShape[shapeOf(key)] = append(byShape[shapeOf(key)], i)
+		class := classOf(key)
+		byClass[class] = append(byClass[class], i)
 	}
-	if len(byShape) > 1 {
-		for places := range maps.Values(byShape) {
-			for i, result := range q.find(tx, pick(keys, places)) {
-				results[places[i]] = result
+	if len(byClass) > 1 {
+		for indexes := range maps.Values(byClass) {
+			for i, result := range q.find(tx, pick(keys, indexes)) {
+				results[indexes[i]] = result
 			}
 		}
 	}
 	return results
 }
 
-// match hands out the rows of one query to the keys that found them.
+// match hands out the rows of one query to the keys that found them. Mostly a row has exactly its key's text. Where
+// the collation may have matched another spelling, a second query tells which key has found which row.
 func (q rowQuery[T, K]) match(tx *gorm.DB, keys []K, rows []T) []Loaded[T] {
 	asked := map[string]bool{}
 	for _, key := range keys {
@@ -93,10 +100,15 @@ func (q rowQuery[T, K]) match(tx *gorm.DB, keys []K, rows []T) []Loaded[T] {
 	// A collation may equate more than colkey folds. A row that it found for a key
 	// of another fold is a stray: any key may have found it, and no writer would
 	// invalidate it under that key.
-	byText, folded, stray := map[string]T{}, map[string]bool{}, false
+	stray := false
+	byText := map[string]T{}
+	folded := map[string]bool{} // the folded keys that have a row
 	for i := range rows {
 		text := q.textIn(&rows[i])
-		byText[text], folded[colkey.Of(text)], stray = rows[i], true, stray || !asked[colkey.Of(text)]
+		fold := colkey.Of(text)
+		byText[text] = rows[i]
+		folded[fold] = true
+		stray = stray || !asked[fold]
 	}
 
 	results := make([]Loaded[T], len(keys))
@@ -118,10 +130,15 @@ func (q rowQuery[T, K]) match(tx *gorm.DB, keys []K, rows []T) []Loaded[T] {
 	}
 	finds, err := q.whatEachFinds(tx, pick(keys, unsure), stray)
 	for n, i := range unsure {
-		text, finds := finds[n]
-		if row, loadedToo := byText[text]; finds && loadedToo {
-			results[i] = Loaded[T]{Value: row, uncacheable: colkey.Of(text) != colkey.Of(colkey.TextOf(keys[i]))}
-		} else if results[i].Err = err; err == nil {
+		text, findsARow := finds[n]
+		row, loadedToo := byText[text]
+		switch {
+		case findsARow && loadedToo:
+			isStray := colkey.Of(text) != colkey.Of(colkey.TextOf(keys[i]))
+			results[i] = Loaded[T]{Value: row, uncacheable: isStray}
+		case err != nil:
+			results[i].Err = err
+		default:
 			results[i].Err = gorm.ErrRecordNotFound
 		}
 	}
@@ -129,14 +146,15 @@ func (q rowQuery[T, K]) match(tx *gorm.DB, keys []K, rows []T) []Loaded[T] {
 }
 
 // whatEachFinds asks the database, which alone knows its collation, for the text
-// of the row that each key finds. It returns those by the key's place. The query is
+// of the row that each key finds. It returns the texts by the key's index. The query is
 //
 //	SELECT sku, CASE WHEN sku = 'A' THEN 0 WHEN sku = 'B' THEN 1 END, CASE WHEN sku = 'a ' THEN 2 END ...
 //
-// A CASE stops at its first match, so keys that may find one row go in different ones.
+// A CASE stops at its first match, so keys that may find the same row go in different CASEs. Those are the keys
+// that fold alike, or all keys if anyMayCollide.
 func (q rowQuery[T, K]) whatEachFinds(tx *gorm.DB, keys []K, anyMayCollide bool) (map[int]string, error) {
 	var cases []clause.Expr
-	used := map[string]int{} // by folded key
+	used := map[string]int{} // for each folded key, how many CASEs have a key of that fold
 	for i, key := range keys {
 		class := colkey.Of(colkey.TextOf(key))
 		if anyMayCollide {
@@ -146,27 +164,30 @@ func (q rowQuery[T, K]) whatEachFinds(tx *gorm.DB, keys []K, anyMayCollide bool)
 			cases = append(cases, clause.Expr{})
 		}
 		c := &cases[used[class]]
-		c.SQL, c.Vars = c.SQL+" WHEN ? = ? THEN "+strconv.Itoa(i), append(c.Vars, q.clause(), key)
+		c.SQL += " WHEN ? = ? THEN " + strconv.Itoa(i)
+		c.Vars = append(c.Vars, q.clause(), key)
 		used[class]++
 	}
 	list := clause.Expr{SQL: "?", Vars: []any{q.clause()}}
 	for n, c := range cases {
-		list.SQL, list.Vars = list.SQL+fmt.Sprintf(", CASE%s END AS ginshield_%d", c.SQL, n), append(list.Vars, c.Vars...)
+		list.SQL += fmt.Sprintf(", CASE%s END AS ginshield_%d", c.SQL, n)
+		list.Vars = append(list.Vars, c.Vars...)
 	}
 	var rows []map[string]any
 	err := tx.Model(new(T)).Clauses(clause.Select{Expression: list}).Where(inClause(q.clause(), keys)).Find(&rows).Error
 	finds := map[int]string{}
 	for _, row := range rows {
 		for n := range cases {
-			if place, err := strconv.Atoi(colkey.TextOf(row[fmt.Sprint("ginshield_", n)])); err == nil {
-				finds[place] = colkey.TextOf(row[q.field.DBName])
+			if index, err := strconv.Atoi(colkey.TextOf(row[fmt.Sprint("ginshield_", n)])); err == nil {
+				finds[index] = colkey.TextOf(row[q.field.DBName])
 			}
 		}
 	}
 	return finds, err
 }
 
-// refusesAKey tells a database or driver that rejects a value from one that is failing.
+// refusesAKey reports whether an error says that the database or the driver has rejected a value, and not that the
+// database is failing.
 func refusesAKey(err error) bool {
 	var postgres interface{ SQLState() string }
 	if errors.As(err, &postgres) {
@@ -178,22 +199,22 @@ func refusesAKey(err error) bool {
 	}, func(words string) bool { return strings.Contains(err.Error(), words) })
 }
 
-// keyShape groups keys that a column is likely to accept or refuse together.
-type keyShape int
+// keyClass groups keys that a column is likely to accept or refuse together.
+type keyClass int
 
 const (
-	smallInteger keyShape = iota
-	mediumInteger
-	largeInteger
-	hugeInteger // past int64
+	smallInteger  keyClass = iota // fits int16
+	mediumInteger                 // fits int32
+	largeInteger                  // fits int64
+	hugeInteger                   // past int64
 	uuidText
 	asciiText
 	basicText // without the characters that MySQL's utf8mb3 lacks
-	wideText
-	notText
+	wideText  // with such characters
+	notText   // invalid UTF-8, or with a NUL
 )
 
-func shapeOf[K comparable](key K) keyShape {
+func classOf[K comparable](key K) keyClass {
 	text, kind := colkey.Exact(key)
 	n, err := strconv.ParseInt(text, 10, 64)
 	above := func(limit rune) bool { return strings.ContainsFunc(text, func(r rune) bool { return r > limit }) }
@@ -218,10 +239,11 @@ func shapeOf[K comparable](key K) keyShape {
 	return asciiText
 }
 
-func pick[K any](keys []K, places []int) []K {
-	picked := make([]K, len(places))
-	for i, place := range places {
-		picked[i] = keys[place]
+// pick returns the keys at some indexes.
+func pick[K any](keys []K, indexes []int) []K {
+	picked := make([]K, len(indexes))
+	for i, index := range indexes {
+		picked[i] = keys[index]
 	}
 	return picked
 }

@@ -30,26 +30,28 @@ type scopeReader = reader[replay.Result, selectKey]
 type scopes struct {
 	player    replay.Player
 	scans     *replay.Scans
-	memory    func() *memory // which is made when it is first needed
+	memory    func() *memory // holds the entries of scopes and pages, and is made when it is first needed
 	evictions atomic.Int64
 	shapes    *boundedmap.Map[uint64, *shape] // by a hash of the scope and the SQL, which may be long
 	profiles  profiles
 }
 
-// newScopes bounds what they keep in the store by what they keep in memory. Refusing fills past a limit would
-// let a flood of new queries shut the useful ones out. So an entry that memory evicts is removed from the store too,
-// if this instance has put it there.
+// newScopes returns the shared state of a cache's scopes.
+//
+// The entries that scopes and pages keep in the store are bounded by those that they keep in memory. Refusing fills
+// past a limit would let a flood of new queries shut the useful ones out. So an entry that memory evicts is removed
+// from the store too, if this instance has put it there.
 func newScopes(env *Env) *scopes {
 	s := &scopes{player: replay.NewPlayer(), scans: replay.NewScans()}
 	s.shapes = boundedmap.New[uint64, *shape](maxShapes)
 	s.profiles = profiles{boundedmap.New[uint64, *profile](maxProfiles), sqlscan.Dialect(env.DB.Name())}
-	removeFromStore := func(evicted *place) {
+	removeFromStore := func(evicted *keptMeta) {
 		if evicted.stored == nil {
 			return
 		}
 		env.Coordinator.Tasks.Go(func() {
 			<-evicted.stored
-			_ = env.Loads.Store.Write(store.Item{Key: evicted.entryKey}) // otherwise it expires
+			_ = env.Loads.Store.Write(store.Item{Key: evicted.entryKey}) // a delete; if it fails, the entry expires
 			s.evictions.Add(1)
 		})
 	}
@@ -61,31 +63,36 @@ func newScopes(env *Env) *scopes {
 // seconds, so that a hit need not read the SQL. It is immutable.
 type shape struct {
 	obstacle readset.Obstacle
-	reader   *scopeReader // of its tables' policy; nil with an obstacle
+	reader   *scopeReader // the reader of its tables' policy; nil with an obstacle
 	profile  *profile
-	label    string
+	label    string // for selectKey
 	tables   []string
-	until    int64 // Unix milliseconds
+	until    int64 // when the shape expires, in Unix milliseconds
 
-	// filter holds the values of one argument. It may be nil.
+	// filter is some lookup's filter on a column that the query selects by, or nil. arg is the index of the
+	// argument that holds the column's value.
 	filter *filter
 	arg    int
 }
 
+// Worth implements boundedmap.Entry. It is the time that the shape has left.
 func (s *shape) Worth(now int64) float64 { return float64(s.until - now) }
 
+// hash returns the key of a query's shape in scopes.shapes.
 func (s *selects) hash(query *readpath.Select) uint64 {
 	return maphash.Comparable(seed, query.Shape()) ^ s.id
 }
 
-// shapeOf returns one with an error too. That is for a mistake in the rules.
+// shapeOf returns a query's shape, and reads the SQL if the shape is not cached. An error means a mistake in the
+// rules. The shape is returned even then, for its profile.
 func (s *selects) shapeOf(ctx context.Context, query *readpath.Select) (_ *shape, err error) {
 	if known := s.env.scopes.find(s.hash(query)); known != nil {
 		return known, nil
 	}
 	reading := query.Understand(ctx)
 	finding := reading.Finding()
-	made := &shape{obstacle: finding.Obstacle, profile: s.env.scopes.profiles.of(query.SQL), tables: reading.TableNames()}
+	made := &shape{obstacle: finding.Obstacle, tables: reading.TableNames()}
+	made.profile = s.env.scopes.profiles.of(query.SQL)
 	made.label = fmt.Sprintf("%.100s", made.profile.shape())
 	made.profile.noteReading(made.tables, finding.Because)
 	if made.obstacle == "" {
@@ -118,7 +125,8 @@ func (s *selects) applyRules(made *shape) error {
 	return nil
 }
 
-// profileOf is for a query whose SQL need not be understood.
+// profileOf returns the profile of a query that goes past the cache, and whose SQL therefore need not be
+// understood.
 func (s *scopes) profileOf(sql string) *profile {
 	hash := maphash.String(seed, sql)
 	known := s.find(hash)
@@ -129,7 +137,7 @@ func (s *scopes) profileOf(sql string) *profile {
 	return known.profile
 }
 
-// find returns nil for a shape that is not known, or no longer.
+// find returns the cached shape under a hash, or nil if there is none or it has expired.
 func (s *scopes) find(hash uint64) *shape {
 	shard := s.shapes.Lock(hash)
 	known, found := shard.Get(hash)
@@ -140,6 +148,7 @@ func (s *scopes) find(hash uint64) *shape {
 	return nil
 }
 
+// keep caches a shape for shapeTTL.
 func (s *scopes) keep(hash uint64, made *shape) {
 	now := time.Now()
 	made.until = now.Add(shapeTTL).UnixMilli()
@@ -164,14 +173,18 @@ func (s *shape) findFilter(env *Env, query *sqlscan.Query) {
 // filterOn returns the reader's filter, if it is of this column. A table of the same name in another schema has
 // other rows.
 func (rd *reader[V, K]) filterOn(table sqlscan.Table, name string) *filter {
+	if rd.filter == nil {
+		return nil
+	}
 	c := rd.source.Column
-	if rd.filter == nil || c.model.Table != strings.TrimPrefix(table.Schema+"."+table.Exact, ".") || !strings.EqualFold(c.field.DBName, name) {
+	qualified := strings.TrimPrefix(table.Schema+"."+table.Exact, ".")
+	if c.model.Table != qualified || !strings.EqualFold(c.field.DBName, name) {
 		return nil
 	}
 	return rd.filter
 }
 
-// probeFor returns what a filter can be asked of a query of this shape, or nil.
+// probeFor returns the question by which the shape's filter can rule out a query, or nil if it cannot.
 func (s *shape) probeFor(query *readpath.Select) *probe {
 	if s.filter == nil || query.Database != "" {
 		return nil

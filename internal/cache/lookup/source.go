@@ -20,35 +20,40 @@ import (
 
 // Source is where a lookup's values come from, and so all that tells one kind of lookup from another.
 type Source[V any, K comparable] struct {
-	Kind     Kind
-	Name     string
-	Identity string   // all else that shapes a value
-	Column   *Column  // holds the keys; nil unless they are rows', or have a filter
-	Tables   []string // the model's own and those in DependsOn, which is all that a source of rows may read
-	Queried  []string // for a source of rows, those of them where any write matters
-	// Reads learns what each load reads. It is nil for rows, and for a Func.
+	Kind Kind
+	Name string
+	// Identity stands for everything else that shapes a value, such as the program's build. It goes into the
+	// entries' keys.
+	Identity string
+	// Column is the column that holds the keys. It is nil unless the source is OfRows, or has a filter.
+	Column *Column
+	// Tables is the model's own table and those in DependsOn. A source of rows may read no others.
+	Tables []string
+	// Queried is, for a source of rows, the tables in DependsOn. Any write to one of them invalidates every entry.
+	Queried []string
+	// Reads learns from each load's SELECTs what the entry depends on. It is nil for rows, and for a Func.
 	Reads         *readset.Query
 	SecretColumns readset.Columns
-	MaxBatch      int
+	MaxBatch      int // the most keys in one call of Query
 	Query         Query[V, K]
 
-	purges string   // the table that Invalidate writes to; see depend.Purges
-	rows   *rowKeys // nil unless it is of rows
+	purges string   // the imaginary table that Invalidate writes to; see depend.Purges
+	rows   *rowKeys // nil unless the source is OfRows
 }
 
 // Query asks the database for some keys, and returns a result for each.
 type Query[V any, K comparable] func(tx *gorm.DB, keys []K) []Loaded[V]
 
-// Kind is the function that has declared a lookup.
+// Kind says which function has declared a lookup.
 type Kind int
 
 // The kinds.
 const (
 	OfRows  Kind = iota // ByID or ByColumn
 	OfQuery             // Query or QueryMany
-	OfScope
-	OfFunc
-	OfPage // a route of package pagecache
+	OfScope             // a GORM scope that caches
+	OfFunc              // Func
+	OfPage              // a route of package pagecache
 )
 
 // hasOpenKeys reports whether clients choose the keys freely, so that only eviction bounds the entries in the store.
@@ -60,10 +65,11 @@ type Loaded[V any] struct {
 	Err   error
 
 	uncacheable bool // see load.Result
-	null        bool // the Value says "not found"
+	null        bool // the Value is a response that says "not found", and is cached as a null marker
 }
 
-// OneByOne makes a Query of a function for one key, unless that is nil.
+// OneByOne turns a function that loads one key into a Query, for a Source whose MaxBatch is 1. It returns nil if
+// the function is nil.
 func OneByOne[V any, K comparable](load func(*gorm.DB, K) (V, error)) Query[V, K] {
 	if load == nil {
 		return nil
@@ -74,10 +80,10 @@ func OneByOne[V any, K comparable](load func(*gorm.DB, K) (V, error)) Query[V, K
 	}
 }
 
-// needs returns what the source is known to need of writers before any load.
+// needs returns what writers must publish for the source's entries, as far as that is known before any load.
 func (src *Source[V, K]) needs(memcachedAlone bool) (needs []depend.Need) {
 	switch {
-	case src.Kind == OfFunc:
+	case src.Kind == OfFunc: // its entries depend on no table
 	case src.Kind == OfRows:
 		needs = src.rows.needs(src.Queried)
 		if !src.rows.byPrimary() {
@@ -85,20 +91,25 @@ func (src *Source[V, K]) needs(memcachedAlone bool) (needs []depend.Need) {
 		}
 	case memcachedAlone: // an instance cannot hear what the others' queries have read
 		needs = depend.Reporting(fleet.AnyTable)
-	default: // its loads add the rest as they go
+	default: // each load adds the needs of the SELECTs that it runs
 		needs = depend.Reporting(src.Tables...)
 	}
 	return needs
 }
 
-// load queries the primary database, and encodes what it finds.
+// load is the last step of a miss: package load calls it for the keys that neither memory nor the store could
+// answer. It queries the primary database, and returns for each key the encoded value and what that depends on. If
+// view is nil, no result is cacheable.
 func (rd *reader[V, K]) load(ctx context.Context, view depend.View, requests []load.Request[K]) []load.Result {
 	src := &rd.source
 	if err := rd.checkNames(); err != nil {
 		return slices.Repeat([]load.Result{{Err: mistake{err}}}, len(requests))
 	}
-	// The position comes before the query, so that any write from here on outdates the entry.
-	keys, texts, starts := make([]K, len(requests)), make([]string, len(requests)), make([]depend.Start, len(requests))
+
+	// 1. Note the log's position before the query, so that any write from here on outdates the entry.
+	keys := make([]K, len(requests))
+	texts := make([]string, len(requests))
+	starts := make([]depend.Start, len(requests))
 	for i, r := range requests {
 		keys[i] = r.Key
 		texts[i], _, _ = rd.names.text(r.Key)
@@ -106,6 +117,8 @@ func (rd *reader[V, K]) load(ctx context.Context, view depend.View, requests []l
 			starts[i] = view.Start(r.Known)
 		}
 	}
+
+	// 2. Prepare to watch the loader's SQL. Without a view, every need gets a zero stamp, which means "not met".
 	require := func(needs []depend.Need) []depend.Stamp { return make([]depend.Stamp, len(needs)) }
 	if view != nil {
 		require = rd.env.Coordinator.Tracker.Require
@@ -120,21 +133,29 @@ func (rd *reader[V, K]) load(ctx context.Context, view depend.View, requests []l
 		askedOfHandler = rd.watchHandler(ctx, watched)
 	}
 	watched.OnSQL = rd.noteSQL
+
+	// 3. Run the loader.
 	var answers []Loaded[V]
 	began := time.Now()
 	statementFailed := watched.Run(func() { answers = src.Query(watched.Session(ctx, rd.env.DB), keys) })
 
-	common := rd.conclude(watched)
+	// 4. Work out what holds for all the keys: a mistake, an obstacle, a secret, and each key's share of the time.
+	common := rd.commonResult(watched)
 	if src.Kind == OfPage {
 		common.Asked = askedOfHandler()
 		common.Err = cmp.Or(common.Err, declineHandler(watched, statementFailed, view != nil))
 	}
 	common.Cost = max(int64(time.Since(began))-watched.Overhead.Load(), 0) / int64(len(keys))
-	for i := 0; i < len(requests) && requests[i].Spent != nil; i++ {
-		requests[i].Spent.Add(common.Cost)
+	for i := range requests {
+		if spent := requests[i].Spent; spent != nil {
+			spent.Add(common.Cost)
+		}
 	}
+
+	// 5. Encode each answer, and give it its dependencies. An answer without those is returned but not cached.
 	var dependenciesOf dependenciesOf[V]
-	if view != nil && common.Err == nil && watched.Obstacle() == "" && !statementFailed {
+	mayCache := view != nil && common.Err == nil && watched.Obstacle() == "" && !statementFailed
+	if mayCache {
 		dependenciesOf = conclude()
 	}
 	common.Uncacheable = common.Uncacheable || dependenciesOf == nil
@@ -148,32 +169,41 @@ func (rd *reader[V, K]) load(ctx context.Context, view depend.View, requests []l
 	return results
 }
 
-// mistake is an error in a policy, which the read would not have without the cache.
+// mistake marks an error that lies in a policy, and that the read would not have without the cache. A dry run
+// counts such an error, and does not return it.
 type mistake struct{ error }
 
 func (m mistake) Unwrap() error { return m.error }
 
-// dependenciesOf gives all that the answer for one of a load's keys depends on.
-type dependenciesOf[V any] func(place int, text string, start depend.Start, answer *Loaded[V]) depend.Set
+// dependenciesOf returns all that the answer for one of a load's keys depends on. It is given the key's index in
+// the batch, the key's text, and the state of the log before the query.
+type dependenciesOf[V any] func(index int, text string, start depend.Start, answer *Loaded[V]) depend.Set
 
-// watch returns the Load of some keys. Call conclude when it has run. That returns nil if nothing may be cached.
-func (rd *reader[V, K]) watch(keys []K, require readset.Require) (watched *readpath.Load, conclude func() dependenciesOf[V]) {
+// watch returns the readpath.Load that watches the SQL of a load of some keys. Call conclude once the loader has
+// run. Conclude returns the function that gives each key's dependencies, or nil if nothing may be cached.
+func (rd *reader[V, K]) watch(
+	keys []K, require readset.Require,
+) (watched *readpath.Load, conclude func() dependenciesOf[V]) {
 	src := &rd.source
 	watched = &readpath.Load{Owner: rd.env.Handle, Direct: src.Kind == OfScope, OneKey: src.MaxBatch == 1}
-	if src.Kind == OfFunc { // it may read any table
+	if src.Kind == OfFunc { // a Func may read any table, and only a purge invalidates its entries
 		return watched, func() dependenciesOf[V] {
 			return func(_ int, text string, start depend.Start, _ *Loaded[V]) depend.Set {
 				return depend.Set{Start: start, Dependencies: rd.knownOf(text)}
 			}
 		}
 	}
-	watched.Tables, watched.SecretColumns = append([]string{}, src.Tables...), src.SecretColumns
+	watched.Tables = append([]string{}, src.Tables...) // never nil, which would allow any table
+	watched.SecretColumns = src.SecretColumns
 	if src.Kind == OfRows {
 		return watched, rd.watchRows(watched, require)
 	}
-	inColumn := make([]string, len(keys)) // by which a batch is split
-	for i := 0; len(src.Reads.KeyColumns) > 0 && i < len(keys); i++ {
-		inColumn[i] = colkey.TextOf(keys[i])
+	// The recorder splits a batch's dependencies among its keys by their texts in the KeyColumns.
+	inColumn := make([]string, len(keys))
+	if len(src.Reads.KeyColumns) > 0 {
+		for i := range keys {
+			inColumn[i] = colkey.TextOf(keys[i])
+		}
 	}
 	watched.Recorder = src.Reads.Begin(require, inColumn)
 	return watched, func() dependenciesOf[V] {
@@ -181,14 +211,15 @@ func (rd *reader[V, K]) watch(keys []K, require readset.Require) (watched *readp
 		if setOf == nil {
 			return nil
 		}
-		return func(place int, text string, start depend.Start, _ *Loaded[V]) depend.Set {
-			return setOf(inColumn[place], start, rd.knownOf(text)...)
+		return func(index int, text string, start depend.Start, _ *Loaded[V]) depend.Set {
+			return setOf(inColumn[index], start, rd.knownOf(text)...)
 		}
 	}
 }
 
-// conclude returns what holds for all the keys of a load that has run.
-func (rd *reader[V, K]) conclude(watched *readpath.Load) (common load.Result) {
+// commonResult returns the part of the result that is the same for all the keys of a load that has run. It declines
+// a load that has read the clock, unless MaxStale bounds the entry's age.
+func (rd *reader[V, K]) commonResult(watched *readpath.Load) (common load.Result) {
 	if err := watched.Err(); err != nil {
 		common.Err = mistake{err}
 	}
@@ -199,9 +230,10 @@ func (rd *reader[V, K]) conclude(watched *readpath.Load) (common load.Result) {
 	common.Obstacle = watched.Obstacle()
 	common.Ordering, common.Inputs = watched.Repeatability()
 	if (rd.source.Kind == OfQuery || rd.source.Kind == OfPage) && common.Ordering < readset.AnyRows {
-		common.Ordering++ // its loader may range over a map, or make anything of the rows' order
+		common.Ordering++ // the program's loader may range over a map, or make anything of the rows' order
 	}
-	common.Uncacheable, common.Secret = watched.Uncacheable.Load(), watched.Secret.Load() || rd.mayReadSecretsUnseen()
+	common.Uncacheable = watched.Uncacheable.Load()
+	common.Secret = watched.Secret.Load() || rd.mayReadSecretsUnseen()
 	if rd.asked != nil {
 		common.Asked = rd.asked.names()
 		common.Uncacheable = common.Uncacheable || rd.asked.mistaken.Load()
@@ -209,7 +241,9 @@ func (rd *reader[V, K]) conclude(watched *readpath.Load) (common load.Result) {
 	return common
 }
 
-// mayReadSecretsUnseen goes by a Func's type, and by the tables that a Query has declared and is not seen to read.
+// mayReadSecretsUnseen reports whether the loader may read a secret that no SQL of its own shows. For a Func it
+// goes by the lookup's name and the names in its value's type. For a Query or a page it goes by the columns of the
+// tables that are declared, but are not seen to be read.
 func (rd *reader[V, K]) mayReadSecretsUnseen() bool {
 	var names string
 	switch rd.source.Kind {
@@ -221,19 +255,21 @@ func (rd *reader[V, K]) mayReadSecretsUnseen() bool {
 	return readset.LooksSecret(names)
 }
 
-// encode completes a result that has what is common to its load.
+// encode adds one key's answer to a result that already holds what is common to the load: the encoded value, a null
+// marker, or an error.
 func (rd *reader[V, K]) encode(answer *Loaded[V], result *load.Result) {
 	switch {
 	case errors.Is(answer.Err, load.ErrDeclined):
 		result.Err = answer.Err
-	case result.Err != nil:
+	case result.Err != nil: // the error of the whole load stands
 	case errors.Is(answer.Err, gorm.ErrRecordNotFound):
 		result.Null = true
 	case answer.Err != nil:
 		result.Err = answer.Err
 	default:
 		encoded, err := rd.values.Append(make([]byte, 0, 256), &answer.Value)
-		result.Value, result.Null, result.Err = string(encoded), answer.null, err
+		result.Value, result.Err = string(encoded), err
+		result.Null = answer.null
 		result.Uncacheable = result.Uncacheable || answer.uncacheable
 	}
 }

@@ -15,11 +15,13 @@ import (
 )
 
 const (
+	// maxAskedKeys bounds askedKeys.keys, and maxKnownNames bounds askedKeys.known.
 	maxAskedKeys  = 32
 	maxKnownNames = 256
 	// trialValues is how many values of a key are tried, since the first may mean "no tenant" or "all of them".
 	trialValues = 3
-	// trialPause follows a trial that the database has failed, or that its caller has given up.
+	// trialPause is the time without trials after one that the database has failed, or that its caller has given
+	// up.
 	trialPause = 10 * time.Second
 )
 
@@ -34,29 +36,31 @@ const (
 //     their key with and without it, and compare the SQL, the arguments and the results.
 //  3. If they differ, every read that has such a value fails from then on, hit or miss.
 //
-// A key that GORM's callbacks ask for is checked for every value, by having them build the SQL, in callbacks.go.
-// And an instance that has had only hits has noted no key, so each entry names those of
-// its lookup. An instance that does not know them all runs one load to learn them.
+// A key that GORM's callbacks ask for is checked for every value, by having the callbacks build the SQL; see
+// callbacks.go. An instance that has had only hits has noted no key, so each entry names the keys that its lookup's
+// loads have asked for. An instance that does not know them all runs one load to learn them; see learn.go.
 type askedKeys struct {
-	mu   sync.Mutex // held while one of the next three is replaced
+	mu   sync.Mutex // held while keys, known or reads is replaced; readers take no lock
 	keys atomic.Pointer[[]*askedKey]
-	// known is the names of keys, as in entries, that have been asked for here or that a load has failed to learn.
+	// known holds the names, as in Entry.Asked, that need no load to learn them: a load here has asked for the
+	// key, or has been run to learn it.
 	known atomic.Pointer[[]string]
-	reads atomic.Pointer[[]readpath.Read] // that loads have made
-	quiet atomic.Pointer[[]readpath.Read] // those of a page in which no callback asks for a key
+	reads atomic.Pointer[[]readpath.Read] // the kinds of query that loads have made
+	quiet atomic.Pointer[[]readpath.Read] // a page's kinds of query in which no callback asks for a key
 
 	trying    chan struct{} // holds a value during a trial
-	nextTrial atomic.Int64  // Unix milliseconds
-	mistaken  atomic.Bool   // some key matters
+	nextTrial atomic.Int64  // no trial starts before this time, in Unix milliseconds
+	mistaken  atomic.Bool   // some key matters, so nothing is cached
 }
 
+// askedKey is a context key that a load has asked for in vain, and what is known of callers' values under it.
 type askedKey struct {
 	key           any
-	name          string
-	builds        atomic.Pointer[builds] // nil until the first
-	harmless      atomic.Pointer[[]any]  // the values that have been found so
-	isTransaction atomic.Bool
-	matters       atomic.Bool
+	name          string                 // see nameOf
+	builds        atomic.Pointer[builds] // nil until checkCallbacks has built the SQL
+	harmless      atomic.Pointer[[]any]  // the values that trials have found to change nothing
+	isTransaction atomic.Bool            // the key holds the caller's transaction, which a load is meant to do without
+	matters       atomic.Bool            // a value under the key changes what is loaded
 }
 
 // untriedIn reports whether a context has a value under the key that needs a trial.
@@ -78,25 +82,29 @@ func newAskedKeys() *askedKeys {
 	return a
 }
 
+// note records that a load has asked for a context key. It ignores the keys of this package and of the standard
+// library.
 func (a *askedKeys) note(key any) {
 	isNew := func() bool {
 		keys := *a.keys.Load()
 		return len(keys) < maxAskedKeys && !slices.ContainsFunc(keys, func(k *askedKey) bool { return k.key == key })
 	}
-	if _, own := key.(contextKey); own || !reflect.ValueOf(key).Comparable() || !isNew() || isOfStandardLibrary(key) {
+	_, isOwn := key.(contextKey)
+	if isOwn || !reflect.ValueOf(key).Comparable() || !isNew() || isOfStandardLibrary(key) {
 		return
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if isNew() {
 		k := &askedKey{key: key, name: nameOf(key)}
-		a.known.Store(with(*a.known.Load(), k.name))
+		a.known.Store(appended(*a.known.Load(), k.name))
 		k.harmless.Store(new([]any))
-		a.keys.Store(with(*a.keys.Load(), k))
+		a.keys.Store(appended(*a.keys.Load(), k))
 	}
 }
 
-func with[T any](list []T, item T) *[]T {
+// appended returns a copy of a list with one more item, to be stored in an atomic.Pointer.
+func appended[T any](list []T, item T) *[]T {
 	longer := append(slices.Clip(list), item)
 	return &longer
 }
@@ -110,7 +118,8 @@ func isOfStandardLibrary(key any) bool {
 func (a *askedKeys) mistakeIn(ctx context.Context) error {
 	for _, k := range *a.keys.Load() {
 		if k.matters.Load() && ctx.Value(k.key) != nil {
-			return fmt.Errorf("what it loads depends on the caller's context value %T(%[1]v), which a shared load does not get: set Policy.Partition to a function that reads it", k.key)
+			return fmt.Errorf("what it loads depends on the caller's context value %T(%[1]v), "+
+				"which a shared load does not get: set Policy.Partition to a function that reads it", k.key)
 		}
 	}
 	return nil
@@ -126,8 +135,8 @@ func (a *askedKeys) dueIn(ctx context.Context) *askedKey {
 	return nil
 }
 
-// upTo returns a context's values under a key and those that were asked for before it, since one may lead a load
-// to the next.
+// upTo returns a context's values under the key last, and under the keys that were asked for before it. A load may
+// ask for one key only once it has a value for another.
 func (a *askedKeys) upTo(ctx context.Context, last *askedKey) (values []contextValue) {
 	for _, k := range *a.keys.Load() {
 		if value := ctx.Value(k.key); value != nil && !k.isTransaction.Load() {
@@ -140,7 +149,8 @@ func (a *askedKeys) upTo(ctx context.Context, last *askedKey) (values []contextV
 	return values
 }
 
-// asking is the root of a load's context, which is reached by the keys that it has no value for.
+// asking is the root of a load's context. A key reaches it only if the load has no value for that key, and is then
+// noted.
 type asking struct {
 	context.Context
 	asked *askedKeys
@@ -154,10 +164,12 @@ func (c asking) Value(key any) any {
 	return value
 }
 
-// checkTenancy follows the read of a key, and fails it if the caller's context would have changed the answer.
+// checkTenancy is called after the read of a key. It runs the trials that are due for the caller's context values,
+// and returns an error if one of those values would have changed the answer.
 func (rd *reader[V, K]) checkTenancy(ctx context.Context, who caller, key K) error {
 	rd.checkCallbacks(ctx)
-	for a := rd.asked; ; {
+	a := rd.asked
+	for {
 		if err := a.mistakeIn(ctx); err != nil {
 			return &load.Error{Lookup: rd.source.Name, Cause: err}
 		}
@@ -175,11 +187,12 @@ func (rd *reader[V, K]) checkTenancy(ctx context.Context, who caller, key K) err
 	}
 }
 
-// inTurn runs a trial after the one in progress, which may make it needless. It fails if the caller cannot wait for both.
+// inTurn runs a lookup's trials one at a time, since the trial in progress may make the next needless. It fails if
+// the caller's context ends before its own trial has.
 func (rd *reader[V, K]) inTurn(ctx context.Context, who caller, trial func(context.Context)) error {
 	ctx, stop := rd.env.whileWaiting(ctx, who)
 	defer stop()
-	if who.holdsSlot(rd.env.Handle) { // the one in progress may be waiting for that
+	if who.holdsSlot(rd.env.Handle) { // it must not queue: the trial in progress may be waiting for its slot
 		trial(ctx)
 		return ctx.Err()
 	}
@@ -192,7 +205,7 @@ func (rd *reader[V, K]) inTurn(ctx context.Context, who caller, trial func(conte
 	return ctx.Err()
 }
 
-// try finds out whether the caller's value under a context key matters.
+// try runs a trial of the caller's value under a context key, and records the finding.
 func (rd *reader[V, K]) try(ctx context.Context, who caller, key K, asked *askedKey) {
 	switch rd.trial(ctx, who, key, rd.asked.upTo(ctx, asked)) {
 	case undecided:
@@ -207,10 +220,12 @@ func (rd *reader[V, K]) try(ctx context.Context, who caller, key K, asked *asked
 	}
 }
 
+// noteMistake records that a context key matters, which stops the lookup from caching. It logs the first such key.
 func (rd *reader[V, K]) noteMistake(asked *askedKey) {
 	asked.matters.Store(true)
 	if !rd.asked.mistaken.Swap(true) {
-		rd.env.Loads.Logger.Error("ginshield: what a lookup loads depends on its caller's context, so it caches nothing; set Policy.Partition",
-			"lookup", rd.source.Name, "context_key", fmt.Sprintf("%T(%[1]v)", asked.key))
+		const message = "ginshield: what a lookup loads depends on its caller's context, so it caches nothing; " +
+			"set Policy.Partition"
+		rd.env.Loads.Logger.Error(message, "lookup", rd.source.Name, "context_key", fmt.Sprintf("%T(%[1]v)", asked.key))
 	}
 }

@@ -8,13 +8,13 @@ import (
 // roomCheck is how often a caller in a transaction looks at the pool while it waits for a load.
 const roomCheck = 2 * time.Millisecond
 
-// whileWaiting returns the context in which a caller waits for loads. That of a caller in a transaction ends
-// when the pool is full, or else:
+// whileWaiting returns the context in which a caller waits for loads. For a caller in a transaction, that context
+// ends when the pool has no free connection. Otherwise this deadlock could occur:
 //
 //  1. Transactions hold all the pool's connections.
 //  2. Each waits for a load.
 //  3. The loads wait for a connection.
-func (c *Env) whileWaiting(ctx context.Context, who caller) (_ context.Context, stop func()) {
+func (e *Env) whileWaiting(ctx context.Context, who caller) (_ context.Context, stop func()) {
 	if !who.inTransaction {
 		return ctx, func() {}
 	}
@@ -27,7 +27,7 @@ func (c *Env) whileWaiting(ctx context.Context, who caller) (_ context.Context, 
 			case <-waiting.Done():
 				return
 			case <-ticker.C:
-				if !c.Monitor.Main.HasFreeConnection() {
+				if !e.Monitor.Main.HasFreeConnection() {
 					giveUp()
 				}
 			}

@@ -14,37 +14,42 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
 )
 
-// trialRounds is how often a value must be seen to make a difference, so that chance does not pass for one.
+// trialRounds is how often a value must be seen to make a difference, so that chance is not taken for a difference.
 const trialRounds = 3
 
 // finding is what a trial says of some context values; see tenancy.go.
 type finding int
 
 const (
+	// undecided says that the loads have failed, or were cut short.
 	undecided finding = iota
+	// harmless says that the values make no difference.
 	harmless
-	// callersTransaction is no mistake: a lookup is meant to read committed data.
+	// callersTransaction says that the values put the load in the caller's transaction. That is no mistake: a lookup
+	// is meant to read committed data.
 	callersTransaction
+	// changesTheLoad says that the values change the SQL, its arguments or the result.
 	changesTheLoad
 )
 
-// trial loads a key with and without some of its caller's values, in turn.
+// trial loads a key alternately without and with some of its caller's context values, and says whether the values
+// make a difference.
 func (rd *reader[V, K]) trial(ctx context.Context, who caller, key K, values []contextValue) finding {
 	informed := who
 	informed.values = slices.Concat(who.values, values)
 	before := rd.transcribe(ctx, who, key)
 	for range trialRounds {
-		with := rd.transcribe(ctx, informed, key)
+		given := rd.transcribe(ctx, informed, key)
 		switch {
-		case before.incomplete || with.incomplete || before.Err != nil && with.Err != nil:
+		case before.incomplete || given.incomplete || before.Err != nil && given.Err != nil:
 			return undecided
-		case with.inTransaction && !before.inTransaction:
+		case given.inTransaction && !before.inTransaction:
 			return callersTransaction
-		case !rd.differs(with, before, before):
+		case !rd.differs(given, before, before):
 			return harmless
 		}
 		after := rd.transcribe(ctx, who, key)
-		if !after.incomplete && !rd.differs(with, before, after) {
+		if !after.incomplete && !rd.differs(given, before, after) {
 			return harmless
 		}
 		before = after
@@ -60,15 +65,18 @@ type transcript struct {
 	load.Result
 	sent          map[string]int // counts each SQL text and each argument
 	inTransaction bool
-	incomplete    bool // it has had no slot, or was cut short
+	incomplete    bool // the load has got no slot, or was cut short
 }
 
-var sqlComment = regexp.MustCompile(`(?s)/\*.*?\*/`) // which may hold a request's ID
+// sqlComment matches a comment. Comparisons of SQL leave comments out, since one may hold a request's ID.
+var sqlComment = regexp.MustCompile(`(?s)/\*.*?\*/`)
 
+// transcribe loads a key without sharing or caching the result, and records the SQL and the arguments that the load
+// sends.
 func (rd *reader[V, K]) transcribe(ctx context.Context, who caller, key K) transcript {
 	t := transcript{sent: map[string]int{}}
-	var mu sync.Mutex // a loader may query side by side
-	ended := false    // a goroutine of its own may go on
+	var mu sync.Mutex // guards t and ended, since a loader may run queries concurrently
+	ended := false    // a goroutine that the loader has started may outlive the load
 	who.values = append(slices.Clip(who.values), contextValue{transcriptKey, func(query readpath.Sent) {
 		mu.Lock()
 		defer mu.Unlock()
@@ -76,7 +84,8 @@ func (rd *reader[V, K]) transcribe(ctx context.Context, who caller, key K) trans
 			return
 		}
 		t.inTransaction = t.inTransaction || query.InTransaction
-		for _, part := range append([]any{strings.Join(strings.Fields(sqlComment.ReplaceAllString(query.SQL, "")), " ")}, query.Args...) {
+		words := strings.Fields(sqlComment.ReplaceAllString(query.SQL, ""))
+		for _, part := range append([]any{strings.Join(words, " ")}, query.Args...) {
 			_, text, _ := replay.CopyArgs(nil, []any{part})
 			t.sent[string(text)]++
 		}
@@ -91,8 +100,8 @@ func (rd *reader[V, K]) transcribe(ctx context.Context, who caller, key K) trans
 	return t
 }
 
-// differs reports whether a load lacks something that the loads before and after it
-// agree on. What they do not agree on, such as the time, changes by itself.
+// differs reports whether the load t lacks some SQL, argument or result that the loads before and after it agree
+// on. What those two do not agree on, such as the time, changes by itself and is ignored.
 func (rd *reader[V, K]) differs(t, before, after transcript) bool {
 	for part, count := range before.sent {
 		if t.sent[part] < min(count, after.sent[part]) {

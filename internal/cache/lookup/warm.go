@@ -10,10 +10,14 @@ import (
 	"gorm.io/gorm"
 )
 
+// warmBatch is how many keys Warm reads at a time, if the source loads them in batches.
 const warmBatch = 500
 
-// Warm loads some keys, and those of the rows that a function selects, unless that is nil. Progress may be nil too.
-func (l *Lookup[V, K]) Warm(ctx context.Context, keys []K, rows func(*gorm.DB) *gorm.DB, progress func(done, total int)) (found int, err error) {
+// Warm loads keys into the cache, and returns how many of them have a value. If rows is not nil, it also loads the
+// keys of the rows that this GORM scope selects. If progress is not nil, it is called after each batch.
+func (l *Lookup[V, K]) Warm(
+	ctx context.Context, keys []K, rows func(*gorm.DB) *gorm.DB, progress func(done, total int),
+) (found int, err error) {
 	ctx, who, err := l.callerOf(ctx)
 	if err != nil {
 		return 0, err
@@ -45,6 +49,7 @@ func (l *Lookup[V, K]) Warm(ctx context.Context, keys []K, rows func(*gorm.DB) *
 	return found, nil
 }
 
+// keysOf returns the keys of the rows that a GORM scope selects.
 func (rd *reader[V, K]) keysOf(ctx context.Context, rows func(*gorm.DB) *gorm.DB) (keys []K, err error) {
 	if rd.source.Kind != OfRows {
 		return nil, errors.New("a Query has no table to take keys from: give Keys, not Scope")

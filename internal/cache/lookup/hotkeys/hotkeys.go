@@ -2,7 +2,7 @@
 //
 // A count-min sketch estimates every key's count, and the keys with the highest
 // estimates are kept by name. All counts halve at intervals, so a key that has
-// cooled drops out.
+// cooled drops out. Start at Tracker.Record.
 package hotkeys
 
 import (
@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	rows     = 4
+	rows     = 4 // of the sketch
 	halfLife = 10 * time.Second
 	// minCount keeps a quiet lookup from calling its few keys hot.
 	minCount = 16
@@ -28,19 +28,20 @@ type Key[K comparable] struct {
 	Count uint32
 }
 
-// Tracker is safe for concurrent use.
+// Tracker keeps the hottest keys of one lookup. It is safe for concurrent use.
 type Tracker[K comparable] struct {
 	seed maphash.Seed
 	size int
 
 	mu       sync.Mutex // guards the fields below
 	counters [rows][]uint32
-	top      map[K]uint32
-	floor    uint32 // no more than the least count in a full top
-	decayed  time.Time
+	top      map[K]uint32 // the hot keys and their counts
+	floor    uint32       // a lower bound on the counts in a full top, which spares most keys a search of it
+	decayed  time.Time    // when the counts were last halved
 }
 
-// New returns a tracker of the size hottest keys. It takes 4 KiB for each, and 256 KiB at least.
+// New returns a tracker that keeps up to size hot keys. Its sketch takes 4 KiB for each, rounded up to a power of
+// two, and 256 KiB at least.
 func New[K comparable](size int) *Tracker[K] {
 	t := &Tracker[K]{seed: maphash.MakeSeed(), size: size, top: map[K]uint32{}, decayed: time.Now()}
 	for i := range t.counters {
@@ -68,13 +69,17 @@ func (t *Tracker[K]) Record(key K, now time.Time) bool {
 	if count < minCount || count < t.floor {
 		return false
 	}
-	if _, ok := t.top[key]; !ok && len(t.top) == t.size && !t.evictBelow(count) {
-		return false
+	if _, isHot := t.top[key]; !isHot && len(t.top) == t.size {
+		if !t.evictBelow(count) {
+			return false
+		}
 	}
 	t.top[key] = count
 	return true
 }
 
+// evictBelow removes the coldest key from top if its count is below count, and reports whether it has. It also
+// brings floor up to date.
 func (t *Tracker[K]) evictBelow(count uint32) bool {
 	var coldest K
 	t.floor = ^uint32(0)
@@ -90,6 +95,7 @@ func (t *Tracker[K]) evictBelow(count uint32) bool {
 	return true
 }
 
+// decay halves all counts once for each halfLife that has passed, and drops the keys that are no longer hot.
 func (t *Tracker[K]) decay(now time.Time) {
 	halvings := now.Sub(t.decayed) / halfLife
 	if halvings <= 0 {
