@@ -16,9 +16,9 @@ import (
 const (
 	// intentTTL is how long the intent of a writer that has died keeps its rows from being cached.
 	intentTTL = 16 * time.Second
-	// maxRows is the most of one table that are invalidated one by one, since each takes round trips of its own.
+	// maxRows is the most rows of one table that are invalidated one by one, since each takes round trips of its own.
 	maxRows = 1000
-	// A key with intents holds this prefix, and then "name:deadline;" for each.
+	// intentPrefix starts the value of a key that holds intents. "name:deadline;" follows for each intent.
 	intentPrefix = "pending:"
 )
 
@@ -35,7 +35,8 @@ func (v *Versions) Begin(via invalidate.Route, name string, r invalidate.Report)
 	return invalidate.Receipt{Recorded: err == nil}, err
 }
 
-// End implements invalidate.Channel. An intent on other rows than those committed is left to expire.
+// End implements invalidate.Channel. It visits only the keys of the committed rows, so an intent on any other rows
+// is left to expire.
 func (v *Versions) End(via invalidate.Route, committed invalidate.Report, names []string) (invalidate.Receipt, error) {
 	err := v.changeIntents(via, committed, func(intents map[string]time.Time) {
 		maps.DeleteFunc(intents, func(name string, _ time.Time) bool { return slices.Contains(names, name) })
@@ -43,11 +44,12 @@ func (v *Versions) End(via invalidate.Route, committed invalidate.Report, names 
 	return invalidate.Receipt{}, err
 }
 
-// EndsLater implements invalidate.Channel. An intent can be evicted, and only its End then deletes the version
-// that took its place.
+// EndsLater implements invalidate.Channel. It is false because memcached can evict an intent. A reader may then
+// put a version in the intent's place, which only the End deletes.
 func (*Versions) EndsLater() bool { return false }
 
-// changeIntents replaces the value of each subject of a report by its intents, or deletes it if there are none.
+// changeIntents applies change to the intents on each subject of a report. The remaining intents replace the value
+// of the subject's key, and the key is deleted if none remain. Either way, the old version is gone.
 func (v *Versions) changeIntents(via invalidate.Route, r invalidate.Report, change func(map[string]time.Time)) error {
 	memcached := v.Store
 	if via == invalidate.InBackground {
@@ -67,16 +69,18 @@ func (v *Versions) changeIntents(via invalidate.Route, r invalidate.Report, chan
 	return nil
 }
 
+// subjectsWritten returns the subjects whose versions a report invalidates.
 func subjectsWritten(r invalidate.Report) map[subject]bool {
-	count, subjects := map[string]int{}, map[subject]bool{}
+	count := map[string]int{}
 	for _, c := range r.Changes {
 		count[c.Table] += len(c.Rows)
 	}
+	subjects := map[subject]bool{}
 	for _, c := range r.Changes {
 		if !depend.IsPurges(c.Table) {
 			subjects[anyWriteTo(c.Table)] = true
 		}
-		if c.Whole || count[c.Table] > maxRows+1 {
+		if c.Whole || count[c.Table] > maxRows+1 { // one of the sets is depend.InTable
 			subjects[subject{Table: c.Table}] = true
 			continue
 		}
@@ -87,7 +91,7 @@ func subjectsWritten(r invalidate.Report) map[subject]bool {
 	return subjects
 }
 
-// intentsIn returns the deadlines, by name, of those in a key's value that have not expired.
+// intentsIn returns the deadline of each unexpired intent in a key's value, by the intent's name.
 func intentsIn(value string) map[string]time.Time {
 	intents := map[string]time.Time{}
 	list, hasIntents := strings.CutPrefix(value, intentPrefix)
@@ -104,6 +108,7 @@ func intentsIn(value string) map[string]time.Time {
 	return intents
 }
 
+// itemOf encodes intents as an item that lasts until the latest deadline. Without intents the item is empty.
 func itemOf(intents map[string]time.Time) (item store.Item) {
 	for name, deadline := range intents {
 		item.Value += name + ":" + strconv.FormatInt(deadline.UnixMilli(), 10) + ";"

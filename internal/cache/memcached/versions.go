@@ -18,10 +18,10 @@ import (
 
 // Versions is the depend.Tracker and the invalidate.Channel of instances that share only memcached.
 //
-// Each set of rows has a key that holds a random version. A load notes the versions of what it is known to
-// depend on, and of each table that it reads. Its entry counts while they are unchanged, which each read
-// asks. A writer replaces them by its intent before the commit, and deletes them after it. Versions are
-// not counters, so that one which was evicted cannot come back with an old value.
+// Each set of rows has a key that holds a random version. A load notes the versions of what it is known to depend
+// on, and of each table that it reads. Its entry is valid while those versions are unchanged, and every read asks
+// memcached for them. A writer replaces the versions by its intent before the commit, and deletes them after it.
+// Versions are random and not counters, so that a version which was evicted cannot come back with an old value.
 type Versions struct {
 	Store  *Store
 	Prefix string
@@ -29,18 +29,19 @@ type Versions struct {
 	fetched map[subject]string // what Batch has read
 }
 
-// subject is some rows of a table. Those of 0 stand for a change to all of it.
+// subject is a set of a table's rows, which has a version key. If Rows is 0, it stands for a change to the whole table.
 type subject struct {
 	Table string
 	Rows  depend.Rows
 }
 
-// everything is on every entry.
+// everything is the subject that every entry depends on, so a change to it invalidates the whole cache.
 var everything = subject{Table: fleet.AnyTable}
 
+// anyWriteTo returns the subject that every write to a table changes.
 func anyWriteTo(table string) subject { return subject{table, depend.InTable(table)} }
 
-// noted is a version that a load has found. An entry keeps those in place of an incarnation.
+// noted is a version that a load has found. An entry keeps its noted versions, encoded, in Start.Incarnation.
 type noted struct {
 	subject
 	Version depend.Stamp
@@ -52,6 +53,7 @@ func (v *Versions) key(s subject) string {
 	return v.Prefix + ":v:" + keytext.Safe(s.Table) + ":" + strconv.FormatUint(uint64(s.Rows), 36)
 }
 
+// stampOf returns a nonzero hash of a version, or 0 if the key is missing or holds intents.
 func stampOf(value string) depend.Stamp {
 	if value == "" || strings.HasPrefix(value, intentPrefix) {
 		return 0
@@ -61,19 +63,24 @@ func stampOf(value string) depend.Stamp {
 	return depend.Stamp(h.Sum64() | 1)
 }
 
+// read returns the value of each subject's key. It makes no round trip if Batch has fetched them all.
 func (v *Versions) read(subjects []subject) ([]string, error) {
-	keys, values, fetched := make([]string, len(subjects)), make([]string, len(subjects)), true
+	keys, values := make([]string, len(subjects)), make([]string, len(subjects))
+	allFetched := true
 	for i, s := range subjects {
+		keys[i] = v.key(s)
 		value, found := v.fetched[s]
-		keys[i], values[i], fetched = v.key(s), value, fetched && found
+		values[i] = value
+		allFetched = allFetched && found
 	}
-	if fetched {
+	if allFetched {
 		return values, nil
 	}
-	return values, v.Store.Read(keys, values)
+	err := v.Store.Read(keys, values)
+	return values, err
 }
 
-// readOrMake also gives a version to each subject that has none. After an error all are empty.
+// readOrMake is read, but gives a new version to each subject that has none. After an error all the values are empty.
 func (v *Versions) readOrMake(subjects []subject) []string {
 	values, err := v.read(subjects)
 	for i := 0; err == nil && i < len(values); i++ {
@@ -91,8 +98,8 @@ func (v *Versions) readOrMake(subjects []subject) []string {
 	return values
 }
 
-// Require implements depend.Tracker. The stamp of a table's writes is its version. A lookup has declared its other
-// needs.
+// Require implements depend.Tracker. The stamp of a ReportWrites need is the version of its table. Any other need
+// counts as met, since its lookup has declared it.
 func (v *Versions) Require(needs []depend.Need) []depend.Stamp {
 	stamps := slices.Repeat([]depend.Stamp{1}, len(needs))
 	for i, need := range needs {
@@ -121,7 +128,7 @@ func (v *Versions) Start(known []depend.Dependency) depend.Start {
 		found[i] = noted{subjects[i], stampOf(value)}
 		start.Verdict = max(start.Verdict, verdictOn(value, found[i].Version))
 	}
-	encoded, _ := notes.Append(nil, &found) // it does not refer to itself
+	encoded, _ := notes.Append(nil, &found) // only a cyclic value fails
 	start.Incarnation = string(encoded)
 	if start.Verdict == depend.Current {
 		start.Version = uint64(stampOf(start.Incarnation))
@@ -129,8 +136,10 @@ func (v *Versions) Start(known []depend.Dependency) depend.Start {
 	return start
 }
 
+// notedIn returns the versions that an entry's load has noted. If they cannot be decoded, the result has a version
+// that never matches.
 func notedIn(set *depend.Set) (all []noted) {
-	if notes.Decode(set.Incarnation, &all) != nil {
+	if err := notes.Decode(set.Incarnation, &all); err != nil {
 		all = []noted{{subject: everything}}
 	}
 	for _, need := range set.Needs {
@@ -165,6 +174,7 @@ func (v *Versions) Judge(set *depend.Set, _ *depend.Memo, by depend.Strictness) 
 	return j
 }
 
+// verdictOn judges one subject by the present value of its key, and the version that a load noted for it.
 func verdictOn(value string, then depend.Stamp) depend.Verdict {
 	for _, deadline := range intentsIn(value) {
 		if time.Since(deadline.Add(-intentTTL)) >= depend.CommitWait {
@@ -202,10 +212,11 @@ func (v *Versions) Batch(sets []*depend.Set) depend.View {
 // AwaitCommit implements depend.View.
 func (v *Versions) AwaitCommit(set *depend.Set) {
 	verdict := func() depend.Verdict { return v.Judge(set, nil, depend.AnyChange).Verdict }
-	if set.Incarnation == "" { // it has not been loaded yet
+	if set.Incarnation == "" { // the set has not been loaded yet, and so has no noted versions
 		verdict = func() depend.Verdict { return v.Start(set.Dependencies).Verdict }
 	}
-	for deadline := time.Now().Add(depend.CommitWait); verdict() == depend.Committing && time.Now().Before(deadline); {
+	deadline := time.Now().Add(depend.CommitWait)
+	for verdict() == depend.Committing && time.Now().Before(deadline) {
 		time.Sleep(time.Millisecond)
 	}
 }
