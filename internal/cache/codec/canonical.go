@@ -7,11 +7,12 @@ import (
 	"sync"
 )
 
-// canonicalCodecs holds a function that returns the codec of each type. The program's size bounds it.
+// canonicalCodecs maps each type to a function that compiles its codec once. The number of types in the program
+// bounds its size.
 var canonicalCodecs sync.Map
 
-// AppendCanonical adds bytes that are the same for equal values of one type, and differ for all others.
-// They are for a key, and are never decoded. It also returns the type's Signature.
+// AppendCanonical appends bytes that are the same for equal values of one type, and differ for all other values.
+// They are meant for a key, and are never decoded. It also returns the type's Signature.
 func AppendCanonical(buffer []byte, value any) (_ []byte, signature string, err error) {
 	t := reflect.TypeOf(value)
 	if t == nil {
@@ -32,14 +33,17 @@ func AppendCanonical(buffer []byte, value any) (_ []byte, signature string, err 
 	return w.bytes, c.Signature, w.err
 }
 
-// sortParts sorts the parts of what has been written that begin at some offsets, the last of which goes to the end.
+// sortParts sorts the last parts of the output in place. Each part runs from one of the offsets to the next, and
+// the last to the end of the output.
 func (w *writer) sortParts(offsets []int) {
 	if len(offsets) < 2 {
 		return
 	}
-	parts, end := make([][]byte, len(offsets)), len(w.bytes)
+	parts := make([][]byte, len(offsets))
+	end := len(w.bytes)
 	for i, offset := range slices.Backward(offsets) {
-		parts[i], end = w.bytes[offset:end], offset
+		parts[i] = w.bytes[offset:end]
+		end = offset
 	}
 	slices.SortFunc(parts, bytes.Compare)
 	copy(w.bytes[end:], slices.Concat(parts...))

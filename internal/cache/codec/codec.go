@@ -1,9 +1,11 @@
 // Package codec stores a Go value so that decoding gives an equal one.
 //
-// General codecs lose things that GORM models hold: fields tagged json:"-",
-// pointers to zero, time zones, a Valuer's private state. This one walks the
-// type itself, unexported fields included, and calls none of its methods. The
-// bytes mean something only to a type with the same Signature.
+// General codecs lose things that GORM models hold: fields tagged json:"-", pointers to zero, time zones, a
+// Valuer's private state. This one walks the type itself, unexported fields included, and calls none of its
+// methods. The bytes mean something only to a type with the same Signature.
+//
+// Start at For, in codec.go. It compiles a type once into a tree of plans (compile.go), each of which encodes and
+// decodes one part of a value, in varints and strings (stream.go).
 package codec
 
 import (
@@ -13,7 +15,7 @@ import (
 	"unsafe"
 )
 
-// maxDepth stops a value that points back to itself, and hostile input.
+// maxDepth bounds the nesting of pointers, slices and maps. It stops a cyclic value, and hostile input.
 const maxDepth = 200
 
 var (
@@ -21,19 +23,19 @@ var (
 	errTooDeep = errors.New("the value refers to itself, or is nested over 200 deep")
 )
 
-// Codec is safe for concurrent use.
+// Codec encodes and decodes values of type T. It is safe for concurrent use.
 type Codec[T any] struct {
 	root *plan
 	// Signature describes the type's whole structure, with names and tags.
 	Signature string
-	// Flat is true if assigning a T copies all that a caller could change.
+	// Flat is true if T has no pointer, slice, map or interface through which a caller could change a copied value.
 	Flat bool
 }
 
 // For returns the codec for T, or an error naming a field that cannot be stored.
 func For[T any]() (*Codec[T], error) { return compile[T](reflect.TypeFor[T](), false) }
 
-// Must is For for a type of this module's own, which is known to fit.
+// Must is For for a type of this module's own, which is known to be storable. It panics on an error.
 func Must[T any]() *Codec[T] {
 	c, err := For[T]()
 	if err != nil {
@@ -51,14 +53,15 @@ func compile[T any](t reflect.Type, scanned bool) (*Codec[T], error) {
 	return &Codec[T]{root: root, Signature: c.signature.String(), Flat: c.flat}, nil
 }
 
-// Append adds the encoded value to buffer.
+// Append appends the encoded value to buffer. It fails if the value is cyclic or nested too deeply, or if an `any`
+// in it holds a type that cannot be stored.
 func (c *Codec[T]) Append(buffer []byte, value *T) ([]byte, error) {
 	w := writer{bytes: buffer}
 	c.root.encode(&w, unsafe.Pointer(value))
 	return w.bytes, w.err
 }
 
-// Decode fills in a zero value. Its strings share memory with data.
+// Decode decodes data into a value, which must be zero. The decoded strings share memory with data.
 func (c *Codec[T]) Decode(data string, into *T) error {
 	r := reader{rest: data}
 	c.root.decode(&r, unsafe.Pointer(into))
@@ -82,18 +85,18 @@ func (c *Codec[T]) DecodeNext(data string, into *T) (rest string, err error) {
 // pointer to a value of that type, and must be given no other.
 type Dynamic struct{ codec *Codec[struct{}] }
 
-// ForType is For with such a type.
+// ForType is For for a type that is known only at run time.
 func ForType(t reflect.Type) (Dynamic, error) {
 	c, err := compile[struct{}](t, false)
 	return Dynamic{c}, err
 }
 
-// Append is as in Codec.
+// Append is Codec.Append for the value that pointer points to.
 func (d Dynamic) Append(buffer []byte, pointer reflect.Value) ([]byte, error) {
 	return d.codec.Append(buffer, (*struct{})(pointer.UnsafePointer()))
 }
 
-// Decode is as in Codec.
+// Decode is Codec.Decode for the value that pointer points to.
 func (d Dynamic) Decode(data string, pointer reflect.Value) error {
 	return d.codec.Decode(data, (*struct{})(pointer.UnsafePointer()))
 }

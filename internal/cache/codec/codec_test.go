@@ -36,10 +36,18 @@ func newSample(t testing.TB) sample {
 	}
 	at := time.Unix(1_800_000_000, 123456789)
 	return sample{
-		private: -128, Text: "\xff", Float: math.MaxFloat32, Flags: [2]bool{false, true}, Zero: testutil.Ptr(uint64(0)), Empty: []string{},
-		Counts: map[string][]int{"a": {-1}, "": nil}, Nothing: make([]struct{}, 3), Day: date(at.UTC()),
+		private:  -128,
+		Text:     "\xff",
+		Float:    math.MaxFloat32,
+		Flags:    [2]bool{false, true},
+		Zero:     testutil.Ptr(uint64(0)),
+		Empty:    []string{},
+		Counts:   map[string][]int{"a": {-1}, "": nil},
+		Nothing:  make([]struct{}, 3),
 		Times:    []time.Time{{}, at, at.UTC(), at.In(zone), at.In(time.FixedZone("X", -3601))},
-		Settings: map[string]any{"a": []any{1.5, nil, map[string]any{"b": true}}}, Next: &sample{Text: "next"},
+		Day:      date(at.UTC()),
+		Settings: map[string]any{"a": []any{1.5, nil, map[string]any{"b": true}}},
+		Next:     &sample{Text: "next"},
 	}
 }
 
@@ -58,7 +66,10 @@ func TestRoundTrip(t *testing.T) {
 	}
 }
 
-func refusal[T any]() error { _, err := For[T](); return err }
+func refusal[T any]() error {
+	_, err := For[T]()
+	return err
+}
 
 func TestWhatCannotBeStoredIsNamed(t *testing.T) {
 	type inner struct{ Done chan int }
@@ -68,8 +79,11 @@ func TestWhatCannotBeStoredIsNamed(t *testing.T) {
 	_, cycleErr := c.Append(nil, cycle)
 	_, foreignErr := c.Append(nil, foreign)
 	for cause, err := range map[string]error{
-		".In.Done": refusal[struct{ In []*inner }](), ".Extra": refusal[struct{ Extra any }](), ".Name": refusal[struct{ Name unique.Handle[string] }](),
-		"refers to itself": cycleErr, "uint16": foreignErr,
+		".In.Done":         refusal[struct{ In []*inner }](),
+		".Extra":           refusal[struct{ Extra any }](),
+		".Name":            refusal[struct{ Name unique.Handle[string] }](),
+		"refers to itself": cycleErr,
+		"uint16":           foreignErr,
 	} {
 		if err == nil || !strings.Contains(err.Error(), cause) {
 			t.Errorf("want %q, got %v", cause, err)

@@ -21,14 +21,15 @@ type planKey struct {
 	scanned bool
 }
 
+// compiler builds the plans for one root type, and collects its Signature and Flat on the way.
 type compiler struct {
 	plans     map[planKey]*plan
 	signature strings.Builder
 	flat      bool
 }
 
-// compile plans t, which path names in errors. Scanned is true inside a column
-// that a serializer or a Scanner fills, where an `any` holds decoded JSON.
+// compile returns the plan for t, which path names in errors. Scanned is true inside a column that a serializer or
+// a Scanner fills. Only there is an `any` allowed, since it then holds decoded JSON or a driver's value.
 func (c *compiler) compile(t reflect.Type, path string, scanned bool) (p *plan, err error) {
 	scanned = scanned || reflect.PointerTo(t).Implements(reflect.TypeFor[sql.Scanner]())
 	fmt.Fprintf(&c.signature, "%v/%v;", t, t.Kind())
@@ -95,7 +96,7 @@ func (c *compiler) structPlan(t reflect.Type, path string, scanned bool) (plan, 
 	}, nil
 }
 
-// emptyPlan spends a byte on a type without content; see reader.open.
+// emptyPlan writes one byte for a type without content, because reader.open counts on every element taking a byte.
 var emptyPlan = plan{
 	func(w *writer, _ unsafe.Pointer) { w.uint(0) },
 	func(r *reader, _ unsafe.Pointer) { r.uint() },

@@ -29,7 +29,8 @@ func (c *compiler) containerPlan(t reflect.Type, path string, scanned bool) (pla
 func pointerPlan(t reflect.Type, elem *plan) plan {
 	return plan{
 		func(w *writer, at unsafe.Pointer) {
-			if target := *(*unsafe.Pointer)(at); w.open(target == nil, 0) {
+			target := *(*unsafe.Pointer)(at)
+			if w.open(target == nil, 0) {
 				elem.encode(w, target)
 				w.close()
 			}
@@ -66,7 +67,8 @@ func arrayPlan(t reflect.Type, elem *plan) plan {
 
 var bytesPlan = plan{
 	func(w *writer, at unsafe.Pointer) {
-		if b := *(*[]byte)(at); w.open(b == nil, len(b)) {
+		b := *(*[]byte)(at)
+		if w.open(b == nil, len(b)) {
 			w.bytes = append(w.bytes, b...)
 			w.close()
 		}
@@ -83,7 +85,8 @@ func slicePlan(t reflect.Type, elem *plan) plan {
 	size := t.Elem().Size()
 	return plan{
 		func(w *writer, at unsafe.Pointer) {
-			if v := reflect.NewAt(t, at).Elem(); w.open(v.IsNil(), v.Len()) {
+			v := reflect.NewAt(t, at).Elem()
+			if w.open(v.IsNil(), v.Len()) {
 				for i := range uintptr(v.Len()) {
 					elem.encode(w, unsafe.Add(v.UnsafePointer(), i*size))
 				}
@@ -106,7 +109,8 @@ func slicePlan(t reflect.Type, elem *plan) plan {
 func mapPlan(t reflect.Type, key, elem *plan) plan {
 	return plan{
 		func(w *writer, at unsafe.Pointer) {
-			if m := reflect.NewAt(t, at).Elem(); w.open(m.IsNil(), m.Len()) {
+			m := reflect.NewAt(t, at).Elem()
+			if w.open(m.IsNil(), m.Len()) {
 				var offsets []int
 				for k, v := range m.Seq2() {
 					if w.sortsMaps {
@@ -123,7 +127,9 @@ func mapPlan(t reflect.Type, key, elem *plan) plan {
 			if n, ok := r.open(); ok {
 				m := reflect.MakeMapWithSize(t, n)
 				for range n {
-					m.SetMapIndex(key.read(r, t.Key()), elem.read(r, t.Elem()))
+					k := key.read(r, t.Key())
+					v := elem.read(r, t.Elem())
+					m.SetMapIndex(k, v)
 				}
 				reflect.NewAt(t, at).Elem().Set(m)
 				r.close()
@@ -132,26 +138,29 @@ func mapPlan(t reflect.Type, key, elem *plan) plan {
 	}
 }
 
+// addressOf returns the address of a copy of v, which itself need not be addressable.
 func addressOf(v reflect.Value) unsafe.Pointer {
 	copied := reflect.New(v.Type())
 	copied.Elem().Set(v)
 	return copied.UnsafePointer()
 }
 
+// read decodes a new value of type t.
 func (p *plan) read(r *reader, t reflect.Type) reflect.Value {
 	v := reflect.New(t)
 	p.decode(r, v.UnsafePointer())
 	return v.Elem()
 }
 
-// dynamicTypes are what JSON decoding and SQL drivers put in an `any`. Their
-// positions are part of the format.
+// dynamicTypes are the types that JSON decoding and SQL drivers put in an `any`. Their indexes are part of the format.
 var dynamicTypes = []reflect.Type{
 	reflect.TypeFor[bool](), reflect.TypeFor[string](), reflect.TypeFor[float64](), reflect.TypeFor[int64](),
 	reflect.TypeFor[int](), reflect.TypeFor[json.Number](), reflect.TypeFor[[]byte](), timeType,
 	reflect.TypeFor[[]any](), reflect.TypeFor[map[string]any](),
 }
 
+// dynamicPlan returns the plan for an `any`. It writes 0 for nil, and otherwise one more than the index of the
+// value's type in dynamicTypes, and then the value.
 func (c *compiler) dynamicPlan(path string) (plan, error) {
 	plans := make([]*plan, len(dynamicTypes))
 	for i, t := range dynamicTypes {

@@ -6,7 +6,7 @@ type writer struct {
 	bytes []byte
 	depth int
 	err   error
-	// sortsMaps puts the entries of a map in one order.
+	// sortsMaps sorts the entries of each map, so that equal maps give equal bytes.
 	sortsMaps bool
 }
 
@@ -19,8 +19,8 @@ func (w *writer) string(s string) {
 	w.bytes = append(w.bytes, s...)
 }
 
-// open starts a pointer, slice or map of n elements, and reports whether to
-// write them and then call close.
+// open starts a pointer, slice or map of n elements. If it returns true, the caller must write the elements and
+// then call close.
 func (w *writer) open(isNil bool, n int) bool {
 	if w.depth == maxDepth {
 		w.err = errTooDeep
@@ -36,7 +36,7 @@ func (w *writer) open(isNil bool, n int) bool {
 
 func (w *writer) close() { w.depth-- }
 
-// reader returns zeros once it has failed.
+// reader consumes what a writer has written. Once it has failed, it returns only zero values.
 type reader struct {
 	rest   string
 	depth  int

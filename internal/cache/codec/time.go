@@ -12,12 +12,12 @@ var timeType = reflect.TypeFor[time.Time]()
 // How a time's location is stored.
 const (
 	zoneUTC   = iota
-	zoneLocal // the reader's own, as its driver would give
+	zoneLocal // decoded as the reader's time.Local, as its own driver would give
 	zoneFixed
 	zoneNamed
 )
 
-// namedZones holds locations by name. Only names that load are kept, which bounds it.
+// namedZones caches locations by name. Only names that load are kept, which bounds its size.
 var namedZones sync.Map
 
 var timePlan = plan{
@@ -43,19 +43,24 @@ var timePlan = plan{
 		w.int(int64(offset))
 	},
 	func(r *reader, at unsafe.Pointer) {
-		t := time.Unix(r.int(), int64(r.uint()))
+		seconds := r.int()
+		nanoseconds := r.uint()
+		t := time.Unix(seconds, int64(nanoseconds))
 		switch zone := r.uint(); zone {
 		case zoneUTC:
 			t = t.UTC()
 		case zoneLocal:
 		default:
-			t = inZone(t, r.string(), int(r.int()), zone == zoneNamed)
+			name := r.string()
+			offset := r.int()
+			t = inZone(t, name, int(offset), zone == zoneNamed)
 		}
 		*(*time.Time)(at) = t
 	},
 }
 
-// inZone keeps the offset even where this machine lacks the zone, or has other rules for it.
+// inZone returns t in the zone with this name. If this machine lacks the zone, or its rules give another offset,
+// inZone uses a fixed zone, so that the offset is kept.
 func inZone(t time.Time, name string, offset int, named bool) time.Time {
 	if named {
 		stored, _ := namedZones.Load(name)

@@ -8,11 +8,11 @@
 //  2. A writer updates the row, and invalidates "abc".
 //  3. The entry under "ABC" is still served.
 //
-// So keys are folded, the same way everywhere, by case, accents, width, script
-// variants and trailing spaces. Values that fold alike share their invalidations
-// and their filter bits, and nothing else: each spelling has its own entry. What
-// this gives up is that a filter cannot reject a wrong spelling of a real key; see
-// Spelling.
+// So keys are folded, the same way everywhere, by case, accents, width, script variants and trailing spaces.
+// Values that fold alike share their invalidations and their filter bits, and nothing else: each spelling has its
+// own entry. The price is that a filter cannot reject a wrong spelling of a real key; see Spelling.
+//
+// Start at Exact and Of, in colkey.go. The keys of the Bloom filters are in spelling.go.
 package colkey
 
 import (
@@ -40,7 +40,7 @@ const (
 	Text
 )
 
-// Exact returns a value's text as the driver would send it.
+// Exact returns a value's text as the driver would send it, and the value's kind. The text is empty for Null and Other.
 func Exact(value any) (string, Kind) {
 	switch v := value.(type) {
 	case nil:
@@ -54,7 +54,7 @@ func Exact(value any) (string, Kind) {
 			return "", Null
 		}
 		return string(v), Text
-	case driver.Valuer:
+	case driver.Valuer: // the converter below calls it
 	default:
 		if rv := reflect.Indirect(reflect.ValueOf(v)); rv.CanUint() { // the converter refuses the high bit
 			return strconv.FormatUint(rv.Uint(), 10), Integer
@@ -76,9 +76,8 @@ func TextOf(value any) string {
 	return text
 }
 
-// InColumn is Exact for a value that is compared with, or written to, a column of
-// integers or of text. Its kind is Other if the database would have to convert it,
-// since the result might then have another text.
+// InColumn is Exact for a value that is compared with, or written to, a column of integers or of text. The kind is
+// Other if the database would have to convert the value, since the result might then have another text.
 func InColumn(value any, integers bool) (string, Kind) {
 	text, kind := Exact(value)
 	if kind == Text && integers {
@@ -96,13 +95,18 @@ func InColumn(value any, integers bool) (string, Kind) {
 func Of(exact string) string { return keytext.Safe(fold(exact)) }
 
 var (
-	// Letters that collations equate with others, and that Unicode does not decompose.
-	letters = strings.NewReplacer("ß", "s", "æ", "ae", "œ", "oe", "ø", "o", "đ", "d", "ð", "d", "ł", "l", "ħ", "h",
+	// letters replaces the letters that collations equate with others, and that Unicode does not decompose.
+	letters = strings.NewReplacer(
+		"ß", "s", "æ", "ae", "œ", "oe", "ø", "o", "đ", "d", "ð", "d", "ł", "l", "ħ", "h",
 		"ґ", "г", "ך", "כ", "ם", "מ", "ן", "נ", "ף", "פ", "ץ", "צ",
-		"ぁ", "あ", "ぃ", "い", "ぅ", "う", "ぇ", "え", "ぉ", "お", "っ", "つ", "ゃ", "や", "ゅ", "ゆ", "ょ", "よ", "ゎ", "わ", "ゕ", "か", "ゖ", "け")
+		"ぁ", "あ", "ぃ", "い", "ぅ", "う", "ぇ", "え", "ぉ", "お", "っ", "つ",
+		"ゃ", "や", "ゅ", "ゆ", "ょ", "よ", "ゎ", "わ", "ゕ", "か", "ゖ", "け",
+	)
 	uuidDash = strings.NewReplacer("-", "", "{", "", "}", "")
 )
 
+// fold reduces a text to one form for all the texts that some database may hold equal to it. Instances must agree
+// on the result, so a change here needs a new fleet.Protocol.
 func fold(s string) string {
 	if strings.Trim(s, "0123456789") == "" {
 		return strings.TrimLeft(s, "0") // a numeric column reads 007 as 7
@@ -117,7 +121,7 @@ func fold(s string) string {
 		s = letters.Replace(strings.Map(foldRune, norm.NFKD.String(s)))
 	}
 	s = strings.ToLower(strings.TrimRight(s, " "))
-	if len(s) > 32 && len(s) <= 41 {
+	if len(s) > 32 && len(s) <= 41 { // perhaps a UUID with dashes or braces
 		if bare := uuidDash.Replace(s); len(bare) == 32 {
 			s = bare
 		}
@@ -131,10 +135,13 @@ func fold(s string) string {
 	return s
 }
 
+// isBinaryUUID reports whether s is 16 bytes that do not read as text.
 func isBinaryUUID(s string) bool {
 	return len(s) == 16 && (!utf8.ValidString(s) || strings.ContainsFunc(s, unicode.IsControl))
 }
 
+// foldRune folds one rune of a decomposed text. It returns -1 for a mark, or a format or control character, which
+// is to be dropped.
 func foldRune(r rune) rune {
 	switch {
 	case unicode.In(r, unicode.Mn, unicode.Cf, unicode.Cc):
@@ -147,7 +154,7 @@ func foldRune(r rune) rune {
 			zero--
 		}
 		return '0' + (r-zero)%10
-	case 'ァ' <= r && r <= 'ヶ':
+	case 'ァ' <= r && r <= 'ヶ': // katakana to hiragana
 		return r - 'ァ' + 'ぁ'
 	}
 	return unicode.ToLower(unicode.ToUpper(r))

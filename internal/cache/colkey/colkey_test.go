@@ -8,7 +8,11 @@ func TestWhatACollationMayEquateSharesAKey(t *testing.T) {
 		{"straße", "STRASSE", "strase"},
 		{"7", "007", "٧"},
 		{"キャノン", "キヤノン", "きゃのん"},
-		{"a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11", "{A0EEBC999C0B4EF8BB6D6BB9BD380A11}", "\xa0\xee\xbc\x99\x9c\x0b\x4e\xf8\xbb\x6d\x6b\xb9\xbd\x38\x0a\x11"},
+		{
+			"a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11",
+			"{A0EEBC999C0B4EF8BB6D6BB9BD380A11}",
+			"\xa0\xee\xbc\x99\x9c\x0b\x4e\xf8\xbb\x6d\x6b\xb9\xbd\x38\x0a\x11",
+		},
 		{"70"}, {"a-1"}, {"a1"}, {"北京"}, {"上海"},
 	}
 	taken := map[string]bool{}
@@ -25,7 +29,8 @@ func TestWhatACollationMayEquateSharesAKey(t *testing.T) {
 
 func TestOnlyUnusualSpellingsNeedAFilterKeyOfTheirOwn(t *testing.T) {
 	for text, want := range map[string]int{
-		"sku-1": 1, "SKU-1": 1, "7": 1, "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11": 1, "\xa0\xee\xbc\x99\x9c\x0b\x4e\xf8\xbb\x6d\x6b\xb9\xbd\x38\x0a\x41": 1,
+		"sku-1": 1, "SKU-1": 1, "7": 1, "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11": 1,
+		"\xa0\xee\xbc\x99\x9c\x0b\x4e\xf8\xbb\x6d\x6b\xb9\xbd\x38\x0a\x41": 1,
 		"Sku-1": 2, "sku-1  ": 3, "ssku-1": 2, "skú-1": 2, "007": 2, "{a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11}": 2,
 	} {
 		if keys := AppendFilterKeys(nil, text, false); len(keys) != want || keys[0] != FilterKey(text) {

@@ -6,19 +6,20 @@ import (
 	"slices"
 )
 
-// maxSubjects is the most that one transaction lists of one table, counted as
-// sets of rows times their aspects. Past it, the whole table has changed.
+// maxSubjects is the most subjects (sets of rows times their aspects) that one transaction lists for one table.
+// Past it, the whole table counts as changed.
 const maxSubjects = 100_000
 
 // Change says that some aspects of some sets of a table's rows have changed. The journal stores it as JSON.
 type Change struct {
 	Table string `json:"table"`
-	// Whole is true if anything in the table may have changed. The rest is then empty.
+	// Whole is true if anything in the table may have changed. Aspects and Rows are then empty.
 	Whole   bool     `json:"whole,omitempty"`
 	Aspects []Aspect `json:"aspects,omitempty"`
 	Rows    []Rows   `json:"rows,omitempty"`
 }
 
+// subjects yields each pair of a set of rows and an aspect, or wholeTable for a Whole change.
 func (c Change) subjects() iter.Seq[subject] {
 	return func(yield func(subject) bool) {
 		if c.Whole && !yield(wholeTable) {
@@ -40,6 +41,7 @@ type Changes struct {
 	tables map[string]*tableChanges
 }
 
+// tableChanges is one table's part of a Changes.
 type tableChanges struct {
 	whole    bool
 	subjects int
@@ -52,7 +54,7 @@ type rowsChanged struct {
 	rows    map[Rows]bool
 }
 
-// rowsWith returns those that are listed for some aspects, or nil.
+// rowsWith returns the sets of rows that are listed for exactly these aspects, or nil.
 func (t *tableChanges) rowsWith(aspects []Aspect) map[Rows]bool {
 	for _, group := range t.groups {
 		if slices.Equal(group.aspects, aspects) {
@@ -112,7 +114,7 @@ func (cs *Changes) Has(c Change) bool {
 // Empty reports whether nothing was recorded.
 func (cs *Changes) Empty() bool { return len(cs.tables) == 0 }
 
-// Tables yields those that have changes.
+// Tables yields the names of the tables that have changes.
 func (cs *Changes) Tables() iter.Seq[string] { return maps.Keys(cs.tables) }
 
 // All returns a copy of the changes.

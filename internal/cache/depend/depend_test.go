@@ -40,10 +40,11 @@ func setOf(at Position, dependencies ...Dependency) *Set {
 	return &Set{Start: Start{Position: at}, Dependencies: dependencies}
 }
 
-// The journal holds the hashes.
+// The journal stores these hashes, so they must not change.
 func TestStoredForm(t *testing.T) {
 	change, _ := json.Marshal(update("stock", row(7), InTable("items")))
-	const want = `{"table":"items","aspects":[17950934813090415189,17182773459126001167],"rows":[8928235806587280252,16737975861690719717]}`
+	const want = `{"table":"items","aspects":[17950934813090415189,17182773459126001167],` +
+		`"rows":[8928235806587280252,16737975861690719717]}`
 	if string(change) != want {
 		t.Errorf("a change reads %s", change)
 	}
@@ -131,8 +132,11 @@ func TestFullLogForgetsOnlyOfItsBusiestTable(t *testing.T) {
 	}
 	for _, log := range []*Log{log, restored(t, log)} {
 		got := []Verdict{
-			judge(log, rowAt(1, 2)), judge(log, rowAt(Capacity-1, Capacity)), judge(log, rowAt(Capacity-1000, 2)),
-			judge(log, setOf(1, On("notes", ReadingAll(), note))), judge(log, setOf(1, On("notes", ReadingAll(), Where("notes", "id", "2")))),
+			judge(log, rowAt(1, 2)),
+			judge(log, rowAt(Capacity-1, Capacity)),
+			judge(log, rowAt(Capacity-1000, 2)),
+			judge(log, setOf(1, On("notes", ReadingAll(), note))),
+			judge(log, setOf(1, On("notes", ReadingAll(), Where("notes", "id", "2")))),
 		}
 		if log.size > Capacity || !slices.Equal(got, []Verdict{Changed, Changed, Current, Changed, Current}) {
 			t.Errorf("%d subjects, and the verdicts %v", log.size, got)
@@ -158,9 +162,11 @@ func TestRangesUpToAKeyHoldEveryEarlierKeyAndFewOthers(t *testing.T) {
 		for _, descending := range []bool{false, true} {
 			ranges := UpTo("items", "id", last, descending)
 			holds := func(exact string) bool {
-				return slices.ContainsFunc(Around("items", "id", exact), func(r Rows) bool { return slices.Contains(ranges, r) })
+				around := Around("items", "id", exact)
+				return slices.ContainsFunc(around, func(r Rows) bool { return slices.Contains(ranges, r) })
 			}
-			if want := value>>4 == last>>4 || value < last != descending; holds(fmt.Sprint(value)) != want || !holds("-1") {
+			want := value>>4 == last>>4 || (value < last) != descending
+			if holds(fmt.Sprint(value)) != want || !holds("-1") {
 				t.Fatalf("%d among those up to %d, descending %v: want %v", value, last, descending, want)
 			}
 		}

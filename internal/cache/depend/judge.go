@@ -5,7 +5,8 @@ import (
 	"time"
 )
 
-// Judge is as in View.
+// Judge reports whether an entry is still valid; see View. If the log has not changed since the memo's entry was
+// last found valid, Judge takes no lock.
 func (l *Log) Judge(set *Set, memo *Memo, by Strictness) Judgement {
 	if memo == nil {
 		memo = new(Memo)
@@ -40,18 +41,24 @@ func (l *Log) Judge(set *Set, memo *Memo, by Strictness) Judgement {
 	return Judgement{}
 }
 
-// logsOf yields each dependency that counts with its table's log, if that has been written.
+// logsOf yields each dependency together with the log of its table. It skips the tables that the strictness
+// ignores, and those that have never been written.
 func (l *Log) logsOf(dependencies []Dependency, by Strictness) iter.Seq2[*tableLog, *Dependency] {
 	return func(yield func(*tableLog, *Dependency) bool) {
 		for i := range dependencies {
 			d := &dependencies[i]
-			if t := l.tables[d.Table]; t != nil && by.Minds(d.Table) && !yield(t, d) {
+			t := l.tables[d.Table]
+			if t == nil || !by.Minds(d.Table) {
+				continue
+			}
+			if !yield(t, d) {
 				return
 			}
 		}
 	}
 }
 
+// judgeByIntents returns the worst verdict that the open intents give on any of the dependencies. The caller holds mu.
 func (l *Log) judgeByIntents(dependencies []Dependency, by Strictness) (j Judgement) {
 	if len(l.intents) == 0 {
 		return j
@@ -64,7 +71,7 @@ func (l *Log) judgeByIntents(dependencies []Dependency, by Strictness) (j Judgem
 	return j
 }
 
-// Start is as in View.
+// Start returns the state of the log before a load; see View.
 func (l *Log) Start(known []Dependency) Start {
 	l.mu.RLock()
 	defer l.mu.RUnlock()
@@ -76,11 +83,11 @@ func (l *Log) Start(known []Dependency) Start {
 	for t, d := range l.logsOf(known, AnyChange) {
 		start.Version = max(start.Version, uint64(t.lastChange(d)))
 	}
-	start.Version++
+	start.Version++ // 0 is kept for an open intent
 	return start
 }
 
-// AwaitCommit is as in View.
+// AwaitCommit returns once the set is no longer Committing, or after CommitWait.
 func (l *Log) AwaitCommit(set *Set) {
 	timeout := time.NewTimer(CommitWait)
 	defer timeout.Stop()
@@ -97,7 +104,7 @@ func (l *Log) AwaitCommit(set *Set) {
 	}
 }
 
-// nextClose returns a channel that is closed with the next intent, or nil unless the set is Committing.
+// nextClose returns a channel that is closed when any intent next ends. It returns nil if the set is not Committing.
 func (l *Log) nextClose(set *Set) <-chan struct{} {
 	l.mu.Lock()
 	defer l.mu.Unlock()

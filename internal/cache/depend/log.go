@@ -13,20 +13,22 @@ const Capacity = 200_000
 
 // Log knows the last position at which each subject changed, and the write intents that are open.
 //
-// When it is full it forgets the oldest changes of the table that has the most. It cannot judge an
-// entry of that table from before those, so it calls that changed. It is safe for concurrent use.
+// When the log is full, it forgets the oldest changes of the table that has the most. It can no longer judge an
+// entry of that table that was loaded before those changes, so it calls such an entry Changed. A Log is safe for
+// concurrent use.
 type Log struct {
-	// revision changes with all that could change a judgement, and is another in each Log.
+	// revision changes with every update that could change a judgement. It starts at a random value, so that a
+	// Memo from one Log does not match another.
 	revision atomic.Uint64
 
 	mu          sync.RWMutex // guards the fields below
 	incarnation string
-	floor       Position // every change after it has been applied
-	position    Position // of the last that has
+	floor       Position // the log has been given every change after this position
+	position    Position // of the last event that has been applied
 	tables      map[string]*tableLog
-	size        int // the subjects in all of those
+	size        int // the number of subjects in all the tables
 	intents     map[string]*intent
-	closed      chan struct{} // is closed with the next intent; nil unless a reader waits for that
+	closed      chan struct{} // closed when an intent next ends; nil unless a reader is waiting
 }
 
 type intent struct {
@@ -34,18 +36,20 @@ type intent struct {
 	openedAt time.Time
 }
 
-// NewLog returns a log that is to be told of every change after a position.
+// NewLog returns an empty log. The caller must apply to it every change after the position from.
 func NewLog(from Position) *Log {
 	l := &Log{floor: from, position: from, tables: map[string]*tableLog{}, intents: map[string]*intent{}}
 	l.revision.Store(rand.Uint64() | 1)
 	return l
 }
 
-func (l *Log) lock() {
+// lockForUpdate takes mu and changes the revision, so that no Memo skips the coming update.
+func (l *Log) lockForUpdate() {
 	l.mu.Lock()
-	l.revision.Add(2) // which keeps it odd, and so apart from a new Memo's
+	l.revision.Add(2) // it stays odd, so it never equals the 0 of a new Memo
 }
 
+// table returns a table's log, which it creates if there is none. The caller holds mu.
 func (l *Log) table(name string) *tableLog {
 	t := l.tables[name]
 	if t == nil {
@@ -55,7 +59,7 @@ func (l *Log) table(name string) *tableLog {
 	return t
 }
 
-// Position returns that of the last event.
+// Position returns the position of the last event that has been applied.
 func (l *Log) Position() Position {
 	l.mu.RLock()
 	defer l.mu.RUnlock()
@@ -71,7 +75,7 @@ type Update struct {
 // Apply makes all the changes of one position at once. A reader that saw the
 // position with only some of them would never look for the rest.
 func (l *Log) Apply(at Position, change func(Update)) {
-	l.lock()
+	l.lockForUpdate()
 	defer l.mu.Unlock()
 	l.position = max(l.position, at)
 	change(Update{l, at})
@@ -88,13 +92,14 @@ type Opening struct {
 	Slow bool
 }
 
-// Open applies an Opening.
+// Open adds a change to an intent, and opens the intent if it is new.
 func (u Update) Open(o Opening) { u.log.open(o) }
 
-// OpenAhead is Open for an event of this instance's own, unless the log has reached that. It is to be given the
-// event again.
+// OpenAhead applies an Opening that this instance has published at a position, before the feed delivers it. It
+// does nothing if the log has already reached that position, since the intent may have ended by then. The caller
+// must still apply the event when the feed delivers it.
 func (l *Log) OpenAhead(at Position, o Opening) {
-	l.lock()
+	l.lockForUpdate()
 	defer l.mu.Unlock()
 	if l.position < at {
 		l.open(o)
@@ -109,13 +114,13 @@ func (l *Log) open(o Opening) {
 		l.intents[o.Intent] = in
 	}
 	in.changes = append(in.changes, o.Change)
-	if o.Slow {
+	if o.Slow { // backdate it, so that readers have no time left to wait
 		now = now.Add(-CommitWait)
 	}
 	l.table(o.Change.Table).block(o.Change, now)
 }
 
-// Close ends a write intent, and records all of its subjects.
+// Close ends a write intent, and records all of its subjects as changed at the update's position.
 func (u Update) Close(name string) {
 	l := u.log
 	for _, c := range l.remove(name) {
@@ -129,6 +134,7 @@ func (u Update) Close(name string) {
 // Cancel ends a write intent that has changed nothing, or whose changes another intent records.
 func (u Update) Cancel(name string) { u.log.remove(name) }
 
+// remove deletes an intent, wakes the readers that wait for a commit, and returns the intent's changes.
 func (l *Log) remove(name string) []Change {
 	in := l.intents[name]
 	if in == nil {
@@ -154,7 +160,7 @@ func (l *Log) largestTable() (largest *tableLog) {
 	return largest
 }
 
-// OpenSince names the intents that were opened before some time.
+// OpenSince returns the names of the open intents that were opened before the given time.
 func (l *Log) OpenSince(before time.Time) (names []string) {
 	l.mu.RLock()
 	defer l.mu.RUnlock()

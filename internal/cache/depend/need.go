@@ -1,12 +1,12 @@
 package depend
 
-// Need is something that writers must do for the sake of some entries. Any need has them publish their writes to
-// its table.
+// Need is something that writers must do for the sake of some entries. Whatever its role, a need makes writers
+// publish their writes to its table.
 type Need struct {
 	Role    Role   `json:"role,omitempty"`
 	Table   string `json:"table"`
 	Column  string `json:"column,omitempty"`
-	Integer bool   `json:"integer,omitempty"` // the column's values are
+	Integer bool   `json:"integer,omitempty"` // the column holds integers
 	Primary bool   `json:"primary,omitempty"` // the column is the whole primary key
 }
 
@@ -15,22 +15,22 @@ type Role byte
 
 // The roles. The journal stores their numbers.
 const (
-	// ReportWrites asks for no more than that.
+	// ReportWrites asks only that writers publish their writes to the table.
 	ReportWrites Role = iota
-	// GiveValues asks that they give the column's old and new values, or say that they do not know them.
+	// GiveValues asks that writers publish the column's old and new values, or say that they do not know them.
 	GiveValues
-	// Decides says that the column, or with "*" any, decides which rows a query
-	// returns. An update of it is then worth a SELECT to learn those values. This is
-	// only a hint, and no entry holds it.
+	// Decides says that the column, or any column if it is "*", decides which rows a query returns. An update of
+	// such a column is worth a SELECT to learn the values that GiveValues asks for. This role is only a hint, and
+	// no entry relies on it.
 	Decides
-	// GiveKeys is GiveValues for a unique column. Unless that is the primary key, a value
-	// that a row loses is not worth asking for, since the entries know their rows by the primary key.
+	// GiveKeys is GiveValues for a unique column. Unless the column is the primary key, writers need not learn the
+	// value that a row loses, since entries also depend on their rows by primary key.
 	GiveKeys
-	// AnnounceKeys asks that they send the column's new values in full, for a Bloom filter.
+	// AnnounceKeys asks that writers send a filter key for each new value of the column, for a Bloom filter.
 	AnnounceKeys
 )
 
-// Reporting returns the needs that have writers publish their writes to some tables.
+// Reporting returns a ReportWrites need for each table.
 func Reporting(tables ...string) []Need {
 	needs := make([]Need, len(tables))
 	for i, table := range tables {
@@ -39,7 +39,8 @@ func Reporting(tables ...string) []Need {
 	return needs
 }
 
-// Stamp says that a Need is met, unless it is zero. On memcached it is also a version.
+// Stamp is nonzero if a Need is met. On memcached alone, the stamp of a ReportWrites need is also the version of
+// its table.
 type Stamp uint64
 
 // MetNeed is a Need that an entry relies on.
@@ -48,9 +49,10 @@ type MetNeed struct {
 	Stamp Stamp
 }
 
-// Retirement returns the change that ends the entries which rely on the need.
+// Retirement returns the change that invalidates the entries which rely on the need.
 func (n Need) Retirement() Change {
-	return Change{Table: n.Table, Aspects: ReadingAll(), Rows: []Rows{n.reliants()}}
+	return Change{Table: n.Table, Aspects: ReadingAll(), Rows: []Rows{n.dependents()}}
 }
 
-func (n Need) reliants() Rows { return Rows(hash("need", n.Column) + uint64(n.Role)) }
+// dependents returns the made-up set of rows that stands for the entries which rely on the need.
+func (n Need) dependents() Rows { return Rows(hash("need", n.Column) + uint64(n.Role)) }

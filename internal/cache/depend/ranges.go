@@ -5,18 +5,18 @@ import (
 	"strings"
 )
 
-// A page of a list that is sorted by its integer key depends on the rows up to its
-// last, and not on those that are added after it. Hashes cannot be compared, so keys
-// are grouped into ranges that nest like the digits of a number: all those of four hex
-// digits, those of them that start with 1, with 1f, and with 1f3. The last digit is
-// left out. A write names each range that holds its row, and a page a few dozen that
-// cover its side of a key.
+// A page of a list that is sorted by an integer key depends on the rows up to its last row, and not on rows that
+// are added after that one. Hashes cannot be ordered, so keys are grouped into ranges that nest like the digits of
+// a number: all the keys of four hex digits, those among them that start with 1, with 1f, and with 1f3. The last
+// digit is left out, so the smallest range holds 16 keys. A write names every range that holds its row's key. A
+// page names a few dozen ranges that together cover all the keys up to its last.
 
 const (
 	hexDigits = "0123456789abcdef"
 	maxDigits = 15
 )
 
+// rangeOf stands for the rows whose key, as digitsOf gives it, has this many digits and starts with prefix.
 func rangeOf(table, column string, digits int, prefix string) Rows {
 	return Rows(hash("range", table, strings.ToLower(column), strconv.Itoa(digits), prefix))
 }
@@ -24,6 +24,7 @@ func rangeOf(table, column string, digits int, prefix string) Rows {
 // outOfRange stands for the rows whose value is negative, or no integer.
 func outOfRange(table, column string) Rows { return rangeOf(table, column, 0, "") }
 
+// digitsOf returns a value's hex digits, without the last.
 func digitsOf(value uint64) string { return strconv.FormatUint(value>>4, 16) }
 
 // Around returns the ranges that hold a value, which is given by its exact text.
@@ -43,7 +44,7 @@ func Around(table, column, exact string) (ranges []Rows) {
 func UpTo(table, column string, last uint64, descending bool) []Rows {
 	digits := digitsOf(last)
 	ranges := []Rows{outOfRange(table, column), rangeOf(table, column, len(digits), digits)}
-	comesBefore := func(a, b int) bool { return a != b && a < b != descending }
+	comesBefore := func(a, b int) bool { return a != b && (a < b) != descending }
 	for length := 1; length <= maxDigits; length++ {
 		if comesBefore(length, len(digits)) {
 			ranges = append(ranges, rangeOf(table, column, length, ""))

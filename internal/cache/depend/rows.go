@@ -1,22 +1,24 @@
 // Package depend tells whether a write can have changed a cached answer.
 //
-// Both sides speak of sets of rows, and of aspects of them. A query depends on
-// "the reviews whose product_id is 7: which there are, and their rating". A write
-// changes "the review whose id is 12: its text". The write concerns the query if
-// they share a set of rows and an aspect. Both are hashes, so a write says the
-// same whatever queries there are, and a collision costs only a miss.
+// Readers and writers both describe data as sets of rows, and aspects of those rows. A query depends on "the
+// reviews whose product_id is 7: which there are, and their rating". A write changes "the review whose id is 12:
+// its text". The write concerns the query if they share a set of rows and an aspect. Sets and aspects are hashes,
+// so a write publishes the same whatever queries exist, and a collision costs only a miss.
 //
-// Which rows a query returns is known only after its load, so the two are matched by their order:
+// Which rows a query returns is known only after its load, so loads and writes are matched by their order:
 //
 //  1. A load notes the position of the feed, runs, and stores that position in its
 //     entry, with what it depends on. See set.go.
 //  2. A writer publishes what it changes, as an intent before its commit and
 //     again after it. See change.go.
 //  3. Each instance follows the feed into a log of the last position at which
-//     each thing changed. An entry counts if nothing that it depends on has a
-//     later one, or an open intent. See log.go.
+//     each subject (one aspect of one set of rows) changed. An entry is valid if
+//     none of its subjects has a later position, or an open intent. See log.go
+//     and judge.go.
 //
 // So a write never touches an entry, and knows nothing of queries, types or tenants.
+//
+// Start in rows.go, which names the sets of rows and the aspects. The interfaces that readers use are in tracker.go.
 package depend
 
 import (
@@ -51,16 +53,17 @@ func Where(table, column, exact string) Rows {
 	return Rows(hash("where", table, strings.ToLower(column), colkey.Of(exact)))
 }
 
-// Among is Where for each of some values.
+// Among returns the Where of each value.
 func Among(table, column string, values []string) []Rows {
-	rows := make([]Rows, len(values), len(values)+2)
+	rows := make([]Rows, len(values), len(values)+2) // with room for what AmongOrUnknown adds
 	for i, value := range values {
 		rows[i] = Where(table, column, value)
 	}
 	return rows
 }
 
-// AmongOrUnknown is Among, with the rows that may have had or got one of the values.
+// AmongOrUnknown returns Among, plus the rows whose old or new value a writer did not know, since that may have
+// been one of the values.
 func AmongOrUnknown(table, column string, values []string) []Rows {
 	return append(Among(table, column, values), OldUnknown(table, column), NewUnknown(table, column))
 }
@@ -68,14 +71,16 @@ func AmongOrUnknown(table, column string, values []string) []Rows {
 // OldUnknown stands for rows whose value in a column, before the write, the writer does not know.
 func OldUnknown(table, column string) Rows { return Rows(hash("old", table, strings.ToLower(column))) }
 
-// NewUnknown is OldUnknown for the value after the write.
+// NewUnknown stands for rows whose value in a column, after the write, the writer does not know.
 func NewUnknown(table, column string) Rows { return Rows(hash("new", table, strings.ToLower(column))) }
 
-// EveryQuery stands for all that scopes and queries hold of a table, though not ByID and ByColumn.
+// EveryQuery stands for all the entries that scopes and queries have of a table, so that one purge can invalidate
+// them. The entries of ByID and ByColumn are not among them.
 func EveryQuery(table string) Rows { return Rows(hash("queries", table)) }
 
-// Purges names a table that does not exist. A call of Invalidate counts as a write to it, and the
-// entries that the call is to reach depend on it. Its owner is a lookup, or a real table.
+// Purges returns the name of a made-up table, through which explicit invalidations are tracked like writes. A call
+// of Invalidate counts as a write to that table, and the entries that the call must reach depend on it. The owner
+// is the name of a lookup, or of a real table.
 func Purges(owner string) string { return purgesMark + owner }
 
 const purgesMark = "="
@@ -96,7 +101,7 @@ var (
 // Reading returns the aspects that a query depends on if it reads these columns.
 func Reading(columns ...string) []Aspect { return withColumns(existence, columns) }
 
-// ReadingAll returns those of a query that reads every column.
+// ReadingAll returns the aspects that a query depends on if it reads every column.
 func ReadingAll() []Aspect { return readingAll }
 
 var readingAll = []Aspect{anything}
@@ -104,7 +109,7 @@ var readingAll = []Aspect{anything}
 // Assigning returns the aspects that an update of these columns changes.
 func Assigning(columns ...string) []Aspect { return withColumns(anything, columns) }
 
-// AddingOrRemoving returns those that an insert or a delete changes. Every query depends on one of them.
+// AddingOrRemoving returns the aspects that an insert or a delete changes. Every query depends on one of them.
 func AddingOrRemoving() []Aspect { return []Aspect{anything, existence} }
 
 func withColumns(first Aspect, columns []string) []Aspect {
@@ -120,5 +125,5 @@ type subject uint64
 
 func subjectOf(rows Rows, aspect Aspect) subject { return subject(uint64(rows) ^ uint64(aspect)) }
 
-// wholeTable is the subject of a change that concerns all that depends on its table.
+// wholeTable is the subject of a change that concerns every entry that depends on the table.
 const wholeTable subject = 0

@@ -11,16 +11,16 @@ type Position uint64
 
 // Dependency is one way in which a query's answer can change.
 //
-// A domain is a list of sets of rows, such as those with "product_id = 7" and those
-// whose product_id a writer did not know. Every row that matters is in all the
-// domains, so the answer holds while any one of them is free of changes to the aspects.
+// A domain is a list of sets of rows, such as the rows with "product_id = 7" and the rows whose product_id a
+// writer did not know. Every row that matters is in all the domains, so the answer stays valid while any one
+// domain has had no change to the aspects.
 type Dependency struct {
 	Table   string
 	Aspects []Aspect
 	Domains [][]Rows
 }
 
-// On returns the dependency on some aspects of any of these sets of a table's rows.
+// On returns the dependency on the given aspects of any of the given sets of a table's rows.
 func On(table string, aspects []Aspect, rows ...Rows) Dependency {
 	return Dependency{table, aspects, [][]Rows{rows}}
 }
@@ -44,7 +44,7 @@ type Set struct {
 	Dependencies []Dependency
 }
 
-// Tables returns those that the load read.
+// Tables returns the names of the tables that the load read.
 func (s *Set) Tables() (tables []string) {
 	for _, need := range s.Needs {
 		if !slices.Contains(tables, need.Table) {
@@ -54,7 +54,8 @@ func (s *Set) Tables() (tables []string) {
 	return tables
 }
 
-// Spans reports whether a write to any of a table's rows may end the entry.
+// Spans reports whether a write to any row of a table may invalidate the entry, because some dependency is not
+// confined to a part of that table.
 func (s *Set) Spans(table string) bool {
 	confines := func(domain []Rows) bool { return !slices.Contains(domain, InTable(table)) }
 	return slices.ContainsFunc(s.Dependencies, func(d Dependency) bool {
@@ -62,7 +63,7 @@ func (s *Set) Spans(table string) bool {
 	})
 }
 
-// Bytes returns about what the set's lists take in memory.
+// Bytes estimates the memory that the set's lists take.
 func (s *Set) Bytes() int {
 	const perItem = 64
 	bytes := len(s.Incarnation) + perItem*len(s.Needs)
@@ -80,19 +81,19 @@ var dependencies = codec.Must[Dependency]()
 // Builder collects dependencies, each once. The zero Builder is empty.
 type Builder struct {
 	All []Dependency
-	// Bytes is their size in a stored entry.
+	// Bytes is the size of All in a stored entry.
 	Bytes int
 
 	seen map[string]bool
 }
 
-// Add adds some dependencies.
+// Add adds the dependencies that the builder does not have yet.
 func (b *Builder) Add(more ...Dependency) {
 	if b.seen == nil {
 		b.seen = map[string]bool{}
 	}
 	for i := range more {
-		encoded, _ := dependencies.Append(make([]byte, 0, 128), &more[i]) // it does not refer to itself
+		encoded, _ := dependencies.Append(make([]byte, 0, 128), &more[i]) // only a cyclic value fails
 		if !b.seen[string(encoded)] {
 			b.seen[string(encoded)] = true
 			b.All = append(b.All, more[i])

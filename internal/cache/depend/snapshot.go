@@ -2,8 +2,7 @@ package depend
 
 import "github.com/ginshield/ginshield/internal/cache/codec"
 
-// A log's snapshot lets a new instance judge the entries that were loaded before it started.
-
+// snapshot is the stored form of a Log. It lets a new instance judge the entries that were loaded before it started.
 type snapshot struct {
 	incarnation string
 	floor       Position
@@ -20,10 +19,10 @@ type tableSnapshot struct {
 
 var snapshots = codec.Must[snapshot]()
 
-// Snapshot returns all that the log knows.
+// Snapshot encodes the log's changes and open intents, for RestoreLog.
 func (l *Log) Snapshot() []byte {
 	s := l.copy()
-	encoded, _ := snapshots.Append(nil, &s) // it does not refer to itself
+	encoded, _ := snapshots.Append(nil, &s) // only a cyclic value fails
 	return encoded
 }
 
@@ -32,7 +31,12 @@ func (l *Log) copy() snapshot {
 	defer l.mu.RUnlock()
 	s := snapshot{incarnation: l.incarnation, floor: l.floor, intents: map[string][]Change{}}
 	for name, t := range l.tables {
-		copied := tableSnapshot{name, t.floor, make([]subject, 0, len(t.last)), make([]Position, 0, len(t.last))}
+		copied := tableSnapshot{
+			name:      name,
+			floor:     t.floor,
+			subjects:  make([]subject, 0, len(t.last)),
+			positions: make([]Position, 0, len(t.last)),
+		}
 		for subject, at := range t.last {
 			copied.subjects = append(copied.subjects, subject)
 			copied.positions = append(copied.positions, at)
@@ -45,14 +49,16 @@ func (l *Log) copy() snapshot {
 	return s
 }
 
-// RestoreLog returns the log of a snapshot that has every change up to a position.
+// RestoreLog rebuilds a log from the result of Snapshot. The snapshot must hold every change up to the position
+// at. Its intents are restored as slow ones, which no reader waits for.
 func RestoreLog(encoded string, at Position) (*Log, error) {
 	var s snapshot
 	if err := snapshots.Decode(encoded, &s); err != nil {
 		return nil, err
 	}
 	l := NewLog(s.floor)
-	l.position, l.incarnation = max(at, s.floor), s.incarnation
+	l.position = max(at, s.floor)
+	l.incarnation = s.incarnation
 	for _, copied := range s.tables {
 		t := l.table(copied.name)
 		t.floor = copied.floor

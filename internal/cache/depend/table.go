@@ -8,27 +8,29 @@ import (
 
 // tableLog is one table's part of a Log, so that a busy table costs the others nothing.
 type tableLog struct {
-	last    map[subject]Position
-	floor   Position // every change after it is in last
-	latest  Position // the greatest in last
+	last    map[subject]Position // the position of each subject's last change
+	floor   Position             // every change after this position is in last
+	latest  Position             // the greatest position in last
 	blocked map[subject]blockers
 }
 
-// blockers is the open intents on a subject.
+// blockers counts the open intents on a subject.
 type blockers struct {
 	count int
-	since time.Time // there has been one all the time
+	since time.Time // the subject has had an open intent ever since this time
 }
 
 func newTableLog() *tableLog {
 	return &tableLog{last: map[subject]Position{}, blocked: map[subject]blockers{}}
 }
 
-// record returns the growth in subjects, which may be negative.
+// record notes that a change's subjects changed at a position. It returns the growth in the number of subjects,
+// which may be negative, since a Whole change replaces all earlier ones.
 func (t *tableLog) record(c Change, at Position) (growth int) {
 	before := len(t.last)
 	if c.Whole {
-		t.last, t.floor = map[subject]Position{}, max(t.floor, at)
+		t.last = map[subject]Position{}
+		t.floor = max(t.floor, at)
 	}
 	for s := range c.subjects() {
 		t.last[s] = max(t.last[s], at)
@@ -37,7 +39,8 @@ func (t *tableLog) record(c Change, at Position) (growth int) {
 	return len(t.last) - before
 }
 
-// forgetOldest drops about a sixteenth of the changes, which it finds from a sample. It returns their number.
+// forgetOldest drops roughly the oldest sixteenth of the changes, and returns how many it dropped. It estimates
+// the cutoff from a sample.
 func (t *tableLog) forgetOldest() (forgotten int) {
 	const sampleSize, share = 512, 16
 	sample := make([]Position, 0, sampleSize)
@@ -48,12 +51,14 @@ func (t *tableLog) forgetOldest() (forgotten int) {
 		}
 	}
 	slices.Sort(sample)
-	before, upTo := len(t.last), sample[len(sample)/share]
+	upTo := sample[len(sample)/share]
+	before := len(t.last)
 	maps.DeleteFunc(t.last, func(_ subject, at Position) bool { return at <= upTo })
 	t.floor = max(t.floor, upTo)
 	return before - len(t.last)
 }
 
+// block counts one more open intent on each of a change's subjects. unblock undoes that.
 func (t *tableLog) block(c Change, since time.Time) {
 	for s := range c.subjects() {
 		b := t.blocked[s]
@@ -75,11 +80,12 @@ func (t *tableLog) unblock(c Change) {
 			delete(t.blocked, s)
 		}
 	}
-	if wasLarge && len(t.blocked) == 0 { // a map keeps its memory
+	if wasLarge && len(t.blocked) == 0 { // an emptied map does not free its memory
 		t.blocked = map[subject]blockers{}
 	}
 }
 
+// hasChanged reports whether a dependency may have changed after a position.
 func (t *tableLog) hasChanged(d *Dependency, since Position) bool {
 	if since < t.floor {
 		return true
@@ -87,11 +93,16 @@ func (t *tableLog) hasChanged(d *Dependency, since Position) bool {
 	return since < t.latest && d.touched(func(s subject) bool { return t.last[s] > since })
 }
 
+// hasRetired reports whether a need may have been retired after a position.
 func (t *tableLog) hasRetired(need Need, since Position) bool {
-	return since < t.floor || since < t.latest && t.last[subjectOf(need.reliants(), anything)] > since
+	if since < t.floor {
+		return true
+	}
+	return since < t.latest && t.last[subjectOf(need.dependents(), anything)] > since
 }
 
-// lastChange returns the position of the last that has touched any of a dependency's subjects.
+// lastChange returns the position of the last change to the whole table, or to a subject of the dependency's first
+// domain. One domain is enough, since a change that concerns the dependency touches them all.
 func (t *tableLog) lastChange(d *Dependency) Position {
 	last := t.last[wholeTable]
 	d.touched(func(s subject) bool {
@@ -101,18 +112,24 @@ func (t *tableLog) lastChange(d *Dependency) Position {
 	return last
 }
 
+// judgeByIntents returns Current if no open intent concerns a dependency. Otherwise it returns Committing while
+// the intent is younger than CommitWait, and Unknown after that.
 func (t *tableLog) judgeByIntents(d *Dependency) Verdict {
 	if len(t.blocked) == 0 {
 		return Current
 	}
-	var since time.Time
+	var since time.Time // of the last subject that isBlocked has looked at
 	isBlocked := func(s subject) bool {
 		b, blocked := t.blocked[s]
 		since = b.since
 		return blocked
 	}
+	blocked := isBlocked(wholeTable)
+	if !blocked {
+		blocked = d.touched(isBlocked)
+	}
 	switch {
-	case !isBlocked(wholeTable) && !d.touched(isBlocked):
+	case !blocked:
 		return Current
 	case time.Since(since) < CommitWait:
 		return Committing

@@ -5,27 +5,29 @@ import (
 	"time"
 )
 
-// CommitWait is how long a reader waits for a commit of its rows to end, counted from the start of that.
-// What is loaded meanwhile is outdated at once, so the fleet would load it twice.
+// CommitWait is how long a reader waits for a commit of its rows to end, counted from the start of the commit. A
+// result that is loaded during the commit is outdated at once, so without the wait the fleet would load it twice.
 const CommitWait = 25 * time.Millisecond
 
-// Tracker is the cache as readers see it: it follows writes, and judges entries by them. The feed is
-// one, and memcached without Redis has another.
+// Tracker is the cache as readers see it: it follows writes, and judges entries by them. It is implemented by
+// feed.Feed, and for memcached without Redis by memcached.Versions.
 type Tracker interface {
-	// Require has writers meet some needs, and waits a moment for that. It returns
-	// a stamp for each, which is zero if the need is not met yet.
+	// Require asks all writers to meet the needs, and waits a moment until they do. It returns a stamp for each
+	// need, which is zero if the need is not met yet.
 	Require(needs []Need) []Stamp
 
-	// Sync returns a View that knows of every write that has returned before now, or nil if there is none.
+	// Sync returns a View that knows of every write that has returned before now. It returns nil if it cannot be
+	// sure of that.
 	Sync(now time.Time) View
 }
 
 // View is what a Tracker knows of writes. It is safe for concurrent use.
 type View interface {
-	// Start comes before a load. Known is what its entry is sure to depend on.
+	// Start returns the state of writes that a load must note before it queries. Known is what the load's entry is
+	// sure to depend on.
 	Start(known []Dependency) Start
 
-	// Judge says whether an entry still counts. The Memo is that entry's, or nil.
+	// Judge says whether the entry that has this set is still valid. The memo is that entry's, or nil.
 	Judge(set *Set, memo *Memo, by Strictness) Judgement
 
 	// Batch returns a View that judges these sets with no further round trip.
@@ -35,16 +37,16 @@ type View interface {
 	AwaitCommit(set *Set)
 }
 
-// Strictness says which changes end an entry.
+// Strictness says which changes invalidate an entry.
 type Strictness bool
 
 // The strictnesses.
 const (
-	AnyChange  Strictness = false
-	PurgesOnly Strictness = true
+	AnyChange  Strictness = false // writes and explicit invalidations
+	PurgesOnly Strictness = true  // only explicit invalidations; see Purges
 )
 
-// Minds reports whether a write to a table is such a change.
+// Minds reports whether a write to the table invalidates entries under this strictness.
 func (s Strictness) Minds(table string) bool { return s == AnyChange || IsPurges(table) }
 
 // Start is the state of writes before a load.
@@ -54,18 +56,18 @@ type Start struct {
 	Position    Position
 	Time        int64 // Unix milliseconds
 
-	// Version changes with each write to what is known, and is 0 during one. Loads that differ in it do not wait
-	// for each other.
+	// Version changes with each write to the load's known dependencies, and is 0 while such a write has an open
+	// intent. Loads with different versions do not wait for each other.
 	Version uint64
-	// Verdict is Current unless what is known has an open intent.
+	// Verdict is Current unless a known dependency has an open intent.
 	Verdict Verdict
 }
 
-// Memo lets an entry that stays in memory be judged only by what has come since its last
-// judgement. That is faster, and the entry outlives the log's memory of older changes.
+// Memo remembers when an entry in memory was last found valid, so that the next judgement looks only at later
+// changes. That is faster, and it lets the entry outlive the log's memory of older changes.
 type Memo struct {
-	position atomic.Uint64 // the entry is known to count up to here
-	revision atomic.Uint64 // of the log, when it did
+	position atomic.Uint64 // the entry is known to be valid up to this position
+	revision atomic.Uint64 // the log's revision at that judgement
 }
 
 // Judgement is a verdict, and the table whose write has led to it, if there is one.
@@ -74,16 +76,16 @@ type Judgement struct {
 	Table   string
 }
 
-// Holds reports whether the entry still counts.
+// Holds reports whether the entry is still valid.
 func (j Judgement) Holds() bool { return j.Verdict == Current }
 
 // Verdict is what has become of an entry.
 type Verdict int
 
-// The verdicts.
+// The verdicts. Where several apply to an entry, the greatest is given.
 const (
-	Current    Verdict = iota
-	Changed            // by a write since its load
-	Committing         // a write that concerns it has just begun to commit
-	Unknown            // it cannot be judged, perhaps for seconds
+	Current    Verdict = iota // the entry is valid
+	Changed                   // a write since its load has invalidated it
+	Committing                // a write that concerns it has just begun to commit
+	Unknown                   // it cannot be judged, perhaps for seconds
 )

@@ -1,5 +1,7 @@
-// Package entry is what the cache keeps for one key: a value or a null marker,
-// its times, and what it depends on.
+// Package entry defines what the cache keeps for one key: a value or a null marker, its times, and what it depends on.
+//
+// Start at Entry, in entry.go, which also has its stored form. lifetime.go decides when an entry is fresh, stale
+// or gone, and history.go remembers expiry times for the statistics.
 package entry
 
 import (
@@ -11,25 +13,27 @@ import (
 
 // Entry is a value, or a null marker, which says that there is no such row. It is immutable once it has been shared.
 type Entry struct {
-	// Loader is the owner of the lock under which it was loaded. It is the store.Head of the stored form.
+	// Loader is the owner of the lock under which the entry was loaded. It is the store.Head of the stored form.
 	Loader    string
 	Null      bool
 	Endless   bool  // filled under a Lifetime that is Endless
 	Timed     bool  // the answer may change with the clock
-	Secret    bool  // it may hold one, and so is never sealed
+	Secret    bool  // the value may hold a secret, so the entry stays in memory and is never stored
 	RefreshAt int64 // Unix milliseconds, like ExpiresAt
 	ExpiresAt int64
-	// Cost is the time that its load took, in nanoseconds. The keys of a batch share that.
+	// Cost is the time that the entry's load took, in nanoseconds. A batch's time is divided among its keys.
 	Cost int64
-	// Inputs differs between two loads whose loader has asked the database something else, as for another time.
+	// Inputs is a checksum of query arguments. It differs between two loads whose loader asked the database
+	// different things, such as with another time as an argument.
 	Inputs uint32
-	// Asked names the keys that its lookup has been seen to ask a context for.
+	// Asked names the context keys that the entry's lookup has been seen to read.
 	Asked string
 	Set   depend.Set
 	Value string
 }
 
-// HasValue is false of a null marker, unless it holds the response that says "not found".
+// HasValue reports whether Value is to be decoded. It is false for a null marker, unless the marker holds the
+// response that says "not found".
 func (e *Entry) HasValue() bool { return !e.Null || e.Value != "" }
 
 const format sealed.Format = 6
@@ -38,7 +42,7 @@ var entries = codec.Must[Entry]()
 
 // Seal returns the stored form: the Loader, and then the whole entry, sealed.
 func (e *Entry) Seal(key string) string {
-	b, _ := entries.Append(sealed.Start(e.Set.Bytes()+len(e.Value)), e) // it does not refer to itself
+	b, _ := entries.Append(sealed.Start(e.Set.Bytes()+len(e.Value)), e) // only a cyclic value fails
 	return e.Loader + format.Seal(key, b)
 }
 
@@ -47,7 +51,10 @@ func Open(key, stored string) (*Entry, error) {
 	e := &Entry{}
 	head := store.Head(stored)
 	body, err := format.Open(key, stored[len(head):])
-	if err != nil || entries.Decode(body, e) != nil || e.Loader != head {
+	if err != nil {
+		return nil, sealed.ErrCorrupt
+	}
+	if err := entries.Decode(body, e); err != nil || e.Loader != head {
 		return nil, sealed.ErrCorrupt
 	}
 	return e, nil

@@ -20,7 +20,8 @@ var sample = Entry{
 
 func TestEntryOpensOnlyWholeAndUnderItsKey(t *testing.T) {
 	stored := sample.Seal("k")
-	if got, err := Open("k", stored); err != nil || !reflect.DeepEqual(*got, sample) || store.Head(stored) != sample.Loader {
+	got, err := Open("k", stored)
+	if err != nil || !reflect.DeepEqual(*got, sample) || store.Head(stored) != sample.Loader {
 		t.Errorf("%+v, %v", got, err)
 	}
 	for name, c := range map[string]struct{ key, stored string }{
@@ -52,12 +53,13 @@ func TestLifetime(t *testing.T) {
 	if value.RefreshAt != 100*second || value.ExpiresAt != 200*second || null.ExpiresAt != 10*second {
 		t.Errorf("%+v, %+v", value, null)
 	}
+	dueFrom := func(hot bool, at int64) bool { return !plain.Due(value, hot, at-second) && plain.Due(value, hot, at) }
 	for claim, holds := range map[string]bool{
 		"a fresh entry is served":                  plain.Servable(value, 99*second),
 		"a stale one is not":                       !plain.Servable(value, 100*second),
 		"unless the lifetime says so":              stale.Servable(value, 100*second),
-		"an entry is due at its TTL":               !plain.Due(value, false, 99*second) && plain.Due(value, false, 100*second),
-		"a hot one a fifth earlier":                !plain.Due(value, true, 79*second) && plain.Due(value, true, 80*second),
+		"an entry is due at its TTL":               dueFrom(false, 100*second),
+		"a hot one a fifth earlier":                dueFrom(true, 80*second),
 		"a hot null marker no earlier":             !plain.Due(null, true, 9*second),
 		"an entry is due as soon as it is pinned":  endless.Due(value, false, 0),
 		"and then lasts for weeks":                 filled(endless, false).ExpiresAt == forever.Milliseconds(),

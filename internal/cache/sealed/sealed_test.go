@@ -7,8 +7,9 @@ import (
 
 func TestBodyOpensOnlyUnharmedAndUnderItsKey(t *testing.T) {
 	stored := Format(1).Seal("12345", append(Start(4), "6789"...))
-	// Format 1, and the CRC-32C of "123456789".
-	if body, err := Format(1).Open("12345", stored); stored != "\x01\x83\x92\x06\xe36789" || body != "6789" || err != nil {
+	body, err := Format(1).Open("12345", stored)
+	// The header is format 1, and the CRC-32C of "123456789".
+	if stored != "\x01\x83\x92\x06\xe36789" || body != "6789" || err != nil {
 		t.Fatalf("%q opens as %q, %v", stored, body, err)
 	}
 	if _, err := Format(1).Open("other", stored); !errors.Is(err, ErrCorrupt) {

@@ -14,14 +14,16 @@ type Lock struct {
 	Key, Owner string
 	TTL        time.Duration
 
-	// Entry is the key that the job is to fill, if there is one. It has the {tag} of Key. The lock is not
-	// tried while that holds a value, unless the Head of the value is Seen.
+	// Entry is the key that the job is to fill, or "". It must have the same Redis Cluster {tag} as Key. Acquire
+	// does not take the lock while Entry holds a value, unless the value's Head equals Seen: the caller has then
+	// already seen that value, and wants to replace it.
 	Entry, Seen string
 
-	// Acquire sets one of these: the owner who holds the lock now, or the value under Entry.
+	// Acquire sets either Holder, to the owner who holds the lock now, or Found, to the value under Entry.
 	Holder, Found string
 
-	// Fill is what Release stores under Entry, for FillTTL. One that Yields does not replace a value other than Seen.
+	// Fill is the value that Release stores under Entry, for FillTTL. If Yields is true, Release leaves an
+	// existing value in place, unless that value's Head equals Seen.
 	Fill    string
 	FillTTL time.Duration
 	Yields  bool
@@ -30,15 +32,17 @@ type Lock struct {
 // Held reports whether Acquire has given the lock to its Owner.
 func (l *Lock) Held() bool { return l.Holder == l.Owner }
 
-// Keep renews locks, which have one TTL, until stop is called. It does so every third of that TTL, so that
-// a failure is followed by two more tries in time. Stop waits for a renewal in progress, so none can follow it.
+// Keep renews locks until stop is called. The locks must all have the same TTL. They are renewed every third of
+// it, so that a failed renewal is followed by two more tries in time. Stop waits for a renewal in progress, so no
+// renewal happens after it has returned.
 func Keep(s Store, locks []Lock) (stop func()) {
 	if len(locks) == 0 {
 		return func() {}
 	}
 	var mu sync.Mutex // held through a renewal, and guards timer and stopped
 	var timer *time.Timer
-	stopped, every := false, locks[0].TTL/3
+	var stopped bool
+	every := locks[0].TTL / 3
 	mu.Lock()
 	defer mu.Unlock()
 	timer = time.AfterFunc(every, func() {
@@ -51,7 +55,7 @@ func Keep(s Store, locks []Lock) (stop func()) {
 		for i := range locks {
 			bare[i] = Lock{Key: locks[i].Key, Owner: locks[i].Owner, TTL: locks[i].TTL}
 		}
-		_ = s.Acquire(bare) // it is tried again
+		_ = s.Acquire(bare) // after a failure, the next renewal tries again
 		timer.Reset(every)
 	})
 	return func() {
@@ -62,13 +66,15 @@ func Keep(s Store, locks []Lock) (stop func()) {
 	}
 }
 
-// jobTTL is that of Exclusively's locks.
+// jobTTL is the TTL of the lock that Exclusively holds while its job runs.
 const jobTTL = 3 * time.Second
 
-// Exclusively runs a job unless another instance holds its lock, and then keeps the lock for as long as the job says.
+// Exclusively runs a job under the lock with the given key. It skips the job if another instance holds the lock,
+// or the store fails. Afterwards the lock stays taken for the pause that the job returns, so that no instance
+// repeats the job sooner.
 func Exclusively(s Store, key string, job func() (pause time.Duration)) {
 	lock := []Lock{{Key: key, Owner: keytext.Random(), TTL: jobTTL}}
-	if s.Acquire(lock) != nil || !lock[0].Held() {
+	if err := s.Acquire(lock); err != nil || !lock[0].Held() {
 		return
 	}
 	stop := Keep(s, lock)
@@ -76,8 +82,8 @@ func Exclusively(s Store, key string, job func() (pause time.Duration)) {
 	stop()
 	lock[0].TTL = pause
 	if pause > 0 {
-		_ = s.Acquire(lock) // otherwise it expires
+		_ = s.Acquire(lock) // after a failure, the lock expires at jobTTL
 	} else {
-		_ = s.Release(lock) // the same
+		_ = s.Release(lock) // after a failure, the lock expires at jobTTL
 	}
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/ginshield/ginshield/internal/redisconn"
 )
 
-// In both scripts a key of another type counts as missing.
+// lockLua is the start of both scripts. In both, a key of another type than string counts as missing.
 var lockLua = `
 local lock, entry, owner, seen = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
 local function get(key)
@@ -22,7 +22,8 @@ local function unseenEntry()
 end
 `
 
-// acquireScript returns the holder, or the entry in a list.
+// acquireScript takes or renews a lock, and returns its holder. If it finds an entry that the caller has not seen,
+// it returns that entry in a list instead.
 var acquireScript = redisconn.NewScript(lockLua + `
 local found = unseenEntry()
 if found then return {found} end
@@ -32,7 +33,8 @@ redis.call('SET', lock, owner, 'PX', ARGV[3])
 return owner
 `)
 
-// releaseScript frees the lock even if the fill is refused for lack of memory.
+// releaseScript stores the fill and frees the lock. It frees the lock even if Redis refuses the fill for lack of
+// memory.
 var releaseScript = redisconn.NewScript(lockLua + `
 local fill, ttl, yields = ARGV[3], ARGV[4], ARGV[5] == '1'
 local reply = 0

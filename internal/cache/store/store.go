@@ -1,19 +1,23 @@
 // Package store is the cache's second tier, which the instances share: entries, and the locks on their loads.
 //
-// Nothing here decides whether an entry counts, so any key may vanish or come back at any
-// time. That costs a load, never a wrong answer.
+// Nothing here decides whether an entry is still valid, so any key may vanish or come back at any time. That costs
+// a load, never a wrong answer.
+//
+// Start at the Store interface, in store.go. Redis (redis.go), memcached.Store and None implement it, and lock.go
+// has the locks.
 package store
 
 import "time"
 
-// Store is safe for concurrent use. An empty string stands for a missing key. After an
-// error, any part of a call may have taken effect.
+// Store holds strings under keys, and grants locks. An empty string stands for a missing key. After an error, any
+// part of a call may have taken effect. A Store is safe for concurrent use.
 type Store interface {
-	// Read fills values with what the keys hold.
+	// Read sets values[i] to the value of keys[i].
 	Read(keys, values []string) error
-	// Write sets keys.
+	// Write stores each item, or deletes its key if its value is empty.
 	Write(items ...Item) error
-	// Acquire tries locks, and sets their Holder or their Found. One that its Owner holds is renewed.
+	// Acquire tries to take each lock, and sets either its Holder or its Found. It renews a lock that its Owner
+	// already holds.
 	Acquire(locks []Lock) error
 	// Release stores the Fill of each lock, and then frees the lock if its Owner holds it.
 	Release(locks []Lock) error
@@ -28,7 +32,8 @@ type Item struct {
 // HeadLen is the length of a Head.
 const HeadLen = 16
 
-// Head returns the start of a value, which tells one entry from another.
+// Head returns the first HeadLen bytes of a value. A stored entry starts with a random name, so its head tells it
+// from every other entry.
 func Head(value string) string { return value[:min(len(value), HeadLen)] }
 
 // None is the Store of an instance that shares nothing. It keeps no value, and grants every lock.

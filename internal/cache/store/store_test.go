@@ -42,7 +42,7 @@ func TestMemcached(t *testing.T) {
 	}
 }
 
-// twemproxyConn ends at a command with a negative expiry, as a connection to twemproxy does.
+// twemproxyConn closes at a command with a negative expiry, as a connection to twemproxy does.
 type twemproxyConn struct{ net.Conn }
 
 var negativeExpiry = regexp.MustCompile(`^(set|add|cas) \S+ \d+ -`)
@@ -125,7 +125,8 @@ func (s tester) testFills() {
 	s.release(lock("b", "", "", false))
 	s.expect("only its owner frees it", s.acquire(lock("b", "", "", false)).Holder == "a")
 	s.release(lock("a", "", first, true))
-	s.expect("an entry is found in place of a lock", s.acquire(lock("b", "", "", false)).Found == first && s.read("lock") == "")
+	found := s.acquire(lock("b", "", "", false)).Found
+	s.expect("an entry is found in place of a lock", found == first && s.read("lock") == "")
 	s.expect("unless it has been seen", s.acquire(lock("b", first, "", false)).Holder == "b")
 	s.release(lock("b", "", second, true))
 	s.expect("a fill yields to an entry that it has not seen", s.read("entry") == first && s.read("lock") == "")
