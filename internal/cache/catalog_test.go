@@ -39,7 +39,8 @@ func TestNewInstanceDoesNotWaitForASilentOneToHearOfAnOldNeed(t *testing.T) {
 	inPair(t, func(t *testing.T, writer, reader instance, connect func() *testutil.Link) {
 		reader.Declare([]depend.Need{bySKU})
 		defer writer.link.Freeze()()
-		if late := start(t, connect()); !late.meets(bySKU) || !late.publishes(bySKU) {
+		late := start(t, connect())
+		if !late.meets(bySKU) || !late.publishes(bySKU) {
 			t.Error("it has not got the catalog")
 		}
 	})
@@ -48,9 +49,11 @@ func TestNewInstanceDoesNotWaitForASilentOneToHearOfAnOldNeed(t *testing.T) {
 func TestNeedsOutliveTheStateAndReachWhoeverJoinsAfterThat(t *testing.T) {
 	inPair(t, func(t *testing.T, _, reader instance, connect func() *testutil.Link) {
 		reader.Declare([]depend.Need{bySKU})
-		reader.link.Client.Del(t.Context(), "p:{cache}:state", "p:filter:scanning") // Redis's clock would not end that lock
+		// The scan's lock is deleted too, since Redis's clock is not the simulated one and would not end it in time.
+		reader.link.Client.Del(t.Context(), "p:{cache}:state", "p:filter:scanning")
 		time.Sleep(2 * fleet.HeartbeatEvery)
-		if late := start(t, connect()); !reader.meets(bySKU) || !late.publishes(bySKU) {
+		late := start(t, connect())
+		if !reader.meets(bySKU) || !late.publishes(bySKU) {
 			t.Errorf("met: %v; the new instance publishes it: %v", reader.meets(bySKU), late.publishes(bySKU))
 		}
 	})
@@ -145,7 +148,8 @@ func TestCatalogsSizeDoesNotAddToAHeartbeatOrToANewNeed(t *testing.T) {
 			}
 			traffic(func() { reader.Declare(needs) })
 			traffic(func() { writer.Declare(needs) })
-			idle, growing = traffic(func() {}), traffic(func() { reader.Declare([]depend.Need{bySKU}) })
+			idle = traffic(func() {})
+			growing = traffic(func() { reader.Declare([]depend.Need{bySKU}) })
 			if len(writer.Needs.Catalog().Tables) != tables+1 || !reader.meets(bySKU) {
 				t.Error("the catalog has not spread")
 			}
@@ -155,6 +159,7 @@ func TestCatalogsSizeDoesNotAddToAHeartbeatOrToANewNeed(t *testing.T) {
 	smallIdle, smallGrowing := costs(5)
 	largeIdle, largeGrowing := costs(500)
 	if smallIdle == 0 || largeIdle > smallIdle*11/10 || largeGrowing > smallGrowing*5/4 {
-		t.Errorf("%d and %d bytes with 5 tables, and %d and %d with 500", smallIdle, smallGrowing, largeIdle, largeGrowing)
+		t.Errorf("%d and %d bytes with 5 tables, and %d and %d with 500",
+			smallIdle, smallGrowing, largeIdle, largeGrowing)
 	}
 }

@@ -1,6 +1,14 @@
-// Package cache assembles the parts of the cache that do not depend on a
-// lookup's key and value types. Each part is a package below this one, and
-// docs/architecture.md shows how a read and a write pass through them.
+// Package cache assembles the parts of the cache that do not depend on a lookup's key and value types. Each part
+// is a package below this one, and docs/architecture.md shows how a read and a write pass through them.
+//
+// New picks one of three arrangements, by the servers that it is given:
+//
+//   - With Redis, writes travel on the feed, and heartbeats keep track of the other instances. Entries are stored
+//     in Redis, or in memcached if that is given too.
+//   - With memcached alone, version keys take the place of the feed; see package memcached.
+//   - With neither, the feed runs in process, and entries are kept only in memory.
+//
+// Start at Coordinator, in coordinator.go.
 package cache
 
 import (
@@ -25,6 +33,7 @@ import (
 	"github.com/ginshield/ginshield/internal/redisconn/stream"
 )
 
+// commands lists the Redis commands that the cache needs to be allowed.
 const commands = stream.Commands + "EXPIRE HDEL HEXISTS HGET HGETALL HMGET HSET HSETNX"
 
 // Config names the servers that instances share. Either may be missing.
@@ -35,14 +44,17 @@ type Config struct {
 	Journal   Journal
 }
 
-// Journal is the cache's table in the database; see package journal.
+// Journal is the cache's table of changes in the database; see package journal.
 type Journal interface {
 	fleet.Journal
+	// CaughtUp reports whether the table has been read since the outage count reached outages.
 	CaughtUp(outages uint64) bool
+	// Keep writes down a committed change that Redis may not have received.
 	Keep(*invalidate.ChangeSet)
 }
 
-// membership is what an instance knows of the others: a fleet.Heartbeat, a memcached.Member, or alone.
+// membership is what an instance knows of the other instances. It is a fleet.Heartbeat with Redis, a
+// memcached.Member with memcached alone, and otherwise alone.
 type membership interface {
 	invalidate.Member
 	Arrive(database string)
@@ -51,6 +63,7 @@ type membership interface {
 	Leave()
 }
 
+// alone is the membership of an instance that shares nothing, and so never waits for another.
 type alone struct{}
 
 func (alone) Current() bool         { return true }
@@ -63,19 +76,20 @@ func (alone) Leave()                {}
 // Coordinator connects the parts to each other, and starts and stops them. It is safe for concurrent use.
 type Coordinator struct {
 	Prefix string
-	// Store is the second tier, and BackgroundStore the same for work that no request waits for. In process both
-	// are store.None.
+	// Store is the second tier. BackgroundStore is the same tier, for work that no request waits for. In process
+	// both are store.None.
 	Store, BackgroundStore store.Store
-	// Locks is where the instances take turns at background work: in Redis if there is one.
+	// Locks holds the locks by which the instances take turns at background work. It is Redis if there is one.
 	Locks       store.Store
 	Tracker     depend.Tracker
-	Feed        *feed.Feed // the Tracker; nil on memcached alone
+	Feed        *feed.Feed // the same value as Tracker; nil on memcached alone
 	Invalidator *invalidate.Invalidator
 	Needs       *fleet.Needs
-	// Tasks are cancelled at Close. Finishing is what is left of reads and writes that have returned, and is
-	// waited for.
+	// Tasks runs the background loops, which Close cancels. Finishing runs the remaining work of reads and writes
+	// that have already returned, which Close waits for.
 	Tasks, Finishing *background.Group
-	// Servers is the breakers of Redis and memcached. Vital is that of the one which carries the writes.
+	// Servers holds the circuit breakers of Redis and memcached. Vital holds only the breaker of the server that
+	// carries the invalidations.
 	Servers, Vital breaker.Group
 
 	membership membership
@@ -89,8 +103,14 @@ type Coordinator struct {
 // New starts a cache. It succeeds while its servers are down.
 func New(cfg Config) (*Coordinator, error) {
 	c := &Coordinator{
-		Prefix: cfg.Prefix, Store: store.None{}, BackgroundStore: store.None{}, Needs: fleet.NewNeeds(cfg.Budget / 2),
-		Tasks: background.NewGroup(), Finishing: background.NewGroup(), journal: cfg.Journal, logger: cfg.Logger,
+		Prefix:          cfg.Prefix,
+		Store:           store.None{},
+		BackgroundStore: store.None{},
+		Needs:           fleet.NewNeeds(cfg.Budget / 2),
+		Tasks:           background.NewGroup(),
+		Finishing:       background.NewGroup(),
+		journal:         cfg.Journal,
+		logger:          cfg.Logger,
 	}
 	conn, memcachedStore, err := c.connect(cfg)
 	switch {
@@ -107,6 +127,8 @@ func New(cfg Config) (*Coordinator, error) {
 	return c, nil
 }
 
+// connect connects to the configured servers, and sets the stores. Its result is nil for a server that is not
+// configured. Given both servers, it keeps the entries in memcached.
 func (c *Coordinator) connect(cfg Config) (conn *redisconn.Conn, m *memcached.Store, err error) {
 	if !redisconn.IsNil(cfg.Redis) {
 		needs := redisconn.Needs{Component: "cacheaside", Commands: commands, ReadsManyKeys: cfg.Memcached == nil}
@@ -129,19 +151,25 @@ func (c *Coordinator) connect(cfg Config) (conn *redisconn.Conn, m *memcached.St
 }
 
 func (c *Coordinator) startInProcess() {
-	c.Feed = feed.New(feed.Config{Needs: c.Needs, OnEvent: c.hear, Tasks: c.Tasks})
-	c.Tracker, c.Locks, c.membership = c.Feed, store.None{}, alone{}
-	c.newInvalidator(c.Feed)
+	c.Feed = feed.New(feed.Config{Needs: c.Needs, OnEvent: c.onEvent, Tasks: c.Tasks})
+	c.Tracker = c.Feed
+	c.Locks = store.None{}
+	c.membership = alone{}
+	c.setInvalidator(c.Feed)
 }
 
 func (c *Coordinator) startOnRedis(conn *redisconn.Conn) {
 	c.heartbeat = fleet.NewHeartbeat(fleet.Config{
 		Redis: conn.Background(), Needs: c.Needs, Journal: c.journal, Tasks: c.Tasks, Logger: c.logger,
 	})
-	c.Feed = feed.New(feed.Config{Redis: conn, Heartbeat: c.heartbeat, Needs: c.Needs, OnEvent: c.hear, Tasks: c.Tasks})
-	c.Tracker, c.Locks, c.membership = c.Feed, store.Redis{Conn: conn.Background()}, c.heartbeat
+	c.Feed = feed.New(feed.Config{
+		Redis: conn, Heartbeat: c.heartbeat, Needs: c.Needs, OnEvent: c.onEvent, Tasks: c.Tasks,
+	})
+	c.Tracker = c.Feed
+	c.Locks = store.Redis{Conn: conn.Background()}
+	c.membership = c.heartbeat
 	c.Vital = breaker.Group{conn.Breaker}
-	c.newInvalidator(c.Feed)
+	c.setInvalidator(c.Feed)
 	c.Feed.Start()
 	c.heartbeat.Start(duties{c.Invalidator, c.Feed, c})
 }
@@ -149,27 +177,35 @@ func (c *Coordinator) startOnRedis(conn *redisconn.Conn) {
 func (c *Coordinator) startOnMemcached(s *memcached.Store) {
 	member := memcached.NewMember(s, c.Prefix, c.Tasks, c.logger)
 	versions := &memcached.Versions{Store: s, Prefix: c.Prefix}
-	c.Tracker, c.Locks, c.membership = versions, c.BackgroundStore, member
+	c.Tracker = versions
+	c.Locks = c.BackgroundStore
+	c.membership = member
 	c.Vital = c.Servers
-	c.newInvalidator(versions)
+	c.setInvalidator(versions)
 	member.Start(c.Invalidator)
 }
 
-func (c *Coordinator) newInvalidator(channel invalidate.Channel) {
+func (c *Coordinator) setInvalidator(channel invalidate.Channel) {
 	c.Invalidator = invalidate.New(invalidate.Config{
-		Channel: fenced{channel, c}, Needs: c.Needs, Member: c.membership, Journal: c.journal.Keep, Finishing: c.Finishing,
+		Channel:   fenced{channel, c},
+		Needs:     c.Needs,
+		Member:    c.membership,
+		Journal:   c.journal.Keep,
+		Finishing: c.Finishing,
 	})
 }
 
-func (c *Coordinator) hear(e feed.Event) {
+// onEvent counts the feed's resets, and passes every event to the filters.
+func (c *Coordinator) onEvent(e feed.Event) {
 	if _, isReset := e.(feed.Reset); isReset {
 		c.resets.Add(1)
 	}
 	c.filters.Hear(e)
 }
 
-// Arrive waits until the instance may believe what others have cached of a database, or cannot for now.
-// The database is "" if no other instance can have entries for this one.
+// Arrive waits until this instance may trust the entries that others have cached from a database. It returns early
+// if that cannot be settled for now, as during an outage. Pass "" for a database that no other instance can have
+// cached.
 func (c *Coordinator) Arrive(database string) { c.membership.Arrive(database) }
 
 // Declare adds a lookup's needs to the catalog, and gives the other instances a moment to hear of them.
@@ -181,20 +217,23 @@ func (c *Coordinator) Declare(needs []depend.Need) {
 	}
 }
 
-// Trusted reports whether entries may be believed: the server that carries the writes answers, nothing is pending
-// here, and since the last outage the journal has been read and every other instance has been heard from or found gone.
+// Trusted reports whether cached entries may be served. That takes all of the following:
+//
+//   - The server that carries the invalidations is up.
+//   - This instance has no pending invalidation.
+//   - Since the last outage, every other instance has been heard from or found gone, and the journal has been read.
 func (c *Coordinator) Trusted() bool {
 	outages, up := c.Vital.Health()
 	return up && c.membership.Recovered(outages) && !c.Invalidator.Pending() && c.journal.CaughtUp(outages)
 }
 
-// Mixed reports whether nothing is cached because of an instance of another release.
+// Mixed reports whether caching is off because an instance of another protocol shares the prefix.
 func (c *Coordinator) Mixed() bool { return c.membership.Mixed() }
 
-// Resets changes whenever the store may have lost its data.
+// Resets counts the resets of the whole cache. It changes whenever the store may have lost its data.
 func (c *Coordinator) Resets() uint32 { return c.resets.Load() }
 
-// HasRedis reports whether the instances know of each other.
+// HasRedis reports whether the cache uses Redis, through which the instances know of each other.
 func (c *Coordinator) HasRedis() bool { return c.heartbeat != nil }
 
 // InProcess reports whether the instance shares nothing.
@@ -203,8 +242,9 @@ func (c *Coordinator) InProcess() bool { return len(c.Servers) == 0 }
 // MemcachedAlone reports whether instances share a store but have no feed.
 func (c *Coordinator) MemcachedAlone() bool { return c.Feed == nil }
 
-// Filter starts the filter that a need announces keys to, or returns the one that has the same
-// cfg.Key. It adds to cfg's Ready, and fills in Name, Locks and Shared.
+// Filter starts the Bloom filter for the column of an AnnounceKeys need, or returns the running filter that has
+// the same cfg.Key. It fills in cfg.Name, cfg.Locks and cfg.Shared. Besides cfg.Ready, a build then requires that
+// the need is met and the cache is trusted.
 func (c *Coordinator) Filter(need depend.Need, cfg bloom.Config) *bloom.Filter {
 	wanted := cfg.Ready
 	cfg.Ready = func() bool { return wanted() && c.Needs.Met([]depend.Need{need}) && c.Trusted() }
@@ -227,7 +267,8 @@ func (c *Coordinator) Close() {
 	c.Tasks.Stop()
 	c.membership.Leave()
 	if c.Invalidator.Pending() && !c.journal.Usable() {
-		c.logger.Error("ginshield: the cache was closed before its last invalidations could be sent; cacheaside.InstallJournal would have kept them")
+		c.logger.Error("ginshield: the cache was closed before its last invalidations could be sent; " +
+			"cacheaside.InstallJournal would have kept them")
 	}
 	if c.Feed != nil {
 		c.Feed.Interrupt()
@@ -236,7 +277,8 @@ func (c *Coordinator) Close() {
 	c.Tasks.Wait()
 }
 
-// awaitPending gives a server that has just stalled a moment to come back, and take what is pending.
+// awaitPending waits up to a second for the pending invalidations to be sent, in case the server has only just
+// stalled and is about to come back.
 func (c *Coordinator) awaitPending() {
 	const patience, pause = time.Second, 5 * time.Millisecond
 	deadline := time.Now().Add(patience)

@@ -29,7 +29,7 @@ type instance struct {
 	filter *bloom.Filter
 }
 
-// start returns an instance whose filter is built. A scan would find key 1.
+// start returns an instance whose filter is built. The filter's scan finds only key 1.
 func start(t *testing.T, link *testutil.Link) instance {
 	cfg := redisconn.Config{Prefix: "p", Budget: time.Minute, Logger: testutil.Quiet}
 	c, err := New(Config{Config: cfg, Redis: link.Client, Journal: journal.Open(nil, "", testutil.Quiet)})
@@ -71,10 +71,14 @@ func (in instance) insert(key string) {
 	}
 }
 
+// filterLacks reports whether the instance's filter turns a key away.
+func (in instance) filterLacks(key string) bool { return in.filter.Absent(colkey.FilterKey(key)) }
+
 // load returns the dependencies of a row's entry that is loaded now.
 func (in instance) load(key string, needs ...depend.Need) *depend.Set {
 	set := &depend.Set{Start: in.Feed.Sync(time.Now()).Start(nil)}
-	set.Dependencies = append(set.Dependencies, depend.On("items", depend.ReadingAll(), depend.Where("items", "id", key)))
+	row := depend.Where("items", "id", key)
+	set.Dependencies = append(set.Dependencies, depend.On("items", depend.ReadingAll(), row))
 	for _, need := range needs {
 		set.Needs = append(set.Needs, depend.MetNeed{Need: need, Stamp: 1})
 	}
@@ -113,7 +117,8 @@ func TestWriteThatHasReturnedIsSeenWhereverItFallsInALease(t *testing.T) {
 
 func TestReaderThatIsPausedPastItsLeaseAsksAgain(t *testing.T) {
 	inPair(t, func(t *testing.T, writer, reader instance, _ func() *testutil.Link) {
-		entry, thaw := reader.load("7"), reader.link.Freeze()
+		entry := reader.load("7")
+		thaw := reader.link.Freeze()
 		began := time.Now()
 		writer.insert("7")
 		if time.Since(began) > feed.Lease {
@@ -144,8 +149,8 @@ func TestLaterInstanceGetsTheFilterAndTheOpenIntents(t *testing.T) {
 		open := writer.prepare("4")
 		writer.link.Client.XTrimMaxLen(t.Context(), "p:{cache}:feed", 5)
 		late := start(t, connect())
-		if f := late.filter; f.Absent(colkey.FilterKey("1")) || f.Absent(colkey.FilterKey("2")) || !f.Absent(colkey.FilterKey("3")) || f.Stats().Scans > 0 {
-			t.Errorf("%+v", f.Stats())
+		if late.filterLacks("1") || late.filterLacks("2") || !late.filterLacks("3") || late.filter.Stats().Scans > 0 {
+			t.Errorf("%+v", late.filter.Stats())
 		}
 		entry := late.load("4")
 		if late.judge(entry) == depend.Current {
@@ -163,7 +168,8 @@ func TestLaterInstanceGetsTheFilterAndTheOpenIntents(t *testing.T) {
 
 func TestInstanceKnowsWhenItsFeedIsBehind(t *testing.T) {
 	inPair(t, func(t *testing.T, writer, reader instance, _ func() *testutil.Link) {
-		entry, thaw := reader.load("2"), reader.link.Freeze()
+		entry := reader.load("2")
+		thaw := reader.link.Freeze()
 		time.Sleep(feed.NearLag)
 		writer.insert("2")
 		if reader.Feed.Lagging(time.Now()) != nil {
@@ -172,7 +178,7 @@ func TestInstanceKnowsWhenItsFeedIsBehind(t *testing.T) {
 
 		thaw()
 		time.Sleep(feed.NearLag / 2)
-		if reader.Feed.Lagging(time.Now()) == nil || reader.filter.Absent(colkey.FilterKey("2")) || reader.judge(entry) != depend.Changed {
+		if reader.Feed.Lagging(time.Now()) == nil || reader.filterLacks("2") || reader.judge(entry) != depend.Changed {
 			t.Error("it has not caught up")
 		}
 	})
@@ -191,11 +197,15 @@ func TestIntentThatNobodyEndsIsEndedWithItsRowsAndKeys(t *testing.T) {
 		}
 
 		time.Sleep(fleet.Timeout)
-		got := fmt.Sprint(reader.judge(before), reader.judge(during), reader.judge(neighbour), reader.judge(reader.load("7")))
-		if got != fmt.Sprint(depend.Changed, depend.Changed, depend.Current, depend.Current) || reader.filter.Absent(colkey.FilterKey("7")) {
-			t.Errorf("the verdicts are %s; the filter lacks the key: %v", got, reader.filter.Absent(colkey.FilterKey("7")))
+		got := fmt.Sprint(
+			reader.judge(before), reader.judge(during), reader.judge(neighbour), reader.judge(reader.load("7")),
+		)
+		want := fmt.Sprint(depend.Changed, depend.Changed, depend.Current, depend.Current)
+		if got != want || reader.filterLacks("7") {
+			t.Errorf("the verdicts are %s; the filter lacks the key: %v", got, reader.filterLacks("7"))
 		}
-		if state := fmt.Sprint(reader.link.Client.HKeys(t.Context(), "p:{cache}:state").Val()); strings.Contains(state, "intent:") {
+		state := fmt.Sprint(reader.link.Client.HKeys(t.Context(), "p:{cache}:state").Val())
+		if strings.Contains(state, "intent:") {
 			t.Errorf("left: %s", state)
 		}
 	})
@@ -206,7 +216,9 @@ func TestSlowCommitKeepsItsIntent(t *testing.T) {
 		open := writer.prepare("7")
 		time.Sleep(3 * fleet.Timeout)
 		entry := reader.load("7")
-		if reader.judge(entry) != depend.Unknown || open.Finish() != nil || reader.judge(entry) != depend.Changed {
+		during := reader.judge(entry)
+		err := open.Finish()
+		if during != depend.Unknown || err != nil || reader.judge(entry) != depend.Changed {
 			t.Error("the old row could be cached")
 		}
 	})

@@ -5,7 +5,8 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 )
 
-// duties is the Coordinator as the heartbeat sees it. It implements fleet.Duties.
+// duties implements fleet.Duties, which is the work that the heartbeat asks of the rest of the cache. Most of its
+// methods come from the two embedded types.
 type duties struct {
 	*invalidate.Invalidator
 	*feed.Feed
@@ -16,7 +17,7 @@ func (d duties) Reset() error {
 	if err := d.Feed.Reset(); err != nil {
 		return err
 	}
-	d.CatchUp() // for the reads that take no lease
+	d.CatchUp() // so that reads without a lease see the reset too
 	return d.c.fence(invalidate.InBackground)
 }
 

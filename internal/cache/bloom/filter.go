@@ -1,6 +1,6 @@
-// Package bloom keeps a Bloom filter of a column's values complete, or knows that
-// it is not. A complete filter turns away keys that no row has, before they cost a
-// query or an entry. One that cannot be sure says "maybe" to every key.
+// Package bloom keeps a Bloom filter of a column's values complete, or knows that it is not. A complete filter
+// turns away keys that no row has, before they cost a query or an entry. A filter that may be incomplete says
+// "maybe" to every key.
 //
 // A filter is built by a scan of the column, and writers announce their new keys
 // to it after their commit. The danger is a row that falls between the two:
@@ -14,6 +14,9 @@
 // enough to be heard. When announcements may have been missed, the filter is reset.
 //
 // A Bloom filter cannot forget, so deleted keys pass until the next scan.
+//
+// Start at Filter, in filter.go. rebuild.go decides when to scan, and snapshot.go lets one instance's scan serve
+// the others.
 package bloom
 
 import (
@@ -31,12 +34,12 @@ import (
 
 // Config describes one filter.
 type Config struct {
-	Name  invalidate.FilterName
-	Key   string // starts its keys in the store
-	Keys  int
-	Rate  float64
-	Every time.Duration
-	// Scan passes on every key of the column, a page at a time.
+	Name  invalidate.FilterName // the name under which writers announce keys
+	Key   string                // the start of the keys of the filter's snapshot and locks
+	Keys  int                   // the least number of keys that the filter is sized for
+	Rate  float64               // the rate of false positives when it is full
+	Every time.Duration         // the time from one scan to the next
+	// Scan calls page with every key of the column, a page at a time.
 	Scan func(ctx context.Context, page func(keys []string)) error
 	// Ready reports whether every writer announces its keys.
 	Ready  func() bool
@@ -45,33 +48,34 @@ type Config struct {
 	Logger *slog.Logger
 }
 
-// Filter is safe for concurrent use.
+// Filter is the Bloom filter of one column. It is safe for concurrent use.
 type Filter struct {
 	cfg     Config
 	wake    chan struct{}
 	wanted  atomic.Bool // another instance has asked for a snapshot
 	scans   atomic.Int64
-	refused atomic.Bool
+	refused atomic.Bool // the last scan has ended with ErrRefused
 
-	mu   sync.Mutex           // guards next and capacity, and changes of live
-	live atomic.Pointer[bits] // nil unless complete
-	next *bits                // being built
-	// capacity is what the last generation needed. It outlives a Reset, so that
-	// a filter that has grown does not have to grow again.
+	mu   sync.Mutex                 // guards next and capacity, and changes of live
+	live atomic.Pointer[generation] // nil unless complete
+	next *generation                // being built
+	// capacity is the number of keys that the last generation needed room for. It outlives a Reset, so that a
+	// filter that has grown does not have to grow again.
 	capacity int
 }
 
-// bits is one generation of the filter.
-type bits struct {
+// generation is the result of one build of the filter, with the keys that have been announced since.
+type generation struct {
 	capacity  int
-	scannedAt int64 // Unix microseconds at the start of the scan behind it
+	scannedAt int64 // when the scan that it comes from began, in Unix microseconds
 	count     atomic.Int64
 
 	mu    sync.RWMutex // guards bloom
 	bloom *bloom.BloomFilter
 }
 
-func (b *bits) add(keys []string) (added int64) {
+// add adds keys, and returns how many of them were new to the filter.
+func (b *generation) add(keys []string) (added int64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, key := range keys {
@@ -82,12 +86,13 @@ func (b *bits) add(keys []string) (added int64) {
 	return added
 }
 
-func (b *bits) full() bool { return b.count.Load() > int64(b.capacity) }
+func (b *generation) full() bool { return b.count.Load() > int64(b.capacity) }
 
 // New returns a filter that says "maybe" until Run has built it.
 func New(cfg Config) *Filter { return &Filter{cfg: cfg, wake: make(chan struct{}, 1)} }
 
-// Absent reports whether the key is in no row whose announcement has been added.
+// Absent reports whether no row has the key, apart from rows whose announcement has not reached Add yet. It is
+// false while the filter is incomplete.
 func (f *Filter) Absent(key string) bool {
 	b := f.live.Load()
 	if b == nil {
@@ -98,13 +103,14 @@ func (f *Filter) Absent(key string) bool {
 	return !b.bloom.TestString(key)
 }
 
-// Add takes announced keys.
+// Add adds keys that a writer has announced, both to the live generation and to the one being built.
 func (f *Filter) Add(keys []string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for _, b := range []*bits{f.live.Load(), f.next} {
+	for _, b := range []*generation{f.live.Load(), f.next} {
 		if b != nil {
-			b.count.Add(b.add(keys))
+			added := b.add(keys)
+			b.count.Add(added)
 			if b.full() {
 				f.wakeUp()
 			}
@@ -112,7 +118,7 @@ func (f *Filter) Add(keys []string) {
 	}
 }
 
-// Reset says that keys were missed. It voids a build in progress too.
+// Reset says that keys were missed. The filter says "maybe" until it is rebuilt, and a build in progress is discarded.
 func (f *Filter) Reset() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -122,7 +128,7 @@ func (f *Filter) Reset() {
 	f.wakeUp()
 }
 
-// noteCapacity works out what the next generation needs. The caller holds mu.
+// noteCapacity raises capacity to what the next generation needs, judging by the live one. The caller holds mu.
 func (f *Filter) noteCapacity() {
 	if b := f.live.Load(); b != nil && b.full() {
 		f.capacity = max(f.capacity, 2*int(b.count.Load()))
@@ -131,8 +137,8 @@ func (f *Filter) noteCapacity() {
 	}
 }
 
-// nextCapacity returns the size for a scan, which is atLeast or more from now on.
-func (f *Filter) nextCapacity(atLeast int) int {
+// raiseCapacity makes the capacity of future generations atLeast or more, and returns that capacity.
+func (f *Filter) raiseCapacity(atLeast int) int {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.capacity = max(f.capacity, atLeast)
@@ -166,19 +172,25 @@ type Stats struct {
 func (f *Filter) Stats() Stats {
 	s := Stats{Scans: f.scans.Load(), Refused: f.refused.Load()}
 	if b := f.live.Load(); b != nil {
-		s.Built, s.Keys, s.Bytes = true, b.count.Load(), int64(b.bloom.Cap()/8)
+		s.Built = true
+		s.Keys = b.count.Load()
+		s.Bytes = int64(b.bloom.Cap() / 8)
 	}
 	return s
 }
 
 // build makes a new generation with fill, and swaps it in unless Reset came meanwhile.
-func (f *Filter) build(capacity int, scannedAt int64, fill func(*bits) error) error {
-	b := &bits{capacity: capacity, scannedAt: scannedAt, bloom: bloom.NewWithEstimates(uint(capacity), f.cfg.Rate)}
+func (f *Filter) build(capacity int, scannedAt int64, fill func(*generation) error) error {
+	b := &generation{
+		capacity:  capacity,
+		scannedAt: scannedAt,
+		bloom:     bloom.NewWithEstimates(uint(capacity), f.cfg.Rate),
+	}
 	f.mu.Lock()
 	f.next = b
 	f.mu.Unlock()
 	err := errReset
-	if f.cfg.Ready() { // or a reset has come since it last was
+	if f.cfg.Ready() { // asked again, since a reset may have come after the caller asked
 		err = fill(b)
 	}
 	f.mu.Lock()

@@ -9,6 +9,7 @@ import (
 )
 
 const (
+	// retryEvery is the pause between attempts while a build is due.
 	retryEvery = 25 * time.Millisecond
 	// After a scan, no instance starts another for cooldownFactor times as long, and minCooldown at least.
 	cooldownFactor = 4
@@ -26,11 +27,18 @@ func (f *Filter) Run(ctx context.Context) {
 	var nextScan time.Time
 	for ctx.Err() == nil {
 		if f.wanted.Swap(false) {
-			store.Exclusively(f.cfg.Locks, f.cfg.Key+":saving", func() time.Duration { f.save(ctx); return 0 })
+			store.Exclusively(f.cfg.Locks, f.cfg.Key+":saving", func() time.Duration {
+				f.save(ctx)
+				return 0
+			})
 		}
 		wait := f.untilDue()
 		if wait <= 0 {
-			if f.cfg.Ready() && (f.cfg.Shared == nil || f.shouldScan(ctx, &search)) && time.Now().After(nextScan) {
+			mustScan := f.cfg.Ready()
+			if mustScan && f.cfg.Shared != nil {
+				mustScan = f.trySnapshot(ctx, &search)
+			}
+			if mustScan && time.Now().After(nextScan) {
 				store.Exclusively(f.cfg.Locks, f.cfg.Key+":scanning", func() time.Duration {
 					cooldown := f.scan(ctx)
 					nextScan = time.Now().Add(cooldown)
@@ -42,7 +50,7 @@ func (f *Filter) Run(ctx context.Context) {
 				search = snapshotSearch{}
 			}
 		}
-		// While it is due, a wake-up would only make it try faster.
+		// While a build is due, wake-ups are ignored, since they would only make the attempts more frequent.
 		wake := f.wake
 		if wait <= 0 {
 			wake, wait = nil, retryEvery
@@ -55,6 +63,7 @@ func (f *Filter) Run(ctx context.Context) {
 	}
 }
 
+// untilDue returns the time until the next build, which is 0 or less if one is due.
 func (f *Filter) untilDue() time.Duration {
 	b := f.live.Load()
 	if b == nil || b.full() {
@@ -63,13 +72,15 @@ func (f *Filter) untilDue() time.Duration {
 	return time.Until(time.UnixMicro(b.scannedAt).Add(f.cfg.Every))
 }
 
+// scan builds the filter from the database, and saves a snapshot. It returns how long no instance should scan again.
 func (f *Filter) scan(ctx context.Context) (cooldown time.Duration) {
 	began := time.Now()
 	f.scans.Add(1)
-	err := f.build(f.nextCapacity(f.cfg.Keys), began.UnixMicro(), func(b *bits) error {
+	capacity := f.raiseCapacity(f.cfg.Keys)
+	err := f.build(capacity, began.UnixMicro(), func(b *generation) error {
 		return f.cfg.Scan(ctx, func(keys []string) {
 			b.add(keys)
-			b.count.Add(int64(len(keys))) // a crowded filter takes new keys for known ones
+			b.count.Add(int64(len(keys))) // not add's result: an overfull filter mistakes new keys for known ones
 		})
 	})
 	took := time.Since(began)

@@ -14,8 +14,8 @@ type Registry struct {
 	filters []*Filter
 }
 
-// Add returns the filter that has cfg.Key, which it makes if there is none. The
-// caller must Run one that is new.
+// Add returns the filter that has cfg.Key, which it makes if there is none. If the filter is new, the caller must
+// call its Run.
 func (r *Registry) Add(cfg Config) (f *Filter, isNew bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -45,7 +45,7 @@ func (r *Registry) Hear(e feed.Event) {
 	}
 }
 
-// each visits the filters that have a name, or all of them for "".
+// each visits the filters that have the given name, or all the filters if the name is "".
 func (r *Registry) each(name invalidate.FilterName, visit func(*Filter)) {
 	r.mu.RLock()
 	filters := r.filters

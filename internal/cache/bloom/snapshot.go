@@ -15,7 +15,7 @@ import (
 
 const (
 	chunkWords = feed.ChunkBytes / 8
-	// peerWait is how long other instances get to start saving, before this one scans.
+	// peerWait is how long the other instances get to start saving a snapshot, before this one scans.
 	peerWait = 300 * time.Millisecond
 )
 
@@ -41,23 +41,25 @@ func (f *Filter) findSnapshot() (s feed.Snapshot, h header, ok bool) {
 	return s, h, err == nil && h.Capacity > 0
 }
 
+// save stores a snapshot of the live generation, if there is one and the filter is shared.
 func (f *Filter) save(ctx context.Context) {
 	if f.cfg.Shared == nil {
 		return
 	}
-	// In this order: a reset at or before the position has then emptied live.
+	// The position is read before live, so that a reset at or before that position has already emptied live.
 	s := feed.Snapshot{Key: f.cfg.Key, Life: f.cfg.Every + time.Hour, Position: f.cfg.Shared.Feed.Position()}
 	b := f.live.Load()
 	if b == nil || s.Position == "" {
 		return
 	}
-	s.Header, _ = json.Marshal(header{b.capacity, b.count.Load(), b.scannedAt}) // numbers always encode
+	h := header{Capacity: b.capacity, Count: b.count.Load(), ScannedAt: b.scannedAt}
+	s.Header, _ = json.Marshal(h) // numbers always encode
 	if err := f.cfg.Shared.Feed.Save(ctx, s, b.chunks); err != nil && ctx.Err() == nil {
 		f.cfg.Logger.Warn("ginshield: filter snapshot not saved; other instances will scan", "error", err)
 	}
 }
 
-func (b *bits) chunks(yield func([]byte) bool) {
+func (b *generation) chunks(yield func([]byte) bool) {
 	for words := range slices.Chunk(b.bloom.BitSet().Words(), chunkWords) {
 		b.mu.RLock()
 		chunk, _ := binary.Append(nil, binary.LittleEndian, words) // fixed-size data always encodes
@@ -68,10 +70,11 @@ func (b *bits) chunks(yield func([]byte) bool) {
 	}
 }
 
+// load builds the filter from a snapshot, and from the keys that have been announced since it was saved.
 func (f *Filter) load(ctx context.Context, s feed.Snapshot, h header) error {
-	return f.build(h.Capacity, h.ScannedAt, func(b *bits) error {
+	return f.build(h.Capacity, h.ScannedAt, func(b *generation) error {
 		b.count.Add(h.Count)
-		// The feed first: it is the likelier to fail, and is trimmed while chunks load.
+		// The feed is replayed first: that is the likelier step to fail, and the feed is trimmed while chunks load.
 		if err := f.replay(ctx, s, b); err != nil {
 			return err
 		}
@@ -96,8 +99,8 @@ func (f *Filter) load(ctx context.Context, s feed.Snapshot, h header) error {
 	})
 }
 
-// replay adds the keys that have been announced since a snapshot. It fails if some are not known.
-func (f *Filter) replay(ctx context.Context, s feed.Snapshot, b *bits) error {
+// replay adds the keys that have been announced since a snapshot. It fails if some of those keys are not known.
+func (f *Filter) replay(ctx context.Context, s feed.Snapshot, b *generation) error {
 	var reset error
 	err := f.cfg.Shared.Feed.Replay(ctx, s.Position, func(_ depend.Position, e feed.Event) {
 		added, isAdded := e.(feed.Added)
@@ -106,7 +109,8 @@ func (f *Filter) replay(ctx context.Context, s feed.Snapshot, b *bits) error {
 		if isReset || isOwn && added.Unknown {
 			reset = errReset
 		} else if isOwn {
-			b.count.Add(b.add(added.Keys))
+			newKeys := b.add(added.Keys)
+			b.count.Add(newKeys)
 		}
 	})
 	return errors.Join(err, reset)
@@ -114,36 +118,40 @@ func (f *Filter) replay(ctx context.Context, s feed.Snapshot, b *bits) error {
 
 // snapshotSearch is the state of one attempt to get a filter without a scan.
 type snapshotSearch struct {
-	rejected string // the last snapshot that did not work
-	askedAt  time.Time
+	rejected string    // the ID of the last snapshot that could not be loaded
+	askedAt  time.Time // when the other instances were asked for a snapshot
 }
 
-// shouldScan loads a snapshot if there is a usable one, and reports true only
-// when there is none and no other instance is about to save one.
-func (f *Filter) shouldScan(ctx context.Context, search *snapshotSearch) bool {
+// trySnapshot loads a snapshot if there is a usable one, and otherwise may ask the other instances to save one. It
+// reports that the caller must scan only when there is no usable snapshot, and no instance is about to save one.
+func (f *Filter) trySnapshot(ctx context.Context, search *snapshotSearch) (mustScan bool) {
 	shared, live := f.cfg.Shared, f.live.Load()
-	if !shared.Feed.CatchUp() { // a reset on its way would void the work
+	if !shared.Feed.CatchUp() { // a reset that is still on its way would discard the build
 		return false
 	}
 	s, h, stored := f.findSnapshot()
 	if stored {
-		f.nextCapacity(h.Capacity) // even a snapshot that is out of date tells the size
+		f.raiseCapacity(h.Capacity) // even a snapshot that is out of date tells the size
 	}
-	if stored && s.ID != search.rejected && (live == nil || h.ScannedAt > live.scannedAt) {
-		if f.load(ctx, s, h) == nil {
+	isNewer := stored && (live == nil || h.ScannedAt > live.scannedAt)
+	if isNewer && s.ID != search.rejected {
+		if err := f.load(ctx, s, h); err == nil {
 			return false
 		}
 		search.rejected = s.ID
 	}
-	if live != nil && (!stored || h.ScannedAt <= live.scannedAt) {
-		return true // old or full, and nobody has a newer one
+	if live != nil && !isNewer {
+		return true // the live generation is old or full, and nobody has saved a newer one
 	}
 	var saving [1]string
-	if f.cfg.Locks.Read([]string{f.cfg.Key + ":saving"}, saving[:]) != nil || saving[0] != "" {
+	if err := f.cfg.Locks.Read([]string{f.cfg.Key + ":saving"}, saving[:]); err != nil || saving[0] != "" {
 		return false
 	}
 	if search.askedAt.IsZero() {
-		if !shared.HasPeers() || shared.Feed.Send(feed.WantSnapshot{Filter: f.cfg.Name}) != nil {
+		if !shared.HasPeers() {
+			return true
+		}
+		if err := shared.Feed.Send(feed.WantSnapshot{Filter: f.cfg.Name}); err != nil {
 			return true
 		}
 		search.askedAt = time.Now()

@@ -11,7 +11,7 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 )
 
-// Event is one piece of news on the feed. It is one of the types in this file.
+// Event is one item on the feed. It is one of the types in this file.
 type Event interface{ isEvent() }
 
 type event struct{}
@@ -25,7 +25,7 @@ type (
 		depend.Opening
 	}
 
-	// End closes an intent, and says that all of it may have changed.
+	// End closes an intent, and says that everything that the intent names may have changed.
 	End struct {
 		event
 		Intent string
@@ -37,7 +37,7 @@ type (
 		Intent string
 	}
 
-	// Added has keys for filters. It comes before the end of the intent that covers them.
+	// Added carries new keys for filters. It comes before the End of the intent that covers those keys.
 	Added struct {
 		event
 		invalidate.NewKeys
@@ -55,7 +55,7 @@ type (
 		Needs []depend.Need
 	}
 
-	// Retire takes some out.
+	// Retire takes needs out of the catalog.
 	Retire struct {
 		event
 		Needs []depend.Need
@@ -64,7 +64,7 @@ type (
 	// WantHeartbeat says that an instance is waiting for the others' heartbeats.
 	WantHeartbeat struct{ event }
 
-	// WantSnapshot says that an instance would like one of a filter.
+	// WantSnapshot asks the instances that have a complete filter to save a snapshot of it.
 	WantSnapshot struct {
 		event
 		Filter invalidate.FilterName
@@ -81,7 +81,8 @@ type kind struct {
 	decode func(message string) (e Event, rest string, err error)
 }
 
-// kinds are known by their places, which are part of fleet.Protocol.
+// kinds lists the types of event. A message identifies a type by its index here, so the order is part of
+// fleet.Protocol.
 var kinds = []kind{
 	kindOf[Begin](), kindOf[End](), kindOf[Cancel](), kindOf[Added](), kindOf[Reset](),
 	kindOf[Declare](), kindOf[Retire](), kindOf[WantHeartbeat](), kindOf[WantSnapshot](), kindOf[LogSaved](),
@@ -93,7 +94,7 @@ func kindOf[E Event]() kind {
 		of: reflect.TypeFor[E](),
 		encode: func(message []byte, e Event) []byte {
 			typed, _ := e.(E)
-			message, _ = c.Append(message, &typed) // no event refers to itself
+			message, _ = c.Append(message, &typed) // only a cyclic value fails
 			return message
 		},
 		decode: func(message string) (Event, string, error) {
@@ -107,11 +108,13 @@ func kindOf[E Event]() kind {
 const (
 	// Events share a message until it has this size, so that a small write is one message.
 	sharedMessageBytes = 1024
-	// itemsPerEvent bounds the size of a message, and so that of the feed.
+	// itemsPerEvent is the most sets of rows, or keys, in one event. It bounds the size of a message, and so the
+	// size of the feed.
 	itemsPerEvent = 200
 )
 
-// encode starts each message with the protocol. Its events follow, each behind a byte for its kind.
+// encode packs events into messages. A message starts with fleet.Protocol. Its events follow, each behind a byte
+// that gives its kind.
 func encode(events []Event) (messages [][]byte) {
 	for _, e := range events {
 		if len(messages) == 0 || len(messages[len(messages)-1]) >= sharedMessageBytes {
@@ -124,20 +127,27 @@ func encode(events []Event) (messages [][]byte) {
 	return messages
 }
 
-// decode returns a message's events. It reports false for one that is not of this protocol.
+// decode returns a message's events. It reports false for a message that is not of this protocol.
 func decode(message string) (events []Event, ok bool) {
 	rest, ok := strings.CutPrefix(message, fleet.Protocol)
-	for ok && rest != "" && int(rest[0]) < len(kinds) {
-		e, next, err := kinds[rest[0]].decode(rest[1:])
-		events, rest, ok = append(events, e), next, err == nil
-	}
-	if !ok || rest != "" {
+	if !ok {
 		return nil, false
+	}
+	for rest != "" {
+		if int(rest[0]) >= len(kinds) {
+			return nil, false
+		}
+		e, next, err := kinds[rest[0]].decode(rest[1:])
+		if err != nil {
+			return nil, false
+		}
+		events = append(events, e)
+		rest = next
 	}
 	return events, true
 }
 
-// beginEvents opens an intent on a report's changes.
+// beginEvents returns the events that open an intent on a report's changes.
 func beginEvents(intent string, r invalidate.Report) (events []Event) {
 	add := func(c depend.Change) {
 		events = append(events, Begin{Opening: depend.Opening{Intent: intent, Change: c, Slow: r.Slow}})
@@ -153,8 +163,9 @@ func beginEvents(intent string, r invalidate.Report) (events []Event) {
 	return events
 }
 
-// endEvents reports what has committed as an intent of its own, so that every log records all of it at once.
-// It cancels some others before that ends.
+// endEvents returns the events that publish a committed change. They open and end an intent of their own, so that
+// every log records the whole change at once, however many messages it takes. The other intents are cancelled just
+// before that End.
 func endEvents(intent string, committed invalidate.Report, others ...string) []Event {
 	events := beginEvents(intent, committed)
 	for _, added := range committed.Keys {
@@ -168,5 +179,6 @@ func endEvents(intent string, committed invalidate.Report, others ...string) []E
 	for _, other := range others {
 		events = append(events, Cancel{Intent: other})
 	}
-	return append(events, End{Intent: intent}) // in the last message, for openAhead
+	// The End must be in the last message, since openAhead opens the intent unless the log has reached that message.
+	return append(events, End{Intent: intent})
 }

@@ -16,7 +16,9 @@ import (
 // The lease and the log are tested with whole instances, in package cache.
 
 var oneOfEach = []Event{
-	Begin{Opening: depend.Opening{Intent: "a", Change: depend.Change{Table: "items", Rows: []depend.Rows{7}}, Slow: true}},
+	Begin{Opening: depend.Opening{
+		Intent: "a", Change: depend.Change{Table: "items", Rows: []depend.Rows{7}}, Slow: true,
+	}},
 	End{Intent: "a"},
 	Cancel{Intent: "b"},
 	Added{NewKeys: invalidate.NewKeys{Filter: "items:id", Keys: []string{"a b|\x00"}}},
@@ -41,7 +43,8 @@ func TestLargeChangeComesWholeInBoundedMessages(t *testing.T) {
 	for n := range 5000 {
 		sent = append(sent, strconv.Itoa(n))
 	}
-	for _, message := range encode(endEvents("a", invalidate.Report{Keys: []invalidate.NewKeys{{Filter: "items:id", Keys: sent}}})) {
+	committed := invalidate.Report{Keys: []invalidate.NewKeys{{Filter: "items:id", Keys: sent}}}
+	for _, message := range encode(endEvents("a", committed)) {
 		if len(message) > 3*sharedMessageBytes {
 			t.Errorf("a message of %d bytes", len(message))
 		}
@@ -76,7 +79,14 @@ func TestEndThatIsOpenedAheadOfItsLastMessageLeavesNoIntentOpen(t *testing.T) {
 
 func TestMessageOfAnotherProtocolIsNotUnderstood(t *testing.T) {
 	whole := string(encode(oneOfEach)[0])
-	for _, message := range []string{"", "added items:id 7", "2." + whole[2:], whole[:len(whole)-1], whole + "x", fleet.Protocol + "\xff\x00\x00\x00\x00"} {
+	for _, message := range []string{
+		"",
+		"added items:id 7",
+		"2." + whole[2:],
+		whole[:len(whole)-1],
+		whole + "x",
+		fleet.Protocol + "\xff\x00\x00\x00\x00",
+	} {
 		if _, ok := decode(message); ok {
 			t.Errorf("%q was understood", message)
 		}

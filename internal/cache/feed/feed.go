@@ -1,8 +1,13 @@
-// Package feed tells every instance of every write, in one order. Writers publish events (publish.go) to a
-// Redis stream. Each instance follows that into a log, by which it judges its entries (log.go). A read lease
-// lets it be sure of that log without a round trip for each read (lease.go).
+// Package feed tells every instance of every write, in one order.
 //
-// Without Redis there is no other instance, and an event is applied as it is published.
+//  1. Writers publish events (event.go) to a Redis stream; see publish.go.
+//  2. Each instance follows the stream into a depend.Log, by which it judges its entries; see log.go.
+//  3. A read lease lets an instance be sure of its log without a round trip for each read; see lease.go.
+//
+// The stream drops its old messages. What must outlast them is kept in a hash beside it (state.go), and in
+// snapshots (snapshot.go). Without Redis there is no other instance, and an event is applied as it is published.
+//
+// Start at Feed, in feed.go.
 package feed
 
 import (
@@ -22,45 +27,50 @@ import (
 const (
 	// NearLag is how far behind other instances' writes a read without a lease may be.
 	NearLag = time.Second
-	// period keeps the follower's AsOf within NearLag, with room for three round trips and a tick of Redis's timer.
-	period    = 650 * time.Millisecond
+	// period is how often an idle follower proves that it has missed nothing. It keeps the follower's AsOf within
+	// NearLag, with room for three round trips and a tick of Redis's timer.
+	period = 650 * time.Millisecond
+	// startWait bounds AwaitStart.
 	startWait = 2 * time.Second
 )
 
 // Config connects a Feed to the rest of the cache.
 type Config struct {
-	Redis     *redisconn.Conn // nil in process, like the next
-	Heartbeat *fleet.Heartbeat
+	Redis     *redisconn.Conn  // nil in process
+	Heartbeat *fleet.Heartbeat // nil in process
 	Needs     *fleet.Needs
 	Tasks     *background.Group
-	// OnEvent is given each event before the log is, and a Reset whenever some may have been missed.
+	// OnEvent is called with each event before the log applies it. It is also called with a Reset whenever events
+	// may have been missed.
 	OnEvent func(Event)
 }
 
-// Feed is a depend.Tracker and an invalidate.Channel. It is safe for concurrent use.
+// Feed publishes this instance's events and follows those of all instances. It implements depend.Tracker for
+// readers, and invalidate.Channel for writers. It is safe for concurrent use.
 type Feed struct {
 	cfg    Config
 	view   atomic.Pointer[view]
-	names  atomic.Uint64
-	member string // "" in process
+	names  atomic.Uint64 // counts the calls of NewName
+	member string        // this instance's member ID; "" in process
 
 	mu       sync.Mutex      // in process, held while events are applied
 	position depend.Position // guarded by mu
 
-	conn     *redisconn.Conn // for background work; nil in process, like the next two
+	conn     *redisconn.Conn // for background work; nil in process, as are stream and follower
 	stream   *stream.Feed
 	follower *stream.Follower
 	leases   leases
 	unsaved  atomic.Int64 // messages since the log's last snapshot
-	started  bool         // only the follower uses it
+	started  bool         // resynchronise has succeeded before; only the follower uses this
 }
 
-// New returns a Feed for Start.
+// New returns a Feed. With Redis, the caller must then call Start.
 func New(cfg Config) *Feed {
 	f := &Feed{cfg: cfg}
 	f.setLog(depend.NewLog(0))
 	if cfg.Redis != nil {
-		f.conn, f.member = cfg.Redis.Background(), cfg.Heartbeat.Member.ID
+		f.conn = cfg.Redis.Background()
+		f.member = cfg.Heartbeat.Member.ID
 		f.stream = stream.New(f.conn, fleet.Base(f.conn.Prefix))
 		f.follower = f.stream.Follow(period, f.onMessage, f.resynchronise)
 	}
@@ -72,7 +82,7 @@ func (f *Feed) Start() {
 	f.cfg.Tasks.Go(func() { f.follower.Run(f.cfg.Tasks.Context()) })
 }
 
-// Interrupt ends the follower's wait, once the Tasks have stopped.
+// Interrupt ends the follower's blocking read, so that its goroutine can exit. Call it after the Tasks have stopped.
 func (f *Feed) Interrupt() {
 	if f.conn != nil {
 		f.follower.Interrupt()
@@ -88,6 +98,7 @@ func (f *Feed) AwaitStart() {
 
 func positionOf(id stream.ID) depend.Position { return depend.Position(id.Ordinal()) }
 
+// onMessage applies one message that the follower has read from the stream.
 func (f *Feed) onMessage(id stream.ID, message string) {
 	events, understood := decode(message)
 	if !understood && !f.cfg.Heartbeat.Mixed() { // an instance of another release has come
@@ -103,6 +114,8 @@ func (f *Feed) onMessage(id stream.ID, message string) {
 	}
 }
 
+// awaitsHeartbeat reports whether an event calls for a heartbeat at once, since other instances may be waiting to
+// hear that this one has applied it.
 func awaitsHeartbeat(e Event) bool {
 	switch e.(type) {
 	case WantHeartbeat, Declare, Retire, Reset:
@@ -113,13 +126,13 @@ func awaitsHeartbeat(e Event) bool {
 
 func (f *Feed) apply(at depend.Position, events []Event) {
 	for _, e := range events {
-		f.hear(at, e)
+		f.dispatch(at, e)
 	}
 	applyTo(f.view.Load().Log, at, events...)
 }
 
-// hear passes an event to all but the log, which comes last.
-func (f *Feed) hear(at depend.Position, e Event) {
+// dispatch passes an event to the catalog and to OnEvent. The caller updates the log afterwards.
+func (f *Feed) dispatch(at depend.Position, e Event) {
 	switch e := e.(type) {
 	case Declare:
 		f.cfg.Needs.Declared(at, e.Needs...)
@@ -133,20 +146,23 @@ func (f *Feed) hear(at depend.Position, e Event) {
 	f.cfg.OnEvent(e)
 }
 
-// Position returns that of the last message that has been applied, or "" while there is none. Like the next two,
-// it needs Redis.
+// Position returns the ID of the last message that has been applied, or "" while there is none. It needs Redis.
 func (f *Feed) Position() stream.ID { return f.follower.Position() }
 
-// CatchUp waits a moment for the follower to reach the present head, and reports whether it has.
+// CatchUp waits up to a second for the follower to reach the present head, and reports whether it has. It needs Redis.
 func (f *Feed) CatchUp() bool {
 	head, _ := f.stream.Head() // empty on an error
-	return head != "" && f.follower.Await(head, time.Second)
+	if head == "" {
+		return false
+	}
+	return f.follower.Await(head, time.Second)
 }
 
-// Replay passes on every event after a position, at least up to the present head. It fails if some are missing.
+// Replay calls apply with every event after a position, at least up to the present head. It fails if the stream
+// lacks some of those events. It needs Redis.
 func (f *Feed) Replay(ctx context.Context, from stream.ID, apply func(depend.Position, Event)) error {
 	return f.stream.Replay(ctx, from, func(id stream.ID, message string) {
-		events, _ := decode(message) // another release's are followed by a Reset
+		events, _ := decode(message) // a message of another protocol is skipped, since a Reset follows it
 		for _, e := range events {
 			apply(positionOf(id), e)
 		}

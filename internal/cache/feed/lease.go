@@ -25,18 +25,19 @@ import (
 //  3. A writer does not return until Lease after Redis has confirmed its intent.
 //  4. So a read that starts after that return relies on a check that was sent after the intent.
 //
-// Each side measures on its own monotonic clock, and nobody waits for an acknowledgement. Each check
-// leaves its name in Redis, so a writer waits only if another instance has made one lately.
+// Each side measures on its own monotonic clock, and nobody waits for an acknowledgement. Each check leaves its
+// name in Redis, so a writer waits only if another instance has made a check lately.
 const Lease = 2 * time.Millisecond
 
 const (
 	// followerTrips is the most round trips that a healthy follower is behind the head.
 	followerTrips = 3
-	// hopelessLag is how far it may be behind before reads stop waiting for it.
+	// hopelessLag is how far the follower may be behind before reads stop waiting for it.
 	hopelessLag = 2 * NearLag
 )
 
-// checkScript returns the head, and the latest check by any other member.
+// checkScript records a check's name in the state. It returns the feed's head, and the name of the latest check by
+// any other member.
 var checkScript = redisconn.NewScript(`
 local head, state, member, check = KEYS[2], KEYS[3], ARGV[1], ARGV[2]
 redis.call('HDEL', state, '') -- a write comes first, so that the script may go on when memory is full
@@ -57,11 +58,13 @@ type view struct {
 	checking atomic.Pointer[check]
 }
 
+// check is one request for the feed's head, which concurrent readers share. Its ok is set before done is closed.
 type check struct {
 	done chan struct{}
 	ok   bool
 }
 
+// setLog replaces the log. The new log has no lease until it has been checked.
 func (f *Feed) setLog(log *depend.Log) {
 	v := &view{Log: log, feed: f, born: time.Now()}
 	v.until.Store(math.MinInt64 / 2)
@@ -71,7 +74,8 @@ func (f *Feed) setLog(log *depend.Log) {
 // Require implements depend.Tracker.
 func (f *Feed) Require(needs []depend.Need) []depend.Stamp { return f.cfg.Needs.Require(needs) }
 
-// Sync implements depend.Tracker. A read in the second half of a lease has it renewed in the background.
+// Sync implements depend.Tracker. It checks the feed if the lease has run out. In the second half of a lease it
+// starts the next check in the background, so that a busy instance seldom waits for one.
 func (f *Feed) Sync(now time.Time) depend.View {
 	v := f.view.Load()
 	if f.conn == nil {
@@ -80,13 +84,13 @@ func (f *Feed) Sync(now time.Time) depend.View {
 	left := v.leftAt(now)
 	if 0 < left && left <= Lease/2 {
 		if c, isNew := v.joinCheck(); isNew {
-			f.cfg.Tasks.Go(func() { v.run(c) })
+			f.cfg.Tasks.Go(func() { v.runCheck(c) })
 		}
 	}
 	for ; left <= 0; left = v.leftAt(now) { // a check that was in progress may have been sent too early
 		c, isNew := v.joinCheck()
 		if isNew {
-			v.run(c)
+			v.runCheck(c)
 		}
 		<-c.done
 		if !c.ok {
@@ -96,6 +100,7 @@ func (f *Feed) Sync(now time.Time) depend.View {
 	return v
 }
 
+// leftAt returns how much of the lease is left at a time. The result is 0 or less if the lease has run out.
 func (v *view) leftAt(now time.Time) time.Duration {
 	return time.Duration(v.until.Load()) - now.Sub(v.born)
 }
@@ -109,7 +114,7 @@ func (f *Feed) Lagging(now time.Time) depend.View {
 	return f.view.Load()
 }
 
-// joinCheck returns the one in progress, or a new one that the caller must run.
+// joinCheck returns the check in progress, or a new check that the caller must pass to runCheck.
 func (v *view) joinCheck() (c *check, isNew bool) {
 	for {
 		c = v.checking.Load()
@@ -123,7 +128,8 @@ func (v *view) joinCheck() (c *check, isNew bool) {
 	}
 }
 
-func (v *view) run(c *check) {
+// runCheck carries out a check, extends the lease if it succeeds, and wakes the readers that wait for it.
+func (v *view) runCheck(c *check) {
 	sent := time.Now()
 	if sent.Sub(v.feed.follower.AsOf()) < hopelessLag {
 		c.ok = v.feed.check(sent)
@@ -136,17 +142,18 @@ func (v *view) run(c *check) {
 	close(c.done)
 }
 
-// check reports whether the log has reached the head.
+// check asks Redis for the feed's head, waits for the log to reach it, and reports whether the log has.
 func (f *Feed) check(sent time.Time) bool {
-	member, before := f.cfg.Heartbeat.Member, f.follower.Position()
+	member := f.cfg.Heartbeat.Member
+	before := f.follower.Position()
 	cmd := checkScript.Cmd(f.stream.Keys(member.StateKey()), member.ID, f.NewName())
-	if f.conn.Run(checkScript, cmd) != nil {
+	if err := f.conn.Run(checkScript, cmd); err != nil {
 		f.noteFailure(sent)
 		return false
 	}
 	reply, _ := cmd.StringSlice()
 	head := stream.ID(reply[0])
-	f.leases.endOf(reply[1], time.Now())
+	f.leases.observe(reply[1], time.Now())
 	if head == "" || head.Ordinal() < before.Ordinal() { // Redis has lost data, or has gone back in time
 		f.cfg.Heartbeat.Wake()
 		return false
@@ -154,16 +161,18 @@ func (f *Feed) check(sent time.Time) bool {
 	return f.follower.Await(head, max(f.conn.Budget, followerTrips*time.Since(sent)))
 }
 
-// leases is what a writer knows of the other instances'.
+// leases is what a writer knows of the other instances' read leases.
 type leases struct {
 	mu     sync.Mutex // guards the fields below
-	check  string     // the latest that Redis has named
-	outage uint64     // one more than the count of the last in which a call has failed
-	end    time.Time
+	check  string     // the latest check by another instance that Redis has named
+	outage uint64     // one more than the outage count at the last failure that has extended end
+	end    time.Time  // when the last of the known leases runs out
 }
 
-// endOf takes the latest check that Redis has named at some time. That was sent before its name was first seen here.
-func (l *leases) endOf(check string, now time.Time) time.Time {
+// observe notes the name of another instance's latest check, as Redis has given it by now, and returns when all
+// known leases run out. A check was sent before its name was first seen here, so its lease ends within Lease of
+// that moment.
+func (l *leases) observe(check string, now time.Time) time.Time {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if check != l.check {
@@ -173,19 +182,22 @@ func (l *leases) endOf(check string, now time.Time) time.Time {
 	return l.end
 }
 
+// extend allows for a lease that was granted no later than grantedBy. The caller holds mu.
 func (l *leases) extend(grantedBy time.Time) {
 	if end := grantedBy.Add(Lease); end.After(l.end) {
 		l.end = end
 	}
 }
 
-// noteFailure returns when the leases end that Redis may have granted just before it failed. One that
-// has been silent for half the budget has granted none since, or has only lost this instance.
+// noteFailure is called when a call to Redis has failed. It returns when the leases run out that Redis may have
+// granted just before the failure. A Redis that has been silent for half the budget has granted none since, or
+// else only this instance is cut off from it.
 func (f *Feed) noteFailure(sent time.Time) time.Time {
-	l, outage := &f.leases, f.conn.Outages()+1
+	l := &f.leases
+	outage := f.conn.Outages() + 1
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	isSlow := f.conn.Reachable() && !f.conn.Up() // and so has not failed
+	isSlow := f.conn.Reachable() && !f.conn.Up() // Redis is only too slow for requests, and has not failed
 	if outage != l.outage && !isSlow {
 		l.outage = outage
 		l.extend(sent.Add(min(time.Since(sent), f.conn.Budget/2)))
@@ -193,4 +205,5 @@ func (f *Feed) noteFailure(sent time.Time) time.Time {
 	return l.end
 }
 
+// Batch implements depend.View. A log judges without round trips, so there is nothing to fetch.
 func (v *view) Batch([]*depend.Set) depend.View { return v }

@@ -12,17 +12,18 @@ import (
 	"github.com/ginshield/ginshield/internal/redisconn/stream"
 )
 
-// An entry can be judged only by a log that reaches back to its load. A new instance that began
-// with an empty one would miss on every entry that the fleet has. So before the feed drops old messages,
-// one instance saves its log. A new instance, or one that has missed messages, loads that and replays the rest.
+// An entry can be judged only by a log that reaches back to its load. A new instance that began with an empty log
+// would miss on every entry that the fleet has. So before the feed drops old messages, one instance saves a
+// snapshot of its log. A new instance, or one that has missed messages, loads the snapshot and replays the feed
+// from there.
 
 const (
 	// saveEvery is the number of messages between two snapshots. The feed keeps more than twice as many.
 	saveEvery = 4000
-	logLife   = 29 * 24 * time.Hour // as long as any entry's
+	logLife   = 29 * 24 * time.Hour // the TTL of a snapshot, which is as long as any entry's
 )
 
-// applyTo takes the events of one message.
+// applyTo applies the events of one message to a log, all at once.
 func applyTo(log *depend.Log, at depend.Position, events ...Event) {
 	log.Apply(at, func(u depend.Update) {
 		for _, e := range events {
@@ -45,17 +46,23 @@ func (f *Feed) logKey() string { return f.conn.Prefix + ":log" }
 // saveLog stores a snapshot, unless another instance is doing so. If it fails, a new instance may have a few more
 // misses.
 func (f *Feed) saveLog() {
+	const pause = time.Second / 2
 	store.Exclusively(store.Redis{Conn: f.conn}, f.logKey()+":saving", func() time.Duration {
 		s := Snapshot{Key: f.logKey(), Life: logLife, Position: f.Position()}
-		log := f.view.Load().Log // after the position, so that it has all up to there
-		if s.Position != "" && f.Save(f.cfg.Tasks.Context(), s, slices.Chunk(log.Snapshot(), ChunkBytes)) == nil {
-			_ = f.Send(LogSaved{}) // otherwise another instance saves one too
+		if s.Position == "" {
+			return pause
 		}
-		return time.Second / 2
+		log := f.view.Load().Log // read after the position, so that it has every event up to there
+		if err := f.Save(f.cfg.Tasks.Context(), s, slices.Chunk(log.Snapshot(), ChunkBytes)); err == nil {
+			_ = f.Send(LogSaved{}) // after a failure, another instance saves a snapshot too
+		}
+		return pause
 	})
 }
 
-// resynchronise starts afresh at the feed's head, when any event may have been missed.
+// resynchronise builds a new log. The follower calls it at the start, and whenever events may have been missed,
+// and then goes on from head. The log is the best that can be had: the snapshot with the feed since, or else all
+// that the feed still holds, or else an empty log that begins at head.
 func (f *Feed) resynchronise(head stream.ID) error {
 	ctx := f.cfg.Tasks.Context()
 	oldest, err := f.stream.Oldest(ctx)
@@ -63,13 +70,13 @@ func (f *Feed) resynchronise(head stream.ID) error {
 		return err
 	}
 	switch {
-	case !f.started:
-	case positionOf(oldest) <= f.view.Load().Position(): // the stream has not just been trimmed past this instance
+	case !f.started: // a new instance has missed nothing
+	case positionOf(oldest) <= f.view.Load().Position(): // trimming does not explain the gap, so Redis has lost data
 		f.cfg.Heartbeat.ReportLoss()
 	default:
 		f.cfg.Heartbeat.Doubt()
 	}
-	f.hear(0, Reset{})
+	f.dispatch(0, Reset{})
 
 	log, err := f.logFromSnapshot(ctx)
 	if err != nil {
@@ -78,15 +85,16 @@ func (f *Feed) resynchronise(head stream.ID) error {
 	if err != nil {
 		log = depend.NewLog(positionOf(head))
 	}
-	if err := f.takeState(log); err != nil {
+	if err := f.applyState(log); err != nil {
 		return err
 	}
 	f.setLog(log)
 	f.started = true
-	f.cfg.Heartbeat.Wake() // to tell of the new position
+	f.cfg.Heartbeat.Wake() // to tell the other instances of the new position
 	return nil
 }
 
+// logFromSnapshot restores the saved log, and replays the feed since its snapshot.
 func (f *Feed) logFromSnapshot(ctx context.Context) (*depend.Log, error) {
 	s, err := f.Find(f.logKey())
 	if err != nil {
@@ -107,7 +115,8 @@ func (f *Feed) logFromSnapshot(ctx context.Context) (*depend.Log, error) {
 	return f.replayInto(ctx, log, s.Position)
 }
 
-// replayInto may go past the place where the follower goes on. A log may take events twice, in order.
+// replayInto applies the events after from to a log, and returns that log. It may go past the position from which
+// the follower goes on. That is harmless, since a log may be given events twice, as long as they are in order.
 func (f *Feed) replayInto(ctx context.Context, log *depend.Log, from stream.ID) (*depend.Log, error) {
 	last := log.Position()
 	err := f.Replay(ctx, from, func(at depend.Position, e Event) {
@@ -120,8 +129,9 @@ func (f *Feed) replayInto(ctx context.Context, log *depend.Log, from stream.ID) 
 	return log, err
 }
 
-// takeState learns what may be older than all that a log has replayed.
-func (f *Feed) takeState(log *depend.Log) error {
+// applyState gives a new log and the catalog what the state hash holds: the incarnation, the open intents and the
+// needs. Those may be older than every event that the log has replayed.
+func (f *Feed) applyState(log *depend.Log) error {
 	s, err := f.readState()
 	applyTo(log, 0, Reset{Incarnation: s.incarnation})
 	for intent, record := range s.intents {
@@ -129,7 +139,7 @@ func (f *Feed) takeState(log *depend.Log) error {
 		applyTo(log, 0, beginEvents(intent, record)...)
 	}
 	f.cfg.Needs.Doubt(s.incarnation)
-	f.cfg.Needs.Declared(0, slices.Collect(maps.Keys(s.needs))...) // which builds the catalog once
+	f.cfg.Needs.Declared(0, slices.Collect(maps.Keys(s.needs))...) // in one call, to build the catalog once
 	for need, at := range s.needs {
 		f.cfg.Needs.Declared(at, need)
 	}

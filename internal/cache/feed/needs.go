@@ -21,26 +21,28 @@ func (f *Feed) Declare(needs []depend.Need) error {
 	return f.publishNeeds(needs, firstID, func(part []depend.Need) []Event { return []Event{Declare{Needs: part}} })
 }
 
-// Retire takes needs out of the catalog, and ends the entries and filters that rely on them.
+// Retire takes needs out of the catalog, and invalidates the entries and filters that rely on them.
 func (f *Feed) Retire(needs []depend.Need) error {
 	return f.publishNeeds(needs, "", func(part []depend.Need) []Event {
 		var ended invalidate.Report
 		for _, need := range part {
 			ended.Changes = append(ended.Changes, need.Retirement())
 			if need.Role == depend.AnnounceKeys {
-				ended.Keys = append(ended.Keys, invalidate.NewKeys{Filter: invalidate.FilterOf(need.Table, need.Column), Unknown: true})
+				filter := invalidate.FilterOf(need.Table, need.Column)
+				ended.Keys = append(ended.Keys, invalidate.NewKeys{Filter: filter, Unknown: true})
 			}
 		}
 		return append([]Event{Retire{Needs: part}}, endEvents(f.NewName(), ended)...)
 	})
 }
 
-// publishNeeds also gives their fields of the state a value.
+// publishNeeds publishes the events that eventsOf makes of the needs, a part at a time. It also sets each need's
+// field in the state to value.
 func (f *Feed) publishNeeds(needs []depend.Need, value string, eventsOf func([]depend.Need) []Event) error {
 	for part := range slices.Chunk(needs, needsPerCall) {
 		var fields []field
 		for _, need := range part {
-			name, _ := needCodec.Append([]byte(needField), &need) // it has no pointers
+			name, _ := needCodec.Append([]byte(needField), &need) // only a cyclic value fails
 			fields = append(fields, field{string(name), value})
 		}
 		if _, err := f.publish(invalidate.InBackground, eventsOf(part), fields...); err != nil {
@@ -48,12 +50,13 @@ func (f *Feed) publishNeeds(needs []depend.Need, value string, eventsOf func([]d
 		}
 	}
 	if len(needs) > 0 {
-		f.CatchUp() // or they would be due again
+		f.CatchUp() // until this instance has applied the events, it would find the needs due again
 	}
 	return nil
 }
 
-// ReadNeeds implements fleet.Duties. It does not wait for the follower, and so cannot order what it finds with the feed.
+// ReadNeeds implements fleet.Duties. It does not wait for the follower, so it cannot order the needs that it finds
+// with the feed's events, and declares them at an unknown position.
 func (f *Feed) ReadNeeds() error {
 	s, err := f.readState()
 	f.cfg.Needs.Declared(0, slices.Collect(maps.Keys(s.needs))...)
@@ -63,5 +66,6 @@ func (f *Feed) ReadNeeds() error {
 // Heard implements fleet.Duties.
 func (f *Feed) Heard() (upTo fleet.Progress, cutoff time.Time) {
 	log := f.view.Load().Start(nil)
-	return fleet.Progress{Incarnation: log.Incarnation, Position: log.Position}, f.follower.AsOf().Add(-Lease)
+	upTo = fleet.Progress{Incarnation: log.Incarnation, Position: log.Position}
+	return upTo, f.follower.AsOf().Add(-Lease)
 }

@@ -11,8 +11,9 @@ import (
 	"github.com/ginshield/ginshield/internal/redisconn/stream"
 )
 
-// publishScript appends messages, and sets some fields of the state. It returns the last message's
-// ID, the member's next mark or 0 if Redis has lost that, and the latest check by any other member.
+// publishScript appends messages to the stream, and sets some fields of the state. It returns the last message's
+// ID, the member's new mark (see fleet.Member) or 0 if Redis has lost the mark, and the name of the latest check
+// by any other member.
 var publishScript = redisconn.NewScript(stream.Lua + `
 local state, member, markField, confirmed, firstMessage = KEYS[3], ARGV[1], ARGV[2], tonumber(ARGV[3]), 5 + ARGV[4]
 local id
@@ -34,14 +35,15 @@ end
 return {id, mark, string.sub(lease, 1, #member) == member and otherLease or lease}
 `)
 
-// Begin implements invalidate.Channel.
+// Begin implements invalidate.Channel. It also stores the report in the state, so that another instance can end
+// the intent if this one dies.
 func (f *Feed) Begin(via invalidate.Route, name string, r invalidate.Report) (invalidate.Receipt, error) {
 	events := beginEvents(name, r)
 	if f.conn == nil {
 		return f.publish(via, events)
 	}
 	bounded := r.Bounded()
-	record, _ := reports.Append(nil, &bounded) // it does not refer to itself
+	record, _ := reports.Append(nil, &bounded) // only a cyclic value fails
 	return f.publish(via, events, field{intentField + name, string(record)})
 }
 
@@ -70,7 +72,7 @@ func (f *Feed) Send(events ...Event) error {
 	return err
 }
 
-// SendForeignReset has the instances of another protocol forget all that they hold in memory.
+// SendForeignReset tells the instances of another protocol to forget all that they hold in memory.
 func (f *Feed) SendForeignReset(via invalidate.Route) error {
 	_, err := stream.New(f.connFor(via), fleet.Base(f.conn.Prefix)).Publish(fleet.ForeignReset)
 	return err
@@ -83,11 +85,13 @@ func (f *Feed) connFor(via invalidate.Route) *redisconn.Conn {
 	return f.cfg.Redis
 }
 
-// NewName implements invalidate.Channel. It starts with the member's.
+// NewName implements invalidate.Channel. The name starts with this member's ID, which tells others whose it is.
 func (f *Feed) NewName() string {
 	return f.member + "/" + strconv.FormatUint(f.names.Add(1), 36)
 }
 
+// publish sends events and changes fields of the state, atomically and in one round trip. In process it applies
+// the events at once.
 func (f *Feed) publish(via invalidate.Route, events []Event, fields ...field) (invalidate.Receipt, error) {
 	if f.conn == nil || len(events) == 0 {
 		f.applyInProcess(events)
@@ -105,18 +109,20 @@ func (f *Feed) publish(via invalidate.Route, events []Event, fields ...field) (i
 	sent := time.Now()
 	cmd := publishScript.Cmd(f.stream.Keys(member.StateKey()), args...)
 	if err := f.connFor(via).Run(publishScript, cmd); err != nil {
-		return invalidate.Receipt{HeardAt: f.noteFailure(sent)}, err
+		leasesEnd := f.noteFailure(sent)
+		return invalidate.Receipt{HeardAt: leasesEnd}, err
 	}
 	reply, _ := cmd.Slice()
 	id, _ := reply[0].(string)
 	mark, _ := reply[1].(int64)
 	lease, _ := reply[2].(string)
 	member.Confirm(mark)
-	if mark == 0 && confirmed > 0 {
+	if mark == 0 && confirmed > 0 { // Redis has lost data or dropped this member, which the heartbeat repairs
 		f.cfg.Heartbeat.Wake()
 	}
 	f.openAhead(stream.ID(id), events)
-	return invalidate.Receipt{Recorded: mark > 0, HeardAt: f.leases.endOf(lease, time.Now())}, nil
+	leasesEnd := f.leases.observe(lease, time.Now())
+	return invalidate.Receipt{Recorded: mark > 0, HeardAt: leasesEnd}, nil
 }
 
 func (f *Feed) applyInProcess(events []Event) {
@@ -126,9 +132,9 @@ func (f *Feed) applyInProcess(events []Event) {
 	f.apply(f.position, events)
 }
 
-// openAhead opens this instance's own intents in its log, without waiting for the follower to bring them. So a
-// writer need not wait out its own lease. A log that replaces this one has no lease yet, and so will have them
-// before it is used.
+// openAhead opens this instance's own intents in its log, without waiting for the follower to deliver them. So a
+// writer need not wait out its own instance's lease. A log that replaces this one has no lease yet, and so will
+// have reached the intents before it is used.
 func (f *Feed) openAhead(at stream.ID, events []Event) {
 	log := f.view.Load().Log
 	for _, e := range events {

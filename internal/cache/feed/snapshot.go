@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// ChunkBytes is the size in which a snapshot is stored, so that no call holds Redis up for long.
+	// ChunkBytes is the size of the pieces in which a snapshot is stored, so that no call holds Redis up for long.
 	ChunkBytes = 256 << 10
 
 	snapshotFormat sealed.Format = 2
@@ -26,9 +26,9 @@ const (
 type Snapshot struct {
 	Key  string        `json:"-"`
 	Life time.Duration `json:"-"`
-	// Position is one up to which it has every event.
+	// Position is a place in the feed up to which the snapshot reflects every event.
 	Position stream.ID `json:"position"`
-	// Header is its owner's.
+	// Header is any further data that the snapshot's owner wants to keep with it.
 	Header json.RawMessage `json:"header,omitempty"`
 
 	// Save sets these.
@@ -38,7 +38,8 @@ type Snapshot struct {
 
 func (s Snapshot) chunkKey(i int) string { return s.Key + ":" + s.ID + ":" + strconv.Itoa(i) }
 
-// Save replaces the snapshot under a key.
+// Save replaces the snapshot under s.Key. It stores the chunks first and the description last, so that nobody
+// finds an incomplete snapshot.
 func (f *Feed) Save(ctx context.Context, s Snapshot, chunks iter.Seq[[]byte]) (err error) {
 	s.ID = keytext.Random()
 	for chunk := range chunks {
@@ -57,13 +58,16 @@ func (f *Feed) Save(ctx context.Context, s Snapshot, chunks iter.Seq[[]byte]) (e
 			obsolete = previous
 		}
 	}
-	for i := range obsolete.Chunks { // an instance may be loading them
-		_ = f.conn.Do(redisconn.Cmd(1, "expire", obsolete.chunkKey(i), 5+obsolete.Chunks/20)) // else their own TTL ends them
+	// The obsolete chunks are not deleted at once, since an instance may be loading them.
+	graceSeconds := 5 + obsolete.Chunks/20
+	for i := range obsolete.Chunks {
+		expire := redisconn.Cmd(1, "expire", obsolete.chunkKey(i), graceSeconds)
+		_ = f.conn.Do(expire) // after a failure, the chunk's own TTL ends it
 	}
 	return err
 }
 
-// Find returns the snapshot under a key.
+// Find returns the description of the snapshot under a key. It fails if there is none.
 func (f *Feed) Find(key string) (Snapshot, error) {
 	s := Snapshot{Key: key}
 	description, err := f.get(key)
@@ -73,7 +77,7 @@ func (f *Feed) Find(key string) (Snapshot, error) {
 	return s, err
 }
 
-// Chunk returns one of a snapshot's.
+// Chunk returns the chunk of a snapshot that has the index i.
 func (f *Feed) Chunk(s Snapshot, i int) (string, error) { return f.get(s.chunkKey(i)) }
 
 func (f *Feed) put(key string, body []byte, life time.Duration) error {

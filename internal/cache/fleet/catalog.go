@@ -21,10 +21,10 @@ type Catalog struct {
 type Table struct {
 	Name     string
 	Columns  []Column // sorted by name
-	deciding []string // in lower case
+	deciding []string // the columns that have a Decides need, in lower case
 }
 
-// Column is one whose values writers publish.
+// Column is a column whose values writers publish.
 type Column struct {
 	Name             string
 	Integer, Primary bool
@@ -33,10 +33,10 @@ type Column struct {
 	Filtered         bool // a Bloom filter holds its values
 }
 
-// NeedsOld reports whether a write must tell the values that its rows lose.
+// NeedsOld reports whether a write must publish the values that its rows lose in this column.
 func (c Column) NeedsOld() bool { return c.Domain || c.Keyed && c.Primary }
 
-// NeedsKept reports whether it must tell those that they keep.
+// NeedsKept reports whether a write must publish the values that its rows keep in this column.
 func (c Column) NeedsKept() bool { return c.Domain || c.Keyed }
 
 // Identifies reports whether the column's values can serve to find rows again.
@@ -45,7 +45,7 @@ func (c Column) Identifies() bool { return c.Keyed || c.Domain && c.Primary }
 // Lower returns the name as sqlscan reports it.
 func (c Column) Lower() string { return strings.ToLower(c.Name) }
 
-// HasColumn reports whether the values of a column, named in lower case, matter. T may be nil.
+// HasColumn reports whether writers publish the values of a column, which is named in lower case. The table may be nil.
 func (t *Table) HasColumn(name string) bool {
 	return t != nil && slices.ContainsFunc(t.Columns, func(c Column) bool { return c.Lower() == name })
 }
@@ -56,10 +56,10 @@ func (t *Table) Decides(column string) bool {
 		slices.ContainsFunc(t.Columns, func(c Column) bool { return c.Domain && c.Lower() == column })
 }
 
-// AnyColumnDecides reports whether Decides holds of them all.
+// AnyColumnDecides reports whether Decides is true of every column.
 func (t *Table) AnyColumnDecides() bool { return slices.Contains(t.deciding, "*") }
 
-// Table returns what is cached of a table, or nil if nothing is.
+// Table returns the sum of the needs on a table, or nil if nothing of the table is cached.
 func (c *Catalog) Table(name string) *Table {
 	t := c.Tables[name]
 	if t == nil && c.Tables[AnyTable] != nil {
@@ -68,7 +68,7 @@ func (c *Catalog) Table(name string) *Table {
 	return t
 }
 
-// With returns a catalog that has some more needs.
+// With returns a copy of the catalog that also has the given needs.
 func (c *Catalog) With(needs ...depend.Need) *Catalog {
 	grown := &Catalog{Tables: map[string]*Table{}}
 	maps.Copy(grown.Tables, c.Tables)
@@ -97,7 +97,7 @@ func (t *Table) add(need depend.Need) {
 	}
 }
 
-// column finds or adds that of a need.
+// column returns the Column that a need is about, which it adds if the table lacks it.
 func (t *Table) column(need depend.Need) *Column {
 	byName := func(c Column, name string) int { return strings.Compare(c.Name, name) }
 	i, found := slices.BinarySearchFunc(t.Columns, need.Column, byName)
@@ -105,34 +105,43 @@ func (t *Table) column(need depend.Need) *Column {
 		t.Columns = slices.Insert(t.Columns, i, Column{Name: need.Column})
 	}
 	c := &t.Columns[i]
-	c.Integer, c.Primary = c.Integer || need.Integer, c.Primary || need.Primary
+	c.Integer = c.Integer || need.Integer
+	c.Primary = c.Primary || need.Primary
 	return c
 }
 
-// Needs returns those that the table is the sum of, less the hints. T may be nil.
+// Needs returns the needs that the table is the sum of, without the Decides hints. The table may be nil.
 func (t *Table) Needs() []depend.Need {
 	if t == nil {
 		return nil
 	}
 	needs := []depend.Need{{Table: t.Name}}
 	for _, c := range t.Columns {
-		roles := map[depend.Role]bool{depend.GiveValues: c.Domain, depend.GiveKeys: c.Keyed, depend.AnnounceKeys: c.Filtered}
+		roles := map[depend.Role]bool{
+			depend.GiveValues:   c.Domain,
+			depend.GiveKeys:     c.Keyed,
+			depend.AnnounceKeys: c.Filtered,
+		}
 		for role, has := range roles {
 			if has {
-				needs = append(needs, depend.Need{Role: role, Table: t.Name, Column: c.Name, Integer: c.Integer, Primary: c.Primary})
+				needs = append(needs, depend.Need{
+					Role: role, Table: t.Name, Column: c.Name, Integer: c.Integer, Primary: c.Primary,
+				})
 			}
 		}
 	}
 	return needs
 }
 
-// Since returns the columns that have gained a role since an earlier entry of the table. Each has only the roles
-// that are new.
+// Since returns the columns that have gained a role, compared with the same table in an earlier catalog. Each
+// returned column has only the roles that are new.
 func (t *Table) Since(earlier *Table) (gained []Column) {
 	for _, c := range t.Columns {
 		if i := slices.IndexFunc(earlier.Columns, func(e Column) bool { return e.Name == c.Name }); i >= 0 {
 			was := earlier.Columns[i]
-			c.Keyed, c.Domain, c.Filtered = c.Keyed && !was.Keyed, c.Domain && !was.Domain, c.Filtered && !was.Filtered
+			c.Keyed = c.Keyed && !was.Keyed
+			c.Domain = c.Domain && !was.Domain
+			c.Filtered = c.Filtered && !was.Filtered
 		}
 		if c.Keyed || c.Domain || c.Filtered {
 			gained = append(gained, c)

@@ -15,7 +15,7 @@ import (
 
 // The catalog is tested with a feed, in package cache.
 
-// instance is a Heartbeat whose ticks the test takes. It is its own Duties and Journal.
+// instance is a Heartbeat that ticks only when the test says. It is its own Duties and Journal.
 type instance struct {
 	*Heartbeat
 	t          *testing.T
@@ -75,14 +75,18 @@ func settle(all ...*instance) {
 func join(t *testing.T, rdb *redis.Client) *instance { return joinWith(t, rdb, false) }
 
 func joinWith(t *testing.T, rdb *redis.Client, journal bool) *instance {
-	conn, err := redisconn.New(rdb, redisconn.Config{Prefix: "p", Budget: testutil.Patient, Logger: testutil.Quiet}, redisconn.Needs{})
+	cfg := redisconn.Config{Prefix: "p", Budget: testutil.Patient, Logger: testutil.Quiet}
+	conn, err := redisconn.New(rdb, cfg, redisconn.Needs{})
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(conn.Close)
-	in, needs := &instance{t: t, rdb: rdb, journal: journal}, NewNeeds(0)
+	in := &instance{t: t, rdb: rdb, journal: journal}
+	needs := NewNeeds(0)
 	needs.OnGrowth = func() {}
-	in.Heartbeat = NewHeartbeat(Config{Redis: conn, Needs: needs, Journal: in, Tasks: background.NewGroup(), Logger: testutil.Quiet})
+	in.Heartbeat = NewHeartbeat(Config{
+		Redis: conn, Needs: needs, Journal: in, Tasks: background.NewGroup(), Logger: testutil.Quiet,
+	})
 	in.duties = in
 	in.established.Store(true) // its peers tick only when the test says
 	in.step()
@@ -118,7 +122,7 @@ func TestWhatCostsAReset(t *testing.T) {
 	ctx := t.Context()
 	for name, c := range map[string]struct {
 		event
-		with, without bool // a journal
+		with, without bool // whether the cache is reset with a journal, and without one
 	}{
 		"an instance leaves":      {func(_ *redis.Client, other *instance) { other.Leave() }, false, false},
 		"an instance joins":       {func(rdb *redis.Client, _ *instance) { join(t, rdb) }, false, false},
@@ -128,9 +132,13 @@ func TestWhatCostsAReset(t *testing.T) {
 			other.Leave()
 			other.goSilent()
 		}, false, true},
-		"Redis loses its data":   {func(rdb *redis.Client, _ *instance) { rdb.FlushAll(ctx) }, true, true},
-		"Redis evicts the state": {func(rdb *redis.Client, other *instance) { rdb.Del(ctx, other.Member.keys.state) }, true, true},
-		"Redis evicts the roll":  {func(rdb *redis.Client, other *instance) { rdb.Del(ctx, other.Member.keys.roll) }, true, true},
+		"Redis loses its data": {func(rdb *redis.Client, _ *instance) { rdb.FlushAll(ctx) }, true, true},
+		"Redis evicts the state": {func(rdb *redis.Client, other *instance) {
+			rdb.Del(ctx, other.Member.keys.state)
+		}, true, true},
+		"Redis evicts the roll": {func(rdb *redis.Client, other *instance) {
+			rdb.Del(ctx, other.Member.keys.roll)
+		}, true, true},
 		"Redis goes back in time": {func(rdb *redis.Client, other *instance) {
 			rdb.HIncrBy(ctx, other.Member.StateKey(), markField+other.Member.ID, -1)
 			other.step()

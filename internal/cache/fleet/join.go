@@ -16,15 +16,19 @@ import (
 // invalidates the tables that have no triggers. Finding a peer in the roll is not enough, since
 // that peer may have been killed a moment ago, or may have just started itself.
 
-// Arrive waits until the instance is established on a database, or cannot be for now. It follows Start.
-// The database is "" if no other instance can have entries for this one.
+// Arrive waits until the instance is established on a database. It gives up if Redis fails, or after about
+// startWait, and the loop then goes on trying. Call it after Start. Pass "" for a database that no other instance
+// can have cached.
 func (h *Heartbeat) Arrive(database string) {
 	unlock := h.lock()
-	h.database, h.arriving = database, true
+	h.database = database
+	h.arriving = true
 	unlock()
 	h.TickUntil(h.established.Load)
 }
 
+// establish marks the instance as established if a view allows that. If no established peer has been heard in
+// time, it first invalidates the tables that have no triggers.
 func (h *Heartbeat) establish(v View) error {
 	if h.arrivedAt == 0 {
 		h.arrivedAt = v.Now
@@ -34,12 +38,13 @@ func (h *Heartbeat) establish(v View) error {
 	case !h.arriving:
 		return nil
 	case h.database == "", v.hasHeardFrom(h.database, h.arrivedAt):
-	case h.mixed.Load(): // which ends in a reset
-	case len(v.Members) > 1 && v.Now-h.arrivedAt < startWait.Microseconds():
+	case h.mixed.Load(): // the whole cache is reset when the other protocol has gone
+	case len(v.Members) > 1 && v.Now-h.arrivedAt < startWait.Microseconds(): // a peer may still be heard
 		return nil
 	default:
 		tables := slices.Collect(maps.Keys(h.cfg.Needs.Catalog().Tables))
-		if err := h.duties.InvalidateTables(slices.DeleteFunc(tables, h.cfg.Journal.HasTriggersOn)); err != nil {
+		withoutTriggers := slices.DeleteFunc(tables, h.cfg.Journal.HasTriggersOn)
+		if err := h.duties.InvalidateTables(withoutTriggers); err != nil {
 			return err
 		}
 	}

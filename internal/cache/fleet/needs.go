@@ -16,51 +16,59 @@ const (
 	// MaxNeeds bounds what queries add to the catalog from one instance, since a program
 	// may have a table for each tenant. A query that needs more is not cached.
 	MaxNeeds = 4096
-	// renewEvery is how often a need is declared again, by the first of its instances to find that due.
+	// renewEvery is how often a need is declared again. Of the instances that want the need, the first to find the
+	// renewal due sends it.
 	renewEvery = time.Minute
-	// needLife is how long it stays in the catalog without that. It outlasts a deploy, so that a restart
-	// finds its entries still valid.
+	// needLife is how long a need stays in the catalog without a renewal. It outlasts a deploy, so that a
+	// restarted instance finds its entries still valid.
 	needLife = 10*time.Minute + renewEvery
 )
 
-// Needs holds this instance's, and the catalog. It is safe for concurrent use.
+// Needs holds the needs that this instance wants, and the fleet's catalog. It is safe for concurrent use.
 //
-// Needs are declared and retired on the feed. Each heartbeat says up to which position its instance has
-// them in its catalog, and a need is met once every member has passed its declaration. A query's
-// needs are known only as it runs, so its load waits a moment for that.
+// Needs are declared and retired on the feed. Each heartbeat says up to which position its instance's catalog has
+// followed the feed, and a need is met once every member has passed its declaration. A query's needs are known
+// only as it runs, so its load waits a moment for them to be met.
 type Needs struct {
-	// OnGrowth is called when the catalog has grown, before any entry relies on that. Set it before the first need.
+	// OnGrowth is called when the catalog has changed, before any entry relies on what it has gained. Set it
+	// before the first need is wanted.
 	OnGrowth func()
 
-	patience time.Duration
-	wake     func() // has new needs declared
+	patience time.Duration // how long Require waits for a new need
+	wake     func()        // causes the new needs to be declared
 	catalog  atomic.Pointer[Catalog]
 
 	mu       sync.RWMutex              // guards the fields below
-	own      map[depend.Need]time.Time // and since when
+	own      map[depend.Need]time.Time // the needs that this instance wants, and since when
 	declared map[depend.Need]declaration
-	next     *Catalog // of those; writers get it from update
-	met      Progress // of every member
+	next     *Catalog // the catalog of the declared needs, which update gives to writers
+	met      Progress // the progress that every member has reached
 }
 
-// Progress is the place in the feed up to which a catalog has the declarations.
+// Progress is the place in the feed up to which a catalog has every declaration.
 type Progress struct {
 	Incarnation string          `json:"incarnation"`
 	Position    depend.Position `json:"position"`
 }
 
+// declaration is what this instance has heard of one need on the feed.
 type declaration struct {
-	at      depend.Position // 0 if that is not known, so that it must be declared again
-	heardAt time.Time       // of its last renewal, or of its retirement
+	at      depend.Position // where the need was declared; if 0, that is unknown, and it must be declared again
+	heardAt time.Time       // when its last renewal, or its retirement, was heard
 	retired bool
 }
 
-// NewNeeds returns those of an instance whose loads wait so long for a new one.
+// NewNeeds returns an empty Needs. Patience is how long a load waits for a new need to be met.
 func NewNeeds(patience time.Duration) *Needs {
-	n := &Needs{patience: patience, own: map[depend.Need]time.Time{}, declared: map[depend.Need]declaration{}, next: &Catalog{}}
+	n := &Needs{
+		patience: patience,
+		own:      map[depend.Need]time.Time{},
+		declared: map[depend.Need]declaration{},
+		next:     &Catalog{},
+	}
 	n.catalog.Store(n.next)
 	var alone sync.Mutex
-	n.wake = func() { // until there is a Heartbeat, no other writer has to hear
+	n.wake = func() { // without a Heartbeat, which replaces this, no other writer has to hear of a need
 		alone.Lock()
 		defer alone.Unlock()
 		due, _ := n.due()
@@ -75,7 +83,7 @@ func NewNeeds(patience time.Duration) *Needs {
 // Catalog returns what the fleet caches. It is the same pointer while nothing changes.
 func (n *Needs) Catalog() *Catalog { return n.catalog.Load() }
 
-// Met reports whether every writer meets some needs.
+// Met reports whether every writer meets all of the needs.
 func (n *Needs) Met(needs []depend.Need) bool {
 	n.mu.RLock()
 	defer n.mu.RUnlock()
@@ -87,7 +95,8 @@ func (n *Needs) isUnmet(need depend.Need) bool {
 	return at == 0 || at > n.met.Position
 }
 
-// Require is as in depend.Tracker.
+// Require wants the needs and returns their stamps; see depend.Tracker. It waits for an unmet need only until the
+// patience has passed since the need was first wanted, so later loads do not wait again.
 func (n *Needs) Require(needs []depend.Need) []depend.Stamp {
 	n.Want(MaxNeeds, needs...)
 	for ; ; time.Sleep(time.Millisecond) {
@@ -98,7 +107,7 @@ func (n *Needs) Require(needs []depend.Need) []depend.Stamp {
 	}
 }
 
-// stamps also returns when the last of those that are not met was first wanted.
+// stamps returns a stamp for each need, and the latest time at which one of the unmet needs was first wanted.
 func (n *Needs) stamps(needs []depend.Need) (stamps []depend.Stamp, lastUnmet time.Time) {
 	stamps = make([]depend.Stamp, len(needs))
 	n.mu.RLock()
@@ -113,9 +122,10 @@ func (n *Needs) stamps(needs []depend.Need) (stamps []depend.Stamp, lastUnmet ti
 	return stamps, lastUnmet
 }
 
-// Want makes needs this instance's own, while it has fewer than a most. It does not wait for the other instances.
-func (n *Needs) Want(most int, needs ...depend.Need) {
-	isNew := func(need depend.Need) bool { return n.own[need].IsZero() && len(n.own) < most }
+// Want adds needs to this instance's own, as long as it has fewer than limit, and has them declared. It does not
+// wait for the other instances.
+func (n *Needs) Want(limit int, needs ...depend.Need) {
+	isNew := func(need depend.Need) bool { return n.own[need].IsZero() && len(n.own) < limit }
 	n.mu.RLock()
 	anyIsNew := slices.ContainsFunc(needs, isNew)
 	n.mu.RUnlock()
@@ -125,7 +135,8 @@ func (n *Needs) Want(most int, needs ...depend.Need) {
 	n.mu.Lock()
 	for _, need := range needs {
 		if isNew(need) {
-			need.Table, need.Column = strings.Clone(need.Table), strings.Clone(need.Column) // they may be parts of an entry
+			// The names may be substrings of a stored entry, which they would keep in memory.
+			need.Table, need.Column = strings.Clone(need.Table), strings.Clone(need.Column)
 			n.own[need] = time.Now()
 		}
 	}
@@ -135,7 +146,7 @@ func (n *Needs) Want(most int, needs ...depend.Need) {
 	}
 }
 
-// Declared takes needs that have been declared at a position, or with 0 at one that is not known.
+// Declared records that needs were declared at a position of the feed. The position is 0 if it is not known.
 func (n *Needs) Declared(at depend.Position, needs ...depend.Need) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -152,7 +163,7 @@ func (n *Needs) Declared(at depend.Position, needs ...depend.Need) {
 	}
 }
 
-// Retired takes needs that no entry may rely on from now on. They leave the catalog later; see update.
+// Retired records that no entry may rely on these needs from now on. They leave the catalog later; see update.
 func (n *Needs) Retired(needs ...depend.Need) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -163,8 +174,8 @@ func (n *Needs) Retired(needs ...depend.Need) {
 	}
 }
 
-// Doubt says that a new member may not find the needs in Redis. None is met until it has been declared again, and
-// every member is in this incarnation of the feed.
+// Doubt says that a new member may not find the needs in Redis. No need is met until it has been declared again,
+// and every member has reached the given incarnation of the feed.
 func (n *Needs) Doubt(incarnation string) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -175,13 +186,16 @@ func (n *Needs) Doubt(incarnation string) {
 	}
 }
 
-// due returns the needs that this instance should declare, and those that it should retire. It declares each
-// one that it has come to want, since it may not live until the next renewal.
+// due returns the needs that this instance should declare, and the needs that it should retire. An instance
+// declares a need when it first wants it, even if the need is in the catalog, since the need might otherwise be
+// retired before the next renewal.
 func (n *Needs) due() (declare, retire []depend.Need) {
 	n.mu.RLock()
 	defer n.mu.RUnlock()
 	for need, since := range n.own {
-		if d := n.declared[need]; d.at == 0 || since.After(d.heardAt) || time.Since(d.heardAt) >= renewEvery {
+		d := n.declared[need]
+		newlyWanted := since.After(d.heardAt)
+		if d.at == 0 || newlyWanted || time.Since(d.heardAt) >= renewEvery {
 			declare = append(declare, need)
 		}
 	}
@@ -193,25 +207,28 @@ func (n *Needs) due() (declare, retire []depend.Need) {
 	return declare, retire
 }
 
-// update gives writers the catalog of all that has been declared. It drops the needs whose retirement was heard
-// before a cutoff, which must allow for two things. Another instance may serve by a need until its lease ends.
-// And a follower that is behind may not have reached a later declaration, which was met while this was no member.
+// update gives writers the catalog of all the declared needs. It drops the needs whose retirement was heard before
+// the cutoff, which must allow for two things. Another instance may serve entries that rely on a need until its
+// read lease ends. And a follower that is behind may not have reached a later declaration of the need, which was
+// met while this instance was not a member.
 func (n *Needs) update(cutoff time.Time) {
 	n.mu.Lock()
 	before := len(n.declared)
-	maps.DeleteFunc(n.declared, func(_ depend.Need, d declaration) bool { return d.retired && d.heardAt.Before(cutoff) })
+	maps.DeleteFunc(n.declared, func(_ depend.Need, d declaration) bool {
+		return d.retired && d.heardAt.Before(cutoff)
+	})
 	if len(n.declared) < before {
 		n.next = new(Catalog).With(slices.Collect(maps.Keys(n.declared))...)
 	}
 	next := n.next
 	n.mu.Unlock()
-	if n.catalog.Swap(next) != next {
+	if previous := n.catalog.Swap(next); previous != next {
 		n.OnGrowth()
 	}
 }
 
-// meet takes the progress of every member, and reports whether this instance's needs are met.
-// One that is stays so when a member joins, since that reads the catalog before it writes.
+// meet records the progress that every member has reached, and reports whether all of this instance's needs are
+// met. A need that is met stays met when a member joins, since a new member reads the catalog before it writes.
 func (n *Needs) meet(all Progress) bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()

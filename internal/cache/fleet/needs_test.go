@@ -52,7 +52,8 @@ func TestOwnNeedIsRenewedAndOneThatNobodyRenewsIsRetired(t *testing.T) {
 		n := needsInAFleet()
 		expect := func(when string, declare, retire []depend.Need) {
 			t.Helper()
-			if gotDeclare, gotRetire := n.due(); !slices.Equal(gotDeclare, declare) || !slices.Equal(gotRetire, retire) {
+			gotDeclare, gotRetire := n.due()
+			if !slices.Equal(gotDeclare, declare) || !slices.Equal(gotRetire, retire) {
 				t.Errorf("%s: it would declare %v and retire %v", when, gotDeclare, gotRetire)
 			}
 		}

@@ -14,8 +14,9 @@ import (
 // the other's writes. So this side caches nothing, and afterwards invalidates the whole cache.
 const Protocol = "3."
 
-// A member that does not know this rule would go on caching. So while there is one, each write puts an intent of
-// its own form on the key that all its entries depend on, and sends the message that resets its filters and near caches.
+// A member of a protocol that lacks this rule would go on caching. So while there is a member of another protocol,
+// each write puts an intent in that protocol's format (ForeignIntent) on the key that all its entries depend on
+// (ForeignKey). The write also sends the message that resets its filters and near caches (ForeignReset).
 const (
 	ForeignKey    = ":epoch"
 	ForeignIntent = "pending:long:%d;" // with its deadline, in Unix milliseconds
@@ -26,11 +27,14 @@ func (v View) hasOtherProtocols() bool {
 	return slices.ContainsFunc(v.Members, func(id string) bool { return !strings.HasPrefix(id, Protocol) })
 }
 
-// followProtocols applies that rule to a view. Fields that are left of another protocol show that it has run unseen.
+// followProtocols stops caching while a view has a member of another protocol, and resets the cache when the last
+// such member has gone; see Protocol. Fields that another protocol has left in the roll cause a reset too, since
+// they show that such a member has run unseen.
 func (h *Heartbeat) followProtocols(v View) error {
 	mixed := v.hasOtherProtocols()
 	if mixed && !h.mixed.Load() {
-		h.cfg.Logger.Warn("ginshield: an instance of another release shares this prefix; nothing is cached until it has gone")
+		h.cfg.Logger.Warn("ginshield: an instance of another release shares this prefix; " +
+			"nothing is cached until it has gone")
 	}
 	if !mixed && (h.mixed.Load() || len(v.foreign) > 0) {
 		if err := h.duties.Reset(); err != nil {
@@ -44,7 +48,7 @@ func (h *Heartbeat) followProtocols(v View) error {
 	}
 	h.mixed.Store(mixed)
 	if mixed {
-		return h.duties.RenewIntents() // and so the one on ForeignKey
+		return h.duties.RenewIntents() // which renews the intent on ForeignKey too
 	}
 	return nil
 }

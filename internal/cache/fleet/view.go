@@ -11,14 +11,14 @@ import (
 // View is the membership at one moment. Times are Redis's, in microseconds.
 type View struct {
 	Now int64
-	// Applied is a time whose view, or a later one, every member has applied.
+	// Applied is the time of the oldest view among those that the members have last applied.
 	Applied int64
 	Members []string
 	// Joins is the highest number that the journal has given to a member.
 	Joins int64
 
-	server    string
-	cataloged Progress // the least of the members'
+	server    string   // the identity of the Redis that holds the roll, or ""
+	cataloged Progress // the least progress of any member's catalog
 	peers     []peer   // one for each of Members
 	foreign   []string // fields of the roll that this protocol does not have
 	found     found
@@ -27,15 +27,16 @@ type View struct {
 type peer struct {
 	id       string
 	deadline int64
-	standing
+	status
 }
 
-// found is what a heartbeat found of its member, before it changed anything.
+// found is what a heartbeat found in Redis about its own member, before it changed anything.
 type found struct {
-	wasMember           bool
-	mark, confirmedMark int64
-	server              string
-	intact              bool // no key is missing
+	wasMember     bool   // the member was in the roll
+	mark          int64  // the member's mark in Redis
+	confirmedMark int64  // the highest mark that Redis had confirmed before the heartbeat
+	server        string // the identity of the Redis on which the roll was last written
+	intact        bool   // neither the roll nor the state was missing
 }
 
 func number(text string) int64 {
@@ -53,21 +54,24 @@ func parseView(reply []string) View {
 	}
 	v.server, v.Joins = roll["s:server"], number(roll["s:joins"])
 	for field, value := range roll {
-		switch kind, id, _ := strings.Cut(field, ":"); {
+		kind, id, _ := strings.Cut(field, ":")
+		isStatus := kind == "a" && roll["m:"+id] != ""
+		switch {
 		case kind == "m":
 			v.add(id, value, roll["a:"+id])
-		case kind != "s" && (kind != "a" || roll["m:"+id] == ""):
+		case kind != "s" && !isStatus:
 			v.foreign = append(v.foreign, field)
 		}
 	}
 	return v
 }
 
-func (v *View) add(id, times, standing string) {
+// add adds a member to the view, from the values of its "m:" and "a:" fields in the roll.
+func (v *View) add(id, times, statusJSON string) {
 	deadline, applied, _ := strings.Cut(times, " ")
 	p := peer{id: id, deadline: number(deadline)}
 	p.Applied = number(applied)
-	_ = json.Unmarshal([]byte(standing), &p.standing) // a member that has been put back has none
+	_ = json.Unmarshal([]byte(statusJSON), &p.status) // a member that has been put back has no status
 	switch {
 	case len(v.peers) == 0:
 		v.cataloged = p.Catalog
@@ -76,7 +80,8 @@ func (v *View) add(id, times, standing string) {
 	default:
 		v.cataloged.Position = 0
 	}
-	v.Members, v.peers = append(v.Members, id), append(v.peers, p)
+	v.Members = append(v.Members, id)
+	v.peers = append(v.peers, p)
 	v.Applied = min(v.Applied, p.Applied)
 }
 

@@ -12,10 +12,9 @@ import (
 )
 
 const (
-	// MaxKeys is the most rows of one statement that are learnt one by one.
+	// MaxKeys is the most rows of one statement whose keys are learnt one by one.
 	MaxKeys = 20_000
-	// maxAdded is the most new values of one column that filters are told of.
-	// Past it they are rebuilt.
+	// maxAdded is the most new keys of one column that filters are told of. Past it the filters are rebuilt.
 	maxAdded = 200_000
 )
 
@@ -31,10 +30,10 @@ type ChangeSet struct {
 	footprint
 }
 
-// FilterName stands for the filters of one column. The empty one stands for all.
+// FilterName identifies the Bloom filters of one column. The empty name stands for all filters.
 type FilterName string
 
-// FilterOf returns the name for a column.
+// FilterOf returns the name of a column's filters.
 func FilterOf(table, column string) FilterName {
 	return FilterName(keytext.Safe(table) + ":" + keytext.Safe(strings.ToLower(column)))
 }
@@ -61,7 +60,8 @@ func (w Write) Keeps(c fleet.Column) bool {
 	return w.Effect != Deletes && !slices.Contains(w.Assigned, c.Lower())
 }
 
-func (s *ChangeSet) publish(w Write, rows ...depend.Rows) {
+// record adds the change that a write makes to some sets of rows.
+func (s *ChangeSet) record(w Write, rows ...depend.Rows) {
 	aspects := depend.AddingOrRemoving()
 	if w.Effect == Updates {
 		aspects = depend.Assigning(w.Assigned...)
@@ -69,6 +69,7 @@ func (s *ChangeSet) publish(w Write, rows ...depend.Rows) {
 	s.rows.Add(depend.Change{Table: w.Table.Name, Aspects: aspects, Rows: rows})
 }
 
+// announce adds keys that the filters of one column must learn.
 func (s *ChangeSet) announce(name FilterName, more keySet) {
 	if s.added == nil {
 		s.added = map[FilterName]keySet{}
@@ -78,19 +79,22 @@ func (s *ChangeSet) announce(name FilterName, more keySet) {
 	s.added[name] = keys
 }
 
-// Touch records that a write changed some rows. The four methods below say which.
-func (s *ChangeSet) Touch(w Write) { s.publish(w, depend.InTable(w.Table.Name)) }
+// Touch records that a write changed some rows of its table. Changed, Added, ChangedUnknown and AddedUnknown say
+// which rows.
+func (s *ChangeSet) Touch(w Write) { s.record(w, depend.InTable(w.Table.Name)) }
 
-// Changed records that rows which have or had these values changed.
+// Changed records that a write changed the rows which have or had these values in a column.
 func (s *ChangeSet) Changed(w Write, c fleet.Column, values ...string) {
 	rows := depend.Among(w.Table.Name, c.Name, values)
-	for i := 0; c.Domain && c.Primary && c.Integer && i < len(values); i++ {
-		rows = append(rows, depend.Around(w.Table.Name, c.Name, values[i])...)
+	if c.Domain && c.Primary && c.Integer { // pages of a list may depend on ranges of this key
+		for _, value := range values {
+			rows = append(rows, depend.Around(w.Table.Name, c.Name, value)...)
+		}
 	}
-	s.publish(w, rows...)
+	s.record(w, rows...)
 }
 
-// Added records values that the column may not have held before.
+// Added is Changed for values that the column may not have held before, which its filters must learn too.
 func (s *ChangeSet) Added(w Write, c fleet.Column, values ...string) {
 	s.Changed(w, c, values...)
 	if !c.Filtered || len(values) == 0 {
@@ -107,15 +111,15 @@ func (s *ChangeSet) Added(w Write, c fleet.Column, values ...string) {
 
 // ChangedUnknown records that the values which the rows had in the column are not known.
 func (s *ChangeSet) ChangedUnknown(w Write, c fleet.Column) {
-	s.publish(w, depend.OldUnknown(w.Table.Name, c.Name))
+	s.record(w, depend.OldUnknown(w.Table.Name, c.Name))
 	if w.Keeps(c) {
-		s.publish(w, depend.NewUnknown(w.Table.Name, c.Name))
+		s.record(w, depend.NewUnknown(w.Table.Name, c.Name))
 	}
 }
 
 // AddedUnknown records that the column may hold new values that are not known.
 func (s *ChangeSet) AddedUnknown(w Write, c fleet.Column) {
-	s.publish(w, depend.NewUnknown(w.Table.Name, c.Name))
+	s.record(w, depend.NewUnknown(w.Table.Name, c.Name))
 	if c.Filtered {
 		s.announce(FilterOf(w.Table.Name, c.Name), everyKey)
 	}
@@ -132,12 +136,13 @@ func (s *ChangeSet) Anything(t *fleet.Table) {
 	}
 }
 
-// Purge records that the entries which depend on some rows of a table are to go. It is mostly one of depend.Purges.
+// Purge records an explicit invalidation of the entries that depend on some rows of a table. The table is usually
+// a made-up one, from depend.Purges.
 func (s *ChangeSet) Purge(table string, rows ...depend.Rows) {
 	s.rows.Add(depend.Change{Table: table, Aspects: depend.ReadingAll(), Rows: rows})
 }
 
-// PurgeAll is Purge for all that depend on the table.
+// PurgeAll is Purge for all the entries that depend on the table.
 func (s *ChangeSet) PurgeAll(table string) { s.rows.Add(depend.Change{Table: table, Whole: true}) }
 
 // Merge adds other's changes to s, but not its footprint.
@@ -157,7 +162,7 @@ func (s *ChangeSet) Empty() bool { return s.rows.Empty() && len(s.added) == 0 }
 type Report struct {
 	Changes []depend.Change `json:"changes,omitempty"`
 	Keys    []NewKeys       `json:"keys,omitempty"`
-	// Slow is as in depend.Opening.
+	// Slow is true if the intent will not end soon, so that no reader should wait for it.
 	Slow bool `json:"-"`
 }
 
@@ -165,7 +170,7 @@ type Report struct {
 type NewKeys struct {
 	Filter FilterName `json:"filter"`
 	Keys   []string   `json:"keys,omitempty"`
-	// Unknown is true if there are keys that nobody knows.
+	// Unknown is true if the column may have new keys that are not listed, so that its filters must be rebuilt.
 	Unknown bool `json:"unknown,omitempty"`
 }
 
@@ -173,7 +178,7 @@ type NewKeys struct {
 func (s *ChangeSet) Report() Report {
 	r := Report{Changes: s.rows.All()}
 	for name, keys := range s.added {
-		r.Keys = append(r.Keys, NewKeys{name, slices.Collect(maps.Keys(keys.keys)), keys.all})
+		r.Keys = append(r.Keys, NewKeys{Filter: name, Keys: slices.Collect(maps.Keys(keys.keys)), Unknown: keys.all})
 	}
 	return r
 }
@@ -195,7 +200,8 @@ func (k NewKeys) set() keySet {
 	return keys
 }
 
-// widened returns a report with whole tables and unknown keys wherever the set has those.
+// widened returns a copy of a report that is as wide as the set: it names the whole table where the set does, and
+// has unknown keys for a filter where the set does.
 func (s *ChangeSet) widened(r Report) Report {
 	r.Changes, r.Keys = slices.Clone(r.Changes), slices.Clone(r.Keys)
 	for i, c := range r.Changes {

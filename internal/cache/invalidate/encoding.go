@@ -9,14 +9,14 @@ import (
 
 const (
 	changeSetFormat = 2
-	// maxStored is the number of rows and keys past which a change set is stored without them.
+	// maxStored is the number of rows and keys past which a change set is stored as whole tables and unknown keys.
 	maxStored = 50_000
 )
 
 // storedSet is a ChangeSet as the journal has it.
 //
-// Format 1 has Written as it is here, and its other fields have other names. So it reads as a set that was
-// recorded against an empty catalog, and invalidates the tables that it wrote.
+// Format 1 has the same Written field, and its other fields have other names. So it decodes as a set that was
+// recorded against an empty catalog, which invalidates the tables that it wrote.
 type storedSet struct {
 	Format int `json:"format"`
 	Report
@@ -34,7 +34,8 @@ func (s *ChangeSet) Encode() string {
 	return string(text)
 }
 
-// Bounded returns the report, or if that is too large to store, one that covers it and lists no row and no key.
+// Bounded returns the report itself if it is small enough to store. Otherwise it returns a wider report, which has
+// whole tables in place of rows, and unknown keys in place of keys.
 func (r Report) Bounded() Report {
 	size := 0
 	for _, c := range r.Changes {
@@ -59,10 +60,12 @@ func (r Report) Bounded() Report {
 // Decode undoes Encode. Text that it cannot read, such as a later release's, stands for any change.
 func Decode(text string) *ChangeSet {
 	var stored storedSet
-	if json.Unmarshal([]byte(text), &stored) != nil || stored.Format < 1 || stored.Format > changeSetFormat {
+	err := json.Unmarshal([]byte(text), &stored)
+	if err != nil || stored.Format < 1 || stored.Format > changeSetFormat {
 		stored = storedSet{Written: map[string]keySet{fleet.AnyTable: everyKey}}
 	}
-	s := &ChangeSet{footprint: footprint{new(fleet.Catalog).With(stored.Needs...), stored.Written}}
+	catalog := new(fleet.Catalog).With(stored.Needs...)
+	s := &ChangeSet{footprint: footprint{catalog: catalog, written: stored.Written}}
 	s.add(stored.Report)
 	return s
 }

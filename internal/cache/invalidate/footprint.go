@@ -18,8 +18,8 @@ const maxWritten = 1000
 //  2. An instance declares a lookup of that table, and caches the old row.
 //  3. The transaction commits, with nothing in its change set.
 //
-// The same happens to a writer that is cut off from Redis, whose catalog is old. So
-// whoever reports a change set first invalidates all that relies on what its tables have gained.
+// The same happens to a writer that is cut off from Redis, whose catalog is old. So before a change set is
+// published, rebase widens it to cover every need that its tables have gained since.
 type footprint struct {
 	catalog *fleet.Catalog
 	// written gives the columns that may hold new values, by table. It may have fleet.AnyTable.
@@ -31,7 +31,7 @@ func NewChangeSet(catalog *fleet.Catalog) *ChangeSet {
 	return &ChangeSet{footprint: footprint{catalog: catalog}}
 }
 
-// Catalog returns the one that the set is recorded against.
+// Catalog returns the catalog that the set is recorded against.
 func (s *ChangeSet) Catalog() *fleet.Catalog { return s.catalog }
 
 // Wrote notes that a table, or with fleet.AnyTable any table, may have changed in any way.
@@ -59,7 +59,7 @@ func (f *footprint) note(table string, assigned keySet) {
 	f.written[table] = columns
 }
 
-// tablesIn names the written tables. For fleet.AnyTable it names all of a catalog's.
+// tablesIn returns the names of the written tables. If fleet.AnyTable was written, it adds all of the catalog's tables.
 func (f *footprint) tablesIn(catalog *fleet.Catalog) []string {
 	names := slices.Collect(maps.Keys(f.written))
 	if _, anyTable := f.written[fleet.AnyTable]; anyTable {
@@ -68,7 +68,8 @@ func (f *footprint) tablesIn(catalog *fleet.Catalog) []string {
 	return names
 }
 
-// gained returns the change that covers what the written tables have gained in a later catalog.
+// gained returns the changes that cover the needs which the written tables have in a later catalog, and did not
+// have in the footprint's.
 func (f *footprint) gained(now *fleet.Catalog) *ChangeSet {
 	late := &ChangeSet{}
 	if now == f.catalog {
@@ -93,13 +94,13 @@ func (f *footprint) gained(now *fleet.Catalog) *ChangeSet {
 	return late
 }
 
-// rebase makes the set complete for another catalog.
+// rebase widens the set so that it covers the needs of a later catalog, and records it against that catalog.
 func (s *ChangeSet) rebase(now *fleet.Catalog) {
 	s.Merge(s.gained(now))
 	s.catalog = now
 }
 
-// Absorb adds other to s with its footprint, and makes s complete for a catalog.
+// Absorb adds other's changes and footprint to s, and widens s so that it covers the needs of the catalog now.
 func (s *ChangeSet) Absorb(other *ChangeSet, now *fleet.Catalog) {
 	s.rebase(now)
 	s.Merge(other)

@@ -304,7 +304,8 @@ func numbers(from, count int) (texts []string) {
 func TestAnnouncementsThatAddUpToAWholeTableSayThat(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
 		in, all := w.NewIntent(), w.NewChangeSet()
-		for _, ids := range [][]string{numbers(100_000, 20_000), numbers(200_000, 20_000), numbers(300_000, 20_000), {"7"}} {
+		statements := [][]string{numbers(100_000, 20_000), numbers(200_000, 20_000), numbers(300_000, 20_000), {"7"}}
+		for _, ids := range statements {
 			in.Expect(all, w.insertOf(ids...))
 			all.Merge(w.insertOf(ids...))
 			time.Sleep(2 * roundTrip)
@@ -330,8 +331,9 @@ func TestStoredChangeSetCoversWhatItsWriterDidNotKnowOf(t *testing.T) {
 	const needsOf2 = `[{"role":3,"table":"items","column":"id"},{"role":4,"table":"items","column":"id"}]`
 	for name, c := range map[string]struct{ stored, want string }{
 		"format 2": {
-			fmt.Sprintf(`{"format":2,"changes":[{"table":"items","aspects":[1],"rows":[%d]}],"keys":[{"filter":"items:id","keys":[%q]}],`+
-				`"written":{"items":null},"needs":%s}`, depend.Where("items", "id", "7"), colkey.FilterKey("7"), needsOf2),
+			fmt.Sprintf(`{"format":2,"changes":[{"table":"items","aspects":[1],"rows":[%d]}],`+
+				`"keys":[{"filter":"items:id","keys":[%q]}],"written":{"items":null},"needs":%s}`,
+				depend.Where("items", "id", "7"), colkey.FilterKey("7"), needsOf2),
 			"+7,7",
 		},
 		"format 1": {

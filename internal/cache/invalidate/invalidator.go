@@ -1,5 +1,10 @@
-// Package invalidate is the writer's side of the cache. A ChangeSet says what a transaction has
-// changed. An Intent publishes it around the commit. What could not be published is pending, and is sent later.
+// Package invalidate is the writer's side of the cache.
+//
+//  1. A ChangeSet collects what a transaction has changed; see changeset.go.
+//  2. An Intent publishes the set on a Channel, before the commit and again after it; see intent.go.
+//  3. What could not be published is pending, and is sent when the server is back; see pending.go.
+//
+// Start at Intent, in intent.go. The Invalidator makes the intents, and keeps track of the open ones.
 package invalidate
 
 import (
@@ -14,32 +19,33 @@ import (
 	"github.com/ginshield/ginshield/internal/metrics"
 )
 
-// Channel carries writes to their readers. The feed is one, and memcached without Redis has another.
+// Channel carries writes to their readers. It is implemented by feed.Feed, and for memcached without Redis by
+// memcached.Versions.
 type Channel interface {
-	// NewName returns one for an intent, which no other in the fleet has.
+	// NewName returns a name for an intent that no other intent in the fleet has.
 	NewName() string
 	// Begin opens an intent: nothing that it names is served until End. It may be called again with the same name.
 	Begin(via Route, name string, r Report) (Receipt, error)
-	// End reports what has committed, and then ends some intents. Either may be empty.
+	// End publishes a committed change, and then ends the named intents. Either of the two may be empty.
 	End(via Route, committed Report, names []string) (Receipt, error)
-	// EndsLater reports whether a Begin is cheap and lasts, so that it may come early, and its End after the write
-	// has returned.
+	// EndsLater reports whether a Begin is cheap and cannot be evicted. If so, a Begin may be sent early, and its
+	// End after the write has returned.
 	EndsLater() bool
 }
 
-// Route is one of two ways through a Channel.
+// Route says whether a request waits for a call of a Channel.
 type Route bool
 
 const (
 	// ForRequest fails at once while a server is too slow for the budget.
 	ForRequest Route = false
-	// InBackground waits for it.
+	// InBackground waits for a slow server.
 	InBackground Route = true
 )
 
 // Receipt is a Channel's answer. It is valid after an error too.
 type Receipt struct {
-	// Recorded is true if the others will end the intent should this instance die.
+	// Recorded is true if the intent will be ended even if this instance dies.
 	Recorded bool
 	// HeardAt is when every read lease from before the call will have run out.
 	HeardAt time.Time
@@ -47,7 +53,9 @@ type Receipt struct {
 
 // Member is this instance's place in the fleet; see fleet.Heartbeat.
 type Member interface {
+	// Current reports whether this instance's catalog is sure to cover all that is cached.
 	Current() bool
+	// Wake asks for the next heartbeat, and so the next Retry, to come now.
 	Wake()
 }
 
@@ -58,7 +66,7 @@ type Config struct {
 	Member  Member
 	// Journal writes down a committed change that the others may not have heard of.
 	Journal func(*ChangeSet)
-	// Finishing runs what is left of a write after its return.
+	// Finishing runs the work that is left of a write after the write has returned.
 	Finishing *background.Group
 }
 
@@ -91,26 +99,27 @@ func (inv *Invalidator) NothingIsCached() bool {
 	return inv.CatalogIsCurrent() && len(inv.cfg.Needs.Catalog().Tables) == 0
 }
 
-// Matters reports whether a set may concern cached data.
+// Matters reports whether a set may concern cached data. While the catalog is out of date, any write may.
 func (inv *Invalidator) Matters(set *ChangeSet) bool {
 	return !set.Empty() || len(set.written) > 0 && !inv.CatalogIsCurrent()
 }
 
-// Invalidate reports a change that has already committed. After an error it is pending.
+// Invalidate publishes a change that has already committed. After an error the change is pending.
 func (inv *Invalidator) Invalidate(set *ChangeSet) error {
 	in := inv.NewIntent()
 	in.set = set
 	return in.Finish()
 }
 
-// Forward reports a committed change that is written down elsewhere, as background
-// work. After an error it is not pending, and the caller must try again.
+// Forward publishes, as background work, a committed change that is written down elsewhere. After an error the
+// change is not pending, and the caller must try again.
 func (inv *Invalidator) Forward(set *ChangeSet) error {
 	set.rebase(inv.cfg.Needs.Catalog())
 	_, err := inv.end(InBackground, set.Report(), nil)
 	return err
 }
 
+// end calls Channel.End, unless there is nothing to send.
 func (inv *Invalidator) end(via Route, committed Report, names []string) (Receipt, error) {
 	if len(committed.Changes)+len(committed.Keys)+len(names) == 0 {
 		return Receipt{}, nil
@@ -126,7 +135,7 @@ func (inv *Invalidator) count(set *ChangeSet) {
 	}
 }
 
-// Reported counts, by table, this instance's commits and calls that have concerned cached data.
+// Reported returns, for each table, how many of this instance's commits and calls have concerned its cached data.
 func (inv *Invalidator) Reported() map[string]int64 { return inv.byTable.Counts() }
 
 // Idle reports whether nothing is pending, and no intent is open.
@@ -153,7 +162,8 @@ func (inv *Invalidator) openIntents() []*Intent {
 	return slices.Collect(maps.Keys(inv.open))
 }
 
-// forEachOpen does not go one by one, which would hold up the heartbeat of an instance that is far from Redis.
+// forEachOpen calls do for every open intent, and waits for the calls. They run concurrently, since a round trip
+// for one intent after another would hold up the heartbeat of an instance that is far from Redis.
 func (inv *Invalidator) forEachOpen(do func(*Intent)) {
 	var calls sync.WaitGroup
 	for _, in := range inv.openIntents() {

@@ -12,7 +12,7 @@ type keySet struct {
 	all  bool
 }
 
-func (s *keySet) add(key string, most int) {
+func (s *keySet) add(key string, limit int) {
 	if s.all {
 		return
 	}
@@ -20,25 +20,23 @@ func (s *keySet) add(key string, most int) {
 		s.keys = map[string]bool{}
 	}
 	s.keys[key] = true
-	if len(s.keys) > most {
+	if len(s.keys) > limit {
 		*s = everyKey
 	}
 }
 
-func (s *keySet) merge(other keySet, most int) {
+func (s *keySet) merge(other keySet, limit int) {
 	if other.all {
 		*s = everyKey
 	}
 	for key := range other.keys {
-		s.add(key, most)
+		s.add(key, limit)
 	}
 }
 
 var everyKey = keySet{all: true}
 
 func (s keySet) has(key string) bool { return s.all || s.keys[key] }
-
-func (s keySet) IsZero() bool { return !s.all && len(s.keys) == 0 }
 
 // MarshalJSON writes a list of the keys, or null for every key.
 func (s keySet) MarshalJSON() ([]byte, error) {

@@ -6,19 +6,19 @@ import (
 	"time"
 )
 
-// notice is one call of Channel.Begin for an Intent. Its intent's mutex guards it until done is closed.
+// notice is one call of Channel.Begin for an Intent. The intent's mutex guards the notice until done is closed.
 type notice struct {
 	name   string
 	report Report
 	madeAt time.Time
-	// renewal is true if it is sent again, as background work. No request may wait for that.
+	// renewal is true if the notice repeats an earlier one, as background work. No request may wait for a renewal.
 	renewal bool
 
 	done     chan struct{}
 	answered bool
 	receipt  Receipt
 	err      error
-	// overtaken is true if the intent has ended while the call was on its way, so that its sender must end the notice.
+	// overtaken is true if the intent ended while the call was in flight. The notice's sender must then end it.
 	overtaken bool
 }
 
@@ -26,17 +26,18 @@ func newNotice(name string, r Report) *notice {
 	return &notice{name: name, report: r, madeAt: time.Now(), done: make(chan struct{})}
 }
 
-// add returns a notice that the caller must send. The caller holds mu, as for takeNames.
+// add adds a notice for a report, which the caller must then send. The caller holds mu.
 func (in *Intent) add(r Report) *notice {
 	in.announced.add(r)
-	r = in.announced.widened(r) // or it would cover more than has been sent
+	r = in.announced.widened(r) // otherwise announced could cover more than has been sent
 	r.Slow = in.commit == Untracked
 	n := newNotice(in.inv.cfg.Channel.NewName(), r)
 	in.notices = append(in.notices, n)
 	return n
 }
 
-// takeNames forgets the notices, and returns those that the caller must end.
+// takeNames forgets the notices, and returns the names that the caller must end. A notice that is still in flight
+// is left for its sender to end. The caller holds mu.
 func (in *Intent) takeNames() (names []string) {
 	for _, n := range in.notices {
 		n.overtaken = !n.answered
@@ -48,13 +49,15 @@ func (in *Intent) takeNames() (names []string) {
 	return names
 }
 
+// send calls Channel.Begin for a notice, and records the answer in the notice.
 func (in *Intent) send(via Route, n *notice) {
 	receipt, err := in.inv.cfg.Channel.Begin(via, n.name, n.report)
 	if err != nil {
 		in.inv.RequireRetry()
 	}
 	in.mu.Lock()
-	n.answered, n.receipt, n.err = true, receipt, err
+	n.answered = true
+	n.receipt, n.err = receipt, err
 	overtaken := n.overtaken
 	in.mu.Unlock()
 	close(n.done)
@@ -63,12 +66,14 @@ func (in *Intent) send(via Route, n *notice) {
 	}
 }
 
-// await returns the weakest of some notices' receipts.
+// await waits for the answers to some notices, and combines their receipts. The result is Recorded only if they
+// all are, and has the latest HeardAt.
 func await(notices []*notice) Receipt {
 	all := Receipt{Recorded: true}
 	for _, n := range notices {
 		<-n.done
-		all = Receipt{all.Recorded && n.receipt.Recorded, later(all.HeardAt, n.receipt.HeardAt)}
+		all.Recorded = all.Recorded && n.receipt.Recorded
+		all.HeardAt = later(all.HeardAt, n.receipt.HeardAt)
 	}
 	return all
 }
@@ -80,7 +85,8 @@ func later(a, b time.Time) time.Time {
 	return a
 }
 
-// Renew announces the intent again, as background work. That stops whatever was cached while the channel lacked it.
+// Renew announces the intent again, as background work. That stops readers from serving whatever they cached while
+// the channel lacked the intent.
 func (in *Intent) Renew() (err error) {
 	var again []*notice
 	in.mu.Lock()
@@ -105,7 +111,7 @@ func (in *Intent) has(name string) bool {
 	return slices.ContainsFunc(in.notices, func(n *notice) bool { return n.name == name })
 }
 
-// endLater is Channel.End for a caller that does not wait.
+// endLater calls Channel.End in the background. If the call fails, the change and the names become pending.
 func (inv *Invalidator) endLater(committed Report, names []string) {
 	if len(names) == 0 {
 		return

@@ -6,8 +6,9 @@ import (
 	"sync/atomic"
 )
 
-// maxPendingNames bounds the intents that are ended after an outage. The first of an outage are kept,
-// since later ones were never sent. Any others are ended when they are seen to stay open.
+// maxPendingNames bounds the intents that are remembered, to be ended after an outage. The first intents of an
+// outage are kept, since later ones never reached the server. Any others are ended as orphans, once they are seen
+// to stay open.
 const maxPendingNames = 1024
 
 var (
@@ -17,11 +18,12 @@ var (
 
 // pending is what this instance has failed to publish.
 //
-// The change sets are merged into one. That bounds them, since a set that grows too
-// large stands for whole tables. While anything is pending this instance does not trust the
-// cache, and the heartbeat calls Retry. So an outage costs the rows that were written during it, and no others.
+// The change sets are merged into one. That bounds their size, since a set that grows too large stands for whole
+// tables. While anything is pending, this instance does not trust the cache, and the heartbeat calls Retry. So an
+// outage invalidates the rows that were written during it, and no others.
 type pending struct {
-	// Something is pending while these differ.
+	// noted counts the calls of RequireRetry, and retried is the count that the last successful Retry has covered.
+	// Something is pending while they differ.
 	noted, retried atomic.Uint64
 
 	mu    sync.Mutex // guards the fields below
@@ -29,7 +31,7 @@ type pending struct {
 	names []string   // of intents that may be open, and whose changes are in set
 }
 
-// addPending takes a committed change, and intents that are to be ended after it.
+// addPending keeps a committed change for Retry, with the names of the intents to end once it has been published.
 func (inv *Invalidator) addPending(set *ChangeSet, names []string) {
 	p := &inv.pending
 	p.mu.Lock()
@@ -42,7 +44,7 @@ func (inv *Invalidator) addPending(set *ChangeSet, names []string) {
 	inv.RequireRetry()
 }
 
-// RequireRetry notes that the channel may lack the intents that are open.
+// RequireRetry notes that the channel may lack this instance's open intents. Pending is true until a Retry succeeds.
 func (inv *Invalidator) RequireRetry() {
 	inv.pending.noted.Add(1)
 	inv.cfg.Member.Wake()
@@ -79,11 +81,11 @@ func (inv *Invalidator) Retry() error {
 	return nil
 }
 
-// RenewIntents announces those that are open again.
+// RenewIntents announces every open intent again.
 func (inv *Invalidator) RenewIntents() error {
 	var failed atomic.Bool
 	inv.forEachOpen(func(in *Intent) {
-		if in.Renew() != nil {
+		if err := in.Renew(); err != nil {
 			failed.Store(true)
 		}
 	})
