@@ -5,39 +5,41 @@ import (
 	"database/sql"
 	"time"
 
+	"gorm.io/gorm"
+
 	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 	"github.com/ginshield/ginshield/internal/gormwatch/writepath"
-
-	"gorm.io/gorm"
 )
 
-// Another plugin may wrap a statement's connection in one of its own, at the start of each chain, as
-// gorm.io/sharding does to change table names. The SQL that GORM has built may then not be what runs. So the
-// stand-ins go beneath such a wrapper, where the plugin's own pool gets the SQL back. What has been rewritten on the
-// way is never cached.
+// Another plugin may wrap a statement's connection in one of its own at the start of each chain, as
+// gorm.io/sharding does to change table names. The SQL that GORM has built may then differ from the SQL that runs.
+// So the stand-ins go beneath such a wrapper, at the point where the SQL reaches this plugin's pool or transaction.
+// A query that was rewritten on the way is never cached.
 
-// isOtherPlugins reports whether a connection is of a type that neither GORM nor the handle's configuration has put
-// there.
-func (p *Plugin) isOtherPlugins(conn gorm.ConnPool) bool {
+// isForeign reports whether conn is another plugin's: its type is not one that GORM, database/sql or this plugin
+// uses, and it is not a pool that the handle was configured with.
+func (p *Plugin) isForeign(conn gorm.ConnPool) bool {
 	return !conns.IsStandard(conn) && !p.Handle.IsOwnPool(conn)
 }
 
-// detour sends a callback's SQL through another plugin's wrapper, and meets it again in the plugin's own pool or
-// transaction.
+// detour sends a callback's SQL through another plugin's wrapper. It rides along in the context, so that this
+// plugin's pool or transaction can call Arrive when the SQL comes out of the wrapper.
 type detour struct {
 	gorm.ConnPool
 	call    *call
-	query   string
+	query   string // as GORM has built it
 	sentAt  time.Time
 	arrived bool // some SQL has come to the plugin's pool or transaction
 }
 
+// start records the SQL that is about to enter the wrapper, and returns the context to send it with.
 func (d *detour) start(ctx context.Context, query string) context.Context {
 	d.query, d.sentAt = query, time.Now()
 	return writepath.WithDetour(ctx, d)
 }
 
-// Arrive implements writepath.Detour.
+// Arrive implements writepath.Detour. Only a query that arrives unchanged gets the call's stand-ins, and only once.
+// The pool or the transaction watches any other SQL by itself.
 func (d *detour) Arrive(at gorm.ConnPool, query string, returnsRows bool) gorm.ConnPool {
 	d.arrived = true
 	// An Exec has no need of GORM's statement, and a wrapper may send it twice.
@@ -47,7 +49,8 @@ func (d *detour) Arrive(at gorm.ConnPool, query string, returnsRows bool) gorm.C
 	return d.call.standIns(at, at)
 }
 
-// finish runs when the wrapper has answered. It accounts for SQL that got no stand-ins.
+// finish runs when the wrapper has returned. If the SQL got no stand-ins, it tells the read path that the query
+// cannot be cached. If the SQL never arrived, it also has the write path follow the SQL after the fact.
 func (d *detour) finish(ctx context.Context, args []any) {
 	c := d.call
 	if c.statement != nil {

@@ -10,18 +10,17 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/ginshield/ginshield/internal/gormwatch/conns"
-	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
-	"github.com/ginshield/ginshield/internal/gormwatch/writepath"
-
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/background"
 	"github.com/ginshield/ginshield/internal/cache/depend"
 	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
+	"github.com/ginshield/ginshield/internal/gormwatch/writepath"
 	"github.com/ginshield/ginshield/internal/gormwatch/writepath/journal"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
@@ -38,7 +37,7 @@ type recording struct {
 	steps   []string
 }
 
-// It stands in for the membership too.
+// Current and Wake let a recording stand in for the fleet's membership too.
 func (*recording) Current() bool { return true }
 func (*recording) Wake()         {}
 
@@ -83,10 +82,23 @@ func watched(t *testing.T) (*gorm.DB, *recording) {
 	t.Cleanup(func() { tasks.Stop(); tasks.Wait() })
 	inv := invalidate.New(invalidate.Config{Channel: r, Needs: r.needs, Member: r, Finishing: tasks})
 	r.needs.Require([]depend.Need{byID})
-	err := db.Exec("CREATE TABLE items (id integer PRIMARY KEY, stock integer); INSERT INTO items VALUES (1, 0), (2, 0); CREATE TABLE notes (id integer)").Error
-	cfg := monitor.Config{Dialect: sqlscan.SQLite, Invalidate: func([]string, bool) {}, Tasks: tasks, Logger: testutil.Quiet}
-	if _, attachErr := Attach(db, &writepath.Cache{Invalidator: inv, Monitor: monitor.Start(cfg, db.ConnPool, conns.PoolOf(db.ConnPool)), Journal: journal.Open(nil, "", testutil.Quiet), Tasks: tasks, Logger: testutil.Quiet}); errors.Join(err, attachErr) != nil {
-		t.Fatal(err, attachErr)
+	err := db.Exec("CREATE TABLE items (id integer PRIMARY KEY, stock integer); " +
+		"INSERT INTO items VALUES (1, 0), (2, 0); CREATE TABLE notes (id integer)").Error
+	if err != nil {
+		t.Fatal(err)
+	}
+	cfg := monitor.Config{
+		Dialect: sqlscan.SQLite, Invalidate: func([]string, bool) {}, Tasks: tasks, Logger: testutil.Quiet,
+	}
+	cache := &writepath.Cache{
+		Invalidator: inv,
+		Monitor:     monitor.Start(cfg, db.ConnPool, conns.PoolOf(db.ConnPool)),
+		Journal:     journal.Open(nil, "", testutil.Quiet),
+		Tasks:       tasks,
+		Logger:      testutil.Quiet,
+	}
+	if _, err := Attach(db, cache); err != nil {
+		t.Fatal(err)
 	}
 	return db, r
 }
@@ -115,7 +127,9 @@ func TestEveryCommitComesBetweenItsBeginAndItsEnd(t *testing.T) {
 		"a rollback": {func(db *gorm.DB, _ *recording) error {
 			return db.Transaction(func(tx *gorm.DB) error { return errors.Join(restock(tx), undo) })
 		}, "begin [1] at 0; end [] at 0"},
-		"a table that is not cached": {func(db *gorm.DB, _ *recording) error { return db.Exec("DELETE FROM notes").Error }, ""},
+		"a table that is not cached": {func(db *gorm.DB, _ *recording) error {
+			return db.Exec("DELETE FROM notes").Error
+		}, ""},
 		"SQL that is not understood": {func(db *gorm.DB, _ *recording) error {
 			return db.Exec("REPLACE INTO items VALUES (1, 5)").Error
 		}, "begin [items] at 0; end [items] at 5"},

@@ -8,7 +8,8 @@ import (
 	"gorm.io/gorm"
 )
 
-// The names under which dbresolver keeps its choices. They spare us its import.
+// These are the names under which dbresolver registers itself and keeps its choices for a statement. They are
+// repeated here so that the library need not import dbresolver.
 const (
 	resolver      = "gorm:db_resolver"
 	resolverWrite = resolver + ":write"
@@ -18,22 +19,24 @@ const (
 // UsesResolver reports whether dbresolver is installed.
 func UsesResolver(db *gorm.DB) bool { return db.Plugins[resolver] != nil }
 
-// PrimaryOf returns the connection that a read would get with dbresolver.Write, and leaves
-// the statement as it is. A replica's lag would be cached for a whole TTL.
+// PrimaryOf returns the connection that db's query would get with dbresolver.Write, and leaves the statement as it
+// is. Loads read from the primary, because a lagging replica's old rows would be cached for a whole TTL.
 func PrimaryOf(db *gorm.DB) gorm.ConnPool {
-	stmt, resolve := db.Statement, db.Callback().Query().Get(resolver)
+	stmt := db.Statement
+	resolve := db.Callback().Query().Get(resolver)
 	if resolve == nil || IsTransaction(stmt.ConnPool) {
 		return stmt.ConnPool
 	}
 	defer func(chosen gorm.ConnPool) { stmt.ConnPool = chosen }(stmt.ConnPool)
-	if _, asked := stmt.Settings.LoadOrStore(resolverWrite, struct{}{}); !asked { // it outranks dbresolver.Read
+	_, wasSet := stmt.Settings.LoadOrStore(resolverWrite, struct{}{}) // this setting outranks dbresolver.Read
+	if !wasSet {
 		defer stmt.Settings.Delete(resolverWrite)
 	}
 	resolve(db)
 	return stmt.ConnPool
 }
 
-// ChosenDatabase names the database that dbresolver.Use has chosen for a statement, if it has.
+// ChosenDatabase returns the name that dbresolver.Use has chosen for db's statement, or "".
 func ChosenDatabase(db *gorm.DB) string {
 	if using, chosen := db.Statement.Clauses[resolverUsing]; chosen {
 		return fmt.Sprint(using.Expression)
@@ -41,16 +44,18 @@ func ChosenDatabase(db *gorm.DB) string {
 	return ""
 }
 
-// resolversPools returns dbresolver's sources and replicas, if it is in use.
+// resolversPools returns the pools of dbresolver's sources and replicas, or nil if it is not installed.
 func (h *Handle) resolversPools() (all []gorm.ConnPool) {
-	if pools, installed := h.Root.Plugins[resolver].(interface {
+	pools, installed := h.Root.Plugins[resolver].(interface {
 		Call(func(gorm.ConnPool) error) error
-	}); installed {
-		_ = pools.Call(func(pool gorm.ConnPool) error { // which has no errors but this function's
-			all = append(all, BarePool(pool))
-			return nil
-		})
+	})
+	if !installed {
+		return nil
 	}
+	_ = pools.Call(func(pool gorm.ConnPool) error { // Call fails only if this function does
+		all = append(all, BarePool(pool))
+		return nil
+	})
 	return all
 }
 

@@ -2,15 +2,15 @@ package conns
 
 import "context"
 
-// Chain is the kind of one of GORM's chains of callbacks, by what it does with its SQL.
+// Chain classifies GORM's chains of callbacks by what they do with their SQL.
 type Chain int
 
 const (
-	// Writes is the kind of Create, Update, Delete and Exec.
+	// Writes covers Create, Update, Delete and Exec.
 	Writes Chain = iota
-	// Scans is that of Find and First, which read the rows and close them.
+	// Scans covers Find, First and the like, which read the rows and close them inside the callback.
 	Scans
-	// HandsOut is that of Rows, Row and Scan, whose rows are still open when the callback returns.
+	// HandsOut covers Rows, Row and Scan, whose rows are still open when the callback returns.
 	HandsOut
 )
 
@@ -20,7 +20,8 @@ type seenContext struct{ context.Context }
 // transaction pass such SQL on as it is.
 func MarkSeen(ctx context.Context) context.Context { return seenContext{ctx} }
 
-// Unmark undoes MarkSeen. Any other context is returned as it is.
+// Unmark removes the mark of MarkSeen, and reports whether ctx had it. A context that was derived from a marked one
+// does not have the mark.
 func Unmark(ctx context.Context) (_ context.Context, wasSeen bool) {
 	if seen, ok := ctx.(seenContext); ok {
 		return seen.Context, true
