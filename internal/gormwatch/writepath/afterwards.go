@@ -15,9 +15,11 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// These follow writes that no Statement can stand in for.
+// This file handles writes whose SQL never passes through a Statement. The plugin is only told about them, so it
+// cannot learn their rows from the database.
 
-// HandOut returns the transaction of database/sql under a connection, for the program to use past the plugin.
+// HandOut returns the *sql.Tx under conn, for the program to use without the plugin. The transaction counts as used
+// from then on, so that no scope answers a query in it.
 func HandOut(conn gorm.ConnPool) (*sql.Tx, error) {
 	tx, isOfSQL := conns.BareTx(conn).(*sql.Tx)
 	switch {
@@ -32,7 +34,7 @@ func HandOut(conn gorm.ConnPool) (*sql.Tx, error) {
 	return tx, nil
 }
 
-// MayWrite adds to a handle's transaction a write that may have done anything to some tables.
+// MayWrite records in db's transaction that any row of the tables may have been inserted, updated or deleted.
 func (w *Watcher) MayWrite(db *gorm.DB, tables []string) {
 	cache := w.Cache()
 	if cache == nil {
@@ -43,7 +45,8 @@ func (w *Watcher) MayWrite(db *gorm.DB, tables []string) {
 	s.End(false)
 }
 
-// FollowAfterwards takes SQL that another plugin has run on connections of its own, and perhaps on its own shards.
+// FollowAfterwards records SQL that another plugin has already run on connections of its own. That plugin may have
+// sent it to shards of the tables that it names, so those count as changed too.
 func (s *Statement) FollowAfterwards(ctx context.Context, query string, args []any) {
 	w := sqlscan.Writes(query, args, s.handle.Dialect)
 	shards := shardsOf(w.Tables, s.handle.DatabaseOn(s.cache.Monitor, s.ConnPool).Last())
@@ -53,18 +56,21 @@ func (s *Statement) FollowAfterwards(ctx context.Context, query string, args []a
 	s.planAfterwards(ctx, w)
 }
 
+// planAfterwards is plan for a write that the Statement will not send.
 func (s *Statement) planAfterwards(ctx context.Context, w sqlscan.Write) {
 	s.hasRun = true
 	_, _ = s.plan(ctx, w) // only following a statement that is still to run can fail
 }
 
-// shardsOf returns the tables whose names are one of some with a suffix. The schema may be nil.
+// shardsOf returns the tables in s whose names are one of the given names plus a suffix, such as orders_01 for
+// orders. The schema may be nil.
 func shardsOf(tables []string, s *dbschema.Schema) (shards []string) {
 	if s == nil {
 		return nil
 	}
 	for name := range s.Names() {
-		if slices.ContainsFunc(tables, func(table string) bool { return name != table && strings.HasPrefix(name, table) }) {
+		isShardOf := func(table string) bool { return name != table && strings.HasPrefix(name, table) }
+		if slices.ContainsFunc(tables, isShardOf) {
 			shards = append(shards, name)
 		}
 	}

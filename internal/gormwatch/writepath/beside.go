@@ -12,8 +12,9 @@ import (
 )
 
 const (
+	// besideTimeout bounds the reads on a second connection.
 	besideTimeout = time.Second
-	// besideShare is the part of a caller's remaining time that a second connection may use.
+	// besideShare limits those reads further, to one part in so many of the caller's remaining time.
 	besideShare = 8
 )
 
@@ -22,21 +23,22 @@ var errNoConnection = errors.New("no connection is free to read them on")
 // A reading runs one or more SELECTs on the connection that it is given.
 type reading func(context.Context, gorm.ConnPool) error
 
-// beside runs reads on a second connection, which sees what has been committed.
+// beside runs read on a second connection, which sees only what has been committed, and so sees the rows as they
+// were before the statement.
 //
-// They take no row lock, but they can still wait for the writer itself:
+// The reads take no row lock, but they can still wait for the writer itself:
 //
 //  1. The writer's transaction has written to a table.
 //  2. A migration asks for that table's exclusive lock, and waits.
 //  3. The second connection queues behind the migration.
 //
-// So they get only a moment, and after one failure the transaction does without them.
+// So the reads have a short timeout, and after one failure the transaction does without a second connection.
 func (s *Statement) beside(ctx context.Context, read reading) (err error) {
 	if s.tracked != nil {
-		if s.tracked.alone.Load() {
+		if s.tracked.noSecondConn.Load() {
 			return errNoConnection
 		}
-		defer func() { s.tracked.alone.Store(err != nil) }()
+		defer func() { s.tracked.noSecondConn.Store(err != nil) }()
 	}
 	db := s.changes.db
 	if db == nil {
@@ -56,7 +58,7 @@ func (s *Statement) beside(ctx context.Context, read reading) (err error) {
 		return err
 	}
 	defer second.Rollback() //nolint:errcheck // it has only read
-	// There the writer may hold an exclusive lock of its own, after TRUNCATE or LOCK.
+	// On PostgreSQL the writer may hold an exclusive lock of its own, after TRUNCATE or LOCK.
 	if s.handle.Dialect == sqlscan.Postgres {
 		if _, err := second.ExecContext(ctx, "SET LOCAL lock_timeout = 1"); err != nil {
 			return err

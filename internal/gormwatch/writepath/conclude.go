@@ -9,20 +9,23 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/writepath/rowdiff"
 )
 
-// End runs when the callback has returned, and so after the SQL if that was sent.
+// End completes the statement. It must be called when the callback has returned or panicked, whether or not any SQL
+// was sent. It adds the statement's rows to the change set, and has the set published unless a later commit will do
+// that. Errors are added to the call's *gorm.DB.
 func (s *Statement) End(panicked bool) {
 	if s.tracked != nil {
 		defer s.tracked.writing.Unlock()
 	}
-	if s.configured != nil {
-		s.configured()
+	if s.endConfiguring != nil {
+		s.endConfiguring()
 	}
 	s.unmute()
-	if s.unread {
+	if s.unreadable {
 		s.compareSession()
 	}
 	if s.changes != nil {
-		s.conclude(s.after(panicked))
+		tookEffect := s.after(panicked)
+		s.conclude(tookEffect)
 	}
 	s.noteEnd()
 	if s.write.Alters {
@@ -33,8 +36,10 @@ func (s *Statement) End(panicked bool) {
 // after adds the rows of a statement that was followed to the change set, and
 // reports whether the statement took effect.
 func (s *Statement) after(panicked bool) (tookEffect bool) {
-	failed := s.db.Error != nil && !errors.Is(s.db.Error, gorm.ErrRecordNotFound) // First says that of a write
-	// A statement that fails changes nothing, if its table has transactions. But scanning its rows can fail after it has run.
+	// First returns ErrRecordNotFound for a write that has succeeded and returned no row.
+	failed := s.db.Error != nil && !errors.Is(s.db.Error, gorm.ErrRecordNotFound)
+	// A statement that fails changes nothing, if its table has transactions. But the error may also come from
+	// scanning the rows of a statement that has run.
 	ran := !failed || s.db.RowsAffected > 0 || s.immediate
 	switch {
 	case s.diff == nil || !ran:
@@ -43,30 +48,43 @@ func (s *Statement) after(panicked bool) (tookEffect bool) {
 	default:
 		set, readBacks := s.diff.After(rowdiff.Outcome{RowsAffected: s.db.RowsAffected, Result: s.result})
 		s.changes.record(set)
-		if !s.database.Rows.ReadsBackAtCommit() {
-			s.changes.readBack(s.diffTx(), readBacks)
-		} else if len(readBacks) > 0 && !s.tracked.readBackAtCommit(readBacks) { // there are none unless it is tracked
-			s.changes.widen(readBacks)
-		}
+		s.runOrKeep(readBacks)
 	}
-	if s.afterwards != nil && ran {
-		s.afterwards()
+	if s.traceAfter != nil && ran {
+		s.traceAfter()
 	}
 	return ran && !panicked
 }
 
-// conclude sees to it that the change set is prepared and finished.
+// runOrKeep runs the statement's read-backs now, or keeps them for the commit where the database requires that.
+func (s *Statement) runOrKeep(readBacks []*rowdiff.ReadBack) {
+	if !s.database.Rows.ReadsBackAtCommit() {
+		s.changes.readBack(s.diffTx(), readBacks)
+		return
+	}
+	if len(readBacks) == 0 { // always so if the transaction is not tracked
+		return
+	}
+	kept := s.tracked.readBackAtCommit(readBacks)
+	if !kept {
+		s.changes.widen(readBacks)
+	}
+}
+
+// conclude makes sure that the change set's intent is prepared and finished, in the way that suits how the
+// statement commits.
 func (s *Statement) conclude(tookEffect bool) {
 	c := s.changes
 	switch {
 	case s.ownTx != nil:
 		s.endOwnTransaction(tookEffect)
-	case s.tracked != nil && !s.tracked.ended:
+	case s.tracked != nil && !s.tracked.nonAtomic:
 		// The usual case: transaction.Commit will do both.
 	case s.tracked == nil && s.tx != nil:
-		// The transaction will commit out of sight, so the intents are placed now.
+		// The plugin will not see the commit, so the intent opens now, and stays open until a probe finds the
+		// transaction ended.
 		c.prepare(invalidate.Untracked)
-		if tookEffect && s.canBeFollowed() && c.matter() {
+		if tookEffect && s.canBeFollowed() && c.matters() {
 			_ = s.db.AddError(c.journal(s.tx))
 		}
 		c.finishWhen(transactionEnded(s.tx), commitDelay)
@@ -78,16 +96,17 @@ func (s *Statement) conclude(tookEffect bool) {
 		// A lone statement that has committed.
 		c.finishAfter(s.db.Error, s.sentAt)
 	default:
-		// It has taken effect within its transaction, or the table was not cached
-		// when the statement began, and may be by now.
+		// Either the statement has taken effect ahead of its transaction's commit, or it is a lone statement whose
+		// table was not cached when it began, and may be by now.
 		if s.tracked != nil {
-			c = c.copy() // the commit reports them again
+			c = c.copy() // the commit publishes the original set again
 		}
 		c.prepare(invalidate.Tracked)
 		c.finishAfter(s.db.Error, s.sentAt)
 	}
 }
 
+// endOwnTransaction commits or rolls back the transaction that the plugin began for this statement.
 func (s *Statement) endOwnTransaction(commit bool) {
 	tx, _ := s.ownTx.(gorm.TxCommitter)
 	switch {
@@ -98,7 +117,7 @@ func (s *Statement) endOwnTransaction(commit bool) {
 		}
 	case s.tracked != nil:
 		_ = s.db.AddError(tx.Commit())
-	default: // it was begun for the journal
+	default: // beginForJournal began it, and the change set is the statement's and not the transaction's
 		_ = s.db.AddError(s.changes.around(tx, s.tx))
 	}
 }

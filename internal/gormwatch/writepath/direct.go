@@ -5,14 +5,14 @@ import (
 	"database/sql"
 	"sync"
 
+	"gorm.io/gorm"
+
 	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
-
-	"gorm.io/gorm"
 )
 
-// direct is the part of a pool and of a transaction that watches the SQL which is sent to them past
-// GORM's callbacks: by the program, as gorm/gen does, or by another plugin that has rewritten it.
+// direct is the part that pool and transaction have in common. It watches SQL that is sent straight to them,
+// without GORM's callbacks: by the program, as gorm/gen does, or by another plugin that has rewritten the SQL.
 type direct struct {
 	conns.Wrapper
 	watcher *Watcher
@@ -23,19 +23,19 @@ type direct struct {
 
 // A Detour is a callback's SQL on its way through another plugin's wrapper.
 type Detour interface {
-	// Arrive is told of SQL that has come from the wrapper to the plugin's pool or transaction, at. It returns the
-	// connection to run it on, or nil if it is to be watched like any other that is sent there.
+	// Arrive is called when SQL from the wrapper reaches the plugin's pool or transaction, which is at. It returns
+	// the connection to run the SQL on, or nil to have it watched like any other SQL that is sent there directly.
 	Arrive(at gorm.ConnPool, query string, returnsRows bool) gorm.ConnPool
 }
 
 type detourKey struct{}
 
-// WithDetour returns the context for the SQL of d.
+// WithDetour returns a context that carries d, so that SQL which is sent with it leads to a call of d.Arrive.
 func WithDetour(ctx context.Context, d Detour) context.Context {
 	return context.WithValue(ctx, detourKey{}, d)
 }
 
-// arrive calls the Arrive of the context's Detour, and returns nil if it has none.
+// arrive calls Arrive on the Detour that ctx carries. It returns nil if there is none.
 func arrive(ctx context.Context, at gorm.ConnPool, query string, returnsRows bool) gorm.ConnPool {
 	if d, onDetour := ctx.Value(detourKey{}).(Detour); onDetour {
 		return d.Arrive(at, query, returnsRows)
@@ -43,8 +43,12 @@ func arrive(ctx context.Context, at gorm.ConnPool, query string, returnsRows boo
 	return nil
 }
 
-// route returns the connection for some SQL, and a function that takes the outcome and returns the error to report.
-func (d *direct) route(ctx context.Context, query string, kind conns.Chain) (gorm.ConnPool, context.Context, func(sql.Result, error) error) {
+// route returns the connection and the context with which to send some SQL. SQL that nothing has watched yet gets a
+// Statement of its own. The caller must pass the outcome to the returned function, which ends that Statement and
+// returns the error to report.
+func (d *direct) route(
+	ctx context.Context, query string, kind conns.Chain,
+) (gorm.ConnPool, context.Context, func(sql.Result, error) error) {
 	d.NoteUse()
 	nothing := func(_ sql.Result, err error) error { return err }
 	if unmarked, isSeen := conns.Unmark(ctx); isSeen {
@@ -54,13 +58,15 @@ func (d *direct) route(ctx context.Context, query string, kind conns.Chain) (gor
 	if cache == nil {
 		return d.Inner, ctx, nothing
 	}
-	if standIn := arrive(ctx, d.Outer, query, kind != conns.Writes); standIn != nil {
+	standIn := arrive(ctx, d.Outer, query, kind != conns.Writes)
+	if standIn != nil {
 		return standIn, ctx, nothing
 	}
 	cache.Monitor.Observe(ctx)
 	db := &gorm.DB{Config: d.watcher.handle.Root.Config}
 	db.Statement = &gorm.Statement{DB: db, Context: ctx}
-	s := d.watcher.NewStatement(Call{Cache: cache, DB: db, Chain: kind, Load: readpath.DeclineDirect(ctx)}, d.Outer)
+	load := readpath.DeclineDirect(ctx)
+	s := d.watcher.NewStatement(Call{Cache: cache, DB: db, Chain: kind, Load: load}, d.Outer)
 	return s, ctx, func(result sql.Result, err error) error {
 		db.Error = err
 		if result != nil && err == nil {

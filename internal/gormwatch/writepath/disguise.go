@@ -7,12 +7,12 @@ import (
 	"gorm.io/gorm"
 )
 
-// Another plugin that wraps a statement's connection may go by the type of what it wraps. gorm.io/sharding passes
-// BeginTx on to a gorm.ConnPoolBeginner, and Commit to anything but a *sql.Tx. Around this package's types it would
-// drop its own wrapper, and commit the program's transaction. So until GORM's first callback, those types are
-// disguised.
+// Another plugin that wraps a statement's connection may behave differently by the type of what it wraps.
+// gorm.io/sharding passes BeginTx on to a gorm.ConnPoolBeginner, and Commit to anything but a *sql.Tx. Around this
+// package's types it would drop its own wrapper, and commit the program's transaction. So from the start of a chain
+// until GORM's own first callback, those types are disguised as ones that behave like database/sql's.
 
-// disguisedPool begins transactions as a *sql.DB does.
+// disguisedPool is a pool whose BeginTx has the signature of a *sql.DB's.
 type disguisedPool struct{ *pool }
 
 func (d disguisedPool) BeginTx(ctx context.Context, opts *sql.TxOptions) (*sql.Tx, error) {
@@ -22,7 +22,8 @@ func (d disguisedPool) BeginTx(ctx context.Context, opts *sql.TxOptions) (*sql.T
 	return nil, gorm.ErrInvalidTransaction
 }
 
-// disguisedTx is a transaction that began before the chain, and so is not the chain's to end.
+// disguisedTx is a transaction that ignores Commit and Rollback. It began before the chain, so the chain must not
+// end it.
 type disguisedTx struct{ *transaction }
 
 func (disguisedTx) Commit() error { return nil }
@@ -33,7 +34,7 @@ func (disguisedTx) Rollback() error { return nil }
 func Disguise(db *gorm.DB) {
 	switch conn := db.Statement.ConnPool.(type) {
 	case *pool:
-		if _, needsNone := conn.Inner.(gorm.ConnPoolBeginner); !needsNone {
+		if _, looksAlike := conn.Inner.(gorm.ConnPoolBeginner); !looksAlike {
 			db.Statement.ConnPool = disguisedPool{conn}
 		}
 	case *transaction:

@@ -3,14 +3,14 @@ package writepath
 import (
 	"context"
 
-	"github.com/ginshield/ginshield/internal/gormwatch/conns"
-
 	"gorm.io/gorm"
 
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// hasJournalOn reports whether a connection reaches the journal. One of dbresolver's may be to another database.
+// hasJournalOn reports whether the journal is usable, and is in conn's database. A connection of dbresolver's may
+// be to another database.
 func (c *Cache) hasJournalOn(conn gorm.ConnPool) bool {
 	if !c.Journal.Usable() {
 		return false
@@ -19,9 +19,14 @@ func (c *Cache) hasJournalOn(conn gorm.ConnPool) bool {
 	return err == nil && c.Journal.Serves(db)
 }
 
-// mutableTables returns those whose triggers need not report the statement, because the plugin will.
-func (s *Statement) mutableTables(w sqlscan.Write) []string {
-	if w.Plain == nil || !s.canBeFollowed() || len(s.changes.currentCatalog().Tables) == 0 || !s.cache.hasJournalOn(s.ConnPool) {
+// tablesToMute returns the tables whose journal triggers need not record the statement, because the plugin will
+// publish its rows. There are none if the statement may do more than the plugin can follow.
+func (s *Statement) tablesToMute(w sqlscan.Write) []string {
+	if w.Plain == nil || !s.canBeFollowed() {
+		return nil
+	}
+	nothingIsCached := len(s.changes.currentCatalog().Tables) == 0
+	if nothingIsCached || !s.cache.hasJournalOn(s.ConnPool) {
 		return nil
 	}
 	if s.doesMore || w.Plain.CallsUnknownFunction() {
@@ -30,14 +35,16 @@ func (s *Statement) mutableTables(w sqlscan.Write) []string {
 	return s.cache.Journal.Mutable(append(s.cascadesInto, w.Plain.Table))
 }
 
-// mute silences those triggers, if the plugin will see the commit.
+// mute silences the journal's triggers on the tables until unmute, but only if the plugin will see the commit.
 func (s *Statement) mute(ctx context.Context, tables []string) (err error) {
-	if len(tables) > 0 && s.tracked != nil && !s.tracked.ended {
+	if len(tables) > 0 && s.tracked != nil && !s.tracked.nonAtomic {
 		s.muted, err = s.cache.Journal.Mute(ctx, s.tx, tables)
 	}
 	return err
 }
 
+// unmute undoes mute. If that fails it rolls the transaction back, since a commit would leave the triggers muted
+// for every writer.
 func (s *Statement) unmute() {
 	if !s.muted {
 		return
@@ -49,10 +56,12 @@ func (s *Statement) unmute() {
 	}
 }
 
-// beginForJournal gives a lone statement that Redis has not recorded a transaction, which the
-// journal's row can join. It returns the connection that the statement is to run on.
+// beginForJournal begins a transaction for a lone statement whose intent Redis has not recorded, so that the
+// journal's row can commit together with the statement. It returns the connection to run the statement on, which is
+// the original one if no transaction is needed or possible.
 func (s *Statement) beginForJournal(ctx context.Context, w sqlscan.Write) gorm.ConnPool {
-	unfit := w.Several || w.Anything || w.Alters || w.Commits || s.hasRun || s.immediate // it may end a transaction, or refuse to run in one
+	// Such a statement may end a transaction, refuse to run in one, or take effect without it.
+	unfit := w.Several || w.Anything || w.Alters || w.Commits || s.hasRun || s.immediate
 	if unfit || s.handle.HandWrittenBegin.Load() || s.changes.intent.Recorded() || !s.cache.Journal.Usable() {
 		return s.ConnPool
 	}
@@ -64,7 +73,9 @@ func (s *Statement) beginForJournal(ctx context.Context, w sqlscan.Write) gorm.C
 	return conn
 }
 
-// noteBegin keeps background work off the pool, and scopes off the cache, from a hand-written BEGIN until noteEnd.
+// noteBegin watches for a transaction that the program opens by sending BEGIN as SQL. On a pool, such a program
+// counts on getting the same connection for each statement. So until noteEnd sees the transaction end, background
+// work stays off the pool, and scopes answer nothing.
 func (s *Statement) noteBegin(w sqlscan.Write) {
 	if w.Begins && s.tx == nil {
 		s.handle.HandWrittenBegin.Store(true)
@@ -72,7 +83,7 @@ func (s *Statement) noteBegin(w sqlscan.Write) {
 	if !w.Opens && !w.Ends || s.tx != nil {
 		return
 	}
-	if conns.PoolOf(s.ConnPool) == nil { // it has a connection to itself
+	if conns.PoolOf(s.ConnPool) == nil { // the statement has a connection of its own, so the pool is not affected
 		return
 	}
 	s.opens, s.ends = w.Opens, !w.Opens
@@ -83,6 +94,7 @@ func (s *Statement) noteBegin(w sqlscan.Write) {
 	}
 }
 
+// noteEnd undoes noteBegin once a hand-written transaction has ended, or has failed to begin.
 func (s *Statement) noteEnd() {
 	if s.ends || s.opens && s.db.Error != nil {
 		s.handle.InHandWritten.Store(false)
@@ -91,7 +103,7 @@ func (s *Statement) noteEnd() {
 	}
 }
 
-// JournalChanged has the journal checked again, after it or its triggers were installed or removed on conn.
+// JournalChanged has the journal checked again, after its table or its triggers were installed or removed on conn.
 func (w *Watcher) JournalChanged(conn gorm.ConnPool) {
 	cache := w.Cache()
 	if cache == nil {
@@ -102,6 +114,6 @@ func (w *Watcher) JournalChanged(conn gorm.ConnPool) {
 	case nil:
 		cache.Journal.Refresh()
 	case *transaction:
-		tx.afterwards(cache.Journal.SchemaChanged)
+		tx.afterEnd(cache.Journal.SchemaChanged)
 	}
 }

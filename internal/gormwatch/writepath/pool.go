@@ -5,15 +5,16 @@ import (
 	"database/sql"
 	"time"
 
+	"gorm.io/gorm"
+
 	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
-
-	"gorm.io/gorm"
 )
 
-// pool wraps a connection pool so that its transactions are wrapped too.
+// pool wraps a connection pool, so that the transactions that begin on it are wrapped too, and the plugin sees
+// their commits.
 type pool struct{ direct }
 
 // WrapPool returns the pool to give GORM in place of inner, so that commits are seen.
@@ -30,6 +31,8 @@ func (w *Watcher) WrapPool(inner gorm.ConnPool) gorm.ConnPool {
 	return wrapped
 }
 
+// BeginTx implements gorm.ConnPoolBeginner. It returns a wrapped transaction even while no cache is attached, since
+// one may be attached before the commit.
 func (p *pool) BeginTx(ctx context.Context, opts *sql.TxOptions) (gorm.ConnPool, error) {
 	cache := p.watcher.Cache()
 	ctx, _ = conns.Unmark(ctx)
@@ -43,8 +46,8 @@ func (p *pool) BeginTx(ctx context.Context, opts *sql.TxOptions) (gorm.ConnPool,
 		readpath.NoteFailure(ctx, err)
 	}
 	if tx, ok := conns.Unprepared(conn).(*transaction); ok {
-		tx.afterwards(ended)
-		db, isPlain := p.Inner.(*sql.DB) // another's BeginTx may have sent something
+		tx.afterEnd(ended)
+		db, isPlain := p.Inner.(*sql.DB) // the BeginTx of any other type may have sent SQL
 		isLoose := tx.isolation == sql.LevelDefault || tx.isolation == sql.LevelReadCommitted
 		tx.IsLikePool = isPlain && db == conns.PoolOf(p.watcher.handle.Pool) && isLoose && !cache.BeginLocks
 	} else {
@@ -53,6 +56,7 @@ func (p *pool) BeginTx(ctx context.Context, opts *sql.TxOptions) (gorm.ConnPool,
 	return conn, err
 }
 
+// GetDBConn implements gorm.GetDBConnector.
 func (p *pool) GetDBConn() (*sql.DB, error) { return conns.SQLDB(p.Inner) }
 
 // Ping is what gorm.Open calls on a pool that it is handed.
@@ -84,6 +88,8 @@ func (p *pool) configure(set func(*sql.DB)) {
 	}
 }
 
+// begin starts a transaction on a pool or a connection, and wraps it. If on has no transactions, the error is
+// gorm.ErrInvalidTransaction.
 func (w *Watcher) begin(ctx context.Context, on gorm.ConnPool, opts *sql.TxOptions) (tx gorm.ConnPool, err error) {
 	switch on := on.(type) {
 	case gorm.TxBeginner:
@@ -113,15 +119,17 @@ func (w *Watcher) adopt(conn gorm.ConnPool, opts *sql.TxOptions) gorm.ConnPool {
 	return conn
 }
 
+// committer is a transaction that lacks the StmtContext method of gorm.Tx.
 type committer interface {
 	gorm.ConnPool
 	gorm.TxCommitter
 }
 
-// unpreparable is a transaction of the program's own type, which GORM would not use prepared statements in.
+// unpreparable makes a gorm.Tx of a transaction of the program's own type, in which GORM would not use prepared
+// statements.
 type unpreparable struct{ committer }
 
-// StmtContext returns a statement that fails, since one of the pool's would run outside the transaction.
+// StmtContext returns a statement that always fails, since the pool's statement would run outside the transaction.
 func (unpreparable) StmtContext(ctx context.Context, _ *sql.Stmt) *sql.Stmt {
 	ended, cancel := context.WithCancel(ctx)
 	cancel()
@@ -130,8 +138,9 @@ func (unpreparable) StmtContext(ctx context.Context, _ *sql.Stmt) *sql.Stmt {
 
 func (u unpreparable) GetDBConn() (*sql.DB, error) { return conns.SQLDB(u.committer) }
 
-// AroundBegin adopts the transaction that GORM starts for one write on a pool
-// that is not wrapped: dbresolver's, db.Connection's or an older handle's.
+// AroundBegin wraps GORM's callback that begins a transaction for a single write. It wraps that transaction if it
+// began on a connection that WrapPool has not seen: a pool of dbresolver's, the connection of db.Connection, or the
+// pool of a handle that was derived before the plugin was installed.
 func (w *Watcher) AroundBegin(next func(*gorm.DB)) func(*gorm.DB) {
 	return func(db *gorm.DB) {
 		Undisguise(db)
@@ -147,7 +156,8 @@ func (w *Watcher) AroundBegin(next func(*gorm.DB)) func(*gorm.DB) {
 	}
 }
 
-// beforeTransaction checks the schema if that is due, since it is harder inside one. Table may be "".
+// beforeTransaction checks the schema if a check is due, since inside a transaction the check may not get a
+// connection. Table is the one that is about to be written, or "" if that is not known.
 func (w *Watcher) beforeTransaction(ctx context.Context, conn gorm.ConnPool, table string) {
 	if cache := w.Cache(); cache != nil {
 		cache.Monitor.Observe(ctx)

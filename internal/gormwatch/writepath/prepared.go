@@ -9,19 +9,19 @@ import (
 	"sync"
 	"weak"
 
-	"github.com/ginshield/ginshield/internal/gormwatch/conns"
-
 	"gorm.io/gorm"
 
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// A *sql.Stmt goes straight to its driver, and cannot be wrapped. So a write that the program
-// prepares on the plugin's pool or transaction gets a *sql.Stmt of a driver that is defined here,
-// and that sends the SQL to that pool or transaction each time.
+// A *sql.Stmt talks straight to its driver, and cannot be wrapped. So when the program prepares a write on the
+// plugin's pool or transaction, it gets a *sql.Stmt of resender, a driver that is defined here. At each execution,
+// that driver sends the SQL to the pool or transaction, which watches it like any other SQL.
 
-// preparedWrites knows the SQL of those statements, for as long as the program has them. It is safe for concurrent use.
+// preparedWrites maps the statements of resender to their SQL, for as long as the program refers to them. It is
+// safe for concurrent use.
 type preparedWrites struct{ queries sync.Map } // by weak.Pointer[sql.Stmt]
 
 func (w *preparedWrites) add(stmt *sql.Stmt, query string) {
@@ -36,38 +36,42 @@ func (w *preparedWrites) queryOf(stmt *sql.Stmt) (query string, found bool) {
 	return query, found
 }
 
+// PrepareContext implements gorm.ConnPool. SQL that may write gets a statement of resender in place of the real
+// driver's.
 func (d *direct) PrepareContext(ctx context.Context, query string) (*sql.Stmt, error) {
 	d.NoteUse()
 	if unmarked, isSeen := conns.Unmark(ctx); isSeen {
 		return d.Inner.PrepareContext(unmarked, query)
 	}
-	stmt, err := d.Inner.PrepareContext(ctx, query) // for its errors too
+	stmt, err := d.Inner.PrepareContext(ctx, query) // even for a write, so that invalid SQL fails here
 	if err != nil || onlyReads(sqlscan.Writes(query, nil, d.watcher.handle.Dialect)) {
 		return stmt, err
 	}
-	_ = stmt.Close() // it has not been used
-	arrive(ctx, d.Outer, query, false)
+	_ = stmt.Close()                   // it was prepared only to check the SQL
+	arrive(ctx, d.Outer, query, false) // a Detour learns that the plugin will watch this SQL
 	return d.resending(query), nil
 }
 
-// onlyReads is sure of it whatever the schema is, or becomes, but for a view that calls a function which writes.
+// onlyReads reports whether SQL changes nothing, whatever the schema is or becomes. The one exception that it
+// misses is a view that calls a function which writes.
 func onlyReads(w sqlscan.Write) bool {
-	return len(w.Tables)+len(w.Calls)+len(w.Settings)+len(w.Temporary) == 0 && !w.Anything && !w.Alters && !w.Begins && !w.Ends
+	namesNothing := len(w.Tables)+len(w.Calls)+len(w.Settings)+len(w.Temporary) == 0
+	return namesNothing && !w.Anything && !w.Alters && !w.Begins && !w.Ends
 }
 
-// resending returns a statement that sends its SQL to d.
+// resending returns a prepared statement that sends query to d at each execution.
 func (d *direct) resending(query string) *sql.Stmt {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.resender == nil {
-		d.resender = sql.OpenDB(resender{d.Outer, ""})
+		d.resender = sql.OpenDB(resender{to: d.Outer})
 	}
-	stmt, _ := d.resender.PrepareContext(context.Background(), query) // which fails only once it is closed
+	stmt, _ := d.resender.PrepareContext(context.Background(), query) // only a closed resender fails
 	d.watcher.prepared.add(stmt, query)
 	return stmt
 }
 
-// closeResender ends the statements of a transaction.
+// closeResender closes the prepared writes of a transaction that has ended.
 func (d *direct) closeResender() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -77,7 +81,8 @@ func (d *direct) closeResender() {
 	}
 }
 
-// StmtContext implements gorm.Tx.
+// StmtContext implements gorm.Tx. A write that was prepared on the pool becomes one that is sent to this
+// transaction.
 func (t *transaction) StmtContext(ctx context.Context, stmt *sql.Stmt) *sql.Stmt {
 	t.NoteUse()
 	if query, resends := t.watcher.prepared.queryOf(stmt); resends {
@@ -86,7 +91,8 @@ func (t *transaction) StmtContext(ctx context.Context, stmt *sql.Stmt) *sql.Stmt
 	return t.tx.StmtContext(ctx, stmt)
 }
 
-// resender is that driver's connector, its connection and its statement.
+// resender is a database/sql driver that sends its SQL to a gorm.ConnPool. The one type serves as the driver's
+// connector, connection and statement.
 type resender struct {
 	to    gorm.ConnPool
 	query string

@@ -14,17 +14,26 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/writepath/rowdiff"
 )
 
-// reach is all that the schema adds to a statement.
+// reach is what a statement does beyond its own SQL, according to the schema: through triggers, functions, views
+// and foreign keys.
 type reach struct {
 	dbschema.Effects
-	cascade *cascade.Cascade // nil if the schema is not known
+	cascade *cascade.Cascade // nil if the schema is not known, or the SQL writes to no table
 }
 
-// reachOf asks the schema what a statement sets off, and makes the statement's own values as doubtful as they are.
+// reachOf asks the schema what a statement sets off. It also changes w: a value that the database may not store as
+// it is given, as when a trigger replaces it, counts as computed, so that it is read back. If the schema is not
+// known, a write to any table may reach anything.
 func (s *Statement) reachOf(ctx context.Context, w *sqlscan.Write) (r reach) {
-	if len(w.Tables)+len(w.Calls) > 0 && (!w.Alters || w.Several) || len(w.Settings) > 0 && len(w.Databases) > 0 {
-		use := monitor.Use{Names: slices.Concat(w.Tables, w.Calls), Databases: w.Databases, Writes: true, Access: s.handle.AccessBeside(s.ConnPool)}
-		s.schema = s.database.Prepare(ctx, use)
+	usesNames := len(w.Tables)+len(w.Calls) > 0 && (!w.Alters || w.Several)
+	mayChooseDatabase := len(w.Settings) > 0 && len(w.Databases) > 0
+	if usesNames || mayChooseDatabase {
+		s.schema = s.database.Prepare(ctx, monitor.Use{
+			Names:     slices.Concat(w.Tables, w.Calls),
+			Databases: w.Databases,
+			Writes:    true,
+			Access:    s.handle.AccessBeside(s.ConnPool),
+		})
 	} else {
 		s.schema = s.database.Last()
 	}
@@ -36,7 +45,7 @@ func (s *Statement) reachOf(ctx context.Context, w *sqlscan.Write) (r reach) {
 		return reach{Effects: s.schema.Beyond(*w, nil)}
 	}
 
-	s.join()
+	s.joinChanges()
 	catalog := s.changes.currentCatalog()
 	if w.Plain != nil {
 		w.Plain = s.schema.Distrusting(w.Plain, func(column string) bool {
@@ -44,7 +53,13 @@ func (s *Statement) reachOf(ctx context.Context, w *sqlscan.Write) (r reach) {
 			return assigned || catalog.Table(w.Plain.Table).HasColumn(column)
 		})
 	}
-	r.cascade = cascade.Of(cascade.Statement{Write: *w, Dialect: s.handle.Dialect, GORM: s.db.Statement, Keys: s.schema.Keys, Catalog: catalog})
+	r.cascade = cascade.Of(cascade.Statement{
+		Write:   *w,
+		Dialect: s.handle.Dialect,
+		GORM:    s.db.Statement,
+		Keys:    s.schema.Keys,
+		Catalog: catalog,
+	})
 	var cascaded []sqlscan.Change
 	for _, caused := range r.cascade.Writes() {
 		cascaded = append(cascaded, caused.Changes()...)
@@ -56,29 +71,31 @@ func (s *Statement) reachOf(ctx context.Context, w *sqlscan.Write) (r reach) {
 	return r
 }
 
-// mayCascade reports whether a statement could set off a foreign key that is not known.
+// mayCascade reports whether a statement could set off a foreign key that the database hides from this role. An
+// update can do so only by assigning an indexed column.
 func (s *Statement) mayCascade(w sqlscan.Write) bool {
 	if w.Deletes || w.Plain == nil {
 		return w.Deletes || w.Updates
 	}
 	return slices.ContainsFunc(s.schema.Named(w.Plain.Table), func(t *dbschema.Table) bool {
-		return slices.ContainsFunc(slices.Collect(maps.Keys(w.Plain.Set)), func(column string) bool { return t.Columns[column].Indexed })
+		isIndexed := func(column string) bool { return t.Columns[column].Indexed }
+		return slices.ContainsFunc(slices.Collect(maps.Keys(w.Plain.Set)), isIndexed)
 	})
 }
 
-// planCascade returns what the statement does to cached tables through foreign keys, or nil if
-// nothing. It also reports whether the rows can be read, given a transaction.
+// planCascade notes the tables that the statement reaches through foreign keys. It returns c if a cached table is
+// among them, and otherwise nil. Traceable is true if the cascade's rows can be read, given a transaction.
 func (s *Statement) planCascade(c *cascade.Cascade) (_ *cascade.Cascade, traceable bool) {
 	if c == nil {
 		return nil, false
 	}
 	for _, caused := range c.Writes() {
-		s.changes.note(caused)
+		s.changes.noteTables(caused)
 		s.cascadesInto = append(s.cascadesInto, caused.Tables...)
 	}
 	traceable = c.Traceable()
 	if s.tracked != nil && s.handle.Dialect != sqlscan.SQLite {
-		traceable = traceable && !s.tracked.ended && !s.tracked.updates.Hide(c)
+		traceable = traceable && !s.tracked.nonAtomic && !s.tracked.updates.Hide(c)
 		s.tracked.updates.Add(c)
 	}
 	if !c.Matters() {
@@ -87,8 +104,9 @@ func (s *Statement) planCascade(c *cascade.Cascade) (_ *cascade.Cascade, traceab
 	return c, traceable
 }
 
-// traceCascade reads the rows of a cascade, where package cascade says: on SQLite
-// before the statement, and elsewhere after it.
+// traceCascade reads the rows of a cascade: on SQLite now, under the write lock, and elsewhere after the statement,
+// on a second connection. Package cascade explains why. If the rows cannot be read, every row within reach counts
+// as changed.
 func (s *Statement) traceCascade(ctx context.Context, c *cascade.Cascade, w sqlscan.Write) {
 	trace := func(ctx context.Context, conn gorm.ConnPool) error {
 		set, err := c.Trace(ctx, conn)
@@ -96,31 +114,40 @@ func (s *Statement) traceCascade(ctx context.Context, c *cascade.Cascade, w sqls
 		return err
 	}
 	if s.handle.Dialect == sqlscan.SQLite {
-		var locked bool // if the wait for the lock times out, the statement fails without a second one
+		var locked bool // if the wait for the lock times out, the statement fails without waiting a second time
 		locked, s.lockErr = rowdiff.TakeWriteLock(ctx, s.tx, w.Plain)
-		if !locked || trace(ctx, s.tx) != nil {
+		if !locked {
+			s.changes.record(c.Widen())
+			return
+		}
+		if err := trace(ctx, s.tx); err != nil {
 			s.changes.record(c.Widen())
 		}
 		return
 	}
-	s.afterwards = func() {
-		// What an untracked transaction has updated is not known.
-		if s.tracked == nil || s.beside(ctx, trace) != nil {
+	s.traceAfter = func() {
+		if s.tracked == nil { // its earlier updates are not known, and may hide rows from a second connection
+			s.changes.record(c.Widen())
+			return
+		}
+		if err := s.beside(ctx, trace); err != nil {
 			s.changes.record(c.Widen())
 		}
 	}
 }
 
-// schemaChanged follows DDL. If that ran in a transaction, it counts from the end of that.
+// schemaChanged tells the monitor and the journal that DDL has run. If it ran in a transaction of the program's,
+// other connections see the new schema only after the commit, so they are told when the transaction has ended.
 func (s *Statement) schemaChanged(w sqlscan.Write) {
-	cache, database, access := s.cache, s.database, monitor.IfFree
+	cache, database := s.cache, s.database
+	access := monitor.IfFree
 	if s.handle.InHandWritten.Load() || s.tracked == nil && s.tx != nil {
 		access = monitor.Never
 	}
 	changed := func(wroteRows bool) {
 		cache.Journal.SchemaChanged()
 		database.Altered(w.Tables, w.Programs)
-		if wroteRows { // which went by the old schema; the check invalidates what they have missed
+		if wroteRows { // those writes were judged by the old schema, and the check invalidates what they missed
 			database.Check(context.Background(), access)
 		}
 	}
@@ -129,9 +156,9 @@ func (s *Statement) schemaChanged(w sqlscan.Write) {
 		return
 	}
 	cache.Journal.SchemaChanged()
-	if s.handle.Dialect == sqlscan.MySQL { // where it has committed already
+	if s.handle.Dialect == sqlscan.MySQL { // which commits DDL at once
 		changed(false)
 	}
 	tx := s.tracked
-	tx.afterwards(func() { changed(tx.wroteRows.Load()) })
+	tx.afterEnd(func() { changed(tx.wroteRows.Load()) })
 }

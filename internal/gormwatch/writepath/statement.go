@@ -7,15 +7,14 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ginshield/ginshield/internal/gormwatch/conns"
-	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
-
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/cache/fleet"
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
+	"github.com/ginshield/ginshield/internal/gormwatch/readpath"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
@@ -23,64 +22,75 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/writepath/rowdiff"
 )
 
-// Call is the run of a GORM callback that sends a statement.
+// Call describes the run of a GORM callback that sends a statement.
 type Call struct {
 	Cache *Cache
 	DB    *gorm.DB
 	Chain conns.Chain
-	Load  *readpath.Load // the one that the statement belongs to, or nil
+	Load  *readpath.Load // the load that the statement belongs to, or nil
 }
 
-// Statement stands in for the connection during one GORM callback, and so sees
-// the SQL after GORM has built it and before it runs. There are three cases:
+// Statement stands in for the connection during one GORM callback, and so sees the SQL after GORM has built it and
+// before it runs. To follow a statement is to learn, inside its transaction, which rows it has changed. There are
+// three cases:
 //
-//   - In a transaction, the statement's rows are added to its change set.
-//   - Outside one, if the SQL tells all, the statement is its own commit, and
-//     runs between Prepare and Finish.
-//   - Outside one, if rows must be learnt from the database, the plugin opens a
-//     transaction for it, so that they are known before the commit.
+//   - In a transaction, the statement's rows are added to the transaction's change set, which is published around
+//     the commit.
+//   - Outside a transaction, if the SQL shows all the keys, the statement is its own commit, and runs between the
+//     intent's Prepare and Finish.
+//   - Outside a transaction, if keys must be learnt from the database, the plugin begins a transaction for the
+//     statement, so that they are known before the commit.
+//
+// A Statement goes through these steps:
+//
+//  1. The callback calls ExecContext, QueryContext or QueryRowContext.
+//  2. before parses the SQL. plan records what the SQL and the schema show, and follow readies a rowdiff.Diff to
+//     learn the rest.
+//  3. The SQL runs on the connection that before has returned.
+//  4. End, in conclude.go, adds the rows that the Diff has learnt to the change set. If the plugin will see a later
+//     commit, the set waits for transaction.Commit. Otherwise End has it published.
 type Statement struct {
 	gorm.ConnPool
 	watcher *Watcher
 	handle  *conns.Handle
 	cache   *Cache
 	db      *gorm.DB
-	kind    conns.Chain
+	chain   conns.Chain
 	load    *readpath.Load // may be nil
 
 	leavesRowsOpen bool // the caller reads the rows after the callback has returned
-	hasRun         bool // the plugin is told of it only afterwards
+	hasRun         bool // the SQL ran before the plugin was told of it; see afterwards.go
 
 	database *monitor.Database
 	schema   *dbschema.Schema // nil if it is not known
-	write    sqlscan.Write
+	write    sqlscan.Write    // what the SQL itself says
 	sentAt   time.Time
 
-	changes *changes       // nil if nothing was written
-	tables  []*fleet.Table // the cached ones among those written
+	changes *changes       // the change set that the statement adds to; nil if it writes nothing
+	tables  []*fleet.Table // the cached tables among those that the SQL writes
 	diff    *rowdiff.Diff  // nil unless the statement is followed in a transaction
-	result  sql.Result     // nil unless it was sent with Exec
+	result  sql.Result     // nil unless the statement was sent with Exec
 
-	afterwards   func()    // reads its cascade's rows once it has run; may be nil
-	cascadesInto []string  // the tables within reach of its cascade
-	muted        bool      // the journal's triggers are silent
-	lockErr      error     // the wait for SQLite's write lock has failed
-	immediate    bool      // it writes a table without transactions
-	doesMore     bool      // it sets off something besides its foreign keys
-	configured   func()    // ends its change of a setting; may be nil
-	unread       bool      // it runs code that cannot be read; see unread.go
-	held         *sql.Conn // the connection that it has been given for that reason; may be nil
-	opens, ends  bool      // it is a hand-written BEGIN or its end, on the pool
+	traceAfter     func()    // reads the cascade's rows once the statement has run; may be nil
+	cascadesInto   []string  // the tables that the statement may reach through foreign keys
+	muted          bool      // the journal's triggers are silenced until End
+	lockErr        error     // why the wait for SQLite's write lock has failed
+	immediate      bool      // the statement writes to a table that has no transactions
+	doesMore       bool      // it sets off something besides foreign keys, such as a trigger
+	endConfiguring func()    // tells the monitor that its change of a setting is over; may be nil
+	unreadable     bool      // it runs code that the plugin cannot read; see unread.go
+	held           *sql.Conn // the connection that is reserved for such code; may be nil
+	opens, ends    bool      // it is a hand-written BEGIN on the pool, or the matching COMMIT or ROLLBACK
 
-	tx       gorm.ConnPool // the transaction that it runs in, if any, without wrappers
-	tracked  *transaction  // the same, if the plugin will see its commit
-	ownTx    gorm.ConnPool // the same with the wrapper, if the plugin began it
-	prepared bool          // the write intents were placed before the statement
-	closed   func() bool   // reports whether rows that were left open are closed
+	tx       gorm.ConnPool // the transaction that the statement runs in, without wrappers; nil outside one
+	tracked  *transaction  // the same transaction, if the plugin will see its commit
+	ownTx    gorm.ConnPool // the same transaction with its wrapper, if the plugin began it
+	prepared bool          // the intent's Prepare came before the statement
+	closed   func() bool   // reports whether rows that were left open have been closed; may be nil
 }
 
-// NewStatement returns a stand-in for a connection. The callback builds the SQL and calls one of the
-// three methods below, each of which starts with before. When the callback returns, End must follow.
+// NewStatement returns a stand-in for conn, to be used for one statement. The caller must call End when the
+// callback has returned, since the Statement may hold its transaction's lock until then.
 func (w *Watcher) NewStatement(c Call, conn gorm.ConnPool) *Statement {
 	return &Statement{
 		ConnPool:       conn,
@@ -88,21 +98,22 @@ func (w *Watcher) NewStatement(c Call, conn gorm.ConnPool) *Statement {
 		handle:         w.handle,
 		cache:          c.Cache,
 		db:             c.DB,
-		kind:           c.Chain,
+		chain:          c.Chain,
 		load:           c.Load,
 		leavesRowsOpen: c.Chain == conns.HandsOut,
 	}
 }
 
-// ExecContext implements gorm.ConnPool.
+// ExecContext implements gorm.ConnPool. A statement that is followed runs through its Diff, which may add a
+// RETURNING clause. Here and below, MarkSeen keeps the plugin's pool from watching the SQL a second time.
 func (s *Statement) ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error) {
 	conn, err := s.before(ctx, query, args)
 	switch {
 	case err != nil:
 	case s.diff != nil:
-		s.result, err = s.diff.Exec(conns.MarkSeen(ctx), conn, s.marked(query), args)
+		s.result, err = s.diff.Exec(conns.MarkSeen(ctx), conn, s.sqlToSend(query), args)
 	default:
-		s.result, err = conn.ExecContext(conns.MarkSeen(ctx), s.marked(query), args...)
+		s.result, err = conn.ExecContext(conns.MarkSeen(ctx), s.sqlToSend(query), args...)
 	}
 	return s.result, err
 }
@@ -116,8 +127,10 @@ func (s *Statement) QueryContext(ctx context.Context, query string, args ...any)
 	return s.query(ctx, conn, query, args)
 }
 
+// query sends a query on conn. If the caller will read the rows after the callback, it keeps a way to ask whether
+// they have been closed.
 func (s *Statement) query(ctx context.Context, conn gorm.ConnPool, query string, args []any) (*sql.Rows, error) {
-	rows, err := conn.QueryContext(conns.MarkSeen(ctx), s.marked(query), args...)
+	rows, err := conn.QueryContext(conns.MarkSeen(ctx), s.sqlToSend(query), args...)
 	if s.leavesRowsOpen && err == nil {
 		s.closed = func() bool { return rowsClosed(rows) }
 		s.noteOpenRows(rows)
@@ -125,11 +138,12 @@ func (s *Statement) query(ctx context.Context, conn gorm.ConnPool, query string,
 	return rows, err
 }
 
-// QueryRowContext implements gorm.ConnPool.
+// QueryRowContext implements gorm.ConnPool. The row is always scanned after the callback has returned, so the
+// statement cannot be followed, and only holdConnection can make before fail.
 func (s *Statement) QueryRowContext(ctx context.Context, query string, args ...any) (row *sql.Row) {
 	s.leavesRowsOpen = true
 	conn, err := s.before(ctx, query, args)
-	if s.unread { // whose rows must be seen to close
+	if s.unreadable { // the held connection is released when the rows close, which a *sql.Row does not show
 		player := replay.NewPlayer()
 		defer player.Close()
 		var rows *sql.Rows
@@ -143,21 +157,25 @@ func (s *Statement) QueryRowContext(ctx context.Context, query string, args ...a
 	}
 	s.noteOpenRows(nil)
 	if !s.prepared {
-		return s.ConnPool.QueryRowContext(conns.MarkSeen(ctx), s.marked(query), args...)
+		return s.ConnPool.QueryRowContext(conns.MarkSeen(ctx), s.sqlToSend(query), args...)
 	}
-	row, s.closed = queryRowWatched(conns.MarkSeen(ctx), s.ConnPool, s.marked(query), args)
+	row, s.closed = queryRowWatched(conns.MarkSeen(ctx), s.ConnPool, s.sqlToSend(query), args)
 	return row
 }
 
+// noteOpenRows tells the statement's transaction, if the plugin wraps it, that the program has been given open
+// rows.
 func (s *Statement) noteOpenRows(rows *sql.Rows) {
 	if tx, ok := conns.Unprepared(s.ConnPool).(*transaction); ok {
 		tx.noteOpenRows(rows)
 	}
 }
 
-// marked keeps a write apart, in GORM's cache of prepared statements, from the same SQL as the program
-// sends it there itself. That one must get a statement that is watched, and this one must not.
-func (s *Statement) marked(query string) string {
+// sqlToSend returns query, with a space added if it may write and goes through GORM's cache of prepared statements.
+// That cache is keyed by the SQL, and the program may send the same SQL to it directly. The program must then get a
+// prepared statement that is watched (see prepared.go), while this one is watched already. The space keeps the two
+// apart.
+func (s *Statement) sqlToSend(query string) string {
 	switch s.ConnPool.(type) {
 	case *gorm.PreparedStmtDB, *gorm.PreparedStmtTX:
 		if !onlyReads(s.write) {
@@ -167,20 +185,26 @@ func (s *Statement) marked(query string) string {
 	return query
 }
 
-// before reads the SQL, and returns the connection that it is to run on.
+// before parses the SQL, does all that must come before the statement runs, and returns the connection to run it
+// on.
 func (s *Statement) before(ctx context.Context, query string, args []any) (gorm.ConnPool, error) {
 	conn, err := s.plan(ctx, sqlscan.Writes(query, args, s.handle.Dialect))
-	if err != nil || !s.unread {
+	if err != nil || !s.unreadable {
 		return conn, err
 	}
 	return s.holdConnection(ctx, conn)
 }
 
-// plan records what the SQL and the schema tell, or readies a Diff to learn the rest.
+// plan records in the change set what the SQL and the schema show, and readies a Diff to learn the rest. It returns
+// the connection to run the statement on, which may be a transaction that the plugin has just begun.
 func (s *Statement) plan(ctx context.Context, w sqlscan.Write) (gorm.ConnPool, error) {
-	s.write, s.sentAt = w, time.Now()
-	s.tx, s.database = conns.BareTx(s.ConnPool), s.handle.DatabaseOn(s.cache.Monitor, s.ConnPool)
+	s.write = w
+	s.sentAt = time.Now()
+	s.tx = conns.BareTx(s.ConnPool)
+	s.database = s.handle.DatabaseOn(s.cache.Monitor, s.ConnPool)
 	s.noteBegin(w)
+
+	// Add what triggers, functions and foreign keys may do. An ordinary SELECT goes no further than this.
 	r := s.reachOf(ctx, &w)
 	s.noteSession(w, &r)
 	s.noteWrite(ctx, w, r)
@@ -191,21 +215,26 @@ func (s *Statement) plan(ctx context.Context, w sqlscan.Write) (gorm.ConnPool, e
 		return s.ConnPool, nil
 	}
 
-	s.join()
+	// Record the tables, and the changes whose rows cannot be learnt.
+	s.joinChanges()
 	if s.tracked != nil {
-		s.tracked.startWrite(w, w.Commits || r.Immediate || r.Anything && s.handle.Dialect == sqlscan.MySQL)
+		mayCommit := w.Commits || r.Anything && s.handle.Dialect == sqlscan.MySQL
+		s.tracked.startWrite(w, mayCommit || r.Immediate)
 	}
 	s.immediate = r.Immediate
-	s.tables = s.changes.note(w)
+	s.tables = s.changes.noteTables(w)
 	s.changes.recordReached(r.Changes)
 	if w.Anything {
 		s.changes.recordTables(s.tables, false)
 		w.Plain = nil
 	}
-	if conn, err := s.follow(ctx, w, r.cascade); conn != nil || err != nil {
+	conn, err := s.follow(ctx, w, r.cascade)
+	if conn != nil || err != nil {
 		return conn, err
 	}
-	s.prepared = s.tx == nil && s.changes.matter()
+
+	// The statement is not followed. Outside a transaction it is its own commit, so the intent must open now.
+	s.prepared = s.tx == nil && s.changes.matters()
 	switch {
 	case s.prepared && s.leavesRowsOpen:
 		s.changes.prepare(invalidate.Untracked) // it commits when its rows are closed
@@ -216,32 +245,37 @@ func (s *Statement) plan(ctx context.Context, w sqlscan.Write) (gorm.ConnPool, e
 	return s.ConnPool, nil
 }
 
-// noteSession follows what the statement, its triggers and its functions may do to its connection.
+// noteSession tells the monitor and the transaction what the statement, its triggers and its functions may do to
+// the connection's settings and temporary tables. It sets r.Anything for a write to a temporary table that may pass
+// the write on.
 func (s *Statement) noteSession(w sqlscan.Write, r *reach) {
 	created, writesUnread := s.database.FollowTemporaries(w)
 	r.Anything = r.Anything || writesUnread
-	s.unread = s.unread || s.runsUnread(w, *r)
+	s.unreadable = s.unreadable || s.runsUnreadable(w, *r)
 	if tx, ok := conns.Unprepared(s.ConnPool).(*transaction); ok && (w.Configures || len(r.Settings) > 0) {
-		tx.alone.Store(true)
+		tx.noSecondConn.Store(true)
 	}
 	if slices.Contains(w.Settings, "serializable") {
 		s.database.Rows.MaySerialize.Store(true)
 	}
-	settings, temporary := slices.Concat(w.Settings, r.Settings), slices.Concat(created, r.Temporary)
+	settings := slices.Concat(w.Settings, r.Settings)
+	temporary := slices.Concat(created, r.Temporary)
 	if len(settings)+len(temporary) > 0 {
-		s.configured = s.database.Configuring(settings, temporary)
+		s.endConfiguring = s.database.Configuring(settings, temporary)
 	}
 }
 
-// noteWrite tells a handler's load of a statement that may change something.
+// noteWrite keeps a handler's response from being cached if the handler has sent this statement and it may write.
 func (s *Statement) noteWrite(ctx context.Context, w sqlscan.Write, r reach) {
-	if s.kind == conns.Writes || len(w.Tables)+len(r.Changes) > 0 {
+	if s.chain == conns.Writes || len(w.Tables)+len(r.Changes) > 0 {
 		s.load.DeclineWriter(ctx)
 	}
 }
 
-// join finds the change set that the statement belongs to, unless it has one.
-func (s *Statement) join() {
+// joinChanges sets s.changes, unless it is set: to the change set of the statement's transaction if the plugin will
+// see the commit, and otherwise to a new one. In the first case it locks the transaction's writing mutex, which End
+// unlocks.
+func (s *Statement) joinChanges() {
 	if s.changes != nil {
 		return
 	}
@@ -254,10 +288,12 @@ func (s *Statement) join() {
 	s.changes = s.tracked.changesOr(s.newChanges)
 }
 
+// canBeFollowed reports whether the plugin can use the connection both just before and just after the statement.
 func (s *Statement) canBeFollowed() bool { return !s.leavesRowsOpen && !s.hasRun }
 
-// follow readies the statement's rows, and those of its cascade, to be learnt in a
-// transaction, and returns that. If there is none, it records what the SQL tells.
+// follow arranges for the rows of the statement and of its cascade to be learnt in a transaction, and returns the
+// connection of that transaction. If the statement is to run without being followed, follow records what the SQL
+// alone shows, and returns nil.
 func (s *Statement) follow(ctx context.Context, w sqlscan.Write, all *cascade.Cascade) (gorm.ConnPool, error) {
 	var diff *rowdiff.Diff
 	if w.Plain == nil {
@@ -267,8 +303,9 @@ func (s *Statement) follow(ctx context.Context, w sqlscan.Write, all *cascade.Ca
 	}
 	caused, traceable := s.planCascade(all)
 	traceable = traceable && w.Plain != nil
-	mutable := s.mutableTables(w)
-	conn, err := s.transactionFor(ctx, traceable || len(mutable) > 0 || diff != nil && diff.NeedsRows())
+	toMute := s.tablesToMute(w)
+	needsTx := traceable || len(toMute) > 0 || diff != nil && diff.NeedsRows()
+	conn, err := s.transactionFor(ctx, needsTx)
 	if err != nil {
 		return nil, err
 	}
@@ -282,27 +319,29 @@ func (s *Statement) follow(ctx context.Context, w sqlscan.Write, all *cascade.Ca
 	case conn == nil:
 		s.changes.record(diff.FromSQL())
 	default:
-		if s.tracked != nil && !s.tracked.ended && caused == nil && !diff.NeedsRows() {
+		waitsForCommit := s.tracked != nil && !s.tracked.nonAtomic
+		if waitsForCommit && caused == nil && !diff.NeedsRows() { // the SQL shows every key
 			s.changes.expect(diff.Expected())
 		}
-		s.diff, err = diff, diff.Before(ctx, s.diffTx())
+		s.diff = diff
+		err = diff.Before(ctx, s.diffTx())
 	}
 	err = cmp.Or(err, s.lockErr)
 	if err != nil {
 		return conn, err
 	}
-	return conn, s.mute(ctx, mutable)
+	return conn, s.mute(ctx, toMute)
 }
 
-// transactionFor returns a connection in whose transaction the statement's rows
-// can be learnt, or nil if they cannot or need not be.
-func (s *Statement) transactionFor(ctx context.Context, needsRows bool) (gorm.ConnPool, error) {
+// transactionFor returns the transaction in which the statement is to be followed: the one that it is in, or else a
+// new one if needsTx is true. It returns nil if the statement cannot or need not be followed.
+func (s *Statement) transactionFor(ctx context.Context, needsTx bool) (gorm.ConnPool, error) {
 	switch {
 	case !s.canBeFollowed():
 		return nil, nil
 	case s.tx != nil:
 		return s.ConnPool, nil
-	case s.handle.HandWrittenBegin.Load() || !needsRows || s.immediate:
+	case s.handle.HandWrittenBegin.Load() || !needsTx || s.immediate:
 		return nil, nil
 	}
 	conn, err := s.watcher.begin(ctx, s.ConnPool, nil)
@@ -314,12 +353,13 @@ func (s *Statement) transactionFor(ctx context.Context, needsRows bool) (gorm.Co
 	s.tx, s.ownTx = conns.BareTx(conn), conns.Unprepared(conn)
 	s.tracked, _ = s.ownTx.(*transaction)
 	if s.tracked != nil {
-		s.tracked.writing.Lock()
-		s.tracked.changesOr(func() *changes { return s.changes })
+		s.tracked.writing.Lock()                                  // until End
+		s.tracked.changesOr(func() *changes { return s.changes }) // the new transaction takes over the change set
 	}
 	return conn, nil
 }
 
+// diffTx describes the statement's transaction and table to package rowdiff.
 func (s *Statement) diffTx() rowdiff.Tx {
 	tx := rowdiff.Tx{Database: &s.database.Rows, Conn: s.tx, CommitIsSeen: s.tracked != nil}
 	if s.tracked != nil {

@@ -8,24 +8,26 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/ginshield/ginshield/internal/gormwatch/conns"
-
 	"gorm.io/gorm"
 
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// A procedure, or a function that builds its SQL, may change its connection's session as SET does.
-// To doubt the whole pool for that would stop a busy instance from caching for good, since its
-// connections are never all idle. So that one connection is compared, before the pool has it back.
+// Code that the plugin cannot read, such as a procedure or a function that builds its SQL, may change its
+// connection's session as SET does. Putting the whole pool in doubt for that would stop a busy instance from
+// caching for good, since the doubt ends only when all connections are idle. So the plugin checks the session of
+// just that one connection, before it goes back to the pool.
 
-// runsUnread reports whether a statement runs code that cannot be read, on a database where such code can change a session.
-func (s *Statement) runsUnread(w sqlscan.Write, r reach) bool {
-	unread := r.Anything || w.Anything && !w.Alters && !w.Ends
-	return unread && s.schema != nil && s.handle.Dialect != sqlscan.SQLite && !s.hasRun
+// runsUnreadable reports whether the statement is about to run code that cannot be read, on a database where such
+// code can change a session.
+func (s *Statement) runsUnreadable(w sqlscan.Write, r reach) bool {
+	unreadable := r.Anything || w.Anything && !w.Alters && !w.Ends
+	return unreadable && s.schema != nil && s.handle.Dialect != sqlscan.SQLite && !s.hasRun
 }
 
-// holdConnection returns the one that such a statement is to run on.
+// holdConnection reserves one of the pool's connections for the statement, so that its session can be checked
+// afterwards. It returns conn itself if that is not a pool, or if a hand-written transaction is open on it.
 func (s *Statement) holdConnection(ctx context.Context, conn gorm.ConnPool) (gorm.ConnPool, error) {
 	db, isPool := conns.BarePool(conn).(*sql.DB)
 	if !isPool || s.handle.InHandWritten.Load() {
@@ -38,7 +40,8 @@ func (s *Statement) holdConnection(ctx context.Context, conn gorm.ConnPool) (gor
 	return heldConn{s.held, conn}, err
 }
 
-// heldConn leaves a statement to its pool if the connection has broken before that was sent, as database/sql would try another.
+// heldConn sends SQL on a reserved connection. If that turns out to be broken before anything was sent, heldConn
+// falls back on the pool, just as database/sql would try another connection.
 type heldConn struct {
 	*sql.Conn
 	pool gorm.ConnPool
@@ -62,9 +65,12 @@ func (c heldConn) QueryContext(ctx context.Context, query string, args ...any) (
 	return rows, err
 }
 
-// compareSession follows such a statement. Where its connection is not to be had, the checks in the background must do.
+// compareSession checks whether a statement with unreadable code has changed its connection's session. If the
+// statement's rows are still open, the check waits until they are closed or the transaction ends. If the connection
+// cannot be had, the monitor's checks in the background must do.
 func (s *Statement) compareSession() {
-	ctx, database := s.db.Statement.Context, s.database
+	ctx := s.db.Statement.Context
+	database := s.database
 	own, isOwn := conns.BarePool(s.ConnPool).(*sql.Conn)
 	switch {
 	case s.held != nil && s.closed != nil:
@@ -81,6 +87,7 @@ func (s *Statement) compareSession() {
 	}
 }
 
+// release checks the session of the held connection, and returns the connection to the pool.
 func (s *Statement) release() {
 	ctx, cancel := context.WithTimeout(context.Background(), besideTimeout)
 	defer cancel()
@@ -88,7 +95,8 @@ func (s *Statement) release() {
 	_ = s.held.Close() // which only returns it to the pool
 }
 
-// releaseWhen does so in the background, and returns a probe for that.
+// releaseWhen calls release in the background once closed returns true. The function that it returns reports
+// whether the release is done.
 func (s *Statement) releaseWhen(closed func() bool) (released func() bool) {
 	var done atomic.Bool
 	go func() { // not one of the cache's tasks, since the pool needs the connection after Close too

@@ -1,17 +1,21 @@
 // Package writepath watches every statement that GORM sends, and invalidates the cached rows that it changes around
 // the outermost commit:
 //
-//  1. Statement. statement.go sees the finished SQL, and package sqlscan reads it.
-//  2. Change set. Package rowdiff finds the keys of the changed rows, and package cascade those that foreign keys
-//     reach. They are added to the transaction's change set, in changes.go.
-//  3. Prepare. A write intent stops those rows from being served. Where the SQL shows them, it is opened before the
-//     statement. If that fails, the change set goes into package journal's table.
-//  4. Commit. No GORM callback runs after an explicit one, so pool.go wraps the connection pool to see it.
+//  1. Statement. A Statement stands in for the connection and sees the finished SQL, which package sqlscan parses.
+//  2. Change set. Package rowdiff finds the keys of the changed rows, and package cascade the rows that foreign
+//     keys reach. Both are added to the transaction's change set.
+//  3. Prepare. A write intent stops those rows from being served. If the SQL shows the rows, the intent is opened
+//     before the statement runs. If Redis does not record the intent, the change set goes into the journal's table.
+//  4. Commit. No GORM callback runs after an explicit commit, so pool.go wraps the connection pool, and with it
+//     each transaction.
 //  5. Finish. The change is published, and the intent ends.
 //
-// Steps 3 to 5 are changes.around. The package reads SQL rather than GORM's clauses, so every form of write, raw
-// ones included, takes this one path. SQL that it does not understand invalidates all that it could reach, by the
-// schema that package monitor keeps. Writes that bypass GORM are seen only by the journal's triggers.
+// Start in statement.go for steps 1 and 2. Then read transaction.Commit in transaction.go, and changes.around in
+// changes.go, for steps 3 to 5.
+//
+// The package reads SQL rather than GORM's clauses, so every form of write, raw ones included, takes this one path.
+// SQL that is not understood invalidates all that it could reach, according to the schema that package monitor
+// keeps. Writes that bypass GORM are seen only by the journal's triggers.
 package writepath
 
 import (
@@ -25,7 +29,7 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/writepath/journal"
 )
 
-// Cache is the cache as a writer sees it.
+// Cache holds the parts of an open cache that a write needs.
 type Cache struct {
 	Invalidator *invalidate.Invalidator
 	Journal     *journal.Journal
@@ -43,14 +47,15 @@ type Watcher struct {
 	prepared preparedWrites
 }
 
-// NewWatcher returns one without a Cache.
+// NewWatcher returns a Watcher of handle that has no Cache yet.
 func NewWatcher(handle *conns.Handle) *Watcher { return &Watcher{handle: handle} }
 
-// Attach has writes reported to cache. It reports false if the Watcher has a Cache already.
+// Attach has the Watcher report writes to cache. It returns false, and changes nothing, if a Cache is attached
+// already.
 func (w *Watcher) Attach(cache *Cache) bool { return w.cache.CompareAndSwap(nil, cache) }
 
-// Detach stops the reports.
+// Detach stops reporting writes to the attached Cache.
 func (w *Watcher) Detach() { w.cache.Store(nil) }
 
-// Cache returns the one that is attached, or nil.
+// Cache returns the attached Cache, or nil.
 func (w *Watcher) Cache() *Cache { return w.cache.Load() }

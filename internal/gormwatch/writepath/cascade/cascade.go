@@ -9,13 +9,15 @@
 //  3. The statement deletes user 7, and that child too.
 //
 // Locking the parent first would close the gap, but could deadlock; see package
-// rowdiff. So they are read just after the statement, on a second connection. That
-// still sees the rows as they were committed, and the statement's own locks keep
-// them so. SQLite has one lock for all writers, so there they are read beforehand,
-// under that lock.
+// rowdiff. So the rows are read just after the statement, on a second connection.
+// That connection still sees them as they were committed, and the statement's own
+// locks keep them so. SQLite has one lock for all writers, so there the rows are read
+// beforehand, under that lock.
 //
-// Each path to a cached table takes one plain SELECT. Where there can be none, every
-// row of the tables within reach counts as changed.
+// Each path of foreign keys to a cached table takes one plain SELECT. Where the rows
+// cannot be read, every row of the tables within reach counts as changed.
+//
+// Start at Of, in this file, and then read Trace and Widen.
 package cascade
 
 import (
@@ -33,7 +35,8 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/writepath/rowdiff"
 )
 
-// A table that refers to itself takes a SELECT for each level of its rows.
+// maxDepth and maxSelects bound a trace, since a table that refers to itself takes a SELECT for each level of its
+// rows.
 const maxDepth, maxSelects = 16, 64
 
 var errUntraceable = errors.New("the cascade cannot be followed row by row")
@@ -53,12 +56,12 @@ type Cascade struct {
 	caused []action
 }
 
-// Of returns a statement's cascade, which most often is empty.
+// Of works out from the schema alone what a statement can cause. Most often that is nothing.
 func Of(stmt Statement) *Cascade {
 	return &Cascade{stmt, reach(stmt.Keys, actionsOf(stmt.Write)...)}
 }
 
-// Through returns the tables that any write may have changed through some keys.
+// Through returns the tables that a delete or an update could reach by way of the changed keys, to any depth.
 func Through(changed []*dbschema.ForeignKey, all dbschema.ForeignKeys) (tables []string) {
 	for _, key := range changed {
 		for _, cause := range []action{{deletes: true}, {}} {
@@ -72,7 +75,8 @@ func Through(changed []*dbschema.ForeignKey, all dbschema.ForeignKeys) (tables [
 	return tables
 }
 
-// Writes returns statements that would do as much to the tables within reach, cached or not.
+// Writes describes the cascade as statements without a condition, one for each action on a table within reach,
+// whether that table is cached or not.
 func (c *Cascade) Writes() []sqlscan.Write {
 	writes := make([]sqlscan.Write, len(c.caused))
 	for i, a := range c.caused {
@@ -86,7 +90,8 @@ func (c *Cascade) isCached(a action) bool { return c.stmt.Catalog.Table(a.table)
 // Matters reports whether a cached table is within reach.
 func (c *Cascade) Matters() bool { return slices.ContainsFunc(c.caused, c.isCached) }
 
-// Traceable reports whether the statement's rows can be selected by its own condition.
+// Traceable reports whether Trace can be used, which needs a condition that selects the statement's rows a second
+// time.
 func (c *Cascade) Traceable() bool {
 	p := c.stmt.Plain
 	return p != nil && p.Where.Repeatable()
@@ -96,7 +101,7 @@ func (c *Cascade) diff(a action) *rowdiff.Diff {
 	return rowdiff.New(a.plain(), c.stmt.Catalog.Table(a.table), c.stmt.Dialect, c.stmt.GORM)
 }
 
-// Widen returns the change without reading any rows.
+// Widen returns the change without reading any rows: every row of the cached tables within reach counts as changed.
 func (c *Cascade) Widen() *invalidate.ChangeSet {
 	var set invalidate.ChangeSet
 	for _, a := range c.caused {
@@ -107,13 +112,16 @@ func (c *Cascade) Widen() *invalidate.ChangeSet {
 	return &set
 }
 
-// Trace returns the change of a Traceable cascade. Conn must see the rows as they were before the statement.
+// Trace reads the rows of a Traceable cascade, and returns their change. Conn must see the rows as they were before
+// the statement. After an error the change is incomplete, and the caller must use Widen.
 func (c *Cascade) Trace(ctx context.Context, conn gorm.ConnPool) (*invalidate.ChangeSet, error) {
 	where, args := c.stmt.Plain.Where.SQL()
 	t := &tracer{Cascade: c, conn: conn, where: where, args: args}
-	return &t.set, t.follow(ctx, actionsOf(c.stmt.Write))
+	err := t.follow(ctx, actionsOf(c.stmt.Write))
+	return &t.set, err
 }
 
+// tracer is the state of one Trace. Where and args are the statement's condition.
 type tracer struct {
 	*Cascade
 	conn    gorm.ConnPool
@@ -123,7 +131,8 @@ type tracer struct {
 	set     invalidate.ChangeSet
 }
 
-// follow records what the last action on a path causes. A path starts with the statement's own.
+// follow records the rows that the last action on a path changes through foreign keys, depth first. A path starts
+// with the statement's own action. Keys that lead to no cached table are skipped.
 func (t *tracer) follow(ctx context.Context, path []action) error {
 	parent := path[len(path)-1]
 	for _, key := range t.stmt.Keys[parent.table] {
@@ -146,8 +155,8 @@ func (t *tracer) follow(ctx context.Context, path []action) error {
 	return nil
 }
 
-// read records the rows at the end of a path. Of a table that is not cached it asks only
-// whether there are any, and only where the path has come round and might never end.
+// read records the rows at the end of a path, and reports whether there may be any. A table that is not cached is
+// queried only if the path has visited it before, to find out where the cycle ends.
 func (t *tracer) read(ctx context.Context, path []action) (hasRows bool, err error) {
 	last := path[len(path)-1]
 	table := t.stmt.Catalog.Table(last.table)
@@ -157,14 +166,16 @@ func (t *tracer) read(ctx context.Context, path []action) (hasRows bool, err err
 		table = &fleet.Table{}
 	}
 	t.selects++
-	set, hasRows, err := rowdiff.New(last.plain(), table, t.stmt.Dialect, t.stmt.GORM).FromSelect(ctx, t.conn, t.from(path), t.args)
+	diff := rowdiff.New(last.plain(), table, t.stmt.Dialect, t.stmt.GORM)
+	set, hasRows, err := diff.FromSelect(ctx, t.conn, t.from(path), t.args)
 	t.set.Merge(set)
 	return hasRows, err
 }
 
 // from returns a FROM clause for the rows at the end of a path:
 //
-//	(SELECT users.id FROM users WHERE <the statement's condition>) ginshield JOIN posts ON ginshield.id = posts.user_id
+//	(SELECT users.id FROM users WHERE <the statement's condition>) ginshield
+//	JOIN posts ON ginshield.id = posts.user_id
 //
 // The parent's column stands on the left, because SQLite then compares by its collation, as the key does.
 func (t *tracer) from(path []action) string {
@@ -176,7 +187,8 @@ func (t *tracer) from(path []action) string {
 			references[i] = a.key.ParentSQL + "." + reference
 			matches[i] = "ginshield." + reference + " = " + a.key.ChildSQL + "." + t.stmt.Dialect.Quote(column)
 		}
-		from = "(SELECT " + strings.Join(references, ", ") + " FROM " + from + ") ginshield JOIN " + a.key.ChildSQL + " ON " + strings.Join(matches, " AND ")
+		from = "(SELECT " + strings.Join(references, ", ") + " FROM " + from + ") ginshield" +
+			" JOIN " + a.key.ChildSQL + " ON " + strings.Join(matches, " AND ")
 	}
 	return from
 }

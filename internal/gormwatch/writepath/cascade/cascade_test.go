@@ -10,7 +10,10 @@ import (
 )
 
 func refers(child, column string, onDelete, onUpdate dbschema.Action) *dbschema.ForeignKey {
-	return &dbschema.ForeignKey{Child: child, Columns: []string{column}, References: []string{"id"}, OnDelete: onDelete, OnUpdate: onUpdate}
+	return &dbschema.ForeignKey{
+		Child: child, Columns: []string{column}, References: []string{"id"},
+		OnDelete: onDelete, OnUpdate: onUpdate,
+	}
 }
 
 var keys = dbschema.ForeignKeys{
@@ -19,7 +22,10 @@ var keys = dbschema.ForeignKeys{
 		refers("edits", "user_id", dbschema.SetNull, dbschema.NoAction),
 		refers("bills", "user_id", dbschema.NoAction, dbschema.NoAction),
 	},
-	"posts": {refers("likes", "post_id", dbschema.Cascade, dbschema.Cascade), refers("posts", "parent_id", dbschema.Cascade, dbschema.NoAction)},
+	"posts": {
+		refers("likes", "post_id", dbschema.Cascade, dbschema.Cascade),
+		refers("posts", "parent_id", dbschema.Cascade, dbschema.NoAction),
+	},
 	"edits": {refers("diffs", "edit_id", dbschema.Cascade, dbschema.Cascade)},
 }
 

@@ -2,17 +2,16 @@ package cascade
 
 import "slices"
 
-// Updates remembers which tables a transaction has updated. A second connection does
-// not see those updates, and so could miss a row that one has brought into a cascade's
-// way. The zero Updates is empty.
+// Updates remembers which tables a transaction has updated. A second connection does not see those updates, so it
+// could miss a row that an update has moved into a cascade's path. The zero Updates is empty.
 type Updates struct {
 	changed map[string]bool
-	// nulled is the tables where a foreign key has set null. That takes rows out of
-	// a cascade's way, but may make them meet a statement's own condition.
+	// nulled holds the tables in which a foreign key has set a column to NULL. That takes rows out of a cascade's
+	// path, but may make them meet a statement's own condition.
 	nulled map[string]bool
 }
 
-// Add notes a statement's own updates, and those that it causes.
+// Add notes the tables that a statement updates, both by itself and through its cascade.
 func (u *Updates) Add(c *Cascade) {
 	if u.changed == nil {
 		u.changed, u.nulled = map[string]bool{}, map[string]bool{}
@@ -32,5 +31,6 @@ func (u *Updates) Add(c *Cascade) {
 // Hide reports whether the updates so far may hide rows of a Traceable cascade from a second connection.
 func (u *Updates) Hide(c *Cascade) bool {
 	own := c.stmt.Plain.Table
-	return u.changed[own] || u.nulled[own] || slices.ContainsFunc(c.caused, func(a action) bool { return u.changed[a.table] })
+	isChanged := func(a action) bool { return u.changed[a.table] }
+	return u.changed[own] || u.nulled[own] || slices.ContainsFunc(c.caused, isChanged)
 }

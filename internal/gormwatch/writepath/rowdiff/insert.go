@@ -13,16 +13,17 @@ import (
 
 // insertion is what is known of one column's values in the inserted rows.
 type insertion struct {
-	values []any // without NULL
-	open   int   // rows whose value the database chooses
+	values []any // the known values, without NULLs
+	open   int   // the number of rows whose value is open: the database chooses it
 }
 
-// inserted returns what the SQL says of a column.
-func (d *Diff) inserted(c fleet.Column) (in insertion) {
+// insertionOf returns what the SQL shows of a column's inserted values.
+func (d *Diff) insertionOf(c fleet.Column) (in insertion) {
 	for _, v := range d.plain.Column(c.Lower()) {
 		texts, given := givenTexts(c, v)
 		// NULL, and in MySQL 0, asks for the next id.
-		generated := c.Primary && (len(texts) == 0 || d.dialect == sqlscan.MySQL && colkey.Of(texts[0]) == colkey.Of("0"))
+		generated := c.Primary &&
+			(len(texts) == 0 || d.dialect == sqlscan.MySQL && colkey.Of(texts[0]) == colkey.Of("0"))
 		if !given || generated {
 			in.open++
 		} else if len(texts) > 0 {
@@ -32,10 +33,11 @@ func (d *Diff) inserted(c fleet.Column) (in insertion) {
 	return in
 }
 
+// allInserted returns insertionOf each cached column, by the column's name.
 func (d *Diff) allInserted() map[string]insertion {
 	known := map[string]insertion{}
 	for _, c := range d.table.Columns {
-		known[c.Name] = d.inserted(c)
+		known[c.Name] = d.insertionOf(c)
 	}
 	return known
 }
@@ -45,12 +47,13 @@ func (d *Diff) allInserted() map[string]insertion {
 func (d *Diff) generatesOpenValues(c fleet.Column) bool {
 	return !slices.ContainsFunc(d.plain.Column(c.Lower()), func(v sqlscan.Value) bool {
 		kind := kindOf(v)
-		return v.Origin == sqlscan.Computed || v.Origin == sqlscan.Given && kind != colkey.Integer && kind != colkey.Null
+		isConverted := v.Origin == sqlscan.Given && kind != colkey.Integer && kind != colkey.Null
+		return v.Origin == sqlscan.Computed || isConverted
 	})
 }
 
-// recordInsert takes the new rows' keys from the SQL, else from what the
-// database handed back, else from a read-back. O is nil before the statement.
+// recordInsert records the new rows' keys. It takes them from the SQL, or else from what the database has handed
+// back, or else plans a read-back. The Outcome is nil if the statement has not run.
 func (d *Diff) recordInsert(o *Outcome, n count) {
 	known := d.allInserted()
 	var open []fleet.Column
@@ -81,15 +84,16 @@ func (d *Diff) recordInsert(o *Outcome, n count) {
 	}
 }
 
-// withReturned adds the values that the database handed back. GORM may put them
-// on the wrong elements or drop some, so they count only as a set, and only if it
-// has a new value for every open row.
+// withReturned completes in with the values that the database has handed back, as generated ids or in GORM's model.
+// GORM may put those on the wrong elements or drop some, so they count only as a set, and only if the set has a new
+// value for every open row. Otherwise in is returned as it is.
 func (d *Diff) withReturned(c fleet.Column, in insertion, o *Outcome, n count) insertion {
 	if ids, ok := d.generatedIDs(c, in, o, n); ok {
 		return insertion{values: ids}
 	}
 	// An upsert that updates a row hands back that row's value, in place of one that was given.
-	mayDisplace := d.plain.Verb == sqlscan.Upsert && len(in.values) > 0 && !slices.Equal(d.plain.Target, []string{c.Lower()})
+	mayDisplace := d.plain.Verb == sqlscan.Upsert && len(in.values) > 0 &&
+		!slices.Equal(d.plain.Target, []string{c.Lower()})
 	if !slices.Contains(d.plain.Returning, c.Lower()) || mayDisplace {
 		return in
 	}
@@ -103,7 +107,7 @@ func (d *Diff) withReturned(c fleet.Column, in insertion, o *Outcome, n count) i
 		return true
 	}
 	for _, value := range slices.Concat(in.values, d.inModel[c.Name]) {
-		isNew(value)
+		isNew(value) // marks the value as seen
 	}
 	fresh := slices.DeleteFunc(modelValues(d.stmt, c.Name), func(value any) bool { return !isNew(value) })
 	if len(fresh) != in.open {
@@ -112,7 +116,8 @@ func (d *Diff) withReturned(c fleet.Column, in insertion, o *Outcome, n count) i
 	return insertion{values: append(in.values, fresh...)}
 }
 
-// lastInsertID returns the driver's, if the database chose every row's id in this column.
+// lastInsertID returns the driver's last insert id, if c is the primary key and the database has chosen it for
+// every row.
 func (d *Diff) lastInsertID(c fleet.Column, in insertion, o *Outcome, n count) (int64, bool) {
 	if !n.exact || !c.Primary || !c.Integer || in.open != len(d.plain.Rows) || !d.generatesOpenValues(c) {
 		return 0, false
@@ -121,8 +126,8 @@ func (d *Diff) lastInsertID(c fleet.Column, in insertion, o *Outcome, n count) (
 	return id, err == nil && id > 0
 }
 
-// generatedIDs works out MySQL's ids, which are evenly spaced within one
-// statement if every row got one.
+// generatedIDs works out the ids that MySQL has given the rows. They are evenly spaced within one statement, if
+// every row got one.
 func (d *Diff) generatedIDs(c fleet.Column, in insertion, o *Outcome, n count) (ids []any, ok bool) {
 	rows := int64(len(d.plain.Rows))
 	if d.dialect != sqlscan.MySQL || n.atLeast != rows || rows > 1 && d.plain.Verb == sqlscan.Upsert {
@@ -139,8 +144,8 @@ func (d *Diff) generatedIDs(c fleet.Column, in insertion, o *Outcome, n count) (
 	return ids, ok
 }
 
-// insertedRows finds the new rows by a column whose values are known, or by the
-// ids that the database has just handed out.
+// insertedRows returns a way to find the new rows again: by columns whose values are known, or by the ids that the
+// database has just handed out. It returns nil if there is no way.
 func (d *Diff) insertedRows(known map[string]insertion, o *Outcome, n count) []finder {
 	rows := len(d.plain.Rows)
 	for _, c := range d.table.Columns {
@@ -153,7 +158,7 @@ func (d *Diff) insertedRows(known map[string]insertion, o *Outcome, n count) []f
 	}
 	for _, c := range d.table.Columns {
 		id, ok := d.lastInsertID(c, known[c.Name], o, n)
-		if ok && d.dialect == sqlscan.SQLite { // it reports the last id, and MySQL the first
+		if ok && d.dialect == sqlscan.SQLite { // SQLite reports the last id, and MySQL the first
 			return []finder{{where: "rowid > ?", args: []any{id - n.atLeast}}}
 		} else if ok {
 			return []finder{{where: d.qualified(c.Name) + " >= ?", args: []any{id}, columns: []string{c.Lower()}}}

@@ -10,15 +10,16 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// The questions that only MySQL and MariaDB need asked. None reads a table's
-// rows, so none takes a row lock or fixes the transaction's snapshot.
+// This file has the queries that only MySQL and MariaDB need. None reads a table's rows, so none takes a row lock
+// or fixes the transaction's snapshot.
 
 type mysqlSettings struct {
 	mariaDB      bool
-	serializable bool // by default
+	serializable bool // the default isolation level is SERIALIZABLE
 }
 
-// mysqlSettings asks once. If that fails, it assumes what allows least.
+// mysqlSettings returns the server's settings, which it reads once for each Database. If that fails, it returns the
+// settings that allow the least, and tries again at the next call.
 func (tx Tx) mysqlSettings() mysqlSettings {
 	if known := tx.mysql.Load(); known != nil {
 		return *known
@@ -30,18 +31,18 @@ func (tx Tx) mysqlSettings() mysqlSettings {
 	var s mysqlSettings
 	for _, row := range rows {
 		value := colkey.TextOf(row[1])
-		s.mariaDB, s.serializable = s.mariaDB || strings.Contains(value, "MariaDB"), s.serializable || value == "SERIALIZABLE"
+		s.mariaDB = s.mariaDB || strings.Contains(value, "MariaDB")
+		s.serializable = s.serializable || value == "SERIALIZABLE"
 	}
 	tx.mysql.Store(&s)
 	return s
 }
 
-// mysqlRefusedText recognises the errors for an unknown column or index, syntax
-// and missing rights. They come before anything runs, and leave the transaction open.
+// mysqlRefusedText reports whether MySQL has refused a statement's text: for an unknown column or index, its
+// syntax, or missing rights. Those errors come before anything runs, and leave the transaction open.
 func mysqlRefusedText(err error) bool {
-	return slices.ContainsFunc([]string{"Error 1054", "Error 1064", "Error 1142", "Error 1143", "Error 1176"}, func(code string) bool {
-		return strings.Contains(err.Error(), code)
-	})
+	codes := []string{"Error 1054", "Error 1064", "Error 1142", "Error 1143", "Error 1176"}
+	return slices.ContainsFunc(codes, func(code string) bool { return strings.Contains(err.Error(), code) })
 }
 
 // idStep returns the distance between the ids of one INSERT.
@@ -57,13 +58,13 @@ func (tx Tx) idStep() (int64, bool) {
 type uniqueIndex struct {
 	name    string
 	columns []string
-	// partial is true if it also holds a prefix or an expression, which are left out of columns.
+	// partial is true if the index also has a column's prefix or an expression. Those are left out of columns.
 	partial bool
 }
 
-// uniqueIndexes returns a table's, or nothing if they are not known.
+// uniqueIndexes returns the unique indexes of the statement's table, or nil if they cannot be read.
 func (tx Tx) uniqueIndexes(plain *sqlscan.Plain) []uniqueIndex {
-	const keyName, columnName, subPart = 2, 4, 7
+	const keyName, columnName, subPart = 2, 4, 7 // places in a row of SHOW INDEX
 	rows, _ := tx.try("SHOW INDEX FROM " + plain.TableSQL + " WHERE Non_unique = 0")
 	byName := map[string]uniqueIndex{}
 	for _, row := range rows {

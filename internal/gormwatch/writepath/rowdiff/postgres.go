@@ -12,16 +12,17 @@ import (
 // transaction, where a read takes predicate locks that can fail a commit.
 const postgresNotSerializable = "current_setting('transaction_isolation') <> 'serializable'"
 
-// postgresAsBytes gives a column's text, or its bytes, always as bytea. Drivers
-// keep statements prepared, and one whose result changed type in a migration would fail.
+// postgresAsBytes returns an expression for a column's text, or for its bytes, whose type is always bytea. Drivers
+// keep statements prepared, and a statement would fail if a migration changed the type of its result.
 func postgresAsBytes(column string) string {
-	return "CASE WHEN pg_typeof(COALESCE(" + column + ", NULL)) = 'bytea'::regtype THEN " + column + "::text::bytea ELSE convert_to(" + column + "::text, 'UTF8') END"
+	return "CASE WHEN pg_typeof(COALESCE(" + column + ", NULL)) = 'bytea'::regtype" +
+		" THEN " + column + "::text::bytea" +
+		" ELSE convert_to(" + column + "::text, 'UTF8') END"
 }
 
-// inSavepoint runs work so that its failure does not abort the transaction, as
-// any error does in PostgreSQL. Work must not write or lock a row: then the
-// savepoint costs no transaction id. An error that undo declines is returned,
-// and leaves the transaction aborted.
+// inSavepoint runs work so that its failure does not abort the transaction, as any error does in PostgreSQL. Work
+// must not write or lock a row, so that the savepoint costs no transaction id. If undo returns false for work's
+// error, inSavepoint returns that error and leaves the transaction aborted.
 func (tx Tx) inSavepoint(ctx context.Context, work func() error, undo func(error) bool) (succeeded bool, err error) {
 	if _, err := tx.Conn.ExecContext(ctx, "SAVEPOINT ginshield"); err != nil {
 		return false, err
@@ -39,10 +40,9 @@ func (tx Tx) inSavepoint(ctx context.Context, work func() error, undo func(error
 	return failure == nil && err == nil, err
 }
 
-// postgresAccepts reports whether a statement is valid and permitted, without
-// running it. EXPLAIN takes the statement's own table locks, and so no migration
-// can come between the two. If it fails while it waits for those, that is the
-// statement's error, which must not be waited for a second time.
+// postgresAccepts reports whether a statement is valid and permitted, without running it. EXPLAIN takes the
+// statement's own table locks, so no migration can come between the two. If EXPLAIN fails while it waits for those
+// locks, its error is returned as the statement's, so that the caller does not wait a second time.
 func (tx Tx) postgresAccepts(ctx context.Context, query string, args []any) (bool, error) {
 	explain := func() error {
 		_, err := tx.Conn.ExecContext(ctx, "EXPLAIN (COSTS OFF) "+query, args...)
@@ -59,6 +59,8 @@ func (tx Tx) postgresAccepts(ctx context.Context, query string, args []any) (boo
 // a view. An insert with RETURNING fails there if the new row may not be selected. The
 // answer holds only under the table's lock, and so it is not remembered.
 func (tx Tx) postgresMayHideRows(plain *sqlscan.Plain) bool {
-	rows, _ := tx.try("SELECT 1 FROM pg_class WHERE oid = to_regclass($1) AND relkind IN ('r', 'p') AND NOT row_security_active(oid)", plain.TableSQL)
+	const unrestricted = "SELECT 1 FROM pg_class WHERE oid = to_regclass($1)" +
+		" AND relkind IN ('r', 'p') AND NOT row_security_active(oid)"
+	rows, _ := tx.try(unrestricted, plain.TableSQL)
 	return len(rows) == 0
 }

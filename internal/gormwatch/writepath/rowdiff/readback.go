@@ -15,17 +15,18 @@ import (
 type finder struct {
 	where   string
 	args    []any
-	columns []string // that it tests, in lower case
-	tuples  int      // the sets of values that it lists, if it is an IN
+	columns []string // the columns that the condition tests, in lower case
+	tuples  int      // how many sets of values the condition lists, if it is an IN
 }
 
-// in finds the rows whose columns have one of some sets of values. Values has a
-// list for each column, all of one length.
+// in returns the condition "(columns) IN (tuples)". Values has one list for each column, and all lists have the
+// same length.
 func (d *Diff) in(columns []string, values ...[]any) finder {
 	f := finder{tuples: len(values[0])}
 	names, tuples := make([]string, len(columns)), make([]string, f.tuples)
 	for i, column := range columns {
-		names[i], f.columns = d.qualified(column), append(f.columns, strings.ToLower(column))
+		names[i] = d.qualified(column)
+		f.columns = append(f.columns, strings.ToLower(column))
 	}
 	for row := range tuples {
 		marks := make([]string, len(columns))
@@ -50,7 +51,7 @@ func tuple(parts []string) string {
 // quoted name as a string.
 func (d *Diff) qualified(column string) string { return d.plain.TableSQL + "." + d.stmt.Quote(column) }
 
-// columnsSQL lists the cached columns, each as wrap makes it.
+// columnsSQL returns the cached columns as a select list. Wrap turns each qualified name into its expression.
 func (d *Diff) columnsSQL(wrap func(string) string) string {
 	names := make([]string, len(d.table.Columns))
 	for i, c := range d.table.Columns {
@@ -59,14 +60,16 @@ func (d *Diff) columnsSQL(wrap func(string) string) string {
 	return strings.Join(names, ", ")
 }
 
-func asItIs(column string) string { return column }
+func unwrapped(column string) string { return column }
 
-// selectSQL selects the cached columns of one row more than most.
+// selectSQL returns a SELECT of the cached columns in the rows that f finds. Its limit is most+1, so that the
+// caller can tell when there are more than most rows.
 func (d *Diff) selectSQL(f finder, most int) string {
 	if d.dialect == sqlscan.Postgres {
 		f.where = "(" + f.where + ") AND " + postgresNotSerializable
 	}
-	return "SELECT " + d.columnsSQL(asItIs) + " FROM " + d.plain.TableSQL + " WHERE " + f.where + " LIMIT " + strconv.Itoa(most+1)
+	return "SELECT " + d.columnsSQL(unwrapped) + " FROM " + d.plain.TableSQL +
+		" WHERE " + f.where + " LIMIT " + strconv.Itoa(most+1)
 }
 
 // ReadBack is a plain SELECT of rows that a statement has written. A transaction
@@ -75,24 +78,26 @@ func (d *Diff) selectSQL(f finder, most int) string {
 // were written, its columns are recorded as unknown.
 type ReadBack struct {
 	write   invalidate.Write
-	columns []fleet.Column // that it selects
-	changed []fleet.Column // whose values are keys to invalidate
-	added   []fleet.Column // whose values may be new, too
+	columns []fleet.Column // the columns that are selected
+	changed []fleet.Column // those whose values are keys to invalidate
+	added   []fleet.Column // those whose values may also be new keys, which filters must learn
 	finders []finder
 	queries []string // one for each finder
-	atLeast int64
-	most    int
+	atLeast int64    // the fewest rows that a complete result has
+	most    int      // the most rows that one query may find
 }
 
-// readBack plans r, or widens it at once if it cannot be run.
+// readBack completes r and adds it to the read-backs that After returns. If r cannot be run, it is widened at once.
 func (d *Diff) readBack(r ReadBack) {
-	r.write, r.columns, r.most = d.write, d.table.Columns, invalidate.MaxKeys+len(d.plain.Rows)
+	r.write = d.write
+	r.columns = d.table.Columns
+	r.most = invalidate.MaxKeys + len(d.plain.Rows)
 	if d.tx == nil || !d.tx.canReadBack() || len(r.finders) == 0 || r.atLeast > int64(r.most) {
 		r.Widen(&d.set)
 		return
 	}
 	for i, f := range r.finders {
-		if d.tx.ReadsBackAtCommit() {
+		if d.tx.ReadsBackAtCommit() { // the program may have changed its arguments by then
 			var copied bool
 			r.finders[i].args, copied = copyArgs(f.args)
 			if !copied {
@@ -105,7 +110,7 @@ func (d *Diff) readBack(r ReadBack) {
 	d.readBacks = append(d.readBacks, &r)
 }
 
-// Run reads the rows in tx, and records their keys. It leaves tx as it was.
+// Run reads the rows in tx, and records their keys in set. It leaves tx usable even if the SELECT fails.
 func (r *ReadBack) Run(tx Tx, set *invalidate.ChangeSet) {
 	values, found := columnValues{}, map[string]bool{}
 	for i, query := range r.queries {
@@ -125,7 +130,7 @@ func (r *ReadBack) Run(tx Tx, set *invalidate.ChangeSet) {
 	r.record(values, set)
 }
 
-// Widen records the change without reading the rows.
+// Widen records in set that the read-back's columns have changed in unknown values. It reads no rows.
 func (r *ReadBack) Widen(set *invalidate.ChangeSet) { r.record(nil, set) }
 
 func (r *ReadBack) record(values columnValues, set *invalidate.ChangeSet) {
@@ -145,9 +150,14 @@ func (r *ReadBack) record(values columnValues, set *invalidate.ChangeSet) {
 	}
 }
 
-// SpoiledBy reports whether a later statement may move the rows out of the select's sight.
+// SpoiledBy reports whether a later statement assigns a column by which the read-back finds its rows, so that it
+// might miss them.
 func (r *ReadBack) SpoiledBy(later *sqlscan.Plain) bool {
+	isAssigned := func(column string) bool {
+		_, assigned := later.Set[column]
+		return assigned
+	}
 	return later.Table == r.write.Table.Name && slices.ContainsFunc(r.finders, func(f finder) bool {
-		return slices.ContainsFunc(f.columns, func(column string) bool { _, assigned := later.Set[column]; return assigned })
+		return slices.ContainsFunc(f.columns, isAssigned)
 	})
 }

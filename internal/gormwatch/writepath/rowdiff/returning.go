@@ -19,13 +19,16 @@ import (
 // nothing more. The caller sees only the count, as it would without the clause.
 func (d *Diff) Exec(ctx context.Context, conn gorm.ConnPool, query string, args []any) (sql.Result, error) {
 	if d.wantsReturning() {
-		if result, ran, err := d.execReturning(ctx, conn, args); ran {
+		result, ran, err := d.execReturning(ctx, conn, args)
+		if ran {
 			return result, err
 		}
 	}
 	return conn.ExecContext(ctx, query, args...)
 }
 
+// wantsReturning reports whether a RETURNING clause is needed to learn the statement's rows, and can be added
+// without changing what the statement does.
 func (d *Diff) wantsReturning() bool {
 	if d.plain.Returns || len(d.old) > 0 || !d.NeedsRows() {
 		return false
@@ -33,8 +36,8 @@ func (d *Diff) wantsReturning() bool {
 	if d.plain.Verb == sqlscan.Insert && d.dialect == sqlscan.Postgres { // which has no last insert id
 		return !d.tx.redirects() && len(d.insertedRows(d.allInserted(), nil, count{})) == 0
 	}
-	// Under row-level security, a statement that reads a column is confined to the
-	// rows that it may select. One that read none would be confined by our clause.
+	// Under row-level security, a statement that reads a column is confined to the rows that it may select. If the
+	// statement reads no column, the added clause would confine it to fewer rows than it was meant for.
 	if len(d.plain.Where.Columns()) == 0 {
 		return false
 	}
@@ -47,12 +50,16 @@ func (d *Diff) wantsReturning() bool {
 	return false
 }
 
-// execReturning reports false if the database refuses the clause, as it does
-// for a cached column that has been dropped. Nothing has run then.
-func (d *Diff) execReturning(ctx context.Context, conn gorm.ConnPool, args []any) (result sql.Result, ran bool, err error) {
+// execReturning runs the statement with a RETURNING clause, and keeps the rows. Ran is false if the clause cannot
+// be used, as when a cached column has been dropped. Nothing has run then, and the caller must send the statement
+// as it was.
+func (d *Diff) execReturning(
+	ctx context.Context, conn gorm.ConnPool, args []any,
+) (result sql.Result, ran bool, err error) {
 	query, overwritten := d.withReturning()
 	if d.dialect == sqlscan.Postgres {
-		if accepted, err := d.tx.postgresAccepts(ctx, query, args); !accepted {
+		accepted, err := d.tx.postgresAccepts(ctx, query, args)
+		if !accepted {
 			return nil, err != nil, err
 		}
 		if d.inserts() && d.tx.postgresMayHideRows(d.plain) {
@@ -66,7 +73,8 @@ func (d *Diff) execReturning(ctx context.Context, conn gorm.ConnPool, args []any
 		kept, total, err = readRows(rows, invalidate.MaxKeys)
 	}
 	if err != nil {
-		return nil, d.dialect != sqlscan.MySQL || !mysqlRefusedText(err), err
+		refused := d.dialect == sqlscan.MySQL && mysqlRefusedText(err)
+		return nil, !refused, err
 	}
 	if total <= invalidate.MaxKeys {
 		d.takeReturned(kept, overwritten)
@@ -74,15 +82,18 @@ func (d *Diff) execReturning(ctx context.Context, conn gorm.ConnPool, args []any
 	return driver.RowsAffected(total), true, nil
 }
 
-// withReturning returns the statement with the clause, and the columns whose old values follow the cached ones.
+// withReturning returns the statement with a RETURNING clause. The clause lists the cached columns, and then, on
+// PostgreSQL, the old values of the overwritten columns; see oldValuesSQL.
 func (d *Diff) withReturning() (query string, overwritten []fleet.Column) {
 	if d.dialect != sqlscan.Postgres {
-		return d.plain.SQL + " RETURNING " + d.columnsSQL(asItIs), nil
+		return d.plain.SQL + " RETURNING " + d.columnsSQL(unwrapped), nil
 	}
 	overwritten, oldValues := d.oldValuesSQL()
 	return d.plain.SQL + " RETURNING " + d.columnsSQL(postgresAsBytes) + oldValues, overwritten
 }
 
+// takeReturned stores the rows of that clause in d.new and d.old. It leaves out the old values of the overwritten
+// columns unless they can be believed for every row.
 func (d *Diff) takeReturned(rows [][]any, overwritten []fleet.Column) {
 	d.new.add(d.table.Columns, rows)
 	for _, c := range d.table.Columns {
@@ -90,7 +101,8 @@ func (d *Diff) takeReturned(rows [][]any, overwritten []fleet.Column) {
 			d.old[c.Name] = d.new[c.Name]
 		}
 	}
-	if key, _ := d.versionKey(); len(overwritten) == 0 || len(rows) > 1 && !key.Primary {
+	key, _ := d.versionKey()
+	if len(overwritten) == 0 || len(rows) > 1 && !key.Primary {
 		return
 	}
 	olds := make([][]any, len(rows))
@@ -121,7 +133,8 @@ func (d *Diff) oldValuesSQL() (overwritten []fleet.Column, expressions string) {
 	if !ok || d.plain.Verb != sqlscan.Update || d.tx.partitioned() {
 		return nil, ""
 	}
-	from := " FROM " + d.plain.TableSQL + " ginshield_old WHERE ginshield_old." + d.stmt.Quote(key.Name) + " = " + d.qualified(key.Name) +
+	from := " FROM " + d.plain.TableSQL + " ginshield_old" +
+		" WHERE ginshield_old." + d.stmt.Quote(key.Name) + " = " + d.qualified(key.Name) +
 		" AND ginshield_old.xmax::text = (txid_current() % 4294967296)::text AND " + postgresNotSerializable
 	var b strings.Builder
 	for _, c := range d.table.Columns {

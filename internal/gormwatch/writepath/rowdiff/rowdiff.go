@@ -22,8 +22,12 @@
 //     takes first: SQLite's write lock, or one row by a unique key on MySQL. See
 //     before.go.
 //
-// What none of these can tell is recorded for the whole column. That is what this
-// package gives up: some writes invalidate more than they changed.
+// What none of these can tell is widened: it is recorded as a change to unknown
+// values of the whole column. That is what this package gives up: some writes
+// invalidate more than they changed.
+//
+// A cached column is one whose values writers must publish. Start at Diff, in this
+// file, and go on to update.go, insert.go or upsert.go.
 package rowdiff
 
 import (
@@ -41,13 +45,14 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// Diff follows one statement. Call Before, run the statement, through Exec if
-// its rows are not wanted, and call After. Or call only FromSQL or FromSelect.
+// Diff finds the keys that one statement changes. To follow the statement in its transaction, call Before, run the
+// statement, and call After. If the caller does not want the statement's rows, run it through Exec. Where the
+// statement cannot be followed, call only FromSQL or FromSelect.
 type Diff struct {
 	plain   *sqlscan.Plain
 	write   invalidate.Write
-	table   *fleet.Table   // less the spared columns
-	spared  []fleet.Column // whose values are not worth asking for
+	table   *fleet.Table   // the cached columns, without the spared ones
+	spared  []fleet.Column // cached columns whose values are not worth a query; see spareColumns
 	dialect sqlscan.Dialect
 	stmt    *gorm.Statement
 	tx      *Tx // nil if the database cannot be asked
@@ -55,7 +60,8 @@ type Diff struct {
 	// The values of the changed rows before and after the statement, as far as
 	// they have been learnt. They may include rows that did not change.
 	old, new columnValues
-	// inModel is the values in the model before an insert.
+	// inModel holds the values that GORM's model had before an insert, to tell them from those that the database
+	// hands back.
 	inModel columnValues
 
 	set       invalidate.ChangeSet
@@ -71,13 +77,22 @@ type Outcome struct {
 // count is what is known of the number of rows that a statement changed.
 type count struct {
 	atLeast int64
-	exact   bool
+	exact   bool // atLeast is the number itself
 }
 
-// New returns the Diff of a statement on a cached table, which is part of stmt.
+// New returns the Diff of a statement on a cached table. Stmt is the GORM statement that sends it, which gives the
+// quoting of names and the model of an insert.
 func New(plain *sqlscan.Plain, table *fleet.Table, dialect sqlscan.Dialect, stmt *gorm.Statement) *Diff {
-	d := &Diff{plain: plain, table: table, dialect: dialect, stmt: stmt, old: columnValues{}, new: columnValues{}, inModel: columnValues{}}
-	d.dropIdleAssignments()
+	d := &Diff{
+		plain:   plain,
+		table:   table,
+		dialect: dialect,
+		stmt:    stmt,
+		old:     columnValues{},
+		new:     columnValues{},
+		inModel: columnValues{},
+	}
+	d.dropNoOpAssignments()
 	d.write = invalidate.Write{Table: table, Assigned: slices.Sorted(maps.Keys(d.plain.Set))}
 	switch plain.Verb {
 	case sqlscan.Update:
@@ -93,11 +108,12 @@ func (d *Diff) inserts() bool {
 	return d.plain.Verb == sqlscan.Insert || d.plain.Verb == sqlscan.Upsert
 }
 
-// NeedsRows reports whether the SQL alone leaves some cached column's values open.
+// NeedsRows reports whether the database must be asked, because the SQL does not show all the values of some cached
+// column.
 func (d *Diff) NeedsRows() bool {
 	return slices.ContainsFunc(d.table.Columns, func(c fleet.Column) bool {
 		if d.inserts() {
-			return d.plain.Verb == sqlscan.Upsert || d.inserted(c).open > 0
+			return d.plain.Verb == sqlscan.Upsert || d.insertionOf(c).open > 0
 		}
 		return d.lacksOld(c) || d.lacksNew(c)
 	})
@@ -109,17 +125,20 @@ func (d *Diff) FromSQL() *invalidate.ChangeSet {
 	return &d.set
 }
 
-// Expected is FromSQL for a statement that will be followed all the same.
+// Expected returns what FromSQL would, but leaves the Diff as it is, so that the statement can still be followed.
 func (d *Diff) Expected() *invalidate.ChangeSet {
 	ahead := *d
 	ahead.write.Assigned = slices.Clone(d.write.Assigned)
 	return ahead.FromSQL()
 }
 
-// FromSelect returns the change of an update or a delete whose rows are those of a FROM
-// clause on conn, as they were before it. It also reports whether there are any.
-func (d *Diff) FromSelect(ctx context.Context, conn gorm.ConnPool, from string, args []any) (*invalidate.ChangeSet, bool, error) {
-	query := "SELECT " + cmp.Or(d.columnsSQL(asItIs), "1") + " FROM " + from + " LIMIT " + strconv.Itoa(invalidate.MaxKeys+1)
+// FromSelect returns the change of an update or a delete whose rows are those that a FROM clause selects. Conn must
+// see the rows as they were before the statement. FromSelect also reports whether there are any such rows.
+func (d *Diff) FromSelect(
+	ctx context.Context, conn gorm.ConnPool, from string, args []any,
+) (*invalidate.ChangeSet, bool, error) {
+	columns := cmp.Or(d.columnsSQL(unwrapped), "1")
+	query := "SELECT " + columns + " FROM " + from + " LIMIT " + strconv.Itoa(invalidate.MaxKeys+1)
 	rows, err := Tx{Conn: conn}.query(ctx, query, args...)
 	if len(rows) == 0 {
 		return &d.set, false, err
@@ -142,8 +161,8 @@ func (d *Diff) Before(ctx context.Context, tx Tx) error {
 	return d.readOld(ctx)
 }
 
-// After returns the change, and the read-backs that must be Run or Widened to
-// complete it. It never fails the statement.
+// After returns the change of a statement that has succeeded, and the read-backs that complete the change. The
+// caller must call Run or Widen on each of those. After never fails the statement.
 func (d *Diff) After(o Outcome) (*invalidate.ChangeSet, []*ReadBack) {
 	if n := d.count(o); !n.exact || n.atLeast > 0 {
 		d.record(&o, n)
@@ -151,6 +170,7 @@ func (d *Diff) After(o Outcome) (*invalidate.ChangeSet, []*ReadBack) {
 	return &d.set, d.readBacks
 }
 
+// record adds the statement's change to d.set. The Outcome is nil if the statement has not run.
 func (d *Diff) record(o *Outcome, n count) {
 	if d.inserts() {
 		d.recordInsert(o, n)
@@ -160,7 +180,7 @@ func (d *Diff) record(o *Outcome, n count) {
 	d.set.Touch(d.write)
 }
 
-// count judges the driver's count, which is often not the number of rows changed.
+// count works out how many rows have changed from the driver's count, which often is not that number.
 func (d *Diff) count(o Outcome) count {
 	asQuery := o.Result == nil
 	switch {

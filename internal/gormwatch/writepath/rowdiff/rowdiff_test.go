@@ -27,11 +27,14 @@ var items = new(fleet.Catalog).With(
 	depend.Need{Role: depend.Decides, Table: "items", Column: "*"},
 ).Table("items")
 
-// describe lists the values that have changed, or * for a column with some that are not known, and then what the filter hears.
+// describe lists the values that have changed, or * for a column with some that are not known. Then it lists the
+// keys that the filter is told of, or "lost" if those are not known.
 func describe(set *invalidate.ChangeSet) string {
 	report := set.Report()
 	has := func(rows depend.Rows) bool {
-		return slices.ContainsFunc(report.Changes, func(c depend.Change) bool { return c.Whole || slices.Contains(c.Rows, rows) })
+		return slices.ContainsFunc(report.Changes, func(c depend.Change) bool {
+			return c.Whole || slices.Contains(c.Rows, rows)
+		})
 	}
 	var words []string
 	for _, column := range []string{"id", "sku"} {
@@ -77,11 +80,18 @@ func TestKeysOfAStatement(t *testing.T) {
 		{"INSERT INTO items (sku) VALUES ('y'), ('z')", "id:* sku:y sku:z lost", "id:4 id:5 sku:y sku:z added 4 5"},
 		{"INSERT INTO items (stock) VALUES (0)", "id:* sku:* lost", "id:4 added 4"},
 		{"INSERT INTO items (sku) VALUES ('a') ON CONFLICT DO NOTHING", "id:* sku:a lost", ""},
-		{"INSERT INTO items (id, sku) VALUES (7, 'a') ON CONFLICT (sku) DO UPDATE SET stock = 0", "id:* sku:a added 7", "id:1 id:7 sku:a added 7"},
-		{"INSERT INTO items (id, sku) VALUES (1, 'z') ON CONFLICT (id) DO UPDATE SET sku = excluded.sku", "id:1 sku:* added 1", "id:1 sku:a sku:z added 1"},
+		{
+			"INSERT INTO items (id, sku) VALUES (7, 'a') ON CONFLICT (sku) DO UPDATE SET stock = 0",
+			"id:* sku:a added 7", "id:1 id:7 sku:a added 7",
+		},
+		{
+			"INSERT INTO items (id, sku) VALUES (1, 'z') ON CONFLICT (id) DO UPDATE SET sku = excluded.sku",
+			"id:1 sku:* added 1", "id:1 sku:a sku:z added 1",
+		},
 	} {
 		db := testutil.Connect(t, testutil.SQLite(t)(), gorm.Config{})
-		db.Exec("CREATE TABLE items (id integer PRIMARY KEY, sku text UNIQUE, stock integer); INSERT INTO items VALUES (1, 'a', 10), (2, 'b', 20), (3, 'c', 30)")
+		db.Exec("CREATE TABLE items (id integer PRIMARY KEY, sku text UNIQUE, stock integer); " +
+			"INSERT INTO items VALUES (1, 'a', 10), (2, 'b', 20), (3, 'c', 30)")
 		newDiff := func() *Diff {
 			return New(sqlscan.Writes(c.sql, nil, sqlscan.SQLite).Plain, items, sqlscan.SQLite, db.Statement)
 		}

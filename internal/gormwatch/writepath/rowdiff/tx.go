@@ -11,24 +11,25 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// Database is what has been learnt of one database. It is safe for concurrent use.
+// Database holds what this package has learnt about one database's settings. It is safe for concurrent use.
 type Database struct {
 	Dialect sqlscan.Dialect
 
-	// MaySerialize is set once a statement has chosen that isolation level, which any connection may then have.
+	// MaySerialize is set once a statement has chosen the isolation level SERIALIZABLE for its session. Any
+	// connection may have that level from then on.
 	MaySerialize atomic.Bool
 
-	mysql atomic.Pointer[mysqlSettings]
+	mysql atomic.Pointer[mysqlSettings] // nil until they have been read
 }
 
-// Tx asks the database questions inside a writer's transaction.
+// Tx is a writer's transaction, in which this package runs its own queries.
 type Tx struct {
 	*Database
 	Conn      gorm.ConnPool
 	Isolation sql.IsolationLevel // as the transaction's options gave it
 	// CommitIsSeen is true if the plugin will be able to act just before the commit.
 	CommitIsSeen bool
-	// Table is the statement's. It is nil if that is not known.
+	// Table is the schema of the table that the statement writes, or nil if that is not known.
 	Table *dbschema.Table
 }
 
@@ -38,18 +39,20 @@ type Tx struct {
 // can refuse to write a row that has changed since the snapshot.
 func (db *Database) ReadsBackAtCommit() bool { return db.Dialect == sqlscan.MySQL }
 
-// redirects reports whether something may carry out the statement in its place. MySQL's triggers cannot.
+// redirects reports whether a trigger or a rule may carry out the statement in its place, so that the database
+// counts no rows. MySQL's triggers cannot do that.
 func (tx Tx) redirects() bool {
 	return tx.Dialect != sqlscan.MySQL && (tx.Table == nil || tx.Table.Redirects)
 }
 
-// partitioned reports whether a select of ours could lock partitions, or child tables, that the statement has no need of.
+// partitioned reports whether the table may have partitions or child tables. A SELECT of this package's could then
+// lock some that the statement itself does not need.
 func (tx Tx) partitioned() bool {
 	return tx.Dialect == sqlscan.Postgres && (tx.Table == nil || tx.Table.Partitioned())
 }
 
-// canReadBack is false where a plain read would take locks of its own, as in a
-// serializable transaction, and where the commit that it must wait for will not be seen.
+// canReadBack reports whether a read-back is safe in this transaction. It is not if a plain read would take locks
+// of its own, as in a serializable transaction, or if it must wait for a commit that the plugin will not see.
 func (tx Tx) canReadBack() bool {
 	switch {
 	case tx.Dialect == sqlscan.SQLite:
@@ -81,7 +84,8 @@ func (tx Tx) try(query string, args ...any) (rows [][]any, ok bool) {
 	return rows, err == nil
 }
 
-// query is for selects that have a LIMIT, or that list a table's definition.
+// query returns all the rows of a query. It is only for small results: a SELECT with a LIMIT, or a table's
+// definition.
 func (tx Tx) query(ctx context.Context, query string, args ...any) ([][]any, error) {
 	rows, err := tx.Conn.QueryContext(ctx, query, args...)
 	if err != nil {
@@ -91,15 +95,16 @@ func (tx Tx) query(ctx context.Context, query string, args ...any) ([][]any, err
 	return all, err
 }
 
-// readRows counts and closes rows, and returns the first most of them, or all for -1.
-func readRows(rows *sql.Rows, most int) (kept [][]any, total int64, err error) {
+// readRows reads rows to their end and closes them. It returns the first limit rows, or all of them if limit is -1,
+// and the total number.
+func readRows(rows *sql.Rows, limit int) (kept [][]any, total int64, err error) {
 	defer rows.Close()
 	names, err := rows.Columns()
 	if err != nil {
 		return nil, 0, err
 	}
 	for ; rows.Next(); total++ {
-		if len(kept) == most {
+		if len(kept) == limit {
 			continue
 		}
 		row, into := make([]any, len(names)), make([]any, len(names))

@@ -9,13 +9,13 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// Save assigns every column, most often the value that it has. If all of those counted
-// as changed, it would invalidate each list that its row's category or parent confines.
+// GORM's Save assigns every column, most often the value that it already has. If all those columns counted as
+// changed, a Save would invalidate every list that selects by the row's category or parent.
 
-// dropIdleAssignments drops those that the condition shows to change nothing, as in
-// "SET deleted_at = NULL, id = 7 WHERE deleted_at IS NULL AND id = 7". A text may
-// equal another by its collation, and so is not among them.
-func (d *Diff) dropIdleAssignments() {
+// dropNoOpAssignments drops the assignments that the condition shows to change nothing, as in "SET deleted_at =
+// NULL, id = 7 WHERE deleted_at IS NULL AND id = 7". It keeps assignments of texts, since a collation may make two
+// different texts equal.
+func (d *Diff) dropNoOpAssignments() {
 	plain := *d.plain
 	plain.Set = maps.Clone(plain.Set)
 	maps.DeleteFunc(plain.Set, func(name string, v sqlscan.Value) bool {
@@ -30,7 +30,7 @@ func (d *Diff) dropIdleAssignments() {
 	d.plain = &plain
 }
 
-// dropUnchangedColumns leaves out of the change those whose old values turn out to equal the new.
+// dropUnchangedColumns removes from the assigned columns those whose old values turn out to equal the new value.
 func (d *Diff) dropUnchangedColumns() {
 	for _, c := range d.table.Columns {
 		if d.assignsOwnValue(c, d.old[c.Name]) {
@@ -39,7 +39,7 @@ func (d *Diff) dropUnchangedColumns() {
 	}
 }
 
-// assignsOwnValue reports whether rows with these values in a column get the very same.
+// assignsOwnValue reports whether the statement assigns c a given value that equals every one of the old values.
 func (d *Diff) assignsOwnValue(c fleet.Column, old []any) bool {
 	fresh, given := givenTexts(c, d.plain.Set[c.Lower()])
 	return given && len(old) > 0 && !slices.ContainsFunc(old, func(value any) bool {

@@ -7,9 +7,10 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// spareColumns keeps an update of a counter, say, from costing a SELECT. If it assigns no column
-// that decides which rows a query returns, it concerns only the entries that hold its rows, and those
-// know them by their primary keys. Its values in the other columns are then published as unknown.
+// spareColumns saves an update such as that of a counter from costing a SELECT. If the update assigns no column
+// that decides which rows a query returns, it concerns only the entries that hold its rows, and those know the rows
+// by their primary keys. So the other cached columns that the SQL does not show move from d.table to d.spared, and
+// their values are published as unknown.
 func (d *Diff) spareColumns() {
 	if slices.ContainsFunc(d.write.Assigned, d.table.Decides) {
 		return
@@ -26,7 +27,8 @@ func (d *Diff) spareColumns() {
 	d.table = &lean
 }
 
-// bound returns the values to which the condition confines a column, if it does.
+// bound returns the values to which the WHERE clause confines a column by = or IN. It reports false if there is no
+// such term, or if the values cannot be compared outside the database.
 func (d *Diff) bound(c fleet.Column) (values []sqlscan.Value, ok bool) {
 	values, ok = d.plain.Where.Bound(c.Lower())
 	if ok {
@@ -40,12 +42,13 @@ func (d *Diff) assigns(c fleet.Column) bool {
 	return assigned
 }
 
-// lacksOld reports whether the SQL leaves open under which keys the rows were cached.
+// lacksOld reports whether the values that the rows had in c are needed, and the SQL does not show them.
 func (d *Diff) lacksOld(c fleet.Column) bool {
 	_, bound := d.bound(c)
 	return !bound && (c.NeedsOld() || c.NeedsKept() && d.keeps(c))
 }
 
+// keeps reports whether the rows still have their old values in c after the statement.
 func (d *Diff) keeps(c fleet.Column) bool { return d.plain.Verb != sqlscan.Delete && !d.assigns(c) }
 
 // lacksNew reports whether the statement gives a column values that it does not show.
@@ -60,8 +63,8 @@ func (d *Diff) losesOld(c fleet.Column) bool {
 	return d.lacksOld(c) && !d.keeps(c)
 }
 
-// readBackTellsAll reports whether a read-back by key is all that is needed. It
-// is preferred, since it leaves the statement and its locks exactly as they are.
+// readBackTellsAll reports whether a read-back by key can learn all that is needed. A read-back is preferred to the
+// other ways, since it leaves the statement and its locks exactly as they are.
 func (d *Diff) readBackTellsAll() bool {
 	_, byKey := d.byKeptKey()
 	return byKey && !slices.ContainsFunc(d.table.Columns, d.losesOld) && d.tx.canReadBack()
@@ -104,7 +107,8 @@ func (d *Diff) recordUpdateOrDelete(n count) {
 		if !known {
 			fresh, known = d.new.texts(c)
 		}
-		if unchanged := len(old) == 1 && slices.Equal(fresh, old); known && !unchanged {
+		unchanged := len(old) == 1 && slices.Equal(fresh, old)
+		if known && !unchanged {
 			d.set.Added(d.write, c, fresh...)
 		} else if !known {
 			written = append(written, c)
@@ -115,12 +119,12 @@ func (d *Diff) recordUpdateOrDelete(n count) {
 	}
 }
 
-// updatedRows returns a way to find the rows again after the update, or none.
+// updatedRows returns a way to find the rows again after the update, or nil if there is none.
 func (d *Diff) updatedRows() []finder {
 	if f, ok := d.byKeptKey(); ok {
 		return []finder{f}
 	}
-	// Elsewhere the rows of a condition are learnt before, or from RETURNING.
+	// Only MySQL repeats the condition. SQLite reads the rows beforehand, and PostgreSQL returns them.
 	if d.tx == nil || d.dialect != sqlscan.MySQL {
 		return nil
 	}

@@ -12,33 +12,39 @@ import (
 // conflicts with on a unique index. Their other keys are not in the SQL, but
 // they share that index's values with the rows that it tried to insert.
 
-// noRows is the condition for the conflicts of ids that are sure to be new.
+// noRows is a condition that no row meets. It stands for the conflicts of ids that are sure to be new.
 const noRows = "1 = 0"
 
 // overwrites reports whether an upsert may replace a row's value in a column whose old values are needed.
 func (d *Diff) overwrites(c fleet.Column) bool {
 	assignment, assigned := d.plain.Set[c.Lower()]
-	return c.NeedsOld() && assigned && (assignment.Origin != sqlscan.Incoming || !slices.Contains(d.plain.Target, c.Lower()))
+	// A conflict column that is set to the incoming row's value keeps the value that it has.
+	staysEqual := assignment.Origin == sqlscan.Incoming && slices.Contains(d.plain.Target, c.Lower())
+	return c.NeedsOld() && assigned && !staysEqual
 }
 
-// conflictingOn finds every row that conflicts on an index, before the upsert
-// and after it. It reports false if none of the index's columns can tell.
+// conflictingOn returns a condition that every row which conflicts on a unique index meets, both before the upsert
+// and after it. Index is the index's columns. It reports false if none of them can serve.
 func (d *Diff) conflictingOn(index []string, known map[string]insertion) (f finder, ok bool) {
 	index = slices.DeleteFunc(slices.Clone(index), func(name string) bool {
 		assignment, assigned := d.plain.Set[name]
 		return assigned && assignment.Origin != sqlscan.Incoming
 	})
-	if i := slices.IndexFunc(d.table.Columns, func(c fleet.Column) bool { return slices.Equal(index, []string{c.Lower()}) }); i >= 0 {
+	isWholeIndex := func(c fleet.Column) bool { return slices.Equal(index, []string{c.Lower()}) }
+	if i := slices.IndexFunc(d.table.Columns, isWholeIndex); i >= 0 {
 		return d.conflictingOnCached(d.table.Columns[i], known[d.table.Columns[i].Name])
 	}
 	var columns []string
 	var values [][]any
 	mayBeRounded := false
+	isUnusable := func(v sqlscan.Value) bool { return v.Origin != sqlscan.Given || kindOf(v) == colkey.Null }
+	isInexact := func(v sqlscan.Value) bool { return kindOf(v) == colkey.Other }
 	for _, name := range index {
 		given := d.plain.Column(name)
-		if !slices.ContainsFunc(given, func(v sqlscan.Value) bool { return v.Origin != sqlscan.Given || kindOf(v) == colkey.Null }) {
-			columns, values = append(columns, name), append(values, argsOf(given))
-			mayBeRounded = mayBeRounded || slices.ContainsFunc(given, func(v sqlscan.Value) bool { return kindOf(v) == colkey.Other })
+		if !slices.ContainsFunc(given, isUnusable) {
+			columns = append(columns, name)
+			values = append(values, argsOf(given))
+			mayBeRounded = mayBeRounded || slices.ContainsFunc(given, isInexact)
 		}
 	}
 	// A time or a float may be stored otherwise than it was given, and its row is
@@ -52,11 +58,12 @@ func (d *Diff) conflictingOn(index []string, known map[string]insertion) (f find
 // conflictingOnCached is conflictingOn for an index of one cached column, of
 // which more may be known than the SQL says.
 func (d *Diff) conflictingOnCached(c fleet.Column, in insertion) (finder, bool) {
-	// Ids that the database chooses meet no row, except on PostgreSQL, whose sequence
-	// may be behind ids that were inserted by hand. A 0 on MySQL may be an id too.
-	givesZero := slices.ContainsFunc(d.plain.Column(c.Lower()), func(v sqlscan.Value) bool { return colkey.TextOf(v.Arg) == "0" })
+	// Ids that the database chooses conflict with no row, except on PostgreSQL, whose sequence may be behind ids
+	// that were inserted by hand. A 0 on MySQL may be a real id too.
+	isZero := func(v sqlscan.Value) bool { return colkey.TextOf(v.Arg) == "0" }
+	givesZero := slices.ContainsFunc(d.plain.Column(c.Lower()), isZero)
 	newIDs := c.Primary && c.Integer && d.generatesOpenValues(c) && d.dialect != sqlscan.Postgres && !givesZero
-	// NULL meets no row either, except in an index of PostgreSQL's that says so.
+	// NULL conflicts with no row either, except in a PostgreSQL index with NULLS NOT DISTINCT.
 	complete := len(in.values) == len(d.plain.Rows) || in.open == 0 && d.dialect != sqlscan.Postgres
 	if len(in.values) == 0 {
 		return finder{where: noRows}, newIDs || complete
@@ -73,7 +80,7 @@ func kindOf(v sqlscan.Value) colkey.Kind {
 // if it cannot, and returns no finder if there can be no such row.
 func (d *Diff) conflicting(known map[string]insertion) (finders []finder, ok bool) {
 	indexes := []uniqueIndex{{columns: d.plain.Target}}
-	if d.dialect == sqlscan.MySQL && d.tx != nil { // it has no target: any index counts
+	if d.dialect == sqlscan.MySQL && d.tx != nil { // MySQL's upsert names no target: any unique index counts
 		indexes = d.tx.uniqueIndexes(d.plain)
 	}
 	for _, index := range indexes {
@@ -88,7 +95,7 @@ func (d *Diff) conflicting(known map[string]insertion) (finders []finder, ok boo
 	return finders, len(indexes) > 0
 }
 
-// recordUpsert covers the rows that were updated rather than inserted.
+// recordUpsert records the keys of the rows that an upsert has updated rather than inserted.
 func (d *Diff) recordUpsert(known map[string]insertion) {
 	finders, ok := d.conflicting(known)
 	if ok && len(finders) == 0 {
@@ -116,7 +123,7 @@ func (d *Diff) recordUpsert(known map[string]insertion) {
 	}
 	if len(kept)+len(written) > 0 {
 		r := ReadBack{changed: kept, added: written, finders: finders}
-		for _, f := range finders { // each row that was given has become a row, or has met one
+		for _, f := range finders { // each given row was either inserted, or conflicted with a row
 			r.atLeast = max(r.atLeast, int64(f.tuples))
 		}
 		d.readBack(r)

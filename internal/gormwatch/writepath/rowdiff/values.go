@@ -13,7 +13,7 @@ import (
 // column that is missing is not known. Values are as the driver gives them.
 type columnValues map[string][]any
 
-// add takes rows that start with one value for each of the columns.
+// add appends the values of some rows. Each row starts with one value for each of the columns.
 func (cv columnValues) add(columns []fleet.Column, rows [][]any) {
 	for i, c := range columns {
 		values := cv[c.Name]
@@ -31,7 +31,8 @@ func (cv columnValues) texts(c fleet.Column) ([]string, bool) {
 	return texts, known && ok
 }
 
-// textsOf leaves out NULL, and reports false for a value that has no dependable text.
+// textsOf returns the exact texts of values, without NULLs. It reports false if some value has no dependable text,
+// as a float or a time has not.
 func textsOf(values []any) (texts []string, ok bool) {
 	for _, v := range values {
 		text, kind := colkey.Exact(v)
