@@ -1,9 +1,14 @@
 // Package readpath is the plugin's part in a read. It stands in for the connection during a SELECT, in two cases:
 //
-//   - A Scope is offered the query, and may answer it from the cache: see scopeconn.go. Package replay then plays
-//     the cached rows back to GORM.
-//   - A Load has sent the query, to fill the cache: see loadconn.go. It goes to the primary database, and package
-//     readset works out what its result depends on.
+//   - The query is marked with a Scope, which may answer it from the cache: see scopeconn.go. Package replay then
+//     plays the cached rows back to GORM.
+//   - The query belongs to a Load, which asks the database in order to fill the cache: see loadconn.go. The query
+//     goes to the primary database, and package readset works out what its result depends on.
+//
+// To decline a load is to keep its result from being cached. A load finds its statements by their handle or
+// context, or else by their goroutine: see running.go.
+//
+// Start at Call, in this file, which package gormwatch drives for each statement.
 package readpath
 
 import (
@@ -17,7 +22,8 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 )
 
-// Call is one run of a GORM callback that sends SQL. Its methods are called in the order in which they stand here.
+// Call is the read path's state for one run of a GORM callback that sends SQL. Call JoinLoad first, then StandIn or
+// NoteRewritten, and End and NoteReturn once the callback has returned.
 type Call struct {
 	Handle  *conns.Handle
 	Monitor *monitor.Monitor
@@ -30,7 +36,8 @@ type Call struct {
 	scoped  *scopeConn        // nil unless the statement is offered to a scope
 }
 
-// JoinLoad finds the load that the call belongs to, if any.
+// JoinLoad finds the load that the statement belongs to, if any, and registers the statement with it, so that the
+// load learns whether the statement has failed.
 func (c *Call) JoinLoad() {
 	l, stray := c.findLoad()
 	if l == nil {
@@ -40,13 +47,17 @@ func (c *Call) JoinLoad() {
 	if !stray {
 		outcome.db = c.DB
 	}
-	if l.expect(outcome.err) {
-		c.load, c.stray, c.outcome = l, stray, outcome
+	stillRunning := l.expect(outcome.err)
+	if stillRunning {
+		c.load = l
+		c.stray = stray
+		c.outcome = outcome
 	}
 }
 
-// findLoad returns the load that the statement belongs to, if any. It is stray if only its goroutine tells, or if it is
-// a handler's.
+// findLoad returns the load that the statement belongs to, or nil. Stray is true if only the goroutine links the
+// statement to the load, or if the loader is a request's handler. A stray statement counts only for a load that
+// records its SELECTs in this handle's cache.
 func (c *Call) findLoad() (l *Load, stray bool) {
 	l, _ = c.DB.Plugins[loadPlugin].(*Load)
 	if l == nil {
@@ -55,7 +66,8 @@ func (c *Call) findLoad() (l *Load, stray bool) {
 	if l == nil {
 		l, stray = Running(), true
 	}
-	if l != nil && l.Tables == nil && c.Chain != conns.Writes { // a Func's queries are not read, so they may return anything
+	// A Func's queries are not analysed, so they may return anything, a secret included.
+	if l != nil && l.Tables == nil && c.Chain != conns.Writes {
 		l.Secret.Store(true)
 	}
 	stray = stray || l != nil && l.Handler != nil
@@ -66,13 +78,14 @@ func (c *Call) findLoad() (l *Load, stray bool) {
 	return l, stray
 }
 
-// Load returns the one that JoinLoad has found, or nil.
+// Load returns the load that JoinLoad has found, or nil.
 func (c *Call) Load() *Load { return c.load }
 
 // IsLoaded reports whether the statement is a loader's query, which must run on the primary database.
 func (c *Call) IsLoaded() bool { return c.load != nil && c.Chain != conns.Writes }
 
-// Primary returns the connection on which the statement is to be loaded, if it may be.
+// Primary returns the connection to the primary database for a query that a load or a scope may cache. For any
+// other statement it returns the statement's own connection.
 func (c *Call) Primary() gorm.ConnPool {
 	if c.Chain == conns.Writes || c.load == nil && c.scope() == nil {
 		return c.DB.Statement.ConnPool
@@ -80,7 +93,8 @@ func (c *Call) Primary() gorm.ConnPool {
 	return conns.PrimaryOf(c.DB)
 }
 
-// scope returns the one that the statement is to be offered to, if any.
+// scope returns the scope that the statement is to be offered to, or nil. A loader's queries are not offered,
+// unless the loader is a request's handler.
 func (c *Call) scope() *Scope {
 	if c.Chain == conns.Writes || c.load != nil && c.load.Handler == nil {
 		return nil
@@ -91,7 +105,8 @@ func (c *Call) scope() *Scope {
 	return nil
 }
 
-// StandIn puts the stand-ins of a load and a scope in front of next, which sends SQL on conn.
+// StandIn puts the stand-ins of the call's load and scope, if it has them, in front of next, and returns the
+// outermost. Next sends SQL on conn. Primary is the connection on which the scope loads a miss.
 func (c *Call) StandIn(next, conn, primary gorm.ConnPool) gorm.ConnPool {
 	scope := c.scope()
 	if c.IsLoaded() {
@@ -114,18 +129,19 @@ func (c *Call) senderOn(conn gorm.ConnPool) sender {
 	}
 }
 
-// NoteRewritten takes the place of StandIn for SQL that another plugin has changed or sent elsewhere. Such a query
-// is not cached.
+// NoteRewritten is called instead of StandIn for SQL that another plugin has changed or sent elsewhere. Such a
+// query is not cached: its load is declined, or its scope counts it as uncached.
 func (c *Call) NoteRewritten(ctx context.Context, query string, sentAt time.Time) {
 	if c.load != nil {
 		c.load.Decline(readset.OtherPool)
 	} else if scope := c.scope(); scope != nil {
-		answer, _ := scope.Answer(ctx, Select{SQL: query, Obstacle: readset.OtherPool}) // which only counts it
+		answer, _ := scope.Answer(ctx, Select{SQL: query, Obstacle: readset.OtherPool}) // only to count the query
 		answer.Spent.Add(int64(time.Since(sentAt)))
 	}
 }
 
-// End runs when the callback has returned.
+// End must be called when the callback has returned or panicked. It reports a handler's query to its load, and
+// finishes the scope's part.
 func (c *Call) End(panicked bool) {
 	if c.load != nil {
 		c.screenForHandler()
@@ -135,7 +151,7 @@ func (c *Call) End(panicked bool) {
 	}
 }
 
-// NoteReturn gives the load the call's error. It comes last, since the write path can add to that.
+// NoteReturn gives the call's error to its load. It must come last, since the write path can add to that error.
 func (c *Call) NoteReturn() {
 	if c.outcome != nil {
 		c.outcome.noteReturn(c.DB.Error)

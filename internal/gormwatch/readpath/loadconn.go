@@ -9,11 +9,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/ginshield/ginshield/internal/gormwatch/conns"
-
 	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
 
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
@@ -24,7 +23,7 @@ type DeclinedError struct{ Obstacle readset.Obstacle }
 
 func (e DeclinedError) Error() string { return "the query cannot be cached: " + string(e.Obstacle) }
 
-// sender is where and how a query is sent.
+// sender describes where and how a query is sent, as far as that is needed to analyse it.
 type sender struct {
 	handle        *conns.Handle
 	database      *monitor.Database
@@ -33,6 +32,7 @@ type sender struct {
 	model         *schema.Schema // may be nil
 }
 
+// understand analyses a query by the database's current schema.
 func (s sender) understand(ctx context.Context, query string, args []any) *readset.Reading {
 	return s.database.Understand(ctx, readset.Statement{SQL: query, Args: args, Model: s.model}, s.access)
 }
@@ -43,9 +43,11 @@ type loadConn struct {
 	sender
 	load  *Load
 	stray bool   // see readset.Select
-	scope *Scope // that has left a handler's query to the database; may be nil
+	scope *Scope // the scope that has left a handler's query to the database, or nil
 }
 
+// QueryContext implements gorm.ConnPool. If the Recorder needs the keys in the result, the rows pass through a
+// relay that collects them.
 func (c *loadConn) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
 	rows, watch, err := c.query(ctx, query, args)
 	if err != nil || watch == nil {
@@ -56,6 +58,7 @@ func (c *loadConn) QueryContext(ctx context.Context, query string, args ...any) 
 	return player.Rows(watch(rows))
 }
 
+// QueryRowContext implements gorm.ConnPool. It runs the query for its rows, so that their columns can be examined.
 func (c *loadConn) QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row {
 	player := replay.NewPlayer()
 	defer player.Close()
@@ -67,10 +70,12 @@ func (c *loadConn) QueryRowContext(ctx context.Context, query string, args ...an
 	return player.Row(readset.Relay(rows), nil)
 }
 
+// query records a query in the load, runs it, and checks its columns for secrets. The Watch is nil unless the
+// Recorder needs the keys in the rows.
 func (c *loadConn) query(ctx context.Context, query string, args []any) (*sql.Rows, readset.Watch, error) {
 	l := c.load
 	if l.Transcribe != nil {
-		l.Transcribe(Sent{query, args, c.inTransaction})
+		l.Transcribe(Sent{SQL: query, Args: args, InTransaction: c.inTransaction})
 	}
 	if l.OnSQL != nil {
 		l.OnSQL(query)
@@ -94,7 +99,8 @@ func (c *loadConn) query(ctx context.Context, query string, args []any) (*sql.Ro
 		l.Decline(readset.SessionChanged)
 	}
 	l.expect(func() error {
-		if err := rows.Err(); !errors.Is(err, context.Canceled) { // which closed rows may say once their context has ended
+		// Rows that were closed without an error may report Canceled once their context has ended.
+		if err := rows.Err(); !errors.Is(err, context.Canceled) {
 			return err
 		}
 		return nil
@@ -106,15 +112,17 @@ func (c *loadConn) query(ctx context.Context, query string, args []any) (*sql.Ro
 	return rows, watch, nil
 }
 
-// examine notes whether a query has to do with a secret. The error is for one that the load may not select.
+// examine sets the load's Secret if the query names a secret, or may return one. It returns an error if the query
+// selects a column of SecretColumns that the load may not select.
 func (c *loadConn) examine(query string, r *readset.Reading, rows *sql.Rows) error {
 	l := c.load
-	if r == nil { // it has no Tables, so findLoad has taken it for a secret already
+	if r == nil { // the load has no Tables, so findLoad has set Secret already
 		return nil
 	}
 	names, _ := rows.Columns() // rows that have failed give nothing away
 	if listed := r.FirstListed(names, l.SecretColumns); listed != "" && !l.Direct && l.Handler == nil {
-		return fmt.Errorf("the loader selects %q, which is in Policy.SecretColumns: leave it out with Select or Omit", listed)
+		return fmt.Errorf("the loader selects %q, which is in Policy.SecretColumns: "+
+			"leave it out with Select or Omit", listed)
 	}
 	names = r.Ingredients(names, l.Tables)
 	secrets := l.SecretColumns
@@ -127,15 +135,18 @@ func (c *loadConn) examine(query string, r *readset.Reading, rows *sql.Rows) err
 	return nil
 }
 
-// record tells the load what a query reads, and declines the load if that is not understood.
-func (c *loadConn) record(ctx context.Context, query string, args []any) (r *readset.Reading, watch readset.Watch, err error) {
+// record analyses a query, and tells the load what it reads. It declines the load if the query cannot be cached.
+// The error is for a mistake in the policy, or for a Strict load that was declined.
+func (c *loadConn) record(
+	ctx context.Context, query string, args []any,
+) (r *readset.Reading, watch readset.Watch, err error) {
 	l := c.load
-	if l.Tables == nil && len(l.SecretColumns) == 0 { // it is not cached for what it reads
+	if l.Tables == nil && len(l.SecretColumns) == 0 { // what the load reads does not matter, as for a Func
 		return nil, nil, nil
 	}
 	r = c.understand(ctx, query, args)
 	l.NoteOrdering(r.Ordering())
-	if !l.Direct { // whose arguments are its key
+	if !l.Direct { // a Direct load's arguments are part of its key
 		l.noteInputs(args)
 	}
 	if r.ReadsClock {
@@ -149,10 +160,12 @@ func (c *loadConn) record(ctx context.Context, query string, args []any) (r *rea
 	case l.Tables == nil:
 	case l.RecordsFor(c.handle):
 		inTransaction := c.inTransaction || c.handle.HandWrittenBegin.Load()
-		watch, obstacle, err = l.Recorder.Select(readset.Select{Reading: r, InTransaction: inTransaction, Stray: c.stray})
+		sel := readset.Select{Reading: r, InTransaction: inTransaction, Stray: c.stray}
+		watch, obstacle, err = l.Recorder.Select(sel)
 	default:
 		l.noteReading(r)
-		obstacle, err = l.obstacleIn(r), l.Reads(r.TableNames()...)
+		obstacle = l.obstacleIn(r)
+		err = l.Reads(r.TableNames()...)
 	}
 	if obstacle != "" {
 		l.Decline(obstacle)
@@ -166,7 +179,7 @@ func (c *loadConn) record(ctx context.Context, query string, args []any) (r *rea
 	return r, watch, nil
 }
 
-// obstacleIn is for a load that depends on its Tables alone.
+// obstacleIn returns why a query keeps a load that depends on its Tables alone from being cached, or "".
 func (l *Load) obstacleIn(r *readset.Reading) readset.Obstacle {
 	if r.Refusal.Obstacle != "" {
 		return r.Refusal.Obstacle

@@ -10,12 +10,12 @@ import (
 	"gorm.io/gorm"
 )
 
-// This file follows a load's statements from its Begin to its End. A goroutine that the loader
-// has started may outlive it, and its later statements are no longer the load's.
+// This file tracks how a load's statements end, between the load's Begin and its End. A goroutine that the loader
+// has started may outlive the load, and its later statements do not belong to the load.
 
 var errStillRunning = errors.New("the statement has not ended")
 
-// Begin starts the time in which Running can find the load.
+// Begin starts the load: from now on it tracks the outcomes of its statements, and Running can find it.
 func (l *Load) Begin() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -25,7 +25,7 @@ func (l *Load) Begin() {
 	}
 }
 
-// End ends that time. It may be called more than once.
+// End ends the load, so that neither Running nor LoadOf finds it. It may be called more than once.
 func (l *Load) End() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -40,7 +40,7 @@ func (l *Load) endLocked() {
 	}
 }
 
-// endWithOutcomes is End, and reports whether a statement has failed or is still running.
+// endWithOutcomes ends the load, and reports whether one of its statements has failed or is still running.
 func (l *Load) endWithOutcomes() (failed bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -51,7 +51,7 @@ func (l *Load) endWithOutcomes() (failed bool) {
 	})
 }
 
-// unlessEnded returns nil for a load that has ended. L may be nil.
+// unlessEnded returns the load, or nil if it has ended. The load may be nil.
 func (l *Load) unlessEnded() *Load {
 	if l == nil || l.ended.Load() {
 		return nil
@@ -59,8 +59,9 @@ func (l *Load) unlessEnded() *Load {
 	return l
 }
 
-// expect takes a function that tells, once the loader has returned, how one of its statements has ended. That is not
-// known when the statement is sent, since its rows can fail too. It reports false if the load has ended.
+// expect registers a function that tells, once the loader has returned, how one of its statements has ended. That
+// is not known when the statement is sent, since reading its rows can fail too. It reports false if the load has
+// ended.
 func (l *Load) expect(outcome func() error) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -70,11 +71,12 @@ func (l *Load) expect(outcome func() error) bool {
 	return !l.ended.Load()
 }
 
-// statementOutcome is how one of GORM's calls has gone.
+// statementOutcome tells how one of GORM's calls has ended.
 type statementOutcome struct {
-	returned atomic.Bool // from the callback that sends the SQL
-	errThen  error
-	// db is where GORM adds the errors that come later. It is nil if the statement's goroutine may still be at that.
+	returned atomic.Bool // the callback that sends the SQL has returned
+	errThen  error       // the call's error at that moment
+	// db is where GORM adds the errors of later callbacks. It is nil for a stray statement, whose goroutine may
+	// still be writing to it when the load ends.
 	db *gorm.DB
 }
 
@@ -93,7 +95,8 @@ func (o *statementOutcome) err() error {
 	return o.errThen
 }
 
-// NoteFailure tells a load of a failure that is no statement's.
+// NoteFailure tells the load of ctx, or else of this goroutine, about a failure outside any statement, such as a
+// transaction that could not begin. It does nothing if there is no load.
 func NoteFailure(ctx context.Context, err error) {
 	if l := cmp.Or(LoadOf(ctx), Running()); l != nil {
 		l.expect(func() error { return err })

@@ -6,11 +6,10 @@ import (
 	"maps"
 	"sync/atomic"
 
-	"github.com/ginshield/ginshield/internal/gormwatch/conns"
-
 	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
 
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 	"github.com/ginshield/ginshield/internal/gormwatch/monitor"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
@@ -22,25 +21,28 @@ const scopeKey = "ginshield:scope"
 
 // Scope is offered the queries that are marked with it, and may answer them in place of the database.
 type Scope struct {
-	Owner  *conns.Handle
+	// Owner identifies the scope's cache. Queries on another cache's handle are not offered to the scope.
+	Owner *conns.Handle
+	// Answer is called with each marked query. Its error fails the query.
 	Answer func(context.Context, Select) (Answer, error)
 	Player replay.Player
 	Scans  *replay.Scans
-	// LeavesOut reports whether its rules keep a query on some tables from being cached.
+	// LeavesOut reports whether the scope's rules keep a query on these tables from being cached.
 	LeavesOut     func(tables []string) bool
 	SecretColumns readset.Columns
-	// InTransactions lets it answer in a transaction that has sent nothing yet.
+	// InTransactions lets the scope answer in a transaction that has sent nothing yet.
 	InTransactions bool
-	// DryRun has its loads go where their queries would have gone, and not to the primary.
+	// DryRun sends the scope's loads to where their queries would have gone, and not to the primary.
 	DryRun bool
 }
 
-// Answer is what a Scope makes of a query.
+// Answer is a Scope's reply to a query.
 type Answer struct {
 	Result replay.Result
-	// Answered is false for a query that is to run as usual. Spent, unless it is nil, is given the nanoseconds of that.
+	// Answered is false if the query is to run on the database as usual.
 	Answered bool
-	Spent    *atomic.Int64
+	// Spent, unless it is nil, is increased by the nanoseconds that the query then takes.
+	Spent *atomic.Int64
 }
 
 // Name implements gorm.Plugin, for Session.
@@ -49,11 +51,11 @@ func (*Scope) Name() string { return scopeKey }
 // Initialize implements gorm.Plugin, for Session.
 func (*Scope) Initialize(*gorm.DB) error { return nil }
 
-// Mark marks a query, and so its preloads, to which GORM copies its settings.
+// Mark marks db's query with the scope. Its preloads are marked too, since GORM copies the settings to them.
 func (s *Scope) Mark(db *gorm.DB) *gorm.DB { return db.Set(scopeKey, s) }
 
-// Session returns a handle on which every query is marked. Settings would not do for
-// that, since GORM's generics API and its hooks start afresh from a handle's plugins.
+// Session returns a handle on which every query is marked. It stores the scope among the handle's plugins and not
+// its settings, since GORM's generics API and its hooks start new statements that keep only the plugins.
 func (s *Scope) Session(db *gorm.DB) *gorm.DB {
 	tx := db.Session(&gorm.Session{})
 	tx.Plugins = maps.Clone(tx.Plugins)
@@ -76,22 +78,23 @@ type Select struct {
 	SQL      string
 	Args     []any
 	Database string           // "" unless the program has chosen one by name
-	Obstacle readset.Obstacle // "" unless there is one in the way that it is sent
-	// Load is that of the handler which has sent it, or nil.
+	Obstacle readset.Obstacle // "" unless the way in which the query is sent keeps it from being cached
+	// Load is the load of the handler that has sent the query, or nil.
 	Load *Load
-	// InTransaction is true if its caller holds a connection, on which it can run if a load cannot get another.
+	// InTransaction is true if the caller holds a connection, on which the query can run if a load cannot get
+	// another.
 	InTransaction bool
-	// Prepared is true on MySQL under PrepareStmt, where a FLOAT then comes with other digits.
+	// Prepared is true on MySQL under PrepareStmt, where a FLOAT is returned with different digits.
 	Prepared bool
 	// OnReplica is true if Send may read old rows.
 	OnReplica bool
 
-	primary       gorm.ConnPool
-	sender        sender // for loads
-	callersAccess monitor.Access
+	primary       gorm.ConnPool  // where Send runs the query
+	sender        sender         // describes the primary
+	callersAccess monitor.Access // for a check of the schema on the caller's goroutine, which may hold a connection
 }
 
-// Shape is equal for the queries that Understand reads alike.
+// Shape is a comparable key that is equal for the queries for which Understand gives the same result.
 type Shape struct {
 	sql    string
 	args   int
@@ -99,15 +102,15 @@ type Shape struct {
 	schema *dbschema.Schema
 }
 
-// Shape returns the query's, which changes with the database's schema.
+// Shape returns the query's Shape, which changes when the database's schema does.
 func (s *Select) Shape() Shape {
-	return Shape{s.SQL, len(s.Args), s.sender.model, s.sender.database.Current()}
+	return Shape{sql: s.SQL, args: len(s.Args), model: s.sender.model, schema: s.sender.database.Current()}
 }
 
-// IsIn reports whether it is the shape in a schema that is known.
+// IsIn reports whether the Shape was taken under the given schema. It is false for a nil schema.
 func (s Shape) IsIn(schema *dbschema.Schema) bool { return schema != nil && s.schema == schema }
 
-// Understand reads the query, whatever its arguments are.
+// Understand analyses the query with placeholders for its arguments, so that the result holds for any arguments.
 func (s *Select) Understand(ctx context.Context) *readset.Reading {
 	caller := s.sender
 	caller.access = s.callersAccess
@@ -116,5 +119,6 @@ func (s *Select) Understand(ctx context.Context) *readset.Reading {
 
 // Send runs the query for the load that ctx belongs to. It may outlive the query's caller.
 func (s *Select) Send(ctx context.Context) (*sql.Rows, error) {
-	return (&loadConn{ConnPool: s.primary, sender: s.sender, load: LoadOf(ctx)}).QueryContext(conns.MarkSeen(ctx), s.SQL, s.Args...)
+	conn := &loadConn{ConnPool: s.primary, sender: s.sender, load: LoadOf(ctx)}
+	return conn.QueryContext(conns.MarkSeen(ctx), s.SQL, s.Args...)
 }

@@ -8,20 +8,21 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/ginshield/ginshield/internal/gormwatch/conns"
-
 	"gorm.io/gorm"
 	"gorm.io/gorm/logger"
 
+	"github.com/ginshield/ginshield/internal/gormwatch/conns"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/readset"
 	"github.com/ginshield/ginshield/internal/gormwatch/readpath/replay"
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// scanLogger is the type of the logger that Scan puts in place. Nothing else tells Scan from Rows.
+// scanLogger is the type of the logger that GORM's Scan puts in place. Nothing else tells a Scan from a call of
+// Rows.
 var scanLogger = reflect.TypeOf(logger.Recorder.New())
 
-// errScanned keeps GORM from scanning a result whose destination is filled already.
+// errScanned keeps GORM from scanning a result whose destination is filled already. scopeConn.end removes the error
+// again.
 var errScanned = errors.New("ginshield: the result is in its destination")
 
 // scopeConn stands in for the connection during a marked query.
@@ -33,40 +34,51 @@ type scopeConn struct {
 	query          Select
 	scan           replay.Scan
 
-	// spent is given the time since sentAt, if the query runs as usual. It may be nil.
+	// spent is increased by the time since sentAt, if the query runs on the database. It may be nil.
 	spent  *atomic.Int64
 	sentAt time.Time
 }
 
-// newScopeConn takes the stand-in on which the query runs if it is not answered.
+// newScopeConn returns the stand-in that offers a query to scope. It decides where a miss is loaded, and whether
+// the way in which the query is sent is an obstacle. A query that the scope does not answer runs on standIn.
 func (c *Call) newScopeConn(scope *Scope, standIn, conn, primary gorm.ConnPool) *scopeConn {
 	query := Select{Load: c.load, Database: conns.ChosenDatabase(c.DB), callersAccess: c.Handle.AccessBeside(conn)}
 	if scope.InTransactions && c.readsBeforeTransaction(conn) {
-		primary, query.InTransaction = c.Handle.Pool, true
+		query.InTransaction = true
+		primary = c.Handle.Pool
 		if tx, isPrepared := conn.(*gorm.PreparedStmtTX); isPrepared {
 			primary = tx.PreparedStmtDB
 		}
 		conn = primary
-		if conns.UsesResolver(c.DB) { // which may send the same SQL elsewhere outside a transaction
+		// Outside a transaction dbresolver may send the same SQL elsewhere, so the two must not share entries.
+		if conns.UsesResolver(c.DB) {
 			query.Database = "ginshield"
 		}
 	}
-	query.primary, query.sender = primary, c.senderOn(primary)
+	query.primary = primary
+	query.sender = c.senderOn(primary)
 	_, isPrepared := primary.(*gorm.PreparedStmtDB)
 	query.Prepared = isPrepared && c.Handle.Dialect == sqlscan.MySQL
 	if scope.DryRun && !conns.Same(conn, primary) {
-		query.primary, query.OnReplica = conn, true
+		query.primary = conn
+		query.OnReplica = true
 	}
 	_, ownConnection := conn.(*sql.Conn)
 	switch {
 	case ownConnection || conns.IsTransaction(conn) || c.Handle.InHandWritten.Load():
 		query.Obstacle = readset.InTransaction
-	case !c.Handle.IsOwnPool(conn): // one for each tenant, say, whose rows the same SQL must not mix up
+	case !c.Handle.IsOwnPool(conn): // such as a tenant's pool, where the same SQL gives other rows
 		query.Obstacle = readset.OtherPool
 	case c.Chain == conns.HandsOut && reflect.TypeOf(c.DB.Logger) != scanLogger:
 		query.Obstacle = readset.Streamed
 	}
-	return &scopeConn{ConnPool: standIn, scope: scope, db: c.DB, leavesRowsOpen: c.Chain == conns.HandsOut, query: query}
+	return &scopeConn{
+		ConnPool:       standIn,
+		scope:          scope,
+		db:             c.DB,
+		leavesRowsOpen: c.Chain == conns.HandsOut,
+		query:          query,
+	}
 }
 
 // readsBeforeTransaction reports whether a query is the first thing in its transaction, and may be loaded on another
@@ -76,7 +88,8 @@ func (c *Call) readsBeforeTransaction(conn gorm.ConnPool) bool {
 	return conns.IsUnusedTransaction(conn) && !locks && c.Monitor.Uniform() && c.Monitor.AllowsSecondConnection()
 }
 
-// end follows GORM's scan of the rows.
+// end runs when GORM's callback has returned. It counts the query's time, remembers what GORM has scanned from a
+// cached result, and clears errScanned.
 func (c *scopeConn) end() {
 	if c.spent != nil {
 		c.spent.Add(int64(time.Since(c.sentAt)))
@@ -92,6 +105,8 @@ func (c *scopeConn) end() {
 	}
 }
 
+// QueryContext implements gorm.ConnPool. It takes the first of three ways that works: to copy what an earlier scan
+// of the cached result has made, to play the cached rows back to GORM, or to run the query on the database.
 func (c *scopeConn) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
 	c.query.SQL, c.query.Args = query, args
 	answer, err := c.scope.Answer(ctx, c.query)
@@ -100,17 +115,20 @@ func (c *scopeConn) QueryContext(ctx context.Context, query string, args ...any)
 	}
 	if answer.Answered && !c.leavesRowsOpen {
 		c.scan = c.scope.Scans.Of(c.db.Statement, answer.Result)
-		if rows, done := c.scan.Repeat(); done {
+		rows, done := c.scan.Repeat()
+		if done {
 			c.db.RowsAffected = rows
 			return nil, errScanned
 		}
 	}
 	if answer.Answered {
-		if rows, err := c.scope.Player.Play(answer.Result); err == nil { // it is not once the cache has been closed
+		rows, err := c.scope.Player.Play(answer.Result)
+		if err == nil { // Play fails once the cache has been closed
 			return rows, nil
 		}
 	}
-	c.scan, c.spent, c.sentAt = replay.Scan{}, answer.Spent, time.Now()
+	c.scan = replay.Scan{}
+	c.spent, c.sentAt = answer.Spent, time.Now()
 	rows, err := c.ConnPool.QueryContext(ctx, query, args...)
 	if err != nil || !c.worksAfterEnd() {
 		return rows, err
@@ -120,9 +138,11 @@ func (c *scopeConn) QueryContext(ctx context.Context, query string, args ...any)
 	return player.Rows(readset.TimedRelay(rows, c.spent))
 }
 
+// QueryRowContext implements gorm.ConnPool. A query for a *sql.Row is never cached, but is counted and timed.
 func (c *scopeConn) QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row {
-	c.query.SQL, c.query.Obstacle = query, readset.Streamed
-	answer, _ := c.scope.Answer(ctx, c.query) // which only counts it
+	c.query.SQL = query
+	c.query.Obstacle = readset.Streamed
+	answer, _ := c.scope.Answer(ctx, c.query) // only to count the query
 	c.spent, c.sentAt = answer.Spent, time.Now()
 	if !c.worksAfterEnd() {
 		return c.ConnPool.QueryRowContext(ctx, query, args...)
@@ -136,7 +156,8 @@ func (c *scopeConn) QueryRowContext(ctx context.Context, query string, args ...a
 	return player.Row(readset.TimedRelay(rows, c.spent), nil)
 }
 
-// worksAfterEnd reports whether the time of a query would be missed, since SQLite starts on it only at its first row.
+// worksAfterEnd reports whether the query's rows must be timed as they are read. SQLite starts work on a query only
+// at its first row, so end would miss the time of rows that are left open.
 func (c *scopeConn) worksAfterEnd() bool {
 	return c.spent != nil && c.leavesRowsOpen && c.scope.Owner.Dialect == sqlscan.SQLite
 }

@@ -9,22 +9,23 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/depend"
 )
 
-// batch lets each key of a load that has several depend on its own rows alone.
+// batch lets each key of a load with several keys depend on its own rows alone.
 //
-// The program names the columns that hold the keys. "product_id IN (7, 8, 9)" on such
-// a column counts as "product_id = 7" for key 7, and so does a column that is joined to
-// it. Whatever else the load reads counts for all its keys.
+// The program names the columns that hold the keys. "product_id IN (7, 8, 9)" on such a column counts as
+// "product_id = 7" for key 7, and so does a column that is joined to it. Whatever else the load reads counts for
+// all its keys.
 //
-// Such a column may be matched against other things too, such as the managers of the
-// employees that are the keys. So a condition is split only if it lists all the keys, and
-// no other on its column does: then one of the two has the same values by chance.
+// Such a column may be matched against other values too, such as the managers of the employees that are the keys.
+// So a condition is split only if it lists all the keys, and no other condition on its column does. If two do, one
+// of them has the same values by chance.
 type batch struct {
 	keys    map[string]bool // folded
 	columns Columns
 	lists   map[string]int // by "table.column", how many conditions list all the keys
 }
 
-// split says by which of its columns a source is confined to the keys, and which named column that goes back to.
+// split describes how a source is confined to the keys of a batch. By is the source's own column, and keyColumn is
+// the "table.column" that the program has named, which is that column or one that it is joined to.
 type split struct{ by, keyColumn string }
 
 func newBatch(keys []string, columns Columns) batch {
@@ -51,14 +52,17 @@ func (b batch) mark(p *plan) {
 	}
 	for _, s := range p.sources {
 		for _, name := range s.domainColumns() {
+			keyColumn := cmp.Or(keyColumns[column{s, name}], keyColumns[s.origins[name]])
 			// Under a limit, one key's rows can push another's out.
-			if keyColumn := cmp.Or(keyColumns[column{s, name}], keyColumns[s.origins[name]]); keyColumn != "" && !p.limited {
-				s.split, s.key = split{name, keyColumn}, nil // the result does not say which of its rows are whose
+			if keyColumn != "" && !p.limited {
+				s.split = split{by: name, keyColumn: keyColumn}
+				s.key = nil // the result does not say which of its rows belong to which key
 			}
 		}
 	}
 }
 
+// allAmong reports whether values has every key of the batch.
 func (b batch) allAmong(values []string) bool {
 	missing := maps.Clone(b.keys)
 	for _, value := range values {
@@ -67,12 +71,15 @@ func (b batch) allAmong(values []string) bool {
 	return len(missing) == 0
 }
 
-// splits reports, once the load has ended, whether a source counts for each key apart.
+// splits reports whether each key may depend on its own part of the source. The answer is final only once the load
+// has ended.
 func (b batch) splits(s *source) bool { return b.lists[s.split.keyColumn] == 1 }
 
-// dependencies returns a function that gives those of a split source, for one key.
+// dependencies returns a function that gives a split source's dependencies for one key. Values in the condition
+// that are not keys of the batch count for every key.
 func (b batch) dependencies(s *source) func(key string) []depend.Dependency {
-	others := slices.DeleteFunc(slices.Clone(s.domains[s.split.by]), func(value string) bool { return b.keys[colkey.Of(value)] })
+	isKey := func(value string) bool { return b.keys[colkey.Of(value)] }
+	others := slices.DeleteFunc(slices.Clone(s.domains[s.split.by]), isKey)
 	return func(key string) []depend.Dependency {
 		own := *s
 		own.domains = maps.Clone(s.domains)

@@ -7,13 +7,15 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// readsClock adds to what the parser has found the cases that depend on the types of columns.
+// readsClock reports whether the answer may change with the clock. To what the parser has found, it adds the cases
+// that depend on the types of columns.
 func (r *Reading) readsClock() bool {
 	q := r.Query
 	return q.ReadsClock || q.ClockTexts > r.clockTextsInTextColumns() || r.datesReadClock()
 }
 
-// clockTextsInTextColumns counts those that are plain texts after all, as in name = 'today'.
+// clockTextsInTextColumns counts the texts such as 'now' that are compared with a text column, as in name =
+// 'today', and so do not read the clock after all.
 func (r *Reading) clockTextsInTextColumns() (count int) {
 	for _, b := range r.Query.Blocks {
 		if len(b.Sources) == 0 || r.Query.Imprecise != "" || r.Query.ClockTexts == 0 {
@@ -37,7 +39,8 @@ func (r *Reading) isText(b *sqlscan.Block, ref sqlscan.Ref) bool {
 	})
 }
 
-// datesReadClock follows the names that may become dates through aliases, to the columns that they may stand for.
+// datesReadClock reports whether the query may make a date of a column for which the database consults its clock,
+// such as a text that may be 'now'. It follows aliases to the columns that they may stand for.
 func (r *Reading) datesReadClock() bool {
 	names := slices.Clone(r.Query.MayBecomeDates)
 	seen := map[string]bool{}

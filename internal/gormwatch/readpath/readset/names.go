@@ -28,7 +28,8 @@ func (r *Reading) resolveNames() {
 	}
 }
 
-// shown hides a name that may be a value. SQLite takes one in double quotes for a text if no column has it.
+// shown returns a name for an error message, or a description of it if it may be a value. SQLite takes a name in
+// double quotes for a text if no column has that name.
 func (r *Reading) shown(ref sqlscan.Ref) string {
 	if r.Schema.Dialect == sqlscan.SQLite && ref.Qualifier == "" && r.Query.HasDoubleQuotes {
 		return "a name, perhaps a text in double quotes,"
@@ -36,6 +37,7 @@ func (r *Reading) shown(ref sqlscan.Ref) string {
 	return ref.Name
 }
 
+// refsOf returns every name in a block's clauses.
 func refsOf(b *sqlscan.Block) []sqlscan.Ref {
 	refs := slices.Concat(b.Where.Refs, b.Order)
 	for _, out := range b.Outputs {
@@ -47,10 +49,13 @@ func refsOf(b *sqlscan.Block) []sqlscan.Ref {
 	return refs
 }
 
+// isKnown reports whether ref may be a column, a whole row or an alias, in b or in a block around it.
 func (r *Reading) isKnown(b *sqlscan.Block, ref sqlscan.Ref) bool {
 	for ; b != nil; b = b.Outer {
 		for _, s := range b.Sources {
-			if ref.Covers(s) && (ref.Name == allColumns || r.has(s, ref.Name, 0)) || ref.Qualifier == "" && ref.Name == s.Alias {
+			isColumn := ref.Covers(s) && (ref.Name == allColumns || r.has(s, ref.Name, 0))
+			isWholeRow := ref.Qualifier == "" && ref.Name == s.Alias
+			if isColumn || isWholeRow {
 				return true
 			}
 		}

@@ -50,9 +50,10 @@ const (
 // Finding is an Obstacle, and what exactly has caused it. The zero Finding is none.
 type Finding struct {
 	Obstacle Obstacle
-	Because  string // a clause in words for the query's author; it holds no value
+	Because  string // a clause in words for the query's author; it never holds a value from the query
 }
 
+// note sets the Finding, unless it has an obstacle already.
 func (f *Finding) note(obstacle Obstacle, because string) {
 	if f.Obstacle == "" {
 		*f = Finding{obstacle, because}

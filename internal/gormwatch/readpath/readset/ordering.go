@@ -6,11 +6,13 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// Ordering says how much of an answer is left open, so that two right ones may differ.
+// Ordering says how much of an answer the SQL leaves to the database, and so how far two correct answers may
+// differ.
 type Ordering int
 
 // The orderings, from the least that is left open to the most.
 const (
+	// Fixed means that only one answer is correct.
 	Fixed Ordering = iota
 	// AnyOrder leaves the order of the rows to the database, or that of the rows which tie.
 	AnyOrder
@@ -20,7 +22,7 @@ const (
 	Unrepeatable
 )
 
-// Ordering errs towards AnyRows.
+// Ordering returns how much of the answer the SELECT leaves open. In doubt it returns AnyRows.
 func (r *Reading) Ordering() Ordering {
 	if r.Query == nil || r.Query.Imprecise != "" || len(r.Query.Blocks) != 1 {
 		return AnyRows
@@ -34,7 +36,7 @@ func (r *Reading) Ordering() Ordering {
 	return AnyRows
 }
 
-// goesByPrimaryKey reports whether a block selects one row by that, or sorts by it.
+// goesByPrimaryKey reports whether a block selects one row by its primary key, or sorts by that key.
 func (r *Reading) goesByPrimaryKey(b *sqlscan.Block) bool {
 	if len(b.Sources) != 1 || r.Tables[b.Sources[0].Table] == nil {
 		return false

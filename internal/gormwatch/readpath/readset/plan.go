@@ -13,7 +13,7 @@ type plan struct {
 	limited bool // some block has a limit or an offset
 }
 
-// newPlan analyses a query's blocks. Schemas has each of their tables.
+// newPlan analyses a query's blocks, of which the first is the outermost. Schemas must have each of their tables.
 func newPlan(blocks []*sqlscan.Block, schemas map[sqlscan.Table]*dbschema.Table) *plan {
 	p := &plan{}
 	for _, b := range blocks {
@@ -21,7 +21,8 @@ func newPlan(blocks []*sqlscan.Block, schemas map[sqlscan.Table]*dbschema.Table)
 			if s.Name != "" { // a subquery is a block of its own
 				p.sources = append(p.sources, &source{
 					Source: s, block: b, schema: schemas[s.Table],
-					read: map[string]bool{}, deciding: map[string]bool{}, domains: map[string][]string{}, origins: map[string]column{},
+					read: map[string]bool{}, deciding: map[string]bool{},
+					domains: map[string][]string{}, origins: map[string]column{},
 				})
 			}
 		}
@@ -30,8 +31,8 @@ func newPlan(blocks []*sqlscan.Block, schemas map[sqlscan.Table]*dbschema.Table)
 		p.noteColumns(b)
 		p.limited = p.limited || b.Limit > 0 || b.Offset
 	}
-	for p.addDomains(blocks) {
-		continue
+	for more := true; more; { // a new domain may confine further columns that equal its own
+		more = p.addDomains(blocks)
 	}
 	if blocks[0].Direct {
 		p.findKeys(blocks[0])
@@ -45,7 +46,8 @@ func (p *plan) sourcesOf(b *sqlscan.Block) []*source {
 
 // joinedBy returns the source of an item of a block's FROM clause, or nil for a subquery.
 func (p *plan) joinedBy(b *sqlscan.Block, item sqlscan.Source) *source {
-	if i := slices.IndexFunc(p.sources, func(s *source) bool { return s.block == b && s.Alias == item.Alias && s.Table == item.Table }); i >= 0 {
+	isItem := func(s *source) bool { return s.block == b && s.Alias == item.Alias && s.Table == item.Table }
+	if i := slices.IndexFunc(p.sources, isItem); i >= 0 {
 		return p.sources[i]
 	}
 	return nil
@@ -58,32 +60,39 @@ func (p *plan) candidates(b *sqlscan.Block, ref sqlscan.Ref) (found []column) {
 			switch named := ref.Qualifier == "" || ref.Qualifier == s.Alias; {
 			case named && (s.has(ref.Name) || ref.Name == allColumns):
 				found = append(found, column{s, ref.Name})
-			case ref.Qualifier == s.Alias, ref.Qualifier == "" && (ref.Name == s.Alias || slices.Contains(systemColumns, ref.Name)):
+			case ref.Qualifier == s.Alias,
+				ref.Qualifier == "" && (ref.Name == s.Alias || slices.Contains(systemColumns, ref.Name)):
 				found = append(found, column{s, allColumns}) // a whole row, or something that the row computes
 			}
 		}
-		if in == b && (ref.Name == allColumns && ref.Qualifier == "" || slices.ContainsFunc(found, func(c column) bool { return c.name == ref.Name })) {
+		// A bare *, or a column of the block's own tables, cannot mean a column of an outer block.
+		isBareStar := ref.Name == allColumns && ref.Qualifier == ""
+		if in == b && (isBareStar || slices.ContainsFunc(found, func(c column) bool { return c.name == ref.Name })) {
 			break
 		}
 	}
 	return found
 }
 
-// certain returns the one column that a name is sure to stand for, if it has values that can be compared.
+// certain returns the one column that a name is sure to stand for. It reports false if there is none, or if that
+// column's values cannot be compared outside the database.
 func (p *plan) certain(b *sqlscan.Block, ref sqlscan.Ref) (c column, ok bool) {
 	found := p.candidates(b, ref)
 	if len(found) != 1 || found[0].class() == dbschema.Incomparable {
 		return c, false
 	}
-	// A name that no table of its own block has may be of a subquery in between.
-	for c = found[0]; b != c.source.block; b = b.Outer {
-		if ref.Qualifier == "" || slices.ContainsFunc(b.Sources, func(s sqlscan.Source) bool { return s.Alias == ref.Qualifier }) {
+	// A name that no table of its own block has may belong to a subquery in the FROM clause of a block in between.
+	c = found[0]
+	hasQualifier := func(s sqlscan.Source) bool { return s.Alias == ref.Qualifier }
+	for ; b != c.source.block; b = b.Outer {
+		if ref.Qualifier == "" || slices.ContainsFunc(b.Sources, hasQualifier) {
 			return c, false
 		}
 	}
 	return c, true
 }
 
+// noteColumns marks the columns that a block reads, and those among them that decide which rows it returns.
 func (p *plan) noteColumns(b *sqlscan.Block) {
 	for _, out := range b.Outputs {
 		for _, ref := range out.Refs {
@@ -96,7 +105,9 @@ func (p *plan) noteColumns(b *sqlscan.Block) {
 	}
 }
 
-// noteDeciding takes the names of a clause. They may also be names from a select list.
+// noteDeciding marks the columns that a clause names as deciding. A name may also be an alias from a select list,
+// so the columns behind such an alias are marked too. On is the source whose ON clause this is, or nil for any
+// other clause.
 func (p *plan) noteDeciding(b *sqlscan.Block, refs []sqlscan.Ref, on *source) {
 	for _, ref := range refs {
 		p.note(b, ref, true, on)
@@ -110,6 +121,8 @@ func (p *plan) noteDeciding(b *sqlscan.Block, refs []sqlscan.Ref, on *source) {
 	}
 }
 
+// note marks every column that ref may stand for as read, and as deciding if decides is true. On is as in
+// noteDeciding.
 func (p *plan) note(b *sqlscan.Block, ref sqlscan.Ref, decides bool, on *source) {
 	for _, c := range p.candidates(b, ref) {
 		c.source.use(c.name, decides)
@@ -119,12 +132,13 @@ func (p *plan) note(b *sqlscan.Block, ref sqlscan.Ref, decides bool, on *source)
 	}
 }
 
-// addDomains confines columns to the values that = and IN give them, or that a column
-// which they equal has. It reports whether it has found more.
+// addDomains confines columns to the values that = and IN give them, or to the domain of a column that they must
+// equal. It reports whether it has added a domain.
 func (p *plan) addDomains(blocks []*sqlscan.Block) (more bool) {
 	for _, b := range blocks {
 		for _, e := range b.Where.Equalities {
-			more = p.addDomain(b, e, nil) || more
+			added := p.addDomain(b, e, nil)
+			more = more || added
 		}
 		for i, item := range b.Sources {
 			var only *sqlscan.Source // a LEFT JOIN's condition drops no row of another source
@@ -132,13 +146,16 @@ func (p *plan) addDomains(blocks []*sqlscan.Block) (more bool) {
 				only = &b.Sources[i]
 			}
 			for _, e := range item.On.Equalities {
-				more = p.addDomain(b, e, only) || more
+				added := p.addDomain(b, e, only)
+				more = more || added
 			}
 		}
 	}
 	return more
 }
 
+// addDomain confines the column of one equality, and reports whether that gave it a domain. If only is not nil, the
+// column must belong to that source.
 func (p *plan) addDomain(b *sqlscan.Block, e sqlscan.Equality, only *sqlscan.Source) bool {
 	c, ok := p.certain(b, e.Column)
 	if !ok || c.source.block != b || only != nil && c.source != p.joinedBy(b, *only) {
@@ -158,7 +175,8 @@ func (p *plan) addDomain(b *sqlscan.Block, e sqlscan.Equality, only *sqlscan.Sou
 		ok = false
 	}
 	if ok {
-		c.source.domains[c.name], c.source.origins[c.name] = values, origin
+		c.source.domains[c.name] = values
+		c.source.origins[c.name] = origin
 	}
 	return ok
 }
@@ -178,23 +196,29 @@ func (p *plan) findKeys(b *sqlscan.Block) {
 			s.key = p.inResult(b, column{s, s.schema.Primary})
 		}
 		if s.key != nil {
-			s.key.optional, s.paged = s.Left, p.isPaged(s)
+			s.key.optional = s.Left
+			s.paged = p.isPaged(s)
 		}
 	}
 }
 
-// isPaged recognises a page after an offset, or after a key.
+// isPaged reports whether the query is a later page of a list that is sorted by the integer primary key of s: it
+// has an offset, or a condition on that key.
 func (p *plan) isPaged(s *source) bool {
 	b, key := s.block, column{s, s.schema.Primary}
 	isKey := func(ref sqlscan.Ref) bool { c, ok := p.certain(b, ref); return ok && c == key }
 	shadowsKey := func(out sqlscan.Output) bool {
 		return b.SortedBy.Qualifier == "" && out.MayBeCalled(b.SortedBy.Name) && (!out.Plain || !isKey(out.Refs[0]))
 	}
-	return !s.Left && key.class() == dbschema.Integer && isKey(b.SortedBy) && !slices.ContainsFunc(b.Outputs, shadowsKey) &&
-		(b.Offset || slices.ContainsFunc(b.Where.Refs, isKey))
+	if s.Left || key.class() != dbschema.Integer {
+		return false
+	}
+	sortedByKey := isKey(b.SortedBy) && !slices.ContainsFunc(b.Outputs, shadowsKey)
+	return sortedByKey && (b.Offset || slices.ContainsFunc(b.Where.Refs, isKey))
 }
 
-// pointerTo returns the column by which a source is attached, if it is.
+// pointerTo returns the column of another source that s is left-joined to by its primary key, as posts.user_id is
+// for users. It reports false unless s only adds columns to the result; see source.attached.
 func (p *plan) pointerTo(s *source) (pointer column, ok bool) {
 	if !s.Left || slices.ContainsFunc(s.usedBy, func(by *source) bool { return by == nil || !by.attached }) {
 		return pointer, false

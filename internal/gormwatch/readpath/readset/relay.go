@@ -13,23 +13,23 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/colkey"
 )
 
-// relay passes rows on to the loader unchanged, and shows some columns their values on the way.
+// relay passes rows on to the loader unchanged, and gives each watched column its values on the way.
 //
-// The loader's result may not keep its rows' keys, and *sql.Rows has no place for a
-// listener. So relay stands between two of them, as the driver's rows of the second.
+// The loader's result may not keep its rows' keys, and a *sql.Rows has no place for a listener. So a relay reads
+// the real *sql.Rows, and acts as the driver.Rows of a second one, which the loader gets.
 type relay struct {
 	from    *sql.Rows
 	names   []string
 	types   func() ([]*sql.ColumnType, error)
-	watched map[*resultColumn]int // their places
+	watched map[*resultColumn]int // the index of each in a row
 	row     []any
 	into    []any // pointers to row
 }
 
-// Relay returns rows as a driver has them, so that they can be made into a *sql.Row.
+// Relay returns from as a driver.Rows, from which a replay.Player can make a *sql.Row or new *sql.Rows.
 func Relay(from *sql.Rows) driver.Rows { return watch(from, nil) }
 
-// TimedRelay is Relay, and adds the nanoseconds that the rows take to come.
+// TimedRelay is like Relay, and adds to spent the nanoseconds that each row takes to arrive.
 func TimedRelay(from *sql.Rows, spent *atomic.Int64) driver.Rows {
 	return timed{watch(from, nil), spent}
 }
@@ -46,10 +46,16 @@ func (t timed) Next(dest []driver.Value) error {
 	return err
 }
 
-// watch returns rows that stand in for from.
+// watch returns a relay of from that collects the values of the given columns.
 func watch(from *sql.Rows, columns []*resultColumn) *relay {
 	names, _ := from.Columns() // Next meets the same error
-	r := &relay{from: from, names: names, types: sync.OnceValues(from.ColumnTypes), watched: map[*resultColumn]int{}, row: make([]any, len(names))}
+	r := &relay{
+		from:    from,
+		names:   names,
+		types:   sync.OnceValues(from.ColumnTypes),
+		watched: map[*resultColumn]int{},
+		row:     make([]any, len(names)),
+	}
 	for i := range r.row {
 		r.into = append(r.into, &r.row[i])
 	}

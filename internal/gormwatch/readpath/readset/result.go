@@ -21,11 +21,12 @@ type resultColumn struct {
 
 	mu    sync.Mutex      // guards the fields below
 	texts map[string]bool // nil unless the values so far are all known
-	rows  int64
-	last  string
+	rows  int64           // how many have been read
+	last  string          // the value in the latest row
 }
 
-// find returns the column's place among those of the result, or -1 unless just one has its name.
+// find returns the column's index among the result's names, and starts collecting its values. It returns -1, and
+// the values stay unknown, unless exactly one column has its name.
 func (c *resultColumn) find(names []string) int {
 	named := func(name string) bool { return strings.EqualFold(name, c.name) }
 	at := slices.IndexFunc(names, named)
@@ -38,11 +39,13 @@ func (c *resultColumn) find(names []string) int {
 	return at
 }
 
-// add takes one row's value.
+// add records one row's value. A value that cannot serve as a key, or one past maxKeys, makes all the values
+// unknown.
 func (c *resultColumn) add(text string, kind colkey.Kind) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.rows, c.last = c.rows+1, text
+	c.rows++
+	c.last = text
 	switch {
 	case c.texts == nil, kind == colkey.Null && c.optional:
 	case kind == colkey.Null, kind == colkey.Other, len(c.texts) == maxKeys:
@@ -52,7 +55,8 @@ func (c *resultColumn) add(text string, kind colkey.Kind) {
 	}
 }
 
-// lastOf returns the last value, if it is a natural number and ends a full page of this size.
+// lastOf returns the value in the last row. It reports false unless that is a natural number, and the result is a
+// full page of the given size.
 func (c *resultColumn) lastOf(size int64) (last uint64, ok bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -60,7 +64,8 @@ func (c *resultColumn) lastOf(size int64) (last uint64, ok bool) {
 	return last, err == nil && c.rows == size
 }
 
-// values returns those that the loader has read, if they are known. C may be nil.
+// values returns the values that the loader has read, sorted, and reports whether they are all known. The column
+// may be nil.
 func (c *resultColumn) values() (texts []string, known bool) {
 	if c == nil {
 		return nil, false

@@ -8,16 +8,16 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 )
 
-// RowUse is what the SELECTs of a ByID or ByColumn lookup have done with its table. Its rows are known
+// RowUse describes how the SELECTs of a ByID or ByColumn lookup have used its table. The lookup's rows are known
 // from its keys, so all that is left to learn is which columns matter.
 type RowUse struct {
 	Table    string
 	Readings []*Reading
-	// Ignored is the columns whose updates do not count.
+	// Ignored holds the columns whose updates do not invalidate an entry.
 	Ignored Columns
 }
 
-// Schema returns the table's, or nil if no SELECT has named it.
+// Schema returns the table's schema, or nil if no SELECT has named the table.
 func (u RowUse) Schema() *dbschema.Table {
 	for _, r := range u.Readings {
 		for name, t := range r.Tables {
@@ -38,11 +38,14 @@ func (u RowUse) Found() []depend.Aspect {
 	return aspects
 }
 
-// Missing returns those whose change can make a row appear under a key, and the columns behind them. Those may be "*".
+// Missing returns the aspects whose change can make a row appear under a key that had none, and the columns behind
+// those aspects. The columns are just "*" if any column may do that.
 func (u RowUse) Missing() (aspects []depend.Aspect, columns []string) {
 	return u.aspects(func(s *source) map[string]bool { return s.deciding })
 }
 
+// aspects collects the columns that of picks from each use of the table, and returns their aspects and names. If a
+// SELECT could not be analysed, it returns all columns.
 func (u RowUse) aspects(of func(*source) map[string]bool) ([]depend.Aspect, []string) {
 	columns := map[string]bool{}
 	for _, r := range u.Readings {

@@ -9,18 +9,19 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// docs/policies.md states these two lists. A false alarm costs only that each instance loads for itself.
+// These two lists say which names look like secrets, and docs/policies.md repeats them. The only cost of a false
+// alarm is that each instance loads the value for itself.
 var (
 	// secretParts count anywhere in a name, with or without underscores.
 	secretParts = []string{
 		"password", "passwd", "passphrase", "passcode", "secret", "token", "credential", "recoverycode", "backupcode",
 		"apikey", "accesskey", "authkey", "encryptionkey", "privatekey", "sessionkey", "signingkey",
 	}
-	// secretWords are too short for that, as "otp" is in "footprint".
+	// secretWords count only as whole words. They are too short to count anywhere: "otp" is in "footprint".
 	secretWords = []string{"cvv", "otp", "pass", "pin", "pw", "pwd", "salt", "totp"}
 )
 
-// LooksSecret reports whether some of the names in a text, such as a query's SQL, says that it holds a secret.
+// LooksSecret reports whether a text, such as a query's SQL, has a name that suggests a secret.
 func LooksSecret(text string) bool {
 	for word := range strings.FieldsFuncSeq(text, func(r rune) bool { return !unicode.IsLetter(r) }) {
 		for word != "" {
@@ -36,7 +37,7 @@ func LooksSecret(text string) bool {
 	return slices.ContainsFunc(secretParts, func(part string) bool { return strings.Contains(joined, part) })
 }
 
-// firstWordLength divides a name in camel case, such as pinCode or TOTPSeed.
+// firstWordLength returns the length of the first word of a name in camel case: 3 for pinCode, and 4 for TOTPSeed.
 func firstWordLength(name string) int {
 	isUpper := func(i int) bool { return i >= len(name) || 'A' <= name[i] && name[i] <= 'Z' }
 	for i := 1; i < len(name); i++ {
@@ -47,7 +48,8 @@ func firstWordLength(name string) int {
 	return len(name)
 }
 
-// FirstListed returns the first of some names in the query that is one of a list of columns, or "".
+// FirstListed returns the first of names that may be one of the listed columns in a table that the query reads, or
+// "".
 func (r *Reading) FirstListed(names []string, listed Columns) string {
 	if len(listed) == 0 {
 		return ""
@@ -65,8 +67,9 @@ func (r *Reading) FirstListed(names []string, listed Columns) string {
 	return ""
 }
 
-// Ingredients returns the columns that a result with some names may hold, or be made of. Where that is hard to
-// tell, they are all those of its tables. Declared is the tables that the program has said its views and functions read.
+// Ingredients returns the names of the columns that the query's result may hold, or be computed from. Where that is
+// hard to tell, it includes every column of the query's tables. Result is the names of the result's own columns,
+// and declared is the tables that the program says its views and functions read.
 func (r *Reading) Ingredients(result, declared []string) []string {
 	names := slices.Clone(result)
 	if r.Indirect.Obstacle != "" { // views and functions may read their tables in any way
@@ -94,6 +97,7 @@ func (r *Reading) Ingredients(result, declared []string) []string {
 
 func renamesColumns(s sqlscan.Source) bool { return s.Unnamed || len(s.Columns) > 0 }
 
+// mayBeWholeRow reports whether ref may name a source, and so stand for all its columns, as in to_json(e).
 func (r *Reading) mayBeWholeRow(ref sqlscan.Ref) bool {
 	return ref.Qualifier == "" && slices.ContainsFunc(r.Query.Blocks, func(b *sqlscan.Block) bool {
 		return slices.ContainsFunc(b.Sources, func(s sqlscan.Source) bool { return s.Alias == ref.Name })
@@ -109,7 +113,7 @@ func (r *Reading) isDerived(column string) bool {
 	return false
 }
 
-// ColumnsOf returns all those of some tables. The schema may be nil.
+// ColumnsOf returns the names of all the columns of the tables. The schema may be nil.
 func ColumnsOf(s *dbschema.Schema, tables []string) (names []string) {
 	for i := 0; s != nil && i < len(tables); i++ {
 		for _, t := range s.Named(tables[i]) {

@@ -14,16 +14,17 @@ import (
 type Select struct {
 	*Reading
 	InTransaction bool
-	// Stray is true if the loader has sent it past its handle and its context. Those are
-	// seen for safety's sake, and must not fail a loader that would work if they were not.
+	// Stray is true if the loader has sent the query without its own handle and context. Such queries are recorded
+	// for safety's sake, and must not fail a loader that would work if they went unseen.
 	Stray bool
 }
 
-// Watch is to be given a Select's rows, and returns those for the loader to read.
+// Watch takes the rows of a Select, and returns the rows for the loader to read instead. Those collect the result's
+// keys as they are read.
 type Watch func(*sql.Rows) driver.Rows
 
-// Select records a query. Watch is nil if its rows do not matter. An Obstacle keeps
-// the load from being cached, and the error is for a mistake in the lookup's policy.
+// Select records a query before it runs. The Watch is nil if the query's rows do not matter. An Obstacle keeps the
+// load from being cached, and the error is for a mistake in the lookup's policy.
 func (r *Recorder) Select(s Select) (Watch, Obstacle, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -47,7 +48,8 @@ func (r *Recorder) Select(s Select) (Watch, Obstacle, error) {
 	var needs []depend.Need
 	for _, source := range p.sources {
 		source.ignore(r.query.Ignored)
-		needs = append(append(needs, source.needs()...), depend.Need{Role: depend.ReportWrites, Table: source.Name})
+		needs = append(needs, source.needs()...)
+		needs = append(needs, depend.Need{Role: depend.ReportWrites, Table: source.Name})
 		r.query.noteAnalysed(source.Name)
 	}
 	r.rely(needs...)
@@ -58,7 +60,8 @@ func (r *Recorder) Select(s Select) (Watch, Obstacle, error) {
 	return nil, "", nil
 }
 
-// refusalOf says why a SELECT keeps its load from being cached, if it does.
+// refusalOf returns why a SELECT keeps its load from being cached, or the zero Finding. Mistake is set if the
+// program must list tables in Policy.DependsOn.
 func (q *Query) refusalOf(s Select) (_ Finding, mistake error) {
 	switch {
 	case s.Refusal.Obstacle != "":
@@ -68,29 +71,32 @@ func (q *Query) refusalOf(s Select) (_ Finding, mistake error) {
 	}
 	for table, t := range s.Tables {
 		if t.Kind == dbschema.View && !q.HasDependsOn && !slices.Contains(q.Declared, table.Name) {
-			mistake = fmt.Errorf("the loader reads %q, and %s: list the tables behind it in Policy.DependsOn", table.Name, t.Opaque)
+			mistake = fmt.Errorf("the loader reads %q, and %s: list the tables behind it in Policy.DependsOn",
+				table.Name, t.Opaque)
 		}
 	}
 	if mistake == nil && (!s.Sources.Incomplete || q.HasDependsOn && HasStoredTable(s.Schema, q.Declared)) {
 		return Finding{}, nil
 	}
 	if len(s.Tables)+len(s.Sources.Tables) == 0 {
-		mistake = fmt.Errorf("a SELECT is not analysed, because %s: list the tables that it reads in Policy.DependsOn", s.Indirect.Because)
+		mistake = fmt.Errorf("a SELECT is not analysed, because %s: list the tables that it reads in Policy.DependsOn",
+			s.Indirect.Because)
 	}
 	if s.Stray {
 		mistake = nil
 	}
-	return Finding{s.Indirect.Obstacle, s.Indirect.Because + ", and Policy.DependsOn does not say which tables that reads"}, mistake
+	because := s.Indirect.Because + ", and Policy.DependsOn does not say which tables that reads"
+	return Finding{s.Indirect.Obstacle, because}, mistake
 }
 
-// HasStoredTable reports whether some of the names is that of a table, and not of a view.
+// HasStoredTable reports whether at least one of the names is a table in s, and not a view.
 func HasStoredTable(s *dbschema.Schema, names []string) bool {
 	return slices.ContainsFunc(names, func(name string) bool {
 		return slices.ContainsFunc(s.Named(name), func(t *dbschema.Table) bool { return t.Kind != dbschema.View })
 	})
 }
 
-// whyWhole says why only the tables of a query can be told, and not their rows. It is "" if those can.
+// whyWhole returns why the query must depend on its whole tables, or "" if it can depend on particular rows.
 func (r *Reading) whyWhole() (reason string) {
 	switch {
 	case r.Indirect.Obstacle != "":

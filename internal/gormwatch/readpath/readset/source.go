@@ -19,24 +19,24 @@ type source struct {
 	read     map[string]bool     // the columns that the query uses in any way
 	deciding map[string]bool     // those that decide which rows it returns, and in what order
 	domains  map[string][]string // for some columns, the values that the rows which matter have
-	// origins gives, for each of those, the column whose condition has named the values.
+	// origins gives, for each column in domains, the column whose condition has listed the values.
 	origins map[string]column
-	// usedBy is the other sources whose ON clauses use it, and nil for any other clause but the select list.
+	// usedBy holds the other sources whose ON clauses use this one. It has a nil for each deciding use elsewhere.
 	usedBy []*source
 
-	// key is the column of the result that tells which of its rows the result holds, if there is one.
+	// key is the column of the result that tells which of this source's rows the result holds, or nil.
 	key *resultColumn
-	// attached is true if it is left-joined by its primary key, and only adds columns to
-	// rows that are returned in any case. Its key is then the column that points to it.
+	// attached is true if the source is left-joined by its primary key, and only adds columns to rows that are
+	// returned in any case. Its key is then the column that points to it.
 	attached bool
-	// paged is true if the query is a later page of a list that is sorted by this source's
-	// integer key. A list may have many of those, which an insert at its end leaves alone.
+	// paged is true if the query is a later page of a list that is sorted by this source's integer key. A list may
+	// have many such pages, and an insert at its end should leave them cached.
 	paged bool
-	// split is set if it is confined to the keys of a batch; see batch.go.
+	// split is set if the source is confined to the keys of a batch; see batch.go.
 	split split
 }
 
-// column is one of a source's.
+// column is a column of one source.
 type column struct {
 	source *source
 	name   string
@@ -49,7 +49,8 @@ func (s *source) has(name string) bool {
 	return ok
 }
 
-// use notes that the query reads a column.
+// use notes that the query reads a column. A derived column, such as a generated one, counts as all columns, since
+// an update of any may change it.
 func (s *source) use(name string, decides bool) {
 	if s.schema.Columns[name].Derived {
 		name = allColumns
@@ -78,6 +79,7 @@ func (s *source) ignore(ignored Columns) {
 	}
 }
 
+// aspects returns the aspects of a row that a reader of the given columns depends on.
 func (s *source) aspects(columns map[string]bool) []depend.Aspect {
 	for name := range s.schema.Columns {
 		if !columns[name] && !columns[allColumns] {
@@ -87,7 +89,8 @@ func (s *source) aspects(columns map[string]bool) []depend.Aspect {
 	return depend.ReadingAll()
 }
 
-// domainColumns returns those whose domains are worth keeping. Beside the primary key, no other is.
+// domainColumns returns the columns whose domains are worth keeping. If the primary key has a domain, no other is
+// needed.
 func (s *source) domainColumns() []string {
 	if s.confinedByKey() {
 		return []string{s.schema.Primary}
@@ -100,12 +103,19 @@ func (s *source) confinedByKey() bool {
 	return confined
 }
 
+// valuesOf returns the need that has writers publish a column's old and new values.
 func (s *source) valuesOf(name string) depend.Need {
 	c := s.schema.Columns[name]
-	return depend.Need{Role: depend.GiveValues, Table: s.Name, Column: c.Name, Integer: c.Class == dbschema.Integer, Primary: name == s.schema.Primary}
+	return depend.Need{
+		Role:    depend.GiveValues,
+		Table:   s.Name,
+		Column:  c.Name,
+		Integer: c.Class == dbschema.Integer,
+		Primary: name == s.schema.Primary,
+	}
 }
 
-// needs returns what writers must do before the SELECT runs.
+// needs returns what writers must be publishing by the time that the SELECT runs.
 func (s *source) needs() (needs []depend.Need) {
 	for _, name := range s.domainColumns() {
 		needs = append(needs, s.valuesOf(name))
@@ -117,7 +127,8 @@ func (s *source) needs() (needs []depend.Need) {
 	return needs
 }
 
-// dependencies returns, once the rows have been read, how the source can change the answer.
+// dependencies returns the ways in which a write to the source can change the answer: through the rows that were
+// returned, and through the rows of its domains. Call it once the rows have been read.
 func (s *source) dependencies() (dependencies []depend.Dependency) {
 	keys, known := s.key.values()
 	table, primary := s.Name, s.schema.Primary
@@ -125,9 +136,14 @@ func (s *source) dependencies() (dependencies []depend.Dependency) {
 		return []depend.Dependency{depend.On(table, s.aspects(s.read), depend.AmongOrUnknown(table, primary, keys)...)}
 	}
 	if known && len(keys) > 0 {
-		dependencies = append(dependencies, depend.On(table, s.aspects(s.read), append(depend.Among(table, primary, keys), depend.OldUnknown(table, primary))...))
+		returned := append(depend.Among(table, primary, keys), depend.OldUnknown(table, primary))
+		dependencies = append(dependencies, depend.On(table, s.aspects(s.read), returned...))
 	}
-	return append(dependencies, depend.Dependency{Table: table, Aspects: s.aspects(s.decidedBy(known)), Domains: s.rowsThatMatter(known)})
+	return append(dependencies, depend.Dependency{
+		Table:   table,
+		Aspects: s.aspects(s.decidedBy(known)),
+		Domains: s.rowsThatMatter(known),
+	})
 }
 
 // decidedBy returns the columns whose updates matter in any row of the domain.
@@ -138,7 +154,8 @@ func (s *source) decidedBy(keysKnown bool) map[string]bool {
 	return s.read
 }
 
-// hints returns those that spare the source's dependencies from updates of other rows.
+// hints returns the needs that tell writers which columns decide the query. An update of such a column then
+// publishes the domains of its rows, and so does not invalidate the entries of other domains.
 func (s *source) hints() (hints []depend.Need) {
 	_, known := s.key.values()
 	if known && s.attached || len(s.domains) == 0 || s.confinedByKey() {
@@ -175,7 +192,8 @@ func (s *source) rowsThatMatter(keysKnown bool) (domains [][]depend.Rows) {
 	return domains
 }
 
-// textsOf returns the values that a condition compares a column with, if they can be compared outside the database.
+// textsOf returns the texts of the values that a condition compares a column with, without NULLs. It reports false
+// if they cannot be compared outside the database.
 func textsOf(c column, values []sqlscan.Value) (texts []string, ok bool) {
 	for _, v := range values {
 		text, kind := colkey.InColumn(v.Arg, c.class() == dbschema.Integer)

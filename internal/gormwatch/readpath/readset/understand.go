@@ -13,20 +13,21 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// Reading is what a SELECT means in a schema. It is understood if the grammar accounts for
-// every token, and every name is a known table, column, alias or function.
+// Reading is the analysis of a SELECT against a schema. The SELECT is understood if the grammar accounts for every
+// token, and every name is a known table, column, alias or function.
 type Reading struct {
-	Query  *sqlscan.Query // nil if it cannot be parsed
+	Query  *sqlscan.Query // nil if the SQL cannot be parsed, or is refused for its syntax alone
 	Schema *dbschema.Schema
-	// Tables is those that it names.
+	// Tables holds the schema of each table that the SELECT names.
 	Tables map[sqlscan.Table]*dbschema.Table
 
-	// Refusal says why its answer may never be cached.
+	// Refusal says why the answer may never be cached, if so.
 	Refusal Finding
-	// Indirect says why it may read more than those tables' own rows, and Sources what that is.
+	// Indirect says why the SELECT may read more than those tables' own rows, as through a view or a function.
+	// Sources is what it then reads, as far as the definitions tell.
 	Indirect Finding
 	Sources  dbschema.Sources
-	// ReadsClock is true if its answer may change by itself.
+	// ReadsClock is true if the answer may change without a write, through the clock or a random function.
 	ReadsClock bool
 	// Outdated is true if the refusal is for a name that a newer schema may have.
 	Outdated bool
@@ -36,11 +37,11 @@ type Reading struct {
 type Statement struct {
 	SQL  string
 	Args []any
-	// Model is that of the GORM statement, and may be nil.
+	// Model is the GORM statement's model, or nil.
 	Model *schema.Schema
 }
 
-// Understand reads a statement. The schema is nil if it is not known.
+// Understand analyses a statement against s, which is nil if the schema is not known.
 func Understand(stmt Statement, s *dbschema.Schema) *Reading {
 	r := &Reading{Schema: s, Tables: map[sqlscan.Table]*dbschema.Table{}}
 	if s == nil {
@@ -68,7 +69,7 @@ func Understand(stmt Statement, s *dbschema.Schema) *Reading {
 	return r
 }
 
-// Finding returns the first, for a reader that caches only what is understood in full.
+// Finding returns the first obstacle for a reader that caches only what is understood in full, or the zero Finding.
 func (r *Reading) Finding() Finding {
 	switch {
 	case r.ReadsClock && r.Refusal.Obstacle == "":
@@ -79,7 +80,7 @@ func (r *Reading) Finding() Finding {
 	return cmp.Or(r.Refusal, r.Indirect)
 }
 
-// TableNames returns those of the tables that it names.
+// TableNames returns the names of the tables that the SELECT names, sorted and without repeats.
 func (r *Reading) TableNames() (names []string) {
 	for table := range r.Tables {
 		names = append(names, table.Name)
@@ -88,6 +89,8 @@ func (r *Reading) TableNames() (names []string) {
 	return slices.Compact(names)
 }
 
+// resolve looks up the parsed query's tables, functions, operators and columns in the schema, and notes the
+// obstacles.
 func (r *Reading) resolve() {
 	q := r.Query
 	for _, b := range q.Blocks {
@@ -116,7 +119,8 @@ func (r *Reading) resolve() {
 	}
 }
 
-// resolveTable also takes a table that has the name of a common table expression, in case the database does.
+// resolveTable adds the table of a source to r.Tables. A table that has the name of a common table expression is
+// added too, in case the database reads the table and not the expression.
 func (r *Reading) resolveTable(source sqlscan.Source) {
 	if source.Name == "" {
 		return
@@ -137,7 +141,8 @@ func (r *Reading) resolveTable(source sqlscan.Source) {
 	r.Tables[source.Table] = t
 }
 
-// findSources goes by every name in the SQL, and so needs no parse of it.
+// findSources works out which tables the SELECT reads indirectly, and refuses it if they cannot be followed or if
+// it writes. It goes by every name in the SQL, and so also works for SQL that could not be parsed.
 func (r *Reading) findSources(sql string) {
 	body := sqlscan.ReadBody(sql, r.Schema.Dialect, sqlscan.Row{})
 	incomplete := r.Sources.Incomplete || r.Query == nil
@@ -147,17 +152,22 @@ func (r *Reading) findSources(sql string) {
 	effects := r.Schema.Beyond(body.Write, nil)
 	switch {
 	case r.Sources.Unfollowed || body.ReadsSession:
-		r.Refusal.note(r.Indirect.Obstacle, r.Indirect.Because+", which leads to a variable or to a table that cannot be followed")
+		r.Refusal.note(r.Indirect.Obstacle,
+			r.Indirect.Because+", which leads to a variable or to a table that cannot be followed")
 	case len(effects.Changes) > 0:
 		r.Refusal.note(r.Indirect.Obstacle, r.Indirect.Because+", which writes")
 	}
 }
 
-// checkModel refuses "SELECT *" into a model that has a field which the table lacks. A migration
-// is then about to add it, and may do so unseen. Saving the old row would write the field's zero.
+// checkModel refuses "SELECT *" into a model that has a field which the table lacks. A migration is then about to
+// add the column, and may do so unseen. Saving a row that was cached before that would overwrite the column with
+// the field's zero value.
 func (r *Reading) checkModel(model *schema.Schema) {
 	b := r.Query.Blocks[0]
-	if model == nil || r.Refusal.Obstacle != "" || len(b.Sources) == 0 || b.Sources[0].Name != sqlscan.TableName(model.Table) {
+	if model == nil || r.Refusal.Obstacle != "" {
+		return
+	}
+	if len(b.Sources) == 0 || b.Sources[0].Name != sqlscan.TableName(model.Table) {
 		return
 	}
 	if !slices.ContainsFunc(b.Outputs, func(out sqlscan.Output) bool { return out.Name == allColumns }) {

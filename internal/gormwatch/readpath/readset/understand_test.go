@@ -13,7 +13,7 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil"
 )
 
-// schemaFor returns a schema of SQLite's, by which SQL is read in another dialect.
+// schemaFor returns a schema that was read from SQLite, but under which SQL is parsed in the given dialect.
 func schemaFor(t *testing.T, dialect sqlscan.Dialect) *dbschema.Schema {
 	db := testutil.Connect(t, testutil.SQLite(t)(), gorm.Config{})
 	err := db.Exec(`CREATE TABLE posts (id integer PRIMARY KEY, user_id integer, score integer, name text);
@@ -38,35 +38,78 @@ func TestObstacles(t *testing.T) {
 			"": {
 				"SELECT * FROM posts WHERE id IN (1, 2) AND (score = 1.5e3 OR NOT (name)) ORDER BY lower(name);",
 				"(SELECT id FROM posts) UNION (SELECT id FROM users) ORDER BY id",
-				"WITH c (n) AS (SELECT id FROM posts) SELECT count(*), CAST(n AS decimal(9, 2)) FROM c RIGHT JOIN users ON n = id",
-				"SELECT `update`, date(at) + INTERVAL 1 DAY FROM events WHERE at > 'now' AND name = \"x\" /* FOR UPDATE */",
-				"SELECT rank() OVER (PARTITION BY (id) ROWS 1 PRECEDING) FROM posts FORCE INDEX (i) WHERE EXISTS (SELECT 1 FROM users)",
-				"SELECT group_concat(DISTINCT name ORDER BY id SEPARATOR ',') n FROM posts GROUP BY score HAVING n <> ''",
+				"WITH c (n) AS (SELECT id FROM posts) " +
+					"SELECT count(*), CAST(n AS decimal(9, 2)) FROM c RIGHT JOIN users ON n = id",
+				"SELECT `update`, date(at) + INTERVAL 1 DAY FROM events " +
+					"WHERE at > 'now' AND name = \"x\" /* FOR UPDATE */",
+				"SELECT rank() OVER (PARTITION BY (id) ROWS 1 PRECEDING) FROM posts FORCE INDEX (i) " +
+					"WHERE EXISTS (SELECT 1 FROM users)",
+				"SELECT group_concat(DISTINCT name ORDER BY id SEPARATOR ',') n FROM posts " +
+					"GROUP BY score HAVING n <> ''",
 			},
-			NotASelect:      {"", "DELETE FROM posts RETURNING *", "SELECT 1 FROM posts; SELECT 2 FROM posts"},
-			Locking:         {"SELECT * FROM posts FOR UPDATE SKIP LOCKED", "SELECT * FROM posts LOCK IN SHARE MODE"},
-			ClockOrChance:   {"SELECT * FROM events WHERE at < NOW()", "SELECT * FROM events WHERE at < current_date", "SELECT * FROM posts ORDER BY RAND()"},
-			UnknownFunction: {"SELECT app.lower(name) FROM posts", "SELECT * FROM posts WHERE id = @user", "SELECT * FROM posts WHERE name = current_user"},
-			NoOrdinaryTable: {"SELECT 1", "SELECT * FROM posts, information_schema.tables", "SELECT * FROM other.posts", "SELECT * FROM names"},
-			NotUnderstood:   {"SELECT NEXT VALUE FOR s FROM posts", "SELECT * FROM posts FOR SYSTEM_TIME ALL", "SELECT id FROM posts WHERE missing"},
+			NotASelect: {"", "DELETE FROM posts RETURNING *", "SELECT 1 FROM posts; SELECT 2 FROM posts"},
+			Locking:    {"SELECT * FROM posts FOR UPDATE SKIP LOCKED", "SELECT * FROM posts LOCK IN SHARE MODE"},
+			ClockOrChance: {
+				"SELECT * FROM events WHERE at < NOW()",
+				"SELECT * FROM events WHERE at < current_date",
+				"SELECT * FROM posts ORDER BY RAND()",
+			},
+			UnknownFunction: {
+				"SELECT app.lower(name) FROM posts",
+				"SELECT * FROM posts WHERE id = @user",
+				"SELECT * FROM posts WHERE name = current_user",
+			},
+			NoOrdinaryTable: {
+				"SELECT 1",
+				"SELECT * FROM posts, information_schema.tables",
+				"SELECT * FROM other.posts",
+				"SELECT * FROM names",
+			},
+			NotUnderstood: {
+				"SELECT NEXT VALUE FOR s FROM posts",
+				"SELECT * FROM posts FOR SYSTEM_TIME ALL",
+				"SELECT id FROM posts WHERE missing",
+			},
 		},
 		sqlscan.Postgres: {
 			"": {
 				"SELECT * FROM events WHERE name = 'today' AND secret ILIKE '%now%' AND at > timestamp '2020-01-01'",
 				"SELECT x.n, p FROM (SELECT count(*) FILTER (WHERE score > 0) AS n FROM posts) x, posts p",
-				"SELECT DISTINCT ON (name) id::text, at AT TIME ZONE 'UTC' FROM events ORDER BY name, at DESC NULLS LAST",
+				"SELECT DISTINCT ON (name) id::text, at AT TIME ZONE 'UTC' FROM events " +
+					"ORDER BY name, at DESC NULLS LAST",
 			},
 			Locking: {"SELECT * FROM (SELECT * FROM posts FOR NO KEY UPDATE) u"},
 			ClockOrChance: {
-				"SELECT * FROM events WHERE at > 'now()'", "SELECT * FROM events WHERE at > 'today 10:00 UTC'", "SELECT * FROM events WHERE at = 'now'",
-				"SELECT * FROM events WHERE at = ANY ('{tomorrow}')", "SELECT $$now$$::date FROM events", `SELECT E'\x6eow'::date FROM events`, "SELECT * FROM due",
+				"SELECT * FROM events WHERE at > 'now()'",
+				"SELECT * FROM events WHERE at > 'today 10:00 UTC'",
+				"SELECT * FROM events WHERE at = 'now'",
+				"SELECT * FROM events WHERE at = ANY ('{tomorrow}')",
+				"SELECT $$now$$::date FROM events",
+				`SELECT E'\x6eow'::date FROM events`,
+				"SELECT * FROM due",
 			},
-			UnknownFunction: {"SELECT nextval('s') FROM posts", "SELECT user FROM posts", "SELECT 'posts'::regclass FROM posts"},
-			NotUnderstood:   {"SELECT x.id, x.f FROM posts x", "SELECT x.f FROM (SELECT * FROM posts) x", "SELECT f FROM posts", "SELECT f + 1 FROM posts"},
+			UnknownFunction: {
+				"SELECT nextval('s') FROM posts",
+				"SELECT user FROM posts",
+				"SELECT 'posts'::regclass FROM posts",
+			},
+			NotUnderstood: {
+				"SELECT x.id, x.f FROM posts x",
+				"SELECT x.f FROM (SELECT * FROM posts) x",
+				"SELECT f FROM posts",
+				"SELECT f + 1 FROM posts",
+			},
 		},
 		sqlscan.SQLite: {
-			"":              {"SELECT * FROM events WHERE secret > 'now'", "SELECT rowid, date(at) FROM events WHERE id IN users"},
-			ClockOrChance:   {"SELECT date() FROM events", "SELECT unixepoch('subsec') FROM events", "SELECT strftime('%s') FROM events"},
+			"": {
+				"SELECT * FROM events WHERE secret > 'now'",
+				"SELECT rowid, date(at) FROM events WHERE id IN users",
+			},
+			ClockOrChance: {
+				"SELECT date() FROM events",
+				"SELECT unixepoch('subsec') FROM events",
+				"SELECT strftime('%s') FROM events",
+			},
 			NoOrdinaryTable: {"SELECT * FROM sqlite_master"},
 			NotUnderstood:   {`SELECT date("now") FROM events`},
 		},
@@ -96,7 +139,10 @@ func TestModelMayNotBeAheadOfItsTable(t *testing.T) {
 	}
 	s := schemaFor(t, sqlscan.SQLite)
 	for query, want := range map[string]Obstacle{
-		"SELECT * FROM users": PendingMigration, "SELECT *, 1 AS credits FROM users": "", "SELECT id FROM users": "", "SELECT * FROM posts": "",
+		"SELECT * FROM users":               PendingMigration,
+		"SELECT *, 1 AS credits FROM users": "",
+		"SELECT id FROM users":              "",
+		"SELECT * FROM posts":               "",
 	} {
 		if got := Understand(Statement{SQL: query, Model: model}, s).Finding().Obstacle; got != want {
 			t.Errorf("%s: got %q", query, got)
@@ -127,7 +173,8 @@ func TestSecretIsFoundUnderAnotherName(t *testing.T) {
 
 func TestNamesThatSaySecret(t *testing.T) {
 	for want, names := range map[bool]string{
-		true:  "password_hash PasswordHash passwd secret client_secret token accesstoken api_key APIKey api_keys.key pw_hash otp salt2 Author__token pinCode TOTPSeed CardCVV",
+		true: "password_hash PasswordHash passwd secret client_secret token accesstoken api_key APIKey " +
+			"api_keys.key pw_hash otp salt2 Author__token pinCode TOTPSeed CardCVV",
 		false: "name key footprint passenger shipping basalt commit_hash monkey spinner SPINNER basAlt PassengerID",
 	} {
 		for name := range strings.FieldsSeq(names) {

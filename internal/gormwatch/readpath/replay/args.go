@@ -9,9 +9,9 @@ import (
 	"time"
 )
 
-// CopyArgs returns a query's arguments in a form that their caller cannot change while a
-// load uses them, and appends to text what tells them from any others. It reports false
-// for one that only the driver understands.
+// CopyArgs copies a query's arguments, so that their caller cannot change them while a load uses them. It also
+// appends to text an encoding that differs for different arguments, for use in a cache key. It reports false if
+// some argument has a type that only the driver understands.
 func CopyArgs(text []byte, args []any) (copied []any, _ []byte, ok bool) {
 	copied = make([]any, len(args))
 	for i, arg := range args {
@@ -27,7 +27,8 @@ func CopyArgs(text []byte, args []any) (copied []any, _ []byte, ok bool) {
 	return copied, text, true
 }
 
-// plain resolves Valuers and pointers. A named type stays, since a driver may go by it, as pgx does by time.Duration.
+// plain resolves Valuers and pointers, and copies bytes. It keeps a named type, since a driver may treat it
+// specially, as pgx does time.Duration.
 func plain(arg any) (value any, ok bool) {
 	if _, isValuer := arg.(driver.Valuer); isValuer {
 		var err error
@@ -49,6 +50,7 @@ func plain(arg any) (value any, ok bool) {
 	}
 }
 
+// appendArg appends an argument's type and value to text. It reports false for a type that it cannot encode.
 func appendArg(text []byte, arg any) (_ []byte, ok bool) {
 	v := reflect.ValueOf(arg)
 	if !v.IsValid() {
@@ -79,7 +81,8 @@ func appendArg(text []byte, arg any) (_ []byte, ok bool) {
 	return append(text, 0), v.Kind() == reflect.Bool
 }
 
-// AppendText appends a part of such a text, behind its length.
+// AppendText appends the length of part and then part, so that different sequences of parts never give the same
+// text.
 func AppendText(text []byte, part string) []byte {
 	return append(binary.AppendUvarint(text, uint64(len(part))), part...)
 }

@@ -8,7 +8,8 @@ import (
 	"github.com/ginshield/ginshield/internal/cache/codec"
 )
 
-// A cell is a byte for its type, and then its value as package codec writes that.
+// cellsFormat is the version of the encoding of cells. A cell is one value of a row: a byte for its type, and then
+// the value as package codec writes it.
 const cellsFormat = 2
 
 // cellType is one of the types in which drivers give values.
@@ -18,7 +19,8 @@ type cellType struct {
 	read  func(data string) (value driver.Value, rest string, err error)
 }
 
-// cellTypes are known by their places. The last two are from MySQL's driver.
+// cellTypes lists the types that can be stored. A cell's first byte is an index into it. The last two types come
+// from MySQL's driver.
 var cellTypes = []cellType{
 	cellTypeOf[int64](), cellTypeOf[string](), cellTypeOf[time.Time](), cellTypeOf[[]byte](), cellTypeOf[bool](),
 	cellTypeOf[float64](), cellTypeOf[int](), cellTypeOf[float32](), cellTypeOf[uint64](),
@@ -31,11 +33,11 @@ func cellTypeOf[T any]() cellType {
 	c := codec.Must[T]()
 	return cellType{
 		write: func(b []byte, value any) ([]byte, bool) {
-			if _, isOfType := value.(T); !isOfType { // before typed is allocated
+			if _, isOfType := value.(T); !isOfType { // checked apart, since typed escapes to the heap
 				return b, false
 			}
 			typed, _ := value.(T)
-			b, _ = c.Append(b, &typed) // none of these refers to itself
+			b, _ = c.Append(b, &typed) // only a cyclic value fails, and these types have none
 			return b, true
 		},
 		read: func(data string) (driver.Value, string, error) {
@@ -66,7 +68,7 @@ func (w *cellWriter) Scan(value any) error {
 	return ErrUnknownType
 }
 
-// cellReader returns NULL once it has failed.
+// cellReader decodes cells one by one. Once it has failed, err is set and next returns NULL.
 type cellReader struct {
 	rest string
 	err  error

@@ -18,8 +18,11 @@ import (
 func TestDifferentArgumentsHaveDifferentTexts(t *testing.T) {
 	at, seen := time.Unix(5, 0).UTC(), map[string][]any{}
 	for _, args := range [][]any{
-		{}, {nil}, {nil, nil}, {""}, {"a", "b"}, {"ab"}, {"ab", ""}, {[]byte("ab")}, {[]byte{}}, {[]byte(nil)}, {1}, {"1"}, {1.0}, {uint(1)}, {-1},
-		{time.Duration(1)}, {true}, {false}, {at}, {at.Add(1)}, {at.In(time.FixedZone("", 3600))}, {testutil.Ptr(2)}, {sql.NullString{String: "c", Valid: true}},
+		{}, {nil}, {nil, nil}, {""}, {"a", "b"}, {"ab"}, {"ab", ""},
+		{[]byte("ab")}, {[]byte{}}, {[]byte(nil)},
+		{1}, {"1"}, {1.0}, {uint(1)}, {-1}, {time.Duration(1)}, {true}, {false},
+		{at}, {at.Add(1)}, {at.In(time.FixedZone("", 3600))},
+		{testutil.Ptr(2)}, {sql.NullString{String: "c", Valid: true}},
 	} {
 		_, text, ok := CopyArgs(nil, args)
 		if other, taken := seen[string(text)]; !ok || taken {
@@ -69,7 +72,9 @@ func rowsOf(t *testing.T, p Player, values ...any) *sql.Rows {
 func TestEveryValueIsPlayedBackAsTheDriverGaveIt(t *testing.T) {
 	p := NewPlayer()
 	defer p.Close()
-	want := []any{nil, int64(-1), uint64(1 << 63), 0.1, float32(0.1), true, "", []byte{}, []byte("a"), time.Unix(5, 6).UTC()}
+	want := []any{
+		nil, int64(-1), uint64(1 << 63), 0.1, float32(0.1), true, "", []byte{}, []byte("a"), time.Unix(5, 6).UTC(),
+	}
 	result, err := Record(rowsOf(t, p, want...), 1000) //nolint:rowserrcheck // Record does
 	if err != nil {
 		t.Fatal(err)
@@ -110,7 +115,13 @@ func TestOnlyPlainValuesAreCopiedInPlaceOfAScan(t *testing.T) {
 		Secret string `gorm:"serializer:decrypting"`
 	}
 	scans := NewScans()
-	for value, copied := range map[any]bool{new([]plain): true, new([]*tagged): false, new(struct{ decrypting }): false, new(struct{ I interned }): false, new(map[string]any): false} {
+	for value, copied := range map[any]bool{
+		new([]plain):              true,
+		new([]*tagged):            false,
+		new(struct{ decrypting }): false,
+		new(struct{ I interned }): false,
+		new(map[string]any):       false,
+	} {
 		if got := scans.codecFor(reflect.TypeOf(value).Elem()) != nil; got != copied {
 			t.Errorf("%T: copied is %v", value, got)
 		}
