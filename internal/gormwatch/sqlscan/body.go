@@ -8,14 +8,14 @@ import (
 // Body is what the text of a trigger, a routine or a view may do. Its procedural
 // language is not parsed: a word counts wherever it stands.
 type Body struct {
-	// Write has its calls, its settings and its names, and says whether it may change anything.
+	// Write holds the body's calls, settings and names, and says whether the body may change anything.
 	Write
 	Changes []Change
-	// Assigns is the columns that a trigger may set in the row that has fired it. "*" is any.
+	// Assigns names the columns that a trigger may set in the row that has fired it. "*" stands for any column.
 	Assigns []string
-	// UpdatesOwnRow is true if it does that by an UPDATE, which fires triggers in turn.
+	// UpdatesOwnRow is true if the trigger sets them with an UPDATE, which fires triggers in turn.
 	UpdatesOwnRow bool
-	// From is the names that follow FROM or JOIN.
+	// From holds the names that follow FROM or JOIN.
 	From []string
 	// ReadsClock and ReadsSession are as in Query.
 	ReadsClock, ReadsSession bool
@@ -34,7 +34,7 @@ func AnyChange(table string) Change {
 	return Change{Table: table, Inserts: true, Updates: true, Deletes: true}
 }
 
-// Assigns reports whether it may update a column, which is in lower case.
+// Assigns reports whether the change may update a column, whose name must be in lower case.
 func (c Change) Assigns(column string) bool {
 	return c.Updates && (c.Assigned == nil || slices.Contains(c.Assigned, column))
 }
@@ -54,14 +54,18 @@ func (w Write) Changes() []Change {
 // Row says how a trigger's body can name the row that has fired it: by a table and its key.
 type Row struct{ Table, Key string }
 
-// ReadBody examines one. The zero Row is for what is no trigger.
+// ReadBody returns what the text of a trigger, a routine or a view may do. For anything but a trigger, fired is the
+// zero Row.
 func ReadBody(sql string, dialect Dialect, fired Row) (b Body) {
 	l := &lexer{sql: sql, dialect: dialect}
-	b.sql, b.tokens = sql, l.all()
-	b.Calls, b.Anything = b.tokens.unknownCalls(), l.unclear
+	b.sql = sql
+	b.tokens = l.all()
+	b.Calls = b.tokens.unknownCalls()
+	b.Anything = l.unclear
 	for _, ts := range b.tokens.split(";") {
 		if columns, ok := ts.updatesOwnRow(source{sql, nil, dialect}, fired); ok && !l.named && l.args == 0 {
-			b.Assigns, b.UpdatesOwnRow = append(b.Assigns, columns...), true
+			b.Assigns = append(b.Assigns, columns...)
+			b.UpdatesOwnRow = true
 			continue
 		}
 		b.noteVerbs(ts)
@@ -98,11 +102,13 @@ func (ts tokens) assignedNames() []string {
 	return clause[:clause.find("where")].names()
 }
 
-// startsStatement reports whether the token at i may be the first of one.
+// startsStatement reports whether token i may be the first of a statement inside a body.
 func (ts tokens) startsStatement(i int) bool {
 	return i == 0 || ts[i-1].is("begin", "atomic", "then", "else", "loop", "do", "repeat")
 }
 
+// addWord records what token i shows by itself: a read of the clock or the session, a change of a setting, a
+// TRUNCATE, or SQL that cannot be followed.
 func (b *Body) addWord(ts tokens, i int, dialect Dialect) {
 	t, next := ts[i], ts.at(i+1)
 	switch name := t.name(); {
@@ -141,13 +147,15 @@ func (ts tokens) runsOtherSQL(i int) bool {
 	return t.is("execute", "prepare", "alter", "create", "drop", "rename", "refresh", "copy") && !isColumn
 }
 
+// addSource adds to From, if token i is FROM or JOIN and a name follows that is not a call.
 func (b *Body) addSource(ts tokens, i int) {
 	if name, rest, ok := ts[i+1:].path(); ok && ts[i].is("from", "join") && !rest.at(0).is("(") {
 		b.From = append(b.From, name)
 	}
 }
 
-// SplitTrigger takes the statement that has created one on SQLite. Event is "insert", "update" or "delete".
+// SplitTrigger divides a CREATE TRIGGER statement of SQLite's into its event, which is "insert", "update" or
+// "delete", and the text after BEGIN.
 func SplitTrigger(sql string) (event, body string) {
 	ts := (&lexer{sql: sql, dialect: SQLite}).all()
 	return ts.at(ts.find("insert", "update", "delete")).name(), sql[ts.at(ts.find("begin")).end:]
@@ -158,7 +166,8 @@ func (ts tokens) callsClock(i int) bool {
 	return ts.at(i+1).is("(") && (clockFunctions[name] || dateFunctions[name] > 0 && ts.at(i+2).is(")"))
 }
 
-// addAssignment notes NEW at i, if something is assigned to it or to one of its columns.
+// addAssignment adds to Assigns if token i is NEW, and something is assigned to that row or to one of its columns.
+// An alias, or a RETURN of some other row, may set any column.
 func (b *Body) addAssignment(ts tokens, i int) {
 	t, before := ts[i], ts.at(i-1)
 	if t.is("return") && !ts.at(i+1).is("new", "old", "null") || t.is("alias") {
@@ -190,13 +199,14 @@ func (ts tokens) receives(i int) bool {
 	return false
 }
 
-// updatesOwnRow recognises "UPDATE t SET a = ... WHERE id = NEW.id", which is how a trigger
-// on SQLite assigns to its row, and returns those columns.
+// updatesOwnRow recognises "UPDATE t SET a = ... WHERE id = NEW.id", which is how a trigger on SQLite assigns to
+// its row, and returns the columns that it sets.
 func (ts tokens) updatesOwnRow(s source, fired Row) (columns []string, ok bool) {
 	if at := ts.find("begin"); at < len(ts) {
 		ts = ts[at+1:]
 	}
-	if fired.Table == "" || s.dialect != SQLite || !ts.at(0).is("update") || slices.ContainsFunc(ts, func(t token) bool { return t.kind == param }) {
+	isParam := func(t token) bool { return t.kind == param }
+	if fired.Table == "" || s.dialect != SQLite || !ts.at(0).is("update") || slices.ContainsFunc(ts, isParam) {
 		return nil, false
 	}
 	p := parsePlain(s, ts)
@@ -205,8 +215,9 @@ func (ts tokens) updatesOwnRow(s source, fired Row) (columns []string, ok bool) 
 	}
 	ownRow := slices.ContainsFunc(s.equalities(p.Where.terms), func(e Equality) bool {
 		isKey := e.Column.Name == fired.Key || e.Column.Name == "rowid"
-		isTables := e.Column.Qualifier == "" || e.Column.Qualifier == fired.Table
-		return isKey && isTables && e.Other.Name == e.Column.Name && (e.Other.Qualifier == "new" || e.Other.Qualifier == "old")
+		ofTable := e.Column.Qualifier == "" || e.Column.Qualifier == fired.Table
+		ofFiredRow := e.Other.Qualifier == "new" || e.Other.Qualifier == "old"
+		return isKey && ofTable && ofFiredRow && e.Other.Name == e.Column.Name
 	})
 	for column := range p.Set {
 		columns = append(columns, column)

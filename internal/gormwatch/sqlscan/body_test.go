@@ -13,11 +13,14 @@ func TestWhatABodyMayWrite(t *testing.T) {
 		"BEGIN IF NEW.n > 0 THEN UPDATE t SET stock = 0 WHERE id = NEW.id; END IF; END":         "update stock",
 		"WHILE n > 0 DO UPDATE t SET id = 0; END WHILE":                                         "update id",
 		"BEGIN INSERT INTO t (id) VALUES (1); END":                                              "insert",
-		"BEGIN INSERT INTO t (id) VALUES (1) ON CONFLICT (id) DO UPDATE SET stock = 1; END":     "insert update id update stock",
 		"BEGIN WITH gone AS (DELETE FROM t RETURNING id) SELECT count(*) INTO n FROM gone; END": "delete",
-		"BEGIN TRUNCATE u, t; END":                                                              "insert delete update id update stock",
-		"BEGIN EXECUTE 'DELETE FROM ' || name; END":                                             "anything",
-		"BEGIN ALTER TABLE u DROP n; END":                                                       "anything",
+
+		"BEGIN INSERT INTO t (id) VALUES (1) " +
+			"ON CONFLICT (id) DO UPDATE SET stock = 1; END": "insert update id update stock",
+
+		"BEGIN TRUNCATE u, t; END":                  "insert delete update id update stock",
+		"BEGIN EXECUTE 'DELETE FROM ' || name; END": "anything",
+		"BEGIN ALTER TABLE u DROP n; END":           "anything",
 	} {
 		body, got := ReadBody(sql, Postgres, Row{}), ""
 		add := func(holds bool, words string) {
@@ -45,7 +48,10 @@ func TestWhatATriggerMayAssign(t *testing.T) {
 		sql, want string
 	}{
 		{Postgres, "BEGIN IF NEW.id = 1 THEN NEW.sku = lower(NEW.name); END IF; RETURN NEW; END", "[sku] 0"},
-		{Postgres, "BEGIN SELECT a, NEW.id INTO NEW.sku, NEW.name FROM u WHERE u.id = NEW.id; RETURN NEW; END", "[sku name] 0"},
+		{
+			Postgres, "BEGIN SELECT a, NEW.id INTO NEW.sku, NEW.name FROM u WHERE u.id = NEW.id; RETURN NEW; END",
+			"[sku name] 0",
+		},
 		{Postgres, "BEGIN NEW := jsonb_populate_record(NEW, x); RETURN NEW; END", "[*] 0"},
 		{Postgres, "BEGIN RETURN other; END", "[*] 0"},
 		{MySQL, "SET NEW.sku = lower(NEW.sku), NEW.name = NEW.id", "[sku name] 0"},

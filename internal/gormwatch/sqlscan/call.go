@@ -2,7 +2,7 @@ package sqlscan
 
 import "strings"
 
-// call reads that of a function, and returns its name.
+// call reads a function call, with its WITHIN GROUP, FILTER and OVER clauses, and returns the function's name.
 func (p *parser) call(b *Block, refs *[]Ref) string {
 	function, rest, _ := p.rest().ref()
 	p.at = len(p.ts) - len(rest)
@@ -29,6 +29,7 @@ func (p *parser) call(b *Block, refs *[]Ref) string {
 	return function.Name
 }
 
+// noteCall records a call in the Query, with what the function reads besides its arguments.
 func (p *parser) noteCall(function Ref, arguments int, b *Block) {
 	name := function.Name
 	p.Functions = append(p.Functions, name)
@@ -44,7 +45,7 @@ func (p *parser) noteCall(function Ref, arguments int, b *Block) {
 	b.Direct = b.Direct && !aggregates[name]
 }
 
-// arguments reads those of a call, with the keywords that some functions have between them, and counts them.
+// arguments reads a call's arguments, with the keywords that some functions have between them, and counts them.
 func (p *parser) arguments(function string, b *Block, refs *[]Ref) (count int) {
 	switch {
 	case p.peek().is(")"):
@@ -114,7 +115,7 @@ func (p *parser) number() {
 	p.at++
 }
 
-// window reads the name or the definition of one.
+// window reads the name of a window, or its definition in parentheses.
 func (p *parser) window(b *Block, refs *[]Ref) {
 	if !p.take("(") {
 		p.name()

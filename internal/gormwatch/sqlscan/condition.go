@@ -30,7 +30,8 @@ func andTerms(ts tokens) (terms []tokens) {
 		case t.is("and") && betweens > 0:
 			betweens--
 		case t.is("and"):
-			terms, start = append(terms, ts[start:i]), i+1
+			terms = append(terms, ts[start:i])
+			start = i + 1
 		}
 	}
 	return slices.DeleteFunc(append(terms, ts[start:]), func(term tokens) bool { return len(term) == 0 })
@@ -39,15 +40,15 @@ func andTerms(ts tokens) (terms []tokens) {
 var (
 	// keywords may stand in a condition without being a column or a function.
 	keywords = []string{
-		"and", "or", "xor", "not", "in", "is", "like", "ilike", "glob", "escape", "between", "case", "when", "then", "else", "end",
-		"null", "true", "false", "as", "collate", "distinct", "from", "div",
+		"and", "or", "xor", "not", "in", "is", "like", "ilike", "glob", "escape", "between",
+		"case", "when", "then", "else", "end", "null", "true", "false", "as", "collate", "distinct", "from", "div",
 	}
 	// deterministic functions give the same result for the same arguments. The
 	// date functions are not among them, since an argument can say "now".
 	deterministic = []string{
-		"abs", "cast", "ceil", "char_length", "coalesce", "concat", "floor", "greatest", "hex", "if", "ifnull", "iif", "instr",
-		"json_contains", "json_extract", "json_unquote", "least", "left", "length", "lower", "ltrim", "max", "min", "mod", "nullif",
-		"replace", "right", "round", "rtrim", "substr", "substring", "trim", "upper",
+		"abs", "cast", "ceil", "char_length", "coalesce", "concat", "floor", "greatest", "hex", "if", "ifnull", "iif",
+		"instr", "json_contains", "json_extract", "json_unquote", "least", "left", "length", "lower", "ltrim", "max",
+		"min", "mod", "nullif", "replace", "right", "round", "rtrim", "substr", "substring", "trim", "upper",
 	}
 	// volatile words read other rows, a sequence or the clock, and need no parentheses.
 	volatile = []string{
@@ -83,16 +84,17 @@ func (c Condition) Columns() (names []string) {
 	return names
 }
 
-// AfterUpdate returns a condition that every row which met c still meets after
-// these assignments. It can drop the test "column IS NULL" of an assigned column,
-// as a soft delete has, and reports false if such a column counts in another way.
+// AfterUpdate returns a condition that every row which met c still meets after the assignments in set. It drops the
+// term "column IS NULL" of an assigned column, as a soft delete has. It reports false if an assigned column appears
+// in any other way, or if what is left is not Repeatable.
 func (c Condition) AfterUpdate(set map[string]Value) (Condition, bool) {
 	assigned := func(column string) bool { _, ok := set[column]; return ok }
 	c.terms = slices.DeleteFunc(slices.Clone(c.terms), func(term tokens) bool {
 		return assigned(term.nullColumn())
 	})
 	// Every name counts, since a column may be called "end".
-	return c, c.Repeatable() && !slices.ContainsFunc(slices.Concat(c.terms...), func(t token) bool { return t.isName() && assigned(t.name()) })
+	namesAssigned := func(t token) bool { return t.isName() && assigned(t.name()) }
+	return c, c.Repeatable() && !slices.ContainsFunc(slices.Concat(c.terms...), namesAssigned)
 }
 
 // RequiresNull reports whether the condition has the term "column IS NULL".
@@ -135,8 +137,8 @@ func (d Dialect) Placeholder(n int) string {
 	return "?"
 }
 
-// Bound returns values among which the column's must be in every row that
-// meets the condition, if the condition says so with = or IN.
+// Bound returns the values to which the condition confines a column with = or IN. It reports false if the condition
+// has no such term.
 func (c Condition) Bound(column string) ([]Value, bool) {
 	for _, e := range c.source.equalities(c.terms) {
 		if e.Column.Name == column && e.Values != nil {
@@ -153,7 +155,7 @@ type Equality struct {
 	Other  Ref
 }
 
-// equalities returns those that hold in every row that meets all the terms.
+// equalities returns the equalities that hold in every row that meets all the terms.
 func (s source) equalities(terms []tokens) (all []Equality) {
 	for _, term := range terms {
 		if term.has(unsplittable...) {
@@ -167,7 +169,8 @@ func (s source) equalities(terms []tokens) (all []Equality) {
 			continue
 		}
 		if value, ok := rest.cut("="); ok {
-			if other, after, isColumn := value.ref(); isColumn && len(after) == 0 && !value[0].is("null") && !other.MayBeText {
+			other, after, isColumn := value.ref()
+			if isColumn && len(after) == 0 && !value[0].is("null") && !other.MayBeText {
 				all = append(all, Equality{Column: column, Other: other}, Equality{Column: other, Other: column})
 			} else {
 				all = append(all, Equality{Column: column, Values: []Value{s.value(value)}})

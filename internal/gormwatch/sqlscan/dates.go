@@ -8,13 +8,14 @@ import (
 // A database may read its clock when it makes a date of another type's value. The parser
 // knows no types, so it notes the names that may be so converted, in Query.MayBecomeDates.
 //
-// PostgreSQL and SQLite do that for a text such as "now", and only in a cast or a date function.
+// PostgreSQL and SQLite read the clock for a text such as "now", and only in a cast or a date function.
 // MySQL gives a time of day today's date wherever a date is wanted, as in "created_at > opens".
-// So there any use counts, but for two that cannot be such a place.
+// So on MySQL every use of a name counts, except where no date can be wanted: see isWholeItem
+// and comparesWithValues.
 
 var dateType = regexp.MustCompile(`^(date|time|ts(tz)?(multi)?range)`)
 
-// noteCast is for one of an operand to a type.
+// noteCast records whether a cast of operand to typeName may read the clock.
 func (p *parser) noteCast(operand tokens, typeName string) {
 	switch {
 	case p.dialect == MySQL && typeName == "time":
@@ -24,7 +25,7 @@ func (p *parser) noteCast(operand tokens, typeName string) {
 	}
 }
 
-// noteDateFunction is for any call that has just been read.
+// noteDateFunction records whether the call that has just been read may make a date from the clock.
 func (p *parser) noteDateFunction(name string, arguments tokens) {
 	switch {
 	case p.dialect != MySQL && dateFunctions[name] > 0:
@@ -34,6 +35,7 @@ func (p *parser) noteDateFunction(name string, arguments tokens) {
 	}
 }
 
+// noteDateOf adds the names in operand to MayBecomeDates.
 func (p *parser) noteDateOf(operand tokens) {
 	for _, t := range operand {
 		if t.isName() {
@@ -42,28 +44,32 @@ func (p *parser) noteDateOf(operand tokens) {
 	}
 }
 
-// noteName is for a name that has been read from start on, and may be that of a TIME column.
+// noteName adds a name to MayBecomeDates on MySQL, where it may be a TIME column. The name has just been read, from
+// token start on.
 func (p *parser) noteName(name Ref, start int) {
 	if p.dialect == MySQL && !p.isWholeItem(start) && !p.rest().comparesWithValues() {
 		p.MayBecomeDates = append(p.MayBecomeDates, name.Name)
 	}
 }
 
-// noteTimeOfDay is for a call or a literal that has just been read, and makes one.
+// noteTimeOfDay follows a call or a literal that gives a time of day. MySQL may add today's date to such a value,
+// so the query counts as reading the clock.
 func (p *parser) noteTimeOfDay() {
 	if p.dialect == MySQL && !p.rest().comparesWithValues() {
 		p.ReadsClock = true
 	}
 }
 
-// isWholeItem reports whether what has been read from start on is returned, grouped or sorted as it is.
+// isWholeItem reports whether the tokens from start on are a whole item of the outermost select list, GROUP BY or
+// ORDER BY. The database uses such a value without converting it.
 func (p *parser) isWholeItem(start int) bool {
 	opens := p.ts.at(start-1).is("select", "distinct", "by", ",")
 	ends := p.at == len(p.ts) || p.peek().is(",", "as", "from", "asc", "desc", "having", "order", "limit")
 	return opens && ends && p.ts[start].depth == 0 && !p.isCombined
 }
 
-// comparesWithValues reports whether they start with a test such as ">= ?", which converts only the values.
+// comparesWithValues reports whether ts starts with a comparison to values, such as ">= ?". MySQL then converts the
+// values, and not the operand before ts.
 func (ts tokens) comparesWithValues() bool {
 	isValue := func(i int) bool { return (ts.at(i).kind == param || ts.at(i).isText()) && !ts.at(i+1).isOperator() }
 	switch first := ts.at(0); {
@@ -85,7 +91,7 @@ func (ts tokens) comparesWithValues() bool {
 	return i > 0 && isValue(i)
 }
 
-// isFormatOfDate reports whether a token has a year, so that STR_TO_DATE makes no time of day by it.
+// isFormatOfDate reports whether a format for STR_TO_DATE has a year, so that the result is not a mere time of day.
 func (p *parser) isFormatOfDate(t token) bool {
 	return strings.Contains(strings.ToLower(p.textOf(t)), "%y")
 }

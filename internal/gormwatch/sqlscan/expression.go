@@ -9,9 +9,9 @@ import (
 // out, since it changes neither which tokens belong to it nor which names it has.
 
 var (
-	// reserved words are no operand.
-	reserved = wordSet(`and as between distinct else for from group having in into is join limit on or order select table
-		then union using when where with`)
+	// reserved holds the words that cannot start an operand.
+	reserved = wordSet(`and as between distinct else for from group having in into is join limit on or order select
+		table then union using when where with`)
 	infixWords = wordSet(`and or xor div mod between like ilike glob regexp rlike escape overlaps`)
 )
 
@@ -23,7 +23,7 @@ func (t token) isOperator() bool {
 
 func (p *parser) expressions(b *Block, refs *[]Ref) { p.list(func() { p.expression(b, refs) }) }
 
-// expression reads one of a block's, and adds its names to refs. Its subqueries become blocks of their own.
+// expression reads an expression in block b, and adds its names to refs. Its subqueries become blocks of their own.
 func (p *parser) expression(b *Block, refs *[]Ref) {
 	defer p.nested()()
 	for more := true; more; more = p.infix() {
@@ -69,7 +69,7 @@ func (p *parser) infix() bool {
 	return true
 }
 
-// postfix reads something that follows an operand and ends like one, if it comes next.
+// postfix reads a suffix of an operand, such as a cast, a subscript or IN (...), if one comes next.
 func (p *parser) postfix(operand tokens, b *Block, refs *[]Ref) bool {
 	switch {
 	case p.take(":", ":"):
@@ -92,6 +92,7 @@ func (p *parser) postfix(operand tokens, b *Block, refs *[]Ref) bool {
 	return true
 }
 
+// inList reads what follows IN.
 func (p *parser) inList(b *Block, refs *[]Ref) {
 	switch {
 	case p.take("(", ")"):
@@ -117,25 +118,32 @@ func (p *parser) operand(b *Block, refs *[]Ref) {
 		p.expect(")")
 	case !t.isName() || t.kind == word && reserved[t.name()]:
 		p.unexpected()
-	case t.kind == quoted || p.ahead(1).is(".") || !p.keywordOperand(b, refs):
+	case t.kind == quoted || p.ahead(1).is("."):
 		p.nameOrCall(b, refs)
+	default:
+		if !p.keywordOperand(b, refs) {
+			p.nameOrCall(b, refs)
+		}
 	}
 }
 
+// literal reads a number, a string or a placeholder, and counts it in ClockTexts if it may say "now".
 func (p *parser) literal() {
-	t, isPattern := p.peek(), p.ahead(-1).is("like", "ilike", "glob") && !p.ahead(1).is(":")
+	t := p.peek()
+	isPattern := p.ahead(-1).is("like", "ilike", "glob") && !p.ahead(1).is(":")
 	p.at++
-	hidden := t.kind == encodedText && p.dialect == Postgres && p.ahead(-2).is("e") // it may spell the word in escapes
-	if !isPattern && (hidden || SaysNow(p.textOf(t))) {
+	// A string such as E'\x6eow' may spell the word in escapes.
+	hasEscapes := t.kind == encodedText && p.dialect == Postgres && p.ahead(-2).is("e")
+	if !isPattern && (hasEscapes || SaysNow(p.textOf(t))) {
 		p.ClockTexts++
 	}
 	if t.kind == encodedText && strings.Contains(t.text, `\'`) {
 		p.at--
-		p.unexpected() // where it ends depends on a setting
+		p.unexpected() // where the string ends depends on a setting of the server
 	}
 }
 
-// textOf returns a token's text, or for a placeholder that of its argument.
+// textOf returns a token's text. For a placeholder it returns the text of the argument.
 func (p *parser) textOf(t token) string {
 	if t.kind == param {
 		return TextOf(p.args[t.arg])
@@ -155,7 +163,7 @@ func TextOf(arg any) string {
 	return ""
 }
 
-// keywordOperand reads one that starts with a keyword, if it comes next.
+// keywordOperand reads an operand that starts with a keyword, such as CASE or EXISTS, if one comes next.
 func (p *parser) keywordOperand(b *Block, refs *[]Ref) bool {
 	t, next := p.peek(), p.ahead(1)
 	switch {

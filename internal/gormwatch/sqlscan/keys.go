@@ -4,13 +4,14 @@ package sqlscan
 type Key struct {
 	Table  Table
 	Column string // in lower case
-	Arg    int    // its place
+	Arg    int    // the argument's index
 }
 
-// place stands for the argument there.
+// place is a stand-in for the argument with this index.
 type place int
 
-// Places returns arguments with which to parse a query whose own are not known, or do not matter.
+// Places returns count stand-in arguments, with which to parse a query whose real ones are not known or do not
+// matter.
 func Places(count int) []any {
 	places := make([]any, count)
 	for i := range places {
@@ -19,9 +20,9 @@ func Places(count int) []any {
 	return places
 }
 
-// Keys returns those that are sure to hold for a query that was parsed with Places.
+// Keys returns each Key that is sure to hold for the query, which must have been parsed with Places.
 func (q *Query) Keys() (keys []Key) {
-	// An aggregate in a subquery may be over the outer rows, and so make a row of none.
+	// An aggregate in a subquery may be over the outer rows, and then gives a row even if none matches.
 	if q.Imprecise != "" || len(q.Blocks) != 1 || !q.Blocks[0].Direct || len(q.Blocks[0].Sources) == 0 {
 		return nil
 	}
@@ -32,7 +33,7 @@ func (q *Query) Keys() (keys []Key) {
 			continue
 		}
 		if arg, isArg := e.Values[0].Arg.(place); isArg {
-			keys = append(keys, Key{b.Sources[0].Table, e.Column.Name, int(arg)})
+			keys = append(keys, Key{Table: b.Sources[0].Table, Column: e.Column.Name, Arg: int(arg)})
 		}
 	}
 	return keys

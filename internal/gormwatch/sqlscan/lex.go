@@ -1,8 +1,16 @@
-// Package sqlscan reads SQL, and errs on the safe side in both directions.
+// Package sqlscan reads SQL to learn what a query reads and what a statement may write. When in doubt it gives the
+// safe answer: a query is not understood, and a write may change anything.
 //
-// Select parses a query, and accepts it only if the grammar accounts for every token.
-// Writes tells what any statement may change. What it does not recognise may change
-// anything. Neither knows the schema: package dbschema says what the names mean.
+// The lexer (lex.go) turns the SQL into tokens for one of four entry points:
+//
+//   - Select (query.go) parses a query by recursive descent, and accepts it only if the grammar accounts for
+//     every token.
+//   - Writes (write.go) scans any statement for the tables that it may change. It parses a simple INSERT, UPDATE or
+//     DELETE in full (plain.go), so that the caller can work out which rows change.
+//   - ReadBody (body.go) scans the text of a trigger, a routine or a view in the same way.
+//   - Shape (shape.go) removes a statement's values, for statistics and logs.
+//
+// Nothing here knows the schema: package dbschema says what the names mean. Start in query.go or write.go.
 package sqlscan
 
 import (
@@ -21,10 +29,10 @@ const (
 	MySQL    Dialect = "mysql"
 )
 
-// IsKnown reports whether it is one of those.
+// IsKnown reports whether d is SQLite, Postgres or MySQL.
 func (d Dialect) IsKnown() bool { return d == SQLite || d == Postgres || d == MySQL }
 
-// Quote returns a name, from its parts that are not empty, as SQL.
+// Quote quotes each part of a name, such as a schema and a table, and joins them with dots. It skips empty parts.
 func (d Dialect) Quote(parts ...string) string {
 	mark, quoted := "`", make([]string, 0, len(parts))
 	if d == Postgres {
@@ -47,7 +55,7 @@ const (
 	word        kind = iota // a keyword or a bare name
 	quoted                  // a quoted name
 	text                    // a string literal
-	encodedText             // one with backslashes, whose value depends on the server's settings, or in dollar quotes
+	encodedText             // a literal in dollar quotes, or with backslashes that a setting may make escapes
 	number
 	param // a positional placeholder
 	other // punctuation
@@ -56,7 +64,7 @@ const (
 type token struct {
 	text       string // without quotes
 	kind       kind
-	mayBeText  bool // it is in double quotes on MySQL, where that makes a text or a name by a setting
+	mayBeText  bool // in double quotes on MySQL, where sql_mode decides whether that is a string or a name
 	depth      int  // parentheses around it; a parenthesis has the outer depth
 	start, end int
 	arg        int // a param's index among the arguments
@@ -79,6 +87,7 @@ func (t token) isName() bool { return t.kind == word || t.kind == quoted }
 
 func (t token) isText() bool { return t.kind == text || t.kind == encodedText }
 
+// name returns the token's text in lower case.
 func (t token) name() string { return strings.ToLower(t.text) }
 
 type lexer struct {
@@ -92,6 +101,7 @@ type lexer struct {
 	unclear bool
 }
 
+// all returns the tokens of the whole SQL, without blanks and comments.
 func (l *lexer) all() tokens {
 	ts := make(tokens, 0, len(l.sql)/4+1)
 	for l.skipBlank(); l.at < len(l.sql); l.skipBlank() {
@@ -133,6 +143,8 @@ func (l *lexer) skipPast(end string) {
 	l.at = len(l.sql) - len(rest)
 }
 
+// skipComment skips a block comment, which only PostgreSQL lets nest. MySQL runs the content of "/*! ... */", so
+// only the opening of such a comment is skipped.
 func (l *lexer) skipComment() {
 	l.at += 2
 	if rest := l.sql[l.at:]; l.dialect == MySQL && (strings.HasPrefix(rest, "!") || strings.HasPrefix(rest, "M!")) {
@@ -142,13 +154,16 @@ func (l *lexer) skipComment() {
 	}
 	for open := 1; open > 0 && l.at < len(l.sql); l.at++ {
 		if rest := l.sql[l.at:]; strings.HasPrefix(rest, "*/") {
-			open, l.at = open-1, l.at+1
+			open--
+			l.at++
 		} else if l.dialect == Postgres && strings.HasPrefix(rest, "/*") {
-			open, l.at = open+1, l.at+1
+			open++
+			l.at++
 		}
 	}
 }
 
+// read consumes the next token, and sets its kind and text in t.
 func (l *lexer) read(t *token) {
 	switch c := l.sql[l.at]; {
 	case c == '\'':
@@ -158,7 +173,8 @@ func (l *lexer) read(t *token) {
 			t.kind = encodedText
 		}
 	case c == '"' || c == '`':
-		l.unclear = l.unclear || strings.HasSuffix(strings.ToLower(l.sql[max(l.at-2, 0):l.at]), "u&") // a name with escapes
+		hasEscapes := strings.HasSuffix(strings.ToLower(l.sql[max(l.at-2, 0):l.at]), "u&") // as in U&"\0074"
+		l.unclear = l.unclear || hasEscapes
 		t.mayBeText = c == '"' && l.dialect == MySQL
 		t.kind, t.text = quoted, l.quote(c, t.mayBeText)
 	case c == '[' && l.dialect != Postgres && l.dialect != MySQL:
@@ -175,7 +191,8 @@ func (l *lexer) read(t *token) {
 	}
 }
 
-// followsE reports whether a string has the prefix that allows backslashes on PostgreSQL.
+// followsE reports whether the string that starts here has the prefix E, which allows backslash escapes on
+// PostgreSQL.
 func (l *lexer) followsE() bool {
 	return l.at > 0 && l.sql[l.at-1]|0x20 == 'e' && (l.at == 1 || !inWord(l.sql[l.at-2]))
 }
@@ -212,7 +229,7 @@ func (l *lexer) word() string {
 
 var numberPattern = regexp.MustCompile(`^(0[xX][0-9a-fA-F]+|\d+(\.\d*)?([eE][+-]?\d+)?)`)
 
-// number reads one, or a name that starts with a digit, as MySQL allows.
+// number reads a number, or a name that starts with a digit, as MySQL allows.
 func (l *lexer) number(t *token) {
 	start := l.at
 	t.kind, t.text = number, l.word()
@@ -225,10 +242,12 @@ func (l *lexer) number(t *token) {
 		l.unclear = l.unclear || l.dialect == Postgres // which reads "1from" as two tokens
 		return
 	}
-	t.text, l.at = literal, start+len(literal)
+	t.text = literal
+	l.at = start + len(literal)
 }
 
-// quote reads to the closing mark. A doubled mark stands for itself.
+// quote reads up to the closing mark, and returns the text between the marks. A doubled mark stands for itself. If
+// escapes is true, a mark after a backslash does not close the text.
 func (l *lexer) quote(mark byte, escapes bool) string {
 	start := l.at + 1
 	for l.at = start; l.at < len(l.sql); l.at++ {
@@ -240,7 +259,8 @@ func (l *lexer) quote(mark byte, escapes bool) string {
 			return strings.ReplaceAll(l.sql[start:l.at-1], string([]byte{mark, mark}), string(mark))
 		}
 	}
-	l.at, l.unclear = len(l.sql), true
+	l.at = len(l.sql)
+	l.unclear = true // the quote is never closed
 	return l.sql[start:]
 }
 
@@ -249,7 +269,8 @@ func (l *lexer) dollar(t *token) {
 	start := l.at
 	w := l.word()
 	if n, err := strconv.Atoi(w[1:]); err == nil && n > 0 {
-		t.kind, t.arg, l.args = param, n-1, max(l.args, n)
+		t.kind, t.arg = param, n-1
+		l.args = max(l.args, n)
 		return
 	}
 	t.kind, t.text = other, "$"

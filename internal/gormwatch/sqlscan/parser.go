@@ -11,9 +11,12 @@ const maxNesting = 200
 
 var errTooDeep = fmt.Errorf("it is nested over %d deep", maxNesting)
 
-// parser reads a query by recursive descent. It takes the constructs of all three dialects,
-// since the database rejects those that it lacks. After the first error it sees only the
-// end of the input, so that every loop ends and no function need check.
+// parser reads a query by recursive descent. It accepts the constructs of all three dialects, since the database
+// rejects those that it lacks. After the first error the parser sees only the end of the input, so every loop ends
+// and no method has to check for an error.
+//
+// A method that is named after a construct consumes that construct. Where it takes b and refs, b is the block that
+// is being read, and the names that the method meets are appended to refs.
 type parser struct {
 	Query
 	source
@@ -24,7 +27,7 @@ type parser struct {
 
 	common            []Source // the common table expressions in scope
 	callsDateFunction bool
-	isCombined        bool // the outermost query has UNION or its kin
+	isCombined        bool // the outermost query has UNION, INTERSECT or EXCEPT
 }
 
 func (p *parser) peek() token { return p.ts.at(p.at) }
@@ -33,10 +36,10 @@ func (p *parser) ahead(n int) token { return p.ts.at(p.at + n) }
 
 func (p *parser) rest() tokens { return p.ts[p.at:] }
 
-// since returns the tokens that have been read from a place on.
+// since returns the tokens that have been consumed from index start on.
 func (p *parser) since(start int) tokens { return p.ts[min(start, p.at):p.at] }
 
-// take reads a sequence of words, if they all come next.
+// take consumes a sequence of words if they all come next, and reports whether they did.
 func (p *parser) take(words ...string) bool {
 	_, found := p.rest().cut(words...)
 	if found {
@@ -45,7 +48,7 @@ func (p *parser) take(words ...string) bool {
 	return found
 }
 
-// takeAny reads one of some words, if it comes next.
+// takeAny consumes the next token if it is one of words, and reports whether it was.
 func (p *parser) takeAny(words ...string) bool {
 	found := p.peek().is(words...)
 	if found {
@@ -66,6 +69,7 @@ func (p *parser) expectAny(words ...string) {
 	}
 }
 
+// fail records err, unless there is an earlier error, and skips the rest of the input.
 func (p *parser) fail(err error) {
 	if p.err == nil {
 		p.err = err
@@ -73,13 +77,14 @@ func (p *parser) fail(err error) {
 	p.at = len(p.ts)
 }
 
+// unexpected fails with an error that describes the next token.
 func (p *parser) unexpected() {
 	switch t := p.peek(); {
 	case p.at == len(p.ts):
 		p.fail(errors.New("it ends early"))
 	case t.kind == word || t.kind == other:
 		p.fail(fmt.Errorf("it has %s", strings.ToUpper(t.text)))
-	default: // which may be a client's input
+	default: // the token may be a client's input, so the error does not quote it
 		p.fail(fmt.Errorf("it has a value or a name that is not expected, at byte %d", t.start))
 	}
 }
@@ -93,6 +98,7 @@ func (p *parser) nested() (leave func()) {
 	return func() { p.nesting-- }
 }
 
+// imprecise sets Query.Imprecise, unless an earlier construct has set it.
 func (p *parser) imprecise(construct string) {
 	if p.Imprecise == "" {
 		p.Imprecise = construct
@@ -126,11 +132,11 @@ func (p *parser) names() (names []string) {
 }
 
 // endsItem holds the words that are no alias unless they follow AS.
-var endsItem = wordSet(`cross except fetch for force from full group having ignore indexed inner intersect into join left
-	limit lock minus natural not offset on order outer partition procedure returning right straight_join tablesample
-	union use using where window with`)
+var endsItem = wordSet(`cross except fetch for force from full group having ignore indexed inner intersect into join
+	left limit lock minus natural not offset on order outer partition procedure returning right straight_join
+	tablesample union use using where window with`)
 
-// alias reads one, if it comes next.
+// alias reads an alias, with or without AS, if one comes next.
 func (p *parser) alias() (name string, found bool) {
 	explicit := p.take("as")
 	t := p.peek()

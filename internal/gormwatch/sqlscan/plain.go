@@ -41,7 +41,7 @@ type Plain struct {
 	rest tokens // what follows the table's name
 }
 
-// CallsUnknownFunction reports whether it calls one that is not known to be built in.
+// CallsUnknownFunction reports whether the statement calls a function that is not known to be built in.
 func (p *Plain) CallsUnknownFunction() bool { return len(p.rest.unknownCalls()) > 0 }
 
 // Origin says where a value comes from.
@@ -61,6 +61,7 @@ type Value struct {
 	Arg    any // if Given
 }
 
+// source is the SQL that some tokens come from, with its arguments.
 type source struct {
 	sql     string
 	args    []any
@@ -99,6 +100,7 @@ func hasNamed(args []any) bool {
 	return slices.ContainsFunc(args, func(arg any) bool { _, named := arg.(sql.NamedArg); return named })
 }
 
+// parsePlain parses one statement, and returns nil if it is not Plain.
 func parsePlain(s source, ts tokens) *Plain {
 	if hasNamed(s.args) {
 		return nil
@@ -106,18 +108,27 @@ func parsePlain(s source, ts tokens) *Plain {
 	p := &Plain{SQL: s.sql[:ts[len(ts)-1].end]}
 	if at := ts.find("returning"); at < len(ts) {
 		p.Returning, _ = ts[at+1:].nameList()
-		ts, p.Returns = ts[:at], true
+		p.Returns = true
+		ts = ts[:at]
 	}
 	parsed := false
 	if rest, ok := ts.cut("update"); ok {
-		p.Verb, parsed = Update, p.parseUpdate(s, p.cutTable(s, rest))
+		p.Verb = Update
+		rest = p.cutTable(s, rest)
+		parsed = p.parseUpdate(s, rest)
 	} else if rest, ok := ts.cut("delete", "from"); ok {
-		p.Verb, parsed = Delete, p.parseWhere(s, p.cutTable(s, rest))
+		p.Verb = Delete
+		rest = p.cutTable(s, rest)
+		parsed = p.parseWhere(s, rest)
 	} else if rest, ok := ts.cut("insert"); ok {
 		rest, _ = rest.cut("or", "ignore")
 		rest, _ = rest.cut("ignore")
 		rest, ok = rest.cut("into")
-		parsed = ok && p.parseInsert(s, p.cutTable(s, rest))
+		if !ok {
+			return nil
+		}
+		rest = p.cutTable(s, rest)
+		parsed = p.parseInsert(s, rest)
 	}
 	if !parsed || p.Table == "" {
 		return nil
@@ -125,10 +136,12 @@ func parsePlain(s source, ts tokens) *Plain {
 	return p
 }
 
+// cutTable records the table whose name ts starts with, and returns the tokens after the name.
 func (p *Plain) cutTable(s source, ts tokens) tokens {
 	table, rest, _ := s.table(ts)
 	p.Table, p.Schema, p.TableSQL = table.Name, table.Schema, table.SQL
-	p.Named, p.rest = table, rest
+	p.Named = table
+	p.rest = rest
 	return rest
 }
 
@@ -153,14 +166,16 @@ func (p *Plain) parseSet(s source, ts tokens) bool {
 		column, rest, named := part.path()
 		expr, assigned := rest.cut("=")
 		isField := s.dialect == Postgres && part.at(1).is(".") // of a column with a composite type
-		if _, twice := p.Set[column]; !named || !assigned || twice || column == "rowid" || isField {
+		_, twice := p.Set[column]
+		if !named || !assigned || twice || column == "rowid" || isField {
 			return false
 		}
 		switch name, after, isName := expr.path(); {
 		case isName && name == column && len(after) == 0 && expr[0].name() == "excluded",
 			len(expr) == 4 && expr[0].is("values") && expr[2].name() == column:
 			p.Set[column] = Value{Origin: Incoming}
-		case isName && name == column && len(expr) == 1 && s.sql[expr[0].start] != '"': // id = id changes nothing, but MySQL's "id" is a text
+		case isName && name == column && len(expr) == 1 && s.sql[expr[0].start] != '"':
+			// id = id changes nothing. In double quotes, though, MySQL may read the second id as a string.
 		default:
 			p.Set[column] = s.value(expr)
 		}
@@ -186,11 +201,13 @@ func (p *Plain) parseInsert(s source, ts tokens) bool {
 		if !ok || len(values) != len(p.Columns) {
 			return false
 		}
-		p.Rows, ts = append(p.Rows, values), rest
+		p.Rows = append(p.Rows, values)
+		ts = rest
 	}
 	return p.parseConflict(s, ts)
 }
 
+// parseConflict parses what follows the rows of an INSERT: nothing, ON DUPLICATE KEY UPDATE, or ON CONFLICT.
 func (p *Plain) parseConflict(s source, ts tokens) bool {
 	if len(ts) == 0 {
 		return true
@@ -233,8 +250,9 @@ func (p *Plain) Column(name string) []Value {
 	return values
 }
 
-// Distrusting returns the statement as if it computed the values that a table may not store
-// as they are given, and as if it assigned the columns that change by themselves.
+// Distrusting returns a copy of the statement in which a value is Computed unless keeps reports that the table
+// stores it as it is given. If the statement assigns any column, the copy also assigns a Computed value to each
+// column in changing, which are those that the database sets by itself.
 func (p *Plain) Distrusting(keeps func(column string, value Value) bool, changing []string) *Plain {
 	changed := *p
 	changed.Set, changed.Rows = maps.Clone(p.Set), slices.Clone(p.Rows)

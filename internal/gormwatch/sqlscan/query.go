@@ -8,33 +8,35 @@ import (
 
 // Query is a SELECT of which every token is accounted for.
 type Query struct {
-	// Blocks has the outermost first, unless it is Imprecise.
+	// Blocks holds every SELECT in the query. The outermost comes first, unless Imprecise is set.
 	Blocks []*Block
-	// Imprecise names a construct under which only the tables can be told, and not their rows. It may be "".
+	// Imprecise names the first construct, such as WITH, that lets a caller tell only which tables the query reads,
+	// and not which rows. It is "" if there is none.
 	Imprecise string
 
-	// Functions is all that it calls, and Unknown those that are not known to be built in.
+	// Functions names every function that the query calls, and Unknown those that are not known to be built in.
 	Functions, Unknown []string
-	// Operators is those made of punctuation, to which PostgreSQL lets a program add.
+	// Operators holds "::" for each cast and, on PostgreSQL, each run of operator marks. A program may have defined
+	// any of these there.
 	Operators []string
 
 	Locks           bool // it has a locking clause
-	ReadsClock      bool // or chance
-	ReadsSession    bool // a variable, a sequence, or the like
+	ReadsClock      bool // it reads the clock, or calls a random function
+	ReadsSession    bool // it reads a variable, a sequence, or other state of its connection
 	HasDoubleQuotes bool
 	// ClockTexts counts the texts and arguments that would be read as the clock where a date is wanted.
 	ClockTexts int
-	// MayBecomeDates is the names whose values the database may turn into dates.
+	// MayBecomeDates holds the names whose values the database may convert to dates; see dates.go.
 	MayBecomeDates []string
 }
 
 // Block is one SELECT: a whole query, a subquery, or one side of a UNION.
 type Block struct {
-	Outer   *Block // the one that it is nested in, if any
+	Outer   *Block // the block that this one is nested in, if any
 	Sources []Source
 	Outputs []Output
 	Where   Filter
-	// Order is the names in all its other clauses, such as GROUP BY, HAVING and ORDER BY.
+	// Order holds the names in all the block's other clauses, such as GROUP BY, HAVING and ORDER BY.
 	Order []Ref
 	// Direct is true if each row of the query's result is made of one row of each
 	// source. It is false for a nested block, and with aggregates, DISTINCT or UNION.
@@ -53,11 +55,11 @@ type Source struct {
 	Left  bool // it is joined by LEFT JOIN
 	On    Filter
 
-	// Rows is the subquery or the common table expression that it stands for, if any.
+	// Rows is the subquery or the common table expression that the source stands for, if any.
 	Rows *Block
-	// Columns is the names that an alias gives its columns.
+	// Columns holds the column names that an alias gives, as in "AS t (a, b)".
 	Columns []string
-	// Unnamed is true if the database chooses those names, as for a function or VALUES.
+	// Unnamed is true if the database chooses the column names, as for a function or VALUES.
 	Unnamed bool
 }
 
@@ -70,9 +72,9 @@ type Filter struct {
 // Output is one item of a select list.
 type Output struct {
 	Refs []Ref
-	// Name is its alias if it has one, and else its last word.
+	// Name is the item's alias if it has one, and otherwise its last word.
 	Name string
-	// Plain is true if it is Refs[0] itself, which is a column or a star.
+	// Plain is true if the item is nothing but Refs[0], which is a column or a star.
 	Plain bool
 
 	unnamed string // its SQL in lower case, if it is computed and has no alias
@@ -84,7 +86,8 @@ func (o Output) MayBeCalled(name string) bool {
 	return name == o.Name || strings.Contains(o.unnamed, name)
 }
 
-// IsCalled is MayBeCalled for a name that must be known. The item's own names do not vouch for themselves.
+// IsCalled is like MayBeCalled, but is false for a name that the item itself refers to. A caller can so check that
+// a name is known, without "SELECT missing" making "missing" look like an alias.
 func (o Output) IsCalled(name Ref) bool {
 	return o.MayBeCalled(name.Name) && !slices.Contains(o.Refs, name)
 }
@@ -92,13 +95,13 @@ func (o Output) IsCalled(name Ref) bool {
 // ErrNotASelect is for SQL that writes, or is several statements.
 var ErrNotASelect = errors.New("it is not one SELECT")
 
-// Select parses a query that is to run with args. Its error says what it does not
-// understand, in words for the query's author.
+// Select parses a query that is to run with args. Its error says what the parser does not understand, in words for
+// the query's author. A Query that comes with an error is incomplete, but may say why: see Locks and ReadsSession.
 func Select(sql string, args []any, dialect Dialect) (*Query, error) {
 	l := &lexer{sql: sql, dialect: dialect}
 	statements := l.all().split(";")
 	switch {
-	case len(statements) != 1 || !statements[0].startsQuery() && !statements[0][0].is("(") || len(statements[0].allTargets()) > 0:
+	case len(statements) != 1 || !statements[0].isReadOnlyQuery():
 		return nil, ErrNotASelect
 	case l.named:
 		return &Query{ReadsSession: true}, errors.New("it has variables or named placeholders")
@@ -122,7 +125,12 @@ func Select(sql string, args []any, dialect Dialect) (*Query, error) {
 	return &p.Query, p.err
 }
 
-// Tables returns those that its FROM clauses name, less the common table expressions.
+// isReadOnlyQuery reports whether a statement starts like a query, and has no write inside it.
+func (ts tokens) isReadOnlyQuery() bool {
+	return (ts.startsQuery() || ts[0].is("(")) && len(ts.allTargets()) == 0
+}
+
+// Tables returns the tables that the query's FROM clauses name, without the common table expressions.
 func (q *Query) Tables() (tables []Table) {
 	for _, b := range q.Blocks {
 		for _, s := range b.Sources {
@@ -134,7 +142,7 @@ func (q *Query) Tables() (tables []Table) {
 	return tables
 }
 
-// NamesBehind returns those that an alias may be made of, in any block.
+// NamesBehind returns the names from which a column with this alias may be computed, in any block.
 func (q *Query) NamesBehind(alias string) (names []string) {
 	for _, b := range q.Blocks {
 		outputs := slices.DeleteFunc(slices.Clone(b.Outputs), func(out Output) bool { return out.Name != alias })

@@ -9,8 +9,8 @@ import (
 
 func (ts tokens) startsQuery() bool { return ts.at(0).is("select", "with", "values", "table") }
 
-// query reads blocks that are joined by UNION and its kin, and returns the first.
-// Only the existence of its rows matters if it is the operand of EXISTS.
+// query reads one or more blocks that are joined by UNION, INTERSECT or EXCEPT, and returns the first.
+// onlyExistence is true for the operand of EXISTS, where "SELECT *" reads no column.
 func (p *parser) query(outer *Block, onlyExistence bool) *Block {
 	defer p.nested()()
 	inScope := len(p.common)
@@ -23,20 +23,25 @@ func (p *parser) query(outer *Block, onlyExistence bool) *Block {
 	for p.takeAny("union", "intersect", "except") {
 		p.takeAny("all", "distinct")
 		p.term(outer).Direct = false
-		first.Direct, combined = false, true
+		first.Direct = false
+		combined = true
 	}
 	p.orderAndLimit(first)
-	if onlyExistence && !combined && len(first.Order) == 0 && len(first.Outputs) == 1 && first.Outputs[0].Name == "*" {
+	selectsOnlyStar := len(first.Outputs) == 1 && first.Outputs[0].Name == "*"
+	if onlyExistence && selectsOnlyStar && !combined && len(first.Order) == 0 {
 		first.Outputs = nil
 	}
 	return first
 }
 
+// commonTables reads the definitions after WITH, and brings them into scope.
 func (p *parser) commonTables(outer *Block) {
 	p.imprecise("WITH")
 	recursive := p.take("recursive")
 	p.list(func() {
-		defined := Source{Table: Table{Name: p.name()}, Columns: p.names(), Rows: &Block{}}
+		name := p.name()
+		columns := p.names()
+		defined := Source{Table: Table{Name: name}, Columns: columns, Rows: &Block{}}
 		p.expect("as")
 		p.take("not")
 		p.take("materialized")
@@ -55,6 +60,7 @@ func (p *parser) subquery(outer *Block, onlyExistence bool) *Block {
 	return b
 }
 
+// term reads one operand of a UNION: a SELECT, VALUES, TABLE, or a query in parentheses.
 func (p *parser) term(outer *Block) *Block {
 	if p.peek().is("(") {
 		p.imprecise("a query in parentheses")
@@ -65,11 +71,13 @@ func (p *parser) term(outer *Block) *Block {
 	switch {
 	case p.take("values"):
 		p.imprecise("VALUES")
-		b.Sources, b.Outputs = []Source{{Unnamed: true}}, []Output{star}
+		b.Sources = []Source{{Unnamed: true}}
+		b.Outputs = []Output{star}
 		p.expressions(b, &b.Order)
 	case p.take("table"):
 		p.imprecise("TABLE")
-		b.Sources, b.Outputs = []Source{p.tableSource()}, []Output{star}
+		b.Sources = []Source{p.tableSource()}
+		b.Outputs = []Output{star}
 	default:
 		p.block(b)
 	}
@@ -78,6 +86,7 @@ func (p *parser) term(outer *Block) *Block {
 
 var star = Output{Refs: []Ref{{Name: "*"}}, Name: "*", Plain: true}
 
+// block reads a SELECT up to its ORDER BY.
 func (p *parser) block(b *Block) {
 	p.expect("select")
 	p.modifiers(b)
@@ -109,6 +118,7 @@ func (p *parser) block(b *Block) {
 	}
 }
 
+// modifiers reads the words between SELECT and the select list, such as DISTINCT.
 func (p *parser) modifiers(b *Block) {
 	switch {
 	case p.take("distinct", "on", "("):
@@ -174,14 +184,16 @@ func (p *parser) orderAndLimit(b *Block) {
 	}
 }
 
+// noteOrder sets SortedBy and Descending from the terms of ORDER BY, and clears Direct if a term may be a position.
 func (b *Block) noteOrder(ts tokens) {
 	keys := ts.split(",")
 	for i, key := range keys {
 		name, rest, _ := key.ref()
-		if i == 0 && !name.MayBeText && (len(rest) == 0 || len(rest) == 1 && rest[0].is("asc", "desc")) {
+		isOnlyName := len(rest) == 0 || len(rest) == 1 && rest[0].is("asc", "desc")
+		if i == 0 && isOnlyName && !name.MayBeText {
 			b.SortedBy, b.Descending = name, rest.at(0).is("desc")
 		}
-		// A number there stands for an item of the select list.
+		// A number in ORDER BY stands for an item of the select list.
 		bare := slices.DeleteFunc(slices.Clone(key), func(t token) bool { return t.is("(", "+") })
 		b.Direct = b.Direct && bare.at(0).kind != number && bare.at(0).kind != param
 	}
@@ -210,7 +222,8 @@ func (p *parser) limit(b *Block) {
 	case p.take("limit"):
 		b.Limit = count()
 		if p.take(",") {
-			b.Offset, b.Limit = true, count()
+			b.Offset = true // the first number was the offset
+			b.Limit = count()
 		}
 	case p.take("offset"):
 		b.Offset = true

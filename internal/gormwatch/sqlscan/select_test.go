@@ -72,7 +72,8 @@ func TestSelectSaysWhatItDoesNotUnderstand(t *testing.T) {
 		"SELECT * FROM t GROUP BY GROUPING SETS ((a), (b))": "SETS",
 	} {
 		_, err := Select(sql, nil, Postgres)
-		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(strings.ToLower(err.Error()), "secret") {
+		showsValue := err != nil && strings.Contains(strings.ToLower(err.Error()), "secret")
+		if err == nil || !strings.Contains(err.Error(), want) || showsValue {
 			t.Errorf("%.80s: got %v", sql, err)
 		}
 	}
@@ -96,16 +97,19 @@ func TestSelectSaysWhereOnlyTablesCanBeTold(t *testing.T) {
 
 func TestTablesOfASelect(t *testing.T) {
 	for sql, want := range map[string]string{
-		`SELECT * FROM "a" x LEFT JOIN s.b ON x.i = b.i, c WHERE i IN (SELECT i FROM d) UNION SELECT * FROM e`:  "a b c d e",
-		"SELECT extract(year FROM at), i IS DISTINCT FROM j FROM (a JOIN b ON true), unnest(k) ORDER BY l, m":   "a b",
-		"WITH x (i) AS (SELECT 1 FROM a), y AS (SELECT 1 FROM x) SELECT * FROM (SELECT * FROM y) z":             "a",
-		"WITH a AS (SELECT * FROM a) SELECT * FROM a":                                                           "a",
-		"WITH x AS (SELECT * FROM y), y AS (SELECT 1) SELECT * FROM x":                                          "y",
-		"SELECT * FROM (WITH a AS (SELECT 1) TABLE a) x, a":                                                     "a",
-		"SELECT * FROM a JOIN b ON tags && ARRAY[a.name, b.sku]":                                                "a b",
-		"SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY n) FROM a WHERE id IN (SELECT id FROM b)":           "a b",
-		"SELECT 1 AS where, x.order, 2 AS from FROM a x, b -- \r, c":                                            "a b c",
-		"SELECT * FROM ((SELECT 1 FROM a) x JOIN b ON true) WHERE i = ((SELECT 1 FROM c) UNION (TABLE d)) + 1.": "a b c d",
+		`SELECT * FROM "a" x LEFT JOIN s.b ON x.i = b.i, c ` +
+			`WHERE i IN (SELECT i FROM d) UNION SELECT * FROM e`: "a b c d e",
+		"SELECT extract(year FROM at), i IS DISTINCT FROM j FROM (a JOIN b ON true), unnest(k) ORDER BY l, m": "a b",
+		"WITH x (i) AS (SELECT 1 FROM a), y AS (SELECT 1 FROM x) SELECT * FROM (SELECT * FROM y) z":           "a",
+		"WITH a AS (SELECT * FROM a) SELECT * FROM a":                                                         "a",
+		"WITH x AS (SELECT * FROM y), y AS (SELECT 1) SELECT * FROM x":                                        "y",
+		"SELECT * FROM (WITH a AS (SELECT 1) TABLE a) x, a":                                                   "a",
+		"SELECT * FROM a JOIN b ON tags && ARRAY[a.name, b.sku]":                                              "a b",
+		"SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY n) FROM a WHERE id IN (SELECT id FROM b)":         "a b",
+		"SELECT 1 AS where, x.order, 2 AS from FROM a x, b -- \r, c":                                          "a b c",
+
+		"SELECT * FROM ((SELECT 1 FROM a) x JOIN b ON true) " +
+			"WHERE i = ((SELECT 1 FROM c) UNION (TABLE d)) + 1.": "a b c d",
 	} {
 		q, err := Select(sql, nil, Postgres)
 		var names []string
@@ -120,7 +124,8 @@ func TestTablesOfASelect(t *testing.T) {
 
 func TestDeepNestingIsRefused(t *testing.T) {
 	const depth = 100_000
-	for _, expression := range []string{strings.Repeat("(", depth) + "1" + strings.Repeat(")", depth), strings.Repeat("CASE WHEN ", depth)} {
+	parentheses := strings.Repeat("(", depth) + "1" + strings.Repeat(")", depth)
+	for _, expression := range []string{parentheses, strings.Repeat("CASE WHEN ", depth)} {
 		if _, err := Select("SELECT "+expression, nil, Postgres); !errors.Is(err, errTooDeep) {
 			t.Errorf("%.20s: %v", expression, err)
 		}

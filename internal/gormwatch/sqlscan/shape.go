@@ -7,8 +7,8 @@ import (
 
 // Shape returns a statement without its values and comments, and with each list of values as "(...)".
 //
-// The ID is equal for statements that differ in no more than those. It does not tell IN from "=",
-// since GORM writes a list of one value that way.
+// The id is equal for statements that differ only in values, comments and spacing. It does not tell IN from "=",
+// since GORM writes a list of one value with "=".
 func Shape(sql string, dialect Dialect) (shape, id string) {
 	l := &lexer{sql: sql, dialect: dialect}
 	ts := l.all()
@@ -21,7 +21,8 @@ func Shape(sql string, dialect Dialect) (shape, id string) {
 		part := sql[t.start:t.end]
 		switch end := ts.listEnd(i, sql, dialect); {
 		case end > i:
-			part, i = t.text+"..."+ts[end].text, end
+			part = t.text + "..." + ts[end].text
+			i = end
 		case ts.isValue(i, sql, dialect):
 			part = "?"
 		}
@@ -36,6 +37,7 @@ func Shape(sql string, dialect Dialect) (shape, id string) {
 
 var listsAsOneValue = strings.NewReplacer(" NOT IN (...)", " < > ?", " IN (...)", " = ?")
 
+// isValue reports whether token i may be a literal or a placeholder, which a shape must not show.
 func (ts tokens) isValue(i int, sql string, dialect Dialect) bool {
 	t, before := ts[i], ts.at(i-1)
 	switch t.kind {
@@ -45,7 +47,9 @@ func (ts tokens) isValue(i int, sql string, dialect Dialect) bool {
 		isName := before.is(".", "from", "join", "as") || ts.at(i+1).is(".")
 		return sql[t.start] == '"' && dialect != Postgres && !isName
 	}
-	return t.is("true", "false") && !before.is("is", "not") || t.kind == word && '0' <= t.text[0] && t.text[0] <= '9'
+	isBoolean := t.is("true", "false") && !before.is("is", "not")
+	startsWithDigit := t.kind == word && '0' <= t.text[0] && t.text[0] <= '9' // as 0b11 does
+	return isBoolean || startsWithDigit
 }
 
 // listEnd returns the end of the list of values that token i opens, or else i.

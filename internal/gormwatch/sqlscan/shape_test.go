@@ -11,9 +11,17 @@ func TestShapeHasNoValues(t *testing.T) {
 		{SQLite, "SELECT 1.5e3, x'ff', 0b11\n\tFROM a -- hunter", "SELECT ?, x?, ? FROM a"},
 		{SQLite, `SELECT "a"."b" FROM "a" WHERE c = "hunter"`, `SELECT "a"."b" FROM "a" WHERE c = ?`},
 		{MySQL, `SELECT a /* hunter */ FROM t WHERE b IN ("hun", 'ter\'s', -1)`, "SELECT a FROM t WHERE b IN (...)"},
-		{MySQL, "SELECT a FROM t WHERE (a,b) IN ((?,?),(?,?)) AND c IN (d, 1)", "SELECT a FROM t WHERE (a,b) IN (...) AND c IN (d, ?)"},
+		{
+			MySQL,
+			"SELECT a FROM t WHERE (a,b) IN ((?,?),(?,?)) AND c IN (d, 1)",
+			"SELECT a FROM t WHERE (a,b) IN (...) AND c IN (d, ?)",
+		},
 		{Postgres, `SELECT "a" FROM t WHERE b = $12 AND c = $x$hunter$x$`, `SELECT "a" FROM t WHERE b = ? AND c = ?`},
-		{Postgres, "SELECT a = true, a IS true FROM t WHERE b = ANY(ARRAY[1,2])", "SELECT a = ?, a IS true FROM t WHERE b = ANY(ARRAY[...])"},
+		{
+			Postgres,
+			"SELECT a = true, a IS true FROM t WHERE b = ANY(ARRAY[1,2])",
+			"SELECT a = ?, a IS true FROM t WHERE b = ANY(ARRAY[...])",
+		},
 		{Postgres, "SELECT a FROM t WHERE b IN (SELECT 7)", "SELECT a FROM t WHERE b IN (SELECT ?)"},
 		{Postgres, `SELECT a FROM t WHERE b = 'it\'s hunter'`, "SELECT a FROM t WHERE b = ?"},
 		{Postgres, "SELECT a FROM t WHERE b IN (1, 2", "SELECT a FROM t WHERE b IN (?, ?"},
@@ -26,7 +34,10 @@ func TestShapeHasNoValues(t *testing.T) {
 
 func TestListsOfAnyLengthAreOneShape(t *testing.T) {
 	classes := [][]string{
-		{"a = $1 LIMIT $2", "a IN ($1,$2) LIMIT $3", "a IN (1, 2, 3) LIMIT 5", "a IN (NULL) LIMIT 1", "a=7 /* 8 */ LIMIT 1"},
+		{
+			"a = $1 LIMIT $2", "a IN ($1,$2) LIMIT $3", "a IN (1, 2, 3) LIMIT 5",
+			"a IN (NULL) LIMIT 1", "a=7 /* 8 */ LIMIT 1",
+		},
 		{"a <> $1", "a NOT IN ($1,$2)"},
 		{"b = $1 LIMIT $2"},
 		{"a > $1"},

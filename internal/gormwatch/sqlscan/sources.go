@@ -29,7 +29,7 @@ func (p *parser) sources(b *Block) {
 	}
 }
 
-// join reads what stands between two sources, if it comes next.
+// join reads the comma or the JOIN between two sources, if one comes next. left is true for a LEFT JOIN.
 func (p *parser) join() (left, found bool) {
 	if p.take(",") || p.dialect == MySQL && p.take("straight_join") {
 		return false, true
@@ -71,7 +71,8 @@ func (p *parser) fromItem(b *Block) {
 		return
 	case isName && afterName.at(0).is("("):
 		p.imprecise("a function in FROM")
-		s.Alias, s.Unnamed = p.call(b, &b.Order), true
+		s.Alias = p.call(b, &b.Order)
+		s.Unnamed = true
 		p.take("with", "ordinality")
 	default:
 		s = p.tableSource()

@@ -118,7 +118,8 @@ func TestBound(t *testing.T) {
 }
 
 func TestConditionStandsAlone(t *testing.T) {
-	sql, args := Writes("UPDATE t SET a = $1 WHERE b = $3 AND c <> '$2' AND d = $2 RETURNING id", []any{1, 2, 3}, Postgres).Plain.Where.SQL()
+	const update = "UPDATE t SET a = $1 WHERE b = $3 AND c <> '$2' AND d = $2 RETURNING id"
+	sql, args := Writes(update, []any{1, 2, 3}, Postgres).Plain.Where.SQL()
 	if got := fmt.Sprint(sql, args); got != "b = $1 AND c <> '$2' AND d = $2[3 2]" {
 		t.Error(got)
 	}
@@ -130,7 +131,8 @@ func FuzzSQL(f *testing.F) {
 	}
 	f.Add("INSERT INTO t (id, a) VALUES (?, 1) ON CONFLICT (id) DO UPDATE SET a = excluded.a RETURNING id")
 	f.Add("UPDATE t SET a = $1 WHERE id IN (1, 2)")
-	f.Add("SELECT a.*, count(*) n FROM a LEFT JOIN (SELECT 1 FROM b) x ON x.i = a.i WHERE EXISTS (SELECT * FROM c WHERE c.i = ?) ORDER BY 1 LIMIT 1, 2")
+	f.Add("SELECT a.*, count(*) n FROM a LEFT JOIN (SELECT 1 FROM b) x ON x.i = a.i " +
+		"WHERE EXISTS (SELECT * FROM c WHERE c.i = ?) ORDER BY 1 LIMIT 1, 2")
 	f.Fuzz(func(t *testing.T, sql string) {
 		for _, dialect := range []Dialect{SQLite, Postgres, MySQL} {
 			ReadBody(sql, dialect, Row{"t", "id"})

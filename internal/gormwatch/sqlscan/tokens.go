@@ -15,7 +15,8 @@ func (ts tokens) at(i int) token {
 	return ts[i]
 }
 
-// find returns the first of these words at the depth of the first token, or len(ts).
+// find returns the index of the first token that is one of words, or len(ts). It looks only at the depth of the
+// first token, and skips a word that follows a dot.
 func (ts tokens) find(words ...string) int {
 	for i, t := range ts {
 		if t.depth == ts[0].depth && t.is(words...) && !ts.at(i-1).is(".") {
@@ -27,6 +28,7 @@ func (ts tokens) find(words ...string) int {
 
 func (ts tokens) has(words ...string) bool { return ts.find(words...) < len(ts) }
 
+// split divides ts at each separator that find sees, and drops the empty parts.
 func (ts tokens) split(separator string) (parts []tokens) {
 	for len(ts) > 0 {
 		i := ts.find(separator)
@@ -56,6 +58,7 @@ func (ts tokens) group() (inside, rest tokens, ok bool) {
 	return nil, ts, false
 }
 
+// closing returns the index of the ")" that matches a leading "(", or -1.
 func (ts tokens) closing() int {
 	if !ts.at(0).is("(") {
 		return -1
@@ -87,6 +90,7 @@ func (ts tokens) nameList() (names []string, ok bool) {
 	return names, true
 }
 
+// names returns, in lower case, every token that may be a name.
 func (ts tokens) names() (names []string) {
 	for _, t := range ts {
 		if t.isName() || t.kind == text { // SQLite takes a string where it wants a name
@@ -98,9 +102,9 @@ func (ts tokens) names() (names []string) {
 
 // Table is a table as a statement names it.
 type Table struct {
-	Name          string // as TableName has it
+	Name          string // in the form that TableName returns
 	Schema, Exact string // without quotes, and in the case that the database reads; Schema may be ""
-	SQL           string
+	SQL           string // as written, with its schema and quotes
 }
 
 // TableName returns a table's name as this package reports it: in lower case
@@ -130,21 +134,23 @@ func (s source) table(ts tokens) (t Table, rest tokens, ok bool) {
 type Ref struct {
 	Qualifier string // a source's alias, or ""
 	Name      string // "*" for every column
-	MayBeText bool   // see token
+	MayBeText bool   // in double quotes on MySQL, so it may be a string literal
 }
 
 // ref cuts a leading name such as table.column or table.*.
 func (ts tokens) ref() (r Ref, rest tokens, ok bool) {
 	i := 0
 	for ts.at(i).isName() && ts.at(i+1).is(".") {
-		r.Qualifier, i = ts[i].name(), i+2
+		r.Qualifier = ts[i].name()
+		i += 2
 	}
 	if last := ts.at(i); !last.isName() && (i == 0 || !last.is("*")) {
 		return Ref{}, ts, false
 	}
-	r.Name, r.MayBeText = ts[i].name(), i == 0 && ts[0].mayBeText
+	r.Name = ts[i].name()
+	r.MayBeText = i == 0 && ts[0].mayBeText
 	return r, ts[i+1:], true
 }
 
-// Covers reports whether the name has no qualifier, or that of a source.
+// Covers reports whether r may refer to source s: it has no qualifier, or its qualifier is the alias of s.
 func (r Ref) Covers(s Source) bool { return r.Qualifier == "" || r.Qualifier == s.Alias }

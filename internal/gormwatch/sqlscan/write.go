@@ -6,8 +6,8 @@ import (
 	"strings"
 )
 
-// Write is what a piece of SQL may change by itself. The schema may carry that further,
-// through triggers and functions. The zero Write changes nothing.
+// Write is what a piece of SQL may change by itself. Triggers and functions may change more, which package dbschema
+// works out. The zero Write changes nothing.
 type Write struct {
 	// Tables holds every table that may change, among other names.
 	Tables []string
@@ -18,13 +18,14 @@ type Write struct {
 	// Inserts, Deletes and Updates are true if rows may be inserted, deleted or updated, and
 	// Truncates if the tables that refer to Tables may be emptied with them.
 	Inserts, Deletes, Updates, Truncates bool
-	// Alters is true for DDL, and Programs for that of a trigger, a rule or a routine.
+	// Alters is true for DDL, and Programs for the DDL of a trigger, a rule or a routine.
 	Alters, Programs bool
-	// Programmed names the views that it creates, and the tables that it gives a trigger or a rule. Renamed holds new names of tables.
+	// Programmed names the temporary views that the SQL creates, and the tables that it gives a trigger or a rule.
+	// Renamed holds the new names of tables, among other words.
 	Programmed, Renamed []string
-	// Calls is the functions that it may call, and that are not known to be built in.
+	// Calls names the functions that the SQL may call, and that are not known to be built in.
 	Calls []string
-	// Databases is, on MySQL, those that it may name.
+	// Databases holds the names that may be those of databases on MySQL.
 	Databases []string
 
 	Control
@@ -36,28 +37,32 @@ type Write struct {
 	tokens tokens
 }
 
-// MayWriteRows reports whether it may do so by itself or through a function, and not only through DDL.
+// MayWriteRows reports whether the SQL may insert, update or delete rows, by itself or through a function. A change
+// that only DDL makes does not count.
 func (w Write) MayWriteRows() bool {
 	return w.Inserts || w.Updates || w.Deletes || len(w.Calls) > 0 && !w.OnlyDefines()
 }
 
-// OnlyDefines reports whether it is the DDL of one trigger, rule or routine, which runs none of what it names.
+// OnlyDefines reports whether the SQL is the DDL of one trigger, rule or routine, and so runs nothing that it
+// names.
 func (w Write) OnlyDefines() bool { return w.Programs && !w.Several }
 
-// HasOperator reports whether it may have one.
+// HasOperator reports whether the SQL may use an operator. The operator's text counts anywhere, even in a string.
 func (w Write) HasOperator(operator string) bool { return strings.Contains(w.sql, operator) }
 
 // harmlessVerbs start the statements that change no table, but for the writes and calls inside them.
-var harmlessVerbs = wordSet(`( abort analyze attach begin check checkpoint checksum close cluster comment deallocate declare
-	delete desc describe detach discard explain fetch flush insert kill listen lock merge move notify optimize pragma prepare
-	reindex release replace reset rollback save savepoint select set show start table unlisten unlock update use vacuum
-	values with`)
+var harmlessVerbs = wordSet(`( abort analyze attach begin check checkpoint checksum close cluster comment deallocate
+	declare delete desc describe detach discard explain fetch flush insert kill listen lock merge move notify optimize
+	pragma prepare reindex release replace reset rollback save savepoint select set show start table unlisten unlock
+	update use vacuum values with`)
 
-// Writes examines SQL that is about to run with args.
+// Writes returns what a piece of SQL may change when it runs with args. The SQL may be several statements.
 func Writes(sql string, args []any, dialect Dialect) (w Write) {
 	l := &lexer{sql: sql, dialect: dialect}
-	w.sql, w.tokens = sql, l.all()
-	w.Calls, w.Anything = w.tokens.unknownCalls(), l.unclear
+	w.sql = sql
+	w.tokens = l.all()
+	w.Calls = w.tokens.unknownCalls()
+	w.Anything = l.unclear
 	statements := w.tokens.split(";")
 	w.Several = len(statements) > 1
 	for _, ts := range statements {
@@ -67,8 +72,12 @@ func Writes(sql string, args []any, dialect Dialect) (w Write) {
 		w.Plain = parsePlain(source{sql, args, dialect}, statements[0])
 	}
 	if p := w.Plain; p != nil {
-		w.Tables, w.Databases, w.Calls = []string{p.Table}, append(w.Databases, p.Schema), p.rest.unknownCalls()
-		w.Inserts, w.Deletes, w.Updates = p.Verb == Insert || p.Verb == Upsert, p.Verb == Delete, len(p.Set) > 0
+		w.Tables = []string{p.Table}
+		w.Databases = append(w.Databases, p.Schema)
+		w.Calls = p.rest.unknownCalls()
+		w.Inserts = p.Verb == Insert || p.Verb == Upsert
+		w.Deletes = p.Verb == Delete
+		w.Updates = len(p.Set) > 0
 		return w
 	}
 	for _, ts := range statements {
@@ -78,6 +87,7 @@ func Writes(sql string, args []any, dialect Dialect) (w Write) {
 	return w
 }
 
+// add records what one statement may change, if it is not Plain.
 func (w *Write) add(ts tokens, dialect Dialect) {
 	if dialect == MySQL && ts[0].is("set") && ts.at(1).is("statement") && ts.find("for") < len(ts)-1 {
 		ts = ts[ts.find("for")+1:] // MariaDB's way to give one statement some settings
@@ -97,7 +107,7 @@ func (w *Write) add(ts tokens, dialect Dialect) {
 	case first.is("end") && w.Several: // of a trigger's body
 	case first.is("do") && dialect == MySQL: // where it only evaluates an expression
 	case !ts.hasHarmlessVerb():
-		w.Anything = true // so is a COMMIT, which ends a transaction that began out of sight
+		w.Anything = true // COMMIT gets here too: it ends a transaction whose writes were not seen
 	}
 	if len(w.Tables) > before || len(w.Calls) > 0 || ts[0].is("use") {
 		w.noteVerbs(ts)
@@ -110,6 +120,7 @@ func (ts tokens) hasHarmlessVerb() bool {
 	return first.kind != quoted && harmlessVerbs[first.name()] && !runsMore
 }
 
+// noteVerbs records the kinds of write that a statement has a word for, and the databases that it may name.
 func (w *Write) noteVerbs(ts tokens) {
 	for i, t := range ts {
 		replaces := t.is("replace") && !ts.at(i+1).is("(")
@@ -122,11 +133,11 @@ func (w *Write) noteVerbs(ts tokens) {
 	}
 }
 
-// addDefinition takes DDL. That of a table changes the tables that it names. To create
-// something else changes no row, and to alter or drop it may change any.
+// addDefinition records a DDL statement. The DDL of a table, or of something that belongs to one, changes the
+// tables that it names. Creating any other object changes no row, and altering or dropping it may change any.
 func (w *Write) addDefinition(ts tokens) {
-	object := ts.at(ts.find("table", "tables", "view", "trigger", "rule", "policy", "index", "sequence", "function", "procedure",
-		"type", "domain", "schema", "database", "extension", "owned", "role", "user"))
+	object := ts.at(ts.find("table", "tables", "view", "trigger", "rule", "policy", "index", "sequence",
+		"function", "procedure", "type", "domain", "schema", "database", "extension", "owned", "role", "user"))
 	w.addNewNames(ts, object)
 	if len(ts.temporaries()) > 0 {
 		return
@@ -145,6 +156,8 @@ func (w *Write) addDefinition(ts tokens) {
 	}
 }
 
+// addNewNames adds to Renamed, Programmed and Temporary for a DDL statement. object is the word, such as VIEW, that
+// says what the statement defines.
 func (w *Write) addNewNames(ts tokens, object token) {
 	nameAfter := func(word string) string {
 		name, _, _ := ts[min(ts.find(word)+1, len(ts)):].path()
@@ -160,7 +173,7 @@ func (w *Write) addNewNames(ts tokens, object token) {
 		table := nameAfter("on")
 		w.Programmed = append(w.Programmed, table)
 		if ts.at(1).is("temp", "temporary") {
-			w.Temporary = append(w.Temporary, table) // the table is then not what other connections have
+			w.Temporary = append(w.Temporary, table) // the table then behaves differently on this connection
 		}
 	case object.is("rule"):
 		w.Programmed = append(w.Programmed, nameAfter("to"))
@@ -174,8 +187,8 @@ func (ts tokens) allTargets() (names []string) {
 	return names
 }
 
-// targets returns the names that the write verb at i is aimed at, if it is one. They
-// include the word that ends them, since a table may be called "values" or "set".
+// targets returns the names that may be the tables of a write whose verb is token i, or nil if that token is no
+// such verb. The names include the keyword that ends them, since a table may be called "values" or "set".
 func (ts tokens) targets(i int) []string {
 	verb, rest := ts[i], ts[i+1:]
 	if !verb.is("insert", "replace", "merge", "update", "delete") || ts.at(i-1).is(".", "as") {
@@ -199,9 +212,11 @@ func (ts tokens) targets(i int) []string {
 	return through("(", "values", "select", "set", "using").names()
 }
 
+// aliased returns the names in the FROM clause that ts starts with, if alias is one of them.
 func (ts tokens) aliased(alias token) []string {
-	if slices.Contains(ts[:ts.find("where")].names(), alias.name()) {
-		return ts[:ts.find("where")].names()
+	names := ts[:ts.find("where")].names()
+	if slices.Contains(names, alias.name()) {
+		return names
 	}
 	return nil
 }
@@ -226,7 +241,10 @@ func (w Write) Names() iter.Seq2[string, Use] {
 			} else if w.tokens.at(i - 1).is(".") {
 				use = Field
 			}
-			if (t.isName() || t.kind == text) && !yield(t.name(), use) { // SQLite takes a string where it wants a name
+			if !t.isName() && t.kind != text { // SQLite takes a string where it wants a name
+				continue
+			}
+			if !yield(t.name(), use) {
 				return
 			}
 		}
