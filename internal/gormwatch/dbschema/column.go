@@ -11,19 +11,19 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// Column is one of a table's.
+// Column describes one column of a table.
 type Column struct {
 	Name  string
 	Class Class
-	// Derived is true if it can change without being assigned, as a generated column does.
+	// Derived is true if the column can change without being assigned, as a generated column does.
 	Derived bool
-	// Indexed is true, on MySQL, if an index starts with it or it is in the primary key.
+	// Indexed is true, on MySQL, if an index starts with the column or the primary key contains it.
 	Indexed bool
-	// Unkeyable is true if the database may find a row by a value that package colkey does not fold as it folds the row's.
+	// Unkeyable is true if the database may treat two values as equal that package colkey folds to different keys.
 	Unkeyable bool
 
 	isTimeOfDay bool
-	mayHoldText bool    // though it is Incomparable, as JSON is
+	mayHoldText bool    // it is Incomparable and yet may hold text, as JSON does
 	limits      *limits // nil if a value is stored as it is given, or refused
 }
 
@@ -38,12 +38,15 @@ const (
 )
 
 var (
-	integerType  = regexp.MustCompile(`(?i)^(tiny|small|medium|big)?int(eger|\d)?\b`)
-	wholeNumber  = regexp.MustCompile(`(?i)^(numeric|decimal)\(\d+,0\)`)
-	textType     = regexp.MustCompile(`(?i)^(n?(var|bp)?char(acter)?|(tiny|medium|long|ci)?text|uuid|enum|bytea|varbinary|blob)\b`)
+	integerType = regexp.MustCompile(`(?i)^(tiny|small|medium|big)?int(eger|\d)?\b`)
+	wholeNumber = regexp.MustCompile(`(?i)^(numeric|decimal)\(\d+,0\)`)
+	textType    = regexp.MustCompile(`(?i)^(n?(var|bp)?char(acter)?|(tiny|medium|long|ci)?text|` +
+		`uuid|enum|bytea|varbinary|blob)\b`)
 	timeOrNumber = regexp.MustCompile(`(?i)^(date|time|interval|numeric|decimal|real|float|double|bool)`)
-	// foldedCollation matches those that equate nothing that package colkey does not.
-	foldedCollation = regexp.MustCompile(`^$|_bin$|_cs$|^[a-z0-9]+_(general|unicode|unicode_520|0900_a[is]|uca1400_a[is])(_nopad)?_ci$`)
+	// foldedCollation matches the collations under which two equal texts always have the same key in package
+	// colkey.
+	foldedCollation = regexp.MustCompile(`^$|_bin$|_cs$|` +
+		`^[a-z0-9]+_(general|unicode|unicode_520|0900_a[is]|uca1400_a[is])(_nopad)?_ci$`)
 )
 
 // ClassOf returns the class of a column's type.
@@ -71,12 +74,14 @@ func newColumn(dialect sqlscan.Dialect, row columnRow) Column {
 	c := Column{Name: row.name, Class: ClassOf(dialect, row.typeName), Derived: row.derived, Indexed: row.indexed}
 	c.isTimeOfDay = row.typeName == "time" || strings.HasPrefix(row.typeName, "time(")
 	// SQLite keeps a value as it is given, whatever the type is called.
-	keepsText := c.Class != Incomparable || dialect == sqlscan.SQLite || wholeNumber.MatchString(row.typeName) || strings.HasPrefix(row.typeName, "binary")
+	keepsText := c.Class != Incomparable || dialect == sqlscan.SQLite ||
+		wholeNumber.MatchString(row.typeName) || strings.HasPrefix(row.typeName, "binary")
 	c.Unkeyable = !keepsText || c.Class == Text && !foldedCollation.MatchString(row.collation)
 	if c.Unkeyable || c.Derived {
 		c.Class = Incomparable
 	}
-	c.mayHoldText = c.Class == Incomparable && !timeOrNumber.MatchString(row.typeName) && !integerType.MatchString(row.typeName)
+	isTimeOrNumber := timeOrNumber.MatchString(row.typeName) || integerType.MatchString(row.typeName)
+	c.mayHoldText = c.Class == Incomparable && !isTimeOrNumber
 	if dialect == sqlscan.MySQL && keepsText {
 		c.limits = newLimits(row)
 	}
@@ -92,8 +97,8 @@ func (c Column) DateReadsClock(dialect sqlscan.Dialect) bool {
 	return c.Class == Text || c.mayHoldText
 }
 
-// limits is the values that a column of MySQL stores as they are. With IGNORE or
-// outside strict mode, it makes any other into the nearest of those.
+// limits describes the values that a MySQL column stores unchanged. With IGNORE or outside strict mode, MySQL
+// stores any other value as the nearest one that fits.
 type limits struct {
 	nullable bool
 	// min and max bound an integer.
@@ -103,7 +108,7 @@ type limits struct {
 	length      int
 	countsRunes bool
 	exactLength bool
-	maxRune     rune // 0 if it holds bytes
+	maxRune     rune // 0 if the column holds bytes
 }
 
 var integerBits = map[string]int{"tiny": 8, "small": 16, "medium": 24, "": 32, "big": 64}
@@ -118,10 +123,11 @@ func newLimits(row columnRow) *limits {
 			l.min = -1 - int64(l.max)
 		}
 	} else if wholeNumber.MatchString(row.typeName) {
-		l.min, l.max = 0, 0 // read back whatever it is given
+		l.min, l.max = 0, 0 // the range is not worked out, so any value but 0 is read back
 	}
-	l.length, _ = strconv.Atoi(row.length) // 0 for what is no text
-	l.countsRunes, l.exactLength = strings.Contains(row.typeName, "char"), strings.HasPrefix(row.typeName, "binary")
+	l.length, _ = strconv.Atoi(row.length) // 0 for a column that is not text
+	l.countsRunes = strings.Contains(row.typeName, "char")
+	l.exactLength = strings.HasPrefix(row.typeName, "binary")
 	switch charset, _, _ := strings.Cut(row.collation, "_"); charset {
 	case "":
 	case "utf8mb4":
@@ -134,6 +140,7 @@ func newLimits(row columnRow) *limits {
 	return l
 }
 
+// hold reports whether the column stores arg unchanged.
 func (l *limits) hold(arg any) bool {
 	text, kind := colkey.Exact(arg)
 	switch {
@@ -146,7 +153,7 @@ func (l *limits) hold(arg any) bool {
 		return n <= l.max
 	}
 	n, err := strconv.ParseInt(text, 10, 64)
-	return err != nil || n >= l.min // what is no integer is not believed in any case
+	return err != nil || n >= l.min // a value that is not an integer is not trusted as a key in any case
 }
 
 func (l *limits) holdText(text string) bool {
@@ -154,6 +161,7 @@ func (l *limits) holdText(text string) bool {
 	if l.countsRunes {
 		length = utf8.RuneCountInString(text)
 	}
-	encodable := l.maxRune == 0 || utf8.ValidString(text) && !strings.ContainsFunc(text, func(r rune) bool { return r > l.maxRune })
+	outsideCharset := func(r rune) bool { return r > l.maxRune }
+	encodable := l.maxRune == 0 || utf8.ValidString(text) && !strings.ContainsFunc(text, outsideCharset)
 	return encodable && (length == l.length || length < l.length && !l.exactLength)
 }

@@ -2,7 +2,12 @@
 // to one of them sets off, and the settings of a connection. Models cannot tell any of that,
 // since a worker has none and a migration may have been written by hand.
 //
-// A Schema is one reading of it all. Package monitor keeps that current.
+// Read (read.go) runs four catalog queries, which postgres.go, mysql.go and sqlite.go hold for each database, and
+// builds an immutable Schema from their rows. The Schema then answers without the database: which table a name
+// means (schema.go), what else a write may change (effects.go), and what a view or a function reads (sources.go).
+// ReadSession (session.go) and Identity (identity.go) describe a connection and its server.
+//
+// Package monitor keeps a Schema current. Start in schema.go.
 package dbschema
 
 import (
@@ -16,23 +21,29 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// engine is the SQL that differs between databases. On MySQL, {databases} stands for a list of those to read.
+// engine is the SQL that differs between databases. On MySQL, {databases} stands for the list of databases to read,
+// and {current} for the pool's own.
 type engine struct {
 	// stamp gives rows that change whenever the schema does.
 	stamp string
 	// tables, columns, programs and keys give the rows that addTable, addColumn, addProgram and newForeignKeys take.
 	tables, columns, programs, keys string
-	// session gives rows of a name and a value, for all that can change a query's answer.
+	// session holds queries that give a name and a value for everything that can change a query's answer.
 	session []string
 	// running gives, in seconds, how long each statement of the role has been running.
 	running string
-	// settings is the words by which a statement changes some of that.
+	// settings holds the words by which a statement can change what session reads.
 	settings []string
 }
 
-var engines = map[sqlscan.Dialect]*engine{sqlscan.SQLite: &sqlite, sqlscan.Postgres: &postgres, sqlscan.MySQL: &mysql}
+var engines = map[sqlscan.Dialect]*engine{
+	sqlscan.SQLite:   &sqlite,
+	sqlscan.Postgres: &postgres,
+	sqlscan.MySQL:    &mysql,
+}
 
-// usersTrigger returns the condition that a trigger is not one of package journal's, which change no table of the user's.
+// usersTrigger returns an SQL condition that excludes the triggers and the function of package journal, since they
+// change none of the user's tables.
 func usersTrigger(nameColumn string) string {
 	return "substr(" + nameColumn + ", 1, 10) <> 'ginshield_'"
 }
@@ -40,7 +51,7 @@ func usersTrigger(nameColumn string) string {
 // IsBusy reports whether SQLite has given up waiting for a lock.
 func IsBusy(err error) bool { return err != nil && strings.Contains(err.Error(), "locked") }
 
-// Query returns rows of texts, with "" for NULL.
+// Query runs a query and returns all its rows, with each value as text and "" for NULL.
 func Query(ctx context.Context, conn gorm.ConnPool, text string, args ...any) (all [][]string, err error) {
 	rows, err := conn.QueryContext(ctx, text, args...)
 	if err != nil {

@@ -27,15 +27,20 @@ func sqliteWith(t *testing.T, ddl string) *Schema {
 }
 
 func TestTables(t *testing.T) {
-	s := sqliteWith(t, `CREATE TABLE items (ID integer PRIMARY KEY, sku varchar(9) COLLATE NOCASE, weight real, twice int AS (2 * id));
+	s := sqliteWith(t, `CREATE TABLE items (ID integer PRIMARY KEY, sku varchar(9) COLLATE NOCASE,
+			weight real, twice int AS (2 * id));
 		CREATE TABLE pairs (a int, b int, PRIMARY KEY (a, b));
 		CREATE VIEW skus AS SELECT sku FROM items;
 		CREATE VIEW broken AS SELECT * FROM missing`)
 	items, pairs := s.Find(sqlscan.Table{Name: "items"}), s.Find(sqlscan.Table{Name: "pairs"})
 	want := map[string]Column{
-		"id": {Name: "ID", Class: Integer}, "sku": {Name: "sku", Class: Text}, "weight": {Name: "weight"}, "twice": {Name: "twice", Derived: true},
+		"id":     {Name: "ID", Class: Integer},
+		"sku":    {Name: "sku", Class: Text},
+		"weight": {Name: "weight"},
+		"twice":  {Name: "twice", Derived: true},
 	}
-	if !reflect.DeepEqual(items.Columns, want) || items.Primary != "id" || pairs.Primary != "" || items.Kind != Ordinary {
+	keysAreRight := items.Primary == "id" && pairs.Primary == ""
+	if !reflect.DeepEqual(items.Columns, want) || !keysAreRight || items.Kind != Ordinary {
 		t.Errorf("got %+v and %+v", items, pairs)
 	}
 	if s.Find(sqlscan.Table{Name: "skus"}).Kind != View || s.Find(sqlscan.Table{Name: "missing"}) != nil {
@@ -45,12 +50,14 @@ func TestTables(t *testing.T) {
 
 func TestForeignKeys(t *testing.T) {
 	keys := sqliteWith(t, `CREATE TABLE pairs (a int, b int, PRIMARY KEY (b, a));
-		CREATE TABLE Notes (x int, y int, FOREIGN KEY (x, y) REFERENCES PAIRS ON DELETE CASCADE ON UPDATE SET NULL)`).Keys
+		CREATE TABLE Notes (x int, y int,
+			FOREIGN KEY (x, y) REFERENCES PAIRS ON DELETE CASCADE ON UPDATE SET NULL)`).Keys
 	if len(keys["pairs"]) != 1 {
 		t.Fatal(keys)
 	}
 	k := keys["pairs"][0]
-	if got := fmt.Sprint(k.Child, k.Columns, k.References); got != "notes[x y] [b a]" || k.OnDelete != Cascade || k.OnUpdate != SetNull {
+	got := fmt.Sprint(k.Child, k.Columns, k.References)
+	if got != "notes[x y] [b a]" || k.OnDelete != Cascade || k.OnUpdate != SetNull {
 		t.Errorf("got %+v", k)
 	}
 }
@@ -58,11 +65,14 @@ func TestForeignKeys(t *testing.T) {
 func TestWhatAWriteReaches(t *testing.T) {
 	s := sqliteWith(t, `CREATE TABLE products (id integer PRIMARY KEY, stock int, at datetime);
 		CREATE TABLE sales (id integer PRIMARY KEY, product_id int);
-		CREATE TABLE reviews (id integer PRIMARY KEY, product_id int REFERENCES products ON DELETE CASCADE ON UPDATE CASCADE);
+		CREATE TABLE reviews (id integer PRIMARY KEY,
+			product_id int REFERENCES products ON DELETE CASCADE ON UPDATE CASCADE);
 		CREATE TABLE audit (id int UNIQUE ON CONFLICT REPLACE);
 		CREATE VIEW shelf AS SELECT * FROM products;
-		CREATE TRIGGER touch AFTER UPDATE ON products BEGIN UPDATE products SET at = CURRENT_TIMESTAMP WHERE id = NEW.id; END;
-		CREATE TRIGGER sell AFTER INSERT ON sales BEGIN UPDATE products SET stock = stock - 1 WHERE id = NEW.product_id; END;
+		CREATE TRIGGER touch AFTER UPDATE ON products
+			BEGIN UPDATE products SET at = CURRENT_TIMESTAMP WHERE id = NEW.id; END;
+		CREATE TRIGGER sell AFTER INSERT ON sales
+			BEGIN UPDATE products SET stock = stock - 1 WHERE id = NEW.product_id; END;
 		CREATE TRIGGER note AFTER DELETE ON reviews BEGIN INSERT INTO audit VALUES (OLD.id); END`)
 	for sql, want := range map[string]string{
 		"UPDATE products SET stock = 1 WHERE id = 1": "[]",
@@ -91,8 +101,14 @@ func TestValuesThatMySQLStoresAsGiven(t *testing.T) {
 		column        columnRow
 		kept, changed []any
 	}{
-		{columnRow{typeName: "varchar(3)", length: "3", collation: "utf8mb4_bin"}, []any{"abc", "äö😀"}, []any{"abcd", "\xff", nil}},
-		{columnRow{typeName: "varchar(3)", length: "3", collation: "utf8mb3_bin", nullable: true}, []any{"ä", nil}, []any{"😀"}},
+		{
+			columnRow{typeName: "varchar(3)", length: "3", collation: "utf8mb4_bin"},
+			[]any{"abc", "äö😀"}, []any{"abcd", "\xff", nil},
+		},
+		{
+			columnRow{typeName: "varchar(3)", length: "3", collation: "utf8mb3_bin", nullable: true},
+			[]any{"ä", nil}, []any{"😀"},
+		},
 		{columnRow{typeName: "binary(2)", length: "2"}, []any{[]byte{0, 255}}, []any{[]byte{1}, "abc"}},
 		{columnRow{typeName: "tinyint(4)"}, []any{-128, 127, "7"}, []any{-129, 128}},
 		{columnRow{typeName: "bigint unsigned"}, []any{0, uint64(math.MaxUint64)}, []any{-1}},

@@ -9,22 +9,23 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// Effects is what a statement may do that its own SQL does not show. It reaches other tables through
+// Effects is what a statement may do that its own SQL does not show. A statement reaches other tables through
 // triggers, rules, defaults and functions, through views, and between partitions and their parents.
 type Effects struct {
 	Changes []sqlscan.Change
-	// Anything is true if it runs something that cannot be read.
+	// Anything is true if the statement runs code that cannot be read, and so may change any table.
 	Anything bool
-	// Fires is true if it runs a trigger or a rule of the program's, whatever that does.
+	// Fires is true if the statement runs one of the program's triggers or rules, whatever that does.
 	Fires bool
-	// Immediate is true if it writes a table without transactions, where no rollback undoes it.
+	// Immediate is true if the statement writes a table without transactions, where no rollback undoes the write.
 	Immediate bool
 	// Settings and Temporary are as in sqlscan.Control.
 	Settings, Temporary []string
 }
 
-// Beyond returns the effects of a statement, and of the changes that its own foreign keys cause.
-// Those changes, and the statement's own, are followed elsewhere, and are among the Effects only if something repeats them.
+// Beyond returns the effects of statement w and of cascaded, the changes that its foreign keys cause. The caller
+// follows w's own changes and the cascaded ones, so those are among the Effects only if a trigger or the like makes
+// them again.
 func (s *Schema) Beyond(w sqlscan.Write, cascaded []sqlscan.Change) Effects {
 	f := follower{Schema: s}
 	for _, c := range append(w.Changes(), cascaded...) {
@@ -49,7 +50,8 @@ func (s *Schema) Closure(name string) Effects {
 	return f.Effects
 }
 
-// follower goes from cause to effect, and visits each once.
+// follower collects Effects by walking from each change or call to whatever that sets off. It takes each step once,
+// so cycles end.
 type follower struct {
 	*Schema
 	Effects
@@ -58,18 +60,19 @@ type follower struct {
 	replaces bool
 }
 
-func (f *follower) isNew(step string) bool {
+// visit marks a step as taken, and reports whether this is the first time.
+func (f *follower) visit(step string) (isNew bool) {
 	if f.seen == nil {
 		f.seen = map[string]bool{}
 	}
-	isNew := !f.seen[step]
+	isNew = !f.seen[step]
 	f.seen[step] = true
 	return isNew
 }
 
-// reach notes a change to any rows of a table, and follows it.
+// reach records a change to any rows of a table, and follows everything that the change sets off.
 func (f *follower) reach(c sqlscan.Change) {
-	if f.isNew(fmt.Sprint("reach", c)) {
+	if f.visit(fmt.Sprint("reach", c)) {
 		f.note(c)
 		f.written(c)
 	}
@@ -77,22 +80,27 @@ func (f *follower) reach(c sqlscan.Change) {
 
 // note records a change, and follows the foreign keys that it sets off.
 func (f *follower) note(c sqlscan.Change) {
-	if !f.isNew(fmt.Sprint("note", c)) {
+	if !f.visit(fmt.Sprint("note", c)) {
 		return
 	}
 	f.Changes = append(f.Changes, c)
 	for _, key := range f.Keys[c.Table] {
-		assigns := slices.ContainsFunc(key.References, func(column string) bool { return c.Assigns(strings.ToLower(column)) })
+		assigns := slices.ContainsFunc(key.References, func(column string) bool {
+			return c.Assigns(strings.ToLower(column))
+		})
 		if c.Deletes && key.OnDelete == Cascade {
 			f.reach(sqlscan.Change{Table: key.Child, Deletes: true})
 		}
-		if c.Deletes && key.OnDelete > Cascade || key.OnUpdate != NoAction && (assigns || c.Updates && key.Derived) {
+		setOnDelete := c.Deletes && key.OnDelete > Cascade // SET NULL or SET DEFAULT
+		setOnUpdate := key.OnUpdate != NoAction && (assigns || c.Updates && key.Derived)
+		if setOnDelete || setOnUpdate {
 			f.reach(sqlscan.Change{Table: key.Child, Updates: true, Assigned: lowered(key.Columns)})
 		}
 	}
 }
 
-// written follows what the tables of a change set off, other than their own foreign keys.
+// written follows a change into its table's triggers, parents and children, and through a view into the tables
+// behind it. The table's own foreign keys are left to note.
 func (f *follower) written(c sqlscan.Change) {
 	for _, t := range f.tables[c.Table] {
 		f.Immediate = f.Immediate || !t.transactional
@@ -116,8 +124,8 @@ func (f *follower) written(c sqlscan.Change) {
 	}
 }
 
-// ofRelative returns a change as another table of the family has it. DDL may do anything
-// there, and an update may move a row from one partition to another.
+// ofRelative returns what change c means for t, a parent or a child of the table that was written. DDL may do
+// anything to t. So may an update if moves is true, since it can move a row from one partition to another.
 func ofRelative(t *Table, c sqlscan.Change, moves bool) sqlscan.Change {
 	c.Table = strings.ToLower(t.Name)
 	if c.Updates && moves || !c.Inserts && !c.Updates && !c.Deletes {
@@ -129,6 +137,7 @@ func ofRelative(t *Table, c sqlscan.Change, moves bool) sqlscan.Change {
 	return c
 }
 
+// upwards records a change for every ancestor of t, since a parent's rows include those of its children.
 func (f *follower) upwards(t *Table, c sqlscan.Change) {
 	for _, parent := range t.parents {
 		f.note(ofRelative(parent, c, false))
@@ -136,6 +145,8 @@ func (f *follower) upwards(t *Table, c sqlscan.Change) {
 	}
 }
 
+// downwards records a change for every descendant of t and for their other parents, and fires the descendants'
+// triggers.
 func (f *follower) downwards(t *Table, c sqlscan.Change) {
 	for _, child := range t.children {
 		own := ofRelative(child, c, true)
@@ -151,27 +162,34 @@ func (f *follower) downwards(t *Table, c sqlscan.Change) {
 	}
 }
 
+// fire follows the triggers of t that a change sets off.
 func (f *follower) fire(t *Table, c sqlscan.Change) {
 	f.replaces = f.replaces || f.Dialect == sqlscan.SQLite && c.Deletes && (c.Inserts || c.Updates)
 	for i, g := range t.triggers {
-		if g.firesOn(c) && f.isNew(fmt.Sprintf("trigger %p %d %v", t, i, f.replaces)) {
+		if !g.firesOn(c) {
+			continue
+		}
+		if f.visit(fmt.Sprintf("trigger %p %d %v", t, i, f.replaces)) {
 			f.Fires = true
 			f.run(&g.body, false)
 		}
 	}
 }
 
+// run follows the body of a trigger, a routine or a view, which is nil if it cannot be read. A body that is
+// readOnly writes nothing itself, but the functions that it calls may.
 func (f *follower) run(body *sqlscan.Body, readOnly bool) {
 	if body == nil {
 		f.Anything = f.Anything || !readOnly
 		return
 	}
-	f.Settings, f.Temporary = append(f.Settings, body.Settings...), append(f.Temporary, body.Temporary...)
+	f.Settings = append(f.Settings, body.Settings...)
+	f.Temporary = append(f.Temporary, body.Temporary...)
 	f.uses(body.Write)
 	if readOnly {
 		return
 	}
-	f.Anything = f.Anything || body.Anything || f.leavesSight(body)
+	f.Anything = f.Anything || body.Anything || f.mayCallUnread(body)
 	for _, c := range body.Changes {
 		c.Deletes = c.Deletes || f.replaces
 		if c.Assigned != nil {
@@ -183,13 +201,17 @@ func (f *follower) run(body *sqlscan.Body, readOnly bool) {
 	}
 }
 
-// leavesSight reports whether a body on MySQL may call a routine that is hidden from the role, or one of another database.
-func (f *follower) leavesSight(body *sqlscan.Body) bool {
+// mayCallUnread reports whether a body on MySQL may call a routine that the Schema lacks, because the routine is
+// hidden from the role or belongs to another database.
+func (f *follower) mayCallUnread(body *sqlscan.Body) bool {
 	return f.seesOnlySomeRoutines && f.callsUnknown(body) || len(f.Unread(body.Databases)) > 0
 }
 
+// callsUnknown reports whether a body calls a name that is neither a routine nor a table of the Schema.
 func (s *Schema) callsUnknown(body *sqlscan.Body) bool {
-	return slices.ContainsFunc(body.Calls, func(name string) bool { return len(s.routines[name])+len(s.tables[name]) == 0 })
+	return slices.ContainsFunc(body.Calls, func(name string) bool {
+		return len(s.routines[name])+len(s.tables[name]) == 0
+	})
 }
 
 // uses follows the functions that some SQL calls, and the views that it reads.
@@ -206,15 +228,21 @@ func (f *follower) uses(w sqlscan.Write) {
 	}
 }
 
+// use follows the routines that one use of a name calls, and the views that have the name.
 func (f *follower) use(name string, use sqlscan.Use) {
 	for _, r := range f.routines[name] {
-		called := use == sqlscan.Call || use == sqlscan.Field && r.takesRow
-		if called && f.isNew(fmt.Sprintf("routine %p", r)) {
+		if !r.isCalledBy(use) {
+			continue
+		}
+		if f.visit(fmt.Sprintf("routine %p", r)) {
 			f.run(r.body, r.readOnly)
 		}
 	}
 	for _, t := range f.tables[name] {
-		if t.definition != nil && f.isNew(fmt.Sprintf("view %p", t)) {
+		if t.definition == nil {
+			continue
+		}
+		if f.visit(fmt.Sprintf("view %p", t)) {
 			f.run(t.definition, true)
 		}
 	}
@@ -239,8 +267,8 @@ func (s *Schema) findActive() {
 	s.active = active
 }
 
-// OutOfSight returns those of some tables that a cascade could reach unseen by a role that SeesOnlySomeTables.
-// They are the ones that it is not shown, and the ones that refer to a table that it is not shown.
+// OutOfSight returns the changes that a cascade could make unseen by a role that SeesOnlySomeTables. They are
+// changes to the given tables that the role is not shown, and to the tables that refer to one that it is not shown.
 func (s *Schema) OutOfSight(tables []string) (changes []sqlscan.Change) {
 	f := follower{Schema: s}
 	for _, name := range slices.AppendSeq(tables, maps.Keys(s.Keys)) {

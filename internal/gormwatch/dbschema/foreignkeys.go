@@ -20,7 +20,7 @@ type ForeignKey struct {
 	OnDelete, OnUpdate  Action
 	// Hidden is true if a SELECT may not see every row that an action reaches.
 	Hidden bool
-	// Derived is true if a column that it refers to can change without being assigned.
+	// Derived is true if one of References can change without being assigned.
 	Derived bool
 
 	childSchema, parentSchema string
@@ -37,20 +37,28 @@ const (
 	SetDefault
 )
 
-// actions has them as SQLite and MySQL name them, and as PostgreSQL does.
-var actions = map[string]Action{"CASCADE": Cascade, "SET NULL": SetNull, "SET DEFAULT": SetDefault, "c": Cascade, "n": SetNull, "d": SetDefault}
+// actions maps the catalogs' names for the actions to their values.
+var actions = map[string]Action{
+	"CASCADE": Cascade, "SET NULL": SetNull, "SET DEFAULT": SetDefault, // SQLite and MySQL
+	"c": Cascade, "n": SetNull, "d": SetDefault, // PostgreSQL
+}
 
-// ForeignKeys is a database's, by the parent's name as sqlscan reports it.
+// ForeignKeys holds a database's foreign keys, by the parent's name as sqlscan reports it.
 type ForeignKeys map[string][]*ForeignKey
 
-// ReadMySQLKeys returns those of the connection's own database, as they are now.
+// ReadMySQLKeys queries the foreign keys of the connection's own database, without reading the rest of the schema.
 func ReadMySQLKeys(ctx context.Context, conn gorm.ConnPool) (ForeignKeys, error) {
 	rows, err := Query(ctx, conn, strings.ReplaceAll(mysql.keys, "{databases}", "DATABASE()"))
 	return newForeignKeys(sqlscan.MySQL, rows), err
 }
 
-// newForeignKeys takes a row for each column of each key: the key's name; the child's
-// schema, table and column; the parent's; the two actions; and Hidden.
+// newForeignKeys builds the keys from the rows of engine.keys. There is a row for each column of each key:
+//
+//	0        the key's name
+//	1, 2, 3  the child's schema, table and column
+//	4, 5, 6  the parent's schema, table and column
+//	7, 8     the actions on delete and on update
+//	9        whether the key is Hidden
 func newForeignKeys(dialect sqlscan.Dialect, rows [][]string) ForeignKeys {
 	keys, byName := ForeignKeys{}, map[[3]string]*ForeignKey{}
 	for _, row := range rows {
@@ -58,20 +66,24 @@ func newForeignKeys(dialect sqlscan.Dialect, rows [][]string) ForeignKeys {
 		fk := byName[name]
 		if fk == nil {
 			fk = &ForeignKey{
-				Child: strings.ToLower(row[2]), Parent: row[5], ChildSQL: dialect.Quote(row[1], row[2]), ParentSQL: dialect.Quote(row[4], row[5]),
-				OnDelete: actions[row[7]], OnUpdate: actions[row[8]], Hidden: row[9] == "1", childSchema: row[1], parentSchema: row[4],
+				Child: strings.ToLower(row[2]), ChildSQL: dialect.Quote(row[1], row[2]), childSchema: row[1],
+				Parent: row[5], ParentSQL: dialect.Quote(row[4], row[5]), parentSchema: row[4],
+				OnDelete: actions[row[7]], OnUpdate: actions[row[8]], Hidden: row[9] == "1",
 			}
 			parent := strings.ToLower(row[5])
-			byName[name], keys[parent] = fk, append(keys[parent], fk)
+			byName[name] = fk
+			keys[parent] = append(keys[parent], fk)
 		}
-		fk.Columns, fk.References = append(fk.Columns, row[3]), append(fk.References, row[6])
+		fk.Columns = append(fk.Columns, row[3])
+		fk.References = append(fk.References, row[6])
 	}
 	return keys
 }
 
 func (key *ForeignKey) acts() bool { return key.OnDelete != NoAction || key.OnUpdate != NoAction }
 
-// finishKeys adds what takes the tables to know.
+// finishKeys does the work that needs both the keys and the tables: it sets ForeignKey.Derived, and finds the
+// cascades between MySQL's databases.
 func (b builder) finishKeys() {
 	for parent, keys := range b.Keys {
 		for _, key := range keys {
@@ -88,6 +100,8 @@ func (b builder) finishKeys() {
 	}
 }
 
+// unfollow marks the child of a key that has an action as Unfollowed, and likewise every table that the child
+// cascades into.
 func (b builder) unfollow(key *ForeignKey) {
 	for _, t := range b.tables[key.Child] {
 		if key.acts() && t.Schema == key.childSchema && t.Kind != Unfollowed {
@@ -103,7 +117,8 @@ func (b builder) unfollow(key *ForeignKey) {
 func (keys ForeignKeys) Since(earlier ForeignKeys) (changed []*ForeignKey) {
 	for parent, its := range keys {
 		for _, key := range its {
-			if !slices.ContainsFunc(earlier[parent], func(old *ForeignKey) bool { return reflect.DeepEqual(old, key) }) {
+			isSame := func(old *ForeignKey) bool { return reflect.DeepEqual(old, key) }
+			if !slices.ContainsFunc(earlier[parent], isSame) {
 				changed = append(changed, key)
 			}
 		}

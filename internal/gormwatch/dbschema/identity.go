@@ -13,14 +13,15 @@ import (
 )
 
 // identityQueries each return one column of facts that tell a database from others. They are
-// apart because a server that only speaks the dialect may not know all of them.
+// separate queries because a server that only speaks the dialect may not know all of them.
 var identityQueries = map[sqlscan.Dialect][]string{
 	sqlscan.SQLite: {"SELECT file FROM pragma_database_list WHERE name = 'main'"},
 	sqlscan.Postgres: {
 		"SELECT current_database()::text",
 		"SELECT system_identifier::text FROM pg_control_system()",
-		// A physical copy differs only in its address. Where that is a local one, the time of its start must do.
-		`SELECT concat_ws(' ', current_setting('port'), CASE WHEN NOT inet_server_addr() << '127.0.0.0/8' AND inet_server_addr() <> '::1'
+		// A physical copy differs only in its address. If that is a loopback one, its start time stands in.
+		`SELECT concat_ws(' ', current_setting('port'), ` +
+			`CASE WHEN NOT inet_server_addr() << '127.0.0.0/8' AND inet_server_addr() <> '::1'
 			THEN host(inet_server_addr()) ELSE extract(epoch FROM pg_postmaster_start_time())::text END)`,
 	},
 	sqlscan.MySQL: {
@@ -39,16 +40,17 @@ func Identity(ctx context.Context, pool gorm.ConnPool, dialect sqlscan.Dialect) 
 	var facts string
 	for i, query := range queries {
 		var fact sql.NullString
-		if err := pool.QueryRowContext(ctx, query).Scan(&fact); err != nil && (i == 0 || errors.Is(err, ctx.Err())) {
+		err := pool.QueryRowContext(ctx, query).Scan(&fact)
+		if err != nil && (i == 0 || errors.Is(err, ctx.Err())) {
 			return "", err
 		}
 		facts += fact.String + "\n"
 	}
 	if dialect == sqlscan.SQLite {
-		if facts == "\n" { // it is in memory
+		if facts == "\n" { // the database is in memory, so nobody else reaches it
 			return keytext.Random(), nil
 		}
-		host, _ := os.Hostname() // without it the path must do
+		host, _ := os.Hostname() // after an error, the path alone is the identity
 		facts += host
 	}
 	return keytext.Digest(facts), nil

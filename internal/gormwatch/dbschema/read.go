@@ -13,10 +13,10 @@ import (
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
-// Stamp returns a text that changes when the schema does, for much less than it costs to Read.
+// Stamp returns a text that changes when the schema does. It costs much less than Read.
 //
-// On MySQL it is not exact. It changes with DDL in any database of the server, and when
-// a statement starts, so a long one changes the schema later and leaves the stamp as it is.
+// On MySQL the stamp is not exact. It changes with DDL in any database of the server. It also changes when a
+// statement starts, so a long statement changes the schema later, and the stamp does not move again.
 func Stamp(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialect) (stamp string, exact bool, err error) {
 	rows, err := Query(ctx, conn, engines[dialect].stamp)
 	return fmt.Sprint(rows), dialect != sqlscan.MySQL, err
@@ -25,7 +25,7 @@ func Stamp(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialect) (st
 // Request says what to Read.
 type Request struct {
 	Dialect sqlscan.Dialect
-	// Databases lists those to read on MySQL, starting with the pool's own.
+	// Databases lists the databases to read on MySQL, starting with the pool's own.
 	Databases []string
 	// Uniform is true if every connection of the pool has the role and the search path of the one that is asked.
 	Uniform bool
@@ -33,7 +33,8 @@ type Request struct {
 
 // Read returns the schema of a database whose dialect is known.
 func Read(ctx context.Context, conn gorm.ConnPool, r Request) (*Schema, error) {
-	e, names := engines[r.Dialect], strings.NewReplacer()
+	e := engines[r.Dialect]
+	names := strings.NewReplacer()
 	if r.Dialect == sqlscan.MySQL {
 		list := make([]string, len(r.Databases))
 		for i, name := range r.Databases {
@@ -59,7 +60,7 @@ func Read(ctx context.Context, conn gorm.ConnPool, r Request) (*Schema, error) {
 	return s, nil
 }
 
-// builder makes a Schema of rows.
+// builder fills a Schema from the rows of the catalog queries.
 type builder struct {
 	*Schema
 	byName  map[[2]string]*Table // by schema and name
@@ -67,8 +68,11 @@ type builder struct {
 }
 
 func build(r Request, tables, columns, programs, keys [][]string) *Schema {
-	s := &Schema{Dialect: r.Dialect, databases: r.Databases, pathIsKnown: r.Uniform, tables: map[string][]*Table{}, routines: map[string][]*routine{}}
-	b := builder{s, map[[2]string]*Table{}, map[*Table][]string{}}
+	s := &Schema{
+		Dialect: r.Dialect, databases: r.Databases, pathIsKnown: r.Uniform,
+		tables: map[string][]*Table{}, routines: map[string][]*routine{},
+	}
+	b := builder{Schema: s, byName: map[[2]string]*Table{}, primary: map[*Table][]string{}}
 	for _, row := range tables {
 		b.addTable(row)
 	}
@@ -80,7 +84,7 @@ func build(r Request, tables, columns, programs, keys [][]string) *Schema {
 			t.Primary = key[0]
 		}
 	}
-	for _, row := range programs { // triggers call routines
+	for _, row := range programs { // routines come first, since addTrigger looks them up
 		if row[0] == "routine" {
 			b.addRoutine(row)
 		}
@@ -105,12 +109,19 @@ func build(r Request, tables, columns, programs, keys [][]string) *Schema {
 	return s
 }
 
+// digest returns a hash of facts that does not depend on their order. It sorts them in place.
 func digest(facts []string) string {
 	slices.Sort(facts)
 	return keytext.Digest(strings.Join(facts, "\n"))
 }
 
-// addTable takes its schema and name, its kind, whether it is visible and transactional, and facts of its shape and of the role's rights.
+// addTable adds a row of engine.tables, whose fields are:
+//
+//	0, 1  the table's schema and name
+//	2     its kind
+//	3, 4  whether it is visible, and whether it is transactional
+//	5     facts about its shape
+//	6     facts about the role's rights
 func (b builder) addTable(row []string) {
 	t := &Table{
 		Schema: row[0], Name: row[1], Columns: map[string]Column{},
@@ -121,7 +132,8 @@ func (b builder) addTable(row []string) {
 	}
 	switch kind := row[2]; {
 	case kind == "view":
-		t.Kind, t.Opaque, t.Redirects = View, "it is a view", b.Dialect != sqlscan.MySQL
+		t.Kind, t.Opaque = View, "it is a view"
+		t.Redirects = b.Dialect != sqlscan.MySQL
 	case kind == "special":
 		t.Kind, t.Opaque = Special, "it is not an ordinary table"
 	case kind == "foreign":
@@ -129,17 +141,25 @@ func (b builder) addTable(row []string) {
 	case kind == "policy", kind == "exempt" && !b.pathIsKnown:
 		t.Kind, t.Opaque = Unfollowed, "it has row-level security"
 	case kind == "replace":
-		t.replaces, t.Opaque = true, "it has a constraint with ON CONFLICT REPLACE"
+		t.replaces = true
+		t.Opaque = "it has a constraint with ON CONFLICT REPLACE"
 	}
 	name := strings.ToLower(t.Name)
-	b.tables[name], b.byName[[2]string(row)] = append(b.tables[name], t), t
+	b.tables[name] = append(b.tables[name], t)
+	b.byName[[2]string(row)] = t
 }
 
-// addColumn takes its table's schema and name; its own name and type; whether it is in the primary key, and
-// derived; its collation and length; on MySQL some flags and the role's rights; and facts of its shape.
+// addColumn adds a row of engine.columns, whose fields are:
+//
+//	0, 1  the table's schema and name
+//	2, 3  the column's name and type
+//	4, 5  whether it is in the primary key, and whether it is derived
+//	6, 7  its collation and length
+//	8     on MySQL, some flags and the role's rights
+//	9     facts about its shape
 func (b builder) addColumn(row []string) {
 	t := b.byName[[2]string(row)]
-	if t == nil { // it has just been created
+	if t == nil { // the table was created after the tables were listed
 		return
 	}
 	name, flags := strings.ToLower(row[2]), row[8]
@@ -150,13 +170,15 @@ func (b builder) addColumn(row []string) {
 	if row[4] == "1" {
 		b.primary[t] = append(b.primary[t], name)
 	}
-	t.shape, t.facts = append(t.shape, strings.Join(row[2:8], " ")+row[9]), append(t.facts, name+flags)
+	t.shape = append(t.shape, strings.Join(row[2:8], " ")+row[9])
+	t.facts = append(t.facts, name+flags)
 }
 
 // inheritKind makes a table no better understood than its partitions and children.
 func (t *Table) inheritKind() {
 	for _, child := range t.children {
 		child.inheritKind()
-		t.Kind, t.Opaque = max(t.Kind, child.Kind), cmp.Or(t.Opaque, child.Opaque)
+		t.Kind = max(t.Kind, child.Kind)
+		t.Opaque = cmp.Or(t.Opaque, child.Opaque)
 	}
 }

@@ -9,30 +9,31 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// Schema is a database's, at one moment. It is immutable.
+// Schema describes a database's tables, routines and foreign keys at one moment. It is immutable.
 //
-// Its maps are by names as package sqlscan reports them: in lower case, and without a schema.
-// Invalidation goes by those names too, so a write counts for every table that has its name.
+// Its maps are keyed by names as package sqlscan reports them: in lower case, and without a schema. Invalidation
+// goes by those names too, so a write counts for every table that has its name.
 type Schema struct {
 	Dialect sqlscan.Dialect
 	Keys    ForeignKeys
 	// Replica is true if MySQL has said that it follows another server.
 	Replica bool
-	// MissingGrants names those without which something that changes rows cannot be seen.
+	// MissingGrants names the grants that the role needs in order to see every trigger and the functions that those
+	// call. It is set only on MySQL.
 	MissingGrants []string
-	// SeesOnlySomeTables is true if the role may have been shown only part of them.
+	// SeesOnlySomeTables is true if MySQL may have hidden some tables from the role.
 	SeesOnlySomeTables bool
 
 	tables        map[string][]*Table
 	routines      map[string][]*routine
-	operators     []operator // those that may read more than their operands
+	operators     []operator // only the operators that may read more than their operands
 	eventTriggers []string   // the functions that DDL runs
 	// active names the routines and views that may write or change a setting when they are merely used.
 	active map[string]bool
 
 	databases, otherDatabases []string // on MySQL, those that were read and those that were not
 	seesOnlySomeRoutines      bool
-	pathIsKnown               bool
+	pathIsKnown               bool // see Request.Uniform
 }
 
 // routine is a function or a procedure that is not built in.
@@ -40,12 +41,18 @@ type routine struct {
 	schema, name string
 	body         *sqlscan.Body // nil if it cannot be read
 	readOnly     bool          // the database lets it write nothing by itself
-	takesRow     bool
+	takesRow     bool          // its first argument may be a row, so PostgreSQL lets "row.name" call it
 	isTrigger    bool
 	shape        string
 }
 
-// operator is one of PostgreSQL's, or a cast, whose text is "::".
+// isCalledBy reports whether this use of the routine's name calls the routine.
+func (r *routine) isCalledBy(use sqlscan.Use) bool {
+	return use == sqlscan.Call || use == sqlscan.Field && r.takesRow
+}
+
+// operator is an operator or a cast that was added to PostgreSQL, and the function behind it. A cast's text is
+// "::".
 type operator struct{ text, function string }
 
 func (s *Schema) all() iter.Seq[*Table] {
@@ -60,14 +67,14 @@ func (s *Schema) all() iter.Seq[*Table] {
 	}
 }
 
-// Names yields those of all tables.
+// Names yields the names of all tables, in lower case.
 func (s *Schema) Names() iter.Seq[string] { return maps.Keys(s.tables) }
 
 // Named returns the tables that have a name, in any schema.
 func (s *Schema) Named(name string) []*Table { return s.tables[name] }
 
-// Find returns the table that a statement means by a name, or nil if that is not known.
-// Where it could mean several that are alike, as with a schema for each tenant, it returns one of them.
+// Find returns the table that a statement means by a name, or nil if that is not known. If the name could mean
+// several tables that are alike, as with a schema for each tenant, Find returns one of them.
 func (s *Schema) Find(name sqlscan.Table) (found *Table) {
 	candidates := s.tables[name.Name]
 	exact := slices.ContainsFunc(candidates, func(t *Table) bool { return t.Name == name.Exact })
@@ -92,7 +99,7 @@ func sameColumns(a, b *Table) bool {
 	})
 }
 
-// HasColumn reports whether a table, or with "" any table, may have a column.
+// HasColumn reports whether a table may have a column. If table is "", any table counts.
 func (s *Schema) HasColumn(table, column string) bool {
 	for t := range s.all() {
 		_, has := t.Columns[column]
@@ -103,7 +110,7 @@ func (s *Schema) HasColumn(table, column string) bool {
 	return false
 }
 
-// IsEmpty reports whether it has no table but the journal's.
+// IsEmpty reports whether the database has no table but the journal's.
 func (s *Schema) IsEmpty() bool {
 	for name := range s.tables {
 		if !strings.HasPrefix(name, "ginshield_") {
@@ -121,7 +128,8 @@ func (s *Schema) HasOperatorIn(run string) bool {
 	return slices.ContainsFunc(s.operators, func(o operator) bool { return strings.Contains(run, o.text) })
 }
 
-// Unread returns those of some names that are databases of the server's, and are not in the Schema.
+// Unread returns the names, among those given, of databases that the MySQL server has and the Schema does not
+// cover.
 func (s *Schema) Unread(names []string) (databases []string) {
 	for _, name := range names {
 		if slices.Contains(s.otherDatabases, name) {

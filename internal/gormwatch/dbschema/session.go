@@ -18,17 +18,18 @@ import (
 type Session struct {
 	// Digest is equal for connections that get the same answers.
 	Digest string
-	// Unfit is true if its answers are its own: it reads uncommitted rows, or a temporary table hides a real one.
+	// Unfit is true if the connection's answers must not be shared: it reads uncommitted rows, has autocommit off,
+	// or has a temporary table that hides a real one.
 	Unfit bool
-	// Replica is true if its server takes no writes, and so may lag behind the one that does.
+	// Replica is true if the server takes no writes, and so may lag behind the primary.
 	Replica bool
 	// InMemory is true for SQLite without a file, where another connection may be to another database.
 	InMemory bool
-	// Database is the one that it uses, on MySQL.
+	// Database is the connection's default database, on MySQL.
 	Database string
 }
 
-// ReadSession asks one connection.
+// ReadSession queries the Session of one connection.
 func ReadSession(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialect) (s Session, err error) {
 	var facts []string
 	for _, query := range engines[dialect].session {
@@ -63,8 +64,11 @@ func ChangesSession(dialect sqlscan.Dialect, settings []string) bool {
 	})
 }
 
-// StillRunning reports whether the server is running a statement of this role's that began between two times ago.
-func StillRunning(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialect, least, most time.Duration) (bool, error) {
+// StillRunning reports whether the server is running a statement of this role's whose age is between least and
+// most.
+func StillRunning(
+	ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialect, least, most time.Duration,
+) (bool, error) {
 	if !dialect.IsKnown() {
 		return false, errors.ErrUnsupported
 	}

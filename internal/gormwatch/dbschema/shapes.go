@@ -8,27 +8,28 @@ type Object struct {
 	IsRoutine    bool
 }
 
-// Table returns a table's name as package sqlscan reports it.
+// Table returns the object's name as package sqlscan reports a table's.
 func (o Object) Table() string { return strings.ToLower(o.Name) }
 
-// Version is two digests of an Object.
+// Version identifies the state of an Object by two digests.
 type Version struct {
-	// Shape changes with its definition, and is the same for every role.
+	// Shape changes with the object's definition, and is the same for every role.
 	Shape string
-	// Facts changes with all else that this role knows of it.
+	// Facts changes with everything else that this role knows of the object.
 	Facts string
 }
 
-// Versions returns that of everything whose change can change a query's answer.
+// Versions returns the Version of every table and function whose change can change a query's answer.
 func (s *Schema) Versions() map[Object]Version {
 	versions := map[Object]Version{}
 	for t := range s.all() {
-		versions[Object{Schema: t.Schema, Name: t.Name}] = Version{t.shape[0], t.facts[0]}
+		versions[Object{Schema: t.Schema, Name: t.Name}] = Version{Shape: t.shape[0], Facts: t.facts[0]}
 	}
 	overloads := map[Object][]string{}
 	for _, named := range s.routines {
 		for _, r := range named {
-			if object := (Object{r.schema, r.name, true}); !r.isTrigger {
+			if !r.isTrigger {
+				object := Object{Schema: r.schema, Name: r.name, IsRoutine: true}
 				overloads[object] = append(overloads[object], r.shape)
 			}
 		}

@@ -11,14 +11,16 @@ import (
 // Sources is what some views and functions read, as far as their definitions tell.
 type Sources struct {
 	Tables []string
-	// Incomplete is true if some definition cannot be read, builds SQL as it runs, or has a table or a function that is not known.
+	// Incomplete is true if some definition cannot be read, builds SQL as it runs, or names a table or a function
+	// that is not known.
 	Incomplete bool
-	// Unfollowed is true if they read such a table, or the state of the session.
+	// Unfollowed is true if they read a table of the kind Unfollowed, or the state of the session.
 	Unfollowed bool
 	ReadsClock bool
 }
 
-// SourcesOf takes names, of which those of tables and functions count.
+// SourcesOf returns what the tables, views and functions among names read, directly or through others. It ignores
+// any other name.
 func (s *Schema) SourcesOf(names iter.Seq2[string, sqlscan.Use]) (sources Sources) {
 	seenTables, seenRoutines := map[*Table]bool{}, map[*routine]bool{}
 	var visit func(iter.Seq2[string, sqlscan.Use])
@@ -28,7 +30,8 @@ func (s *Schema) SourcesOf(names iter.Seq2[string, sqlscan.Use]) (sources Source
 			return
 		}
 		isUnknown := func(name string) bool { return len(s.tables[name]) == 0 }
-		sources.Incomplete = sources.Incomplete || body.Anything || s.callsUnknown(body) || slices.ContainsFunc(body.From, isUnknown)
+		namesUnknown := s.callsUnknown(body) || slices.ContainsFunc(body.From, isUnknown)
+		sources.Incomplete = sources.Incomplete || body.Anything || namesUnknown
 		sources.Unfollowed = sources.Unfollowed || body.ReadsSession
 		sources.ReadsClock = sources.ReadsClock || body.ReadsClock
 		visit(body.Names())
@@ -47,7 +50,7 @@ func (s *Schema) SourcesOf(names iter.Seq2[string, sqlscan.Use]) (sources Source
 				}
 			}
 			for _, r := range s.routines[name] {
-				if !seenRoutines[r] && (use == sqlscan.Call || use == sqlscan.Field && r.takesRow) {
+				if !seenRoutines[r] && r.isCalledBy(use) {
 					seenRoutines[r] = true
 					enter(r.body)
 				}
@@ -58,8 +61,10 @@ func (s *Schema) SourcesOf(names iter.Seq2[string, sqlscan.Use]) (sources Source
 	return sources
 }
 
-// readsOnlyOperands reports whether an operator's function does, though it has not been declared immutable.
+// readsOnlyOperands reports whether an operator's function is known to read nothing but its operands, though it has
+// not been declared immutable.
 func (s *Schema) readsOnlyOperands(o operator) bool {
 	sources := s.SourcesOf(func(yield func(string, sqlscan.Use) bool) { yield(o.function, sqlscan.Call) })
-	return s.HasRoutine(o.function) && len(sources.Tables) == 0 && !sources.Incomplete && !sources.Unfollowed && !sources.ReadsClock
+	readsMore := len(sources.Tables) > 0 || sources.Incomplete || sources.Unfollowed || sources.ReadsClock
+	return s.HasRoutine(o.function) && !readsMore
 }

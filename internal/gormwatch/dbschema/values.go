@@ -7,8 +7,9 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// Distrusting returns a statement in which the values that its table may not store as they are
-// given count as computed, so that they are read back. It checks only those that matter.
+// Distrusting returns p with each value marked as computed that its table may not store as it is given, so that the
+// caller reads the value back. It checks MySQL's ranges and lengths only for the columns for which matters reports
+// true.
 func (s *Schema) Distrusting(p *sqlscan.Plain, matters func(column string) bool) *sqlscan.Plain {
 	inserts := len(p.Rows) > 0
 	for _, t := range s.tables[p.Table] {
@@ -33,7 +34,8 @@ func (s *Schema) Distrusting(p *sqlscan.Plain, matters func(column string) bool)
 
 // noteSetColumns works out which of a table's columns the database may set by itself.
 func (t *Table) noteSetColumns() {
-	t.setOnInsert, t.setOnUpdate = t.setByTriggers(sqlscan.Change{Inserts: true}), t.setByTriggers(sqlscan.Change{Updates: true})
+	t.setOnInsert = t.setByTriggers(sqlscan.Change{Inserts: true})
+	t.setOnUpdate = t.setByTriggers(sqlscan.Change{Updates: true})
 	for name, c := range t.Columns {
 		if c.Derived {
 			t.setOnUpdate = append(t.setOnUpdate, name)
@@ -43,7 +45,8 @@ func (t *Table) noteSetColumns() {
 	slices.Sort(t.setOnUpdate)
 }
 
-// setByTriggers includes those of the table's partitions.
+// setByTriggers returns the columns that triggers may assign during a change, including the triggers of the table's
+// partitions and children.
 func (t *Table) setByTriggers(c sqlscan.Change) (columns []string) {
 	for _, g := range t.triggers {
 		if g.firesOn(c) && g.before {
