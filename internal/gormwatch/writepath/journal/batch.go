@@ -14,8 +14,8 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/writepath/cascade"
 )
 
-// rowsPerSecond is the most rows of one table that are invalidated one by one, after a
-// burst of invalidate.MaxKeys. Past it the table is, so that a bulk load does not flood Redis.
+// rowsPerSecond limits how many rows of one table are invalidated one by one, after a burst of invalidate.MaxKeys.
+// Past the limit the whole table is invalidated, so that a bulk load does not flood Redis.
 const rowsPerSecond = 5000
 
 // batcher turns pages of rows into change sets.
@@ -26,12 +26,16 @@ type batcher struct {
 
 // add records a page's changes in a set.
 func (b *batcher) add(ctx context.Context, db *sql.DB, s *state, page []row, set *invalidate.ChangeSet) (err error) {
-	// MySQL's cascades fire no triggers. Its keys are read after the page, so none that a row set off is too new.
+	// MySQL's cascades fire no triggers, so they are followed here. The foreign keys are read after
+	// the page, so they include even the newest key that a row in the page has set off.
 	var keys dbschema.ForeignKeys
-	if s.dialect == sqlscan.MySQL && slices.ContainsFunc(page, func(r row) bool { return r.kind != inserted && r.kind != changeSet }) {
+	mayCascade := func(r row) bool { return r.kind != inserted && r.kind != changeSet }
+	if s.dialect == sqlscan.MySQL && slices.ContainsFunc(page, mayCascade) {
 		keys, err = dbschema.ReadMySQLKeys(ctx, db)
 	}
-	now, catalog, seen := time.Now(), set.Catalog(), map[row]bool{}
+	now := time.Now()
+	catalog := set.Catalog()
+	seen := map[row]bool{}
 	maps.DeleteFunc(b.spent, func(_ string, full time.Time) bool { return full.Before(now) })
 	for _, r := range page {
 		r = r.understood()
@@ -39,10 +43,11 @@ func (b *batcher) add(ctx context.Context, db *sql.DB, s *state, page []row, set
 			set.Absorb(invalidate.Decode(r.data), catalog)
 			continue
 		}
-		if !b.take(r.table, now) || s.rewritten[r.table] {
+		withinRate := b.take(r.table, now)
+		if !withinRate || s.rewritten[r.table] {
 			r = r.widened()
 		}
-		r.id = 0
+		r.id = 0 // so that rows with the same change are equal
 		if !seen[r] {
 			seen[r] = true
 			addRow(r, keys, set)
@@ -51,6 +56,7 @@ func (b *batcher) add(ctx context.Context, db *sql.DB, s *state, page []row, set
 	return err
 }
 
+// addRow adds a row's change to set, and on MySQL the changes that cascade from it through keys.
 func addRow(r row, keys dbschema.ForeignKeys, set *invalidate.ChangeSet) {
 	catalog := set.Catalog()
 	if r.table == fleet.AnyTable {
@@ -61,10 +67,12 @@ func addRow(r row, keys dbschema.ForeignKeys, set *invalidate.ChangeSet) {
 		r.addTo(set, t)
 	}
 	if children := keys[r.table]; len(children) > 0 {
-		set.Merge(cascade.Of(cascade.Statement{Write: r.asWrite(children), Dialect: sqlscan.MySQL, Keys: keys, Catalog: catalog}).Widen())
+		stmt := cascade.Statement{Write: r.asWrite(children), Dialect: sqlscan.MySQL, Keys: keys, Catalog: catalog}
+		set.Merge(cascade.Of(stmt).Widen())
 	}
 }
 
+// take spends a token from a table's bucket, and reports false if there is none.
 func (b *batcher) take(table string, now time.Time) bool {
 	const cost = time.Second / rowsPerSecond
 	if b.spent == nil {

@@ -14,28 +14,33 @@ import (
 
 // engine is the SQL that differs between databases.
 type engine struct {
-	// locate gives one row, with the fields of a site from schema on.
+	// locate gives one row, with the fields schema, exists, inMemory and serializable of a site.
 	locate string
-	// listTriggers gives the fields of every trigger, ours or not; see listTriggers.
+	// listTriggers gives the schema, table, name and definition of every trigger, ours or not.
 	listTriggers string
 	// lock keeps other installers out until the transaction ends, or until unlock.
 	lock   []string
 	unlock string
-	// nextID is the id of a new row.
+	// nextID is the SQL expression for the id of a new row.
 	nextID string
 
 	createTable, dropTable func(site) []string
-	// prepareTriggers, which may be nil, creates what they all need.
+	// prepareTriggers returns the statements that create what all the triggers share. It may be nil.
 	prepareTriggers func(site) []string
-	// triggersFor returns those that report every change to a table, or none if there is no such table.
+	// triggersFor returns the triggers that journal every change to a table, or none if there is no such table.
 	triggersFor func(ctx context.Context, conn gorm.ConnPool, s site, table string) ([]trigger, error)
 	dropTrigger func(trigger) string
 
+	// mute returns the statement that silences the triggers of some tables, and unmute is the one that undoes it.
 	mute   func(tables []string) string
 	unmute string
 }
 
-var engines = map[sqlscan.Dialect]*engine{sqlscan.SQLite: &sqlite, sqlscan.Postgres: &postgres, sqlscan.MySQL: &mysql}
+var engines = map[sqlscan.Dialect]*engine{
+	sqlscan.SQLite:   &sqlite,
+	sqlscan.Postgres: &postgres,
+	sqlscan.MySQL:    &mysql,
+}
 
 var errUnknownDatabase = errors.New("the journal needs SQLite, PostgreSQL, MySQL or MariaDB")
 
@@ -51,6 +56,7 @@ type site struct {
 	serializable bool
 }
 
+// locate asks the database where the journal's table is, and whether it exists.
 func locate(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialect) (site, error) {
 	e := engines[dialect]
 	if e == nil {
@@ -61,31 +67,29 @@ func locate(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialect) (s
 		return site{}, fmt.Errorf("looking for the table %s: %w", tableName, err)
 	}
 	row := rows[0]
-	return site{e, dialect, row[0], row[1] == "1", row[2] == "1", row[3] == "1"}, nil
+	return site{
+		engine: e, dialect: dialect,
+		schema: row[0], exists: row[1] == "1", inMemory: row[2] == "1", serializable: row[3] == "1",
+	}, nil
 }
 
 // table returns the journal's name as SQL.
 func (s site) table() string { return s.dialect.Quote(s.schema, tableName) }
 
-// insert starts a statement that adds rows. Their id and then the rest of the columns must follow.
+// insert returns the start of an INSERT into the journal, up to the list of columns.
 func (s site) insert() string {
 	return "INSERT INTO " + s.table() + " (id, format, kind, table_name, data)"
 }
 
-// insertRow returns a statement that adds one. Data is an expression.
+// insertRow returns a statement that adds one row to the journal. id and data are SQL expressions.
 func (s site) insertRow(id string, k kind, table, data string) string {
 	return fmt.Sprintf("%s VALUES (%s, %d, '%s', %s, %s)", s.insert(), id, rowFormat, k, literal(table), data)
 }
 
-// placeholder stands for a statement's only argument.
-func (s site) placeholder() string {
-	if s.dialect == sqlscan.Postgres {
-		return "$1"
-	}
-	return "?"
-}
+// placeholder returns the mark for a statement's only argument.
+func (s site) placeholder() string { return s.dialect.Placeholder(1) }
 
-// literal quotes a name that isPlain accepts.
+// literal returns text as an SQL string. It does not escape backslashes; see isPlain.
 func literal(text string) string { return "'" + strings.ReplaceAll(text, "'", "''") + "'" }
 
 // isPlain reports whether a name can stand in a row's data, in a list of muted

@@ -24,12 +24,14 @@ type gate struct {
 	work atomic.Pointer[work]
 }
 
+// work is one call of gate.between.
 type work struct {
-	done    chan struct{}
-	waiting atomic.Int64
+	done    chan struct{} // closed when the call returns
+	waiting atomic.Int64  // the transactions that wait for done
 }
 
-// enter is called before a transaction begins, and leave when it has ended.
+// enter counts a transaction that is about to begin, after waiting up to gateWait for any work in progress. The
+// caller calls leave when the transaction has ended.
 func (g *gate) enter() (leave func()) {
 	g.open.Add(1)
 	if w := g.work.Load(); w != nil {
@@ -43,7 +45,8 @@ func (g *gate) enter() (leave func()) {
 	return sync.OnceFunc(func() { g.open.Add(-1) })
 }
 
-// between holds new transactions back, and runs a function if the open ones end within wait.
+// between holds new transactions back, and calls run if the open ones end within wait. It gives up at once if other
+// work is in progress.
 func (g *gate) between(wait time.Duration, run func()) (ran bool) {
 	w := &work{done: make(chan struct{})}
 	if !g.work.CompareAndSwap(nil, w) {
@@ -60,14 +63,14 @@ func (g *gate) between(wait time.Duration, run func()) (ran bool) {
 	return true
 }
 
-// Begin is called before a transaction of the program's begins, and end when it has ended. On SQLite
-// the journal does not write meanwhile, since a transaction that has read would then fail at its first write.
+// Begin must be called before one of the program's transactions begins, and end when that has ended. On SQLite the
+// journal does not write in between, since a transaction that has read would then fail at its first write.
 func (j *Journal) Begin(ctx context.Context) (end func()) {
 	if j.dialect != sqlscan.SQLite {
 		return func() {}
 	}
 	leave := j.writeGate.enter()
-	stop := context.AfterFunc(ctx, leave) // which rolls it back
+	stop := context.AfterFunc(ctx, leave) // the end of ctx rolls the transaction back
 	return func() { stop(); leave() }
 }
 
@@ -87,8 +90,8 @@ func (j *Journal) Resume() {
 	}
 }
 
-// exec runs one write of the journal's. On SQLite it waits only briefly for the lock, since
-// outside WAL mode a write that waits for a long read keeps every new read out meanwhile.
+// exec runs one of the journal's writes, and returns the number of rows changed. On SQLite it waits only briefly
+// for the lock, since outside WAL mode a write that waits for a long read keeps every new read out meanwhile.
 func (j *Journal) exec(ctx context.Context, statement string) (changed int64, err error) {
 	conn, err := j.db.Conn(ctx)
 	if err != nil {

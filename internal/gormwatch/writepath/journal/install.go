@@ -15,19 +15,20 @@ import (
 )
 
 var (
-	errNoTable   = errors.New("the database has no such table; a view cannot have these triggers, but the tables behind it can")
+	errNoTable = errors.New("the database has no such table; " +
+		"a view cannot have these triggers, but the tables behind it can")
 	errUnfitName = errors.New(`its name has a comma, "=" or a backslash, or starts with ` + prefix)
 )
 
 // A plan returns the statements that a database needs.
 type plan func(ctx context.Context, conn gorm.ConnPool, s site) ([]string, error)
 
-// Install creates the table, and triggers on some others, as far as they are not in place.
+// Install creates the journal's table, and the triggers on the given tables. It skips whatever is already in place.
 func Install(db *gorm.DB, tables []string) error {
 	if sqlscan.Dialect(db.Name()) != sqlscan.Postgres || len(tables) < 2 {
 		return migrate(db, installPlan(tables, false))
 	}
-	// There a transaction that locked two tables could deadlock with a writer.
+	// On PostgreSQL each table gets its own transaction, since one that locked two could deadlock with a writer.
 	statements, err := statementsOf(db, installPlan(tables, false))
 	for i := 0; i < len(tables) && len(statements) > 0 && err == nil; i++ {
 		err = migrate(db, installPlan(tables[i:i+1], false))
@@ -35,7 +36,7 @@ func Install(db *gorm.DB, tables []string) error {
 	return err
 }
 
-// SQL returns statements that do what Install does, whatever is in place.
+// SQL returns the statements that Install would run if nothing were in place yet.
 func SQL(db *gorm.DB, tables []string) ([]string, error) {
 	return statementsOf(db, installPlan(tables, true))
 }
@@ -44,7 +45,8 @@ func SQL(db *gorm.DB, tables []string) ([]string, error) {
 func Remove(db *gorm.DB) error {
 	statements, err := statementsOf(db, removePlan)
 	for i := 0; err == nil && strings.HasPrefix(statements[i], "DROP TRIGGER"); i++ {
-		err = migrate(db, func(context.Context, gorm.ConnPool, site) ([]string, error) { return statements[i : i+1], nil })
+		dropOne := func(context.Context, gorm.ConnPool, site) ([]string, error) { return statements[i : i+1], nil }
+		err = migrate(db, dropOne)
 	}
 	if err != nil {
 		return err
@@ -62,6 +64,8 @@ func removePlan(ctx context.Context, conn gorm.ConnPool, s site) (statements []s
 	return append(statements, s.dropTable(s)...), err
 }
 
+// installPlan returns the plan that creates the journal and the triggers on tables. If everything is true, the plan
+// includes what is already in place.
 func installPlan(tables []string, everything bool) plan {
 	return func(ctx context.Context, conn gorm.ConnPool, s site) ([]string, error) {
 		present, err := listTriggers(ctx, conn, s)
@@ -94,6 +98,7 @@ type installer struct {
 	statements []string
 }
 
+// watch adds the statements that give a table the triggers that journal its changes, unless it has them.
 func (in *installer) watch(ctx context.Context, conn gorm.ConnPool, table string) error {
 	if !isPlain(table) || strings.HasPrefix(sqlscan.TableName(table), prefix) {
 		return errUnfitName
@@ -108,13 +113,15 @@ func (in *installer) watch(ctx context.Context, conn gorm.ConnPool, table string
 	for _, t := range wanted {
 		on := t.tableIn(in.site)
 		elsewhere := func(other trigger) bool { return !other.ours() || other.tableIn(in.site) != on }
-		has, needs := slices.DeleteFunc(slices.Clone(in.present), elsewhere), slices.DeleteFunc(slices.Clone(wanted), elsewhere)
-		if in.everything || !in.exists || !slices.Equal(intactNames(has), intactNames(needs)) || len(has) != len(needs) {
+		has := slices.DeleteFunc(slices.Clone(in.present), elsewhere)
+		needs := slices.DeleteFunc(slices.Clone(wanted), elsewhere)
+		upToDate := len(has) == len(needs) && slices.Equal(intactNames(has), intactNames(needs))
+		if in.everything || !in.exists || !upToDate {
 			incomplete = true
 			in.replace(on, has, needs)
 		}
 	}
-	// The table may have been written unseen.
+	// The table may have been written while it lacked the triggers, so journal a change to all of it.
 	if incomplete {
 		in.statements = append(in.statements, in.insertRow(in.nextID, anyChange, sqlscan.TableName(table), "''"))
 	}
@@ -137,7 +144,9 @@ func (in *installer) replace(table string, has, needs []trigger) {
 		return
 	}
 	in.done[table] = true
-	in.statements = append(in.statements, slices.Compact(slices.Sorted(slices.Values(mapped(slices.Concat(has, needs), in.dropTrigger))))...)
+	drops := mapped(slices.Concat(has, needs), in.dropTrigger)
+	slices.Sort(drops)
+	in.statements = append(in.statements, slices.Compact(drops)...)
 	for _, t := range needs {
 		in.statements = append(in.statements, "CREATE TRIGGER "+in.dialect.Quote(t.name)+" "+t.definition)
 	}

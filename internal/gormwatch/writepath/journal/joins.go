@@ -15,7 +15,7 @@ import (
 // maxAttempts bounds the tries to raise the count while others are doing so.
 const maxAttempts = 20
 
-// Joins returns the count.
+// Joins returns the count of joins. It reports false if the count cannot be read within writeWait.
 func (j *Journal) Joins() (count int64, ok bool) {
 	ctx, cancel := context.WithTimeout(context.Background(), writeWait)
 	defer cancel()
@@ -31,12 +31,14 @@ func (j *Journal) joins(ctx context.Context, s *state) (count int64, err error) 
 	return count, err
 }
 
-// CountJoin raises the count, and returns it. If that takes long, a later call does. Calls must not overlap.
+// CountJoin raises the count of joins, and returns the new count. If that takes longer than writeWait, it reports
+// false and goes on in the background, and a later call returns the count. Calls must not overlap.
 func (j *Journal) CountJoin() (count int64, ok bool) {
 	wait := time.Duration(0)
 	if j.joining == nil {
 		result := make(chan int64, 1)
-		j.joining, wait = result, writeWait
+		j.joining = result
+		wait = writeWait
 		j.writes.Go(func() { result <- j.raiseJoins() })
 	}
 	select {
@@ -47,14 +49,14 @@ func (j *Journal) CountJoin() (count int64, ok bool) {
 	return count, count != 0
 }
 
-// raiseJoins returns 0 if it fails.
+// raiseJoins raises the count by compare-and-swap, and returns the new count, or 0 if it fails.
 func (j *Journal) raiseJoins() int64 {
 	ctx, cancel := context.WithTimeout(j.writes.Context(), queryTimeout)
 	defer cancel()
 	s := j.state.Load()
 	for range maxAttempts {
 		old, err := j.joins(ctx, s)
-		// It is never below the clock, so that it still rises after the table has been restored or emptied.
+		// The count is never below the clock, so that it still rises after the table has been restored or emptied.
 		count := max(old+1, time.Now().UnixMilli())
 		text := literal(strconv.FormatInt(count, 10))
 		statement := fmt.Sprintf("UPDATE %s SET data = %s WHERE id = 0 AND data = '%d'", s.table(), text, old)
@@ -64,7 +66,8 @@ func (j *Journal) raiseJoins() int64 {
 			break
 		}
 		var changed int64
-		if !j.writeGate.between(lockWait, func() { changed, _ = j.exec(ctx, statement) }) {
+		ran := j.writeGate.between(lockWait, func() { changed, _ = j.exec(ctx, statement) })
+		if !ran {
 			j.writes.Sleep(lockWait)
 		}
 		if changed == 1 {

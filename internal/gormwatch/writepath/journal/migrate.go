@@ -10,8 +10,8 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// migrate runs a plan. One that finds nothing to do takes no lock and needs no rights,
-// so every instance can call it at start-up. Otherwise they do so one after the other.
+// migrate runs a plan. A plan that finds nothing to do takes no lock and needs no rights, so every instance can
+// call migrate at start-up. Otherwise the instances run it one after the other, under the engine's lock.
 func migrate(db *gorm.DB, p plan) error {
 	statements, err := statementsOf(db, p)
 	if err != nil || len(statements) == 0 {
@@ -24,19 +24,22 @@ func migrate(db *gorm.DB, p plan) error {
 			return err
 		}
 		if e.unlock != "" {
-			defer conn.ExecContext(context.WithoutCancel(ctx), e.unlock) //nolint:errcheck // it ends with its connection too
+			uncancelled := context.WithoutCancel(ctx)
+			defer conn.ExecContext(uncancelled, e.unlock) //nolint:errcheck // the lock also ends with its connection
 		}
 		statements, err := p.on(ctx, conn, dialect)
 		if err != nil {
 			return err
 		}
 		if err := run(ctx, conn, statements); err != nil {
-			return fmt.Errorf("%w (if this role lacks a right, another can run what cacheaside.JournalSQL returns)", err)
+			return fmt.Errorf("%w (if this role lacks a right, another can run what cacheaside.JournalSQL returns)",
+				err)
 		}
 		return nil
 	})
 }
 
+// statementsOf returns the statements of a plan without running them.
 func statementsOf(db *gorm.DB, p plan) (statements []string, err error) {
 	err = inTransaction(db, func(ctx context.Context, conn gorm.ConnPool) error {
 		statements, err = p.on(ctx, conn, sqlscan.Dialect(db.Name()))
@@ -45,6 +48,7 @@ func statementsOf(db *gorm.DB, p plan) (statements []string, err error) {
 	return statements, err
 }
 
+// on locates the journal through conn, and returns the plan's statements for that site.
 func (p plan) on(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialect) ([]string, error) {
 	s, err := locate(ctx, conn, dialect)
 	if err != nil {
@@ -53,7 +57,8 @@ func (p plan) on(ctx context.Context, conn gorm.ConnPool, dialect sqlscan.Dialec
 	return p(ctx, conn, s)
 }
 
-// inTransaction gives work one connection, past GORM's callbacks and its prepared statements.
+// inTransaction calls work with a transaction's connection, which bypasses GORM's callbacks and its prepared
+// statements.
 func inTransaction(db *gorm.DB, work func(context.Context, gorm.ConnPool) error) error {
 	return db.Transaction(func(tx *gorm.DB) error {
 		conn := tx.Statement.ConnPool

@@ -41,8 +41,8 @@ func (j *Journal) Mute(ctx context.Context, tx gorm.ConnPool, tables []string) (
 	return err == nil, err
 }
 
-// Unmute undoes Mute. Last is true if the transaction runs no other write. After an
-// error it must not commit, or the triggers would stay muted for every writer.
+// Unmute undoes Mute. last is true if the transaction will run no other write. After an error the transaction must
+// not commit, or the triggers would stay muted for every writer.
 func (j *Journal) Unmute(tx gorm.ConnPool, last bool) error {
 	if last && j.dialect == sqlscan.Postgres {
 		return nil

@@ -22,9 +22,9 @@ type kind string
 
 // Rows with an id above 0 are changes, and are deleted once they have been reported.
 //
-// The data of the first three is "column=value,column=value", with values in
-// hexadecimal and NULL as an empty one. An update lists each column twice, with its
-// old and its new value, or on PostgreSQL takes two rows. A column that is not listed may have had any value.
+// The data of an insert, an update or a delete is "column=value,column=value", with values in
+// hexadecimal and NULL as an empty value. An update lists each column twice, with its old and its
+// new value, or on PostgreSQL takes two rows. A column that is not listed may have had any value.
 const (
 	inserted  kind = "insert"
 	updated   kind = "update"
@@ -34,13 +34,13 @@ const (
 	changeSet kind = "changes" // the data is an encoded invalidate.ChangeSet
 )
 
-// Rows with other ids stay.
+// Rows with an id of 0 or less are bookkeeping, and the reader never deletes them.
 const (
 	joinCount   kind = "joins"    // id 0; see joins.go
 	triggerList kind = "triggers" // the data names the triggers that the table should have
 )
 
-// row is one that stands for a change.
+// row is a row of the journal that stands for a change.
 type row struct {
 	id          int64
 	format      int
@@ -48,9 +48,11 @@ type row struct {
 	table, data string
 }
 
-// understood returns the row, or if it is of a later release one that covers whatever it means.
+// understood returns r if this release knows its format and its kind. Otherwise it returns a change to every table,
+// which covers whatever r means.
 func (r row) understood() row {
-	if r.format != rowFormat || !slices.Contains([]kind{inserted, updated, deleted, anyDelete, anyChange, changeSet}, r.kind) {
+	known := []kind{inserted, updated, deleted, anyDelete, anyChange, changeSet}
+	if r.format != rowFormat || !slices.Contains(known, r.kind) {
 		return row{kind: anyChange, table: fleet.AnyTable}
 	}
 	return r
@@ -83,7 +85,7 @@ func (r row) values() map[string][]string {
 	return values
 }
 
-// addTo records the change of a row that is about one cached table.
+// addTo adds the row's change to set. t is the cached table that the row is about.
 func (r row) addTo(set *invalidate.ChangeSet, t *fleet.Table) {
 	switch r.kind { //nolint:exhaustive // the others list values
 	case anyChange:
@@ -94,7 +96,8 @@ func (r row) addTo(set *invalidate.ChangeSet, t *fleet.Table) {
 		return
 	}
 	// An update counts as a delete and an insert, since the columns that it assigned are not known.
-	w, values := invalidate.Write{Table: t, Effect: invalidate.Inserts}, r.values()
+	w := invalidate.Write{Table: t, Effect: invalidate.Inserts}
+	values := r.values()
 	if r.kind == deleted {
 		w.Effect = invalidate.Deletes
 	}
@@ -117,9 +120,14 @@ func (r row) addTo(set *invalidate.ChangeSet, t *fleet.Table) {
 	}
 }
 
-// asWrite returns a statement that sets off every foreign key that the row's may have.
+// asWrite returns a stand-in for the statement that made this row, for package cascade. Of the foreign keys that
+// refer to the table, the stand-in sets off every one that the real statement may have set off.
 func (r row) asWrite(keys []*dbschema.ForeignKey) sqlscan.Write {
-	w := sqlscan.Write{Tables: []string{r.table}, Deletes: r.kind != inserted && r.kind != updated, Updates: r.kind == anyChange}
+	w := sqlscan.Write{
+		Tables:  []string{r.table},
+		Deletes: r.kind != inserted && r.kind != updated,
+		Updates: r.kind == anyChange,
+	}
 	if r.kind != updated {
 		return w
 	}
@@ -128,7 +136,8 @@ func (r row) asWrite(keys []*dbschema.ForeignKey) sqlscan.Write {
 	for _, key := range keys {
 		for _, column := range key.References {
 			if both := values[strings.ToLower(column)]; len(both) != 2 || both[0] != both[1] {
-				w.Updates, w.Plain.Set[strings.ToLower(column)] = true, sqlscan.Value{Origin: sqlscan.Computed}
+				w.Updates = true
+				w.Plain.Set[strings.ToLower(column)] = sqlscan.Value{Origin: sqlscan.Computed}
 			}
 		}
 	}

@@ -27,7 +27,8 @@ func start(t *testing.T, db *gorm.DB) (*cacheaside.Lookup[item, int64], *testuti
 	log := new(testutil.Log)
 	cachetest.Seed(t, db, 3)
 	check(t, cacheaside.InstallTriggers(db, &item{}))
-	return must(cacheaside.ByID[item, int64](cachetest.Open(t, db, nil, cacheaside.Options{Logger: log.Logger()}), cacheaside.Policy{})), log
+	cache := cachetest.Open(t, db, nil, cacheaside.Options{Logger: log.Logger()})
+	return must(cacheaside.ByID[item, int64](cache, cacheaside.Policy{})), log
 }
 
 func TestDatabaseInMemoryGetsNoSecondConnection(t *testing.T) {
@@ -75,7 +76,9 @@ func TestOverdueRowsAreDeletedBetweenTransactionsThatOverlap(t *testing.T) {
 		must(must(db.DB()).ExecContext(t.Context(), "UPDATE items SET stock = 50"))
 		errs := make(chan error)
 		for began := time.Now(); time.Since(began) < 62*time.Second; time.Sleep(20 * time.Millisecond) {
-			go func() { errs <- db.Transaction(func(*gorm.DB) error { time.Sleep(30 * time.Millisecond); return nil }) }()
+			go func() {
+				errs <- db.Transaction(func(*gorm.DB) error { time.Sleep(30 * time.Millisecond); return nil })
+			}()
 			defer func() { check(t, <-errs) }()
 		}
 		if rows := journaltest.Backlog(db); rows > 0 {

@@ -12,14 +12,14 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/dbschema"
 )
 
-// trigger is one that exists, or is to be created.
+// trigger is a database trigger that exists, or is to be created.
 //
-// The name of one of ours ends with a checksum of its definition. So names alone
-// tell whether a table has the triggers that its present columns call for.
+// The name of each of our triggers ends with a checksum of its definition. So names alone tell whether a table has
+// the triggers that its present columns call for.
 type trigger struct {
 	schema, table, name string
-	// definition is the SQL after the name. Of a trigger that exists it is "",
-	// unless the database may have rewritten it or has disabled it.
+	// definition is the SQL after the name. For a trigger that exists it is "", except on SQLite, which may have
+	// rewritten it, and on PostgreSQL, where it is "disabled" for a trigger that does not fire.
 	definition string
 }
 
@@ -27,14 +27,14 @@ var notInNames = regexp.MustCompile(`\W`)
 
 func newTrigger(schema, table, event, definition string) trigger {
 	name := fmt.Sprintf("%s%.32s_%s_%s", prefix, notInNames.ReplaceAllString(table, "_"), event, checksum(definition))
-	return trigger{schema, table, strings.ToLower(name), definition}
+	return trigger{schema: schema, table: table, name: strings.ToLower(name), definition: definition}
 }
 
 func checksum(text string) string { return fmt.Sprintf("%08x", crc32.ChecksumIEEE([]byte(text))) }
 
 func (t trigger) ours() bool { return strings.HasPrefix(t.name, prefix) }
 
-// intact reports whether one of ours is as it was created.
+// intact reports whether one of our triggers is still as it was created.
 func (t trigger) intact() bool {
 	return t.definition == "" || strings.HasSuffix(t.name, checksum(t.definition))
 }
@@ -46,12 +46,13 @@ func (t trigger) tableIn(s site) string { return s.dialect.Quote(t.schema, t.tab
 func listTriggers(ctx context.Context, conn gorm.ConnPool, s site) (all []trigger, err error) {
 	rows, err := dbschema.Query(ctx, conn, s.listTriggers)
 	for _, row := range rows {
-		all = append(all, trigger{row[0], row[1], row[2], strings.TrimPrefix(row[3], "CREATE TRIGGER "+s.dialect.Quote(row[2])+" ")})
+		definition := strings.TrimPrefix(row[3], "CREATE TRIGGER "+s.dialect.Quote(row[2])+" ")
+		all = append(all, trigger{schema: row[0], table: row[1], name: row[2], definition: definition})
 	}
 	return all, err
 }
 
-// A change is one of the three that fire triggers, and the row images that it has.
+// A change is an insert, an update or a delete, with the row images (old and new) that its trigger can read.
 type change struct {
 	kind   kind
 	images []string
@@ -61,12 +62,15 @@ var changes = []change{{inserted, []string{"new"}}, {updated, []string{"old", "n
 
 func (c change) event() string { return strings.ToUpper(string(c.kind)) }
 
-// dataParts returns the expressions that, joined, are a row's data. Encode gives a value in hexadecimal.
+// dataParts returns the SQL expressions that, concatenated, make a row's data. encode returns the expression for
+// one value in hexadecimal.
 func dataParts(columns, images []string, encode func(image, column string) string) []string {
-	parts, separator := []string{"''"}, ""
+	parts := []string{"''"}
+	separator := ""
 	for _, column := range columns {
 		for _, image := range images {
-			parts, separator = append(parts, literal(separator+column+"="), encode(image, column)), ","
+			parts = append(parts, literal(separator+column+"="), encode(image, column))
+			separator = ","
 		}
 	}
 	return parts

@@ -12,9 +12,10 @@ import (
 
 // The instances take turns, so that the load on the database does not grow with the fleet. A
 // turn is a key that expires. It only spares the database: two readers at once do no harm.
-// To spare Redis too, an instance that has no rows in hand asks only at every second step.
+// To spare Redis too, an instance that has no rows left to delete asks only at every second step.
 
-// takeTurn returns the name of the instance whose turn it is, and the note that it has left.
+// takeTurn tries to take the turn at a job, and to leave a note with it for the other instances. It returns the
+// name of the instance that has the turn, and that instance's note. Both are "" if the store fails.
 func (r *reader) takeTurn(job, note string, length time.Duration) (holder, itsNote string) {
 	turn := []store.Lock{{Key: r.cache.Key + ":" + job, Owner: r.name + " " + note, TTL: length}}
 	if r.cache.Turns.Acquire(turn) != nil {
@@ -24,16 +25,19 @@ func (r *reader) takeTurn(job, note string, length time.Duration) (holder, itsNo
 	return holder, itsNote
 }
 
-// seizeTurn is takeTurn whoever has it.
+// seizeTurn takes the turn at a job even if another instance has it.
 func (r *reader) seizeTurn(job, note string, length time.Duration) {
-	_ = r.cache.Turns.Write(store.Item{Key: r.cache.Key + ":" + job, Value: r.name + " " + note, TTL: length}) // otherwise two may work at once
+	turn := store.Item{Key: r.cache.Key + ":" + job, Value: r.name + " " + note, TTL: length}
+	_ = r.cache.Turns.Write(turn) // after a failure, two instances may do the job at once
 }
 
-// surveyInTurn surveys if no other instance has lately, or if one has found something else.
+// surveyInTurn surveys the database if no other instance has done so lately, if another instance has found a
+// different state, or if the reader is failing. The turn's note is the summary of its holder's state.
 func (r *reader) surveyInTurn(ctx context.Context) {
 	r.surveyed = time.Now()
 	known := r.state.Load().summary()
-	if holder, found := r.takeTurn("survey", known, surveyEvery); holder == r.name || found != known || r.failing {
+	holder, found := r.takeTurn("survey", known, surveyEvery)
+	if holder == r.name || found != known || r.failing {
 		r.survey(ctx)
 		if found := r.state.Load().summary(); found != known {
 			r.seizeTurn("survey", found, 2*surveyEvery)
@@ -41,10 +45,13 @@ func (r *reader) surveyInTurn(ctx context.Context) {
 	}
 }
 
+// readInTurn reads the table if it is this instance's turn, or if this instance has not caught up since the last
+// outage. The turn's note is the last id that its holder has read.
 func (r *reader) readInTurn(ctx context.Context, s *state) error {
 	outages, up := r.cache.Health()
 	caughtUp := r.CaughtUp(outages)
-	if !up || time.Since(r.started) < r.cache.Startup || r.hasNoLookups() && (caughtUp || r.cache.Startup > 0) {
+	startingUp := time.Since(r.started) < r.cache.Startup
+	if !up || startingUp || r.hasNoLookups() && (caughtUp || r.cache.Startup > 0) {
 		return nil
 	}
 	r.rested = !r.rested && !r.cache.OwnCatalog && caughtUp && len(r.reported.ids) == 0
@@ -52,14 +59,15 @@ func (r *reader) readInTurn(ctx context.Context, s *state) error {
 		return nil
 	}
 	holder, note := r.name, ""
-	if !r.failing { // otherwise it leaves the turn to an instance that can read
+	if !r.failing { // a failing reader leaves the turn to an instance that can read
 		holder, note = r.takeTurn("read", "0", readEvery)
 	}
 	if holder == "" || holder != r.name && caughtUp {
 		return nil
 	}
 	if outages != r.outages {
-		r.outages, r.reported = outages, reported{}
+		r.outages = outages
+		r.reported = reported{}
 	}
 	if len(r.reported.ids) == 0 {
 		r.after = 0

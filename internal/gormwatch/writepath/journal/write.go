@@ -13,10 +13,10 @@ import (
 
 var errRemoved = errors.New("the table has been removed")
 
-// Write adds a change set to a transaction, and reports whether that worked. A failure leaves
-// the transaction as it was. An error means that the database has rolled it back.
+// Write inserts a change set into the journal within tx, and reports whether that worked. If it did not and err is
+// nil, tx is as it was before. An error means that the database has rolled tx back.
 func (j *Journal) Write(tx gorm.ConnPool, set *invalidate.ChangeSet) (written bool, err error) {
-	ctx := context.Background() // drivers end a statement by closing its connection
+	ctx := context.Background() // never cancelled, since drivers cancel a statement by closing its connection
 	if _, err := tx.ExecContext(ctx, "SAVEPOINT "+tableName); err != nil {
 		return false, nil //nolint:nilerr // the transaction has failed already, and its commit will say so
 	}
@@ -43,11 +43,12 @@ func (j *Journal) insertSet(ctx context.Context, conn gorm.ConnPool, set *invali
 type backlog struct {
 	mu      sync.Mutex // guards the fields below
 	set     *invalidate.ChangeSet
-	written chan struct{} // closed when set has been tried
-	running bool
+	written chan struct{} // closed after the attempt to write set
+	running bool          // writeBacklog is running
 }
 
-// add returns the channel of the batch that has the set. The caller holds mu.
+// add merges set into the backlog, and returns the channel that is closed after the attempt to write it. The caller
+// holds mu.
 func (b *backlog) add(set *invalidate.ChangeSet) <-chan struct{} {
 	if b.set == nil {
 		b.set, b.written = &invalidate.ChangeSet{}, make(chan struct{})
@@ -56,14 +57,16 @@ func (b *backlog) add(set *invalidate.ChangeSet) <-chan struct{} {
 	return b.written
 }
 
-// Keep writes down a change that has committed without a row here, and that Redis may not have heard of.
+// Keep journals a change that has already committed without a row in the journal, and that may not have reached
+// Redis. It waits up to writeWait for the first attempt, and further attempts go on in the background.
 func (j *Journal) Keep(set *invalidate.ChangeSet) {
 	if !j.Usable() {
 		return
 	}
 	b := &j.backlog
 	b.mu.Lock()
-	written, running := b.add(set), b.running
+	written := b.add(set)
+	running := b.running
 	b.running = true
 	b.mu.Unlock()
 	if !running {
@@ -75,12 +78,15 @@ func (j *Journal) Keep(set *invalidate.ChangeSet) {
 	}
 }
 
+// writeBacklog writes the backlog until it is empty. It retries a failed write for as long as the journal is usable
+// and open.
 func (j *Journal) writeBacklog() {
 	b := &j.backlog
 	for failing := false; ; {
 		b.mu.Lock()
 		set, written := b.set, b.written
-		b.set, b.running = nil, set != nil
+		b.set = nil
+		b.running = set != nil
 		b.mu.Unlock()
 		if set == nil {
 			return
@@ -90,10 +96,14 @@ func (j *Journal) writeBacklog() {
 		cancel()
 		close(written)
 		if err != nil && !failing {
-			j.logger.Warn("ginshield: a change could be sent neither to Redis nor to the journal; it is kept in memory", "error", err)
+			j.logger.Warn("ginshield: a change could be sent neither to Redis nor to the journal; it is kept in memory",
+				"error", err)
 		}
 		failing = err != nil
-		if failing && j.Usable() && j.writes.Sleep(writeWait) {
+		if !failing || !j.Usable() {
+			continue
+		}
+		if j.writes.Sleep(writeWait) {
 			b.mu.Lock()
 			b.add(set)
 			b.mu.Unlock()
