@@ -10,8 +10,8 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/writepath/cascade"
 )
 
-// adopt puts a schema in place of the last, and invalidates what that changes. Nothing is served in between.
-// The caller holds the turn.
+// adopt replaces the last schema with next, and invalidates the tables that the difference affects. Nothing is
+// served in between. The caller holds the turn.
 func (d *Database) adopt(next *dbschema.Schema) {
 	old, oldVersions := d.Last(), d.versions
 	d.versions = next.Versions()
@@ -22,7 +22,7 @@ func (d *Database) adopt(next *dbschema.Schema) {
 		d.warnOfGrants(next)
 	}
 	if old == nil {
-		d.usage.take()
+		d.usage.take() // there is no earlier schema that the names could have relied on
 		d.setUnrecorded(d.keepsRecord())
 		d.schema.Store(next)
 		d.recordOpening()
@@ -41,11 +41,13 @@ func (d *Database) adopt(next *dbschema.Schema) {
 
 func (d *Database) warnOfGrants(s *dbschema.Schema) {
 	if len(s.MissingGrants) > 0 {
-		d.monitor.cfg.Logger.Warn("ginshield: this role cannot see all triggers or the functions that they call, so what they write is not known; it needs a grant", "grant", s.MissingGrants)
+		d.monitor.cfg.Logger.Warn("ginshield: this role cannot see all triggers or the functions that they call, "+
+			"so what they write is not known; it needs a grant", "grant", s.MissingGrants)
 	}
 }
 
-// changedObjects leaves out a function that is new, which no entry can have used.
+// changedObjects returns the objects that were added, changed or dropped. It leaves out a function that is new,
+// since no entry can have used it.
 func changedObjects(old, next map[dbschema.Object]dbschema.Version) (changed []dbschema.Object) {
 	for object, version := range next {
 		if was, existed := old[object]; was != version && (existed || !object.IsRoutine) {
@@ -60,7 +62,8 @@ func changedObjects(old, next map[dbschema.Object]dbschema.Version) (changed []d
 	return changed
 }
 
-// tableOf returns what a change to an object invalidates. Which entries have called a function is not known.
+// tableOf returns the table that a change to an object invalidates. For a function that is every table, since it is
+// not known which entries have called the function.
 func tableOf(object dbschema.Object) string {
 	if object.IsRoutine {
 		return fleet.AnyTable

@@ -11,25 +11,31 @@ import (
 )
 
 const (
-	// checkEvery is the pause between two checks, or restFactor times the length of the last if that is more.
+	// The pause between two checks is checkEvery, or restFactor times the length of the last check if that is more.
 	checkEvery = time.Second
 	restFactor = 20
-	// A statement waits up to callerWait for a check, or a callerShare of the time that it has left.
+	// A statement waits for a check up to callerWait, and up to 1/callerShare of the time that it has left.
 	callerWait  = 2 * time.Second
 	callerShare = 8
 	// backgroundWait bounds a check that nobody waits for.
 	backgroundWait = time.Minute
-	// Where the stamp is not exact, the schema is read again after a tenth of the time since the stamp moved, and after rereadEvery at most.
+	// Where the stamp is not exact, the schema is read again after a tenth of the time since the stamp last
+	// changed, and at least every rereadEvery.
 	rereadEvery = 30 * time.Second
 	// replicaFor is how long, at least, a pool counts as a replica's after one of its connections was.
 	replicaFor = 5 * time.Second
 )
 
-// Check reads the schema now, if it has changed. It does so on a context of its own, which has none of the caller's values.
+// Check reads the schema now, if it has changed and access allows a connection. The queries run on a context of
+// their own: the caller's only shortens the wait, and none of its values reach the driver.
 func (d *Database) Check(caller context.Context, access Access) { d.checkFor(caller, access, false) }
 
+// checkFor is Check, and checks the session too if withSession is true.
 func (d *Database) checkFor(caller context.Context, access Access, withSession bool) {
-	if access == Never || !d.Rows.Dialect.IsKnown() || time.Now().UnixMilli() < d.retryAt.Load() || !d.mayConnect(access) {
+	if access == Never || !d.Rows.Dialect.IsKnown() {
+		return
+	}
+	if time.Now().UnixMilli() < d.retryAt.Load() || !d.mayConnect(access) {
 		return
 	}
 	d.start()
@@ -42,6 +48,7 @@ func (d *Database) checkFor(caller context.Context, access Access, withSession b
 	d.check(ctx, withSession)
 }
 
+// mayConnect reports whether a check with this access may take a connection from the pool now.
 func (d *Database) mayConnect(access Access) bool {
 	if d.db == nil {
 		return access == Wait
@@ -53,16 +60,27 @@ func (d *Database) mayConnect(access Access) bool {
 	return access == Wait || stats.MaxOpenConnections == 0 || stats.InUse < stats.MaxOpenConnections
 }
 
+// run checks the database in the background, until the cache or the main pool is closed.
 func (d *Database) run() {
-	for pause := checkEvery; d.rest(pause) && !d.monitor.Closed(); {
-		if !d.allowsSecondConnection() || d.skipsCheck() {
+	pause := checkEvery
+	for d.rest(pause) {
+		if d.monitor.Closed() {
+			return
+		}
+		if !d.allowsSecondConnection() {
 			continue
 		}
-		pause = max(checkEvery, restFactor*d.poll())
+		if d.skipIfIdle() {
+			continue
+		}
+		took := d.poll()
+		pause = max(checkEvery, restFactor*took)
 		d.dueAt.Store(time.Now().Add(pause + checkEvery).UnixMilli())
 	}
 }
 
+// poll makes one background check of the schema and the session, and then tries to end any doubt about the session.
+// It returns how long the check took.
 func (d *Database) poll() (took time.Duration) {
 	d.polling <- struct{}{}
 	defer func() { <-d.polling }()
@@ -75,11 +93,15 @@ func (d *Database) poll() (took time.Duration) {
 	return d.check(ctx, true)
 }
 
-// rest waits for the next check. Meanwhile it keeps trying to bring the fleet's record up to date, if that has failed.
+// rest waits for the next check, and reports false if the cache has been closed. Meanwhile it keeps retrying
+// recordOpening, if that has failed.
 func (d *Database) rest(pause time.Duration) bool {
 	const retryEvery = 20 * time.Millisecond
 	tasks := d.monitor.cfg.Tasks
-	for ; pause > 0 && d.monitor.unsettled.Load() > 0 && tasks.Sleep(retryEvery); pause -= retryEvery {
+	for ; pause > 0 && d.monitor.unsettled.Load() > 0; pause -= retryEvery {
+		if !tasks.Sleep(retryEvery) {
+			return false
+		}
 		d.turn <- struct{}{}
 		d.recordOpening()
 		<-d.turn
@@ -118,6 +140,8 @@ func (d *Database) check(ctx context.Context, withSession bool) (took time.Durat
 	return min(time.Since(began), rereadEvery/restFactor)
 }
 
+// noteOutcome sets the times for the next check by the result of this one, and warns once if the schema has never
+// been read.
 func (d *Database) noteOutcome(err error) {
 	if err == nil {
 		d.warnedOfFailure = false
@@ -128,21 +152,26 @@ func (d *Database) noteOutcome(err error) {
 	d.retryAt.Store(time.Now().Add(checkEvery).UnixMilli())
 	if !d.Known() && !d.warnedOfFailure && !errors.Is(err, context.Canceled) {
 		d.warnedOfFailure = true
-		d.monitor.cfg.Logger.Warn("ginshield: the database's schema cannot be read; until it can, nothing is cached, and a write invalidates every table", "error", err)
+		d.monitor.cfg.Logger.Warn("ginshield: the database's schema cannot be read; "+
+			"until it can, nothing is cached, and a write invalidates every table", "error", err)
 	}
 }
 
-// connect returns one connection. It comes before the turn, so that nobody waits for the pool while others wait for it.
+// connect takes one connection from the pool. A check calls it before taking the turn, so that the holder of the
+// turn never waits for the pool while others wait for the turn.
 func (d *Database) connect(ctx context.Context) (_ gorm.ConnPool, release func(), _ error) {
 	if d.db == nil {
 		return d.pool, func() {}, nil
 	}
 	conn, err := d.db.Conn(ctx)
-	return conn, func() { _ = conn.Close() }, err // which only returns it to the pool
+	return conn, func() { _ = conn.Close() }, err // Close only returns the connection to the pool
 }
 
+// checkSchema reads the schema again, unless the stamp shows that the last one still holds. The caller holds the
+// turn.
 func (d *Database) checkSchema(ctx context.Context, conn gorm.ConnPool) error {
-	altered, now := d.altered.Load(), time.Now()
+	altered := d.altered.Load()
+	now := time.Now()
 	stamp, exact, err := dbschema.Stamp(ctx, conn, d.Rows.Dialect)
 	if err != nil && ctx.Err() != nil {
 		return err
@@ -150,13 +179,16 @@ func (d *Database) checkSchema(ctx context.Context, conn gorm.ConnPool) error {
 	if stamp != d.stamp || d.movedAt.IsZero() {
 		d.movedAt = now
 	}
-	mayHaveFinished := (!exact || err != nil) && now.Sub(d.readAt) > min(max(now.Sub(d.movedAt)/10, checkEvery/2), rereadEvery)
+	// A stamp that is not exact changes when DDL starts, so the DDL may have finished since the last read.
+	rereadAfter := min(max(now.Sub(d.movedAt)/10, checkEvery/2), rereadEvery)
+	mayHaveFinished := (!exact || err != nil) && now.Sub(d.readAt) > rereadAfter
 	if stamp == d.stamp && !mayHaveFinished && d.Current() != nil {
 		d.recordAgain()
 		return nil
 	}
 	d.databases = d.usage.wanted(d.databases)
-	next, err := dbschema.Read(ctx, conn, dbschema.Request{Dialect: d.Rows.Dialect, Databases: d.databases, Uniform: d.isUniform()})
+	request := dbschema.Request{Dialect: d.Rows.Dialect, Databases: d.databases, Uniform: d.isUniform()}
+	next, err := dbschema.Read(ctx, conn, request)
 	if err != nil {
 		return err
 	}

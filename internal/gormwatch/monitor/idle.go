@@ -7,15 +7,17 @@ import (
 	"sync/atomic"
 )
 
-// idleAfter is the number of checks without a statement or a read, after which an instance makes no more.
+// idleAfter is the number of background checks in a row without a statement or a read, after which an instance
+// stops checking.
 const idleAfter = 5
 
-// activity keeps an idle fleet from querying its database. The first read afterwards makes up for the checks that were left out.
+// activity keeps an idle fleet from querying its database. The first read after an idle time makes one check, in
+// place of those that were skipped.
 type activity struct {
-	used    atomic.Bool  // since the main database's last turn to be checked
-	unused  atomic.Int64 // such turns in a row
-	skipped atomic.Bool
-	waking  chan struct{} // holds a value while a reader makes up for them
+	used    atomic.Bool   // there has been a statement or a read since the main database's last round
+	unused  atomic.Int64  // the rounds in a row without one
+	skipped atomic.Bool   // a check has been skipped, and no reader has made up for it
+	waking  chan struct{} // holds a value while a reader makes up for the skipped checks
 }
 
 func (a *activity) note() {
@@ -24,18 +26,20 @@ func (a *activity) note() {
 	}
 }
 
-func (a *activity) countTurn() {
+// countRound is called each time that a background check of the main database is due.
+func (a *activity) countRound() {
 	a.unused.Add(1)
 	if a.used.Swap(false) {
 		a.unused.Store(0)
 	}
 }
 
-// skipsCheck is called at each turn in the background.
-func (d *Database) skipsCheck() bool {
+// skipIfIdle is called when a background check is due. It reports whether to skip the check, and if so notes that
+// the next read must make up for it.
+func (d *Database) skipIfIdle() (skip bool) {
 	a := &d.monitor.activity
 	if d == d.monitor.Main {
-		a.countTurn()
+		a.countRound()
 	}
 	if a.unused.Load() < idleAfter || d.Current() == nil || d.session.inDoubt.Load() {
 		return false
@@ -44,7 +48,8 @@ func (d *Database) skipsCheck() bool {
 	return true
 }
 
-// wake comes before each read.
+// wake is called before each read. If background checks have been skipped, it checks the handle's own databases,
+// while other readers wait.
 func (m *Monitor) wake(ctx context.Context) {
 	a := &m.activity
 	a.note()

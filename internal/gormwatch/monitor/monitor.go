@@ -4,10 +4,13 @@
 // A cached answer is right only for the schema that it was read from, and for a connection
 // like the one that read it. So for each connection pool, a Database follows two things:
 //
-//   - The schema (database.go). It is checked every second unless idle, and before a name is first used.
-//     A change invalidates the tables that it concerns (changes.go), on every instance.
-//   - The session (session.go): the role and the settings. Instances share entries only if their
-//     sessions were equal at the start, and one whose connections may differ from that caches nothing.
+//   - The schema (check.go). It is checked every second unless the instance is idle, and before a name is first
+//     used. A change invalidates the tables that it concerns, on every instance (changes.go). A record in the
+//     store lets an instance that starts find the changes that were made before it ran (record.go).
+//   - The session (session.go): the role and the settings. Instances share entries only if their sessions were
+//     equal at the start. An instance whose connections may have changed since then caches nothing.
+//
+// Start in database.go, at Database.Prepare, which statements call to get the schema.
 package monitor
 
 import (
@@ -28,35 +31,39 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// maxOthers bounds the pools that are remembered besides the handle's own, since a program may have one for each tenant.
+// maxOthers bounds the pools that are remembered besides the handle's own, since a program may have a pool for each
+// tenant.
 const maxOthers = 1000
 
 // Config connects a Monitor to the rest of the cache.
 type Config struct {
 	Dialect sqlscan.Dialect
-	// Store keeps the fleet's record of each schema, under Key. It is nil if no entry outlives this process.
+	// Store keeps the fleet's record of each schema, under a key that starts with Key. It is nil if no entry
+	// outlives this process.
 	Store store.Store
 	Key   string
-	// Invalidate reports that anything in some tables may have changed. They may include cluster.AnyTable.
-	// Opening is true while the instance has declared nothing yet.
+	// Invalidate is called when anything in some tables may have changed. The tables may include fleet.AnyTable.
+	// opening is true for what the first reading of a schema finds, when the instance has declared no lookup yet.
 	Invalidate func(tables []string, opening bool)
-	// Flushes changes whenever the store may have lost the record.
+	// Flushes returns a number that changes whenever the store may have lost the record.
 	Flushes func() uint32
 	Tasks   *background.Group
 	Logger  *slog.Logger
 }
 
-// Monitor is safe for concurrent use.
+// Monitor holds a Database for each pool that the program uses, and says whether their state allows caching. It is
+// safe for concurrent use.
 type Monitor struct {
 	cfg Config
 	// Main is the database of the handle that the cache was opened on.
 	Main *Database
 
-	// These two count the databases that hold up all caching, so that a hit need not go through them.
+	// unsettled counts the databases whose old entries may not have been invalidated yet, and doubted those whose
+	// sessions are in doubt. Either holds up all caching. With these counts, a hit need not visit each database.
 	unsettled, doubted atomic.Int32
 	contextKeys        atomic.Pointer[[]*contextKey]
-	contextChooses     atomic.Bool // some caller has had a value under one of those
-	hasOthers          atomic.Bool
+	contextChooses     atomic.Bool // some statement's context has had a value under one of contextKeys
+	hasOthers          atomic.Bool // some statement has used a pool that is not the handle's own
 	paused, closed     atomic.Bool
 	activity           activity
 
@@ -65,7 +72,8 @@ type Monitor struct {
 	others map[*sql.DB]*Database
 }
 
-// Start takes a first look at the handle's database, and goes on in the background. Db is nil if the pool does not tell it.
+// Start reads the schema and the session of the handle's database, and keeps checking them in the background. db is
+// the *sql.DB behind pool, or nil if pool does not expose one.
 func Start(cfg Config, pool gorm.ConnPool, db *sql.DB) *Monitor {
 	m := &Monitor{cfg: cfg, others: map[*sql.DB]*Database{}}
 	m.activity.waking = make(chan struct{}, 1)
@@ -73,14 +81,16 @@ func Start(cfg Config, pool gorm.ConnPool, db *sql.DB) *Monitor {
 	m.Main = newDatabase(m, pool, db, true)
 	m.own = map[*sql.DB]*Database{db: m.Main}
 	if !cfg.Dialect.IsKnown() {
-		cfg.Logger.Warn("ginshield: only SQLite, PostgreSQL, MySQL and MariaDB can be cached; every read goes to the database", "database", cfg.Dialect)
+		cfg.Logger.Warn("ginshield: only SQLite, PostgreSQL, MySQL and MariaDB can be cached; "+
+			"every read goes to the database", "database", cfg.Dialect)
 	}
 	m.Main.start()
 	return m
 }
 
-// Of returns the Database of a pool, or the main one for nil. A pool that is the handle's
-// own, as dbresolver's are, is followed like the main one. Any other is checked only as it is used.
+// Of returns the Database of a pool, or Main if db is nil. For a pool that it has not seen, it calls isOwn. A pool
+// that is the handle's own, as dbresolver's are, is checked in the background like the main one. Any other pool is
+// checked only as it is used.
 func (m *Monitor) Of(db *sql.DB, isOwn func() bool) *Database {
 	if db == nil || db == m.Main.db {
 		return m.Main
@@ -108,8 +118,8 @@ func (m *Monitor) Of(db *sql.DB, isOwn func() bool) *Database {
 	return known[db]
 }
 
-// Pause keeps background checks off the pools until Resume. A program that has sent its
-// own BEGIN on the pool counts on getting the same connection for each statement.
+// Pause keeps background checks off the pools until Resume, and waits up to callerWait for the main pool's check to
+// end. A program that has sent its own BEGIN on the pool counts on getting the same connection for each statement.
 func (m *Monitor) Pause() {
 	m.paused.Store(true)
 	select {
@@ -130,15 +140,17 @@ func (m *Monitor) Uniform() bool {
 	return m.doubted.Load() == 0 && !m.contextChooses.Load() && !m.hasOthers.Load()
 }
 
-// Obstacle says why a caller may not be given what other callers have loaded, if so.
-// Partitioned reports whether its entries are kept apart by the value under a context key.
+// Obstacle returns the reason why a caller may not be given what other callers have loaded, or "" if there is none.
+// It is called before each read, and first checks the schema if that is out of date or the instance has been idle.
+// partitioned reports whether the read's entries are kept apart by the value under a context key.
 func (m *Monitor) Obstacle(ctx context.Context, partitioned func(key any) bool) readset.Obstacle {
 	if m.closed.Load() {
 		return readset.PoolClosed
 	}
 	m.Observe(ctx)
 	m.wake(ctx)
-	if m.Main.Current() == nil && m.Main.Known() && !m.paused.Load() { // a check during the load would invalidate what that loads
+	if m.Main.Current() == nil && m.Main.Known() && !m.paused.Load() {
+		// Check now, since a check during the load would invalidate the load's result.
 		m.Main.Check(ctx, IfFree)
 	}
 	if m.doubted.Load() > 0 {
@@ -152,7 +164,7 @@ func (m *Monitor) Obstacle(ctx context.Context, partitioned func(key any) bool) 
 	return ""
 }
 
-// MissingGrants returns those of the handle's own databases.
+// MissingGrants returns the grants that the role lacks in the handle's own databases, sorted.
 func (m *Monitor) MissingGrants() (grants []string) {
 	m.mu.RLock()
 	defer m.mu.RUnlock()

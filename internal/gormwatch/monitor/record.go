@@ -19,13 +19,13 @@ import (
 // So the store holds a record of the shape of each table, and an instance that starts invalidates
 // the tables that differ from it. An instance that notices a change records that too, which spares
 // the others from invalidating again. But it cannot know when the migration has finished filling
-// the column in, so it leaves the table open, and the next instance to start invalidates it once more.
+// the column in, so it marks the table as Open, and the next instance to start invalidates it once more.
 //
 // The record is read and written whole, without a lock. A lost update costs an invalidation.
 
 const recordFormat sealed.Format = 1
 
-// record is by recordName.
+// record holds the shape of each table and function, by recordName.
 type record map[string]recorded
 
 type recorded struct {
@@ -41,30 +41,33 @@ func recordName(o dbschema.Object) string {
 	return name
 }
 
+// keepsRecord reports whether the store holds a record of this database's schema.
 func (d *Database) keepsRecord() bool { return d.monitor.cfg.Store != nil && d.isOwn && !d.isReplica() }
 
 func (d *Database) recordKey() string { return d.monitor.cfg.Key + ":" + d.identity }
 
-// readRecord returns an empty one if there is none, or if it is damaged.
+// readRecord returns the record from the store. A record that is missing or damaged is returned as an empty one.
 func (d *Database) readRecord() (record, error) {
-	r, values := record{}, make([]string, 1)
+	values := make([]string, 1)
 	if err := d.monitor.cfg.Store.Read([]string{d.recordKey()}, values); err != nil {
 		return nil, err
 	}
 	body, _ := recordFormat.Open(d.recordKey(), values[0])
+	r := record{}
 	if json.Unmarshal([]byte(body), &r) != nil {
 		return record{}, nil
 	}
 	return r, nil
 }
 
-// writeRecord may fail unnoticed. The next instance to start then invalidates more.
+// writeRecord stores the record, and ignores a failure. The next instance to start then invalidates more.
 func (d *Database) writeRecord(r record) {
 	body, _ := json.Marshal(r) // strings and booleans always encode
 	value := recordFormat.Seal(d.recordKey(), append(sealed.Start(len(body)), body...))
 	_ = d.monitor.cfg.Store.Write(store.Item{Key: d.recordKey(), Value: value})
 }
 
+// setUnrecorded sets d.unrecorded, and keeps Monitor.unsettled in step with it.
 func (d *Database) setUnrecorded(unrecorded bool) {
 	switch {
 	case unrecorded && !d.unrecorded:
@@ -75,7 +78,8 @@ func (d *Database) setUnrecorded(unrecorded bool) {
 	d.unrecorded = unrecorded
 }
 
-// recordOpening invalidates what differs from the record, unless that has been done. The caller holds the turn, as for the next two.
+// recordOpening compares the first schema that was read with the record, invalidates the tables that differ, and
+// updates the record. Once it has succeeded it does nothing. The caller holds the turn.
 func (d *Database) recordOpening() {
 	if !d.unrecorded {
 		return
@@ -90,7 +94,8 @@ func (d *Database) recordOpening() {
 	for object, version := range d.versions {
 		was, existed := r[recordName(object)]
 		if now := (recorded{Shape: version.Shape}); was != now {
-			r[recordName(object)], differs = now, true
+			r[recordName(object)] = now
+			differs = true
 			if existed || !object.IsRoutine {
 				tables = append(tables, tableOf(object))
 			}
@@ -103,17 +108,20 @@ func (d *Database) recordOpening() {
 	d.setUnrecorded(false)
 }
 
-// recordChanges invalidates some objects that have changed, and some further tables. It spares
-// an object for which another instance has done so, unless this one has relied on its old version.
+// recordChanges invalidates the changed objects and the further tables given, and updates the record. It skips an
+// object whose change another instance has already recorded, unless this instance has used the old version. The
+// caller holds the turn.
 func (d *Database) recordChanges(changed []dbschema.Object, tables []string, used, migrated names) {
 	var r record
 	if len(changed) > 0 && d.keepsRecord() {
 		r, _ = d.readRecord() // nil after an error
 	}
 	for _, object := range changed {
-		name, was := recordName(object), r[recordName(object)]
+		name := recordName(object)
+		was := r[name]
 		version, exists := d.versions[object]
-		isOwn := migrated.has(object.Table()) || len(migrated) > 0 && d.Rows.Dialect == sqlscan.SQLite // where an ALTER changes all
+		// On SQLite, an ALTER of one table changes the shape of all.
+		migratedHere := migrated.has(object.Table()) || len(migrated) > 0 && d.Rows.Dialect == sqlscan.SQLite
 		isNews := r == nil || was.Shape != version.Shape
 		if isNews || used.has(object.Table()) {
 			tables = append(tables, tableOf(object))
@@ -122,8 +130,8 @@ func (d *Database) recordChanges(changed []dbschema.Object, tables []string, use
 		case r == nil:
 		case !exists:
 			delete(r, name)
-		case isNews || isOwn:
-			r[name] = recorded{version.Shape, !isOwn}
+		case isNews || migratedHere:
+			r[name] = recorded{Shape: version.Shape, Open: !migratedHere}
 		}
 	}
 	if len(tables) > 0 {
@@ -134,7 +142,8 @@ func (d *Database) recordChanges(changed []dbschema.Object, tables []string, use
 	}
 }
 
-// recordAgain puts the record back after the store has lost it, so that the next start costs nothing.
+// recordAgain puts the record back after the store has lost it, so that the next instance to start invalidates
+// nothing. The caller holds the turn.
 func (d *Database) recordAgain() {
 	if !d.keepsRecord() || d.unrecorded || d.flushes == d.monitor.cfg.Flushes() {
 		return

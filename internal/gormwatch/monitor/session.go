@@ -15,14 +15,14 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// A setting belongs to one connection, and a pool hands out any. So after "SET search_path = b"
+// A setting belongs to one connection, and a pool hands out any connection. So after "SET search_path = b"
 // nobody knows what a later query will read, and the pool is in doubt: nothing is cached or served.
 // The doubt ends when every connection, at a moment when all are idle, is found to be as at the start.
 
 const (
 	// compareWait bounds the time for which the pool's connections are held to compare them.
 	compareWait = 250 * time.Millisecond
-	// maxComparePause bounds the pause between two comparisons that fail, which doubles.
+	// maxComparePause bounds the pause after a comparison that finds a difference. The pause doubles each time.
 	maxComparePause = time.Minute
 )
 
@@ -30,55 +30,66 @@ const (
 type session struct {
 	first *dbschema.Session // guarded by the turn; nil until it has been read
 
-	// doubts counts the causes of doubt. A load is good only if it stays the same throughout.
+	// doubts counts the events that may have changed a session. A load's result is cached only if the count stays
+	// the same throughout the load.
 	doubts  atomic.Uint64
 	inDoubt atomic.Bool
 
-	mu       sync.Mutex // guards the fields below, and changes of the two above
+	mu       sync.Mutex // guards the fields below, and changes of doubts and inDoubt
 	changing int        // statements in progress that may change a session
-	forGood  bool       // the change is one that a comparison would not show
+	forGood  bool       // the doubt never ends, since a comparison would not show the change
 	pause    time.Duration
 	nextTry  time.Time
 }
 
-// Epoch returns a number that changes when a session may have, and false while the pool is in doubt.
+// Epoch returns a number that changes whenever a session may have changed. ok is false while the pool is in doubt.
 func (d *Database) Epoch() (epoch uint64, ok bool) {
 	return d.session.doubts.Load(), !d.session.inDoubt.Load()
 }
 
+// isUniform reports whether every connection of the pool is believed to have the first one's session.
 func (d *Database) isUniform() bool {
 	return !d.session.inDoubt.Load() && !d.monitor.contextChooses.Load()
 }
 
-// Configuring is called before a statement, and end after it. Settings is as in sqlscan.Control.
+// Configuring puts the pool in doubt if a statement may change its connection's session: by a setting, or by a
+// temporary table that hides a real one. It must be called before the statement, and end after it. settings and
+// temporary are as in sqlscan.Control.
 func (d *Database) Configuring(settings, temporary []string) (end func()) {
 	s := d.Last()
-	hides := len(temporary) > 0 && (s == nil || slices.ContainsFunc(temporary, func(name string) bool { return len(s.Named(name)) > 0 }))
+	isRealTable := func(name string) bool { return len(s.Named(name)) > 0 }
+	hides := len(temporary) > 0 && (s == nil || slices.ContainsFunc(temporary, isRealTable))
 	if !hides && !dbschema.ChangesSession(d.Rows.Dialect, settings) {
 		return func() {}
 	}
-	d.doubt(+1, hides && d.Rows.Dialect == sqlscan.MySQL) // which does not list temporary tables
+	d.doubt(+1, hides && d.Rows.Dialect == sqlscan.MySQL) // MySQL does not list temporary tables
 	return func() { d.doubt(-1, false) }
 }
 
+// doubt puts the pool in doubt. changing is added to the count of statements in progress that may change a session.
+// If forGood is true, the doubt never ends.
 func (d *Database) doubt(changing int, forGood bool) {
 	s := &d.session
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.doubts.Add(1)
-	s.changing, s.forGood = s.changing+changing, s.forGood || forGood
-	if s.inDoubt.Swap(true) || !d.isOwn {
+	s.changing += changing
+	s.forGood = s.forGood || forGood
+	wasInDoubt := s.inDoubt.Swap(true)
+	if wasInDoubt || !d.isOwn {
 		return
 	}
 	d.monitor.doubted.Add(1)
 	d.altered.Add(1)
 	if s.pause == 0 {
-		d.monitor.cfg.Logger.Warn("ginshield: a connection's role, settings or temporary tables have changed, so this instance caches nothing " +
+		d.monitor.cfg.Logger.Warn("ginshield: a connection's role, settings or temporary tables have changed, " +
+			"so this instance caches nothing " +
 			"until all are as at the start; put such settings in the connection string")
 	}
 }
 
-// checkSession compares one connection with the first. The caller holds the turn.
+// checkSession reads a connection's session, and puts the pool in doubt if that differs from the first one read. It
+// also notes the database's identity, and whether it is a replica. The caller holds the turn.
 func (d *Database) checkSession(ctx context.Context, conn gorm.ConnPool) error {
 	now, err := dbschema.ReadSession(ctx, conn, d.Rows.Dialect)
 	if err == nil && d.identity == "" && d.monitor.cfg.Store != nil && d.isOwn {
@@ -88,7 +99,8 @@ func (d *Database) checkSession(ctx context.Context, conn gorm.ConnPool) error {
 		return err
 	}
 	if d.session.first == nil {
-		d.session.first, d.databases = &now, []string{now.Database}
+		d.session.first = &now
+		d.databases = []string{now.Database}
 		d.inMemory.Store(now.InMemory)
 	}
 	if now.Replica {
@@ -98,14 +110,15 @@ func (d *Database) checkSession(ctx context.Context, conn gorm.ConnPool) error {
 	}
 	if !d.isAsAtFirst(now) && d.isUniform() {
 		d.doubt(0, false)
-		if d.Known() { // it has been changed unseen, so its answers may have been stored
+		if d.Known() { // the session was changed unseen, so its answers may have been cached
 			d.monitor.cfg.Invalidate([]string{fleet.AnyTable}, false)
 		}
 	}
 	return nil
 }
 
-// Compare puts the pool in doubt if one of its connections is no longer as at the start. The schema is Known.
+// Compare puts the pool in doubt if conn, one of its connections, no longer has the session that was read at the
+// start. It may be called only once the schema is Known.
 func (d *Database) Compare(ctx context.Context, conn gorm.ConnPool) {
 	if !d.isOwn || !d.isUniform() {
 		return
@@ -119,7 +132,8 @@ func (d *Database) isAsAtFirst(s dbschema.Session) bool {
 	return s.Digest == d.session.first.Digest && !s.Unfit
 }
 
-// compareConnections finds, at the start, a setting that the program has already made on some of them.
+// compareConnections runs at the start, and puts the pool in doubt if the program has already changed a setting on
+// some of the idle connections.
 func (d *Database) compareConnections(ctx context.Context) {
 	if d.Known() && d.db != nil && !d.inMemory.Load() && d.db.Stats().Idle > 1 {
 		if _, differs := d.compareIdle(ctx); differs {
@@ -128,11 +142,12 @@ func (d *Database) compareConnections(ctx context.Context) {
 	}
 }
 
-// clearDoubt ends the doubt if it can.
+// clearDoubt ends the doubt if every connection is idle, and has the session that was read at the start.
 func (d *Database) clearDoubt(ctx context.Context) {
 	s := &d.session
 	s.mu.Lock()
-	epoch, due := s.doubts.Load(), s.inDoubt.Load() && s.changing == 0 && !s.forGood && time.Now().After(s.nextTry)
+	epoch := s.doubts.Load()
+	due := s.inDoubt.Load() && s.changing == 0 && !s.forGood && time.Now().After(s.nextTry)
 	s.mu.Unlock()
 	if !due || !d.Known() || d.db == nil || d.db.Stats().InUse > 0 {
 		return
@@ -153,13 +168,14 @@ func (d *Database) clearDoubt(ctx context.Context) {
 	}
 }
 
-// compareIdle takes the idle connections out of the pool, one by one, and reports whether they were all that it has.
+// compareIdle takes the idle connections out of the pool one by one, and compares each session with the first. all
+// is true if it has compared every connection of the pool, and differs if it has found a difference.
 func (d *Database) compareIdle(ctx context.Context) (all, differs bool) {
 	ctx, cancel := context.WithTimeout(ctx, compareWait)
 	defer cancel()
 	var held []*sql.Conn
 	defer func() {
-		for _, conn := range slices.Backward(held) { // which leaves them in their order
+		for _, conn := range slices.Backward(held) { // backwards, so that the pool keeps its order
 			_ = conn.Close()
 		}
 	}()

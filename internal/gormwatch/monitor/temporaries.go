@@ -7,16 +7,18 @@ import (
 	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
-// temporaries is what this instance has made of temporary objects, which the schema does not list.
-// A name stays after its object has gone. It is safe for concurrent use.
+// temporaries is the temporary tables and views that this instance has created, which the schema does not list. A
+// name stays after its object has gone. It is safe for concurrent use.
 type temporaries struct {
 	mu sync.RWMutex // guards the fields below
-	// tables is all their names, and unread those where a write runs a trigger or a rule, or goes through a view.
+	// tables holds all their names. unread holds those where a write runs a trigger or a rule, or goes through a
+	// view, whose definition has not been read.
 	tables, unread names
 }
 
-// FollowTemporaries takes every statement. It returns the names that temporary tables may newly
-// have, and reports whether the statement writes to one that may pass the write on.
+// FollowTemporaries keeps track of temporary tables, and must be called for every statement. It returns the names
+// that the statement may give to temporary tables. It also reports whether the statement writes to a temporary
+// table or view that may pass the write on to other tables.
 func (d *Database) FollowTemporaries(w sqlscan.Write) (created []string, writesUnread bool) {
 	t := &d.temporaries
 	t.mu.RLock()

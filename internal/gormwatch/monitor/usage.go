@@ -6,9 +6,10 @@ import (
 	"sync"
 )
 
-// maxNames bounds each set of names. A full one is taken to hold every name.
+// maxNames bounds each set of names.
 const maxNames = 10_000
 
+// names is a set. A full one is taken to hold every name.
 type names map[string]bool
 
 func (ns names) has(name string) bool { return ns[name] || len(ns) >= maxNames }
@@ -27,19 +28,24 @@ func (ns *names) add(name string) (isNew bool) {
 // usage is the names that this instance has relied on the schema for. It is safe for concurrent use.
 type usage struct {
 	mu      sync.RWMutex // guards the fields below
-	used    names
-	written names // or called
-	// fresh is those that need no check before their next use, and doubts the unknown ones that have had theirs.
-	fresh, doubts names
-	// migrated is those of DDL through this instance, since the schema was last read.
+	used    names        // the tables and functions of all statements
+	written names        // those of the statements that write
+	// fresh holds the names that need no check of the schema before their next use.
+	fresh names
+	// refusals holds the reasons for refusing a SELECT that have had a check since the schema was last read.
+	refusals names
+	// migrated holds the tables on which this instance has run DDL since the schema was last read.
 	migrated  names
-	databases []string
+	databases []string // on MySQL, the databases to add at the next read
 }
 
-// note reports whether some of a statement's names need a check.
+// note records a statement's names. It reports whether the schema must be checked first, because one of them is not
+// fresh or is written for the first time.
 func (u *usage) note(list []string, writes bool) (isNew bool) {
 	u.mu.RLock()
-	known := !slices.ContainsFunc(list, func(name string) bool { return !u.fresh.has(name) || writes && !u.written.has(name) })
+	known := !slices.ContainsFunc(list, func(name string) bool {
+		return !u.fresh.has(name) || writes && !u.written.has(name)
+	})
 	u.mu.RUnlock()
 	if known {
 		return false
@@ -56,12 +62,14 @@ func (u *usage) note(list []string, writes bool) (isNew bool) {
 	return true
 }
 
-func (u *usage) isNewDoubt(text string) bool {
+// noteRefusal records why a SELECT was refused, and reports whether that reason is new for this schema.
+func (u *usage) noteRefusal(reason string) (isNew bool) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	return u.doubts.add(text)
+	return u.refusals.add(reason)
 }
 
+// altered records DDL on some tables. After the DDL of a trigger, a rule or a routine, no name is fresh.
 func (u *usage) altered(tables []string, programs bool) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
@@ -73,22 +81,24 @@ func (u *usage) altered(tables []string, programs bool) {
 	}
 }
 
-// take returns copies of the sets, for a schema that has just been read.
+// take is called when a schema has just been read. It returns copies of the sets, and empties those that count from
+// one read to the next.
 func (u *usage) take() (used, written, migrated names) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	migrated = u.migrated
-	u.migrated, u.doubts = nil, nil
+	u.migrated, u.refusals = nil, nil
 	return maps.Clone(u.used), maps.Clone(u.written), migrated
 }
 
+// want asks for some of MySQL's databases to be included in the next read of the schema.
 func (u *usage) want(databases []string) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	u.databases = append(u.databases, databases...)
 }
 
-// wanted adds to a list of databases those that statements have named.
+// wanted returns databases with those added that want has asked for since the last call.
 func (u *usage) wanted(databases []string) []string {
 	u.mu.Lock()
 	defer u.mu.Unlock()
