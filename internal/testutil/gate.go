@@ -7,21 +7,23 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
-// Gate is a go-redis hook that holds back the answers to one command.
+// Gate is a go-redis hook that can hold back the replies to one command. Redis has run the command by then, so a
+// test can act between a command's effect and the moment that its caller learns of it.
 type Gate struct {
 	command string
 	shut    sync.RWMutex
 }
 
-// NewGate returns an open gate.
+// NewGate returns an open gate for a command, whose name is in lower case.
 func NewGate(command string) *Gate { return &Gate{command: command} }
 
-// Shut holds answers back until open is called.
+// Shut holds replies back until open is called.
 func (g *Gate) Shut() (open func()) {
 	g.shut.Lock()
 	return g.shut.Unlock
 }
 
+// pass waits while the gate is shut, if cmd is the gate's command.
 func (g *Gate) pass(cmd redis.Cmder) {
 	if cmd.Name() == g.command {
 		g.shut.RLock()
@@ -37,7 +39,7 @@ func (g *Gate) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
 	}
 }
 
-// ProcessPipelineHook implements redis.Hook. It lets by a pipeline that has other commands too.
+// ProcessPipelineHook implements redis.Hook. It holds back only a pipeline that consists of the gate's command.
 func (g *Gate) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
 	return func(ctx context.Context, cmds []redis.Cmder) error {
 		if len(cmds) == 1 {

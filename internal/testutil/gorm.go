@@ -9,17 +9,19 @@ import (
 	"gorm.io/gorm/logger"
 )
 
-// SQLite returns a way to connect to a new database in a temporary file. Its
-// transactions are deferred, the default, under which a careless read before a write fails.
+// SQLite returns a function that gives a dialector for one new database in a temporary file. Transactions are
+// deferred, as they are by default, so that a test fails if the plugin carelessly reads before a write.
 func SQLite(t testing.TB) func() gorm.Dialector {
 	dsn := filepath.Join(t.TempDir(), "db") + "?_journal_mode=WAL&_busy_timeout=60000&_sync=OFF&_foreign_keys=1"
 	return func() gorm.Dialector { return sqlite.Open(dsn) }
 }
 
-// Connect opens a handle that closes with the test.
+// Connect opens a GORM handle that closes with the test. The handle logs nothing, and its migrations create no
+// foreign keys.
 func Connect(t testing.TB, dialector gorm.Dialector, cfg gorm.Config) *gorm.DB {
 	t.Helper()
-	cfg.Logger, cfg.DisableForeignKeyConstraintWhenMigrating = logger.Discard, true
+	cfg.Logger = logger.Discard
+	cfg.DisableForeignKeyConstraintWhenMigrating = true
 	db, err := gorm.Open(dialector, &cfg)
 	if err != nil {
 		t.Fatal(err)

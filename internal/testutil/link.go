@@ -14,25 +14,28 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
-// DefaultBudget is the wait for a frozen server that G8 promises.
+// DefaultBudget is the longest wait for a frozen server that guarantee G8 allows.
 const DefaultBudget = 100 * time.Millisecond
 
 // OnSimulatedClock runs a test against a real Redis, on the clock of
 // testing/synctest. A call to Redis takes no time on that clock, so a test can
 // assert how long something waits exactly, however busy the machine is.
+// Each call of connect returns a new client of that Redis.
 func OnSimulatedClock(t *testing.T, test func(t *testing.T, connect func() *Link)) {
 	addr, now := Redis(t).Addr, time.Now()
 	synctest.Test(t, func(t *testing.T) {
 		time.Sleep(time.Until(now)) // start in step with Redis's own clock
 		var links []*Link
 		defer func() {
-			// The clock stands still while a goroutine waits for a mutex, as Close may for one that is held through a round trip.
+			// Remove the delays, and let delayed round trips end. Close may wait for a mutex that is held through a
+			// round trip, and the simulated clock stands still while a goroutine waits for a mutex.
 			for _, l := range links {
 				time.Sleep(time.Duration(l.delay.Swap(0)))
 			}
 		}()
 		test(t, func() *Link {
-			// Nobody may wait for the pool, since go-redis passes the timers for that from one simulated clock to the next.
+			// The pool is so large that no call waits for a connection, since go-redis reuses the timers for that
+			// wait from one simulated clock to the next.
 			l := &Link{Client: redis.NewClient(&redis.Options{Addr: addr, ReadTimeout: time.Minute, PoolSize: 1000})}
 			l.Client.AddHook(l)
 			t.Cleanup(func() { l.Client.Close() })
@@ -42,15 +45,15 @@ func OnSimulatedClock(t *testing.T, test func(t *testing.T, connect func() *Link
 	})
 }
 
-// Link is one client's connection to Redis under OnSimulatedClock.
+// Link is a Redis client under OnSimulatedClock, whose round trips a test can count, delay or freeze.
 type Link struct {
 	Client *redis.Client
 	trips  atomic.Int64
 	thawed atomic.Pointer[chan struct{}] // nil unless frozen
-	delay  atomic.Int64
+	delay  atomic.Int64                  // the time.Duration of a round trip
 }
 
-// Delay makes each round trip take some time from now on, those of a new connection's greetings too.
+// Delay sets the time that each later round trip takes, including those of a new connection's handshake.
 func (l *Link) Delay(roundTrip time.Duration) { l.delay.Store(int64(roundTrip)) }
 
 // Freeze holds every call back until thaw is called.
@@ -64,8 +67,8 @@ func (l *Link) Freeze() (thaw func()) {
 	}
 }
 
-// RoundTrips counts those that work causes. Background work adds none, since
-// its timers do not run meanwhile.
+// RoundTrips runs work and returns the number of round trips that it caused. Background goroutines add none,
+// since their timers do not fire meanwhile.
 func (l *Link) RoundTrips(work func()) int64 {
 	synctest.Wait()
 	before := l.trips.Load()
@@ -73,8 +76,8 @@ func (l *Link) RoundTrips(work func()) int64 {
 	return l.trips.Load() - before
 }
 
-// CheckBudget asserts G8. With Redis frozen, the first request waits at most the
-// budget, and later ones not at all. It returns a second after Redis is back.
+// CheckBudget asserts guarantee G8. With Redis frozen, the request first must wait at most the budget, and the
+// request later, which is then repeated, must not wait at all. CheckBudget returns a second after it thaws Redis.
 func (l *Link) CheckBudget(t *testing.T, first, later func()) {
 	t.Helper()
 	timed := func(request func()) time.Duration {
@@ -96,9 +99,10 @@ func (l *Link) CheckBudget(t *testing.T, first, later func()) {
 	time.Sleep(time.Second)
 }
 
-// send takes the time of one round trip. It reports false if the context's deadline comes first.
+// send counts one round trip, and waits for as long as the link is frozen or delayed. It reports false if the
+// context's deadline comes first.
 func (l *Link) send(ctx context.Context, first redis.Cmder) (inTime bool) {
-	if name := first.Name(); name != "hello" && name != "client" { // a new connection's greetings
+	if name := first.Name(); name != "hello" && name != "client" { // a new connection's handshake
 		l.trips.Add(1)
 	}
 	var late <-chan time.Time
@@ -122,13 +126,14 @@ func (l *Link) send(ctx context.Context, first redis.Cmder) (inTime bool) {
 	return true
 }
 
-// process turns a blocking XREAD into polls, since the simulated clock stands still while a goroutine waits on a socket.
+// process runs a command or a pipeline over the link. It turns a blocking XREAD into polls, since the simulated
+// clock stands still while a goroutine waits on a socket.
 func (l *Link) process(ctx context.Context, first redis.Cmder, next func() error) error {
 	const pollEvery = 10 * time.Millisecond
 	args, deadline := first.Args(), time.Now()
 	if at := slices.Index(args, "block"); first.Name() == "xread" && at > 0 {
 		deadline = deadline.Add(time.Duration(args[at+1].(int64)) * time.Millisecond)
-		args[at], args[at+1] = args[at-2], args[at-1] // its COUNT, a second time
+		args[at], args[at+1] = args[at-2], args[at-1] // overwrite BLOCK with a copy of COUNT
 	}
 	if !l.send(ctx, first) {
 		return os.ErrDeadlineExceeded
@@ -165,7 +170,7 @@ func (*Link) DialHook(next redis.DialHook) redis.DialHook {
 	}
 }
 
-// timeless is a socket without deadlines, which would run on the real clock.
+// timeless is a socket that ignores deadlines, since they would run on the real clock.
 type timeless struct{ *net.TCPConn }
 
 func (timeless) SetReadDeadline(time.Time) error  { return nil }

@@ -23,7 +23,8 @@ func TestOnlyAFrozenLinkAndABlockingReadTakeSimulatedTime(t *testing.T) {
 
 		time.AfterFunc(time.Hour, link.Freeze())
 		ping()
-		err := link.Client.XRead(t.Context(), &redis.XReadArgs{Streams: []string{"s", "0"}, Count: 1, Block: time.Second}).Err()
+		blocking := &redis.XReadArgs{Streams: []string{"s", "0"}, Count: 1, Block: time.Second}
+		err := link.Client.XRead(t.Context(), blocking).Err()
 		if !errors.Is(err, redis.Nil) || time.Since(began) != time.Hour+time.Second {
 			t.Errorf("%v after %v", err, time.Since(began))
 		}

@@ -12,7 +12,7 @@ type Log struct {
 	text strings.Builder
 }
 
-// Logger returns one that writes to the Log.
+// Logger returns a logger that writes text to the Log.
 func (l *Log) Logger() *slog.Logger { return slog.New(slog.NewTextHandler(l, nil)) }
 
 func (l *Log) Write(p []byte) (int, error) {

@@ -1,4 +1,10 @@
 // Package testutil starts real servers on loopback for tests, and connects to them.
+//
+// A [Server] is a child process that a test can kill, restart or freeze, and that ends with the test. Start in
+// server.go. stores.go starts Redis and memcached, gorm.go opens SQLite, and shop.go runs the example. A test that
+// asserts how long something waits uses [OnSimulatedClock], in link.go.
+//
+// The subpackages hold the suites that run on every database.
 package testutil
 
 import (
@@ -22,7 +28,7 @@ type Server struct {
 	cmd  *exec.Cmd
 }
 
-// Need returns the path of a program, or calls Missing.
+// Need returns the path of a program on PATH. If there is none, it calls Missing.
 func Need(t testing.TB, program, debianPackage string) string {
 	t.Helper()
 	path, err := exec.LookPath(program)
@@ -93,7 +99,7 @@ func (s *Server) Output() string {
 // Kill ends the process with SIGKILL.
 func (s *Server) Kill() { s.Stop(syscall.SIGKILL) }
 
-// Stop sends the process a signal, waits for it to end and reports a clean exit.
+// Stop sends the process a signal, waits for it to end, and reports whether its exit status was zero.
 func (s *Server) Stop(signal os.Signal) bool {
 	if s.cmd == nil || s.cmd.Process == nil {
 		return false
@@ -116,7 +122,8 @@ func (s *Server) signal(sig os.Signal) {
 	}
 }
 
-// Eventually waits for something that another process or a real clock brings about.
+// Eventually polls until holds returns true, and fails the test after 30 seconds. It is for conditions that another
+// process or the real clock brings about. The text what completes "timed out waiting until".
 func Eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
 	for deadline := time.Now().Add(30 * time.Second); !holds(); time.Sleep(2 * time.Millisecond) {

@@ -50,8 +50,8 @@ func Client(t testing.TB, addr string) *redis.Client {
 	return client
 }
 
-// ClientGoroutines names go-redis's own goroutine that redials a dead server. It
-// ends up to a second after its client is closed.
+// ClientGoroutines returns options that make goleak ignore the goroutine with which go-redis redials a dead server.
+// That goroutine ends up to a second after its client is closed.
 func ClientGoroutines() []goleak.Option {
 	return []goleak.Option{goleak.IgnoreAnyFunction("github.com/redis/go-redis/v9/internal/pool.(*ConnPool).tryDial")}
 }

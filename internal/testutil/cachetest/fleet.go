@@ -1,5 +1,9 @@
 // Package cachetest is the part of the cache's tests that runs on every
 // database: on SQLite from cacheaside, and on the servers from the lab.
+//
+// A [Fleet] is several caches on one database, beside a handle without a cache that tells the truth. A test writes
+// in one of the many ways that GORM offers (a [Form]), and then compares every lookup with the database. A [History]
+// checks reads that run concurrently with writes. Start at [Run], in suite.go.
 package cachetest
 
 import (
@@ -42,7 +46,7 @@ type Tag struct {
 	Name string
 }
 
-// Database returns a way to connect to a new, empty database.
+// Database creates an empty database, and returns a function that gives a dialector for it.
 type Database func(t testing.TB) (connect func() gorm.Dialector)
 
 // Must returns v, and panics on an error in a test's set-up.
@@ -64,7 +68,8 @@ func Check(t interface {
 	}
 }
 
-// Open opens a cache that closes with the test, and that a slow machine does not trip.
+// Open opens a cache that closes with the test. Unless opts says otherwise, the cache logs nothing, and has a budget
+// that a slow machine does not exceed.
 func Open(t testing.TB, db *gorm.DB, rdb redis.UniversalClient, opts cacheaside.Options) *cacheaside.Cache {
 	if opts.Budget == 0 {
 		opts.Budget = testutil.Patient
@@ -77,7 +82,7 @@ func Open(t testing.TB, db *gorm.DB, rdb redis.UniversalClient, opts cacheaside.
 	return cache
 }
 
-// Ready waits for the cache's filters.
+// Ready waits until the cache is ready, which includes building its filters.
 func Ready(t testing.TB, cache *cacheaside.Cache) {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
@@ -85,7 +90,7 @@ func Ready(t testing.TB, cache *cacheaside.Cache) {
 	Check(t, cache.Ready(ctx))
 }
 
-// Instance is one process with a lookup of each kind.
+// Instance stands for one process: a cache with a lookup of each kind.
 type Instance struct {
 	DB    *gorm.DB
 	Cache *cacheaside.Cache
@@ -93,39 +98,44 @@ type Instance struct {
 	BySKU *cacheaside.Lookup[Item, string]
 	Shelf *cacheaside.Lookup[[]Item, string]
 
-	// More queries of one item, by its id, for the History.
+	// queries are further ways to read one item by its id, for a History.
 	queries []way
 }
 
+// shelf loads the items of a category, with their tags.
 func shelf(tx *gorm.DB, category string) (items []Item, err error) {
-	err = tx.Preload("Tags", func(tx *gorm.DB) *gorm.DB { return tx.Order("id") }).Where("category = ?", category).Order("id").Find(&items).Error
+	byID := func(tx *gorm.DB) *gorm.DB { return tx.Order("id") }
+	err = tx.Preload("Tags", byID).Where("category = ?", category).Order("id").Find(&items).Error
 	if err == nil && len(items) == 0 {
 		err = gorm.ErrRecordNotFound
 	}
 	return items, err
 }
 
-// NewInstance declares the lookups. The exported ones have filters.
+// NewInstance opens a cache on db and declares the lookups. The exported lookups have filters, which are built when
+// it returns.
 func NewInstance(t testing.TB, db *gorm.DB, rdb redis.UniversalClient, opts cacheaside.Options) *Instance {
 	in := &Instance{DB: db, Cache: Open(t, db, rdb, opts)}
 	policy := cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour, Bloom: cacheaside.Bloom{Keys: 100_000}}
 	in.ByID = Must(cacheaside.ByID[Item, int64](in.Cache, policy))
 	in.BySKU = Must(cacheaside.ByColumn[Item, string](in.Cache, "sku", policy))
+	unfiltered := cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour}
 	for name, load := range in.itemQueries() {
-		in.queries = append(in.queries, way{"the query " + name, Must(cacheaside.Query(in.Cache, name, load, cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour})).Get})
+		query := Must(cacheaside.Query(in.Cache, name, load, unfiltered))
+		in.queries = append(in.queries, way{"the query " + name, query.Get})
 	}
-	cached := in.Cache.Scope(cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour})
+	cached := in.Cache.Scope(unfiltered)
 	in.queries = append(in.queries, way{"a scope", func(ctx context.Context, id int64) (Item, error) {
 		return gorm.G[Item](db, cached).Where("id = ?", id).Take(ctx) // by way of ByID's filter
 	}})
-	in.queries = append(in.queries, way{"a page", in.pageOfItem(cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour})})
+	in.queries = append(in.queries, way{"a page", in.pageOfItem(unfiltered)})
 	policy.Bloom.Column = "category"
 	in.Shelf = Must(cacheaside.Query(in.Cache, "shelf", shelf, policy))
 	Ready(t, in.Cache)
 	return in
 }
 
-// Fleet is instances on one database and one Redis, and a handle that knows no cache.
+// Fleet is some instances that share one database and one Redis. Truth is a handle on that database without a cache.
 type Fleet struct {
 	Truth     *gorm.DB
 	Instances []*Instance
@@ -133,18 +143,19 @@ type Fleet struct {
 	Redis     *redis.Client
 }
 
-// NewFleet starts one instance for each configuration, on rows 1 to n.
+// NewFleet seeds a new database with items 1 to n, and starts one instance for each configuration.
 func NewFleet(t testing.TB, database Database, n int, configs ...gorm.Config) *Fleet {
 	f := &Fleet{Connect: database(t), Redis: testutil.Client(t, testutil.AnyRedis(t))}
 	f.Truth = testutil.Connect(t, f.Connect(), gorm.Config{})
 	Seed(t, f.Truth, n)
 	for _, cfg := range configs {
-		f.Instances = append(f.Instances, NewInstance(t, testutil.Connect(t, f.Connect(), cfg), f.Redis, cacheaside.Options{}))
+		db := testutil.Connect(t, f.Connect(), cfg)
+		f.Instances = append(f.Instances, NewInstance(t, db, f.Redis, cacheaside.Options{}))
 	}
 	return f
 }
 
-// SKU names the nth item.
+// SKU returns the SKU that Seed gives item n.
 func SKU[N int | int64](n N) string { return fmt.Sprint("p", n) }
 
 // Seed creates the tables, and items 1 to n with their number as stock.
@@ -164,7 +175,8 @@ type Keys struct {
 	SKUs, Categories []string
 }
 
-// Compare returns an error for the first lookup on any instance that differs from the database.
+// Compare reads keys, and those of all existing items, through each exported lookup of each instance. It returns an
+// error that describes the first difference from the database in each lookup.
 func (f *Fleet) Compare(keys Keys) error {
 	var items []Item
 	if err := f.Truth.Find(&items).Error; err != nil {
@@ -179,7 +191,12 @@ func (f *Fleet) Compare(keys Keys) error {
 	}
 	var err error
 	for _, in := range f.Instances {
-		err = errors.Join(err, compare(in.ByID, keys.IDs, byID), compare(in.BySKU, keys.SKUs, bySKU), compare(in.Shelf, keys.Categories, shelves))
+		err = errors.Join(
+			err,
+			compare(in.ByID, keys.IDs, byID),
+			compare(in.BySKU, keys.SKUs, bySKU),
+			compare(in.Shelf, keys.Categories, shelves),
+		)
 	}
 	return err
 }

@@ -12,41 +12,47 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil"
 )
 
-// Args is what a write form works on.
+// Args holds the rows and values that a Form writes.
 type Args struct {
 	ID, Other int64  // rows that may exist
 	NewID     int64  // an id that may be free
-	SKU       string // one that may be taken
-	NewSKU    string // one that may be free
+	SKU       string // a SKU that may be taken
+	NewSKU    string // a SKU that may be free
 	Category  string
 	N         int64
 }
 
-// Width says where a form may invalidate rows that it did not touch.
+// Width says on which databases a form may invalidate rows that it did not touch.
 type Width int
 
 // The widths.
 const (
-	Exact                Width = iota
-	WideWithoutReturning       // on MySQL, but not on MariaDB
-	WideOnMySQL                // and on MariaDB, which cannot tell the rows without a lock of ours
-	Wide
+	Exact                Width = iota // on none
+	WideWithoutReturning              // on MySQL, but not on MariaDB
+	WideOnMySQL                       // on MySQL and MariaDB, where only an added lock would tell the rows
+	Wide                              // on all
 )
 
-// IsMySQL tells MySQL itself from MariaDB, which has the same driver.
+// IsMySQL reports whether db is MySQL itself, and not MariaDB, which has the same driver.
 func IsMySQL(db *gorm.DB) bool {
+	if db.Name() != "mysql" {
+		return false
+	}
 	var version string
-	return db.Name() == "mysql" && db.Raw("SELECT version()").Scan(&version).Error == nil && !strings.Contains(version, "MariaDB")
+	err := db.Raw("SELECT version()").Scan(&version).Error
+	return err == nil && !strings.Contains(version, "MariaDB")
 }
 
 func (w Width) exactOn(db *gorm.DB) bool {
 	return w == Exact || w == WideOnMySQL && db.Name() != "mysql" || w == WideWithoutReturning && !IsMySQL(db)
 }
 
-// FormsOn returns the forms that a database has. MySQL has no RETURNING.
+// FormsOn returns the forms that db supports: all of them, except that MySQL has no RETURNING.
 func FormsOn(db *gorm.DB) []Form {
 	lacksReturning := IsMySQL(db)
-	return slices.DeleteFunc(slices.Clone(forms), func(f Form) bool { return lacksReturning && strings.Contains(f.Name, "returning") })
+	return slices.DeleteFunc(slices.Clone(forms), func(f Form) bool {
+		return lacksReturning && strings.Contains(f.Name, "returning")
+	})
 }
 
 // Form is one way to write through GORM.
@@ -104,7 +110,8 @@ var forms = []Form{
 		return db.Clauses(clause.OnConflict{DoNothing: true}).Create(a.pair()).Error
 	}},
 	{"upsert that renames", Wide, func(db *gorm.DB, a Args) error {
-		return db.Clauses(clause.OnConflict{UpdateAll: true}).Create(&Item{ID: a.ID, SKU: a.NewSKU, Category: a.Category}).Error
+		renamed := &Item{ID: a.ID, SKU: a.NewSKU, Category: a.Category}
+		return db.Clauses(clause.OnConflict{UpdateAll: true}).Create(renamed).Error
 	}},
 	{"save", Exact, func(db *gorm.DB, a Args) error {
 		return db.Save(&Item{ID: a.ID, SKU: a.NewSKU, Category: a.Category, Stock: a.N}).Error
@@ -143,7 +150,9 @@ var forms = []Form{
 		}
 		return db.Model(&Item{ID: a.ID}).Update("stock", a.N).Error
 	}},
-	{"rename", Exact, func(db *gorm.DB, a Args) error { return db.Model(&Item{ID: a.ID}).Update("sku", a.NewSKU).Error }},
+	{"rename", Exact, func(db *gorm.DB, a Args) error {
+		return db.Model(&Item{ID: a.ID}).Update("sku", a.NewSKU).Error
+	}},
 	{"rename by expression", Exact, func(db *gorm.DB, a Args) error {
 		return items(db).Where("id = ?", a.ID).Update("sku", concat(db, "sku", "x")).Error
 	}},
@@ -153,12 +162,18 @@ var forms = []Form{
 	{"compute primary key", Exact, func(db *gorm.DB, a Args) error {
 		return items(db).Where("sku = ?", a.SKU).Update("id", gorm.Expr("id + 1000")).Error
 	}},
-	{"soft delete by ids", Exact, func(db *gorm.DB, a Args) error { return db.Delete(&Item{}, []int64{a.ID, a.Other}).Error }},
-	{"soft delete by condition", Exact, func(db *gorm.DB, _ Args) error { return db.Where("stock < ?", 3).Delete(&Item{}).Error }},
+	{"soft delete by ids", Exact, func(db *gorm.DB, a Args) error {
+		return db.Delete(&Item{}, []int64{a.ID, a.Other}).Error
+	}},
+	{"soft delete by condition", Exact, func(db *gorm.DB, _ Args) error {
+		return db.Where("stock < ?", 3).Delete(&Item{}).Error
+	}},
 	{"undelete", WideOnMySQL, func(db *gorm.DB, _ Args) error {
 		return items(db.Unscoped()).Where("deleted_at IS NOT NULL").Update("deleted_at", nil).Error
 	}},
-	{"hard delete", Exact, func(db *gorm.DB, a Args) error { return db.Unscoped().Select("Tags").Delete(&Item{ID: a.ID}).Error }},
+	{"hard delete", Exact, func(db *gorm.DB, a Args) error {
+		return db.Unscoped().Select("Tags").Delete(&Item{ID: a.ID}).Error
+	}},
 	{"create with children", Exact, func(db *gorm.DB, a Args) error {
 		return db.Create(&Maker{Name: "m", Items: []Item{a.fresh(), {SKU: a.NewSKU + "x"}}}).Error
 	}},
@@ -192,7 +207,8 @@ var forms = []Form{
 		return db.Exec("INSERT INTO items (sku, category) VALUES (@sku, 'raw')", map[string]any{"sku": a.NewSKU}).Error
 	}},
 	{"exec insert select", Wide, func(db *gorm.DB, a Args) error {
-		return db.Exec("INSERT INTO items (sku, category) SELECT ?, category FROM items WHERE id = ?", a.NewSKU, a.ID).Error
+		const insert = "INSERT INTO items (sku, category) SELECT ?, category FROM items WHERE id = ?"
+		return db.Exec(insert, a.NewSKU, a.ID).Error
 	}},
 	{"raw delete returning", Wide, func(db *gorm.DB, a Args) error {
 		return db.Raw("DELETE FROM items WHERE id = ? RETURNING id", a.ID).Scan(new([]int64)).Error
@@ -222,7 +238,8 @@ var forms = []Form{
 		return db.Unscoped().Where("stock < ?", 3).Delete(&Item{}).Error
 	}},
 	{"raw update through First", Exact, func(db *gorm.DB, a Args) error {
-		if err := db.Raw("UPDATE items SET stock = ? WHERE id = ?", a.N, a.ID).First(&Item{}).Error; !errors.Is(err, gorm.ErrRecordNotFound) {
+		err := db.Raw("UPDATE items SET stock = ? WHERE id = ?", a.N, a.ID).First(&Item{}).Error
+		if !errors.Is(err, gorm.ErrRecordNotFound) {
 			return err
 		}
 		return nil

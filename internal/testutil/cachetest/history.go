@@ -16,15 +16,17 @@ import (
 	"github.com/ginshield/ginshield/cacheaside"
 )
 
-// HistoryOps is the length of a history.
+// HistoryOps is the number of operations in a history.
 var HistoryOps = flag.Int64("history-ops", 4000, "operations in the concurrent history")
 
-// hotRows is few, so that readers and writers meet.
+// hotRows is the number of rows whose stock a history raises. It is small, so that readers and writers meet.
 const hotRows = 8
 
-// History checks reads against G4 and G5 as they happen. A row's stock only
-// grows, so "no older value" is one comparison: with the highest stock that any
-// write had returned before the read began. Other rows are born and then die.
+// History runs random reads and writes, and checks each read against guarantees G4 and G5 as it happens.
+//
+// A hot row's stock only grows, so "no older value" is one comparison: with the highest stock that any write had
+// returned before the read began. Other rows are inserted and later deleted. A read must find such a row between
+// the two writes, and must not find it afterwards.
 type History struct {
 	*Ledger
 	// Outside, if set, is a handle without the cache, which makes some of the writes.
@@ -32,26 +34,29 @@ type History struct {
 	// FewWrites makes 2% of the operations writes, in place of 10%, and writes some rows only every few
 	// seconds. Otherwise a lost invalidation would be mended by the next write before its lag had passed.
 	FewWrites bool
-	// Lag, if set, says how long after it has returned a write binds the reads. It is asked before and after the write.
+	// Lag, if set, returns how long after a write through a handle has returned reads may still miss it. It is
+	// called before and after the write, and the longer time counts.
 	Lag func(writer *gorm.DB) time.Duration
 
 	firstError, firstWrong atomic.Pointer[string]
 }
 
-// NewHistory returns one with a ledger of its own.
+// NewHistory returns a History with a ledger of its own.
 func NewHistory() *History { return &History{Ledger: &Ledger{}} }
 
 // Ledger is what a History knows of the rows, and its counts. It has no pointers, so processes can share one.
 type Ledger struct {
+	// Ops counts all operations, and Failed those that returned an error. The others count wrong reads: Stale those
+	// of an old value or a deleted row, Hidden those that missed a row, and Dirty those of an uncommitted value.
 	Ops, Stale, Hidden, Dirty, Failed atomic.Int64
-	// Lagged counts the Writes that did not bind the reads at once.
+	// Lagged counts the Writes that reads were allowed to miss for a while.
 	Writes, Lagged atomic.Int64
 	// LongestRead is in nanoseconds.
 	LongestRead atomic.Int64
 
-	floors [hotRows + 1]atomic.Int64
+	floors [hotRows + 1]atomic.Int64 // by id, the lowest stock that a read may return
 	nextID atomic.Int64
-	recent [16]atomic.Int64 // each is a life
+	recent [16]atomic.Int64 // the life of each recently inserted row
 }
 
 // Wrong counts the reads that broke a guarantee.
@@ -106,7 +111,7 @@ func (h *History) Step(in *Instance, random *rand.Rand) {
 	}
 }
 
-// write makes a change, and notes it at the time from which every read must see it.
+// write runs change, and calls note at the time from which every read must see that change.
 func (h *History) write(db *gorm.DB, change func() error, note func()) error {
 	before := h.lagOf(db)
 	if err := change(); err != nil {
@@ -129,6 +134,7 @@ func (h *History) lagOf(writer *gorm.DB) time.Duration {
 	return h.Lag(writer)
 }
 
+// raise sets mark to a value, unless mark is already as high.
 func raise(mark *atomic.Int64, to int64) {
 	for old := mark.Load(); to > old && !mark.CompareAndSwap(old, to); old = mark.Load() {
 		continue
@@ -147,6 +153,7 @@ func (h *History) increment(db *gorm.DB, id int64, bySKU bool) error {
 	return h.write(db, func() error { return db.Transaction(change) }, func() { raise(&h.floors[id], item.Stock) })
 }
 
+// rollBack sets a stock to -1 in a transaction that it undoes. A read of a negative stock is thus a dirty read.
 func (h *History) rollBack(db *gorm.DB, id int64) (err error) {
 	_ = db.Transaction(func(tx *gorm.DB) error {
 		err = tx.Model(&Item{ID: id}).Update("stock", -1).Error
@@ -160,13 +167,15 @@ func (h *History) replace(db *gorm.DB, slot *atomic.Int64) error {
 	move := func(from, to life) bool { return slot.CompareAndSwap(int64(from), int64(to)) }
 	if old := life(slot.Load()); old.is(alive) && move(old, lifeOf(old.id(), uncertain)) {
 		id := old.id()
-		return h.write(db, func() error { return db.Unscoped().Delete(&Item{}, id).Error }, func() { move(lifeOf(id, uncertain), lifeOf(id, dead)) })
+		remove := func() error { return db.Unscoped().Delete(&Item{}, id).Error }
+		return h.write(db, remove, func() { move(lifeOf(id, uncertain), lifeOf(id, dead)) })
 	}
 	id := 1_000_000 + h.nextID.Add(1)
-	return h.write(db, func() error { return db.Create(&Item{ID: id, SKU: SKU(id), Category: "new"}).Error }, func() { slot.Store(int64(lifeOf(id, alive))) })
+	insert := func() error { return db.Create(&Item{ID: id, SKU: SKU(id), Category: "new"}).Error }
+	return h.write(db, insert, func() { slot.Store(int64(lifeOf(id, alive))) })
 }
 
-// itemQueries find an item in ways that depend on it differently.
+// itemQueries returns loaders of one item, by name. Each gives its entry another kind of dependency.
 func (in *Instance) itemQueries() map[string]func(*gorm.DB, int64) (Item, error) {
 	return map[string]func(*gorm.DB, int64) (Item, error){
 		"scope": func(tx *gorm.DB, id int64) (item Item, err error) {
@@ -238,7 +247,7 @@ func (h *History) readHot(in *Instance, id int64, choice int) error {
 
 func (h *History) readRecent(in *Instance, slot *atomic.Int64, choice int) error {
 	row := life(slot.Load())
-	if row == 0 || choice%5 == 0 { // ask for a row before its birth, to leave a null marker in its way
+	if row == 0 || choice%5 == 0 { // ask for a row before its insert, which must then invalidate the null marker
 		row = lifeOf(1_000_000+h.nextID.Load()+1, uncertain)
 	}
 	by := in.chooseWay(row.id(), choice)
@@ -253,7 +262,7 @@ func (h *History) readRecent(in *Instance, slot *atomic.Int64, choice int) error
 	return nil
 }
 
-// Run has workers take steps on every instance for as long as more says.
+// Run calls Step from workersEach goroutines on every instance, until more returns false.
 func (h *History) Run(instances []*Instance, workersEach int, more func() bool) {
 	var workers sync.WaitGroup
 	seed := uint64(1 + h.Ops.Load()) // so that a further run takes other steps
@@ -271,8 +280,10 @@ func (h *History) Run(instances []*Instance, workersEach int, more func() bool) 
 func (h *History) Verify(t testing.TB) {
 	t.Helper()
 	t.Logf("%d operations: %d stale, %d hidden, %d uncommitted, %d failed; longest read %v",
-		h.Ops.Load(), h.Stale.Load(), h.Hidden.Load(), h.Dirty.Load(), h.Failed.Load(), time.Duration(h.LongestRead.Load()).Round(time.Millisecond))
-	if firsts := h.TakeFirsts(); h.Wrong()+h.Failed.Load() > 0 {
+		h.Ops.Load(), h.Stale.Load(), h.Hidden.Load(), h.Dirty.Load(), h.Failed.Load(),
+		time.Duration(h.LongestRead.Load()).Round(time.Millisecond))
+	firsts := h.TakeFirsts()
+	if h.Wrong()+h.Failed.Load() > 0 {
 		t.Errorf("not every operation was right; the first: %q", firsts)
 	}
 }
@@ -296,7 +307,8 @@ func Answered(stats cacheaside.Stats) (reads int64) {
 }
 
 func testHistory(t *testing.T, database Database) {
-	f := NewFleet(t, database, hotRows, gorm.Config{}, gorm.Config{PrepareStmt: true}, gorm.Config{SkipDefaultTransaction: true}, gorm.Config{})
+	configs := []gorm.Config{{}, {PrepareStmt: true}, {SkipDefaultTransaction: true}, {}}
+	f := NewFleet(t, database, hotRows, configs...)
 	h := NewHistory()
 	h.Run(f.Instances, 3, func() bool { return h.Ops.Load() < *HistoryOps })
 	h.Verify(t)

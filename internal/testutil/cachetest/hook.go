@@ -12,7 +12,7 @@ import (
 )
 
 // HookedPool is a connection pool that sits under the plugin, and lets a test
-// act at the instants that matter. Its hooks may be nil.
+// act around statements and commits. Its hooks may be nil.
 type HookedPool struct {
 	*sql.DB
 	Statement    func(query string) // before each statement

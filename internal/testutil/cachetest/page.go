@@ -14,8 +14,9 @@ import (
 	"github.com/ginshield/ginshield/middleware/pagecache"
 )
 
-func init() { gin.SetMode(gin.TestMode) } // or each route is printed
+func init() { gin.SetMode(gin.TestMode) } // in debug mode Gin prints each route
 
+// failureKey is the context key of an *error, in which a request's handlers report their failure.
 type failureKey struct{}
 
 // pageOfItem returns a function that reads an item by way of a cached response.

@@ -53,7 +53,10 @@ func testForms(t *testing.T, database Database) {
 			twin := testutil.Connect(t, database(t)(), gorm.Config{})
 			Seed(t, twin, SuiteRows)
 			for _, db := range []*gorm.DB{worker, twin} {
-				Check(t, errors.Join(db.Delete(&Item{}, 5).Error, db.Model(&Item{ID: 1}).Association("Tags").Append(&Tag{ID: 1})))
+				Check(t, errors.Join(
+					db.Delete(&Item{}, 5).Error,
+					db.Model(&Item{ID: 1}).Association("Tags").Append(&Tag{ID: 1}),
+				))
 			}
 			Check(t, f.Compare(Universe))
 			before := Must(reader.Shelf.GetMany(t.Context(), Universe.Categories))
@@ -67,14 +70,15 @@ func testForms(t *testing.T, database Database) {
 			if got, want := dump(f.Truth), dump(twin); got != want {
 				t.Errorf("the plugin changed the result:\n%s\nwithout it:\n%s", got, want)
 			}
-			if after := Must(reader.Shelf.GetMany(t.Context(), Universe.Categories)); fmt.Sprint(after) == fmt.Sprint(before) {
+			after := Must(reader.Shelf.GetMany(t.Context(), Universe.Categories))
+			if fmt.Sprint(after) == fmt.Sprint(before) {
 				t.Error("the form changed nothing, so it tests nothing")
 			}
 		})
 	}
 }
 
-// CheckStillCached fails the test if an item has been invalidated, or the filter reset.
+// CheckStillCached fails the test if the item with this id has been invalidated, or if ByID's filter has been reset.
 func CheckStillCached(t *testing.T, in *Instance, id int64) {
 	t.Helper()
 	loads := func() int64 { return in.ByID.Stats().Loads + in.BySKU.Stats().Loads }
@@ -89,9 +93,11 @@ func CheckStillCached(t *testing.T, in *Instance, id int64) {
 	}
 }
 
+// dump returns all items as text, without their times.
 func dump(db *gorm.DB) string {
 	var rows []map[string]any
-	if err := db.Table("items").Select("id, sku, category, stock, maker_id, deleted_at IS NULL AS alive").Order("id").Find(&rows).Error; err != nil {
+	const columns = "id, sku, category, stock, maker_id, deleted_at IS NULL AS alive"
+	if err := db.Table("items").Select(columns).Order("id").Find(&rows).Error; err != nil {
 		panic(err)
 	}
 	text := ""
@@ -136,7 +142,9 @@ func testHandles(t *testing.T, database Database) {
 		},
 		"connection": func(_ *Fleet, db *gorm.DB, open opener, write func(*gorm.DB) error) error {
 			open(db)
-			return db.Connection(func(conn *gorm.DB) error { return inTransaction(conn.Session(&gorm.Session{}), write) })
+			return db.Connection(func(conn *gorm.DB) error {
+				return inTransaction(conn.Session(&gorm.Session{}), write)
+			})
 		},
 		"hand-written BEGIN": func(_ *Fleet, db *gorm.DB, open opener, write func(*gorm.DB) error) error {
 			open(db)
@@ -156,7 +164,10 @@ func testHandles(t *testing.T, database Database) {
 		},
 		"dbresolver's transaction": func(f *Fleet, db *gorm.DB, open opener, write func(*gorm.DB) error) error {
 			open(db)
-			return errors.Join(db.Use(resolver(f, true)), inTransaction(db.Clauses(dbresolver.Write).Session(&gorm.Session{}), write))
+			return errors.Join(
+				db.Use(resolver(f, true)),
+				inTransaction(db.Clauses(dbresolver.Write).Session(&gorm.Session{}), write),
+			)
 		},
 	}
 	for name, handle := range handles {
@@ -182,9 +193,15 @@ func testHandles(t *testing.T, database Database) {
 	}
 }
 
-// seedRapid sets those of rapid's flags that the command line has not.
+// seedRapid makes the property test short and repeatable. It leaves alone the flags that the command line has set.
 var seedRapid = sync.OnceValue(func() (err error) {
-	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "5", "rapid.steps": "40", "rapid.nofailfile": "true", "rapid.shrinktime": "10s"} {
+	for name, value := range map[string]string{
+		"rapid.seed":       "1",
+		"rapid.checks":     "5",
+		"rapid.steps":      "40",
+		"rapid.nofailfile": "true",
+		"rapid.shrinktime": "10s",
+	} {
 		if f := flag.Lookup(name); f.Value.String() == f.DefValue {
 			err = errors.Join(err, f.Value.Set(value))
 		}
@@ -198,16 +215,22 @@ func testProperty(t *testing.T, database Database) {
 	id, sku := rapid.Int64Range(1, 14), rapid.Map(rapid.IntRange(1, 29), SKU)
 	succeeded := 0
 	rapid.Check(t, func(r *rapid.T) {
-		f := NewFleet(t, database, SuiteRows, gorm.Config{}, gorm.Config{PrepareStmt: true, SkipDefaultTransaction: true})
+		prepared := gorm.Config{PrepareStmt: true, SkipDefaultTransaction: true}
+		f := NewFleet(t, database, SuiteRows, gorm.Config{}, prepared)
 		forms := FormsOn(f.Truth)
 		write := func(db *gorm.DB) error {
 			form := forms[rapid.Uint32().Draw(r, "form")*2654435761>>8%uint32(len(forms))]
 			r.Log(form.Name)
 			err := form.Write(db, Args{
-				ID: id.Draw(r, "id"), Other: id.Draw(r, "other"), NewID: 500 + id.Draw(r, "new id"), SKU: sku.Draw(r, "sku"), NewSKU: sku.Draw(r, "new sku"),
-				Category: rapid.SampledFrom(Universe.Categories).Draw(r, "category"), N: id.Draw(r, "n"),
+				ID:       id.Draw(r, "id"),
+				Other:    id.Draw(r, "other"),
+				NewID:    500 + id.Draw(r, "new id"),
+				SKU:      sku.Draw(r, "sku"),
+				NewSKU:   sku.Draw(r, "new sku"),
+				Category: rapid.SampledFrom(Universe.Categories).Draw(r, "category"),
+				N:        id.Draw(r, "n"),
 			})
-			if err == nil { // others meet a taken key, which must be harmless too
+			if err == nil { // a write fails when it meets a taken key, which must be harmless too
 				succeeded++
 			}
 			return err
@@ -264,6 +287,8 @@ func testTwoDatabasesOnOnePrefix(t *testing.T, database Database) {
 	staging := &Fleet{Truth: testutil.Connect(t, connect(), gorm.Config{})}
 	Seed(t, staging.Truth, SuiteRows) // more than production's filters know
 	Check(t, staging.Truth.Exec("UPDATE items SET stock = -stock").Error)
-	staging.Instances = []*Instance{NewInstance(t, testutil.Connect(t, connect(), gorm.Config{}), production.Redis, cacheaside.Options{})}
+	staging.Instances = []*Instance{
+		NewInstance(t, testutil.Connect(t, connect(), gorm.Config{}), production.Redis, cacheaside.Options{}),
+	}
 	Check(t, errors.Join(staging.Compare(Universe), production.Compare(Universe)))
 }

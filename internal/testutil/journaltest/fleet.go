@@ -1,5 +1,8 @@
 // Package journaltest is the part of the journal's tests that runs on every
 // database: on SQLite from package journal, and on the servers from the lab.
+//
+// Most tests install the triggers, write through a handle without the cache, as another program would, and then
+// wait until a warm instance agrees with the database. Start at [Run] and [Fleet], in fleet.go.
 package journaltest
 
 import (
@@ -60,12 +63,13 @@ type Fleet struct {
 	t   *testing.T
 }
 
-// NewFleet runs some statements on the seeded tables before it installs the triggers.
+// NewFleet seeds a new database, runs the setUp statements, installs the triggers, and starts and warms an instance.
 func NewFleet(t *testing.T, database cachetest.Database, setUp ...string) *Fleet {
 	f := &Fleet{Fleet: cachetest.NewFleet(t, database, cachetest.SuiteRows), t: t}
 	f.Outside(setUp...)
 	check(t, cacheaside.InstallTriggers(f.Truth, Tables...))
-	f.Instance = cachetest.NewInstance(t, testutil.Connect(t, f.Connect(), gorm.Config{}), f.Redis, cacheaside.Options{Logger: f.Log.Logger()})
+	db := testutil.Connect(t, f.Connect(), gorm.Config{})
+	f.Instance = cachetest.NewInstance(t, db, f.Redis, cacheaside.Options{Logger: f.Log.Logger()})
 	f.Instances = append(f.Instances, f.Instance)
 	check(t, f.Compare(cachetest.Universe))
 	return f
@@ -81,7 +85,7 @@ func (f *Fleet) Outside(statements ...string) {
 	}
 }
 
-// Await waits until the cache agrees with the database. Its entries would last an hour.
+// Await waits until the cache agrees with the database. Entries last an hour, so only an invalidation ends the wait.
 func (f *Fleet) Await() {
 	f.t.Helper()
 	var err error
@@ -98,7 +102,7 @@ func (f *Fleet) AwaitPruned() {
 	testutil.Eventually(f.t, "the journal is pruned", func() bool { return Backlog(f.Truth) == 0 })
 }
 
-// ReadNow has the instance read the journal, which it does after any call that installs.
+// ReadNow makes the instance read the journal at once. It calls InstallJournal, since every install ends with a read.
 func (f *Fleet) ReadNow() { check(f.t, cacheaside.InstallJournal(f.DB)) }
 
 // Backlog counts the changes in the journal.
@@ -107,7 +111,7 @@ func Backlog(db *gorm.DB) (rows int64) {
 	return must(rows, err)
 }
 
-// pick returns the SQL for a database.
+// pick returns the argument that is named after db's dialect.
 func pick(db *gorm.DB, sqlite, postgres, mysql string) string {
 	return map[string]string{"sqlite": sqlite, "postgres": postgres, "mysql": mysql}[db.Name()]
 }

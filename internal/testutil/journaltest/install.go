@@ -22,16 +22,21 @@ type note struct{ ID, Version int64 }
 
 func testMigrations(t *testing.T, database cachetest.Database) {
 	for name, migration := range map[string][]string{
-		"add":                     {"ALTER TABLE notes ADD COLUMN more bigint"},
-		"drop":                    {"ALTER TABLE notes DROP COLUMN body"},
-		"drop an indexed one":     {"DROP INDEX by_slug", "ALTER TABLE notes DROP COLUMN slug"},
-		"rename":                  {"ALTER TABLE notes RENAME COLUMN slug TO path"},
-		"rename and add it again": {"ALTER TABLE notes RENAME COLUMN slug TO path", "ALTER TABLE notes ADD COLUMN slug varchar(20)"},
-		"rename and back":         {"ALTER TABLE notes RENAME COLUMN id TO nr", "ALTER TABLE notes RENAME COLUMN nr TO id"},
+		"add":                 {"ALTER TABLE notes ADD COLUMN more bigint"},
+		"drop":                {"ALTER TABLE notes DROP COLUMN body"},
+		"drop an indexed one": {"DROP INDEX by_slug", "ALTER TABLE notes DROP COLUMN slug"},
+		"rename":              {"ALTER TABLE notes RENAME COLUMN slug TO path"},
+		"rename and add it again": {
+			"ALTER TABLE notes RENAME COLUMN slug TO path",
+			"ALTER TABLE notes ADD COLUMN slug varchar(20)",
+		},
+		"rename and back": {"ALTER TABLE notes RENAME COLUMN id TO nr", "ALTER TABLE notes RENAME COLUMN nr TO id"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			f := NewFleet(t, database, "CREATE TABLE notes (id bigint PRIMARY KEY, version bigint, slug varchar(20), body text)",
-				"CREATE UNIQUE INDEX by_slug ON notes (slug)", "INSERT INTO notes (id, version) VALUES (1, 1), (2, 1), (3, 1), (4, 1)")
+			f := NewFleet(t, database,
+				"CREATE TABLE notes (id bigint PRIMARY KEY, version bigint, slug varchar(20), body text)",
+				"CREATE UNIQUE INDEX by_slug ON notes (slug)",
+				"INSERT INTO notes (id, version) VALUES (1, 1), (2, 1), (3, 1), (4, 1)")
 			check(t, cacheaside.InstallTriggers(f.Truth, &note{}))
 			for _, statement := range migration {
 				if f.Truth.Name() == "mysql" && strings.HasPrefix(statement, "DROP INDEX") {
@@ -46,13 +51,19 @@ func testMigrations(t *testing.T, database cachetest.Database) {
 				cachetest.Ready(t, f.Cache)
 				keys := []int64{id, id + 1, id + 10}
 				must(notes.GetMany(t.Context(), keys))
-				f.Outside(fmt.Sprint("UPDATE notes SET version = 2 WHERE id = ", id), fmt.Sprint("DELETE FROM notes WHERE id = ", id+1),
+				f.Outside(fmt.Sprint("UPDATE notes SET version = 2 WHERE id = ", id),
+					fmt.Sprint("DELETE FROM notes WHERE id = ", id+1),
 					fmt.Sprintf("INSERT INTO notes (id, version) VALUES (%d, 3)", id+10))
 				f.ReadNow()
-				if got := must(notes.GetMany(t.Context(), keys)); len(got) != 2 || got[id].Version != 2 || got[id+10].Version != 3 {
+				got := must(notes.GetMany(t.Context(), keys))
+				if len(got) != 2 || got[id].Version != 2 || got[id+10].Version != 3 {
 					t.Errorf("got %v", got)
 				}
-				check(t, errors.Join(f.DB.Create(&note{ID: id + 20}).Error, f.DB.Delete(&note{ID: id + 20}).Error, cacheaside.InstallTriggers(f.Truth, &note{})))
+				check(t, errors.Join(
+					f.DB.Create(&note{ID: id + 20}).Error,
+					f.DB.Delete(&note{ID: id + 20}).Error,
+					cacheaside.InstallTriggers(f.Truth, &note{}),
+				))
 			}
 		})
 	}
@@ -62,7 +73,8 @@ func triggerNames(db *gorm.DB) (names []string) {
 	err := db.Raw(pick(db,
 		"SELECT name FROM sqlite_master WHERE type = 'trigger' AND tbl_name = 'items'",
 		"SELECT tgname FROM pg_trigger WHERE tgrelid = 'items'::regclass",
-		"SELECT trigger_name FROM information_schema.triggers WHERE trigger_schema = DATABASE() AND event_object_table = 'items'")).Scan(&names).Error
+		"SELECT trigger_name FROM information_schema.triggers WHERE trigger_schema = DATABASE() "+
+			"AND event_object_table = 'items'")).Scan(&names).Error
 	return must(names, err)
 }
 
@@ -74,7 +86,12 @@ func testInstall(t *testing.T, database cachetest.Database) {
 		t.Errorf("logged %s", &f.Log)
 	}
 	for table, cause := range map[any]string{
-		"nothing": "no such table", "shown": "a view", "ginshield_journal": "starts with", "items'; --": "no such table", "": "", 7: "not a GORM model",
+		"nothing":           "no such table",
+		"shown":             "a view",
+		"ginshield_journal": "starts with",
+		"items'; --":        "no such table",
+		"":                  "",
+		7:                   "not a GORM model",
 	} {
 		if err := cacheaside.InstallTriggers(f.DB, table); err == nil || !strings.Contains(err.Error(), cause) {
 			t.Errorf("%v: got %v, want %q", table, err, cause)
@@ -90,7 +107,7 @@ func testInstall(t *testing.T, database cachetest.Database) {
 		t.Errorf("logged %q", &f.Log)
 	}
 	check(t, cacheaside.InstallTriggers(f.Truth, &item{}))
-	f.Await() // what was written meanwhile
+	f.Await() // installing invalidates what was written without triggers
 	f.Outside("UPDATE items SET stock = 60")
 	f.Await()
 }
@@ -114,7 +131,7 @@ func testConcurrentInstall(t *testing.T, database cachetest.Database) {
 func testInstallBesideWriter(t *testing.T, database cachetest.Database) {
 	db := cachetest.NewFleet(t, database, cachetest.SuiteRows).Truth
 	if db.Name() != "postgres" {
-		return // only there does DDL keep its locks on several tables
+		return // only PostgreSQL's DDL keeps its locks on several tables
 	}
 	for _, change := range []func() error{
 		func() error { return cacheaside.InstallTriggers(db, "items", "tags") },
@@ -143,7 +160,7 @@ func testPrintedSQL(t *testing.T, database cachetest.Database) {
 	f.ReadNow()
 	cachetest.Ready(t, f.Cache)
 	check(t, errors.Join(f.Compare(cachetest.Universe), cacheaside.InstallTriggers(f.DB, Tables...)))
-	cachetest.CheckStillCached(t, f.Instance, 1) // it found nothing to install
+	cachetest.CheckStillCached(t, f.Instance, 1) // InstallTriggers found nothing to install
 	f.Outside("UPDATE items SET stock = 50")
 	f.Await()
 }

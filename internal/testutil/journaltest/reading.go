@@ -16,32 +16,37 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
-// The default leaves room for a busy machine. The second itself is asserted on a simulated clock.
-var outsideLag = flag.Duration("outside-lag", 3*time.Second, "after which a history's reads must see another program's write")
+// outsideLag's default leaves room for a busy machine. Another test asserts the promised second, on a simulated clock.
+var outsideLag = flag.Duration("outside-lag", 3*time.Second,
+	"after which a history's reads must see another program's write")
 
 func testHistory(t *testing.T, database cachetest.Database) {
 	f := NewFleet(t, database)
 	for _, cfg := range []gorm.Config{{PrepareStmt: true}, {SkipDefaultTransaction: true}} {
-		f.Instances = append(f.Instances, cachetest.NewInstance(t, testutil.Connect(t, f.Connect(), cfg), f.Redis, cacheaside.Options{}))
+		db := testutil.Connect(t, f.Connect(), cfg)
+		f.Instances = append(f.Instances, cachetest.NewInstance(t, db, f.Redis, cacheaside.Options{}))
 	}
 	h, began := cachetest.NewHistory(), time.Now()
-	h.Outside, h.Lag = f.Truth, func(writer *gorm.DB) time.Duration {
+	h.Outside = f.Truth
+	h.Lag = func(writer *gorm.DB) time.Duration {
 		if writer == f.Truth {
 			return *outsideLag
 		}
 		return 0
 	}
-	h.Run(f.Instances, 2, func() bool { return h.Ops.Load() < *cachetest.HistoryOps || time.Since(began) < 2**outsideLag })
+	h.Run(f.Instances, 2, func() bool {
+		return h.Ops.Load() < *cachetest.HistoryOps || time.Since(began) < 2**outsideLag
+	})
 	h.Verify(t)
 	f.Await()
 	f.AwaitPruned()
 }
 
-// testCommitOrder commits the lower id last. Meanwhile the reader must not wait for it.
+// testCommitOrder commits the journal row with the lower id last. The reader must not wait for that row meanwhile.
 func testCommitOrder(t *testing.T, database cachetest.Database) {
 	f := NewFleet(t, database)
 	if f.Truth.Name() == "sqlite" {
-		return // it has one writer at a time
+		return // SQLite has one writer at a time
 	}
 	first := f.Truth.Begin()
 	defer first.Rollback()
@@ -61,13 +66,17 @@ func testLateCommit(t *testing.T, database cachetest.Database) {
 	}
 	f.AwaitPruned()
 	f.Outside(pick(f.Truth, "",
-		"CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'no'; END $$; CREATE TRIGGER refuse BEFORE DELETE ON ginshield_journal EXECUTE FUNCTION refuse()",
+		"CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'no'; END $$; "+
+			"CREATE TRIGGER refuse BEFORE DELETE ON ginshield_journal EXECUTE FUNCTION refuse()",
 		"CREATE TRIGGER refuse BEFORE DELETE ON ginshield_journal FOR EACH ROW SIGNAL SQLSTATE '45000'"))
 	var late []*gorm.DB
 	for id := 1; id <= 3; id += 2 {
 		tx := f.Truth.Begin()
 		defer tx.Rollback()
-		check(t, errors.Join(tx.Exec("UPDATE items SET stock = 50 WHERE id = ?", id).Error, f.Truth.Exec("UPDATE items SET stock = 60 WHERE id = ?", id+1).Error))
+		check(t, errors.Join(
+			tx.Exec("UPDATE items SET stock = 50 WHERE id = ?", id).Error,
+			f.Truth.Exec("UPDATE items SET stock = 60 WHERE id = ?", id+1).Error,
+		))
 		late = append(late, tx)
 	}
 	f.Await()
@@ -77,8 +86,8 @@ func testLateCommit(t *testing.T, database cachetest.Database) {
 	}
 }
 
-// testHandWrittenBegin counts on the pool's one connection, as a script may. The reader's
-// deletes would commit its transaction.
+// testHandWrittenBegin sends BEGIN through a pool of one connection, as a script may. The journal's reader must
+// keep off that connection, since its deletes would commit the script's transaction.
 func testHandWrittenBegin(t *testing.T, database cachetest.Database) {
 	f := NewFleet(t, database)
 	if f.Truth.Name() == "postgres" {
@@ -115,18 +124,21 @@ func testBrokenReader(t *testing.T, database cachetest.Database) {
 	}
 }
 
-// testContention holds G10: writers of different rows never fail, however hard the journal is read and pruned.
+// testContention asserts G10: writers of different rows never fail, however hard the journal is read and pruned.
 func testContention(t *testing.T, database cachetest.Database) {
 	f := NewFleet(t, database)
 	cutOff, rdb := testutil.Connect(t, f.Connect(), gorm.Config{}), testutil.Client(t, f.Redis.Options().Addr)
 	cachetest.Open(t, cutOff, rdb, cacheaside.Options{})
 	check(t, rdb.Close())
-	handles, levels := []*gorm.DB{f.Truth, f.DB, cutOff}, []sql.IsolationLevel{sql.LevelReadCommitted, sql.LevelRepeatableRead}
+	handles := []*gorm.DB{f.Truth, f.DB, cutOff}
+	levels := []sql.IsolationLevel{sql.LevelReadCommitted, sql.LevelRepeatableRead}
 
 	var writers sync.WaitGroup
 	errs := make([]error, len(handles)*len(levels))
 	for i := range errs {
-		restock := func(tx *gorm.DB) error { return tx.Exec("UPDATE items SET stock = stock + 1 WHERE id = ?", i+1).Error }
+		restock := func(tx *gorm.DB) error {
+			return tx.Exec("UPDATE items SET stock = stock + 1 WHERE id = ?", i+1).Error
+		}
 		writers.Go(func() {
 			for n := 0; n < 100 && errs[i] == nil; n++ {
 				errs[i] = handles[i%len(handles)].Transaction(func(tx *gorm.DB) error {

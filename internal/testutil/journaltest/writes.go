@@ -15,7 +15,10 @@ import (
 )
 
 // formsSetUp gives every form something to change.
-var formsSetUp = []string{"UPDATE items SET deleted_at = updated_at WHERE id = 5", "INSERT INTO item_tags (item_id, tag_id) VALUES (1, 1)"}
+var formsSetUp = []string{
+	"UPDATE items SET deleted_at = updated_at WHERE id = 5",
+	"INSERT INTO item_tags (item_id, tag_id) VALUES (1, 1)",
+}
 
 func eachForm(t *testing.T, database cachetest.Database, test func(*testing.T, *Fleet, cachetest.Form)) {
 	for _, form := range cachetest.FormsOn(testutil.Connect(t, database(t)(), gorm.Config{})) {
@@ -60,7 +63,8 @@ func testUnseenWrites(t *testing.T, database cachetest.Database) {
 		f, body := NewFleet(t, database), "UPDATE items SET stock = stock + 1 WHERE id = 3;"
 		f.Outside(pick(f.Truth,
 			"CREATE TRIGGER restock AFTER UPDATE ON tags BEGIN "+body+" END",
-			"CREATE FUNCTION restock() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "+body+" RETURN NULL; END $$; CREATE TRIGGER restock AFTER UPDATE ON tags EXECUTE FUNCTION restock()",
+			"CREATE FUNCTION restock() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "+body+" RETURN NULL; END $$; "+
+				"CREATE TRIGGER restock AFTER UPDATE ON tags EXECUTE FUNCTION restock()",
 			"CREATE TRIGGER restock AFTER UPDATE ON tags FOR EACH ROW "+body))
 		check(t, f.DB.Model(&cachetest.Tag{ID: 1}).Update("name", "green").Error)
 		f.Await()
@@ -89,27 +93,58 @@ func testUnseenWrites(t *testing.T, database cachetest.Database) {
 	t.Run("replace", func(t *testing.T) {
 		f := NewFleet(t, database)
 		const replace = "REPLACE INTO items (id, sku) VALUES (1, 'p2')" // which deletes two rows
-		f.Outside(pick(f.Truth, replace+"; UPDATE OR REPLACE items SET sku = 'p4' WHERE id = 3", "TRUNCATE items", replace))
+		f.Outside(pick(f.Truth,
+			replace+"; UPDATE OR REPLACE items SET sku = 'p4' WHERE id = 3",
+			"TRUNCATE items",
+			replace))
 		f.Await()
 	})
 }
 
-// testHiddenWrites has a followed statement change row 2 unseen, so its triggers must not stay muted.
+// testHiddenWrites runs statements that the plugin follows, but that also change row 2 in a way that their SQL does
+// not show. The journal's triggers must therefore not stay muted for them.
 func testHiddenWrites(t *testing.T, database cachetest.Database) {
 	const (
 		notes    = "CREATE TABLE notes (id bigint PRIMARY KEY, version bigint)"
 		hidden   = "UPDATE notes SET version = 9 WHERE id = 2"
-		function = "CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN " + hidden + "; RETURN NULL; END $$"
-		update   = "UPDATE notes SET version = 2 WHERE id = 1"
+		function = "CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN " + hidden +
+			"; RETURN NULL; END $$"
+		update = "UPDATE notes SET version = 2 WHERE id = 1"
 	)
 	dialect := database(t)().Name()
 	for _, c := range []struct{ name, dialect, before, later, write string }{
-		{"a new trigger", "sqlite", notes, "CREATE TRIGGER g AFTER UPDATE ON notes BEGIN " + hidden + "; END", update},
-		{"on conflict replace", "sqlite", "CREATE TABLE notes (id bigint PRIMARY KEY, version bigint UNIQUE ON CONFLICT REPLACE)", "", update},
-		{"a rule", "postgres", notes + "; CREATE RULE r AS ON DELETE TO notes DO ALSO " + hidden, "", "DELETE FROM notes WHERE id = 1"},
-		{"a function", "postgres", notes + "; CREATE FUNCTION f() RETURNS int LANGUAGE sql AS '" + hidden + " RETURNING 1'", "", "UPDATE notes SET version = f() WHERE id = 1"},
-		{"a partition's trigger", "postgres", notes + " PARTITION BY RANGE (id); CREATE TABLE low PARTITION OF notes DEFAULT; " + function +
-			"; CREATE TRIGGER g AFTER UPDATE ON low FOR EACH ROW WHEN (new.id = 1) EXECUTE FUNCTION f()", "", update},
+		{
+			name:    "a new trigger",
+			dialect: "sqlite",
+			before:  notes,
+			later:   "CREATE TRIGGER g AFTER UPDATE ON notes BEGIN " + hidden + "; END",
+			write:   update,
+		},
+		{
+			name:    "on conflict replace",
+			dialect: "sqlite",
+			before:  "CREATE TABLE notes (id bigint PRIMARY KEY, version bigint UNIQUE ON CONFLICT REPLACE)",
+			write:   update,
+		},
+		{
+			name:    "a rule",
+			dialect: "postgres",
+			before:  notes + "; CREATE RULE r AS ON DELETE TO notes DO ALSO " + hidden,
+			write:   "DELETE FROM notes WHERE id = 1",
+		},
+		{
+			name:    "a function",
+			dialect: "postgres",
+			before:  notes + "; CREATE FUNCTION f() RETURNS int LANGUAGE sql AS '" + hidden + " RETURNING 1'",
+			write:   "UPDATE notes SET version = f() WHERE id = 1",
+		},
+		{
+			name:    "a partition's trigger",
+			dialect: "postgres",
+			before: notes + " PARTITION BY RANGE (id); CREATE TABLE low PARTITION OF notes DEFAULT; " + function +
+				"; CREATE TRIGGER g AFTER UPDATE ON low FOR EACH ROW WHEN (new.id = 1) EXECUTE FUNCTION f()",
+			write: update,
+		},
 	} {
 		if c.dialect != dialect {
 			continue
@@ -141,9 +176,12 @@ type part struct {
 func testCascades(t *testing.T, database cachetest.Database) {
 	f := NewFleet(t, database,
 		"CREATE TABLE crates (id bigint PRIMARY KEY, label varchar(10))",
-		"CREATE TABLE boxes (id bigint PRIMARY KEY, crate_id bigint, FOREIGN KEY (crate_id) REFERENCES crates (id) ON DELETE CASCADE)",
-		"CREATE TABLE parts (id bigint PRIMARY KEY, box_id bigint, FOREIGN KEY (box_id) REFERENCES boxes (id) ON DELETE CASCADE ON UPDATE CASCADE)",
-		"INSERT INTO crates (id) VALUES (1), (2), (3)", "INSERT INTO boxes VALUES (1, 1), (2, 2), (3, 3)", "INSERT INTO parts VALUES (1, 1), (2, 2), (3, 3)")
+		"CREATE TABLE boxes (id bigint PRIMARY KEY, crate_id bigint, "+
+			"FOREIGN KEY (crate_id) REFERENCES crates (id) ON DELETE CASCADE)",
+		"CREATE TABLE parts (id bigint PRIMARY KEY, box_id bigint, "+
+			"FOREIGN KEY (box_id) REFERENCES boxes (id) ON DELETE CASCADE ON UPDATE CASCADE)",
+		"INSERT INTO crates (id) VALUES (1), (2), (3)", "INSERT INTO boxes VALUES (1, 1), (2, 2), (3, 3)",
+		"INSERT INTO parts VALUES (1, 1), (2, 2), (3, 3)")
 	check(t, cacheaside.InstallTriggers(f.DB, &part{}))
 	parts := must(cacheaside.ByID[part, int64](f.Cache, cacheaside.Policy{}))
 	expect := func(want string) {
@@ -160,7 +198,11 @@ func testCascades(t *testing.T, database cachetest.Database) {
 		}
 	}
 	expect("1 in 1;2 in 2;3 in 3;")
-	f.Outside("UPDATE crates SET label = 'new'", "INSERT INTO boxes VALUES (4, 1)", "UPDATE boxes SET crate_id = 2 WHERE id = 4")
+	f.Outside(
+		"UPDATE crates SET label = 'new'",
+		"INSERT INTO boxes VALUES (4, 1)",
+		"UPDATE boxes SET crate_id = 2 WHERE id = 4",
+	)
 	expect("1 in 1;2 in 2;3 in 3;")
 	if parts.Stats().Loads != 1 {
 		t.Error("writes that set off no cascade invalidated the parts")
@@ -179,7 +221,11 @@ func testNewForeignKey(t *testing.T, database cachetest.Database) {
 	check(t, cacheaside.InstallTriggers(f.DB, "boxes"))
 	f.Outside("DELETE FROM boxes WHERE id = 2")
 	f.ReadNow()
-	f.Outside("CREATE TABLE parts (id bigint PRIMARY KEY, box_id bigint, FOREIGN KEY (box_id) REFERENCES boxes (id) ON DELETE CASCADE)", "INSERT INTO parts VALUES (1, 1)")
+	f.Outside(
+		"CREATE TABLE parts (id bigint PRIMARY KEY, box_id bigint, "+
+			"FOREIGN KEY (box_id) REFERENCES boxes (id) ON DELETE CASCADE)",
+		"INSERT INTO parts VALUES (1, 1)",
+	)
 	check(t, cacheaside.InstallTriggers(f.Truth, &part{}))
 	parts := must(cacheaside.ByID[part, int64](f.Cache, cacheaside.Policy{}))
 	f.ReadNow()
@@ -216,7 +262,8 @@ func BulkInsert(digits int) string {
 	id, from := "1", ""
 	for i := range digits {
 		id = fmt.Sprintf("(%s) * 10 + d%d.n", id, i)
-		from += fmt.Sprintf(", (SELECT 0 AS n UNION SELECT 1 UNION SELECT 2 UNION SELECT 3 UNION SELECT 4 UNION SELECT 5 UNION SELECT 6 UNION SELECT 7 UNION SELECT 8 UNION SELECT 9) d%d", i)
+		from += fmt.Sprintf(", (SELECT 0 AS n UNION SELECT 1 UNION SELECT 2 UNION SELECT 3 UNION SELECT 4 "+
+			"UNION SELECT 5 UNION SELECT 6 UNION SELECT 7 UNION SELECT 8 UNION SELECT 9) d%d", i)
 	}
 	return fmt.Sprintf("INSERT INTO items (id, category, deleted_at) SELECT %s, 'bulk', NULL FROM %s", id, from[1:])
 }
@@ -236,7 +283,7 @@ func testBulkLoad(t *testing.T, database cachetest.Database) {
 	}
 }
 
-// Commands counts those that a Redis has run, those of scripts included.
+// Commands returns how many commands a Redis has run, including those that scripts called.
 func Commands(t testing.TB, rdb *redis.Client) (count int) {
 	_, rest, _ := strings.Cut(must(rdb.Info(t.Context(), "stats").Result()), "total_commands_processed:")
 	must(fmt.Sscan(rest, &count))
@@ -245,7 +292,12 @@ func Commands(t testing.TB, rdb *redis.Client) (count int) {
 
 func testLaterFormat(t *testing.T, database cachetest.Database) {
 	f := NewFleet(t, database)
-	for stock, row := range []string{"2, 'update', 'tags', 'id=31'", "1, 'merge', 'tags', ''", "1, 'changes', '', 'garbled'", "1, 'update', 'items', 'id=garbled'"} {
+	for stock, row := range []string{
+		"2, 'update', 'tags', 'id=31'",
+		"1, 'merge', 'tags', ''",
+		"1, 'changes', '', 'garbled'",
+		"1, 'update', 'items', 'id=garbled'",
+	} {
 		check(t, f.Truth.Transaction(func(tx *gorm.DB) error {
 			return errors.Join(
 				tx.Exec("UPDATE items SET stock = ? WHERE id = 1", 50+stock).Error,
@@ -256,7 +308,8 @@ func testLaterFormat(t *testing.T, database cachetest.Database) {
 	}
 }
 
-// testCutOffWriter has no triggers, so only the writer's own rows in the journal can tell.
+// testCutOffWriter writes from an instance that has lost Redis. There are no triggers, so the other instance learns
+// of a write only from the row that the writer itself adds to the journal.
 func testCutOffWriter(t *testing.T, database cachetest.Database) {
 	for _, cfg := range []gorm.Config{{}, {PrepareStmt: true, SkipDefaultTransaction: true}} {
 		f := &Fleet{Fleet: cachetest.NewFleet(t, database, cachetest.SuiteRows, gorm.Config{}), t: t}
@@ -276,7 +329,9 @@ func testCutOffWriter(t *testing.T, database cachetest.Database) {
 			func() error { return db.Transaction(func(tx *gorm.DB) error { return tx.Delete(&item{}, 3).Error }) },
 			func() error {
 				return db.Connection(func(conn *gorm.DB) error {
-					return conn.Transaction(func(tx *gorm.DB) error { return tx.Exec("UPDATE items SET sku = 'p21' WHERE id = 4").Error })
+					return conn.Transaction(func(tx *gorm.DB) error {
+						return tx.Exec("UPDATE items SET sku = 'p21' WHERE id = 4").Error
+					})
 				})
 			},
 		} {

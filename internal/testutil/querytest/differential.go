@@ -26,7 +26,8 @@ func Differential(t *testing.T, database cachetest.Database, d Deployment, round
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			differential(t, NewStore(t, database, d, 10), generator{rand.New(rand.NewPCG(seed, 11))})
 		})
-		d.Options.VerifyHits = false // it doubles the time, and each answer is compared below in any case
+		// Only the first seed verifies hits. That doubles the time, and differential compares each answer anyway.
+		d.Options.VerifyHits = false
 	}
 }
 
@@ -36,7 +37,8 @@ func differential(t *testing.T, s *Store, g generator) {
 	for i := range queries {
 		queries[i], keys[i] = g.query(), i
 	}
-	lookup := cachetest.Must(cacheaside.Query(s.Cache, "random", func(tx *gorm.DB, i int) (string, error) { return queries[i].load(tx) }, s.Policy))
+	load := func(tx *gorm.DB, i int) (string, error) { return queries[i].load(tx) }
+	lookup := cachetest.Must(cacheaside.Query(s.Cache, "random", load, s.Policy))
 	scoped, batches := s.Cache.Scope(s.Policy).On(s.Writers[0]), newBatches(s)
 	log := statementLog{Interface: logger.Discard}
 	same := func(what, cached, want string) {
@@ -51,9 +53,10 @@ func differential(t *testing.T, s *Store, g generator) {
 			want := cachetest.Must(q.load(s.Truth))
 			same("the query "+q.text, cached[i], want)
 			if answers[i] != want {
-				answers[i], changes = want, changes+1
+				answers[i] = want
+				changes++
 			}
-			if i%3 == 0 { // a scope's loads go one after another
+			if i%3 == 0 { // only a third, since a scope's loads run one after another
 				same("in a scope, "+q.text, cachetest.Must(q.scoped(scoped)), cachetest.Must(q.scoped(s.Truth)))
 			}
 		}
@@ -62,10 +65,12 @@ func differential(t *testing.T, s *Store, g generator) {
 			same(name, cached, want)
 		}
 		log.text = ""
-		_ = g.write(oneOf(g, s.Writers...).Session(&gorm.Session{Logger: &log})) // one that fails must be harmless too
+		// The error is ignored, since a write that fails must be harmless too.
+		_ = g.write(oneOf(g, s.Writers...).Session(&gorm.Session{Logger: &log}))
 	}
 	stats, scope := lookup.Stats(), s.Cache.Stats().Lookups["(scope)"]
-	t.Logf("%d reads, %d changed answers, %d loads; a scope's %d hits and %d loads", count*writes, changes, stats.Loads, scope.Hits+scope.NearHits, scope.Loads)
+	t.Logf("%d reads, %d changed answers, %d loads; a scope's %d hits and %d loads",
+		count*writes, changes, stats.Loads, scope.Hits+scope.NearHits, scope.Loads)
 	if changes < count+writes/2 || stats.Loads > count*writes*2/3 || len(stats.WholeTables) > 0 {
 		t.Errorf("too few changes or hits to prove anything; whole tables: %v", stats.WholeTables)
 	}
@@ -88,7 +93,8 @@ func (l *statementLog) Trace(_ context.Context, _ time.Time, statement func() (s
 // Run runs all the tests of this package on a database, with a worker on Redis.
 func Run(t *testing.T, database cachetest.Database, rounds uint64) {
 	d := Deployment{Redis: testutil.Client(t, testutil.AnyRedis(t))}
-	t.Run("Batches", func(t *testing.T) { Batches(t, database, d) }) // where a key's value may depend on its batch
+	// Batches runs without VerifyHits, since there a key's value may depend on the other keys of its batch.
+	t.Run("Batches", func(t *testing.T) { Batches(t, database, d) })
 	d.Options.VerifyHits = true
 	t.Run("Precision", func(t *testing.T) { Precision(t, database, d) })
 	t.Run("Opaque", func(t *testing.T) { Opaque(t, database, d) })

@@ -8,43 +8,52 @@ import (
 	"gorm.io/gorm"
 )
 
-// generator makes random queries and writes. Its values are few, so that they often meet.
+// generator makes random queries and writes. It draws from few values, so that writes often affect the queries.
 type generator struct{ *rand.Rand }
 
 func oneOf[T any](g generator, choices ...T) T { return choices[g.IntN(len(choices))] }
 
-// table is what the generator knows of one.
+// table is what the generator knows of a database table.
 type table struct {
 	name    string
-	columns []string // less the primary key
-	// links gives the table that some of them point to.
+	columns []string // without the primary key
+	// links maps each column that is a foreign key to the table that it refers to.
 	links map[string]string
 }
 
 var tables = map[string]table{
-	"brands":   {"brands", []string{"name", "country"}, nil},
-	"authors":  {"authors", []string{"name"}, nil},
-	"tags":     {"tags", []string{"name"}, nil},
-	"products": {"products", []string{"category", "brand_id", "price", "stock", "name"}, map[string]string{"brand_id": "brands"}},
-	"reviews":  {"reviews", []string{"product_id", "author_id", "rating", "body", "parent_id"}, map[string]string{"product_id": "products", "author_id": "authors", "parent_id": "reviews"}},
-	"votes":    {"votes", []string{"review_id"}, map[string]string{"review_id": "reviews"}},
+	"brands":  {"brands", []string{"name", "country"}, nil},
+	"authors": {"authors", []string{"name"}, nil},
+	"tags":    {"tags", []string{"name"}, nil},
+	"products": {
+		"products",
+		[]string{"category", "brand_id", "price", "stock", "name"},
+		map[string]string{"brand_id": "brands"},
+	},
+	"reviews": {
+		"reviews",
+		[]string{"product_id", "author_id", "rating", "body", "parent_id"},
+		map[string]string{"product_id": "products", "author_id": "authors", "parent_id": "reviews"},
+	},
+	"votes": {"votes", []string{"review_id"}, map[string]string{"review_id": "reviews"}},
 }
 
-// mostIDs bounds the ids that the generator names.
+// mostIDs is the highest id that the generator uses in each table.
 var mostIDs = map[string]int64{"brands": 4, "authors": 4, "tags": 4, "products": 12, "reviews": 40, "votes": 20}
 
 func (g generator) table() table {
-	return tables[oneOf(g, "products", "products", "products", "reviews", "reviews", "reviews", "brands", "authors", "tags", "votes")]
+	return tables[oneOf(g,
+		"products", "products", "products", "reviews", "reviews", "reviews", "brands", "authors", "tags", "votes")]
 }
 
-// column prefers a table's first ones.
+// column returns a random column of t, and prefers the first ones.
 func (g generator) column(t table) string {
 	return t.columns[min(g.IntN(len(t.columns)), g.IntN(len(t.columns)+1))]
 }
 
 func (g generator) id(table string) int64 { return 1 + g.Int64N(mostIDs[table]) }
 
-// value returns one that a column may have. A number is sometimes bound as text.
+// value returns a random value that a column may have. A number is sometimes returned as text.
 func (g generator) value(t table, column string) any {
 	var n int64
 	switch {
@@ -76,7 +85,8 @@ type fragment struct {
 func format(layout string, parts ...any) (f fragment) {
 	for i, part := range parts {
 		if inner, ok := part.(fragment); ok {
-			parts[i], f.args = inner.sql, append(f.args, inner.args...)
+			parts[i] = inner.sql
+			f.args = append(f.args, inner.args...)
 		}
 	}
 	f.sql = fmt.Sprintf(layout, parts...)
@@ -87,7 +97,7 @@ func (g generator) argument(t table, column string) fragment {
 	return fragment{"?", []any{g.value(t, column)}}
 }
 
-// condition is on a table that the query calls alias.
+// condition returns a random condition on t, which the query calls alias. AND, OR and NOT nest up to depth levels.
 func (g generator) condition(t table, alias string, depth int) fragment {
 	column := oneOf(g, g.column(t), g.column(t), g.column(t), g.column(t), "id")
 	name, value := alias+"."+column, func() fragment { return g.argument(t, column) }
@@ -105,7 +115,8 @@ func (g generator) condition(t table, alias string, depth int) fragment {
 	case n < 17:
 		return format("%s AND %s", g.condition(t, alias, depth-1), g.condition(t, alias, depth-1))
 	case n < 19:
-		return format(oneOf(g, "(%s OR %s)", "%s OR %s"), g.condition(t, alias, depth-1), g.condition(t, alias, depth-1))
+		return format(oneOf(g, "(%s OR %s)", "%s OR %s"),
+			g.condition(t, alias, depth-1), g.condition(t, alias, depth-1))
 	}
 	return format("NOT (%s)", g.condition(t, alias, depth-1))
 }
@@ -129,7 +140,7 @@ func (g generator) linkedTable() table {
 	return tables[oneOf(g, "products", "products", "reviews", "reviews", "brands", "authors")]
 }
 
-// ending returns an order that leaves nothing to chance, and perhaps a limit and an offset.
+// ending returns an ORDER BY that ends in keys, so that it has no ties, and perhaps a LIMIT and an OFFSET.
 func (g generator) ending(t table, keys string) string {
 	first := oneOf(g, "", "", "a."+g.column(t)+", ", "a."+g.column(t)+" DESC, ", "a.id DESC, ", "a.id DESC, ")
 	return "ORDER BY " + first + keys + oneOf(g, "", " LIMIT 2", " LIMIT 3", " LIMIT 2 OFFSET 1", " LIMIT 1 OFFSET 2")
@@ -151,26 +162,35 @@ func (g generator) query() randomQuery {
 		return randomQuery{load, load, text}
 	}
 	f := oneOf(g, g.list, g.list, g.aggregate, g.join, g.join, g.subquery)(g.linkedTable())
-	return randomQuery{Raw(f.sql, f.args...), Finding[[]map[string]any](func(tx *gorm.DB) *gorm.DB { return tx.Raw(f.sql, f.args...) }), fmt.Sprint(f)}
+	return randomQuery{
+		Raw(f.sql, f.args...),
+		Finding[[]map[string]any](func(tx *gorm.DB) *gorm.DB { return tx.Raw(f.sql, f.args...) }),
+		fmt.Sprint(f),
+	}
 }
 
 func (g generator) list(t table) fragment {
 	if g.IntN(6) == 0 {
-		return format("SELECT a.id, a.%s AS chosen FROM %s a WHERE %s ORDER BY %s, a.id LIMIT 2", g.column(t), t.name, g.condition(t, "a", 1), oneOf(g, "chosen", "2"))
+		return format("SELECT a.id, a.%s AS chosen FROM %s a WHERE %s ORDER BY %s, a.id LIMIT 2",
+			g.column(t), t.name, g.condition(t, "a", 1), oneOf(g, "chosen", "2"))
 	}
 	return format("SELECT %s FROM %s a WHERE %s %s", g.outputs(t), t.name, g.condition(t, "a", 2), g.ending(t, "a.id"))
 }
 
 func (g generator) aggregate(t table) fragment {
-	switch where := g.condition(t, "a", 1); g.IntN(4) {
+	where := g.condition(t, "a", 1)
+	switch g.IntN(4) {
 	case 0:
 		return format("SELECT a.id, count(*) OVER () FROM %s a WHERE %s ORDER BY a.id LIMIT 1", t.name, where)
 	case 1:
-		return format("SELECT a.product_id, sum(a.rating) FROM reviews a WHERE %s GROUP BY a.product_id HAVING count(*) > 1 ORDER BY 1", g.condition(tables["reviews"], "a", 1))
+		return format("SELECT a.product_id, sum(a.rating) FROM reviews a WHERE %s "+
+			"GROUP BY a.product_id HAVING count(*) > 1 ORDER BY 1", g.condition(tables["reviews"], "a", 1))
 	case 2:
-		return format("SELECT a.id FROM %s a WHERE %s UNION SELECT a.id FROM %s a WHERE %s ORDER BY 1", t.name, where, t.name, g.condition(t, "a", 0))
+		return format("SELECT a.id FROM %s a WHERE %s UNION SELECT a.id FROM %s a WHERE %s ORDER BY 1",
+			t.name, where, t.name, g.condition(t, "a", 0))
 	default:
-		return format("SELECT %s FROM %s a WHERE %s", oneOf(g, "count(*)", "max(a.id)", "count(a."+g.column(t)+")"), t.name, where)
+		return format("SELECT %s FROM %s a WHERE %s",
+			oneOf(g, "count(*)", "max(a.id)", "count(a."+g.column(t)+")"), t.name, where)
 	}
 }
 
@@ -187,13 +207,15 @@ func (g generator) join(t table) fragment {
 	case 3:
 		where = g.condition(other, "b", 0)
 	}
-	outputs := g.outputs(t) + oneOf(g, "", ", b.*", ", b."+g.column(other), ", b.id AS b_id, b."+g.column(other)+" AS b_value")
+	outputs := g.outputs(t) +
+		oneOf(g, "", ", b.*", ", b."+g.column(other), ", b.id AS b_id, b."+g.column(other)+" AS b_value")
 	keys := "a.id, b.id"
 	if strings.Contains(link, "b.id") {
 		keys = oneOf(g, "a.id", "a.id", "b."+g.column(other)+", a.id")
 		outputs = oneOf(g, outputs, "a.*, b."+g.column(other)+" AS b_value")
 	}
-	return format("SELECT %s FROM %s a %s %s b ON %s WHERE %s %s", outputs, t.name, oneOf(g, "JOIN", "LEFT JOIN", "LEFT JOIN"), other.name, on, where, g.ending(t, keys))
+	return format("SELECT %s FROM %s a %s %s b ON %s WHERE %s %s",
+		outputs, t.name, oneOf(g, "JOIN", "LEFT JOIN", "LEFT JOIN"), other.name, on, where, g.ending(t, keys))
 }
 
 func (g generator) subquery(t table) fragment {
@@ -205,19 +227,25 @@ func (g generator) subquery(t table) fragment {
 	case 1:
 		inner = format("%s AND %s", inner, g.condition(t, "a", 0))
 	}
-	switch where, ending := g.condition(t, "a", 0), g.ending(t, "a.id"); g.IntN(4) {
+	where, ending := g.condition(t, "a", 0), g.ending(t, "a.id")
+	switch g.IntN(4) {
 	case 0:
-		return format("SELECT a.id, (SELECT count(b.%s) %s) FROM %s a WHERE %s %s", g.column(other), inner, t.name, where, ending)
+		return format("SELECT a.id, (SELECT count(b.%s) %s) FROM %s a WHERE %s %s",
+			g.column(other), inner, t.name, where, ending)
 	case 1:
-		return format("SELECT a.id FROM (SELECT * FROM %s a WHERE %s ORDER BY a.id LIMIT 3) a %s", t.name, where, ending)
+		return format("SELECT a.id FROM (SELECT * FROM %s a WHERE %s ORDER BY a.id LIMIT 3) a %s",
+			t.name, where, ending)
 	case 2:
-		return format("SELECT * FROM products a WHERE id IN (SELECT product_id FROM product_tags WHERE tag_id = %s) ORDER BY id", g.argument(tables["tags"], "id"))
+		return format("SELECT * FROM products a WHERE id IN (SELECT product_id FROM product_tags "+
+			"WHERE tag_id = %s) ORDER BY id", g.argument(tables["tags"], "id"))
 	default:
-		return format("SELECT %s FROM %s a WHERE %s (SELECT 1 %s) %s %s %s", g.outputs(t), t.name, oneOf(g, "EXISTS", "NOT EXISTS"), inner, oneOf(g, "AND", "AND", "OR"), where, ending)
+		return format("SELECT %s FROM %s a WHERE %s (SELECT 1 %s) %s %s %s",
+			g.outputs(t), t.name, oneOf(g, "EXISTS", "NOT EXISTS"), inner,
+			oneOf(g, "AND", "AND", "OR"), where, ending)
 	}
 }
 
-// modelQuery has GORM add preloads, joins and soft deletes.
+// modelQuery returns a query to which GORM adds preloads, joins and soft deletes, and a description of that query.
 func (g generator) modelQuery() (Loader, string) {
 	limit := oneOf(g, -1, 1, 3)
 	if g.IntN(3) == 0 {

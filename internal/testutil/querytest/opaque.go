@@ -11,13 +11,15 @@ import (
 )
 
 var shoutTrigger = map[string]string{
-	"sqlite": "CREATE TRIGGER shout AFTER UPDATE OF country ON brands BEGIN UPDATE brands SET name = upper(NEW.country) WHERE id = NEW.id; END",
-	"mysql":  "CREATE TRIGGER shout BEFORE UPDATE ON brands FOR EACH ROW SET NEW.name = upper(NEW.country)",
-	"postgres": `CREATE FUNCTION shout() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.name = upper(NEW.country); RETURN NEW; END';
+	"sqlite": "CREATE TRIGGER shout AFTER UPDATE OF country ON brands " +
+		"BEGIN UPDATE brands SET name = upper(NEW.country) WHERE id = NEW.id; END",
+	"mysql": "CREATE TRIGGER shout BEFORE UPDATE ON brands FOR EACH ROW SET NEW.name = upper(NEW.country)",
+	"postgres": `CREATE FUNCTION shout() RETURNS trigger LANGUAGE plpgsql ` +
+		`AS 'BEGIN NEW.name = upper(NEW.country); RETURN NEW; END';
 		CREATE TRIGGER shout BEFORE UPDATE ON brands FOR EACH ROW EXECUTE FUNCTION shout()`,
 }
 
-// Opaque checks queries whose SQL does not tell all that changes them.
+// Opaque checks queries whose SQL does not show everything that they depend on.
 func Opaque(t *testing.T, database cachetest.Database, d Deployment) {
 	saysWhy := func(t *testing.T, p Page, table, reason string) {
 		t.Helper()
@@ -36,7 +38,8 @@ func Opaque(t *testing.T, database cachetest.Database, d Deployment) {
 			cachetest.Check(t, Exec(s.Truth, "CREATE VIEW german AS SELECT name FROM brands WHERE country = 'de'"))
 			load := Raw("SELECT * FROM german ORDER BY name")
 			swallowing := s.Page(t, func(tx *gorm.DB) (string, error) { answer, _ := load(tx); return answer, nil })
-			if _, err := swallowing.Get(t.Context(), 0); err == nil || !strings.Contains(err.Error(), `"german", and it is a view`) {
+			_, err := swallowing.Get(t.Context(), 0)
+			if err == nil || !strings.Contains(err.Error(), `"german", and it is a view`) {
 				t.Errorf("without DependsOn: %v", err)
 			}
 			s.Policy.DependsOn = []any{&Brand{}}
@@ -53,8 +56,10 @@ func Opaque(t *testing.T, database cachetest.Database, d Deployment) {
 		},
 		"a generated column": func(t *testing.T, s *Store) {
 			storage := map[string]string{"postgres": " STORED"}[s.Truth.Name()]
-			cachetest.Check(t, Exec(s.Truth, "ALTER TABLE products ADD worth bigint GENERATED ALWAYS AS (price * stock)"+storage))
-			s.Page(t, Raw("SELECT id FROM products WHERE worth = 50 ORDER BY id")).ReloadsAfter("UPDATE products SET stock = 1 WHERE id = 5")
+			const addWorth = "ALTER TABLE products ADD worth bigint GENERATED ALWAYS AS (price * stock)"
+			cachetest.Check(t, Exec(s.Truth, addWorth+storage))
+			page := s.Page(t, Raw("SELECT id FROM products WHERE worth = 50 ORDER BY id"))
+			page.ReloadsAfter("UPDATE products SET stock = 1 WHERE id = 5")
 		},
 		"a declared table that it reads": func(t *testing.T, s *Store) {
 			s.Policy.DependsOn = []any{&Product{}, &Brand{}, &Tag{}}
@@ -63,7 +68,9 @@ func Opaque(t *testing.T, database cachetest.Database, d Deployment) {
 		},
 		"a declared table that it reads out of sight": func(t *testing.T, s *Store) {
 			s.Policy.DependsOn = []any{"brands"}
-			page := s.Page(t, func(*gorm.DB) (string, error) { return Raw("SELECT name FROM brands WHERE id = 1")(s.Truth) })
+			page := s.Page(t, func(*gorm.DB) (string, error) {
+				return Raw("SELECT name FROM brands WHERE id = 1")(s.Truth)
+			})
 			page.ReloadsAfter("UPDATE brands SET name = 'x' WHERE id = 1")
 			saysWhy(t, page, "brands", "declared")
 		},
@@ -78,7 +85,8 @@ func Opaque(t *testing.T, database cachetest.Database, d Deployment) {
 		"a function that may read any table": func(t *testing.T, s *Store) {
 			function := map[string]string{"sqlite": "sqlite_version"}[s.Truth.Name()]
 			function = cmp.Or(function, "version")
-			if _, err := s.Page(t, Raw("SELECT "+function+"()")).Get(t.Context(), 0); err == nil || !strings.Contains(err.Error(), function) {
+			_, err := s.Page(t, Raw("SELECT "+function+"()")).Get(t.Context(), 0)
+			if err == nil || !strings.Contains(err.Error(), function) {
 				t.Errorf("got %v", err)
 			}
 		},

@@ -18,33 +18,53 @@ const (
 	softDelete = "SET deleted_at = CURRENT_TIMESTAMP WHERE "
 )
 
-// precision lists queries, writes that they must outlive, and writes that change them.
+// precision lists queries, each with writes that must leave it cached (stays) and writes that change it (reloads).
 var precision = map[string]struct {
 	load           Loader
 	stays, reloads []string
 }{
 	"a product with preloads": {
-		Finding[Product](func(tx *gorm.DB) *gorm.DB { return tx.Preload("Brand").Preload("Tags", byID).Where("id = ?", 7) }),
+		Finding[Product](func(tx *gorm.DB) *gorm.DB {
+			return tx.Preload("Brand").Preload("Tags", byID).Where("id = ?", 7)
+		}),
 		[]string{
-			"UPDATE products SET stock = 1, category = 'x' WHERE id = 8", "UPDATE brands SET name = 'x' WHERE id = 1", "UPDATE tags SET name = 'x' WHERE id = 3",
-			"INSERT INTO product_tags (product_id, tag_id) VALUES (8, 1)", "DELETE FROM product_tags WHERE product_id = 8 AND tag_id = 1",
-			newProduct, "INSERT INTO brands (name) VALUES ('x')", "INSERT INTO tags (name) VALUES ('x')", "DELETE FROM products WHERE id = 8",
+			"UPDATE products SET stock = 1, category = 'x' WHERE id = 8",
+			"UPDATE brands SET name = 'x' WHERE id = 1",
+			"UPDATE tags SET name = 'x' WHERE id = 3",
+			"INSERT INTO product_tags (product_id, tag_id) VALUES (8, 1)",
+			"DELETE FROM product_tags WHERE product_id = 8 AND tag_id = 1",
+			newProduct,
+			"INSERT INTO brands (name) VALUES ('x')",
+			"INSERT INTO tags (name) VALUES ('x')",
+			"DELETE FROM products WHERE id = 8",
 		},
 		[]string{
-			"UPDATE products SET stock = 1 WHERE id = 7", "UPDATE brands SET name = 'y' WHERE id = 2", "UPDATE tags SET name = 'y' WHERE id = 2",
-			"INSERT INTO product_tags (product_id, tag_id) VALUES (7, 3)", "DELETE FROM product_tags WHERE product_id = 7 AND tag_id = 1",
-			"DELETE FROM tags WHERE id = 2", "DELETE FROM brands WHERE id = 2",
+			"UPDATE products SET stock = 1 WHERE id = 7",
+			"UPDATE brands SET name = 'y' WHERE id = 2",
+			"UPDATE tags SET name = 'y' WHERE id = 2",
+			"INSERT INTO product_tags (product_id, tag_id) VALUES (7, 3)",
+			"DELETE FROM product_tags WHERE product_id = 7 AND tag_id = 1",
+			"DELETE FROM tags WHERE id = 2",
+			"DELETE FROM brands WHERE id = 2",
 		},
 	},
 	"a count": {
-		Finding[int64](func(tx *gorm.DB) *gorm.DB { return tx.Model(&Review{}).Select("count(*)").Where("product_id = ?", 7) }),
+		Finding[int64](func(tx *gorm.DB) *gorm.DB {
+			return tx.Model(&Review{}).Select("count(*)").Where("product_id = ?", 7)
+		}),
 		[]string{
-			"INSERT INTO reviews (product_id) VALUES (8)", "UPDATE reviews SET body = 'x' WHERE id = 1", "DELETE FROM reviews WHERE id = 13",
-			"UPDATE reviews " + softDelete + "id = 14", "UPDATE reviews SET product_id = 9 WHERE id = 15",
+			"INSERT INTO reviews (product_id) VALUES (8)",
+			"UPDATE reviews SET body = 'x' WHERE id = 1",
+			"DELETE FROM reviews WHERE id = 13",
+			"UPDATE reviews " + softDelete + "id = 14",
+			"UPDATE reviews SET product_id = 9 WHERE id = 15",
 		},
 		[]string{
-			"INSERT INTO reviews (product_id) VALUES (7)", "DELETE FROM reviews WHERE id = 1", "UPDATE reviews " + softDelete + "id = 2",
-			"UPDATE reviews SET product_id = 8 WHERE id = 3", "UPDATE reviews SET product_id = 7 WHERE id = 15",
+			"INSERT INTO reviews (product_id) VALUES (7)",
+			"DELETE FROM reviews WHERE id = 1",
+			"UPDATE reviews " + softDelete + "id = 2",
+			"UPDATE reviews SET product_id = 8 WHERE id = 3",
+			"UPDATE reviews SET product_id = 7 WHERE id = 15",
 		},
 	},
 	"the newest reviews with their authors": {
@@ -55,17 +75,29 @@ var precision = map[string]struct {
 			"INSERT INTO reviews (product_id, author_id) VALUES (8, 1)", "INSERT INTO authors (name) VALUES ('x')",
 			"UPDATE authors SET name = 'x' WHERE id = 4", "UPDATE reviews SET body = 'x' WHERE id = 1",
 		},
-		[]string{"INSERT INTO reviews (product_id) VALUES (7)", "UPDATE reviews SET body = 'x' WHERE id = 12", "UPDATE authors SET name = 'y' WHERE id = 1"},
+		[]string{
+			"INSERT INTO reviews (product_id) VALUES (7)",
+			"UPDATE reviews SET body = 'x' WHERE id = 12",
+			"UPDATE authors SET name = 'y' WHERE id = 1",
+		},
 	},
 	"the newest of a category": {
-		Finding[[]Product](func(tx *gorm.DB) *gorm.DB { return tx.Where("category = ?", "lamps").Order("id DESC").Limit(20) }),
+		Finding[[]Product](func(tx *gorm.DB) *gorm.DB {
+			return tx.Where("category = ?", "lamps").Order("id DESC").Limit(20)
+		}),
 		[]string{
-			newProduct, "UPDATE products SET stock = 0 WHERE id = 60", "UPDATE products " + softDelete + "id = 58", "DELETE FROM products WHERE id = 56",
-			"UPDATE products SET category = 'chairs' WHERE id = 54", "UPDATE products SET stock = 0 WHERE id = 1",
+			newProduct,
+			"UPDATE products SET stock = 0 WHERE id = 60",
+			"UPDATE products " + softDelete + "id = 58",
+			"DELETE FROM products WHERE id = 56",
+			"UPDATE products SET category = 'chairs' WHERE id = 54",
+			"UPDATE products SET stock = 0 WHERE id = 1",
 		},
 		[]string{
-			"INSERT INTO products (name) VALUES ('a lamp by default')", "UPDATE products SET category = 'lamps' WHERE id = 60",
-			"UPDATE products SET category = 'desks' WHERE id = 59", "UPDATE products SET stock = 0 WHERE id = 57",
+			"INSERT INTO products (name) VALUES ('a lamp by default')",
+			"UPDATE products SET category = 'lamps' WHERE id = 60",
+			"UPDATE products SET category = 'desks' WHERE id = 59",
+			"UPDATE products SET stock = 0 WHERE id = 57",
 		},
 	},
 	"the first page of all": {
@@ -76,7 +108,11 @@ var precision = map[string]struct {
 	"a later page": {
 		Finding[[]Product](func(tx *gorm.DB) *gorm.DB { return tx.Order("id").Offset(10).Limit(10) }),
 		[]string{newProduct, "DELETE FROM products WHERE id = 45", "UPDATE products SET stock = 0 WHERE id = 3"},
-		[]string{"DELETE FROM products WHERE id = 2", "INSERT INTO products (id) VALUES (2)", "UPDATE products SET id = -1 WHERE id = 50"},
+		[]string{
+			"DELETE FROM products WHERE id = 2",
+			"INSERT INTO products (id) VALUES (2)",
+			"UPDATE products SET id = -1 WHERE id = 50",
+		},
 	},
 	"the last page": {
 		Finding[[]Product](func(tx *gorm.DB) *gorm.DB { return tx.Order("id").Offset(55).Limit(10) }),
@@ -89,7 +125,9 @@ var precision = map[string]struct {
 		[]string{"INSERT INTO products (id) VALUES (4000)", "DELETE FROM products WHERE id = 52"},
 	},
 	"some columns": {
-		Finding[[]Product](func(tx *gorm.DB) *gorm.DB { return tx.Select("id", "name").Where("category = ?", "lamps").Order("id") }),
+		Finding[[]Product](func(tx *gorm.DB) *gorm.DB {
+			return tx.Select("id", "name").Where("category = ?", "lamps").Order("id")
+		}),
 		[]string{"UPDATE products SET stock = 0 WHERE id = 7"},
 		[]string{"UPDATE products SET name = 'x' WHERE id = 7"},
 	},
@@ -101,7 +139,11 @@ var precision = map[string]struct {
 	"a range": {
 		Finding[[]Product](func(tx *gorm.DB) *gorm.DB { return tx.Where("price < ?", 100).Order("price, id") }),
 		[]string{"UPDATE products SET name = 'x' WHERE id = 50"},
-		[]string{"UPDATE products SET price = 1 WHERE id = 50", "INSERT INTO products (price) VALUES (2)", "DELETE FROM products WHERE id = 1"},
+		[]string{
+			"UPDATE products SET price = 1 WHERE id = 50",
+			"INSERT INTO products (price) VALUES (2)",
+			"DELETE FROM products WHERE id = 1",
+		},
 	},
 	"an empty list": {
 		Finding[[]Product](func(tx *gorm.DB) *gorm.DB { return tx.Where("category = ?", "new") }),
@@ -121,21 +163,27 @@ var precision = map[string]struct {
 	"OR": {
 		Raw("SELECT id FROM products WHERE category = 'lamps' OR brand_id = 3 ORDER BY id"),
 		[]string{"UPDATE products SET stock = 0 WHERE id = 7"},
-		[]string{"INSERT INTO products (category) VALUES ('lamps')", "INSERT INTO products (category, brand_id) VALUES ('desks', 3)"},
+		[]string{
+			"INSERT INTO products (category) VALUES ('lamps')",
+			"INSERT INTO products (category, brand_id) VALUES ('desks', 3)",
+		},
 	},
 	"NOT EXISTS": {
-		Raw("SELECT id FROM products WHERE NOT EXISTS (SELECT * FROM reviews WHERE reviews.product_id = products.id) ORDER BY id"),
+		Raw("SELECT id FROM products WHERE NOT EXISTS (SELECT * FROM reviews " +
+			"WHERE reviews.product_id = products.id) ORDER BY id"),
 		[]string{"UPDATE reviews SET body = 'x' WHERE id = 1"},
 		[]string{"INSERT INTO reviews (product_id) VALUES (30)", "INSERT INTO reviews (product_id) VALUES (31)"},
 	},
 	"a subquery within a domain": {
-		Raw("SELECT p.name, (SELECT count(*) FROM reviews r WHERE r.product_id = p.id) FROM products p WHERE p.id = ?", 7),
+		Raw("SELECT p.name, (SELECT count(*) FROM reviews r WHERE r.product_id = p.id) "+
+			"FROM products p WHERE p.id = ?", 7),
 		[]string{"INSERT INTO reviews (product_id) VALUES (8)"},
 		[]string{"INSERT INTO reviews (product_id) VALUES (7)"},
 	},
 	"a filtering join": {
 		Finding[[]Product](func(tx *gorm.DB) *gorm.DB {
-			return tx.Joins("JOIN brands ON brands.id = products.brand_id").Where("brands.country = ?", "de").Order("products.id")
+			return tx.Joins("JOIN brands ON brands.id = products.brand_id").
+				Where("brands.country = ?", "de").Order("products.id")
 		}),
 		[]string{"UPDATE brands SET name = 'x' WHERE id = 1", "UPDATE brands SET country = 'es' WHERE id = 3"},
 		[]string{"UPDATE brands SET country = 'de' WHERE id = 2", "UPDATE brands SET country = 'fr' WHERE id = 1"},
@@ -143,12 +191,16 @@ var precision = map[string]struct {
 	"a page with an offset": {
 		Raw("SELECT id FROM reviews WHERE product_id = 7 ORDER BY id LIMIT 3 OFFSET 5"),
 		[]string{"DELETE FROM reviews WHERE id = 13"},
-		[]string{"DELETE FROM reviews WHERE id = 1", "UPDATE reviews SET product_id = 9 WHERE rating = 2 AND product_id < 8"},
+		[]string{
+			"DELETE FROM reviews WHERE id = 1",
+			"UPDATE reviews SET product_id = 9 WHERE rating = 2 AND product_id < 8",
+		},
 	},
 	"a loader's own transaction": {
 		func(db *gorm.DB) (answer string, err error) {
 			err = db.Transaction(func(tx *gorm.DB) error {
-				answer = cachetest.Must(Raw("SELECT * FROM brands WHERE id = 1")(tx)) + cachetest.Must(Raw("SELECT * FROM tags WHERE id = 1")(tx))
+				answer = cachetest.Must(Raw("SELECT * FROM brands WHERE id = 1")(tx))
+				answer += cachetest.Must(Raw("SELECT * FROM tags WHERE id = 1")(tx))
 				return nil
 			})
 			return answer, err
@@ -158,8 +210,8 @@ var precision = map[string]struct {
 	},
 }
 
-// Precision checks which writes reload which queries. Where only whole tables
-// are tracked, it checks only those that must.
+// Precision checks which writes reload which queries. In a deployment that tracks only whole tables, it checks only
+// the writes that must cause a reload.
 func Precision(t *testing.T, database cachetest.Database, d Deployment) {
 	wholeTables := d.Redis == nil && d.Options.Memcached != nil
 	for name, c := range precision {
@@ -206,7 +258,8 @@ func testSave(t *testing.T, s *Store) {
 	for _, name := range []string{"the newest of a category", "the first page of all", "a count"} {
 		page := s.Page(t, precision[name].load)
 		page.Reloads()
-		product.Stock, review.Body = product.Stock+1, name
+		product.Stock++
+		review.Body = name
 		cachetest.Check(t, errors.Join(s.Writer().Save(&product).Error, s.Writer().Save(&review).Error,
 			s.Writer().Model(&Product{}).Where("id = ?", 13).Updates(Product{ID: 13, Name: name}).Error))
 		if page.Reloads() {
@@ -225,7 +278,8 @@ func testOtherLookups(t *testing.T, s *Store, wholeTables bool) {
 	brands := cachetest.Must(cacheaside.ByID[Brand, int64](s.Cache, s.Policy))
 	count := s.Page(t, precision["a count"].load)
 	page := s.Page(t, func(tx *gorm.DB) (string, error) {
-		return cachetest.Must(brands.Get(tx.Statement.Context, 1)).Name + cachetest.Must(count.Get(tx.Statement.Context, 0)), nil
+		brand := cachetest.Must(brands.Get(tx.Statement.Context, 1))
+		return brand.Name + cachetest.Must(count.Get(tx.Statement.Context, 0)), nil
 	})
 	page.load = func(tx *gorm.DB) (name string, err error) {
 		err = tx.Raw("SELECT name FROM brands WHERE id = 1").Scan(&name).Error

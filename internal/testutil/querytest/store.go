@@ -1,5 +1,9 @@
 // Package querytest is the part of the tests of queries and foreign keys that runs on
 // every database and in every kind of deployment. Its tables are those of a small store.
+//
+// Most tests cache a query as a [Page], run a write, and check whether the query was loaded again and whether its
+// answer equals the database's. [Differential] does the same with random queries and writes. Start at [Store], in
+// store.go, and then at [Run].
 package querytest
 
 import (
@@ -68,12 +72,14 @@ const tablesSQL = `
 	CREATE TABLE brands (id KEY, name TEXT, country TEXT);
 	CREATE TABLE tags (id KEY, name TEXT);
 	CREATE TABLE authors (id KEY, name TEXT);
-	CREATE TABLE products (id KEY, name TEXT, category ANYCASE DEFAULT 'lamps', price bigint DEFAULT 0, stock bigint DEFAULT 0, brand_id bigint, deleted_at TIME,
+	CREATE TABLE products (id KEY, name TEXT, category ANYCASE DEFAULT 'lamps', ` +
+	`price bigint DEFAULT 0, stock bigint DEFAULT 0, brand_id bigint, deleted_at TIME,
 		FOREIGN KEY (brand_id) REFERENCES brands (id) ON DELETE SET NULL ON UPDATE CASCADE);
 	CREATE TABLE product_tags (product_id bigint, tag_id bigint, PRIMARY KEY (product_id, tag_id),
 		FOREIGN KEY (product_id) REFERENCES products (id) ON DELETE CASCADE ON UPDATE CASCADE,
 		FOREIGN KEY (tag_id) REFERENCES tags (id) ON DELETE CASCADE ON UPDATE CASCADE);
-	CREATE TABLE reviews (id KEY, product_id bigint NOT NULL, author_id bigint, parent_id bigint, rating bigint DEFAULT 3, body TEXT, deleted_at TIME,
+	CREATE TABLE reviews (id KEY, product_id bigint NOT NULL, author_id bigint, parent_id bigint, ` +
+	`rating bigint DEFAULT 3, body TEXT, deleted_at TIME,
 		FOREIGN KEY (product_id) REFERENCES products (id) ON DELETE CASCADE ON UPDATE CASCADE,
 		FOREIGN KEY (author_id) REFERENCES authors (id) ON DELETE SET NULL ON UPDATE SET NULL,
 		FOREIGN KEY (parent_id) REFERENCES reviews (id) ON DELETE CASCADE);
@@ -82,10 +88,26 @@ const tablesSQL = `
 
 const text = "varchar(64) NOT NULL DEFAULT ''"
 
+// columnTypes turns the placeholders in tablesSQL into each dialect's types.
 var columnTypes = map[string]*strings.Replacer{
-	"sqlite":   strings.NewReplacer("id KEY", "id integer PRIMARY KEY", "TEXT", text, "ANYCASE", "text COLLATE NOCASE", "TIME", "datetime"),
-	"postgres": strings.NewReplacer("id KEY", "id bigserial PRIMARY KEY", "TEXT", text, "ANYCASE", "citext", "TIME", "timestamptz"),
-	"mysql":    strings.NewReplacer("id KEY", "id bigint AUTO_INCREMENT PRIMARY KEY", "TEXT", text, "ANYCASE", "varchar(64)", "TIME", "datetime(3) NULL"),
+	"sqlite": strings.NewReplacer(
+		"id KEY", "id integer PRIMARY KEY",
+		"TEXT", text,
+		"ANYCASE", "text COLLATE NOCASE",
+		"TIME", "datetime",
+	),
+	"postgres": strings.NewReplacer(
+		"id KEY", "id bigserial PRIMARY KEY",
+		"TEXT", text,
+		"ANYCASE", "citext",
+		"TIME", "timestamptz",
+	),
+	"mysql": strings.NewReplacer(
+		"id KEY", "id bigint AUTO_INCREMENT PRIMARY KEY",
+		"TEXT", text,
+		"ANYCASE", "varchar(64)",
+		"TIME", "datetime(3) NULL",
+	),
 }
 
 // Exec runs statements that are separated by semicolons, one by one.
@@ -98,7 +120,7 @@ func Exec(db *gorm.DB, statements string) error {
 	return nil
 }
 
-// CreateTables creates the store's, empty.
+// CreateTables creates the store's tables, without rows.
 func CreateTables(t testing.TB, db *gorm.DB) {
 	if db.Name() == "postgres" {
 		cachetest.Check(t, Exec(db, "CREATE EXTENSION citext"))
@@ -117,7 +139,13 @@ func Seed(t testing.TB, db *gorm.DB, products int64) {
 	rows := make([]Product, products)
 	for i := range rows {
 		id := int64(i + 1)
-		rows[i] = Product{Name: fmt.Sprint("p", id), Category: []string{"desks", "lamps"}[id%2], Price: 10 * id, Stock: 5, BrandID: testutil.Ptr(1 + id%3)}
+		rows[i] = Product{
+			Name:     fmt.Sprint("p", id),
+			Category: []string{"desks", "lamps"}[id%2],
+			Price:    10 * id,
+			Stock:    5,
+			BrandID:  testutil.Ptr(1 + id%3),
+		}
 	}
 	cachetest.Check(t, db.CreateInBatches(rows, 1000).Error)
 	cachetest.Check(t, Exec(db, "INSERT INTO product_tags VALUES (7, 1), (7, 2), (8, 3)"))
@@ -131,24 +159,25 @@ func Seed(t testing.TB, db *gorm.DB, products int64) {
 	}
 }
 
-// Deployment is where a cache lives.
+// Deployment is the servers and settings that a Store's cache uses.
 type Deployment struct {
 	Redis   redis.UniversalClient
 	Options cacheaside.Options
 	Near    cacheaside.Near
 }
 
-// Store is a database with an instance that reads it, and a handle that knows no cache.
+// Store is a database with an instance that reads it. Truth is a handle on that database without a cache.
 type Store struct {
 	Truth *gorm.DB
 	Cache *cacheaside.Cache
-	// Writers is the instance's own handle and then, where it would be heard at once, that of a worker without lookups.
+	// Writers holds the instance's own handle. With Redis and no near cache, where the instance sees another's
+	// writes at once, it also holds the handle of a worker: a second instance without lookups.
 	Writers []*gorm.DB
 	Policy  cacheaside.Policy
 	Connect func() gorm.Dialector
 }
 
-// NewStore starts one with seeded tables.
+// NewStore creates and seeds the tables in a new database, and opens the cache.
 func NewStore(t testing.TB, database cachetest.Database, d Deployment, products int64) *Store {
 	s := &Store{Connect: database(t), Policy: cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour, Near: d.Near}}
 	s.Truth = testutil.Connect(t, s.Connect(), gorm.Config{})
@@ -156,11 +185,12 @@ func NewStore(t testing.TB, database cachetest.Database, d Deployment, products 
 	Seed(t, s.Truth, products)
 	d.Options.Prefix = fmt.Sprint("p", stores.Add(1)) // the deployment's servers may be in use for other stores
 	s.Writers = []*gorm.DB{testutil.Connect(t, s.Connect(), gorm.Config{})}
-	// GORM has a data race when related models are first used side by side. This one leads to all the others.
+	// GORM has a data race when related models are first used side by side. Parsing Product parses those too.
 	cachetest.Check(t, (&gorm.Statement{DB: s.Writers[0]}).Parse(&Product{}))
 	s.Cache = cachetest.Open(t, s.Writers[0], d.Redis, d.Options)
 	if d.Redis != nil && d.Near == cacheaside.NearOff {
-		s.Writers = append(s.Writers, testutil.Connect(t, s.Connect(), gorm.Config{PrepareStmt: true, SkipDefaultTransaction: true}))
+		prepared := gorm.Config{PrepareStmt: true, SkipDefaultTransaction: true}
+		s.Writers = append(s.Writers, testutil.Connect(t, s.Connect(), prepared))
 		cachetest.Open(t, s.Writers[1], d.Redis, d.Options)
 	}
 	cachetest.Ready(t, s.Cache)
@@ -169,10 +199,10 @@ func NewStore(t testing.TB, database cachetest.Database, d Deployment, products 
 
 var stores atomic.Int64
 
-// Writer returns the worker if there is one.
+// Writer returns the worker's handle if there is a worker, and otherwise the instance's own.
 func (s *Store) Writer() *gorm.DB { return s.Writers[len(s.Writers)-1] }
 
-// Loader reads something, as text.
+// Loader runs a query, and returns its result as text.
 type Loader func(tx *gorm.DB) (string, error)
 
 // Finding returns the Loader of a query that is scanned into a T.
@@ -218,9 +248,11 @@ type Page struct {
 
 var pages atomic.Int64
 
-// Page declares a query.
+// Page declares a Query with one key, 0, whose loader is load.
 func (s *Store) Page(t testing.TB, load Loader) Page {
-	lookup := cachetest.Must(cacheaside.Query(s.Cache, fmt.Sprint("page", pages.Add(1)), func(tx *gorm.DB, _ int) (string, error) { return load(tx) }, s.Policy))
+	name := fmt.Sprint("page", pages.Add(1))
+	loadKey := func(tx *gorm.DB, _ int) (string, error) { return load(tx) }
+	lookup := cachetest.Must(cacheaside.Query(s.Cache, name, loadKey, s.Policy))
 	return Page{lookup, t, s, load}
 }
 

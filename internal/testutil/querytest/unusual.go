@@ -13,37 +13,57 @@ import (
 // unusual lists queries, each with a write that changes it in a way that is easy to miss.
 var unusual = map[string]struct{ only, setUp, query, write string }{
 	"IN before a table": {
-		"sqlite", "CREATE TABLE featured (product_id integer)",
-		"SELECT id FROM products WHERE id IN featured", "INSERT INTO featured (product_id) VALUES (2)",
+		only:  "sqlite",
+		setUp: "CREATE TABLE featured (product_id integer)",
+		query: "SELECT id FROM products WHERE id IN featured",
+		write: "INSERT INTO featured (product_id) VALUES (2)",
 	},
 	"EXISTS of a difference": {
-		"", "", "SELECT EXISTS (SELECT * FROM tags EXCEPT SELECT * FROM authors)", "UPDATE tags SET name = 'x' WHERE id = 1",
+		query: "SELECT EXISTS (SELECT * FROM tags EXCEPT SELECT * FROM authors)",
+		write: "UPDATE tags SET name = 'x' WHERE id = 1",
 	},
 	"an order by a name that the database gave": {
-		"postgres", "", "SELECT id, lower(name) FROM products ORDER BY lower LIMIT 2", "UPDATE products SET name = 'a' WHERE id = 9",
+		only:  "postgres",
+		query: "SELECT id, lower(name) FROM products ORDER BY lower LIMIT 2",
+		write: "UPDATE products SET name = 'a' WHERE id = 9",
 	},
 	"a field of a column": {
-		"postgres", "CREATE TYPE address AS (city text, zip text); ALTER TABLE brands ADD home address",
-		"SELECT home FROM brands WHERE id = 1", "UPDATE brands SET home.city = 'Rome' WHERE id = 1",
+		only:  "postgres",
+		setUp: "CREATE TYPE address AS (city text, zip text); ALTER TABLE brands ADD home address",
+		query: "SELECT home FROM brands WHERE id = 1",
+		write: "UPDATE brands SET home.city = 'Rome' WHERE id = 1",
 	},
-	"a text in double quotes": {"mysql", "", "SELECT name FROM brands WHERE id = 1", `UPDATE brands SET name = "name" WHERE id = 1`},
+	"a text in double quotes": {
+		only:  "mysql",
+		query: "SELECT name FROM brands WHERE id = 1",
+		write: `UPDATE brands SET name = "name" WHERE id = 1`,
+	},
 	"a foreign key that sets one of its columns to null": {
-		"postgres", `CREATE TABLE users (tenant int, id int, PRIMARY KEY (tenant, id));
-			CREATE TABLE tasks (id int PRIMARY KEY, tenant int, owner int, FOREIGN KEY (tenant, owner) REFERENCES users ON DELETE SET NULL (owner));
+		only: "postgres",
+		setUp: `CREATE TABLE users (tenant int, id int, PRIMARY KEY (tenant, id));
+			CREATE TABLE tasks (id int PRIMARY KEY, tenant int, owner int, ` +
+			`FOREIGN KEY (tenant, owner) REFERENCES users ON DELETE SET NULL (owner));
 			INSERT INTO users VALUES (1, 1); INSERT INTO tasks VALUES (1, 1, 1)`,
-		"SELECT id FROM tasks WHERE tenant = 1 AND owner IS NULL", "DELETE FROM users WHERE id IN (SELECT 1)",
+		query: "SELECT id FROM tasks WHERE tenant = 1 AND owner IS NULL",
+		write: "DELETE FROM users WHERE id IN (SELECT 1)",
 	},
 	"a foreign key to a generated column": {
-		"", `CREATE TABLE users (id int PRIMARY KEY, n int, twice int GENERATED ALWAYS AS (2 * n) STORED, UNIQUE (twice));
-			CREATE TABLE logins (id int PRIMARY KEY, twice int, FOREIGN KEY (twice) REFERENCES users (twice) ON UPDATE CASCADE);
+		setUp: `CREATE TABLE users (id int PRIMARY KEY, n int, ` +
+			`twice int GENERATED ALWAYS AS (2 * n) STORED, UNIQUE (twice));
+			CREATE TABLE logins (id int PRIMARY KEY, twice int, ` +
+			`FOREIGN KEY (twice) REFERENCES users (twice) ON UPDATE CASCADE);
 			INSERT INTO users (id, n) VALUES (1, 1); INSERT INTO logins VALUES (1, 2)`,
-		"SELECT twice FROM logins WHERE id = 1", "UPDATE users SET n = 5 WHERE id = 1",
+		query: "SELECT twice FROM logins WHERE id = 1",
+		write: "UPDATE users SET n = 5 WHERE id = 1",
 	},
 	"a foreign key in another database": {
-		"mysql", `CREATE DATABASE other; CREATE TABLE other.users (id int PRIMARY KEY);
-			CREATE TABLE other.logins (id int PRIMARY KEY, user_id int, FOREIGN KEY (user_id) REFERENCES other.users (id) ON DELETE CASCADE);
+		only: "mysql",
+		setUp: `CREATE DATABASE other; CREATE TABLE other.users (id int PRIMARY KEY);
+			CREATE TABLE other.logins (id int PRIMARY KEY, user_id int, ` +
+			`FOREIGN KEY (user_id) REFERENCES other.users (id) ON DELETE CASCADE);
 			INSERT INTO other.users VALUES (1); INSERT INTO other.logins VALUES (1, 1)`,
-		"SELECT id FROM other.logins WHERE id = 1", "DELETE FROM other.users WHERE id = 1",
+		query: "SELECT id FROM other.logins WHERE id = 1",
+		write: "DELETE FROM other.users WHERE id = 1",
 	},
 }
 
@@ -62,7 +82,9 @@ func Unusual(t *testing.T, database cachetest.Database, d Deployment) {
 			s.Page(t, Raw(c.query)).ReloadsAfter(c.write)
 		})
 	}
-	t.Run("a snapshot that is older than its query", func(t *testing.T) { testOldSnapshot(t, NewStore(t, database, d, 10)) })
+	t.Run("a snapshot that is older than its query", func(t *testing.T) {
+		testOldSnapshot(t, NewStore(t, database, d, 10))
+	})
 }
 
 // testOldSnapshot has a write commit after a loader's transaction has fixed its

@@ -25,11 +25,15 @@ func (g generator) write(db *gorm.DB) error {
 }
 
 func (g generator) statement(db *gorm.DB) error {
-	forms := []func(*gorm.DB, table) error{g.insert, g.insert, g.insert, g.update, g.update, g.update, g.update, g.upsert, g.delete, g.throughModel, g.save}
+	forms := []func(*gorm.DB, table) error{
+		g.insert, g.insert, g.insert,
+		g.update, g.update, g.update, g.update,
+		g.upsert, g.delete, g.throughModel, g.save,
+	}
 	return oneOf(g, forms...)(db, g.table())
 }
 
-// row leaves some columns to their defaults.
+// row returns random values for a new row of t, and leaves some columns to their defaults.
 func (g generator) row(t table) map[string]any {
 	row := map[string]any{}
 	for i, column := range t.columns {
@@ -45,7 +49,7 @@ func (g generator) insert(db *gorm.DB, t table) error {
 	if g.IntN(8) == 0 {
 		return db.Table(t.name).Create([]map[string]any{row, maps.Clone(row)}).Error
 	}
-	// Most take an id that was deleted, so that the tables stay small and the ids in use.
+	// Most inserts reuse a deleted id, so that the tables stay small and the ids that queries name exist.
 	var taken []int64
 	if err := db.Table(t.name).Pluck("id", &taken).Error; err != nil {
 		return err
@@ -59,7 +63,7 @@ func (g generator) insert(db *gorm.DB, t table) error {
 	return g.update(db, t)
 }
 
-// rows chooses some to change: mostly one by its key.
+// rows returns a condition that chooses the rows to change, mostly one row by its key.
 func (g generator) rows(t table) fragment {
 	switch g.IntN(12) {
 	case 0, 1, 2:
@@ -67,7 +71,8 @@ func (g generator) rows(t table) fragment {
 	case 3:
 		return format("id IN (%s, %s)", g.argument(t, "id"), g.argument(t, "id"))
 	case 4:
-		return format("id IN (SELECT * FROM (SELECT a.id FROM %s a WHERE %s ORDER BY a.id LIMIT 1) chosen)", t.name, g.condition(t, "a", 0))
+		return format("id IN (SELECT * FROM (SELECT a.id FROM %s a WHERE %s ORDER BY a.id LIMIT 1) chosen)",
+			t.name, g.condition(t, "a", 0))
 	}
 	return format("id = %s", g.argument(t, "id"))
 }
@@ -99,7 +104,10 @@ func (g generator) update(db *gorm.DB, t table) error {
 func (g generator) upsert(db *gorm.DB, t table) error {
 	row := g.row(t)
 	row["id"] = g.id(t.name)
-	onConflict := clause.OnConflict{Columns: []clause.Column{{Name: "id"}}, DoUpdates: clause.AssignmentColumns([]string{oneOf(g, t.columns...)})}
+	onConflict := clause.OnConflict{
+		Columns:   []clause.Column{{Name: "id"}},
+		DoUpdates: clause.AssignmentColumns([]string{oneOf(g, t.columns...)}),
+	}
 	return db.Table(t.name).Clauses(onConflict).Create(row).Error
 }
 
@@ -134,7 +142,8 @@ func (g generator) throughModel(db *gorm.DB, _ table) error {
 	case 0:
 		return db.Delete(oneOf[any](g, product, &Review{ID: g.id("reviews")})).Error
 	case 1:
-		return db.Unscoped().Model(oneOf[any](g, &Product{}, &Review{})).Where("deleted_at IS NOT NULL").Update("deleted_at", nil).Error
+		model := oneOf[any](g, &Product{}, &Review{})
+		return db.Unscoped().Model(model).Where("deleted_at IS NOT NULL").Update("deleted_at", nil).Error
 	case 2:
 		product.Category, product.BrandID = oneOf(g, "lamps", "desks"), testutil.Ptr(g.id("brands"))
 		return db.Save(product).Error

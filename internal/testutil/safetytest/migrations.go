@@ -39,12 +39,14 @@ func (in Instance) WarmFirst() {
 func (in Instance) ExpectCredits(want int64) {
 	in.T.Helper()
 	var scoped, stored ProductV2
-	looked := cachetest.Must(cachetest.Must(cacheaside.ByID[ProductV2, int64](in.Cache, Lasting)).Get(in.T.Context(), 1))
+	byID := cachetest.Must(cacheaside.ByID[ProductV2, int64](in.Cache, Lasting))
+	looked := cachetest.Must(byID.Get(in.T.Context(), 1))
 	cachetest.Check(in.T, in.Scoped.First(&scoped, 1).Error)
 	cachetest.Check(in.T, in.DB.Save(&scoped).Error)
 	cachetest.Check(in.T, testutil.Connect(in.T, in.Connect(), gorm.Config{}).First(&stored, 1).Error)
 	if scoped.Credits != want || looked.Credits != want || stored.Credits != want {
-		in.T.Errorf("the scope has %d credits, ByID %d, and the database then %d; want %d", scoped.Credits, looked.Credits, stored.Credits, want)
+		in.T.Errorf("the scope has %d credits, ByID %d, and the database then %d; want %d",
+			scoped.Credits, looked.Credits, stored.Credits, want)
 	}
 }
 
@@ -70,7 +72,8 @@ func testMigrations(t *testing.T, database cachetest.Database) {
 			v2 := w.OpenOn(db)
 			for range 3 {
 				cachetest.Check(w.T, v2.Scoped.First(new(ProductV2), 1).Error)
-				cachetest.Must(cachetest.Must(cacheaside.ByID[ProductV2, int64](v2.Cache, Lasting)).Get(w.T.Context(), 1))
+				byID := cachetest.Must(cacheaside.ByID[ProductV2, int64](v2.Cache, Lasting))
+				cachetest.Must(byID.Get(w.T.Context(), 1))
 			}
 			w.Exec(w.Truth, addCredits)
 			v2.ExpectCredits(500)
@@ -81,7 +84,9 @@ func testMigrations(t *testing.T, database cachetest.Database) {
 			v1.Warm(query)
 			w.Exec(w.Truth, addCredits)
 			w.Truth = testutil.Connect(w.T, w.Connect(), gorm.Config{})
-			testutil.Eventually(w.T, "it has seen the column", func() bool { return Answer(v1.Scoped, query) == Answer(w.Truth, query) })
+			testutil.Eventually(w.T, "it has seen the column", func() bool {
+				return Answer(v1.Scoped, query) == Answer(w.Truth, query)
+			})
 			testutil.Eventually(w.T, "it caches again", func() bool { return v1.Read(w.Truth, query) })
 			v1.WarmFirst()
 			w.Exec(w.Truth, "UPDATE products SET credits = 700")
@@ -114,12 +119,12 @@ func testMigrationsThatKeepTheColumns(t *testing.T, database cachetest.Database)
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := NewWorld(t, database)
-			if name == "a replaced column" { // so that it is spelt as it will be
+			if name == "a replaced column" { // run it beforehand too, so that the second run keeps the definition
 				w.Exec(w.Truth, statements...)
 			}
 			w.Open().Warm(stocks)
 			if name == "a replaced column" && w.Truth.Name() == "mysql" {
-				w.Exec(w.Truth, "DO SLEEP(1)") // since it dates a table in whole seconds
+				w.Exec(w.Truth, "DO SLEEP(1)") // MySQL dates a table in whole seconds
 			}
 			w.Exec(w.Truth, statements...)
 			w.Open().Read(w.Truth, stocks)
@@ -127,7 +132,7 @@ func testMigrationsThatKeepTheColumns(t *testing.T, database cachetest.Database)
 	}
 }
 
-// testMigrationsOfAddOns has another tool change what a query of PostgreSQL's uses beside its tables.
+// testMigrationsOfAddOns has another tool change a PostgreSQL extension or text search object that a query uses.
 func testMigrationsOfAddOns(t *testing.T, database cachetest.Database) {
 	if !appliesTo(t, database)("postgres") {
 		return

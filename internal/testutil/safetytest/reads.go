@@ -13,35 +13,44 @@ import (
 
 var reports = []string{"CREATE TABLE reports (id int PRIMARY KEY, n int)", "INSERT INTO reports VALUES (1, 1), (2, 3)"}
 
-// halfRead lists queries that read the reports, or the clock, in a way that is easy to miss.
+// halfRead lists queries that read the table reports in a way that is easy to miss, and whether a scope caches each.
 var halfRead = map[string]struct {
 	only, setUp, query string
 	cached             bool
 }{
 	"WITHIN GROUP": {
 		only: "postgres", cached: true,
-		query: "SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY n) FROM reports WHERE id IN (SELECT id FROM products)",
+		query: "SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY n) FROM reports " +
+			"WHERE id IN (SELECT id FROM products)",
 	},
-	"an alias that is a keyword": {only: "postgres", cached: true, query: "SELECT sum(n) AS order FROM reports WHERE id IN (SELECT id FROM products)"},
+	"an alias that is a keyword": {
+		only:   "postgres",
+		cached: true,
+		query:  "SELECT sum(n) AS order FROM reports WHERE id IN (SELECT id FROM products)",
+	},
 	"a column called window": {
 		only: "sqlite", cached: true, setUp: "ALTER TABLE reports ADD window int",
 		query: "SELECT window, n FROM reports WHERE id IN (SELECT id FROM products)",
 	},
 	"a function of a row": {
-		only: "postgres", setUp: "CREATE FUNCTION f(products) RETURNS bigint LANGUAGE sql STABLE AS 'SELECT sum(n) FROM reports'",
+		only:  "postgres",
+		setUp: "CREATE FUNCTION f(products) RETURNS bigint LANGUAGE sql STABLE AS 'SELECT sum(n) FROM reports'",
 		query: "SELECT x.id, x.f FROM products x ORDER BY 1",
 	},
 	"a function with a built-in name": {
-		only: "postgres", setUp: "CREATE FUNCTION lower(products) RETURNS bigint LANGUAGE sql STABLE AS 'SELECT sum(n) FROM reports'",
+		only:  "postgres",
+		setUp: "CREATE FUNCTION lower(products) RETURNS bigint LANGUAGE sql STABLE AS 'SELECT sum(n) FROM reports'",
 		query: "SELECT lower(x) FROM products x",
 	},
 	"a stored function with another database's built-in name": {
-		only: "mysql", setUp: "CREATE FUNCTION initcap(x int) RETURNS int READS SQL DATA RETURN (SELECT sum(n) FROM reports)",
+		only:  "mysql",
+		setUp: "CREATE FUNCTION initcap(x int) RETURNS int READS SQL DATA RETURN (SELECT sum(n) FROM reports)",
 		query: "SELECT initcap(id) FROM products",
 	},
 	"a function that reads a table out of sight": {
 		only: "postgres", query: "SELECT f() FROM products",
-		setUp: `CREATE FUNCTION f() RETURNS text LANGUAGE sql AS $$ SELECT query_to_xml('SELECT sum(n) FROM reports', true, true, '')::text $$`,
+		setUp: `CREATE FUNCTION f() RETURNS text LANGUAGE sql ` +
+			`AS $$ SELECT query_to_xml('SELECT sum(n) FROM reports', true, true, '')::text $$`,
 	},
 	"operators that read nothing": {
 		only: "postgres", cached: true, query: "SELECT n::text FROM reports WHERE id = 1",
@@ -72,7 +81,8 @@ func testReads(t *testing.T, database cachetest.Database) {
 			for n := range 2 {
 				for range 3 {
 					in.Read(w.Truth, c.query)
-					if got, want := cachetest.Must(lookup.Get(t.Context(), 0)), Answer(w.Truth, c.query); got != want || got == "error" {
+					got := cachetest.Must(lookup.Get(t.Context(), 0))
+					if want := Answer(w.Truth, c.query); got != want || got == "error" {
 						t.Fatalf("round %d: the Query has %s, and the database %s", n, got, want)
 					}
 				}
@@ -91,9 +101,11 @@ func testReads(t *testing.T, database cachetest.Database) {
 	}
 }
 
+// query declares a Query with one key, 0, whose value is the Answer to some SQL.
 func (in Instance) query(query string, args ...any) *cacheaside.Lookup[string, int] {
 	name := fmt.Sprint("query", len(in.Cache.Stats().Lookups))
-	return cachetest.Must(cacheaside.Query(in.Cache, name, func(tx *gorm.DB, _ int) (string, error) { return Answer(tx, query, args...), nil }, Lasting))
+	load := func(tx *gorm.DB, _ int) (string, error) { return Answer(tx, query, args...), nil }
+	return cachetest.Must(cacheaside.Query(in.Cache, name, load, Lasting))
 }
 
 func testClock(t *testing.T, w *World) {
@@ -165,18 +177,20 @@ func testTimesOfDay(t *testing.T, w *World) {
 	}
 }
 
-// testStoredNow makes dates of a column that holds the word. Each query asks what is true on any day.
+// testStoredNow converts a column that holds the word "now" to a date, and so reads the clock. Each query's condition
+// is true on any day.
 func testStoredNow(t *testing.T, w *World) {
 	w.Exec(w.Truth, "CREATE TABLE offers (id int PRIMARY KEY, at timestamp, ends text, terms json)",
 		`INSERT INTO offers VALUES (1, '2020-06-01 12:00', 'now', '{"ends": "now"}')`)
 	queries := map[string]bool{
-		"SELECT id FROM offers WHERE date(ends) > date(at)":                                                          false,
-		"SELECT id FROM offers WHERE date(terms ->> 'ends') > date(at)":                                              false,
-		"SELECT id FROM offers WHERE date((SELECT ends FROM offers)) > date(at)":                                     false,
-		"SELECT id FROM (SELECT *, trim(e) f FROM (SELECT id, at, ends e FROM offers) a) b WHERE date(f) > date(at)": false,
-		"WITH o (id, at, e) AS (SELECT id, at, ends FROM offers) SELECT id FROM o WHERE date(e) > date(at)":          false,
-		"SELECT id, ends FROM offers WHERE date(at) > '2020-01-01' AND lower(ends) > ''":                             true,
-		"SELECT id FROM (SELECT id, at a FROM offers) o WHERE date(a) > '2020-01-01'":                                true,
+		"SELECT id FROM offers WHERE date(ends) > date(at)":                      false,
+		"SELECT id FROM offers WHERE date(terms ->> 'ends') > date(at)":          false,
+		"SELECT id FROM offers WHERE date((SELECT ends FROM offers)) > date(at)": false,
+		"SELECT id FROM (SELECT *, trim(e) f FROM (SELECT id, at, ends e FROM offers) a) b " +
+			"WHERE date(f) > date(at)": false,
+		"WITH o (id, at, e) AS (SELECT id, at, ends FROM offers) SELECT id FROM o WHERE date(e) > date(at)": false,
+		"SELECT id, ends FROM offers WHERE date(at) > '2020-01-01' AND lower(ends) > ''":                    true,
+		"SELECT id FROM (SELECT id, at a FROM offers) o WHERE date(a) > '2020-01-01'":                       true,
 	}
 	if w.Kind == "postgres" {
 		queries["SELECT id FROM offers WHERE ends::timestamptz > at"] = false

@@ -22,34 +22,76 @@ func (w *World) OfOne() *gorm.DB {
 }
 
 var (
-	otherProducts = []string{"CREATE TABLE b.products (id bigint PRIMARY KEY, name varchar(8), stock bigint)", "INSERT INTO b.products VALUES (1, 'of b', 1)"}
-	ownProducts   = []string{"CREATE TEMPORARY TABLE products (id bigint PRIMARY KEY, name varchar(8), stock bigint)", "INSERT INTO products VALUES (1, 'own', 1)"}
+	otherProducts = []string{
+		"CREATE TABLE b.products (id bigint PRIMARY KEY, name varchar(8), stock bigint)",
+		"INSERT INTO b.products VALUES (1, 'of b', 1)",
+	}
+	ownProducts = []string{
+		"CREATE TEMPORARY TABLE products (id bigint PRIMARY KEY, name varchar(8), stock bigint)",
+		"INSERT INTO products VALUES (1, 'own', 1)",
+	}
 )
 
+// sessions lists statements that change what a connection's queries see, so that its instance must stop caching.
 var sessions = map[string]struct {
 	only          string
 	setUp, change []string
-	undo          string // after which it caches again; may be ""
+	undo          string // a statement after which the instance caches again; may be ""
 }{
-	"a search path": {"postgres", append([]string{"CREATE SCHEMA b"}, otherProducts...), []string{"SET search_path = b"}, "RESET search_path"},
-	"set_config":    {"postgres", append([]string{"CREATE SCHEMA b"}, otherProducts...), []string{"SELECT set_config('search_path', 'b', false)"}, ""},
-	"a function that sets it": {
-		"postgres", append([]string{"CREATE SCHEMA b", "CREATE FUNCTION enter() RETURNS void LANGUAGE plpgsql AS 'BEGIN SET search_path = b; END'"}, otherProducts...),
-		[]string{"SELECT enter()"}, "",
+	"a search path": {
+		only:   "postgres",
+		setUp:  append([]string{"CREATE SCHEMA b"}, otherProducts...),
+		change: []string{"SET search_path = b"},
+		undo:   "RESET search_path",
 	},
-	"another database":              {"mysql", append([]string{"DROP DATABASE IF EXISTS b", "CREATE DATABASE b"}, otherProducts...), []string{"USE b"}, ""},
-	"a temporary table":             {"", nil, ownProducts, ""},
-	"pg_settings":                   {"postgres", append([]string{"CREATE SCHEMA b"}, otherProducts...), []string{"UPDATE pg_settings SET setting = 'b' WHERE name = 'search_path'"}, ""},
-	"a procedure's temporary table": {"mysql", []string{"CREATE PROCEDURE stage() " + ownProducts[0]}, []string{"CALL stage()", ownProducts[1]}, ""},
+	"set_config": {
+		only:   "postgres",
+		setUp:  append([]string{"CREATE SCHEMA b"}, otherProducts...),
+		change: []string{"SELECT set_config('search_path', 'b', false)"},
+	},
+	"a function that sets it": {
+		only: "postgres",
+		setUp: append([]string{
+			"CREATE SCHEMA b",
+			"CREATE FUNCTION enter() RETURNS void LANGUAGE plpgsql AS 'BEGIN SET search_path = b; END'",
+		}, otherProducts...),
+		change: []string{"SELECT enter()"},
+	},
+	"another database": {
+		only:   "mysql",
+		setUp:  append([]string{"DROP DATABASE IF EXISTS b", "CREATE DATABASE b"}, otherProducts...),
+		change: []string{"USE b"},
+	},
+	"a temporary table": {change: ownProducts},
+	"pg_settings": {
+		only:   "postgres",
+		setUp:  append([]string{"CREATE SCHEMA b"}, otherProducts...),
+		change: []string{"UPDATE pg_settings SET setting = 'b' WHERE name = 'search_path'"},
+	},
+	"a procedure's temporary table": {
+		only:   "mysql",
+		setUp:  []string{"CREATE PROCEDURE stage() " + ownProducts[0]},
+		change: []string{"CALL stage()", ownProducts[1]},
+	},
 	"a renamed temporary table": {
-		"", nil, []string{strings.Replace(ownProducts[0], "products", "x", 1), "ALTER TABLE x RENAME TO products", ownProducts[1]}, "",
+		change: []string{
+			strings.Replace(ownProducts[0], "products", "x", 1),
+			"ALTER TABLE x RENAME TO products",
+			ownProducts[1],
+		},
 	},
 }
 
+// harmless lists, for each dialect, settings that must not stop an instance from caching.
 var harmless = map[string][]string{
-	"sqlite":   {"PRAGMA foreign_keys = ON", "PRAGMA busy_timeout = 100"},
-	"postgres": {"SET statement_timeout = 5000", "SET work_mem TO '8MB'", "SET app.role = 'admin'", "SELECT set_config('app.request', 'x', false)"},
-	"mysql":    {"SET innodb_lock_wait_timeout = 5", "SET @role = 'admin'", "SET foreign_key_checks = 1"},
+	"sqlite": {"PRAGMA foreign_keys = ON", "PRAGMA busy_timeout = 100"},
+	"postgres": {
+		"SET statement_timeout = 5000",
+		"SET work_mem TO '8MB'",
+		"SET app.role = 'admin'",
+		"SELECT set_config('app.request', 'x', false)",
+	},
+	"mysql": {"SET innodb_lock_wait_timeout = 5", "SET @role = 'admin'", "SET foreign_key_checks = 1"},
 }
 
 func testSessions(t *testing.T, database cachetest.Database) {

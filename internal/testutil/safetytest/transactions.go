@@ -50,8 +50,11 @@ func (in Instance) checkWhatEndsCaching() {
 		statement func(tx *gorm.DB) error
 		stock     int64
 	}{
-		"a write":     {func(tx *gorm.DB) error { return tx.Model(&Product{ID: 1}).Update("stock", 9).Error }, 9},
-		"a lock":      {func(tx *gorm.DB) error { return tx.Clauses(clause.Locking{Strength: "UPDATE"}).Take(&Product{}).Error }, 10},
+		"a write": {func(tx *gorm.DB) error { return tx.Model(&Product{ID: 1}).Update("stock", 9).Error }, 9},
+		"a lock": {
+			func(tx *gorm.DB) error { return tx.Clauses(clause.Locking{Strength: "UPDATE"}).Take(&Product{}).Error },
+			10,
+		},
 		"no table":    {func(tx *gorm.DB) error { return tx.Raw("SELECT 1").Scan(new(int)).Error }, 10},
 		"Row":         {func(tx *gorm.DB) error { return tx.Raw(lampStock).Row().Scan(new(int)) }, 10},
 		"a savepoint": {func(tx *gorm.DB) error { return tx.SavePoint("a").Error }, 10},
@@ -81,10 +84,16 @@ func (in Instance) checkWhatEndsCaching() {
 func (in Instance) checkWhatIsNeverCached() {
 	in.Warm(lampStock)
 	for name, begin := range map[string]func() *gorm.DB{
-		"by default":       func() *gorm.DB { return in.Cache.Scope(Lasting).On(in.DB).Begin() },
-		"serializable":     func() *gorm.DB { return in.Scoped.Begin(&sql.TxOptions{Isolation: sql.LevelSerializable}) },
-		"repeatable read":  func() *gorm.DB { return in.Scoped.Begin(&sql.TxOptions{Isolation: sql.LevelRepeatableRead}) },
-		"read uncommitted": func() *gorm.DB { return in.Scoped.Begin(&sql.TxOptions{Isolation: sql.LevelReadUncommitted}) },
+		"by default": func() *gorm.DB { return in.Cache.Scope(Lasting).On(in.DB).Begin() },
+		"serializable": func() *gorm.DB {
+			return in.Scoped.Begin(&sql.TxOptions{Isolation: sql.LevelSerializable})
+		},
+		"repeatable read": func() *gorm.DB {
+			return in.Scoped.Begin(&sql.TxOptions{Isolation: sql.LevelRepeatableRead})
+		},
+		"read uncommitted": func() *gorm.DB {
+			return in.Scoped.Begin(&sql.TxOptions{Isolation: sql.LevelReadUncommitted})
+		},
 	} {
 		tx := begin()
 		if _, hit := in.readIn(tx); hit {
@@ -113,7 +122,8 @@ func (in Instance) checkMisses() {
 		}
 	}
 	in.Read(in.Truth, lampStock)
-	if err := tx.Raw("SELECT stock FROM products WHERE id = ? AND abs(stock - ? - 9223372036854775807) > 0", 1, 7).Scan(new(int)).Error; err == nil {
+	const overflows = "SELECT stock FROM products WHERE id = ? AND abs(stock - ? - 9223372036854775807) > 0"
+	if err := tx.Raw(overflows, 1, 7).Scan(new(int)).Error; err == nil {
 		in.T.Error("a query that overflows has not failed")
 	}
 }

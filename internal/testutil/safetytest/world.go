@@ -1,5 +1,8 @@
 // Package safetytest checks guarantee G11 on any database: that each reader gets what the
 // database would give it, across migrations, sessions, and writes that their SQL does not show.
+//
+// A test creates a [World], warms a query on an [Instance], changes something, and then compares the instance's
+// answer with the database's through [Instance.Read]. Start in world.go.
 package safetytest
 
 import (
@@ -39,7 +42,7 @@ type Product struct {
 	Stock int64
 }
 
-// World is a database and a Redis, and a handle that knows no cache.
+// World is a database and a Redis. Truth is a handle on that database without a cache.
 type World struct {
 	T       *testing.T
 	Connect func() gorm.Dialector
@@ -49,7 +52,7 @@ type World struct {
 	Kind string
 }
 
-// NewWorld creates the products, and runs some further statements.
+// NewWorld creates the products in a new database, and then runs the setUp statements.
 func NewWorld(t *testing.T, database cachetest.Database, setUp ...string) *World {
 	w := &World{T: t, Connect: database(t), Redis: testutil.Client(t, testutil.AnyRedis(t))}
 	w.Truth = testutil.Connect(t, w.Connect(), gorm.Config{})
@@ -60,15 +63,21 @@ func NewWorld(t *testing.T, database cachetest.Database, setUp ...string) *World
 	return w
 }
 
+// kindOf returns the value of World.Kind for a database.
 func kindOf(db *gorm.DB) string {
+	if db.Name() != "mysql" {
+		return db.Name()
+	}
 	var version string
-	if db.Name() == "mysql" && db.Raw("SELECT version()").Scan(&version).Error == nil && strings.Contains(version, "MariaDB") {
+	err := db.Raw("SELECT version()").Scan(&version).Error
+	if err == nil && strings.Contains(version, "MariaDB") {
 		return "mysql mariadb"
 	}
 	return db.Name()
 }
 
-// appliesTo returns a function that tells whether a list of kinds has the database's. An empty one has all.
+// appliesTo returns a function that reports whether a case applies to the database. Its argument lists the kinds of
+// database that the case is for, separated by spaces. An empty list stands for all kinds.
 func appliesTo(t *testing.T, database cachetest.Database) func(only string) bool {
 	kind := kindOf(testutil.Connect(t, database(t)(), gorm.Config{}))
 	return func(only string) bool {
@@ -91,7 +100,7 @@ func (w *World) Exec(db *gorm.DB, statements ...string) {
 	}
 }
 
-// Instance is one process.
+// Instance stands for one process with a cache.
 type Instance struct {
 	*World
 	DB     *gorm.DB
@@ -105,7 +114,7 @@ var Lasting = cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour}
 // Open starts an instance.
 func (w *World) Open() Instance { return w.OpenOn(testutil.Connect(w.T, w.Connect(), gorm.Config{})) }
 
-// OpenOn starts one on a handle.
+// OpenOn starts an instance on a given handle.
 func (w *World) OpenOn(db *gorm.DB) Instance {
 	cache := cachetest.Open(w.T, db, w.Redis, cacheaside.Options{})
 	return Instance{w, db, cache, cache.Scope(Lasting).On(db)}
@@ -116,7 +125,7 @@ func (in Instance) Products() *cacheaside.Lookup[Product, int64] {
 	return cachetest.Must(cacheaside.ByID[Product, int64](in.Cache, Lasting))
 }
 
-// Stats returns the scope's.
+// Stats returns the figures of the reads through scopes.
 func (in Instance) Stats() cacheaside.LookupStats { return in.Cache.Stats().Lookups["(scope)"] }
 
 // Answer returns a query's rows as text, or "error".
@@ -147,7 +156,7 @@ func (in Instance) Read(truth *gorm.DB, query string, args ...any) (hit bool) {
 	return after.Hits+after.NullHits > before.Hits+before.NullHits
 }
 
-// Warm reads a query until it is a hit.
+// Warm reads a query until it is a hit, and fails the test if four reads are not enough.
 func (in Instance) Warm(query string, args ...any) {
 	in.T.Helper()
 	for range 4 {
