@@ -1,4 +1,6 @@
-// Package adoption shows what it takes to cache an app that was written without ginshield: cache.patch.
+// Package adoption shows what it takes to cache an app that was written without ginshield. The app is package blog,
+// and the whole change is cache.patch. The test applies the patch to a copy, and runs the blog's own tests on that
+// copy with the cache on, off, in a dry run and verifying its hits.
 package adoption
 
 import (
@@ -36,7 +38,8 @@ func TestBlogPassesItsOwnTestsInEachStateOfTheCache(t *testing.T) {
 	patched, overlay := filepath.Join(dir, "app.go"), filepath.Join(dir, "overlay.json")
 	cachetest.Check(t, os.WriteFile(patched, cachetest.Must(os.ReadFile(app)), 0o600))
 	run(t, exec.Command("git", "-C", dir, "apply", patch))
-	source := strings.Replace(string(cachetest.Must(os.ReadFile(patched))), "Close() error {", "Close() error {"+printStats, 1)
+	source := string(cachetest.Must(os.ReadFile(patched)))
+	source = strings.Replace(source, "Close() error {", "Close() error {"+printStats, 1)
 	cachetest.Check(t, os.WriteFile(patched, []byte(source), 0o600))
 	cachetest.Check(t, os.WriteFile(overlay, fmt.Appendf(nil, `{"Replace": {%q: %q}}`, app, patched), 0o600))
 

@@ -31,12 +31,14 @@ func BenchmarkBlocklist(b *testing.B) {
 		bans := must(blacklist.New(rdb, blacklist.Options{Prefix: fmt.Sprint(entries), Logger: testutil.Quiet}))
 		defer bans.Close()
 		before, began := heapMiB(), time.Now()
-		worst := worstWhile(func() { must(bans.Import(b.Context(), "list", strings.NewReader(text.String()))) }, func() {
+		importList := func() { must(bans.Import(b.Context(), "list", strings.NewReader(text.String()))) }
+		worst := worstWhile(importList, func() {
 			bans.Check(blacklist.IP(listed[0]))
 			must(rdb.Ping(b.Context()).Result())
 		})
-		fmt.Printf("import of %d: %v, %.0f MiB; longest check and Redis ping meanwhile %v\n", entries, time.Since(began).Round(time.Millisecond), heapMiB()-before, worst)
-		if text.Len() == 0 { // keeps the text out of the difference above
+		fmt.Printf("import of %d: %v, %.0f MiB; longest check and Redis ping meanwhile %v\n",
+			entries, time.Since(began).Round(time.Millisecond), heapMiB()-before, worst)
+		if text.Len() == 0 { // keeps the text alive, so that freeing it does not lower the heap's growth above
 			b.Fatal("no list")
 		}
 		checks[i] = func(r *rand.Rand) func() { return func() { bans.Check(blacklist.IP(randomAddress(r))) } }
@@ -68,6 +70,8 @@ func BenchmarkBanSearch(b *testing.B) {
 	}
 	timed("import of CSV", func() { must(bans.Import(b.Context(), "list", strings.NewReader(csv.String()))) })
 	timed("a page of all", func() { must(bans.Search(blacklist.Query{})) })
-	timed("a search by address", func() { must(bans.Search(blacklist.Query{Subject: blacklist.IP(randomAddress(random))})) })
+	timed("a search by address", func() {
+		must(bans.Search(blacklist.Query{Subject: blacklist.IP(randomAddress(random))}))
+	})
 	timed("Stats", func() { bans.Stats() })
 }

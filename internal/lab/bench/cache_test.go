@@ -55,7 +55,16 @@ func newCachedRows(b *testing.B) cachedRows {
 	openCache(b, connect(), testutil.Client(b, t.rdb.Options().Addr))
 	for i := range rowCount {
 		t.names = append(t.names, "row:"+strconv.Itoa(i))
-		t.rows = append(t.rows, row{int64(i + 1), fmt.Sprint("SKU-", i), fmt.Sprint("A product called ", i), "garden", 1999, 42, true, time.Now().UTC()})
+		t.rows = append(t.rows, row{
+			ID:        int64(i + 1),
+			SKU:       fmt.Sprint("SKU-", i),
+			Name:      fmt.Sprint("A product called ", i),
+			Category:  "garden",
+			Price:     1999,
+			Stock:     42,
+			Active:    true,
+			UpdatedAt: time.Now().UTC(),
+		})
 	}
 	must(0, t.db.CreateInBatches(t.rows, 500).Error)
 	return t
@@ -113,7 +122,8 @@ func BenchmarkCacheHit(b *testing.B) {
 func BenchmarkColdMiss(b *testing.B) {
 	type tenant struct{}
 	t, ctx, count := newCachedRows(b), context.Background(), new(atomic.Int64)
-	lookup := must(cacheaside.ByID[row, int64](t.cache, cacheaside.Policy{Partition: func(ctx context.Context) string { return ctx.Value(tenant{}).(string) }}))
+	tenantOf := func(ctx context.Context) string { return ctx.Value(tenant{}).(string) }
+	lookup := must(cacheaside.ByID[row, int64](t.cache, cacheaside.Policy{Partition: tenantOf}))
 	peer := peercache.New(&peercache.Options{Redis: t.rdb})
 	next := func() (pass string, id int64) { // each pass over the table has new keys
 		asked := count.Add(1)
@@ -126,17 +136,20 @@ func BenchmarkColdMiss(b *testing.B) {
 		}
 	}
 	plain := testutil.Connect(b, t.db.Dialector, gorm.Config{})
-	theirs :=
-		func(*rand.Rand) func() {
-			return func() {
-				pass, id := next()
-				must(0, peer.Once(&peercache.Item{Key: fmt.Sprint(pass, ":", id), Value: new(row), Do: func(*peercache.Item) (any, error) {
+	theirs := func(*rand.Rand) func() {
+		return func() {
+			pass, id := next()
+			must(0, peer.Once(&peercache.Item{
+				Key:   fmt.Sprint(pass, ":", id),
+				Value: new(row),
+				Do: func(*peercache.Item) (any, error) {
 					var found row
 					return &found, plain.Take(&found, id).Error
-				}}))
-			}
+				},
+			}))
 		}
-	// The least that a load can do which takes a lock, outlives its caller and has a timeout.
+	}
+	// bare is the least work that a load can do if it takes a lock, outlives its caller and has a timeout.
 	lock := redis.NewScript(`return redis.call('GET', KEYS[1]) or redis.call('SET', KEYS[2], 'owner', 'PX', 1000)`)
 	fill := redis.NewScript(`redis.call('SET', KEYS[1], ARGV[1]) return redis.call('DEL', KEYS[2])`)
 	bare := func(*rand.Rand) func() {
@@ -174,8 +187,10 @@ func BenchmarkColdKey(b *testing.B) {
 	}
 	for i := range 8 {
 		_, cache := openCache(b, connect(), testutil.Client(b, addr))
-		lookup := must(cacheaside.Query(cache, "cold", func(*gorm.DB, string) (string, error) { return load(0), nil }, onRows))
-		peer := must(rueidisaside.NewClient(rueidisaside.ClientOption{ClientOption: rueidis.ClientOption{InitAddress: []string{addr}}}))
+		loadOurs := func(*gorm.DB, string) (string, error) { return load(0), nil }
+		lookup := must(cacheaside.Query(cache, "cold", loadOurs, onRows))
+		peerOptions := rueidis.ClientOption{InitAddress: []string{addr}}
+		peer := must(rueidisaside.NewClient(rueidisaside.ClientOption{ClientOption: peerOptions}))
 		defer peer.Close()
 		gets[0][i] = func(key string) { must(lookup.Get(ctx, key)) }
 		gets[1][i] = func(key string) {
@@ -195,13 +210,18 @@ func BenchmarkColdKey(b *testing.B) {
 			times[side] = append(times[side], time.Since(began).Round(100*time.Microsecond))
 		}
 	}
-	fmt.Printf("cold key: %v and %d loads for %d keys; rueidisaside %v and %d loads\n", median(times[0]), loads[0].Load(), keys, median(times[1]), loads[1].Load())
+	fmt.Printf("cold key: %v and %d loads for %d keys; rueidisaside %v and %d loads\n",
+		median(times[0]), loads[0].Load(), keys, median(times[1]), loads[1].Load())
 }
 
 func BenchmarkHotKeyAcrossTenExpiries(b *testing.B) {
 	const loadTime = 200 * time.Millisecond
 	rdb, connect := testutil.Client(b, testutil.Redis(b).Addr), testutil.SQLite(b)
-	for name, refresh := range map[string]cacheaside.Refresh{"OnMiss": cacheaside.OnMiss, "ByOneCaller": cacheaside.ByOneCaller, "InBackground": cacheaside.InBackground} {
+	for name, refresh := range map[string]cacheaside.Refresh{
+		"OnMiss":       cacheaside.OnMiss,
+		"ByOneCaller":  cacheaside.ByOneCaller,
+		"InBackground": cacheaside.InBackground,
+	} {
 		var loads, reads, waited atomic.Int64
 		var longest [8]time.Duration
 		var readers sync.WaitGroup
@@ -231,6 +251,7 @@ func BenchmarkHotKeyAcrossTenExpiries(b *testing.B) {
 		for _, d := range longest {
 			longest[0] = max(longest[0], d)
 		}
-		fmt.Printf("%-13s %d reads, %d waited for a load, longest %v\n", name, reads.Load(), waited.Load(), longest[0].Round(100*time.Microsecond))
+		fmt.Printf("%-13s %d reads, %d waited for a load, longest %v\n",
+			name, reads.Load(), waited.Load(), longest[0].Round(100*time.Microsecond))
 	}
 }

@@ -35,14 +35,21 @@ func BenchmarkFilter(b *testing.B) {
 	}
 	for _, role := range []string{"first instance", "second instance"} {
 		cfg := must(redisconn.Config{Logger: testutil.Quiet}.Resolve())
-		coordinator := must(cache.New(cache.Config{Config: cfg, Redis: rdb, Journal: journal.Open(nil, "", testutil.Quiet)}))
+		noJournal := journal.Open(nil, "", testutil.Quiet)
+		coordinator := must(cache.New(cache.Config{Config: cfg, Redis: rdb, Journal: noJournal}))
 		defer coordinator.Close()
 		need := depend.Need{Role: depend.AnnounceKeys, Table: "t", Column: "id"}
 		coordinator.Arrive("")
 		coordinator.Declare([]depend.Need{need})
 		before, began := heapMiB(), time.Now()
 		f := coordinator.Filter(need, bloom.Config{
-			Key: "filter", Keys: keys, Rate: 0.001, Every: time.Hour, Ready: func() bool { return true }, Scan: scan, Logger: testutil.Quiet,
+			Key:    "filter",
+			Keys:   keys,
+			Rate:   0.001,
+			Every:  time.Hour,
+			Ready:  func() bool { return true },
+			Scan:   scan,
+			Logger: testutil.Quiet,
 		})
 		worst := worstWhile(func() {
 			for !f.Stats().Built || rdb.Exists(b.Context(), "filter").Val() == 0 {
@@ -61,7 +68,8 @@ func BenchmarkFilter(b *testing.B) {
 				hidden++
 			}
 		}
-		fmt.Printf("%s: %d keys in %v with %d scans, %.1f MiB, %.4f%% false positives, %d hidden; longest Redis ping %v\n",
+		fmt.Printf("%s: %d keys in %v with %d scans, %.1f MiB, "+
+			"%.4f%% false positives, %d hidden; longest Redis ping %v\n",
 			role, keys, took, f.Stats().Scans, size, 100*float64(passed)/probes, hidden, worst)
 	}
 }

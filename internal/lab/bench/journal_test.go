@@ -35,7 +35,8 @@ func newCachedItems(b *testing.B, database cachetest.Database, triggers bool) ca
 	}
 	db := testutil.Connect(b, f.Connect(), gorm.Config{})
 	cache := cachetest.Open(b, db, f.Redis, cacheaside.Options{})
-	return cachedItems{f, db, must(cacheaside.ByID[item, int64](cache, cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour}))}
+	byID := must(cacheaside.ByID[item, int64](cache, cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour}))
+	return cachedItems{Fleet: f, db: db, byID: byID}
 }
 
 func timed(work func()) time.Duration {
@@ -79,7 +80,8 @@ func BenchmarkBulkLoad(b *testing.B) {
 	onEachDatabase(b, func(b *testing.B, database cachetest.Database) {
 		const last = 1_999_999
 		load := func(c cachedItems) time.Duration {
-			return timed(func() { must(0, c.Truth.Exec(journaltest.BulkInsert(6)).Error) }).Round(100 * time.Millisecond)
+			took := timed(func() { must(0, c.Truth.Exec(journaltest.BulkInsert(6)).Error) })
+			return took.Round(100 * time.Millisecond)
 		}
 		without, c := load(newCachedItems(b, database, false)), newCachedItems(b, database, true)
 		shows := func() bool { return len(must(c.byID.GetMany(b.Context(), []int64{last}))) == 1 }
@@ -94,7 +96,8 @@ func BenchmarkBulkLoad(b *testing.B) {
 			}).Round(100 * time.Millisecond)
 		}
 		shown, pruned := await(shows), await(func() bool { return journaltest.Backlog(c.Truth) == 0 })
-		fmt.Printf("%s: 1,000,000 rows take %v, and %v with triggers; they show after %v, and are pruned %v later, at %d Redis commands\n",
+		fmt.Printf("%s: 1,000,000 rows take %v, and %v with triggers; "+
+			"they show after %v, and are pruned %v later, at %d Redis commands\n",
 			b.Name(), without, with, shown, pruned, journaltest.Commands(b, c.Redis)-commands)
 	})
 }

@@ -54,7 +54,8 @@ func withSethvargo(b *testing.B, limit ratelimit.Limit, tellsHandlers bool) gin.
 	}
 }
 
-// windowScript counts a request in a window that begins with the first. It returns the count, and the milliseconds left.
+// windowScript counts a request in a window that begins with its first request. It returns the count, and the
+// milliseconds that are left of the window.
 var windowScript = rueidis.NewLuaScript(`
 local count = redis.call('INCR', KEYS[1])
 if count == 1 then
@@ -63,13 +64,19 @@ end
 return {count, redis.call('PTTL', KEYS[1])}
 `)
 
-// withFixedWindow is the least that a limiter on Redis can do, on the client that pipelines best. It stands for rueidislimiter.
+// withFixedWindow does the least work that a limiter on Redis can do, on the client that pipelines best. It stands
+// for rueidislimiter.
 func withFixedWindow(b *testing.B, rdb *redis.Client, limit ratelimit.Limit) gin.HandlerFunc {
-	client := must(rueidis.NewClient(rueidis.ClientOption{InitAddress: []string{rdb.Options().Addr}, DisableCache: true, PipelineMultiplex: -1}))
+	client := must(rueidis.NewClient(rueidis.ClientOption{
+		InitAddress:       []string{rdb.Options().Addr},
+		DisableCache:      true,
+		PipelineMultiplex: -1,
+	}))
 	b.Cleanup(client.Close)
 	prefix, length := "window:"+limit.String()+":", []string{strconv.FormatInt(limit.Period.Milliseconds(), 10)}
 	return func(c *gin.Context) {
-		reply := must(windowScript.Exec(context.Background(), client, []string{prefix + c.ClientIP()}, length).AsIntSlice())
+		keys := []string{prefix + c.ClientIP()}
+		reply := must(windowScript.Exec(context.Background(), client, keys, length).AsIntSlice())
 		count, left := int(reply[0]), time.Duration(reply[1])*time.Millisecond
 		answer(c, count <= limit.Rate, limit.Rate, max(limit.Rate-count, 0), int(left/time.Second))
 	}

@@ -82,7 +82,8 @@ func newGuard(b *testing.B, rdb *redis.Client, lease time.Duration) *middleware.
 	guard := must(middleware.New(rdb, middleware.Options{Lease: lease, User: userOf, Logger: testutil.Quiet}))
 	b.Cleanup(func() {
 		if s := guard.Stats(); s.Limiter.Fallbacks+s.Shedding.Refused > 0 {
-			b.Errorf("%d decisions were made without Redis, and %d requests were shed", s.Limiter.Fallbacks, s.Shedding.Refused)
+			b.Errorf("%d decisions were made without Redis, and %d requests were shed",
+				s.Limiter.Fallbacks, s.Shedding.Refused)
 		}
 		guard.Close()
 	})
@@ -106,7 +107,12 @@ func wholeChain(b *testing.B, rdb *redis.Client, limit ratelimit.Limit) gin.Hand
 func chain(handlers ...gin.HandlerFunc) gin.HandlersChain { return handlers }
 
 func BenchmarkLimiter(b *testing.B) {
-	const ulule, redisRate, window, sethvargo = "ulule/limiter", "redis_rate", "a window on rueidis", "sethvargo/go-limiter"
+	const (
+		ulule     = "ulule/limiter"
+		redisRate = "redis_rate"
+		window    = "a window on rueidis"
+		sethvargo = "sethvargo/go-limiter"
+	)
 	rdb := testutil.Client(b, testutil.Redis(b).Addr)
 	spent, roomy, huge := ratelimit.PerHour(10), ratelimit.PerSecond(10_000), ratelimit.PerSecond(1_000_000)
 	daily, many := ratelimit.PerDay(100_000), evenly(10_000)
@@ -125,10 +131,16 @@ func BenchmarkLimiter(b *testing.B) {
 		{"two limits", window, 64, many, chain(ours(b, rdb, roomy, daily)), twiceOnRueidis},
 		{"a plan of two limits", window, 64, many, chain(withPlans(b, rdb, roomy, daily)), twiceOnRueidis},
 		{"the whole chain", window, 64, many, wholeChain(b, rdb, roomy), twiceOnRueidis},
-		{"Zipf with leases", ulule, 64, zipf, chain(newGuard(b, rdb, time.Second).PerIP("bench", huge)), chain(withUlule(rdb, huge))},
+		{
+			"Zipf with leases", ulule, 64, zipf,
+			chain(newGuard(b, rdb, time.Second).PerIP("bench", huge)), chain(withUlule(rdb, huge)),
+		},
 		{"one caller", redisRate, 1, many, chain(ours(b, rdb, roomy)), chain(withRedisRate(rdb, roomy))},
 		{"in process", sethvargo, 64, many, chain(ours(b, nil, roomy)), chain(withSethvargo(b, roomy, false))},
-		{"in process, both with c.Set", sethvargo, 64, many, chain(ours(b, nil, roomy)), chain(withSethvargo(b, roomy, true))},
+		{
+			"in process, both with c.Set", sethvargo, 64, many,
+			chain(ours(b, nil, roomy)), chain(withSethvargo(b, roomy, true)),
+		},
 		{"in process, two limits", sethvargo, 64, many, chain(ours(b, nil, roomy, daily)), twiceInProcess},
 		{"in process, a plan", sethvargo, 64, many, chain(withPlans(b, nil, roomy, daily)), twiceInProcess},
 		{"in process, the chain", sethvargo, 64, many, wholeChain(b, nil, roomy), twiceInProcess},
@@ -143,7 +155,12 @@ func BenchmarkLimiter(b *testing.B) {
 func BenchmarkLatencyOverHTTP(b *testing.B) {
 	rdb, limit := testutil.Client(b, testutil.Redis(b).Addr), ratelimit.PerSecond(1_000_000)
 	names := []string{"no middleware", "ginshield in process", "ginshield on Redis", "ulule/limiter on Redis"}
-	routers := []*gin.Engine{router(), router(ours(b, nil, limit)), router(ours(b, rdb, limit)), router(withUlule(rdb, limit))}
+	routers := []*gin.Engine{
+		router(),
+		router(ours(b, nil, limit)),
+		router(ours(b, rdb, limit)),
+		router(withUlule(rdb, limit)),
+	}
 	p50, p99 := make([][]time.Duration, len(names)), make([][]time.Duration, len(names))
 	for range rounds {
 		for i, r := range routers {
@@ -154,7 +171,7 @@ func BenchmarkLatencyOverHTTP(b *testing.B) {
 			throughput(16, roundTime, func(*rand.Rand) func() {
 				return func() {
 					began := time.Now()
-					response := must(client.Get(server.URL)) //nolint:bodyclose // closed below, which it does not see through must
+					response := must(client.Get(server.URL)) //nolint:bodyclose // closed below; must hides that
 					must(io.Copy(io.Discard, response.Body))
 					response.Body.Close()
 					mu.Lock()
@@ -164,11 +181,13 @@ func BenchmarkLatencyOverHTTP(b *testing.B) {
 			})
 			server.Close()
 			slices.Sort(times)
-			p50[i], p99[i] = append(p50[i], times[len(times)/2]), append(p99[i], times[len(times)*99/100])
+			p50[i] = append(p50[i], times[len(times)/2])
+			p99[i] = append(p99[i], times[len(times)*99/100])
 		}
 	}
 	for i, name := range names {
-		fmt.Printf("%-24s p50 %v  p99 %v\n", name, median(p50[i]).Round(time.Microsecond), median(p99[i]).Round(time.Microsecond))
+		fmt.Printf("%-24s p50 %v  p99 %v\n",
+			name, median(p50[i]).Round(time.Microsecond), median(p99[i]).Round(time.Microsecond))
 	}
 }
 

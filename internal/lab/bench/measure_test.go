@@ -1,5 +1,8 @@
 // Package bench runs ginshield beside its peers. Each benchmark takes its own
 // measurements and prints them, so run it once: -benchtime 1x.
+//
+// Most benchmarks give two workers to compare, in measure_test.go. It runs them in alternating rounds, so that a
+// change in the machine's load affects both alike.
 package bench
 
 import (
@@ -47,6 +50,8 @@ func redisCPU(rdb *redis.Client) (seconds float64) {
 	return redisInfo(rdb, "used_cpu_sys", "used_cpu_user")
 }
 
+// throughput repeats a worker's operation on some goroutines for about length. It returns the number of operations,
+// and the time that they really took.
 func throughput(goroutines int, length time.Duration, w worker) (ops, seconds float64) {
 	var total atomic.Int64
 	var stop atomic.Bool
@@ -67,15 +72,17 @@ func throughput(goroutines int, length time.Duration, w worker) (ops, seconds fl
 	return float64(total.Load()), time.Since(began).Seconds()
 }
 
-// compare runs both in turn, and prints the medians of the rounds, and the quartiles of their ratios.
+// compare runs ours and peer in turn. It prints the medians of the rounds, and the quartiles of their ratios.
 func compare(name, peerName string, rdb *redis.Client, goroutines int, ours, peer worker) {
 	var rates, cpu [2][]float64
 	var ratios []float64
-	for round := -1; round < rounds; round++ { // the first warms up
+	for round := -1; round < rounds; round++ { // round -1 warms up
 		for side, w := range []worker{ours, peer} {
 			before := redisCPU(rdb)
-			if ops, seconds := throughput(goroutines, roundTime, w); round >= 0 {
-				rates[side], cpu[side] = append(rates[side], ops/seconds), append(cpu[side], (redisCPU(rdb)-before)/ops*1e6)
+			ops, seconds := throughput(goroutines, roundTime, w)
+			if round >= 0 {
+				rates[side] = append(rates[side], ops/seconds)
+				cpu[side] = append(cpu[side], (redisCPU(rdb)-before)/ops*1e6)
 			}
 		}
 		if round >= 0 {
@@ -83,8 +90,10 @@ func compare(name, peerName string, rdb *redis.Client, goroutines int, ours, pee
 		}
 	}
 	slices.Sort(ratios)
-	fmt.Printf("%-28s %9.0f/s  %-22s %8.0f/s  ratio %6.2f (%.2f to %.2f)  Redis CPU %5.2f and %5.2f µs each\n", name, median(rates[0]),
-		peerName, median(rates[1]), median(ratios), ratios[rounds/4], ratios[rounds-1-rounds/4], median(cpu[0]), median(cpu[1]))
+	fmt.Printf("%-28s %9.0f/s  %-22s %8.0f/s  ratio %6.2f (%.2f to %.2f)  Redis CPU %5.2f and %5.2f µs each\n",
+		name, median(rates[0]), peerName, median(rates[1]),
+		median(ratios), ratios[rounds/4], ratios[rounds-1-rounds/4],
+		median(cpu[0]), median(cpu[1]))
 }
 
 func heapMiB() float64 {

@@ -22,7 +22,7 @@ const shopProducts = 2000
 
 var categories = []string{"books", "games", "garden", "kitchen", "music", "shoes", "tools", "toys"}
 
-// page is one of the shop's, by the name of its lookup. Its keys are numbered from 0, the most popular first.
+// page is one of the shop's pages, named after its lookup. Its keys are numbered from 0, the most popular first.
 type page struct {
 	name  string
 	keys  uint64
@@ -32,8 +32,10 @@ type page struct {
 
 func pageOf[V, K any](name, path string, keys uint64, key func(uint64) K, load func(*gorm.DB, K) (V, error)) page {
 	return page{
-		name, keys, func(n uint64) string { return fmt.Sprintf(path, key(n)) },
-		func(db *gorm.DB, n uint64) []byte { return must(json.Marshal(must(load(db, key(n))))) },
+		name:  name,
+		keys:  keys,
+		path:  func(n uint64) string { return fmt.Sprintf(path, key(n)) },
+		truth: func(db *gorm.DB, n uint64) []byte { return must(json.Marshal(must(load(db, key(n))))) },
 	}
 }
 
@@ -66,10 +68,22 @@ type visitor struct {
 func newVisitor(tb testing.TB) *visitor {
 	unlimited := ratelimit.PerSecond(1_000_000)
 	cfg := shop.Config{
-		DBFile: filepath.Join(tb.TempDir(), "db"), Products: shopProducts, Redis: testutil.Client(tb, testutil.Redis(tb).Addr),
-		IPLimit: unlimited, UserLimit: unlimited, AdminToken: "admin", TTL: time.Hour, Logger: testutil.Quiet,
+		DBFile:     filepath.Join(tb.TempDir(), "db"),
+		Products:   shopProducts,
+		Redis:      testutil.Client(tb, testutil.Redis(tb).Addr),
+		IPLimit:    unlimited,
+		UserLimit:  unlimited,
+		AdminToken: "admin",
+		TTL:        time.Hour,
+		Logger:     testutil.Quiet,
 	}
-	v := &visitor{tb: tb, random: rand.New(rand.NewPCG(1, 1)), seen: map[string]string{}, reads: map[string]int64{}, changed: map[string]int64{}}
+	v := &visitor{
+		tb:      tb,
+		random:  rand.New(rand.NewPCG(1, 1)),
+		seen:    map[string]string{},
+		reads:   map[string]int64{},
+		changed: map[string]int64{},
+	}
 	for _, s := range []**shop.Shop{&v.writer, &v.reader} {
 		*s = must(shop.New(tb.Context(), cfg))
 		tb.Cleanup(func() { must(0, (*s).Close()) })
@@ -107,7 +121,8 @@ func (v *visitor) read(p page, n uint64) {
 	}
 }
 
-// write sells and reviews products as often as they are read. It moves and deletes any alike.
+// write makes one random write. It sells and reviews products in proportion to how often they are read, and moves
+// and deletes all products equally often.
 func (v *visitor) write(shares mix) {
 	var kinds []int
 	for kind, share := range shares {
@@ -115,21 +130,23 @@ func (v *visitor) write(shares mix) {
 			kinds = append(kinds, kind)
 		}
 	}
-	popular, random := fmt.Sprint("/products/", productOf(v.zipf(shopProducts))), fmt.Sprint("/products/", 1+v.random.IntN(shopProducts))
+	popular := fmt.Sprint("/products/", productOf(v.zipf(shopProducts)))
+	random := fmt.Sprint("/products/", 1+v.random.IntN(shopProducts))
 	user, category := fmt.Sprint("user-", 1+v.random.IntN(500)), categories[v.random.IntN(len(categories))]
 	v.created++
+	newProduct := fmt.Sprintf(`{"sku": "new-%d", "category": "%s"}`, v.created, category)
 	w := [][4]string{
 		{http.MethodPost, popular + "/buy", user, ""},
 		{http.MethodPost, popular + "/reviews", user, `{"text": "Good"}`},
 		{http.MethodPatch, random, "admin", `{"category": "` + category + `"}`},
 		{http.MethodPatch, "/me", user, fmt.Sprintf(`{"name": "Name %d"}`, v.created)},
-		{http.MethodPost, "/products", "admin", fmt.Sprintf(`{"sku": "new-%d", "category": "%s"}`, v.created, category)},
+		{http.MethodPost, "/products", "admin", newProduct},
 		{http.MethodDelete, random, "admin", ""},
 	}[kinds[v.random.IntN(len(kinds))]]
 	v.send(v.writer, w[0], w[1], w[2], w[3])
 }
 
-// hitRates returns each page's in percent, and an ideal cache's, once every key has been read.
+// hitRates returns each page's hit rate in percent, and that of an ideal cache. It reads every key before it counts.
 func hitRates(tb testing.TB, requests, percentWrites int, shares mix) (ours, ideal map[string]float64) {
 	v := newVisitor(tb)
 	for _, p := range pages {
@@ -141,7 +158,8 @@ func hitRates(tb testing.TB, requests, percentWrites int, shares mix) (ours, ide
 	clear(v.changed)
 	warm := v.reader.Cache.Stats().Lookups
 	for range requests {
-		if p := pages[v.random.IntN(len(pages))]; v.random.IntN(100) >= percentWrites {
+		p := pages[v.random.IntN(len(pages))]
+		if v.random.IntN(100) >= percentWrites {
 			v.read(p, v.zipf(p.keys))
 		} else {
 			v.write(shares)
@@ -150,7 +168,8 @@ func hitRates(tb testing.TB, requests, percentWrites int, shares mix) (ours, ide
 	ours, ideal = map[string]float64{}, map[string]float64{}
 	for name, reads := range v.reads {
 		loads := v.reader.Cache.Stats().Lookups[name].Loads - warm[name].Loads
-		ours[name], ideal[name] = 100-100*float64(loads)/float64(reads), 100-100*float64(v.changed[name])/float64(reads)
+		ours[name] = 100 - 100*float64(loads)/float64(reads)
+		ideal[name] = 100 - 100*float64(v.changed[name])/float64(reads)
 	}
 	return ours, ideal
 }

@@ -61,7 +61,8 @@ func restock(db *gorm.DB, condition string, id int) {
 func BenchmarkLargeUpdate(b *testing.B) {
 	const rows = 50_000
 	db, cache := newFleet(b, rows).start()
-	byID, query := must(cacheaside.ByID[item, int64](cache, forAnHour)), must(cacheaside.Query(cache, "item", oneItem, forAnHour))
+	byID := must(cacheaside.ByID[item, int64](cache, forAnHour))
+	query := must(cacheaside.Query(cache, "item", oneItem, forAnHour))
 	reloads := func(lookup *cacheaside.Lookup[item, int64]) int64 {
 		before := lookup.Stats().Misses
 		must(lookup.GetMany(b.Context(), upTo(rows)))
@@ -73,7 +74,8 @@ func BenchmarkLargeUpdate(b *testing.B) {
 		began := time.Now()
 		restock(db, "id <= ?", written)
 		took := time.Since(began).Round(time.Millisecond)
-		fmt.Printf("an update of %d rows takes %v; of %d, ByID reloads %d and a Query %d\n", written, took, rows, reloads(byID), reloads(query))
+		fmt.Printf("an update of %d rows takes %v; of %d, ByID reloads %d and a Query %d\n",
+			written, took, rows, reloads(byID), reloads(query))
 	}
 }
 
@@ -83,7 +85,8 @@ func BenchmarkHotRow(b *testing.B) {
 		f := newFleet(b, 10)
 		var lookups [8]*cacheaside.Lookup[item, int64]
 		for i := range lookups {
-			if _, cache := f.start(); kind == "ByID" {
+			_, cache := f.start()
+			if kind == "ByID" {
 				lookups[i] = must(cacheaside.ByID[item, int64](cache, forAnHour))
 			} else {
 				lookups[i] = must(cacheaside.Query(cache, "item", oneItem, forAnHour))
@@ -122,7 +125,8 @@ func BenchmarkWriteBesideEntries(b *testing.B) {
 	for i, c := range cases {
 		db, cache := newFleet(b, 1000).start()
 		for n := range c.queries {
-			query := must(cacheaside.Query(cache, fmt.Sprint("item", n), oneItem, cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour}))
+			policy := cacheaside.Policy{TTL: time.Hour, NullTTL: time.Hour}
+			query := must(cacheaside.Query(cache, fmt.Sprint("item", n), oneItem, policy))
 			must(query.Warm(b.Context(), cacheaside.WarmUp[int64]{Keys: upTo(c.entries / c.queries)}))
 		}
 		handles[i] = db
@@ -159,13 +163,18 @@ func BenchmarkNewInstance(b *testing.B) {
 func BenchmarkChangeLogMemory(*testing.B) {
 	before, log := heapMiB(), depend.NewLog(0)
 	for n := 1; n <= 5_000_000; n++ {
-		change := depend.Change{Table: "items", Aspects: depend.Assigning("stock"), Rows: depend.Among("items", "id", []string{fmt.Sprint(n)})}
+		change := depend.Change{
+			Table:   "items",
+			Aspects: depend.Assigning("stock"),
+			Rows:    depend.Among("items", "id", []string{fmt.Sprint(n)}),
+		}
 		log.Apply(depend.Position(n), func(u depend.Update) {
 			u.Open(depend.Opening{Change: change})
 			u.Close("")
 		})
 		if n == 100_000 || n == 5_000_000 {
-			fmt.Printf("the change log after %d changed rows: %.1f MiB, and a snapshot of %.1f MiB\n", n, heapMiB()-before, float64(len(log.Snapshot()))/(1<<20))
+			fmt.Printf("the change log after %d changed rows: %.1f MiB, and a snapshot of %.1f MiB\n",
+				n, heapMiB()-before, float64(len(log.Snapshot()))/(1<<20))
 		}
 	}
 }

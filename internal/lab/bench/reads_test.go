@@ -15,7 +15,8 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
-// itemsOnPostgres returns a handle without a cache, and one of two instances.
+// itemsOnPostgres seeds a database and starts two instances on it. It returns a handle without a cache, and the
+// second instance's handle and cache.
 func itemsOnPostgres(b *testing.B, rows int, opts cacheaside.Options) (plain, db *gorm.DB, cache *cacheaside.Cache) {
 	connect, addr := servers.Postgres(b)(b), testutil.Redis(b).Addr
 	plain = testutil.Connect(b, connect(), gorm.Config{})
@@ -50,7 +51,8 @@ func BenchmarkReads(b *testing.B) {
 	bySKU := must(cacheaside.ByColumn[item, string](cache, "sku", forAnHour))
 	query := must(cacheaside.Query(cache, "first", firstItems, forAnHour))
 	many := must(cacheaside.QueryMany(cache, "many", itemsByID, forAnHour, "items.id"))
-	function := must(cacheaside.Func(cache, "func", func(_ context.Context, n int) ([]item, error) { return firstItems(plain, n) }, forAnHour))
+	loadPlain := func(_ context.Context, n int) ([]item, error) { return firstItems(plain, n) }
+	function := must(cacheaside.Func(cache, "func", loadPlain, forAnHour))
 	for _, rows := range []int{1, 20, 5000} {
 		ids, skus, repeats := upTo(rows), make([]string, rows), 20+2000/rows
 		for i, id := range ids {
@@ -102,7 +104,8 @@ func BenchmarkLargeMiss(b *testing.B) {
 	}
 	var ours, uncached []float64
 	for n := range 11 {
-		ours, uncached = append(ours, allocated(scoped, rows+n)), append(uncached, allocated(plain, rows+n))
+		ours = append(ours, allocated(scoped, rows+n))
+		uncached = append(uncached, allocated(plain, rows+n))
 	}
 	fmt.Printf("%.1f MiB, without the cache %.1f MiB, ratio %.2f; %d were too large to keep\n",
 		median(ours), median(uncached), median(ours)/median(uncached), cache.Stats().Lookups["(scope)"].Oversized)

@@ -23,15 +23,20 @@ import (
 	"github.com/ginshield/ginshield/ratelimit"
 )
 
-// visitors returns a visit by the client with a number. Every second one goes over its limit, and earns a strike.
-func visitors(b *testing.B, rdb *redis.Client, rule func(*middleware.Guard, string, ratelimit.Limit) gin.HandlerFunc) func(int) {
+// limitRule makes a guard's middleware for one named limit.
+type limitRule func(*middleware.Guard, string, ratelimit.Limit) gin.HandlerFunc
+
+// visitors returns a function that makes a visit as the client with a given number. Every second client goes over
+// its limit, and earns a strike.
+func visitors(b *testing.B, rdb *redis.Client, rule limitRule) func(int) {
 	guard := must(middleware.New(rdb, middleware.Options{
 		User:    func(c *gin.Context) string { return c.Request.RemoteAddr },
 		AutoBan: blacklist.AutoBan{Strikes: 100, Window: 10 * time.Second},
 		Logger:  testutil.Quiet,
 	}))
 	b.Cleanup(func() { guard.Close() })
-	r, template := router(guard.Blacklist(), rule(guard, "bench", ratelimit.PerSecond(1))), httptest.NewRequest(http.MethodGet, "/", nil)
+	r := router(guard.Blacklist(), rule(guard, "bench", ratelimit.PerSecond(1)))
+	template := httptest.NewRequest(http.MethodGet, "/", nil)
 	return func(client int) {
 		request := *template
 		request.RemoteAddr = address(client)
@@ -42,7 +47,7 @@ func visitors(b *testing.B, rdb *redis.Client, rule func(*middleware.Guard, stri
 	}
 }
 
-// absentKeys returns a read of a row that does not exist. Without a filter, each leaves a null marker.
+// absentKeys returns a function that reads a row that does not exist. Without a filter, each read leaves a null marker.
 func absentKeys(b *testing.B, rdb *redis.Client, filter bool) func(int) {
 	db, cache := openCache(b, testutil.SQLite(b)(), rdb)
 	must(0, db.CreateInBatches(make([]row, 10_000), 500).Error)
@@ -50,7 +55,8 @@ func absentKeys(b *testing.B, rdb *redis.Client, filter bool) func(int) {
 	lookup := must(cacheaside.ByID[row, int64](cache, policy))
 	if !filter { // and without the database, which would take a quarter of an hour
 		policy.Bloom, policy.DependsOn = cacheaside.Bloom{}, onRows.DependsOn
-		lookup = must(cacheaside.Query(cache, "absent", func(*gorm.DB, int64) (row, error) { return row{}, gorm.ErrRecordNotFound }, policy))
+		notFound := func(*gorm.DB, int64) (row, error) { return row{}, gorm.ErrRecordNotFound }
+		lookup = must(cacheaside.Query(cache, "absent", notFound, policy))
 	}
 	cachetest.Ready(b, cache)
 	return func(n int) {
@@ -84,7 +90,7 @@ func BenchmarkFlatMemory(b *testing.B) {
 	}
 }
 
-// printMemory visits with ten million numbers, and prints the growth on the way.
+// printMemory calls visit with ten million numbers, and prints the growth of memory on the way.
 func printMemory(name string, rdb *redis.Client, visit func(int)) {
 	const goroutines = 64
 	before, done := heapMiB(), 0
@@ -118,8 +124,10 @@ func costOf(rdb *redis.Client, work func()) (spent cost, seconds float64) {
 		var own syscall.Rusage
 		must(0, syscall.Getrusage(syscall.RUSAGE_SELF, &own))
 		return cost{
-			redisInfo(rdb, "total_commands_processed"), redisInfo(rdb, "total_net_input_bytes", "total_net_output_bytes"),
-			redisCPU(rdb) * 1e6, float64(own.Utime.Nano()+own.Stime.Nano()) / 1e3,
+			redisInfo(rdb, "total_commands_processed"),
+			redisInfo(rdb, "total_net_input_bytes", "total_net_output_bytes"),
+			redisCPU(rdb) * 1e6,
+			float64(own.Utime.Nano()+own.Stime.Nano()) / 1e3,
 		}
 	}
 	before, began := read(), time.Now()
@@ -168,7 +176,8 @@ func BenchmarkFleetSize(b *testing.B) {
 			addr := testutil.Redis(b).Addr
 			rdb, writer := testutil.Client(b, addr), startFleet(b, addr, 5*scale, 30*scale)
 			time.Sleep(5 * time.Second)
-			waiting, waited := costOf(rdb, func() { time.Sleep(time.Minute) }) // in which each instance renews its items
+			// In a minute, each instance renews its items.
+			waiting, waited := costOf(rdb, func() { time.Sleep(time.Minute) })
 			writing, wrote := costOf(rdb, func() {
 				for n := range writes {
 					must(0, writer.Table("t0").Where("id = ?", 1+n%100).Update("stock", gorm.Expr("stock + 1")).Error)

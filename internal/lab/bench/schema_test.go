@@ -19,7 +19,11 @@ func BenchmarkSchemaCheck(b *testing.B) {
 		db, ctx := testutil.Connect(b, database(b)(), gorm.Config{}), b.Context()
 		dialect, conn := sqlscan.Dialect(db.Name()), must(must(db.DB()).Conn(ctx))
 		defer conn.Close()
-		request := dbschema.Request{Dialect: dialect, Databases: []string{must(dbschema.ReadSession(ctx, conn, dialect)).Database}, Uniform: true}
+		request := dbschema.Request{
+			Dialect:   dialect,
+			Databases: []string{must(dbschema.ReadSession(ctx, conn, dialect)).Database},
+			Uniform:   true,
+		}
 		created := 0
 		for _, tables := range []int{20, 500} {
 			for ; created < tables; created++ {
@@ -34,7 +38,8 @@ func BenchmarkSchemaCheck(b *testing.B) {
 				}))
 				reads = append(reads, timed(func() { must(dbschema.Read(ctx, conn, request)) }))
 			}
-			fmt.Printf("%s, %d tables: a check takes %v, and reading the schema %v\n", b.Name(), tables, median(checks), median(reads))
+			fmt.Printf("%s, %d tables: a check takes %v, and reading the schema %v\n",
+				b.Name(), tables, median(checks), median(reads))
 		}
 	})
 }

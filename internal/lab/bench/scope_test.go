@@ -32,10 +32,11 @@ func BenchmarkScopeHit(b *testing.B) {
 		{"500 rows", list(500)},
 		{"20, preloaded", func(tx *gorm.DB, key int) *gorm.DB { return list(20)(tx, key).Preload("Brand") }},
 	} {
-		query := must(cacheaside.Query(s.Cache, fmt.Sprint("list", n), func(tx *gorm.DB, key int) (found products, err error) {
+		load := func(tx *gorm.DB, key int) (found products, err error) {
 			err = c.query(tx, key).Find(&found).Error
 			return found, err
-		}, forAnHour))
+		}
+		query := must(cacheaside.Query(s.Cache, fmt.Sprint("list", n), load, forAnHour))
 		scope := func(random *rand.Rand) func() {
 			return func() {
 				must(0, c.query(db.WithContext(ctx).Scopes(cached), random.IntN(100)).Find(new(products)).Error)

@@ -26,8 +26,12 @@ const (
 	clientDeadline = time.Second
 )
 
-// queryTimes is the time that each route's query takes. One slow request to nine fast ones have the plain one's mean.
-var queryTimes = map[string]time.Duration{"/plain": 20 * time.Millisecond, "/fast": 5 * time.Millisecond, "/slow": 155 * time.Millisecond}
+// queryTimes is the time that each route's query takes. One slow and nine fast requests average the plain route's time.
+var queryTimes = map[string]time.Duration{
+	"/plain": 20 * time.Millisecond,
+	"/fast":  5 * time.Millisecond,
+	"/slow":  155 * time.Millisecond,
+}
 
 func plainRoute() string { return "/plain" }
 
@@ -59,7 +63,8 @@ func newPoolApp(b *testing.B, database gorm.Dialector, sheds bool) *poolApp {
 	}
 	for path, queryTime := range queryTimes {
 		r.GET(path, func(c *gin.Context) {
-			if db.WithContext(c.Request.Context()).Exec("SELECT pg_sleep(?)", queryTime.Seconds()*float64(a.slower.Load())).Error != nil {
+			seconds := queryTime.Seconds() * float64(a.slower.Load())
+			if err := db.WithContext(c.Request.Context()).Exec("SELECT pg_sleep(?)", seconds).Error; err != nil {
 				c.Status(http.StatusInternalServerError)
 			}
 		})
@@ -81,7 +86,7 @@ func (a *poolApp) get(path string) (status int) {
 	return response.StatusCode
 }
 
-// capacity is the answers a second with a client for each connection and as many again.
+// capacity measures the answers a second, with two clients for each connection of the pool.
 func (a *poolApp) capacity() float64 {
 	ops, seconds := throughput(2*poolSize, 3*time.Second, func(*rand.Rand) func() { return func() { a.get("/plain") } })
 	return ops / seconds
@@ -131,9 +136,11 @@ func (s stage) print(capacity float64) {
 		}
 		return 0
 	}
-	fmt.Printf("  %-34s answers %3.0f%% of capacity, p99 %6v; %5d shed, p99 %5v; %5d late; limit %.0f, from %.0f to %.0f\n",
+	fmt.Printf("  %-34s answers %3.0f%% of capacity, p99 %6v; "+
+		"%5d shed, p99 %5v; %5d late; limit %.0f, from %.0f to %.0f\n",
 		s.name, 100*float64(len(s.latencies[200]))*float64(s.slower)/float64(s.seconds)/capacity, p99(200),
-		len(s.latencies[503]), p99(503), len(s.latencies[0])+len(s.latencies[500]), median(s.limits), slices.Min(s.limits), slices.Max(s.limits))
+		len(s.latencies[503]), p99(503), len(s.latencies[0])+len(s.latencies[500]),
+		median(s.limits), slices.Min(s.limits), slices.Max(s.limits))
 }
 
 func BenchmarkShed(b *testing.B) {

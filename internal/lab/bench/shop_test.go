@@ -58,7 +58,8 @@ func (*site) TraceQueryEnd(context.Context, *pgx.Conn, pgx.TraceQueryEndData) {}
 
 func connectSite(b *testing.B, name string, database gorm.Dialector) *site {
 	gin.SetMode(gin.ReleaseMode)
-	s, config := &site{name: name, database: database, router: gin.New()}, must(pgx.ParseConfig(database.(*postgres.Dialector).DSN))
+	s := &site{name: name, database: database, router: gin.New()}
+	config := must(pgx.ParseConfig(database.(*postgres.Dialector).DSN))
 	config.Tracer = s
 	pool := stdlib.OpenDB(*config)
 	s.db = testutil.Connect(b, postgres.New(postgres.Config{Conn: pool}), gorm.Config{})
@@ -76,7 +77,8 @@ func newSite(b *testing.B, name string, database gorm.Dialector, seeded *gorm.DB
 		must(0, seeded.Table(table).Find(&rows).Error)
 		must(0, s.db.Table(table).Create(rows).Error)
 	}
-	must(0, s.db.Exec("UPDATE products SET stock = 1000000; ALTER SEQUENCE reviews_id_seq RESTART 1000000; ANALYZE").Error)
+	const prepare = "UPDATE products SET stock = 1000000; ALTER SEQUENCE reviews_id_seq RESTART 1000000; ANALYZE"
+	must(0, s.db.Exec(prepare).Error)
 	return s
 }
 
@@ -97,7 +99,8 @@ func (s *site) cacheResponses(cache *cacheaside.Cache) {
 func serve[V any, K comparable](s *site, route string, key func(*gin.Context) K, load func(*gorm.DB, K) (V, error)) {
 	get := func(ctx context.Context, key K) (V, error) { return load(s.reads.WithContext(ctx), key) }
 	if s.cache != nil {
-		get = must(cacheaside.Query(s.cache, strings.NewReplacer("/", "_", ":", "").Replace(route), load, forAnHour)).Get
+		name := strings.NewReplacer("/", "_", ":", "").Replace(route)
+		get = must(cacheaside.Query(s.cache, name, load, forAnHour)).Get
 	}
 	handler := func(c *gin.Context) { c.JSON(http.StatusOK, must(get(c.Request.Context(), key(c)))) }
 	s.router.Group("", s.cached...).GET(route, handler)
@@ -165,7 +168,7 @@ func seededShop(b *testing.B) *gorm.DB {
 	return seeded.DB
 }
 
-// handlers is overHTTP by way of ServeHTTP.
+// handlers sends the same requests as overHTTP, but calls ServeHTTP directly.
 func handlers(_ *testing.B, instances []*site, percentWrites int) worker {
 	return func(r *rand.Rand) func() {
 		return func() {
@@ -210,7 +213,8 @@ func compareWithNoCache(b *testing.B, use func(*site, *cacheaside.Cache), send l
 }
 
 func BenchmarkShopHandlers(b *testing.B) {
-	compareWithNoCache(b, func(s *site, cache *cacheaside.Cache) { s.reads = cache.Scope(forAnHour).On(s.db) }, handlers)
+	useScope := func(s *site, cache *cacheaside.Cache) { s.reads = cache.Scope(forAnHour).On(s.db) }
+	compareWithNoCache(b, useScope, handlers)
 }
 
 func BenchmarkShopResponses(b *testing.B) { compareWithNoCache(b, (*site).cacheResponses, handlers) }
@@ -233,7 +237,8 @@ func BenchmarkShopOnPostgreSQL(b *testing.B) {
 	for _, name := range []string{"without ginshield", "with a scope", "with lookups", "with responses"} {
 		sites = append(sites, newSite(b, name, database(b)(), seeded))
 	}
-	sites[1].reads, sites[2].cache = sites[1].shield(b).Scope(forAnHour).On(sites[1].db), sites[2].shield(b)
+	sites[1].reads = sites[1].shield(b).Scope(forAnHour).On(sites[1].db)
+	sites[2].cache = sites[2].shield(b)
 	sites[3].cacheResponses(sites[3].shield(b))
 
 	workers, rates := make([]worker, len(sites)), make([][]float64, len(sites))

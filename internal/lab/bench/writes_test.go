@@ -25,7 +25,11 @@ import (
 func BenchmarkWrite(b *testing.B) {
 	rdb := testutil.Client(b, testutil.Redis(b).Addr)
 	mariaDB := servers.MariaDB(b)
-	for name, database := range map[string]cachetest.Database{"SQLite": testutil.SQLite, "PostgreSQL": servers.Postgres(b), "MariaDB": mariaDB} {
+	for name, database := range map[string]cachetest.Database{
+		"SQLite":     testutil.SQLite,
+		"PostgreSQL": servers.Postgres(b),
+		"MariaDB":    mariaDB,
+	} {
 		connect := database(b)
 		var handles [5]*gorm.DB
 		for i := range handles {
@@ -51,7 +55,8 @@ func BenchmarkWrite(b *testing.B) {
 		for n := range 2000 {
 			for i, db := range handles {
 				began := time.Now()
-				must(0, db.Model(&cachetest.Item{}).Where("id = ?", 1+n%1000).Update("stock", gorm.Expr("stock - 1")).Error)
+				oneRow := db.Model(&cachetest.Item{}).Where("id = ?", 1+n%1000)
+				must(0, oneRow.Update("stock", gorm.Expr("stock - 1")).Error)
 				times[i] = append(times[i], time.Since(began).Round(time.Microsecond))
 			}
 		}
@@ -64,7 +69,7 @@ type order struct {
 	ID, ItemID, Buyer int64
 }
 
-// distantServers is PostgreSQL and Redis behind relays, with a handle that has no cache and two instances that have one.
+// distantServers is PostgreSQL and Redis behind relays, with one handle that has no cache and two that have one each.
 type distantServers struct {
 	plain, writer, reader *gorm.DB // the last two have cached scopes
 	database, redis       *servers.Relay
@@ -99,7 +104,7 @@ func newDistantServers(b *testing.B, database gorm.Dialector) distantServers {
 	return s
 }
 
-// whileReading has the other instance read a row without a pause longer than a lease.
+// whileReading runs work while the other instance keeps reading a row, so often that its read lease never runs out.
 func (s distantServers) whileReading(work func()) {
 	var done atomic.Bool
 	var reader sync.WaitGroup
@@ -129,13 +134,16 @@ func BenchmarkFlashSale(b *testing.B) {
 		s.whileReading(func() {
 			for turn := range 5 {
 				for side, db := range []*gorm.DB{s.writer, s.plain} {
-					writes, seconds := throughput(64, time.Second, func(*rand.Rand) func() { return func() { write(db) } })
+					writes, seconds := throughput(64, time.Second, func(*rand.Rand) func() {
+						return func() { write(db) }
+					})
 					rates[side] = append(rates[side], writes/seconds)
 				}
 				ratios = append(ratios, rates[0][turn]/rates[1][turn])
 			}
 		})
-		fmt.Printf("%-52s %5.0f/s, without the cache %5.0f/s, ratio %.2f\n", name, median(rates[0]), median(rates[1]), median(ratios))
+		fmt.Printf("%-52s %5.0f/s, without the cache %5.0f/s, ratio %.2f\n",
+			name, median(rates[0]), median(rates[1]), median(ratios))
 	}
 	s.redis.Delay(2 * time.Millisecond)
 	run("an update, Redis 2 ms away", update)

@@ -42,13 +42,15 @@ func (a *App) listPosts(c *gin.Context) {
 
 func (a *App) showPost(c *gin.Context) {
 	var post Post
-	err := a.db.WithContext(c.Request.Context()).Preload("Tags").Joins("Author").First(&post, "slug = ?", c.Param("slug")).Error
+	err := a.db.WithContext(c.Request.Context()).
+		Preload("Tags").Joins("Author").First(&post, "slug = ?", c.Param("slug")).Error
 	respond(c, post, err)
 }
 
 func (a *App) listComments(c *gin.Context) {
 	var comments []Comment
-	err := a.db.WithContext(c.Request.Context()).Preload("User").Where("post_id IN (?)", a.idOf(c)).Order("id").Find(&comments).Error
+	err := a.db.WithContext(c.Request.Context()).
+		Preload("User").Where("post_id IN (?)", a.idOf(c)).Order("id").Find(&comments).Error
 	respond(c, comments, err)
 }
 
@@ -60,7 +62,8 @@ func (a *App) countComments(c *gin.Context) {
 
 func (a *App) search(c *gin.Context) {
 	var slugs []string
-	err := a.db.WithContext(c.Request.Context()).Model(&Post{}).Where("title LIKE ?", "%"+c.Query("q")+"%").Order("id").Pluck("slug", &slugs).Error
+	err := a.db.WithContext(c.Request.Context()).
+		Model(&Post{}).Where("title LIKE ?", "%"+c.Query("q")+"%").Order("id").Pluck("slug", &slugs).Error
 	respond(c, slugs, err)
 }
 
@@ -73,7 +76,8 @@ func (a *App) mostLiked(c *gin.Context) {
 func (a *App) trending(c *gin.Context) {
 	var slugs []string
 	err := a.db.WithContext(c.Request.Context()).Model(&Post{}).Joins("JOIN comments ON post_id = posts.id").
-		Where("posts.created_at > datetime('now', '-7 days')").Group("posts.id").Order("count(*) DESC, posts.id").Limit(10).Pluck("slug", &slugs).Error
+		Where("posts.created_at > datetime('now', '-7 days')").
+		Group("posts.id").Order("count(*) DESC, posts.id").Limit(10).Pluck("slug", &slugs).Error
 	respond(c, slugs, err)
 }
 
@@ -85,20 +89,24 @@ func (a *App) showUser(c *gin.Context) {
 
 func (a *App) postsWithTag(c *gin.Context) {
 	var slugs []string
-	err := a.db.WithContext(c.Request.Context()).Model(&Post{}).Joins("JOIN post_tags ON post_id = posts.id").Joins("JOIN tags ON tags.id = tag_id").
+	err := a.db.WithContext(c.Request.Context()).
+		Model(&Post{}).Joins("JOIN post_tags ON post_id = posts.id").Joins("JOIN tags ON tags.id = tag_id").
 		Where("tags.name = ?", c.Param("name")).Order("posts.id").Pluck("slug", &slugs).Error
 	respond(c, slugs, err)
 }
 
 func (a *App) likesByAuthor(c *gin.Context) {
 	var rows []struct{ AuthorID, Likes int }
-	err := a.db.WithContext(c.Request.Context()).Model(&Post{}).Select("author_id, sum(likes) AS likes").Group("author_id").Order("author_id").Scan(&rows).Error
+	err := a.db.WithContext(c.Request.Context()).
+		Model(&Post{}).Select("author_id, sum(likes) AS likes").Group("author_id").Order("author_id").Scan(&rows).Error
 	respond(c, rows, err)
 }
 
 func (a *App) stats(c *gin.Context) {
 	var totals map[string]any
-	err := a.db.WithContext(c.Request.Context()).Raw("SELECT (SELECT count(*) FROM users) AS users, (SELECT count(*) FROM comments) AS comments").Scan(&totals).Error
+	err := a.db.WithContext(c.Request.Context()).
+		Raw("SELECT (SELECT count(*) FROM users) AS users, (SELECT count(*) FROM comments) AS comments").
+		Scan(&totals).Error
 	respond(c, totals, err)
 }
 

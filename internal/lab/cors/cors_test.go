@@ -23,7 +23,12 @@ func TestEitherOrderAdmitsTheWholeLimit(t *testing.T) {
 		defer guard.Close()
 		config := cors.DefaultConfig()
 		config.AllowOrigins = []string{origin}
-		config.ExposeHeaders = []string{"Retry-After", "X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"}
+		config.ExposeHeaders = []string{
+			"Retry-After",
+			"X-RateLimit-Limit",
+			"X-RateLimit-Remaining",
+			"X-RateLimit-Reset",
+		}
 		router, limit := gin.New(), guard.PerIP("site", ratelimit.PerHour(10))
 		if corsFirst {
 			router.Use(cors.New(config), limit)
@@ -41,12 +46,15 @@ func TestEitherOrderAdmitsTheWholeLimit(t *testing.T) {
 			return response
 		}
 		for i := range 10 {
-			if preflight, call := send(http.MethodOptions), send(http.MethodPut); preflight.Code != http.StatusNoContent || call.Code != http.StatusOK {
+			preflight := send(http.MethodOptions)
+			call := send(http.MethodPut)
+			if preflight.Code != http.StatusNoContent || call.Code != http.StatusOK {
 				t.Fatalf("call %d: %d, then %d", i, preflight.Code, call.Code)
 			}
 		}
 		refusal := send(http.MethodPut)
-		readable := refusal.Header().Get("Access-Control-Allow-Origin") == origin && strings.Contains(refusal.Header().Get("Access-Control-Expose-Headers"), "Retry-After")
+		readable := refusal.Header().Get("Access-Control-Allow-Origin") == origin &&
+			strings.Contains(refusal.Header().Get("Access-Control-Expose-Headers"), "Retry-After")
 		if refusal.Code != http.StatusTooManyRequests || readable != corsFirst {
 			t.Errorf("with cors first %v: %d %v", corsFirst, refusal.Code, refusal.Header())
 		}

@@ -53,7 +53,10 @@ func testCascadeUnderTheWritersOwnLock(t *testing.T, database cachetest.Database
 	defer cancel()
 	for id := 1; id <= 100; id++ { // even a share of the deadline for each would use it up
 		check(t, s.Writer().WithContext(ctx).Transaction(func(tx *gorm.DB) error {
-			return errors.Join(tx.Exec("LOCK TABLE reviews").Error, tx.Exec("DELETE FROM products WHERE id = ?", id%20).Error)
+			return errors.Join(
+				tx.Exec("LOCK TABLE reviews").Error,
+				tx.Exec("DELETE FROM products WHERE id = ?", id%20).Error,
+			)
 		}))
 	}
 	page.Reloads()

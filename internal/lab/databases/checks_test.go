@@ -52,14 +52,18 @@ func testRowsThatMove(t *testing.T, database cachetest.Database) {
 	cached := cache.Scope(safetytest.Lasting).On(db)
 	w.Exec(db, "ALTER TABLE products ADD views int")
 	for _, query := range []string{
-		"SELECT id FROM products", "SELECT id FROM products ORDER BY stock LIMIT 1", "SELECT id FROM products ORDER BY id = 7",
-		"SELECT DISTINCT ON (stock) id FROM products", "SELECT id, row_number() OVER (ORDER BY stock) FROM products",
+		"SELECT id FROM products",
+		"SELECT id FROM products ORDER BY stock LIMIT 1",
+		"SELECT id FROM products ORDER BY id = 7",
+		"SELECT DISTINCT ON (stock) id FROM products",
+		"SELECT id, row_number() OVER (ORDER BY stock) FROM products",
 	} {
 		before := safetytest.Answer(cached, query)
 		var first int64
 		check(t, w.Truth.Raw("SELECT id FROM products LIMIT 1").Scan(&first).Error)
 		check(t, db.Exec("UPDATE products SET views = 1 WHERE id = ?", first).Error)
-		if got, moved := safetytest.Answer(cached, query), safetytest.Answer(w.Truth, query); got != before || moved == before {
+		got, moved := safetytest.Answer(cached, query), safetytest.Answer(w.Truth, query)
+		if got != before || moved == before {
 			t.Errorf("%s: it was %s, is %s, and the database has %s", query, before, got, moved)
 		}
 	}

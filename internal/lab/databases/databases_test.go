@@ -1,3 +1,8 @@
+// Package databases runs the suites of internal/testutil on SQLite, PostgreSQL, MariaDB and MySQL, and adds the tests
+// that need a real server: of locks, deadlocks, roles, collations, other plugins and generated SQL.
+//
+// Each database has one top-level test, which starts its server and runs the cases as subtests. They are listed in
+// databases_test.go.
 package databases
 
 import (
@@ -36,7 +41,9 @@ func TestSQLite(t *testing.T) {
 	cachetest.Run(t, testutil.SQLite)
 	t.Run("Queries", func(t *testing.T) { querytest.Run(t, testutil.SQLite, querySeeds) })
 	t.Run("AddedSelects", func(t *testing.T) {
-		testAddedSelects(t, testutil.SQLite, func(pool gorm.ConnPool) gorm.Dialector { return sqlite.Dialector{Conn: pool} })
+		testAddedSelects(t, testutil.SQLite, func(pool gorm.ConnPool) gorm.Dialector {
+			return sqlite.Dialector{Conn: pool}
+		})
 	})
 	t.Run("ConcurrentForms", func(t *testing.T) { testConcurrentForms(t, testutil.SQLite) })
 	t.Run("Grammar", func(t *testing.T) { testGrammar(t, testutil.SQLite) })
@@ -86,7 +93,11 @@ func testServer(t *testing.T, s server) {
 func TestPostgres(t *testing.T) {
 	t.Parallel()
 	database := servers.Postgres(t)
-	testServer(t, server{database, func(pool gorm.ConnPool) gorm.Dialector { return postgres.New(postgres.Config{Conn: pool}) }, postgresLocks})
+	testServer(t, server{
+		database: database,
+		over:     func(pool gorm.ConnPool) gorm.Dialector { return postgres.New(postgres.Config{Conn: pool}) },
+		locks:    postgresLocks,
+	})
 	t.Run("TransactionIDs", func(t *testing.T) { testOneTransactionID(t, database) })
 	t.Run("ChangedType", func(t *testing.T) { testColumnThatChangesType(t, database) })
 	t.Run("KeyOfBytes", func(t *testing.T) { testKeyOfBytes(t, database) })
@@ -113,10 +124,14 @@ func TestPostgres(t *testing.T) {
 	t.Run("TwoNames", func(t *testing.T) {
 		f := cachetest.NewFleet(t, database, 3, gorm.Config{})
 		otherwise := postgres.Open(f.Connect().(*postgres.Dialector).DSN + " search_path=public,pg_catalog")
-		f.Instances = append(f.Instances, cachetest.NewInstance(t, testutil.Connect(t, otherwise, gorm.Config{}), f.Redis, cacheaside.Options{}))
+		db := testutil.Connect(t, otherwise, gorm.Config{})
+		f.Instances = append(f.Instances, cachetest.NewInstance(t, db, f.Redis, cacheaside.Options{}))
 		for i, in := range f.Instances {
 			check(t, f.Compare(cachetest.Universe))
-			check(t, errors.Join(in.DB.Delete(&item{}, i+1).Error, in.DB.Create(&item{SKU: cachetest.SKU(10 + i)}).Error))
+			check(t, errors.Join(
+				in.DB.Delete(&item{}, i+1).Error,
+				in.DB.Create(&item{SKU: cachetest.SKU(10 + i)}).Error,
+			))
 		}
 		check(t, f.Compare(cachetest.Universe))
 		if f.Instances[1].ByID.Stats().FilterScans == 0 {
@@ -142,12 +157,18 @@ func TestMySQL(t *testing.T) {
 }
 
 func testInnoDB(t *testing.T, database cachetest.Database) {
-	const ignoreTrailingSpaces = "ALTER TABLE items CONVERT TO CHARACTER SET utf8mb4 COLLATE utf8mb4_general_ci" // MariaDB's default
-	testServer(t, server{database, func(pool gorm.ConnPool) gorm.Dialector { return mysql.New(mysql.Config{Conn: pool}) }, innodbLocks})
+	// This collation is MariaDB's default.
+	const ignoreTrailingSpaces = "ALTER TABLE items CONVERT TO CHARACTER SET utf8mb4 COLLATE utf8mb4_general_ci"
+	testServer(t, server{
+		database: database,
+		over:     func(pool gorm.ConnPool) gorm.Dialector { return mysql.New(mysql.Config{Conn: pool}) },
+		locks:    innodbLocks,
+	})
 	t.Run("Roles", func(t *testing.T) { testRolesOnMySQL(t, database) })
 	t.Run("TimeZone", func(t *testing.T) { testTimeZones(t, database, "&loc=Asia%2FTokyo", "at") })
 	t.Run("OtherCollation", func(t *testing.T) {
-		testCollationThatEquatesMore(t, database, "bär", "baer", "ALTER TABLE products MODIFY name varchar(8) COLLATE utf8mb4_german2_ci")
+		testCollationThatEquatesMore(t, database, "bär", "baer",
+			"ALTER TABLE products MODIFY name varchar(8) COLLATE utf8mb4_german2_ci")
 	})
 	t.Run("Snapshot", func(t *testing.T) { testSnapshotIsNotFixedEarly(t, database) })
 	t.Run("MovedRows", func(t *testing.T) { testRowsThatLeaveTheirCondition(t, database) })
@@ -155,7 +176,8 @@ func testInnoDB(t *testing.T, database cachetest.Database) {
 		f := cachetest.NewFleet(t, database, 3, gorm.Config{})
 		check(t, f.Truth.Exec(ignoreTrailingSpaces).Error)
 		bySKU := f.Instances[0].BySKU
-		if got := must(bySKU.GetMany(t.Context(), []string{"P1", "p1 ", "P2", "p3", "P4"})); len(got) != 4 || got["p1 "].ID != 1 || got["P2"].ID != 2 {
+		got := must(bySKU.GetMany(t.Context(), []string{"P1", "p1 ", "P2", "p3", "P4"}))
+		if len(got) != 4 || got["p1 "].ID != 1 || got["P2"].ID != 2 {
 			t.Errorf("got %v", got)
 		}
 		for n := range 300 {
@@ -184,7 +206,11 @@ func testInnoDB(t *testing.T, database cachetest.Database) {
 		f := cachetest.NewFleet(t, database, 3, gorm.Config{})
 		check(t, f.Compare(cachetest.Keys{}))
 		_ = f.Instances[0].DB.Transaction(func(tx *gorm.DB) error {
-			check(t, errors.Join(tx.Create(&item{SKU: "before"}).Error, tx.Exec("TRUNCATE makers").Error, tx.Delete(&item{}, 1).Error))
+			check(t, errors.Join(
+				tx.Create(&item{SKU: "before"}).Error,
+				tx.Exec("TRUNCATE makers").Error,
+				tx.Delete(&item{}, 1).Error,
+			))
 			return errors.New("too late to roll back")
 		})
 		check(t, f.Compare(cachetest.Keys{IDs: []int64{1}}))
@@ -193,7 +219,10 @@ func testInnoDB(t *testing.T, database cachetest.Database) {
 
 // testPhantom has one more row come to match at the last moment before the statement.
 func testPhantom(t *testing.T, s server) {
-	for _, write := range []string{"UPDATE items SET category = 'c0' WHERE stock < 2", "DELETE FROM items WHERE stock < 2"} {
+	for _, write := range []string{
+		"UPDATE items SET category = 'c0' WHERE stock < 2",
+		"DELETE FROM items WHERE stock < 2",
+	} {
 		f := cachetest.NewFleet(t, s.database, 5, gorm.Config{})
 		keys, raced := cachetest.Keys{IDs: []int64{5}, SKUs: []string{"p5"}}, false
 		pool := &cachetest.HookedPool{DB: must(f.Truth.DB()), Statement: func(query string) {
@@ -218,7 +247,8 @@ func testDroppedColumn(t *testing.T, database cachetest.Database) {
 	in := f.Instances[0]
 	stocks := func() string { // on new connections, which have no plans for the old table
 		cache := cachetest.Open(t, testutil.Connect(t, f.Connect(), gorm.Config{}), f.Redis, cacheaside.Options{})
-		return fmt.Sprint(must(must(cacheaside.ByID[stockOnly, int64](cache, cacheaside.Policy{})).GetMany(t.Context(), []int64{1, 2, 3, 4})))
+		byID := must(cacheaside.ByID[stockOnly, int64](cache, cacheaside.Policy{}))
+		return fmt.Sprint(must(byID.GetMany(t.Context(), []int64{1, 2, 3, 4})))
 	}
 	stocks()
 	check(t, f.Truth.Exec("ALTER TABLE items DROP COLUMN sku").Error)
@@ -256,7 +286,8 @@ func testGeneratedUUID(t *testing.T, database cachetest.Database) {
 	notes := make([]note, 40)
 	check(t, db.Create(notes).Error)
 	must(filtered.Get(t.Context(), strings.ToUpper(notes[0].ID)))
-	if _, err := filtered.Get(t.Context(), uuid.NewString()); !errors.Is(err, gorm.ErrRecordNotFound) || filtered.Stats().Filtered != 1 {
+	_, err := filtered.Get(t.Context(), uuid.NewString())
+	if !errors.Is(err, gorm.ErrRecordNotFound) || filtered.Stats().Filtered != 1 {
 		t.Errorf("%v, %+v", err, filtered.Stats())
 	}
 	var callers sync.WaitGroup

@@ -18,7 +18,7 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
-// The tests here hold G10 under load: where plain GORM has no deadlock, the plugin has none.
+// The tests here assert G10 under load: where plain GORM has no deadlock, the plugin has none.
 
 const (
 	workers    = 8
@@ -65,7 +65,9 @@ func newShop(t *testing.T, database cachetest.Database, plugin bool) *gorm.DB {
 
 // contend runs transactions from several workers at once, and counts those that
 // fail over a lock. It returns one of the other errors.
-func contend(db *gorm.DB, transactions int64, opts *sql.TxOptions, write func(*gorm.DB, turn) error) (deadlocks int64, other error) {
+func contend(
+	db *gorm.DB, transactions int64, opts *sql.TxOptions, write func(*gorm.DB, turn) error,
+) (deadlocks int64, other error) {
 	var count atomic.Int64
 	var failure atomic.Pointer[error]
 	var all sync.WaitGroup
@@ -103,7 +105,10 @@ var hazards = map[string]struct {
 		return tx.Create(&order{Lines: []line{{N: 1}, {N: 2}}}).Error
 	}},
 	"upsert on a two-column key": {nil, func(tx *gorm.DB, at turn) error {
-		onKey := clause.OnConflict{Columns: []clause.Column{{Name: "order_id"}, {Name: "n"}}, DoUpdates: clause.AssignmentColumns([]string{"amount"})}
+		onKey := clause.OnConflict{
+			Columns:   []clause.Column{{Name: "order_id"}, {Name: "n"}},
+			DoUpdates: clause.AssignmentColumns([]string{"amount"}),
+		}
 		return tx.Clauses(onKey).Create(&line{OrderID: -1 - at.worker, N: 1, Amount: at.n + 1}).Error
 	}},
 	"update by an unindexed condition": {readCommitted, func(tx *gorm.DB, at turn) error {
@@ -167,17 +172,27 @@ func testConcurrentForms(t *testing.T, database cachetest.Database) {
 				id, fresh := 1+at.Int64N(workers), 1000*(at.worker+1)+at.n
 				defer time.Sleep(hold)
 				return form.Write(tx, cachetest.Args{
-					ID: id, Other: 1 + at.Int64N(workers), NewID: fresh, SKU: cachetest.SKU(id), NewSKU: cachetest.SKU(fresh), Category: "c1", N: at.Int64N(5),
+					ID:       id,
+					Other:    1 + at.Int64N(workers),
+					NewID:    fresh,
+					SKU:      cachetest.SKU(id),
+					NewSKU:   cachetest.SKU(fresh),
+					Category: "c1",
+					N:        at.Int64N(5),
 				})
 			}
 			run := func(plugin bool) (deadlocks int64) {
-				t.Run("", func(t *testing.T) { deadlocks, _ = contend(newShop(t, database, plugin), transactions, nil, write) }) // others are taken keys
+				t.Run("", func(t *testing.T) {
+					// The other errors come from keys that are taken.
+					deadlocks, _ = contend(newShop(t, database, plugin), transactions, nil, write)
+				})
 				return deadlocks
 			}
 			plain, ours := run(false), run(true)
 			for runs := 0; plain == 0 && ours > 0 && runs < moreRuns; runs++ {
 				hold = time.Millisecond // so that the plugin's own moment before a commit makes no difference
-				plain, ours = plain+run(false), ours+run(true)
+				plain += run(false)
+				ours += run(true)
 			}
 			if plain == 0 && ours > chance {
 				t.Errorf("%d deadlocks with the plugin, and none without", ours)

@@ -21,11 +21,13 @@ import (
 )
 
 var (
-	grammarStatements = flag.Int("grammar-statements", 500, "how many queries, and how many writes, to generate for each database")
-	grammarSeed       = flag.Uint64("grammar-seed", 1, "for those statements")
+	grammarStatements = flag.Int("grammar-statements", 500,
+		"how many queries, and how many writes, to generate for each database")
+	grammarSeed = flag.Uint64("grammar-seed", 1, "for those statements")
 )
 
-// An oracle runs a statement, and returns the tables that the database itself says it has read and written. It leaves them as they were.
+// An oracle runs a statement, and returns the tables that the database itself says the statement has read and
+// written. It rolls the statement back.
 type oracle func(ctx context.Context, statement string) (read, written []string, err error)
 
 // testGrammar checks that the tables which are found in a statement include those that the database uses.
@@ -43,10 +45,18 @@ func testGrammar(t *testing.T, database cachetest.Database) {
 	conn := must(must(db.DB()).Conn(t.Context()))
 	defer conn.Close()
 	current := must(dbschema.ReadSession(t.Context(), conn, dialect)).Database
-	schema := must(dbschema.Read(t.Context(), conn, dbschema.Request{Dialect: dialect, Databases: []string{current}, Uniform: true}))
-	ask := map[sqlscan.Dialect]func(*sql.Conn, []string) oracle{sqlscan.SQLite: byAuthorizer, sqlscan.Postgres: byLocks, sqlscan.MySQL: byOpenTables}[dialect](conn, tables)
+	request := dbschema.Request{Dialect: dialect, Databases: []string{current}, Uniform: true}
+	schema := must(dbschema.Read(t.Context(), conn, request))
+	oracles := map[sqlscan.Dialect]func(*sql.Conn, []string) oracle{
+		sqlscan.SQLite:   byAuthorizer,
+		sqlscan.Postgres: byLocks,
+		sqlscan.MySQL:    byOpenTables,
+	}
+	ask := oracles[dialect](conn, tables)
 	missing := func(used, found []string) bool {
-		return slices.ContainsFunc(used, func(table string) bool { return slices.Contains(tables, table) && !slices.Contains(found, table) })
+		return slices.ContainsFunc(used, func(table string) bool {
+			return slices.Contains(tables, table) && !slices.Contains(found, table)
+		})
 	}
 
 	random := rand.New(rand.NewPCG(*grammarSeed, 0))
@@ -118,12 +128,14 @@ func byAuthorizer(conn *sql.Conn, _ []string) oracle {
 }
 
 func byLocks(conn *sql.Conn, _ []string) oracle {
-	const locked = "SELECT relname FROM pg_locks JOIN pg_class c ON c.oid = relation WHERE pid = pg_backend_pid() AND relnamespace = 'public'::regnamespace AND mode = "
+	const locked = "SELECT relname FROM pg_locks JOIN pg_class c ON c.oid = relation WHERE pid = pg_backend_pid() " +
+		"AND relnamespace = 'public'::regnamespace AND mode = "
 	return func(ctx context.Context, statement string) (read, written []string, err error) {
 		err = inRolledBack(ctx, conn, func(tx *sql.Tx) error {
 			_, err := tx.ExecContext(ctx, statement)
 			if err == nil {
-				read, written = valuesAt(ctx, tx, 0, locked+"'AccessShareLock'"), valuesAt(ctx, tx, 0, locked+"'RowExclusiveLock'")
+				read = valuesAt(ctx, tx, 0, locked+"'AccessShareLock'")
+				written = valuesAt(ctx, tx, 0, locked+"'RowExclusiveLock'")
 			}
 			return err
 		})
@@ -131,12 +143,13 @@ func byLocks(conn *sql.Conn, _ []string) oracle {
 	}
 }
 
-// byOpenTables goes by the tables that a query has opened, and by those whose rows a write has changed.
+// byOpenTables is MySQL's oracle. It reports the tables that a statement has opened, and those whose rows have changed.
 func byOpenTables(conn *sql.Conn, tables []string) oracle {
 	var quoted, changed []string
 	for _, table := range tables {
 		name := sqlscan.MySQL.Quote(table)
-		quoted, changed = append(quoted, name), append(changed, "SELECT '"+table+"' FROM "+name+" HAVING count(*) <> 1 OR min(n) <> 1")
+		quoted = append(quoted, name)
+		changed = append(changed, "SELECT '"+table+"' FROM "+name+" HAVING count(*) <> 1 OR min(n) <> 1")
 	}
 	return func(ctx context.Context, statement string) (read, written []string, err error) {
 		must(conn.ExecContext(ctx, "FLUSH TABLES "+strings.Join(quoted, ", ")))

@@ -21,7 +21,8 @@ func TestPhysicalCopyOfPostgresOnALocalAddressIsAnotherDatabase(t *testing.T) {
 	server.Stop(syscall.SIGINT)
 	server.Restart()
 	testutil.Eventually(t, "it answers", func() bool { return db.Exec("SELECT 1").Error == nil })
-	if must(dbschema.Identity(t.Context(), testutil.Connect(t, connect(), gorm.Config{}).ConnPool, sqlscan.Postgres)) == original {
+	restarted := testutil.Connect(t, connect(), gorm.Config{})
+	if must(dbschema.Identity(t.Context(), restarted.ConnPool, sqlscan.Postgres)) == original {
 		t.Error("it has the identity of the original")
 	}
 }

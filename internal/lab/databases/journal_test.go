@@ -29,7 +29,10 @@ func wantError(t *testing.T, err error, causes ...string) {
 
 // checkRoleWithoutRights takes a handle that may use the cached tables, and not the journal.
 func checkRoleWithoutRights(t *testing.T, f *journaltest.Fleet, db *gorm.DB) {
-	check(t, errors.Join(db.Exec("UPDATE items SET stock = 50 WHERE id = 1").Error, db.Exec("INSERT INTO items (id, sku) VALUES (20, 'p20')").Error))
+	check(t, errors.Join(
+		db.Exec("UPDATE items SET stock = 50 WHERE id = 1").Error,
+		db.Exec("INSERT INTO items (id, sku) VALUES (20, 'p20')").Error,
+	))
 	f.Await()
 
 	cache := cachetest.Open(t, db, f.Redis, cacheaside.Options{})
@@ -37,7 +40,10 @@ func checkRoleWithoutRights(t *testing.T, f *journaltest.Fleet, db *gorm.DB) {
 }
 
 func testJournalRightsOnPostgres(t *testing.T, database cachetest.Database) {
-	f := journaltest.NewFleet(t, database, "CREATE ROLE other LOGIN", "GRANT ALL ON items, tags, makers, item_tags TO other", "CREATE TABLE notes (id bigint)")
+	f := journaltest.NewFleet(t, database,
+		"CREATE ROLE other LOGIN",
+		"GRANT ALL ON items, tags, makers, item_tags TO other",
+		"CREATE TABLE notes (id bigint)")
 	db := testutil.Connect(t, postgres.Open(f.Connect().(*postgres.Dialector).DSN+" user=other"), gorm.Config{})
 	checkRoleWithoutRights(t, f, db)
 	wantError(t, cacheaside.InstallTriggers(db, "notes"), "permission denied", "JournalSQL")
@@ -51,10 +57,14 @@ func testJournalRightsOnPostgres(t *testing.T, database cachetest.Database) {
 }
 
 func TestJournalRightsOnMySQL(t *testing.T) {
-	f := journaltest.NewFleet(t, servers.MySQL(t, "--log-bin", "--sync-binlog=0"), "CREATE TABLE notes (id bigint)", "CREATE USER other, app",
-		"GRANT SELECT, INSERT, UPDATE, DELETE ON items TO other", "GRANT ALL ON test1.* TO app")
+	f := journaltest.NewFleet(t, servers.MySQL(t, "--log-bin", "--sync-binlog=0"),
+		"CREATE TABLE notes (id bigint)",
+		"CREATE USER other, app",
+		"GRANT SELECT, INSERT, UPDATE, DELETE ON items TO other",
+		"GRANT ALL ON test1.* TO app")
 	as := func(user string) *gorm.DB {
-		return testutil.Connect(t, mysql.Open(strings.Replace(f.Connect().(*mysql.Dialector).DSN, "root", user, 1)), gorm.Config{})
+		dsn := strings.Replace(f.Connect().(*mysql.Dialector).DSN, "root", user, 1)
+		return testutil.Connect(t, mysql.Open(dsn), gorm.Config{})
 	}
 	checkRoleWithoutRights(t, f, as("other"))
 
@@ -81,8 +91,10 @@ func testTriggersLeaveTheLastInsertID(t *testing.T, database cachetest.Database)
 
 func testTriggersOnPartitions(t *testing.T, database cachetest.Database) {
 	type part struct{ ID, Stock int64 }
-	f := journaltest.NewFleet(t, database, "CREATE TABLE parts (id bigint PRIMARY KEY, stock bigint) PARTITION BY RANGE (id)",
-		"CREATE TABLE low PARTITION OF parts FOR VALUES FROM (0) TO (10)", "CREATE TABLE high PARTITION OF parts DEFAULT")
+	f := journaltest.NewFleet(t, database,
+		"CREATE TABLE parts (id bigint PRIMARY KEY, stock bigint) PARTITION BY RANGE (id)",
+		"CREATE TABLE low PARTITION OF parts FOR VALUES FROM (0) TO (10)",
+		"CREATE TABLE high PARTITION OF parts DEFAULT")
 	check(t, cacheaside.InstallTriggers(f.DB, &part{}))
 	parts := must(cacheaside.ByID[part, int64](f.Cache, cacheaside.Policy{}))
 	for _, step := range []struct {
@@ -97,10 +109,15 @@ func testTriggersOnPartitions(t *testing.T, database cachetest.Database) {
 	} {
 		f.Outside(step.write)
 		f.ReadNow()
-		if got := slices.Collect(maps.Values(must(parts.GetMany(t.Context(), []int64{1, 11})))); !slices.Equal(got, step.rows) {
+		got := slices.Collect(maps.Values(must(parts.GetMany(t.Context(), []int64{1, 11}))))
+		if !slices.Equal(got, step.rows) {
 			t.Errorf("after %s: got %v", step.write, got)
 		}
 	}
-	f.Outside("CREATE FOREIGN DATA WRAPPER w", "CREATE SERVER s FOREIGN DATA WRAPPER w", "CREATE FOREIGN TABLE far () INHERITS (tags) SERVER s")
+	f.Outside(
+		"CREATE FOREIGN DATA WRAPPER w",
+		"CREATE SERVER s FOREIGN DATA WRAPPER w",
+		"CREATE FOREIGN TABLE far () INHERITS (tags) SERVER s",
+	)
 	wantError(t, cacheaside.InstallTriggers(f.DB, "tags"), "far is a foreign table")
 }

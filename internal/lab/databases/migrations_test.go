@@ -51,6 +51,8 @@ func testChangesOfSchemaByAnotherTool(t *testing.T, database cachetest.Database)
 	} {
 		in.Warm(query)
 		w.Exec(w.Truth, change)
-		testutil.Eventually(t, change+" shows", func() bool { return safetytest.Answer(in.Scoped, query) == safetytest.Answer(w.Truth, query) })
+		testutil.Eventually(t, change+" shows", func() bool {
+			return safetytest.Answer(in.Scoped, query) == safetytest.Answer(w.Truth, query)
+		})
 	}
 }

@@ -34,14 +34,20 @@ func testPlugins(t *testing.T, database cachetest.Database) {
 			for _, table := range []string{"parcels", "parcels_0", "parcels_1"} {
 				check(t, w.Truth.Table(table).AutoMigrate(&parcel{}))
 			}
-			config := sharding.Config{ShardingKey: "user_id", NumberOfShards: 2, PrimaryKeyGenerator: sharding.PKSnowflake}
+			config := sharding.Config{
+				ShardingKey:         "user_id",
+				NumberOfShards:      2,
+				PrimaryKeyGenerator: sharding.PKSnowflake,
+			}
 			in := open(w, sharding.Register(config, "parcels"))
 			testSharding(t, in)
 			testOrdinaryTableHits(t, in)
 		})
 		t.Run("dbresolver "+order, func(t *testing.T) {
-			w, replica := safetytest.NewWorld(t, database), safetytest.NewWorld(t, database, "UPDATE products SET stock = 99")
-			in := open(w, dbresolver.Register(dbresolver.Config{Replicas: []gorm.Dialector{replica.Connect()}}).SetMaxOpenConns(7))
+			w := safetytest.NewWorld(t, database)
+			replica := safetytest.NewWorld(t, database, "UPDATE products SET stock = 99")
+			resolver := dbresolver.Register(dbresolver.Config{Replicas: []gorm.Dialector{replica.Connect()}})
+			in := open(w, resolver.SetMaxOpenConns(7))
 			testOrdinaryTableHits(t, in)
 			var lagging product
 			check(t, in.DB.First(&lagging, 2).Error)
@@ -81,7 +87,10 @@ func testSharding(t *testing.T, in safetytest.Instance) {
 	undo := errors.New("undo")
 	for _, outcome := range []error{undo, nil} {
 		err := in.DB.Transaction(func(tx *gorm.DB) error {
-			check(t, errors.Join(tx.Create(&parcel{UserID: 1, Weight: 2}).Error, tx.Create(&parcel{UserID: 1, Weight: 3}).Error))
+			check(t, errors.Join(
+				tx.Create(&parcel{UserID: 1, Weight: 2}).Error,
+				tx.Create(&parcel{UserID: 1, Weight: 3}).Error,
+			))
 			return outcome
 		})
 		if !errors.Is(err, outcome) {
@@ -109,7 +118,9 @@ func testOrdinaryTableHits(t *testing.T, in safetytest.Instance) {
 
 	added := product{Name: "chair"}
 	check(t, in.DB.Create(&added).Error)
-	check(t, in.DB.Transaction(func(tx *gorm.DB) error { return tx.Model(&product{ID: 1}).Update("name", "new").Error }))
+	check(t, in.DB.Transaction(func(tx *gorm.DB) error {
+		return tx.Model(&product{ID: 1}).Update("name", "new").Error
+	}))
 	in.Read(in.Truth, firstName)
 	got := must(products.GetMany(t.Context(), []int64{1, 2, added.ID}))
 	if got[1].Name != "new" || got[added.ID].Name != "chair" {

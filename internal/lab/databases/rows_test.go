@@ -13,7 +13,7 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
-// The tests here hold G4 where a write's rows are hard to learn without a lock.
+// The tests here assert G4 where a write's rows are hard to learn without a lock.
 
 // testRenameRace renames a row while another rename of it waits for its lock.
 // The second must invalidate the name that it overwrote, not the one that it first saw.
@@ -41,7 +41,8 @@ func testRedirectedWrite(t *testing.T, database cachetest.Database) {
 	f := cachetest.NewFleet(t, database, 1, gorm.Config{})
 	keys := cachetest.Keys{IDs: []int64{2}, SKUs: []string{"new"}}
 	check(t, errors.Join(f.Compare(keys), f.Truth.Exec(`CREATE TABLE new_items () INHERITS (items);
-		CREATE FUNCTION route() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO new_items VALUES (NEW.*); RETURN NULL; END';
+		CREATE FUNCTION route() RETURNS trigger LANGUAGE plpgsql `+
+		`AS 'BEGIN INSERT INTO new_items VALUES (NEW.*); RETURN NULL; END';
 		CREATE TRIGGER route BEFORE INSERT ON items FOR EACH ROW EXECUTE FUNCTION route()`).Error))
 	check(t, errors.Join(f.Instances[0].DB.Exec("INSERT INTO items (sku) VALUES ('new')").Error, f.Compare(keys)))
 }
@@ -106,8 +107,14 @@ func testUpsertOnConvertedValues(t *testing.T, database cachetest.Database) {
 			f.Truth.Exec("ALTER TABLE items ADD price numeric(10, 2) UNIQUE, ADD cost numeric(10, 2) UNIQUE").Error,
 			f.Truth.Exec("UPDATE items SET price = 1, cost = 1").Error, f.Compare(keys),
 		))
-		onTarget := clause.OnConflict{Columns: []clause.Column{{Name: target}}, DoUpdates: clause.AssignmentColumns([]string{"stock"})}
-		rows := []map[string]any{{"id": 100, "sku": "a", "stock": 50, target: values[0]}, {"id": 101, "sku": "b", "stock": 50, target: values[1]}}
+		onTarget := clause.OnConflict{
+			Columns:   []clause.Column{{Name: target}},
+			DoUpdates: clause.AssignmentColumns([]string{"stock"}),
+		}
+		rows := []map[string]any{
+			{"id": 100, "sku": "a", "stock": 50, target: values[0]},
+			{"id": 101, "sku": "b", "stock": 50, target: values[1]},
+		}
 		check(t, errors.Join(f.Instances[0].DB.Table("items").Clauses(onTarget).Create(rows).Error, f.Compare(keys)))
 	}
 }
@@ -119,7 +126,8 @@ func testKeyOfBytes(t *testing.T, database cachetest.Database) {
 	}
 	db := testutil.Connect(t, database(t)(), gorm.Config{})
 	check(t, errors.Join(db.AutoMigrate(&token{}), db.Create([]token{{1, "one"}, {2, "two"}}).Error))
-	byHash := must(cacheaside.ByColumn[token, string](cachetest.Open(t, db, nil, cacheaside.Options{}), "hash", cacheaside.Policy{}))
+	cache := cachetest.Open(t, db, nil, cacheaside.Options{})
+	byHash := must(cacheaside.ByColumn[token, string](cache, "hash", cacheaside.Policy{}))
 	found := func() int { return len(must(byHash.GetMany(t.Context(), []string{"one", "two"}))) }
 	before := found()
 	check(t, db.Delete(&token{}, 1).Error)

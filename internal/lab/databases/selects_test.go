@@ -46,7 +46,8 @@ func (l *selectLog) Connect(context.Context) (driver.Conn, error) {
 }
 
 func (c loggedConn) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Rows, error) {
-	if strings.HasPrefix(query, "SELECT") && (strings.Contains(query, "products") || strings.Contains(query, "reviews")) {
+	namesWatchedTable := strings.Contains(query, "products") || strings.Contains(query, "reviews")
+	if strings.HasPrefix(query, "SELECT") && namesWatchedTable {
 		c.log.selects = append(c.log.selects, query)
 	}
 	return c.contextConn.QueryContext(ctx, query, args)
@@ -55,12 +56,16 @@ func (c loggedConn) QueryContext(ctx context.Context, query string, args []drive
 // testAddedSelects counts what a worker's writes cost beside cached queries of products and reviews.
 func testAddedSelects(t *testing.T, database cachetest.Database, over func(gorm.ConnPool) gorm.Dialector) {
 	s := querytest.NewStore(t, database, querytest.Deployment{}, 20)
-	log := &selectLog{driver: must(s.Truth.DB()).Driver(), dsn: reflect.ValueOf(s.Connect()).Elem().FieldByName("DSN").String()}
+	log := &selectLog{
+		driver: must(s.Truth.DB()).Driver(),
+		dsn:    reflect.ValueOf(s.Connect()).Elem().FieldByName("DSN").String(),
+	}
 	db := testutil.Connect(t, over(sql.OpenDB(log)), gorm.Config{})
 	s.Cache = cachetest.Open(t, db, nil, cacheaside.Options{})
 	pages := []querytest.Page{
 		s.Page(t, querytest.Raw("SELECT * FROM products WHERE id = 7")),
-		s.Page(t, querytest.Raw("SELECT * FROM products WHERE category = 'lamps' AND deleted_at IS NULL ORDER BY price, id LIMIT 5")),
+		s.Page(t, querytest.Raw(
+			"SELECT * FROM products WHERE category = 'lamps' AND deleted_at IS NULL ORDER BY price, id LIMIT 5")),
 		s.Page(t, querytest.Raw("SELECT * FROM products WHERE brand_id = 2 ORDER BY id")),
 		s.Page(t, querytest.Raw("SELECT count(*) FROM reviews WHERE product_id = 7 AND deleted_at IS NULL")),
 	}

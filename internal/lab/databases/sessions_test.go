@@ -34,13 +34,15 @@ func dsnOf(w *safetytest.World) string {
 
 // connectTo opens a handle on the world's server, by another connection string.
 func connectTo(w *safetytest.World, dsn string) *gorm.DB {
-	open := map[string]func(string) gorm.Dialector{"sqlite": sqlite.Open, "postgres": postgres.Open, "mysql": mysql.Open}
+	open := map[string]func(string) gorm.Dialector{
+		"sqlite": sqlite.Open, "postgres": postgres.Open, "mysql": mysql.Open,
+	}
 	return testutil.Connect(w.T, open[w.Truth.Name()](dsn), gorm.Config{})
 }
 
 var roles atomic.Int64
 
-// newRole creates one, runs statements in which "%s" stands for it, and returns a connection string for it.
+// newRole creates a database user, runs statements in which "%s" stands for its name, and returns its DSN.
 func newRole(w *safetytest.World, statements ...string) (dsn string) {
 	name := fmt.Sprint("role", roles.Add(1))
 	w.Exec(w.Truth, "CREATE USER "+name)
@@ -76,7 +78,8 @@ func testRolesOnPostgres(t *testing.T, database cachetest.Database) {
 	w := safetytest.NewWorld(t, database)
 	ungranted := newRole(w)
 	hidden := newRole(w, "GRANT SELECT ON products TO %s", "ALTER TABLE products ENABLE ROW LEVEL SECURITY",
-		"CREATE TABLE shown (id int)", "GRANT SELECT ON shown TO %s", "CREATE POLICY few ON products TO %s USING (id IN (SELECT id FROM shown))")
+		"CREATE TABLE shown (id int)", "GRANT SELECT ON shown TO %s",
+		"CREATE POLICY few ON products TO %s USING (id IN (SELECT id FROM shown))")
 	owner := warmOwner(w)
 	expectSameAsUncached(w.OpenOn(connectTo(w, ungranted)), ungranted)
 	restricted := w.OpenOn(connectTo(w, hidden))
@@ -90,7 +93,9 @@ func testRolesOnPostgres(t *testing.T, database cachetest.Database) {
 	w.Exec(owner.DB, "ALTER TABLE products DISABLE ROW LEVEL SECURITY")
 	testutil.Eventually(t, "it caches", func() bool { return restricted.Read(w.Truth, firstName) })
 	w.Exec(w.Truth, "REVOKE SELECT ON products FROM "+must(pgx.ParseConfig(hidden)).User)
-	testutil.Eventually(t, "it is refused", func() bool { return safetytest.Answer(restricted.Scoped, firstName) == "error" })
+	testutil.Eventually(t, "it is refused", func() bool {
+		return safetytest.Answer(restricted.Scoped, firstName) == "error"
+	})
 }
 
 func testRevokedColumns(t *testing.T, database cachetest.Database) {
@@ -105,7 +110,8 @@ func testRevokedColumns(t *testing.T, database cachetest.Database) {
 func testRolesOnMySQL(t *testing.T, database cachetest.Database) {
 	const reviews = "SELECT id, product_id FROM reviews ORDER BY id"
 	w := safetytest.NewWorld(t, database,
-		"CREATE TABLE reviews (id int PRIMARY KEY, product_id bigint, FOREIGN KEY (product_id) REFERENCES products (id) ON DELETE CASCADE)",
+		"CREATE TABLE reviews (id int PRIMARY KEY, product_id bigint, "+
+			"FOREIGN KEY (product_id) REFERENCES products (id) ON DELETE CASCADE)",
 		"INSERT INTO products (id) VALUES (3)", "INSERT INTO reviews VALUES (2, 2), (3, 3)")
 	owner := warmOwner(w)
 	ungranted := newRole(w, "GRANT SELECT ON reviews TO %s")
@@ -130,7 +136,8 @@ func testRolesOnMySQL(t *testing.T, database cachetest.Database) {
 
 	w.Exec(w.Truth, "CREATE TRIGGER named BEFORE INSERT ON products FOR EACH ROW SET NEW.name = soundex(NEW.name)")
 	app := w.OpenOn(connectTo(w, newRole(w, "GRANT SELECT, TRIGGER ON * TO %s")))
-	if missing := fmt.Sprint(app.Cache.Stats()); !strings.Contains(missing, "EXECUTE ON") || strings.Contains(missing, "TRIGGER ON") {
+	missing := fmt.Sprint(app.Cache.Stats())
+	if !strings.Contains(missing, "EXECUTE ON") || strings.Contains(missing, "TRIGGER ON") {
 		t.Error(missing)
 	}
 }
@@ -141,7 +148,10 @@ func testTimeZones(t *testing.T, database cachetest.Database, inTokyo, expressio
 		At time.Time
 	}
 	w, query := safetytest.NewWorld(t, database), "SELECT "+expression+" AS value FROM events"
-	check(t, errors.Join(w.Truth.AutoMigrate(&event{}), w.Truth.Create(&event{At: time.Date(2026, 1, 1, 20, 0, 0, 0, time.UTC)}).Error))
+	check(t, errors.Join(
+		w.Truth.AutoMigrate(&event{}),
+		w.Truth.Create(&event{At: time.Date(2026, 1, 1, 20, 0, 0, 0, time.UTC)}).Error,
+	))
 	w.Open().Warm(query)
 	tokyo, truth := w.OpenOn(connectTo(w, dsnOf(w)+inTokyo)), connectTo(w, dsnOf(w)+inTokyo)
 	if safetytest.Answer(truth, query) == safetytest.Answer(w.Truth, query) {
@@ -168,7 +178,8 @@ func testHooksThatSetTheSearchPath(t *testing.T, database cachetest.Database) {
 		}
 		return err
 	}
-	pool := stdlib.OpenDB(*must(pgx.ParseConfig(dsnOf(w))), stdlib.OptionAfterConnect(enter), stdlib.OptionResetSession(enter))
+	config := must(pgx.ParseConfig(dsnOf(w)))
+	pool := stdlib.OpenDB(*config, stdlib.OptionAfterConnect(enter), stdlib.OptionResetSession(enter))
 	in := w.OpenOn(testutil.Connect(t, postgres.New(postgres.Config{Conn: pool}), gorm.Config{}))
 	partitioned := cacheaside.Policy{Partition: tenantOf, Bloom: cacheaside.Bloom{Keys: 100}}
 	apart := must(cacheaside.ByID[product, int64](in.Cache, partitioned))
@@ -181,7 +192,8 @@ func testHooksThatSetTheSearchPath(t *testing.T, database cachetest.Database) {
 			t.Errorf("the scope gave %s %s", tenant, got)
 		}
 		for _, lookup := range []*cacheaside.Lookup[product, int64]{in.Products(), apart} {
-			if got, err := lookup.GetMany(ctx, []int64{1, 7}); err != nil || got[1].Name != tenant || got[7].Name != "only "+tenant {
+			got, err := lookup.GetMany(ctx, []int64{1, 7})
+			if err != nil || got[1].Name != tenant || got[7].Name != "only "+tenant {
 				t.Errorf("a lookup gave %s %v, %v", tenant, got, err)
 			}
 		}
@@ -211,18 +223,22 @@ func TestWhatAStandbyReturnsIsNeverStored(t *testing.T) {
 		must(lookup.Get(t.Context(), 1))
 	}
 	w.Exec(standby, "SELECT pg_wal_replay_resume()")
-	testutil.Eventually(t, "it has caught up", func() bool { return safetytest.Answer(standby, firstName) == "[map[name:new]]" })
+	testutil.Eventually(t, "it has caught up", func() bool {
+		return safetytest.Answer(standby, firstName) == "[map[name:new]]"
+	})
 	expectSameAsUncached(reader, dsn)
 	if reader.Stats().Uncached["replica"] != 6 || lookup.Stats().Uncached["replica"] != 6 {
 		t.Errorf("%+v", reader.Cache.Stats())
 	}
 }
 
-// testCollationThatEquatesMore asks for a name by another spelling, which the cache does not fold as the collation does.
+// testCollationThatEquatesMore asks for a name by another spelling. The collation takes the two for equal, but the
+// cache folds them to different keys.
 func testCollationThatEquatesMore(t *testing.T, database cachetest.Database, name, spelling string, setUp ...string) {
 	w := safetytest.NewWorld(t, database, setUp...)
 	in, query := w.Open(), "SELECT stock FROM products WHERE name = '"+spelling+"'"
-	byName := must(cacheaside.ByColumn[product, string](in.Cache, "name", cacheaside.Policy{Bloom: cacheaside.Bloom{Keys: 100}}))
+	filtered := cacheaside.Policy{Bloom: cacheaside.Bloom{Keys: 100}}
+	byName := must(cacheaside.ByColumn[product, string](in.Cache, "name", filtered))
 	cachetest.Ready(t, in.Cache)
 	in.Warm(query)
 	_, before := byName.Get(t.Context(), spelling)

@@ -49,7 +49,7 @@ type app struct {
 	log    *testutil.Log
 }
 
-// newApp takes over the client. The app's log is shown if the test fails.
+// newApp starts an app, which closes the client with the test. The app's log is shown if the test fails.
 func newApp(t *testing.T, database gorm.Dialector, client redis.UniversalClient) *app {
 	a := &app{client: client, log: &testutil.Log{}}
 	t.Cleanup(func() {
@@ -75,7 +75,7 @@ func routes(guard *middleware.Guard) *gin.Engine {
 	return router
 }
 
-// ban may hold only here until Redis is back.
+// ban bans an address for good. While Redis is away, the ban holds only on this app, and that is no error.
 func (a *app) ban(t *testing.T, address string) {
 	_, err := a.guard.Bans().Ban(t.Context(), cachetest.Must(blacklist.ParseSubject(address)), blacklist.Permanent, "")
 	if !errors.Is(err, blacklist.ErrNotStored) {
@@ -100,7 +100,7 @@ func logins(from string, apps ...*app) (admitted int) {
 	return admitted
 }
 
-// degraded counts the components that are.
+// degraded counts the app's components that report themselves degraded.
 func (a *app) degraded() (components int) {
 	guard := a.guard.Stats()
 	for _, degraded := range []bool{a.Cache.Stats().Degraded, guard.Limiter.Degraded, guard.Blacklist.Degraded} {
@@ -138,7 +138,7 @@ func clientsOf(addr string) func() redis.UniversalClient {
 	return func() redis.UniversalClient { return redis.NewClient(&redis.Options{Addr: addr}) }
 }
 
-// firstAndRest returns a client of one kind, and then clients of another.
+// firstAndRest returns a function that calls first for its first client, and rest for all later ones.
 func firstAndRest(first, rest func() redis.UniversalClient) func() redis.UniversalClient {
 	next := first
 	return func() redis.UniversalClient {

@@ -79,7 +79,8 @@ func TestPoolThatTheProgramFillsIsNoSickRedis(t *testing.T) {
 			if c.cluster {
 				cluster := servers.NewCluster(t, 3)
 				opts.Addrs = cluster.Addrs()
-				cachetest.Check(t, cluster.Masters[cluster.MasterOf(jobs)].Admin.ConfigSet(t.Context(), "hz", "100").Err())
+				admin := cluster.Masters[cluster.MasterOf(jobs)].Admin
+				cachetest.Check(t, admin.ConfigSet(t.Context(), "hz", "100").Err())
 			} else {
 				opts.Addrs = []string{testutil.Redis(t, "--hz", "100").Addr}
 			}
@@ -113,7 +114,8 @@ func waitForJobs(client redis.UniversalClient, pipelined bool) {
 func TestTooSmallAPoolIsRefused(t *testing.T) {
 	client := redis.NewClient(&redis.Options{Addr: testutil.Redis(t).Addr, MaxActiveConns: 2})
 	defer client.Close()
-	if _, err := middleware.New(client, middleware.Options{}); err == nil || !strings.Contains(err.Error(), "MaxActiveConns is 2") {
+	_, err := middleware.New(client, middleware.Options{})
+	if err == nil || !strings.Contains(err.Error(), "MaxActiveConns is 2") {
 		t.Errorf("got %v", err)
 	}
 }
@@ -137,9 +139,13 @@ func TestMistypedMemcachedAddressIsNamed(t *testing.T) {
 }
 
 func TestClientSideCachingIsRefused(t *testing.T) {
-	client := redis.NewClient(&redis.Options{Addr: testutil.Redis(t).Addr, ClientSideCacheConfig: &redis.ClientSideCacheConfig{}})
+	client := redis.NewClient(&redis.Options{
+		Addr:                  testutil.Redis(t).Addr,
+		ClientSideCacheConfig: &redis.ClientSideCacheConfig{},
+	})
 	defer client.Close()
-	if _, err := middleware.New(client, middleware.Options{}); err == nil || !strings.Contains(err.Error(), "client-side caching") {
+	_, err := middleware.New(client, middleware.Options{})
+	if err == nil || !strings.Contains(err.Error(), "client-side caching") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -25,7 +25,9 @@ func TestClusterSlotsMoved(t *testing.T) {
 	c := servers.NewCluster(t, 3)
 	f := survive(t, c.Client, conditions{}, func(*fleet) {
 		// Halfway, the keys of one script are on two masters, and Redis runs it on neither.
-		for _, key := range []string{"ginshield:{cache}:head", "ginshield:{bans}:head", "ginshield:epoch", "ginshield:k:items:id:1"} {
+		for _, key := range []string{
+			"ginshield:{cache}:head", "ginshield:{bans}:head", "ginshield:epoch", "ginshield:k:items:id:1",
+		} {
 			cachetest.Check(t, c.MoveSlot(key, func() { time.Sleep(3 * budget) }))
 			time.Sleep(phase / 4)
 		}
@@ -49,11 +51,18 @@ func TestBanIsNotLateAfterItsSlotHasMoved(t *testing.T) {
 
 func TestClusterWithAFrozenMaster(t *testing.T) {
 	c := servers.NewCluster(t, 3)
-	survive(t, c.Client, conditions{}, func(*fleet) { c.Masters[2].Freeze(); time.Sleep(2 * blocked); c.Masters[2].Thaw() })
+	survive(t, c.Client, conditions{}, func(*fleet) {
+		c.Masters[2].Freeze()
+		time.Sleep(2 * blocked)
+		c.Masters[2].Thaw()
+	})
 }
 
 func TestClusterFailover(t *testing.T) {
-	for name, harm := range map[string]func(*testutil.Server){"killed": (*testutil.Server).Kill, "frozen": (*testutil.Server).Freeze} {
+	for name, harm := range map[string]func(*testutil.Server){
+		"killed": (*testutil.Server).Kill,
+		"frozen": (*testutil.Server).Freeze,
+	} {
 		t.Run(name, func(t *testing.T) {
 			c := servers.NewCluster(t, 3).AddReplicas()
 			survive(t, c.Client, conditions{lossy: true}, func(f *fleet) {
@@ -94,10 +103,11 @@ func TestLimiterFallsBackOnlyForTheKeysOfASickMaster(t *testing.T) {
 	testutil.Eventually(t, "no key falls back", func() bool { return fallbacks() == 0 && !limiter.Stats().Degraded })
 }
 
-// embedding is how a program adds methods to its client, and hiding how it passes one to a library that should see no more.
 type (
+	// embedding is how a program adds methods to its client.
 	embedding struct{ *redis.ClusterClient }
-	hiding    struct{ redis.UniversalClient }
+	// hiding is how a program passes its client to a library that should see only the interface.
+	hiding struct{ redis.UniversalClient }
 )
 
 func TestClusterClientInAnotherTypeWorks(t *testing.T) {
@@ -123,7 +133,8 @@ func TestClusterBehindAnotherClientIsRefusedOrWorks(t *testing.T) {
 			isAdvice := func(err error) bool {
 				return err != nil && strings.Contains(err.Error(), "pass a *redis.ClusterClient")
 			}
-			if _, err := cacheaside.Open(testutil.Connect(t, newDatabase(t, false)(), gorm.Config{}), c.client, cacheaside.Options{}); !isAdvice(err) {
+			db := testutil.Connect(t, newDatabase(t, false)(), gorm.Config{})
+			if _, err := cacheaside.Open(db, c.client, cacheaside.Options{}); !isAdvice(err) {
 				t.Errorf("the cache: %v", err)
 			}
 			guard, err := middleware.New(c.client, middleware.Options{Logger: testutil.Quiet, Budget: testutil.Patient})
@@ -137,7 +148,8 @@ func TestClusterBehindAnotherClientIsRefusedOrWorks(t *testing.T) {
 			a := &app{guard: guard, router: routes(guard)}
 			defer guard.Close()
 			a.ban(t, "203.0.113.1")
-			if admitted, s := logins("198.51.100.1", a), guard.Stats(); admitted != loginLimit || s.Limiter.ServerErrors+s.Blacklist.ServerErrors > 0 {
+			admitted := logins("198.51.100.1", a)
+			if s := guard.Stats(); admitted != loginLimit || s.Limiter.ServerErrors+s.Blacklist.ServerErrors > 0 {
 				t.Errorf("%d admitted; %+v", admitted, s)
 			}
 		})
@@ -151,7 +163,8 @@ func TestOverrideOnAClusterKeepsUsage(t *testing.T) {
 			t.Errorf("%d admitted under a limit of %d", admitted, raised*loginLimit)
 		}
 		limits := []ratelimit.Limit{ratelimit.PerHour((raised + 1) * loginLimit)}
-		cachetest.Check(t, f.apps[0].guard.SetOverride(t.Context(), middleware.Override{Rule: "login", Everyone: true, Limits: limits}))
+		override := middleware.Override{Rule: "login", Everyone: true, Limits: limits}
+		cachetest.Check(t, f.apps[0].guard.SetOverride(t.Context(), override))
 		time.Sleep(time.Second)
 	}
 	f.expectNoLogOf(logRefused)
@@ -168,16 +181,26 @@ func TestCrowdOnAClusterIsLimitedExactlyWhileLimitsDiffer(t *testing.T) {
 		for _, plan := range []int{20, 30} {
 			rdb := client()
 			defer rdb.Close()
-			opts := middleware.Options{Prefix: name, Logger: testutil.Quiet, Budget: testutil.Patient, User: (*gin.Context).ClientIP}
+			opts := middleware.Options{
+				Prefix: name,
+				Logger: testutil.Quiet,
+				Budget: testutil.Patient,
+				User:   (*gin.Context).ClientIP,
+			}
 			a := &app{guard: cachetest.Must(middleware.New(rdb, opts)), router: gin.New()}
 			defer a.guard.Close()
 			limits := func(*gin.Context) []ratelimit.Limit { return []ratelimit.Limit{ratelimit.PerDay(plan)} }
-			a.router.GET("/plan", a.guard.Limit(middleware.Rule{Name: "plan", By: middleware.ByUser, LimitsFor: limits}))
+			byPlan := middleware.Rule{Name: "plan", By: middleware.ByUser, LimitsFor: limits}
+			a.router.GET("/plan", a.guard.Limit(byPlan))
 			a.router.GET("/two", a.guard.PerIP("two", ratelimit.PerHour(100), ratelimit.PerDay(30)))
 			a.router.GET("/overridden", a.guard.PerIP("overridden", ratelimit.PerHour(100), ratelimit.PerDay(20)))
 			apps = append(apps, a)
 		}
-		raised := middleware.Override{Rule: "overridden", Everyone: true, Limits: []ratelimit.Limit{ratelimit.PerDay(30)}}
+		raised := middleware.Override{
+			Rule:     "overridden",
+			Everyone: true,
+			Limits:   []ratelimit.Limit{ratelimit.PerDay(30)},
+		}
 		cachetest.Check(t, apps[1].guard.SetOverride(t.Context(), raised))
 
 		for _, path := range []string{"/overridden", "/plan", "/two"} {
@@ -185,7 +208,8 @@ func TestCrowdOnAClusterIsLimitedExactlyWhileLimitsDiffer(t *testing.T) {
 			var callers sync.WaitGroup
 			for i := range 80 * len(admitted) {
 				callers.Go(func() {
-					if client := i % len(admitted); apps[i%2].status(path, fmt.Sprint("198.51.100.", client)) == http.StatusOK {
+					client := i % len(admitted)
+					if apps[i%2].status(path, fmt.Sprint("198.51.100.", client)) == http.StatusOK {
 						admitted[client].Add(1)
 					}
 				})

@@ -54,8 +54,9 @@ func newWarmFleet(t *testing.T, rows int64, journal bool) *warmFleet {
 func (f *warmFleet) start(addr string) *cachetest.Instance {
 	rdb := redis.NewClient(&redis.Options{Addr: addr})
 	f.t.Cleanup(func() { rdb.Close() })
+	db := testutil.Connect(f.t, f.Connect(), gorm.Config{})
 	// A busy machine must not add outages of its own.
-	in := cachetest.NewInstance(f.t, testutil.Connect(f.t, f.Connect(), gorm.Config{}), rdb, cacheaside.Options{Budget: 5 * budget})
+	in := cachetest.NewInstance(f.t, db, rdb, cacheaside.Options{Budget: 5 * budget})
 	f.all = append(f.all, in)
 	return in
 }
@@ -122,7 +123,7 @@ func (f *warmFleet) runWriter(w writer) (written int64) {
 	return min(w.Row, 1) * rowsWritten
 }
 
-// events return the number of warm rows that they have written.
+// events are the things that can happen to a warm fleet. Each returns the number of warm rows that it invalidates.
 var events = map[string]func(f *warmFleet) int64{
 	"instance killed after a commit": func(f *warmFleet) int64 {
 		return f.runWriter(writer{Lookups: true, Row: 1, Signal: syscall.SIGKILL, AfterCommit: true})
@@ -134,8 +135,11 @@ var events = map[string]func(f *warmFleet) int64{
 	"job without Close":       func(f *warmFleet) int64 { return f.runWriter(writer{Row: 1}) },
 	"job that writes nothing": func(f *warmFleet) int64 { return f.runWriter(writer{}) },
 	"instance paused for 10 s": func(f *warmFleet) int64 {
-		process, wait := writer{Lookups: true, Row: 1, Signal: syscall.SIGSTOP, AfterCommit: true, Close: true}.start(f.t, f.Fleet)
-		testutil.Eventually(f.t, "it has committed", func() bool { return f.Truth.Take(&cachetest.Item{}, 2).Error != nil })
+		paused := writer{Lookups: true, Row: 1, Signal: syscall.SIGSTOP, AfterCommit: true, Close: true}
+		process, wait := paused.start(f.t, f.Fleet)
+		testutil.Eventually(f.t, "it has committed", func() bool {
+			return f.Truth.Take(&cachetest.Item{}, 2).Error != nil
+		})
 		time.Sleep(10 * time.Second)
 		cachetest.Check(f.t, process.Signal(syscall.SIGCONT))
 		wait()
@@ -191,7 +195,8 @@ var events = map[string]func(f *warmFleet) int64{
 func checkCost(t *testing.T, journal bool, event func(*warmFleet) int64) {
 	t.Parallel()
 	f := newWarmFleet(t, warmRows, journal)
-	scans, written := f.scans(), event(f)
+	scans := f.scans()
+	written := event(f)
 	f.settle()
 	f.readAll()
 	cachetest.Check(t, f.Compare(keysOf(2)))
@@ -208,7 +213,9 @@ func TestCostWithAJournal(t *testing.T) {
 }
 
 func TestCostWithoutAJournal(t *testing.T) {
-	for _, name := range []string{"stall of 2 s", "outage of 60 s", "rolling restart", "job with Close", "transaction under db.Connection"} {
+	for _, name := range []string{
+		"stall of 2 s", "outage of 60 s", "rolling restart", "job with Close", "transaction under db.Connection",
+	} {
 		t.Run(name, func(t *testing.T) { checkCost(t, false, events[name]) })
 	}
 }

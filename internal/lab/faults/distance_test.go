@@ -35,12 +35,16 @@ func TestOneInstanceTooFarForTheBudget(t *testing.T) {
 				relay.Delay(roundTrip)
 				f := newFleet(t, firstAndRest(clientsOf(relay.Addr), clientsOf(s.Addr)), journal)
 				far, near := f.apps[0], f.apps[1]
-				testutil.Eventually(t, "each component names the budget", func() bool { return far.log.Count(logSlow) == 3 })
+				testutil.Eventually(t, "each component names the budget", func() bool {
+					return far.log.Count(logSlow) == 3
+				})
 				near.awaitRecovery(t)
 
 				t.Logf("its writes were heard after %v at most", longestDelay(t, far, near).Round(time.Millisecond))
 				far.ban(t, "203.0.113.1")
-				testutil.Eventually(t, "its ban spreads", func() bool { return near.status("/", "203.0.113.1") == http.StatusForbidden })
+				testutil.Eventually(t, "its ban spreads", func() bool {
+					return near.status("/", "203.0.113.1") == http.StatusForbidden
+				})
 				if far.degraded() != 3 || far.log.Count(logSlow) != 3 || far.log.Count("budget=100ms") != 3 {
 					t.Error("want each component degraded, and one line from each")
 				}

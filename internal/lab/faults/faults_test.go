@@ -26,7 +26,7 @@ func (s single) do(args ...any) {
 	cachetest.Check(s.t, admin.Do(s.t.Context(), args...).Err())
 }
 
-// during keeps a setting for a phase.
+// during changes one of Redis's settings to value for a phase, and then back to normal.
 func (s single) during(setting, value, normal string) {
 	s.do("config", "set", setting, value)
 	time.Sleep(phase)
@@ -56,7 +56,9 @@ func TestOneRedis(t *testing.T) {
 			s.do("config", "set", "maxmemory-policy", "allkeys-random")
 			s.do("config", "set", "maxmemory", "4mb")
 			for range 6 { // the DEL lets the script go on when eviction cannot free enough
-				s.do("eval", "redis.call('del', 'junk') for i = 1, 300 do redis.call('set', 'junk' .. math.random(1e9) .. ARGV[1], string.rep('x', 10000)) end return 1", 0, time.Now().UnixNano())
+				const fill = "redis.call('del', 'junk') for i = 1, 300 do " +
+					"redis.call('set', 'junk' .. math.random(1e9) .. ARGV[1], string.rep('x', 10000)) end return 1"
+				s.do("eval", fill, 0, time.Now().UnixNano())
 				time.Sleep(phase / 6)
 			}
 			s.do("config", "set", "maxmemory", "0")
@@ -132,7 +134,9 @@ func TestMemcachedBesideRedis(t *testing.T) {
 	mc, rdb, connect := testutil.Memcached(t), testutil.Client(t, testutil.Redis(t).Addr), newDatabase(t, false)
 	var caches []*cachetest.Instance
 	for range instances {
-		caches = append(caches, cachetest.NewInstance(t, testutil.Connect(t, connect(), gorm.Config{}), rdb, cacheaside.Options{Budget: budget, Memcached: memcache.New(mc.Addr)}))
+		db := testutil.Connect(t, connect(), gorm.Config{})
+		opts := cacheaside.Options{Budget: budget, Memcached: memcache.New(mc.Addr)}
+		caches = append(caches, cachetest.NewInstance(t, db, rdb, opts))
 	}
 	f := &fleet{t: t, history: cachetest.NewHistory()}
 	for _, fault := range []func(){func() {}, mc.Freeze, mc.Thaw, mc.Kill, mc.Restart} {

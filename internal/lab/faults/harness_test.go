@@ -1,3 +1,8 @@
+// Package faults checks what the library does when Redis, memcached, the network or a writer fails, and what each
+// failure costs a warm cache.
+//
+// Most tests call survive, in harness_test.go. It starts three apps, sends them reads, writes and limited requests,
+// and causes the fault. It then checks the answers, the longest wait, the recovery, and that no goroutine is left.
 package faults
 
 import (
@@ -37,7 +42,7 @@ type fleet struct {
 	sawDegraded, stop atomic.Bool
 }
 
-// newDatabase returns a way to connect to one with eight items.
+// newDatabase seeds a new SQLite database with eight items, and returns a function that gives a dialector for it.
 func newDatabase(t *testing.T, journal bool) (connect func() gorm.Dialector) {
 	connect = testutil.SQLite(t)
 	db := testutil.Connect(t, connect(), gorm.Config{})
@@ -103,7 +108,9 @@ func (f *fleet) more() bool {
 func (f *fleet) sendRequests() {
 	for n := 0; f.more(); n++ {
 		a := f.apps[n%instances]
-		if f.status(a, fmt.Sprint("198.51.100.", n%200)) != http.StatusOK || f.status(a, "203.0.113.1") != http.StatusForbidden {
+		isRight := f.status(a, fmt.Sprint("198.51.100.", n%200)) == http.StatusOK &&
+			f.status(a, "203.0.113.1") == http.StatusForbidden
+		if !isRight {
 			f.wrong.Add(1)
 		}
 		f.requests.Add(2)
@@ -144,7 +151,8 @@ type conditions struct {
 	readsOutlastWrites bool
 }
 
-// survive runs the load through a fault.
+// survive runs the load before, during and after a fault, and fails the test if an answer is wrong or blocked, if an
+// app does not recover, or if a goroutine outlives the apps. It returns the closed fleet, for its logs and figures.
 func survive(t *testing.T, client func() redis.UniversalClient, c conditions, fault func(*fleet)) *fleet {
 	before := goleak.IgnoreCurrent()
 	f := newFleet(t, client, !c.noJournal)
@@ -175,7 +183,8 @@ func survive(t *testing.T, client func() redis.UniversalClient, c conditions, fa
 		cachetest.Check(t, a.close())
 	}
 	var leaked error
-	ignored := append(testutil.ClientGoroutines(), before, goleak.IgnoreTopFunction("database/sql.(*DB).connectionOpener"))
+	poolOpener := goleak.IgnoreTopFunction("database/sql.(*DB).connectionOpener")
+	ignored := append(testutil.ClientGoroutines(), before, poolOpener)
 	for range 20 { // each try takes about half a second
 		leaked = goleak.Find(ignored...)
 		if leaked == nil {

@@ -64,7 +64,8 @@ func TestIdleLoadOnTheDatabase(t *testing.T) {
 	counted := sqlite.Dialector{DriverName: "counting", DSN: f.Connect().(*sqlite.Dialector).DSN}
 	for _, size := range []int{1, 16} {
 		for len(f.Instances) < size {
-			f.Instances = append(f.Instances, cachetest.NewInstance(t, testutil.Connect(t, counted, gorm.Config{}), f.Redis, cacheaside.Options{}))
+			db := testutil.Connect(t, counted, gorm.Config{})
+			f.Instances = append(f.Instances, cachetest.NewInstance(t, db, f.Redis, cacheaside.Options{}))
 		}
 		time.Sleep(7 * time.Second) // until they stop checking the schema
 		rate := ratePerSecond(&statements)

@@ -46,11 +46,12 @@ func TestDocumentedACLIsEnough(t *testing.T) {
 		f.ban("192.0.2.1")
 		cachetest.Check(t, bans.Unban(t.Context(), cachetest.Must(blacklist.ParseSubject("192.0.2.1"))))
 		logins("198.51.100.250", f.apps...)
-		s.repeat("flushall") // for all that recovery sends
+		s.repeat("flushall") // so that the apps send every command that a recovery needs
 	})
 	f.expectNoLogOf(logRefused)
 	for _, denied := range cachetest.Must(testutil.Client(t, s.Addr).Do(t.Context(), "acl", "log").Slice()) {
-		if command, _ := denied.(map[any]any)["object"].(string); !strings.HasPrefix(command, "client") { // go-redis can do without
+		command, _ := denied.(map[any]any)["object"].(string)
+		if !strings.HasPrefix(command, "client") { // go-redis can do without CLIENT
 			t.Errorf("denied: %v", denied)
 		}
 	}
@@ -66,8 +67,10 @@ func TestEachCommandThatAnACLLacksIsNamedAtStartUp(t *testing.T) {
 		}
 		client := s.user("app", "-"+command)()
 		guard, guardErr := middleware.New(client, middleware.Options{Logger: testutil.Quiet})
-		cache, cacheErr := cacheaside.Open(testutil.Connect(t, connect(), gorm.Config{}), client, cacheaside.Options{Logger: testutil.Quiet})
-		if err := errors.Join(guardErr, cacheErr); err == nil || !regexp.MustCompile(`(?i)\b`+command+`\b`).MatchString(err.Error()) {
+		db := testutil.Connect(t, connect(), gorm.Config{})
+		cache, cacheErr := cacheaside.Open(db, client, cacheaside.Options{Logger: testutil.Quiet})
+		namesCommand := regexp.MustCompile(`(?i)\b` + command + `\b`)
+		if err := errors.Join(guardErr, cacheErr); err == nil || !namesCommand.MatchString(err.Error()) {
 			t.Errorf("without %s: %v", command, err)
 		}
 		if guardErr == nil {
@@ -85,10 +88,26 @@ func TestRefusalsShow(t *testing.T) {
 		begin, end []any
 		words      string
 	}{
-		"memory is full":          {[]any{"config", "set", "maxmemory", "1"}, []any{"config", "set", "maxmemory", "0"}, "OOM command not allowed"},
-		"TIME is forbidden":       {[]any{"acl", "setuser", "app", "-time"}, []any{"acl", "setuser", "app", "+time"}, "ACL|NOPERM|user executing the script"},
-		"scripts are forbidden":   {[]any{"acl", "setuser", "app", "-@scripting"}, []any{"acl", "setuser", "app", "+@scripting"}, "NOPERM"},
-		"it has become a replica": {[]any{"replicaof", "127.0.0.1", testutil.FreePort(t)}, []any{"replicaof", "no", "one"}, "READONLY|UNBLOCKED"},
+		"memory is full": {
+			[]any{"config", "set", "maxmemory", "1"},
+			[]any{"config", "set", "maxmemory", "0"},
+			"OOM command not allowed",
+		},
+		"TIME is forbidden": {
+			[]any{"acl", "setuser", "app", "-time"},
+			[]any{"acl", "setuser", "app", "+time"},
+			"ACL|NOPERM|user executing the script",
+		},
+		"scripts are forbidden": {
+			[]any{"acl", "setuser", "app", "-@scripting"},
+			[]any{"acl", "setuser", "app", "+@scripting"},
+			"NOPERM",
+		},
+		"it has become a replica": {
+			[]any{"replicaof", "127.0.0.1", testutil.FreePort(t)},
+			[]any{"replicaof", "no", "one"},
+			"READONLY|UNBLOCKED",
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := single{testutil.Redis(t), t}
@@ -101,7 +120,9 @@ func TestRefusalsShow(t *testing.T) {
 				if stats := a.guard.Stats().Limiter; !stats.Degraded || stats.ServerErrors == 0 {
 					t.Errorf("%+v", stats)
 				}
-				testutil.Eventually(t, "the server's words are logged", func() bool { return line.MatchString(a.log.String()) })
+				testutil.Eventually(t, "the server's words are logged", func() bool {
+					return line.MatchString(a.log.String())
+				})
 			}
 			time.Sleep(phase)
 			logins("198.51.100.2", f.apps...)

@@ -36,7 +36,7 @@ type writer struct {
 	Close       bool
 }
 
-// rowsWritten counts those of a writer that existed before.
+// rowsWritten is the number of existing rows that a writer changes: it updates one and deletes one.
 const rowsWritten = 2
 
 func (w writer) start(t *testing.T, f *cachetest.Fleet) (process *os.Process, wait func() (killed bool)) {
@@ -84,7 +84,11 @@ func TestWriterProcess(t *testing.T) {
 			}
 		}))
 	}
-	pool := &cachetest.HookedPool{Statement: func(string) { step() }, BeforeCommit: func(*sql.Tx) { step() }, AfterCommit: step}
+	pool := &cachetest.HookedPool{
+		Statement:    func(string) { step() },
+		BeforeCommit: func(*sql.Tx) { step() },
+		AfterCommit:  step,
+	}
 	if w.AfterCommit {
 		pool.AfterCommit = signal
 	}
@@ -100,8 +104,12 @@ func TestWriterProcess(t *testing.T) {
 	left.Store(w.Step)
 	if w.Row != 0 {
 		cachetest.Check(t, db.Transaction(func(tx *gorm.DB) error {
-			return errors.Join(tx.Model(&cachetest.Item{ID: w.Row}).Update("stock", -w.Row).Error, tx.Delete(&cachetest.Item{}, w.Row+1).Error,
-				tx.Create(&cachetest.Item{ID: w.newID(), SKU: cachetest.SKU(w.newID()), Category: fmt.Sprint("new", w.Row)}).Error)
+			added := &cachetest.Item{ID: w.newID(), SKU: cachetest.SKU(w.newID()), Category: fmt.Sprint("new", w.Row)}
+			return errors.Join(
+				tx.Model(&cachetest.Item{ID: w.Row}).Update("stock", -w.Row).Error,
+				tx.Delete(&cachetest.Item{}, w.Row+1).Error,
+				tx.Create(added).Error,
+			)
 		}))
 	}
 	if !w.Close {
@@ -111,19 +119,20 @@ func TestWriterProcess(t *testing.T) {
 
 func (w writer) newID() int64 { return 500_000 + w.Row }
 
-// keysOf lists those that writers of rows up to last may delete or insert.
+// keysOf lists the keys that writers of rows up to last may delete or insert.
 func keysOf(last int64) (keys cachetest.Keys) {
 	for row := range last + 2 {
 		for _, id := range []int64{row, writer{Row: row}.newID()} {
-			keys.IDs, keys.SKUs = append(keys.IDs, id), append(keys.SKUs, cachetest.SKU(id))
+			keys.IDs = append(keys.IDs, id)
+			keys.SKUs = append(keys.SKUs, cachetest.SKU(id))
 		}
 		keys.Categories = append(keys.Categories, fmt.Sprint("new", row))
 	}
 	return keys
 }
 
-// TestWritersKilledAtEveryStep kills one before each step of a transaction, until one gets through.
-// Between them it runs a history, and compares every key of every lookup with the database.
+// TestWritersKilledAtEveryStep kills a writer before each step of a transaction in turn, until one gets through.
+// After each kill it runs a history, and compares every key of every lookup with the database.
 func TestWritersKilledAtEveryStep(t *testing.T) {
 	const rows = 100
 	for _, c := range []struct{ journal, cutOff bool }{{true, false}, {true, true}, {false, false}, {false, true}} {

@@ -1,4 +1,5 @@
-// Package manual tests the README and the pages under docs: that their links lead somewhere, that their Go compiles, and that what can be run works.
+// Package manual tests the README and the pages under docs: that their links lead somewhere, that their Go compiles,
+// and that what can be run works. The snippets are compiled as one file, after testdata/prelude.txt.
 package manual
 
 import (

@@ -17,13 +17,17 @@ func (s snippet) isReadmeProgram() bool { return s.isProgram() && filepath.Base(
 
 func TestProgramInTheReadmeLimitsBansAndCaches(t *testing.T) {
 	all, redis, port, dir := snippets(t), testutil.Redis(t), testutil.FreePort(t), t.TempDir()
-	source := strings.NewReplacer("127.0.0.1:6379", redis.Addr, ":8080", ":"+port, "shop.db", filepath.Join(dir, "shop.db")).
-		Replace(all[slices.IndexFunc(all, snippet.isReadmeProgram)].code)
+	source := strings.NewReplacer(
+		"127.0.0.1:6379", redis.Addr,
+		":8080", ":"+port,
+		"shop.db", filepath.Join(dir, "shop.db"),
+	).Replace(all[slices.IndexFunc(all, snippet.isReadmeProgram)].code)
 	program := filepath.Join(dir, "shop")
 	goWith(t, "main.go", source, "build", "-o", program)
 	server, rdb := testutil.Start(t, port, program), testutil.Client(t, redis.Addr)
 	send := func(method, path string) string {
-		response, err := http.DefaultClient.Do(must(http.NewRequestWithContext(t.Context(), method, "http://"+server.Addr+path, nil)))
+		request := must(http.NewRequestWithContext(t.Context(), method, "http://"+server.Addr+path, nil))
+		response, err := http.DefaultClient.Do(request)
 		if err != nil {
 			t.Fatal(err, server.Output())
 		}
@@ -44,7 +48,9 @@ func TestProgramInTheReadmeLimitsBansAndCaches(t *testing.T) {
 	}
 	for _, status := range []string{"429", "403"} {
 		floods := func() bool {
-			return slices.ContainsFunc(make([]int, 50), func(int) bool { return strings.HasPrefix(send("GET", "/products/1"), status) })
+			return slices.ContainsFunc(make([]int, 50), func(int) bool {
+				return strings.HasPrefix(send("GET", "/products/1"), status)
+			})
 		}
 		testutil.Eventually(t, "a flood gets "+status, floods)
 	}

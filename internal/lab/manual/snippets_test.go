@@ -58,11 +58,13 @@ func (s snippet) declarations(t *testing.T) string {
 	return "\nfunc _() error {" + placed + "return nil\n}\n"
 }
 
-// goWith runs a go command on one source file, which it sees in this module, and so with its dependencies.
+// goWith runs a go command on one source file. An overlay puts the file in this module, so that it can import the
+// module's dependencies.
 func goWith(t *testing.T, name, source string, command ...string) string {
 	t.Helper()
 	dir := t.TempDir()
-	file, overlay, seenAs := filepath.Join(dir, name), filepath.Join(dir, "overlay.json"), must(filepath.Abs(filepath.Join("testdata", name)))
+	file, overlay := filepath.Join(dir, name), filepath.Join(dir, "overlay.json")
+	seenAs := must(filepath.Abs(filepath.Join("testdata", name)))
 	must(0, os.WriteFile(file, []byte(source), 0o600))
 	must(0, os.WriteFile(overlay, must(json.Marshal(map[string]map[string]string{"Replace": {seenAs: file}})), 0o600))
 	out, err := exec.Command("go", append(command, "-overlay", overlay, seenAs)...).CombinedOutput()

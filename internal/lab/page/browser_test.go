@@ -17,7 +17,8 @@ import (
 )
 
 func startBrowser(t *testing.T) context.Context {
-	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(testutil.Need(t, "chromium", "chromium")),
+	options := append(chromedp.DefaultExecAllocatorOptions[:],
+		chromedp.ExecPath(testutil.Need(t, "chromium", "chromium")),
 		chromedp.Flag("disable-component-update", true), chromedp.Flag("disable-quic", true), chromedp.DisableGPU,
 		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"), chromedp.WindowSize(1100, 900))
 	if os.Geteuid() == 0 {
@@ -70,7 +71,8 @@ func (b tab) focus(selector string) {
 
 func (b tab) wantFocus(want string) {
 	b.t.Helper()
-	if got := eval[string](b, `document.activeElement.ariaLabel ?? document.activeElement.innerText`); !strings.HasPrefix(got, want) {
+	got := eval[string](b, `document.activeElement.ariaLabel ?? document.activeElement.innerText`)
+	if !strings.HasPrefix(got, want) {
 		b.t.Errorf("the focus is on %.40q, want %q", got, want)
 	}
 }
@@ -111,7 +113,7 @@ func (b tab) wantNone(what, script string) {
 	}
 }
 
-// fillIn takes the names and values of a form's fields.
+// fillIn sets a form's fields, which are given as pairs of a name and a value.
 func (b tab) fillIn(form string, fields ...string) {
 	for i := 0; i < len(fields); i += 2 {
 		eval[string](b, fmt.Sprintf(`document.querySelector(%q).elements.%s.value = %q`, form, fields[i], fields[i+1]))
@@ -127,7 +129,11 @@ func (b tab) submit(form string, fields ...string) {
 // counts the second click as 2 if it sees a double click, and else as 1.
 func (b tab) clickTwice(selector string, secondCount int) {
 	x, y := b.middleOf(selector)
-	b.do(chromedp.MouseClickXY(x, y), chromedp.Sleep(700*time.Millisecond), chromedp.MouseClickXY(x, y, chromedp.ClickCount(secondCount)))
+	b.do(
+		chromedp.MouseClickXY(x, y),
+		chromedp.Sleep(700*time.Millisecond),
+		chromedp.MouseClickXY(x, y, chromedp.ClickCount(secondCount)),
+	)
 }
 
 // answer replies to the question that work makes the page ask, and returns that question.
@@ -136,7 +142,9 @@ func (b tab) answer(yes bool, work func()) string {
 	go func() {
 		for question, err := range questions {
 			if err == nil {
-				_, _ = chromedp.Call(b.ctx, page.HandleJavaScriptDialog, page.HandleJavaScriptDialogParams{Accept: yes}) // or else the page hangs
+				// The page hangs until its dialog is answered.
+				reply := page.HandleJavaScriptDialogParams{Accept: yes}
+				_, _ = chromedp.Call(b.ctx, page.HandleJavaScriptDialog, reply)
 				asked <- question.Message
 			}
 			return

@@ -1,3 +1,5 @@
+// Package page tests the example's live page in a headless Chromium. Each case gets a tab and a shop of its own.
+// The cases are listed in TestLivePage, and browser_test.go has the verbs that they use.
 package page
 
 import (
@@ -75,7 +77,8 @@ func signingIn(b tab) {
 	b.do(chromedp.Navigate("about:blank"))
 	b.signIn()
 	b.wantNone("the token in the address, or something loaded besides data",
-		`[location.hash, ...performance.getEntriesByType("resource").map((r) => r.name)].filter((name) => name && !name.startsWith(location.origin + "/admin/"))`)
+		`[location.hash, ...performance.getEntriesByType("resource").map((r) => r.name)]`+
+			`.filter((name) => name && !name.startsWith(location.origin + "/admin/"))`)
 }
 
 func whole(text string) int64 {
@@ -84,7 +87,12 @@ func whole(text string) int64 {
 
 func bursts(b tab) {
 	b.signIn()
-	for route, status := range map[string]int{"GET /me": 401, "GET /products/x": 400, "GET /products/2000/details": 200, "GET /products/search?q=1": 200} {
+	for route, status := range map[string]int{
+		"GET /me":                    401,
+		"GET /products/x":            400,
+		"GET /products/2000/details": 200,
+		"GET /products/search?q=1":   200,
+	} {
 		b.wantStatus(route, "", "", status)
 	}
 	b.wantStatus("PATCH /products/2000", admin, `{"price": 1}`, 200)
@@ -93,12 +101,17 @@ func bursts(b tab) {
 	b.shows(`[data-layer="handler"]`, `Such as /me.*\s2$`)
 
 	for _, burst := range []struct{ name, layers string }{
-		{"flood", `Ban.*Limit|Limit.*Ban`}, {"missing", `^Filter`}, {"mass", `Store`}, {"crowd", `Shed`}, {"hot", `^Near cache`},
+		{"flood", `Ban.*Limit|Limit.*Ban`},
+		{"missing", `^Filter`},
+		{"mass", `Store`},
+		{"crowd", `Shed`},
+		{"hot", `^Near cache`},
 	} {
 		before := statsOf(b)
 		b.click(`[data-burst="` + burst.name + `"]`)
 		b.shows("#burst-result", "Running")
-		result := b.shows("#burst-result", `3,000 requests cost ([\d,]+) database quer\w+\. Answered by: (.*)\. Of these requests ([\d,]+) failed`)
+		result := b.shows("#burst-result",
+			`3,000 requests cost ([\d,]+) database quer\w+\. Answered by: (.*)\. Of these requests ([\d,]+) failed`)
 		if result[2] != "0" && burst.name != "crowd" { // only a crowd's clients give up, as on a busy machine
 			b.t.Errorf("%s: %s failed", burst.name, result[2])
 		}
@@ -106,22 +119,28 @@ func bursts(b tab) {
 		for _, count := range regexp.MustCompile(`\d[\d,]*`).FindAllString(result[1], -1) {
 			sum += whole(count)
 		}
-		if queries := statsOf(b).DBQueries - before.DBQueries; sum != 3000 || whole(result[0]) != queries || !regexp.MustCompile(burst.layers).MatchString(result[1]) {
+		queries := statsOf(b).DBQueries - before.DBQueries
+		if sum != 3000 || whole(result[0]) != queries || !regexp.MustCompile(burst.layers).MatchString(result[1]) {
 			b.t.Errorf("%s made %d queries, and the page says %q", burst.name, queries, result)
 		}
 	}
 
 	b.shows("#totals", "^15,006 requests")
-	b.shows("#queries", `instr\(name, \?\) > \? ORDER BY id LIMIT \?\s+products.go:\d+; tables: products\s+[\d.,]+.ms\s+0.0.ms\s+0\s+table that is left out.\d+`)
+	b.shows("#queries", `instr\(name, \?\) > \? ORDER BY id LIMIT \?\s+products.go:\d+; tables: products`+
+		`\s+[\d.,]+.ms\s+0.0.ms\s+0\s+table that is left out.\d+`)
 	b.shows("#hot-keys", `^products.id\s+1\s`)
 	var sum int64
-	for _, count := range eval[[]string](b, `[...document.querySelectorAll("#layers td:first-of-type")].map((cell) => cell.innerText)`) {
+	const layerCounts = `[...document.querySelectorAll("#layers td:first-of-type")].map((cell) => cell.innerText)`
+	for _, count := range eval[[]string](b, layerCounts) {
 		sum += whole(count)
 	}
-	if queries := whole(b.shows(`[data-layer="database"]`, `([\d,]+)$`)[0]); sum != 15_006 || queries != statsOf(b).DBQueries {
+	queries := whole(b.shows(`[data-layer="database"]`, `([\d,]+)$`)[0])
+	if sum != 15_006 || queries != statsOf(b).DBQueries {
 		b.t.Errorf("the layers sum to %d requests, and show %d queries: %+v", sum, queries, statsOf(b))
 	}
-	b.wantNone("layers that are not explained", `[...document.querySelectorAll("#layers th")].map((th) => th.innerText).filter((text) => !/\n.{20}/.test(text))`)
+	b.wantNone("layers that are not explained",
+		`[...document.querySelectorAll("#layers th")].map((th) => th.innerText)`+
+			`.filter((text) => !/\n.{20}/.test(text))`)
 	saveScreenshot(b, "")
 	for _, width := range []int64{850, 600, 320} {
 		b.do(chromedp.EmulateViewport(width, 700))
@@ -132,7 +151,8 @@ func bursts(b tab) {
 
 func saveScreenshot(b tab, suffix string) {
 	if *screenshot != "" {
-		cachetest.Check(b.t, os.WriteFile(*screenshot+suffix, cachetest.Must(chromedp.Run(b.ctx, chromedp.FullScreenshot(100))), 0o600))
+		picture := cachetest.Must(chromedp.Run(b.ctx, chromedp.FullScreenshot(100)))
+		cachetest.Check(b.t, os.WriteFile(*screenshot+suffix, picture, 0o600))
 	}
 }
 
@@ -158,7 +178,8 @@ func crowdThatTimesOut(b tab) {
 	result := b.shows("#burst-result", `Answered by: (.*)\. Of these requests ([\d,]+) failed`)
 	b.wantFocus("Crowd")
 	timedOut := statsOf(b).Layers["timed_out"]
-	if timedOut == 0 || whole(result[1]) < timedOut || !strings.Contains(result[0], "Timed out") || strings.Contains(result[0], "No data needed") {
+	namesTheCause := strings.Contains(result[0], "Timed out") && !strings.Contains(result[0], "No data needed")
+	if timedOut == 0 || whole(result[1]) < timedOut || !namesTheCause {
 		b.t.Errorf("%d timed out, and the page says %q", timedOut, result)
 	}
 }
@@ -171,16 +192,22 @@ func statsOf(b tab) (stats shop.Stats) {
 
 func banUsers(b tab, n int) {
 	for i := range n {
-		b.wantStatus("POST /admin/bans", admin, fmt.Sprintf(`{"subject": "user:%d", "reason": "case %[1]d"}`, 100+i), 201)
+		ban := fmt.Sprintf(`{"subject": "user:%d", "reason": "case %[1]d"}`, 100+i)
+		b.wantStatus("POST /admin/bans", admin, ban, 201)
 	}
 }
 
 func findingABan(b tab) {
 	banUsers(b, 45)
-	b.wantStatus("POST /admin/bans/import?source=drop", admin, "198.51.100.0/24\n"+strings.Join(eval[[]string](b, `Array.from({length: 400}, (_, i) => "2001:db8::" + i)`), "\n"), 200)
+	addresses := eval[[]string](b, `Array.from({length: 400}, (_, i) => "2001:db8::" + i)`)
+	b.wantStatus("POST /admin/bans/import?source=drop", admin, "198.51.100.0/24\n"+strings.Join(addresses, "\n"), 200)
 	b.signIn()
 	b.shows("#ban-count", "^446 bans, page 1$")
-	for _, step := range []struct{ button, first string }{{"#next", "user:120"}, {"#next", "user:140"}, {"#previous", "user:120"}} {
+	for _, step := range []struct{ button, first string }{
+		{"#next", "user:120"},
+		{"#next", "user:140"},
+		{"#previous", "user:120"},
+	} {
 		b.click(step.button)
 		b.shows("#bans", "^"+step.first)
 	}
@@ -232,7 +259,9 @@ func restingPointer(b tab) {
 	b.do(chromedp.EmulateViewport(1100, 1400)) // so that the tables above are in view
 	x, y := b.middleOf(`[aria-label="Unban user:101"]`)
 	b.do(chromedp.MouseEvent(input.DispatchMouseEventTypeMouseMoved, x, y))
-	testutil.Eventually(b.t, "the pointer has come to rest", func() bool { return eval[bool](b, "performance.now() > steadyUntil") })
+	testutil.Eventually(b.t, "the pointer has come to rest", func() bool {
+		return eval[bool](b, "performance.now() > steadyUntil")
+	})
 
 	// The row above goes, and the table of queries grows. The page is done with one poll when it shows the next.
 	b.wantStatus("DELETE /admin/bans?subject=user:100", admin, "", 204)
@@ -257,7 +286,8 @@ func ambiguousBans(b tab) {
 		message string
 		status  int
 	}{{false, "^Nothing was banned", 200}, {true, "^0.0.0.0/0 is banned until", 403}} {
-		if question := b.answer(step.yes, func() { b.submit("#ban", "subject", "0.0.0.0/0", "duration", "1h") }); !strings.Contains(question, "0.0.0.0/0 is a very wide network") {
+		question := b.answer(step.yes, func() { b.submit("#ban", "subject", "0.0.0.0/0", "duration", "1h") })
+		if !strings.Contains(question, "0.0.0.0/0 is a very wide network") {
 			b.t.Errorf("asked %s", question)
 		}
 		b.shows("#ban-message:not(.error)", step.message)
@@ -307,7 +337,8 @@ func banningAndLifting(b tab) {
 		yes           bool
 		message, ends string
 	}{{false, "stays banned for good", "never"}, {true, "That replaces its ban for good", `\d:\d\d`}} {
-		if question := b.answer(step.yes, func() { b.submit("#ban", "subject", " USER: 7", "duration", "15m ") }); !strings.Contains(question, "user:7 is already banned for good") {
+		question := b.answer(step.yes, func() { b.submit("#ban", "subject", " USER: 7", "duration", "15m ") })
+		if !strings.Contains(question, "user:7 is already banned for good") {
 			b.t.Errorf("asked %s", question)
 		}
 		b.shows("#ban-message", step.message)
@@ -321,11 +352,13 @@ func banningAndLifting(b tab) {
 	b.submit("#ban", "subject", "198.51.100.9")
 	b.shows("#ban-count", "^2 bans")
 	b.click(`[aria-label="Unban 198.51.100.9"]`)
-	b.shows("#ban-message", `^198.51.100.9 is still banned: 198.51.100.0/24 holds it, and is banned for good \(scraping\)`)
+	b.shows("#ban-message",
+		`^198.51.100.9 is still banned: 198.51.100.0/24 holds it, and is banned for good \(scraping\)`)
 
 	b.wantStatus("POST /admin/bans/import?source=drop", admin, "198.51.100.0/24", 200)
 	b.shows("#bans", "imported from drop")
-	if question := b.answer(false, func() { b.click(`[aria-label$="imported from drop"]`) }); !strings.Contains(question, "(scraping), and for good (imported from drop). Lift all") {
+	question := b.answer(false, func() { b.click(`[aria-label$="imported from drop"]`) })
+	if !strings.Contains(question, "(scraping), and for good (imported from drop). Lift all") {
 		b.t.Errorf("asked %s", question)
 	}
 	b.shows("#ban-message", "stays banned")
@@ -345,12 +378,15 @@ func frozenShop(b tab) {
 }
 
 func onAPhone(b tab) {
-	b.wantStatus("POST /admin/bans", admin, `{"subject": "2001:db8:1234:5678:9abc:def0:1234:5678", "duration": "1h", "reason": "`+strings.Repeat("long", 200)+`"}`, 201)
+	wideBan := `{"subject": "2001:db8:1234:5678:9abc:def0:1234:5678", "duration": "1h", "reason": "` +
+		strings.Repeat("long", 200) + `"}`
+	b.wantStatus("POST /admin/bans", admin, wideBan, 201)
 	b.wantStatus("POST /admin/bans", admin, `{"subject": "198.51.100.200/30"}`, 201)
 	b.do(chromedp.EmulateViewport(320, 700))
 	b.signIn()
 	wantToFit(b)
-	b.wantNone("fields without a label", `[...document.querySelectorAll("input, select")].filter((field) => field.labels.length === 0).map((field) => field.name)`)
+	b.wantNone("fields without a label", `[...document.querySelectorAll("input, select")]`+
+		`.filter((field) => field.labels.length === 0).map((field) => field.name)`)
 }
 
 func byKeyboard(b tab) {

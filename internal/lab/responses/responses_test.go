@@ -34,7 +34,7 @@ var origins = []string{"", "https://a.example", "https://b.example"}
 
 func must[T any](v T, err error) T { return cachetest.Must(v, err) }
 
-// userKey is no string, which Gin allows from version 1.11.
+// userKey is a context key that is not a string, which Gin allows from version 1.11.
 type userKey struct{}
 
 // site has users, who are makers, and their items. Without a cache it is the same program, less one middleware.
@@ -129,7 +129,8 @@ func newFleet(t *testing.T, database cachetest.Database) (f fleet) {
 		db := testutil.Connect(t, connect(), gorm.Config{})
 		cache := cachetest.Open(t, db, rdb, cacheaside.Options{})
 		cachetest.Ready(t, cache)
-		f.dbs, f.cached = append(f.dbs, db), append(f.cached, site(t, db, cache))
+		f.dbs = append(f.dbs, db)
+		f.cached = append(f.cached, site(t, db, cache))
 	}
 	return f
 }
@@ -153,8 +154,12 @@ func (f fleet) browse(r *rand.Rand, user, requests int) (hits int, err error) {
 	for range requests {
 		path := pick(r, "/plain", "/before", "/after") + pick(r, "/own", fmt.Sprint("/items/", 1+r.IntN(4)))
 		header := http.Header{
-			"Authorization": {strconv.Itoa(user)}, "Cookie": {fmt.Sprint("user=", user)}, "X-Request-Id": {fmt.Sprint(r.Int())},
-			"Origin": {pick(r, origins...)}, "Accept-Encoding": pick(r, nil, []string{"gzip"}), "Accept-Language": pick(r, nil, []string{"de"}),
+			"Authorization":   {strconv.Itoa(user)},
+			"Cookie":          {fmt.Sprint("user=", user)},
+			"X-Request-Id":    {fmt.Sprint(r.Int())},
+			"Origin":          {pick(r, origins...)},
+			"Accept-Encoding": pick(r, nil, []string{"gzip"}),
+			"Accept-Language": pick(r, nil, []string{"de"}),
 		}
 		got, want := get(pick(r, f.cached...), path, header), get(f.uncached, path, header)
 		if got.String() != want.String() {
@@ -199,7 +204,8 @@ func TestEachEncodingHasItsOwnETag(t *testing.T) {
 			header := http.Header{"Accept-Encoding": {encoding}, "Origin": {origins[1]}}
 			whole := get(f.cached[0], path, header)
 			tags[encoding] = whole.header.Get("Etag")
-			if !strings.HasPrefix(tags[encoding], `"`) || (whole.header.Get("Content-Encoding") == "gzip") != (encoding == "gzip") {
+			isCompressed := whole.header.Get("Content-Encoding") == "gzip"
+			if !strings.HasPrefix(tags[encoding], `"`) || isCompressed != (encoding == "gzip") {
 				t.Errorf("%s in %s: %v", path, encoding, whole.header)
 			}
 			header.Set("If-None-Match", tags[encoding])
@@ -209,7 +215,8 @@ func TestEachEncodingHasItsOwnETag(t *testing.T) {
 			}
 			for _, name := range []string{"Etag", "Vary", "Access-Control-Allow-Origin"} {
 				if !slices.Equal(again.header[name], whole.header[name]) {
-					t.Errorf("%s in %s: the 304 has %s %q, want %q", path, encoding, name, again.header[name], whole.header[name])
+					t.Errorf("%s in %s: the 304 has %s %q, want %q",
+						path, encoding, name, again.header[name], whole.header[name])
 				}
 			}
 		}

@@ -18,7 +18,7 @@ import (
 
 const (
 	slots = 16384
-	// busOffset is added to a node's port for its port to the other nodes. Before Redis 7.0 that is fixed.
+	// busOffset is the distance from a node's port to its cluster bus port. Before Redis 7.0 it cannot be changed.
 	busOffset = 10_000
 )
 
@@ -28,19 +28,20 @@ type Cluster struct {
 	t                 testing.TB
 }
 
-// NewCluster starts one without replicas.
+// NewCluster starts a Cluster without replicas, and waits until it serves.
 func NewCluster(t testing.TB, masters int) *Cluster {
 	c := &Cluster{t: t}
 	for i := range masters {
 		node := c.startNode()
-		cachetest.Check(t, node.Admin.ClusterAddSlotsRange(context.Background(), i*slots/masters, (i+1)*slots/masters-1).Err())
+		first, last := i*slots/masters, (i+1)*slots/masters-1
+		cachetest.Check(t, node.Admin.ClusterAddSlotsRange(context.Background(), first, last).Err())
 		c.Masters = append(c.Masters, node)
 	}
 	c.AwaitHealth()
 	return c
 }
 
-// AddReplicas gives each master one, which takes over some 2 seconds after the master has gone silent.
+// AddReplicas gives each master a replica, which takes over some 2 seconds after the master has gone silent.
 func (c *Cluster) AddReplicas() *Cluster {
 	ctx := context.Background()
 	for range c.Masters {
@@ -48,7 +49,9 @@ func (c *Cluster) AddReplicas() *Cluster {
 	}
 	for i, replica := range c.Replicas {
 		master := c.Masters[i].id()
-		testutil.Eventually(c.t, "the replica knows its master", func() bool { return replica.Admin.ClusterReplicate(ctx, master).Err() == nil })
+		testutil.Eventually(c.t, "the replica knows its master", func() bool {
+			return replica.Admin.ClusterReplicate(ctx, master).Err() == nil
+		})
 	}
 	for _, node := range c.nodes() {
 		cachetest.Check(c.t, node.Admin.ConfigSet(ctx, "cluster-node-timeout", "1000").Err())
@@ -68,7 +71,7 @@ func (c *Cluster) startNode() Node {
 	return node
 }
 
-// nodePort returns a free port whose bus port is free too. Both are below those of outgoing connections.
+// nodePort returns a free port whose bus port is free too. Both are below the range of ephemeral ports.
 func nodePort() string {
 	for {
 		if port := 10_000 + rand.IntN(busOffset); isFree(port) && isFree(port+busOffset) {
@@ -93,7 +96,8 @@ func (n Node) Serves() bool {
 func (c *Cluster) AwaitHealth() {
 	for _, node := range c.nodes() {
 		testutil.Eventually(c.t, "the cluster is up", func() bool {
-			return node.Serves() && strings.Count(node.Admin.ClusterNodes(context.Background()).Val(), "slave ") == len(c.Replicas)
+			return node.Serves() &&
+				strings.Count(node.Admin.ClusterNodes(context.Background()).Val(), "slave ") == len(c.Replicas)
 		})
 	}
 	for _, replica := range c.Replicas {
@@ -127,12 +131,13 @@ func (c *Cluster) slotOf(key string) int {
 	return int(c.Masters[0].Admin.ClusterKeySlot(context.Background(), key).Val())
 }
 
-// MasterOf returns the number of the master that a key had at the start.
+// MasterOf returns the index in Masters of the master that owned a key's slot when the Cluster started.
 func (c *Cluster) MasterOf(key string) int {
 	return (len(c.Masters)*(c.slotOf(key)+1) - 1) / slots
 }
 
-// MoveSlot migrates the slot of a key to the next master, a key at a time. It calls halfway after the first.
+// MoveSlot migrates the slot of a key to the next master, one key at a time. It calls halfway once the given key has
+// moved, while the slot's other keys have not.
 func (c *Cluster) MoveSlot(key string, halfway func()) error {
 	ctx, slot, owner := context.Background(), c.slotOf(key), c.MasterOf(key)
 	from, to := c.Masters[owner], c.Masters[(owner+1)%len(c.Masters)]

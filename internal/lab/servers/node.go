@@ -17,11 +17,12 @@ type Node struct {
 }
 
 func newNode(t testing.TB, port string, args ...string) Node {
-	s := testutil.RedisOn(t, port, append(args, "--repl-diskless-sync-delay", "0", "--repl-ping-replica-period", "1")...)
+	args = append(args, "--repl-diskless-sync-delay", "0", "--repl-ping-replica-period", "1")
+	s := testutil.RedisOn(t, port, args...)
 	return Node{s, testutil.Client(t, s.Addr)}
 }
 
-// Says reports whether the node's INFO has a text.
+// Says reports whether the node's reply to INFO contains text.
 func (n Node) Says(text string) bool {
 	return strings.Contains(n.Admin.Info(context.Background()).Val(), text)
 }

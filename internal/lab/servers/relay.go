@@ -12,10 +12,11 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
-// Relay forwards loopback connections like a network that can be long, or can fail.
+// Relay forwards loopback connections, like a network that can be slow or can fail.
 type Relay struct {
 	Addr string
-	// While Silent, connections stay open, and one that has lost bytes never speaks again.
+	// While Silent is set, the relay drops all bytes and keeps connections open. A connection that has lost bytes
+	// stays silent for good.
 	Silent    atomic.Bool
 	roundTrip atomic.Int64
 }
@@ -44,7 +45,7 @@ func NewRelay(t testing.TB, target string) *Relay {
 	return r
 }
 
-// Delay adds to each round trip from now on, half in each direction.
+// Delay sets the time that the relay adds to each later round trip, half in each direction.
 func (r *Relay) Delay(roundTrip time.Duration) { r.roundTrip.Store(int64(roundTrip)) }
 
 type packet struct {

@@ -25,7 +25,7 @@ type Sentinel struct {
 	admin           *redis.SentinelClient
 }
 
-// NewSentinel starts one that fails over by itself when the master has been silent for downAfter.
+// NewSentinel starts the three servers. The sentinel fails over when the master has been silent for downAfter.
 func NewSentinel(t testing.TB, downAfter time.Duration) *Sentinel {
 	s := &Sentinel{t: t, Master: newNode(t, testutil.FreePort(t)), Replica: newNode(t, testutil.FreePort(t))}
 	s.Replicate()
@@ -48,12 +48,12 @@ sentinel failover-timeout %[2]s 10000
 	return s
 }
 
-// FailoverOptions are the default ones for the sentinel at an address.
+// FailoverOptions returns the default options of a client that finds its master through the sentinel at addr.
 func FailoverOptions(addr string) *redis.FailoverOptions {
 	return &redis.FailoverOptions{MasterName: masterName, SentinelAddrs: []string{addr}}
 }
 
-// Replicate has the replica follow the master, which a restart makes it forget.
+// Replicate has the replica follow the master, and waits until it is in sync. A restart makes it forget its master.
 func (s *Sentinel) Replicate() {
 	host, port, _ := net.SplitHostPort(s.Master.Addr)
 	testutil.Eventually(s.t, "the replica has loaded its data", func() bool {
@@ -65,7 +65,9 @@ func (s *Sentinel) Replicate() {
 // FailOver promotes the replica, whether or not the master runs, and swaps the two.
 func (s *Sentinel) FailOver() {
 	ctx := context.Background()
-	testutil.Eventually(s.t, "the failover starts", func() bool { return s.admin.Failover(ctx, masterName).Err() == nil })
+	testutil.Eventually(s.t, "the failover starts", func() bool {
+		return s.admin.Failover(ctx, masterName).Err() == nil
+	})
 	testutil.Eventually(s.t, "the failover ends", func() bool {
 		master := s.admin.Master(ctx, masterName).Val()
 		return net.JoinHostPort(master["ip"], master["port"]) == s.Replica.Addr

@@ -1,4 +1,6 @@
-// Package servers starts the lab's larger servers on loopback.
+// Package servers starts the lab's larger servers on loopback: SQL databases (sql.go), a Redis Cluster (cluster.go)
+// and Redis under Sentinel (sentinel.go). Each ends with its test. A [Relay] in front of a server delays or drops its
+// traffic.
 package servers
 
 import (
@@ -39,7 +41,9 @@ func init() {
 func databases(t testing.TB, driver, adminDSN string, dialector func(name string) gorm.Dialector) cachetest.Database {
 	admin := cachetest.Must(sql.Open(driver, adminDSN))
 	t.Cleanup(func() { admin.Close() })
-	testutil.Eventually(t, "the database answers", func() bool { return admin.PingContext(context.Background()) == nil })
+	testutil.Eventually(t, "the database answers", func() bool {
+		return admin.PingContext(context.Background()) == nil
+	})
 	var count atomic.Int64
 	return func(testing.TB) func() gorm.Dialector {
 		name := fmt.Sprint("test", count.Add(1))
@@ -65,12 +69,14 @@ func PostgresServer(t testing.TB) (*testutil.Server, cachetest.Database) {
 func Standby(t testing.TB, primary *testutil.Server) (port string) {
 	host, primaryPort, _ := strings.Cut(primary.Addr, ":")
 	backUp := testutil.Need(t, "pg_basebackup", "postgresql")
-	s, _ := startPostgres(t, backUp, "-h", host, "-p", primaryPort, "-U", "test", "-R", "--checkpoint=fast", "--no-sync")
+	s, _ := startPostgres(t, backUp,
+		"-h", host, "-p", primaryPort, "-U", "test", "-R", "--checkpoint=fast", "--no-sync")
 	_, port, _ = strings.Cut(s.Addr, ":")
 	return port
 }
 
-// startPostgres takes a command that fills a data directory. The connection string that it returns lacks the database's name.
+// startPostgres runs the command fill to create a data directory, and starts a server on it. The caller appends a
+// database's name to the connection string that it returns.
 func startPostgres(t testing.TB, fill ...string) (_ *testutil.Server, dsn string) {
 	server := testutil.Need(t, "postgres", "postgresql")
 	dir := cachetest.Must(os.MkdirTemp("", "postgres")) // t.TempDir's parent is closed to other users
@@ -82,16 +88,19 @@ func startPostgres(t testing.TB, fill ...string) (_ *testutil.Server, dsn string
 	}
 	run(t, slices.Concat(unprivileged, fill, []string{"-D", dir})...)
 	port := testutil.FreePort(t)
-	s := testutil.Start(t, port, append(unprivileged, server, "-D", dir, "-h", "127.0.0.1", "-p", port, "-k", "", "-F", "-N", "300", "-c", "deadlock_timeout=20ms")...)
+	s := testutil.Start(t, port, append(unprivileged, server,
+		"-D", dir, "-h", "127.0.0.1", "-p", port, "-k", "", "-F", "-N", "300", "-c", "deadlock_timeout=20ms")...)
 	t.Cleanup(func() { s.Stop(syscall.SIGQUIT) }) // SIGKILL would orphan its children
 	return s, "host=127.0.0.1 user=test sslmode=disable port=" + port + " dbname="
 }
 
 // MariaDB starts MariaDB, without fsync.
 func MariaDB(t testing.TB) cachetest.Database {
-	install, server := testutil.Need(t, "mariadb-install-db", "mariadb-server"), testutil.Need(t, "mariadbd", "mariadb-server")
+	install := testutil.Need(t, "mariadb-install-db", "mariadb-server")
+	server := testutil.Need(t, "mariadbd", "mariadb-server")
 	options := append(innoDBOptions(t), "--innodb-log-file-size=16M", "--debug-no-sync")
-	run(t, slices.Concat([]string{install}, options, []string{"--skip-test-db", "--auth-root-authentication-method=normal"})...)
+	installOptions := []string{"--skip-test-db", "--auth-root-authentication-method=normal"}
+	run(t, slices.Concat([]string{install}, options, installOptions)...)
 	return startInnoDB(t, slices.Concat([]string{server}, options))
 }
 
@@ -101,14 +110,24 @@ func MySQL(t testing.TB, options ...string) cachetest.Database {
 	if _, err := os.Stat(server); err != nil {
 		testutil.Missing(t, "MySQL is not installed: run `make mysql`")
 	}
-	command := slices.Concat([]string{server}, innoDBOptions(t), []string{"--skip-log-bin", "--mysqlx=0", "--innodb-doublewrite=0", "--performance-schema=0"})
+	command := slices.Concat(
+		[]string{server},
+		innoDBOptions(t),
+		[]string{"--skip-log-bin", "--mysqlx=0", "--innodb-doublewrite=0", "--performance-schema=0"},
+	)
 	run(t, append(command, "--initialize-insecure")...)
 	return startInnoDB(t, append(command, options...))
 }
 
 func innoDBOptions(t testing.TB) []string {
-	options := []string{"--no-defaults", "--datadir=" + t.TempDir(), "--innodb-flush-log-at-trx-commit=0", "--innodb-file-per-table=0"}
-	options = append(options, "--tmpdir="+t.TempDir()) // a server that starts deletes the temporary tables that it finds there
+	options := []string{
+		"--no-defaults",
+		"--datadir=" + t.TempDir(),
+		"--innodb-flush-log-at-trx-commit=0",
+		"--innodb-file-per-table=0",
+	}
+	// Each server needs a tmpdir of its own, since one that starts deletes the temporary tables that it finds there.
+	options = append(options, "--tmpdir="+t.TempDir())
 	if os.Geteuid() == 0 {
 		options = append(options, "--user=root")
 	}
@@ -118,7 +137,10 @@ func innoDBOptions(t testing.TB) []string {
 func startInnoDB(t testing.TB, command []string) cachetest.Database {
 	port := testutil.FreePort(t)
 	testutil.Start(t, port, append(command,
-		"--bind-address=127.0.0.1", "--port="+port, "--socket=s", "--character-set-server=utf8mb4", "--max-connections=300", "--innodb-status-output-locks=1")...)
+		"--bind-address=127.0.0.1", "--port="+port, "--socket=s", "--character-set-server=utf8mb4",
+		"--max-connections=300", "--innodb-status-output-locks=1")...)
 	dsn := "root@tcp(127.0.0.1:" + port + ")/"
-	return databases(t, "mysql", dsn, func(name string) gorm.Dialector { return mysql.Open(dsn + name + "?parseTime=true") })
+	return databases(t, "mysql", dsn, func(name string) gorm.Dialector {
+		return mysql.Open(dsn + name + "?parseTime=true")
+	})
 }

@@ -43,10 +43,13 @@ var redisFaults = []fault{
 		return func() { f.command("flushall") }
 	})},
 	{"eviction", losing(math.MaxInt32, func(f *fleet) func() {
-		f.command("config", "set", "maxmemory-policy", []string{"allkeys-random", "allkeys-lru", "volatile-random"}[f.random.IntN(3)])
+		policies := []string{"allkeys-random", "allkeys-lru", "volatile-random"}
+		f.command("config", "set", "maxmemory-policy", policies[f.random.IntN(3)])
 		f.command("config", "set", "maxmemory", "6mb")
 		for range 5 { // the DEL lets the script go on when eviction cannot free enough
-			f.command("eval", "redis.call('del', 'junk') for i = 1, 200 do redis.call('set', 'junk' .. ARGV[1] .. i, string.rep('x', 10000), 'ex', 10) end return 1", 0, f.random.Int64())
+			const fill = "redis.call('del', 'junk') for i = 1, 200 do " +
+				"redis.call('set', 'junk' .. ARGV[1] .. i, string.rep('x', 10000), 'ex', 10) end return 1"
+			f.command("eval", fill, 0, f.random.Int64())
 			f.wait(0, 200*time.Millisecond)
 		}
 		return func() { f.command("config", "set", "maxmemory", "0") }
@@ -75,8 +78,8 @@ var instanceFaults = []fault{
 	}},
 }
 
-// losing makes the allowances for a fault in which Redis loses data so many times: a lag for
-// the writes, and a full bucket for each loss.
+// losing wraps a fault in which Redis loses data a number of times. It relaxes the checks as the manual allows:
+// writes get a lag, and each loss may refill the bucket.
 func losing(times int64, begin func(*fleet) func()) func(*fleet) func() {
 	return func(f *fleet) func() {
 		f.shared.LossUntil.Store(math.MaxInt64)

@@ -41,7 +41,13 @@ type fleet struct {
 }
 
 func newFleet(t *testing.T, random *rand.Rand) *fleet {
-	f := &fleet{t: t, random: random, dir: t.TempDir(), connect: testutil.SQLite(t), relays: map[string]*servers.Relay{}}
+	f := &fleet{
+		t:       t,
+		random:  random,
+		dir:     t.TempDir(),
+		connect: testutil.SQLite(t),
+		relays:  map[string]*servers.Relay{},
+	}
 	f.truth = testutil.Connect(t, f.connect(), gorm.Config{})
 	cachetest.Seed(t, f.truth, 8)
 	cachetest.Check(t, cacheaside.InstallJournal(f.truth))
@@ -74,7 +80,13 @@ func (f *fleet) closeLog() {
 }
 
 func (f *fleet) start(n int) {
-	in := instance{Number: n, Shared: f.sharedPath(), DSN: f.connect().(*sqlite.Dialector).DSN, Sentinel: f.redis.Addr, Relays: map[string]string{}}
+	in := instance{
+		Number:   n,
+		Shared:   f.sharedPath(),
+		DSN:      f.connect().(*sqlite.Dialector).DSN,
+		Sentinel: f.redis.Addr,
+		Relays:   map[string]string{},
+	}
 	for addr, relay := range f.relays {
 		if n == 0 {
 			in.Relays[addr] = relay.Addr
@@ -82,7 +94,8 @@ func (f *fleet) start(n int) {
 	}
 	p := &process{t: f.t, cmd: exec.Command(os.Args[0], "-test.run", "TestInstanceProcess")}
 	p.cmd.Env = append(os.Environ(), "INSTANCE="+string(cachetest.Must(json.Marshal(in))))
-	p.cmd.Stdout, p.cmd.Stderr, p.stdin = f.logFile, f.logFile, cachetest.Must(p.cmd.StdinPipe())
+	p.cmd.Stdout, p.cmd.Stderr = f.logFile, f.logFile
+	p.stdin = cachetest.Must(p.cmd.StdinPipe())
 	f.shared.Healthy[n].Store(false)
 	cachetest.Check(f.t, p.cmd.Start())
 	f.t.Cleanup(func() { _ = p.cmd.Process.Kill() }) // it has usually ended

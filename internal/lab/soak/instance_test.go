@@ -53,7 +53,9 @@ func TestInstanceProcess(t *testing.T) {
 	guard := cachetest.Must(middleware.New(rdb, middleware.Options{Logger: log}))
 	defer guard.Close()
 	db := testutil.Connect(t, sqlite.Open(in.DSN), gorm.Config{})
-	cache := cachetest.NewInstance(t, db, rdb, cacheaside.Options{Budget: 100 * time.Millisecond, LockTTL: time.Second, Logger: log})
+	cache := cachetest.NewInstance(t, db, rdb, cacheaside.Options{
+		Budget: 100 * time.Millisecond, LockTTL: time.Second, Logger: log,
+	})
 
 	history := &cachetest.History{Ledger: &s.Ledger, FewWrites: true, Lag: func(*gorm.DB) time.Duration {
 		if time.Now().UnixNano() < s.LossUntil.Load() || cache.Cache.Stats().Degraded {

@@ -19,7 +19,8 @@ import (
 // No limit of any rule is above these.
 const burst, ratePerSecond = 50, 20
 
-// rules has one whose limit is fixed, one that all processes keep overriding, and one with a new plan for each request.
+// rules names the three rules: one with a fixed limit, one that all processes keep overriding, and one with a new
+// plan for each request.
 var rules = [...]string{"fixed", "overridden", "plan"}
 
 func limitOf(burst int) []ratelimit.Limit {
@@ -28,7 +29,8 @@ func limitOf(burst int) []ratelimit.Limit {
 
 func anyLimit(*gin.Context) []ratelimit.Limit { return limitOf(burst - rand.IntN(10)) }
 
-// sendRequests asks for more than each rule's limit. What Redis admits counts for the fleet, and the rest for this process.
+// sendRequests asks for more than each rule's limit, and checks the admissions against G1. Those that Redis decided
+// count for the whole fleet, and those decided without Redis for this process alone.
 func (s *shared) sendRequests(running context.Context, guard *middleware.Guard, log *slog.Logger) {
 	var decision ratelimit.Decision
 	gin.SetMode(gin.ReleaseMode)
@@ -71,7 +73,7 @@ func (s *shared) sendRequests(running context.Context, guard *middleware.Guard, 
 	}
 }
 
-// changeOverrides sets or removes one about twice a second. That fails while Redis is away.
+// changeOverrides sets or removes an override about twice a second. A change fails while Redis is away.
 func (s *shared) changeOverrides(running context.Context, guard *middleware.Guard) {
 	for ; running.Err() == nil; time.Sleep(rand.N(time.Second)) {
 		var err error

@@ -37,7 +37,8 @@ func mapShared(t *testing.T, path string) *shared {
 	file := cachetest.Must(os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600))
 	defer file.Close()
 	cachetest.Check(t, file.Truncate(int64(size)))
-	memory := cachetest.Must(syscall.Mmap(int(file.Fd()), 0, size, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_SHARED))
+	const readWrite = syscall.PROT_READ | syscall.PROT_WRITE
+	memory := cachetest.Must(syscall.Mmap(int(file.Fd()), 0, size, readWrite, syscall.MAP_SHARED))
 	return (*shared)(unsafe.Pointer(&memory[0]))
 }
 
@@ -55,7 +56,7 @@ func (s *shared) newBucket() {
 	s.key.Add(1)
 }
 
-// allowance is G1's bound: what the bucket has held since it was first asked for.
+// allowance is G1's bound on admissions: the burst, and the tokens that have been added since the bucket began.
 func (b *bucket) allowance() int64 {
 	return burst + int64(ratePerSecond*time.Since(time.Unix(0, b.began.Load())).Seconds())
 }

@@ -86,12 +86,18 @@ func (f *fleet) verify() {
 	t, s := f.t, f.shared
 	history := cachetest.History{Ledger: &s.Ledger}
 	history.Verify(t)
-	t.Logf("%d reads were answered without the database; %d of %d writes were allowed a lag", s.Cached.Load(), s.Lagged.Load(), s.Writes.Load())
-	t.Logf("%d requests: %d admitted, %d of them over the limit; %d changes of an override", s.Requests.Load(), s.Admitted.Load(), s.OverLimit.Load(), s.Overrides.Load())
+	t.Logf("%d reads were answered without the database; %d of %d writes were allowed a lag",
+		s.Cached.Load(), s.Lagged.Load(), s.Writes.Load())
+	t.Logf("%d requests: %d admitted, %d of them over the limit; %d changes of an override",
+		s.Requests.Load(), s.Admitted.Load(), s.OverLimit.Load(), s.Overrides.Load())
 	if s.OverLimit.Load() > 0 {
 		t.Error("G1 was broken")
 	}
-	if s.Cached.Load() < s.Ops.Load()/50 || s.Writes.Load()-s.Lagged.Load() < 50 || s.Admitted.Load() < burst || s.Admitted.Load() > s.Requests.Load()*9/10 {
+	fewCachedReads := s.Cached.Load() < s.Ops.Load()/50
+	fewBindingWrites := s.Writes.Load()-s.Lagged.Load() < 50
+	fewAdmissions := s.Admitted.Load() < burst
+	fewRefusals := s.Admitted.Load() > s.Requests.Load()*9/10
+	if fewCachedReads || fewBindingWrites || fewAdmissions || fewRefusals {
 		t.Error("too few cached reads, binding writes, admissions or refusals for the run to prove anything")
 	}
 	if s.Overrides.Load() < 10 {

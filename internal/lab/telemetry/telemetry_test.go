@@ -36,7 +36,8 @@ func get(handler http.Handler) string {
 func use(t *testing.T, provider metric.MeterProvider) {
 	db := testutil.Connect(t, testutil.SQLite(t)(), gorm.Config{})
 	cachetest.Seed(t, db, 8)
-	cachetest.Must(cachetest.NewInstance(t, db, nil, cacheaside.Options{MeterProvider: provider}).ByID.Get(t.Context(), 1))
+	in := cachetest.NewInstance(t, db, nil, cacheaside.Options{MeterProvider: provider})
+	cachetest.Must(in.ByID.Get(t.Context(), 1))
 	guard, router := cachetest.Must(middleware.New(nil, middleware.Options{MeterProvider: provider})), gin.New()
 	t.Cleanup(func() { guard.Close() })
 	router.GET("/", guard.PerIP("site", ratelimit.PerSecond(1)))
@@ -57,13 +58,15 @@ func TestEveryMetricHasAUnit(t *testing.T) {
 
 func TestExampleServesTheSeriesOfThePrometheusExporter(t *testing.T) {
 	registry, own := prometheus.NewRegistry(), &promtext.Provider{}
-	use(t, sdk.NewMeterProvider(sdk.WithReader(cachetest.Must(exporter.New(exporter.WithRegisterer(registry), exporter.WithoutScopeInfo())))))
+	reader := cachetest.Must(exporter.New(exporter.WithRegisterer(registry), exporter.WithoutScopeInfo()))
+	use(t, sdk.NewMeterProvider(sdk.WithReader(reader)))
 	use(t, own)
 	withoutValues := regexp.MustCompile(`(?m)^# \w+ ginshield_.*|^ginshield_.* `)
 	lines := func(handler http.Handler) []string {
 		return slices.Sorted(slices.Values(withoutValues.FindAllString(get(handler), -1)))
 	}
-	if got, want := lines(own), lines(promhttp.HandlerFor(registry, promhttp.HandlerOpts{})); len(want) == 0 || !slices.Equal(got, want) {
+	got, want := lines(own), lines(promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
+	if len(want) == 0 || !slices.Equal(got, want) {
 		t.Errorf("got\n%q\nwant\n%q", got, want)
 	}
 }

@@ -51,7 +51,12 @@ func (in instance) caches() bool {
 // write changes product 1 and adds another through a writer, and reads both on some instances before and after.
 func write(step int, writer instance, readers ...instance) {
 	name, newID := fmt.Sprint("step-", step), 1000+step
-	paths := []string{"/products/1", "/products/sku/SKU-000001", "/products?category=" + name, fmt.Sprint("/products/", newID)}
+	paths := []string{
+		"/products/1",
+		"/products/sku/SKU-000001",
+		"/products?category=" + name,
+		fmt.Sprint("/products/", newID),
+	}
 	time.Sleep(1500 * time.Millisecond) // in which the release builds its filters again
 	for _, reader := range readers {
 		for _, path := range paths {
@@ -71,7 +76,8 @@ func write(step int, writer instance, readers ...instance) {
 type starter = func(flags ...string) testutil.Shop
 
 func TestRollingDeploy(t *testing.T) {
-	startOld, startNew := testutil.BuildShop(t, servers.CheckOutRelease(t)), testutil.BuildShop(t, testutil.ModuleDir(t))
+	startOld := testutil.BuildShop(t, servers.CheckOutRelease(t))
+	startNew := testutil.BuildShop(t, testutil.ModuleDir(t))
 	t.Run("shows no old row and loses no ban", func(t *testing.T) { deployUnderWrites(t, startOld, startNew) })
 	t.Run("keeps the usage under overrides", func(t *testing.T) { deployUnderOverrides(t, startOld, startNew) })
 }
@@ -119,9 +125,13 @@ func deployUnderWrites(t *testing.T, startOld, startNew starter) {
 }
 
 func deployUnderOverrides(t *testing.T, startOld, startNew starter) {
-	flags := []string{"-redis", "redis://" + testutil.Redis(t).Addr, "-products", "1", "-ip-limit", "100000/s", "-user-limit", "4/d", "-ban-after", "0"}
+	flags := []string{
+		"-redis", "redis://" + testutil.Redis(t).Addr,
+		"-products", "1", "-ip-limit", "100000/s", "-user-limit", "4/d", "-ban-after", "0",
+	}
 	override := func(in instance, user, limit string) {
-		in.expect("PUT /admin/limits/overrides", admin, fmt.Sprintf(`{"rule": "user", "subject": "user:%s", "limits": [%q]}`, user, limit), http.StatusNoContent, "")
+		body := fmt.Sprintf(`{"rule": "user", "subject": "user:%s", "limits": [%q]}`, user, limit)
+		in.expect("PUT /admin/limits/overrides", admin, body, http.StatusNoContent, "")
 	}
 	spend := func(in instance, user string, requests int) {
 		for range requests {
@@ -144,5 +154,6 @@ func deployUnderOverrides(t *testing.T, startOld, startNew starter) {
 		current.expect("GET /me", "user-"+user, "", http.StatusTooManyRequests, "")
 	}
 	current.Stop(syscall.SIGTERM)
-	instance{startOld(flags...), t}.expect("GET /admin/limits/overrides", admin, "", http.StatusOK, `"user:2","limits":["8/d"]`)
+	old = instance{startOld(flags...), t}
+	old.expect("GET /admin/limits/overrides", admin, "", http.StatusOK, `"user:2","limits":["8/d"]`)
 }
