@@ -234,7 +234,7 @@ func (sy *syncer) scan() (map[string]record, error) {
 	stored := map[string]record{}
 	for cursor := uint64(0); ; {
 		cmd := sy.conn.Build().HScan(context.Background(), sy.recordsKey(), cursor, "", 1000)
-		if err := sy.conn.Aside(0, cmd); err != nil {
+		if err := sy.conn.DoUnbatched(0, cmd); err != nil {
 			return nil, err
 		}
 		var page []string

@@ -43,7 +43,7 @@ func (sy *syncer) saveList(l list) error {
 func (sy *syncer) uploadList(l list, previous record, storeRecord func() error) error {
 	key, _ := sy.chunksOf(l.record)
 	for i, chunk := range l.set.Chunks() {
-		if err := sy.conn.Aside(0, redisconn.Cmd(1, "hset", key, i, chunk)); err != nil {
+		if err := sy.conn.DoUnbatched(0, redisconn.Cmd(1, "hset", key, i, chunk)); err != nil {
 			return sy.notStored(err)
 		}
 		if i == 0 && previous != l.record {
@@ -113,7 +113,7 @@ func (sy *syncer) fetch(rec record) (*ipset.Set, error) {
 	var chunks []string
 	for i := range count {
 		cmd := redisconn.Cmd(1, "hget", key, i)
-		if err := sy.conn.Aside(0, cmd); err != nil {
+		if err := sy.conn.DoUnbatched(0, cmd); err != nil {
 			return nil, err
 		}
 		chunk, _ := cmd.Text()

@@ -99,7 +99,7 @@ func (c *Cache) purge(ctx context.Context, rawQuery string) error {
 		return refusal{http.StatusNotFound, fmt.Sprintf("there is no lookup %.100q: GET lists them", lookupName)}
 	case hasOnly("lookup"):
 		return c.purgeVariants(lookupName)
-	case rd.HasOpenKeys():
+	case rd.IsScopeOrPage():
 		return refusal{http.StatusBadRequest, "a route or a scope has no keys to name: purge all of it, or a table"}
 	default:
 		return c.purgeKey(ctx, rd, query.Get("key"))

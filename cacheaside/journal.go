@@ -94,7 +94,7 @@ func (c *Cache) startJournal(key string) {
 		Invalidator: c.coordinator.Invalidator,
 		Turns:       c.coordinator.Locks,
 		Key:         key,
-		Health:      c.coordinator.Vital.Reach,
+		Health:      c.coordinator.InvalidationServer.Reach,
 		OwnCatalog:  !c.coordinator.HasRedis(),
 		Tasks:       c.coordinator.Tasks,
 	}

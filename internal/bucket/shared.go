@@ -99,7 +99,7 @@ func (sb *sharedBuckets) laneOf(r request) uint64 {
 // send runs a batch's calls in Redis, leaves the results in the calls, and caches any refusals and leases.
 func (sb *sharedBuckets) send(b *batch) error {
 	if len(b.calls) > 1 || b.calls[0].callers > 1 {
-		sb.conn.NoteCrowd()
+		sb.conn.NoteSharedCall()
 	}
 	for i := range b.calls {
 		c := &b.calls[i]

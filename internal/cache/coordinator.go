@@ -88,9 +88,9 @@ type Coordinator struct {
 	// Tasks runs the background loops, which Close cancels. Finishing runs the remaining work of reads and writes
 	// that have already returned, which Close waits for.
 	Tasks, Finishing *background.Group
-	// Servers holds the circuit breakers of Redis and memcached. Vital holds only the breaker of the server that
-	// carries the invalidations.
-	Servers, Vital breaker.Group
+	// Servers holds the circuit breakers of Redis and memcached. InvalidationServer holds only the breaker of the
+	// server that carries the invalidations.
+	Servers, InvalidationServer breaker.Group
 
 	membership membership
 	heartbeat  *fleet.Heartbeat // nil without Redis
@@ -168,7 +168,7 @@ func (c *Coordinator) startOnRedis(conn *redisconn.Conn) {
 	c.Tracker = c.Feed
 	c.Locks = store.Redis{Conn: conn.Background()}
 	c.membership = c.heartbeat
-	c.Vital = breaker.Group{conn.Breaker}
+	c.InvalidationServer = breaker.Group{conn.Breaker}
 	c.setInvalidator(c.Feed)
 	c.Feed.Start()
 	c.heartbeat.Start(duties{c.Invalidator, c.Feed, c})
@@ -180,7 +180,7 @@ func (c *Coordinator) startOnMemcached(s *memcached.Store) {
 	c.Tracker = versions
 	c.Locks = c.BackgroundStore
 	c.membership = member
-	c.Vital = c.Servers
+	c.InvalidationServer = c.Servers
 	c.setInvalidator(versions)
 	member.Start(c.Invalidator)
 }
@@ -223,7 +223,7 @@ func (c *Coordinator) Declare(needs []depend.Need) {
 //   - This instance has no pending invalidation.
 //   - Since the last outage, every other instance has been heard from or found gone, and the journal has been read.
 func (c *Coordinator) Trusted() bool {
-	outages, up := c.Vital.Health()
+	outages, up := c.InvalidationServer.Health()
 	return up && c.membership.Recovered(outages) && !c.Invalidator.Pending() && c.journal.CaughtUp(outages)
 }
 

@@ -56,7 +56,7 @@ func (p *Plugin) install(db *gorm.DB) (err error) {
 	wrap(all.Delete(), "gorm:before_delete", undisguising)
 	wrap(all.Raw(), "gorm:raw", p.around(conns.Writes))
 	wrap(all.Query(), "gorm:query", p.around(conns.Scans))
-	wrap(all.Row(), "gorm:row", p.around(conns.HandsOut))
+	wrap(all.Row(), "gorm:row", p.around(conns.LeavesRowsOpen))
 
 	// The disguise must be on before any other plugin's callback runs; see writepath/disguise.go. Among the
 	// callbacks that ask to be first, GORM puts first the one that it sorts last. Asking for After("*") as well

@@ -90,13 +90,13 @@ func newConn(client redis.UniversalClient, cfg Config, needs Needs, server strin
 	}
 	l.probeKeys = l.keyOnEachServer
 	l.Breaker = breaker.New(breaker.Config{
-		Server:   server,
-		Budget:   cfg.Budget,
-		Logger:   cfg.Logger.With("component", needs.Component),
-		Connect:  l.connect,
-		Lasting:  misconfigured,
-		Ping:     l.ping,
-		OnPeriod: func(p *breaker.Period) { l.queue.Store(newQueue(p, l)) },
+		Server:      server,
+		Budget:      cfg.Budget,
+		Logger:      cfg.Logger.With("component", needs.Component),
+		Connect:     l.connect,
+		IsPermanent: misconfigured,
+		Ping:        l.ping,
+		OnPeriod:    func(p *breaker.Period) { l.queue.Store(newQueue(p, l)) },
 	})
 	l.roundTrip = l.RoundTrip
 	return &Conn{link: l}
@@ -136,7 +136,7 @@ func (c *Conn) Run(s *Script, cmds ...*redis.Cmd) error {
 
 // exchange sends cmds, and sends again those that Redis has turned away without running them. Redis
 // turns away the call of a script that it does not know, and a command whose keys are on two
-// masters while their slot moves. A slot that is still moving after Patience trips the breaker.
+// masters while their slot moves. A slot that is still moving after BackgroundTimeout trips the breaker.
 //
 // The error concerns all the commands. The error of a single command is left in that command.
 func (c *Conn) exchange(s *Script, cmds []*redis.Cmd) error {
@@ -153,7 +153,7 @@ func (c *Conn) exchange(s *Script, cmds []*redis.Cmd) error {
 		if firstRefusal.IsZero() {
 			firstRefusal = time.Now()
 		}
-		if moving != nil && time.Since(firstRefusal) >= c.Patience() {
+		if moving != nil && time.Since(firstRefusal) >= c.BackgroundTimeout() {
 			q.trip(moving)
 		} else if moving != nil {
 			time.Sleep(retryPause)
@@ -219,16 +219,16 @@ func (c *Conn) openQueue() (*queue, error) {
 	return q, nil
 }
 
-// Aside sends a blocking or bulky command of background work, outside the pipelines that requests
-// wait for. block is how long the command may block in Redis, and Aside waits for that time plus
-// Patience. A late answer does not trip the breaker, since the command may only be waiting for a
+// DoUnbatched sends a blocking or bulky command of background work, outside the pipelines that requests
+// wait for. block is how long the command may block in Redis, and DoUnbatched waits for that time plus
+// BackgroundTimeout. A late answer does not trip the breaker, since the command may only be waiting for a
 // connection.
 //
-// If a blocking command is late, Aside returns a breaker.Timeout without counting a refusal, and
+// If a blocking command is late, DoUnbatched returns a breaker.Timeout without counting a refusal, and
 // the caller judges whether the delay did harm. It may be innocent: when a Cluster moves the
 // command's slot, the client starts the command afresh on the new master.
-func (c *Conn) Aside(block time.Duration, cmd redis.Cmder) error {
-	err := c.Call(block+c.Patience(), func(period context.Context) error {
+func (c *Conn) DoUnbatched(block time.Duration, cmd redis.Cmder) error {
+	err := c.Call(block+c.BackgroundTimeout(), func(period context.Context) error {
 		var err error
 		if block == 0 || c.pipelinesCanBlock(block) {
 			err = c.pipeline(period, cmd)

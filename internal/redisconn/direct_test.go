@@ -148,7 +148,7 @@ func TestLoneCallerIsLeftToTheWorkersAfterASlowAnswer(t *testing.T) {
 func TestCommandForACrowdIsNotSentDirectly(t *testing.T) {
 	c := connectTo(t, directClientOf(t), 0)
 	testutil.Eventually(t, "a lone caller sends its own batch", func() bool { return goesDirectly(c) })
-	(&Shards{whole: c}).NoteCrowd()
+	(&Shards{whole: c}).NoteSharedCall()
 	var direct bool
 	if err := c.Do(Cmd(0, "echo", spy{&direct})); err != nil || direct {
 		t.Errorf("%v, and direct is %v", err, direct)

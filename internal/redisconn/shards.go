@@ -55,9 +55,9 @@ func (s *Shards) AllDown() bool { return !s.isSplit() && !s.whole.Up() }
 // false unless Needs.AsksIfOneServer is set.
 func (s *Shards) IsOneServer() bool { return s.whole.isOneServer.Load() }
 
-// NoteCrowd tells the Shards that the next command carries the work of several callers. That ends
+// NoteSharedCall tells the Shards that the next command carries the work of several callers. That ends
 // the run of lone calls, so the command is not sent as a direct call; see direct.go.
-func (s *Shards) NoteCrowd() {
+func (s *Shards) NoteSharedCall() {
 	if q := s.whole.queue.Load(); q != nil {
 		q.endLoneRun()
 	}
@@ -112,7 +112,7 @@ func (s *Shards) add(master, key string) *shard {
 	}
 	sh.probed.Store(&[]string{key})
 	sh.roundTrip = s.whole.RoundTrip
-	sh.StartUp()
+	sh.AssumeUp()
 	shards[master] = sh
 	s.byMaster.Store(&shards)
 	return sh

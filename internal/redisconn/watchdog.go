@@ -72,7 +72,7 @@ func (d *watchdog) check() error {
 		}
 		waited := time.Duration(w.checks) * d.interval
 		w.allowed += d.furtherChecks(w)
-		if w.checks == w.allowed || waited >= d.link.Patience() {
+		if w.checks == w.allowed || waited >= d.link.BackgroundTimeout() {
 			return fmt.Errorf("no answer in %v, with a Budget of %v", waited, d.link.Budget)
 		}
 	}

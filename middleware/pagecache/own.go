@@ -25,9 +25,9 @@ func (v *visit) serveOwn(obstacle readset.Obstacle) (done bool) {
 	case rec.state == buffering && rec.suitsCaller():
 		rec.startSending(obstacle)
 	case rec.wroteToDatabase(): // handlers that have written to the database must not run again
-		v.fail(cmp.Or(v.route.pages.Mistake(v), errNotRepeatable))
+		v.fail(cmp.Or(v.route.pages.TenancyError(v), errNotRepeatable))
 		return true
-	case v.route.vary.Load() != v.vary || v.route.pages.Mistake(v) != nil:
+	case v.route.vary.Load() != v.vary || v.route.pages.TenancyError(v) != nil:
 		return false // the route has learnt of a header or a context value that matters, which the next try heeds
 	default:
 		v.runAlone(obstacle)
@@ -46,7 +46,7 @@ func (rec *recording) suitsCaller() bool {
 	if rec.run.Dry { // the handlers have seen the whole request
 		return true
 	}
-	if v.route.pages.Mistake(v) != nil {
+	if v.route.pages.TenancyError(v) != nil {
 		return false
 	}
 	covered := v.isCoveredBy(rec.vary())

@@ -18,7 +18,7 @@ import (
 // recording is one run of a route's handlers. It is their http.ResponseWriter too; see writer.go.
 type recording struct {
 	run         *lookup.Run
-	visit       *visit             // started the run; its request may have ended unless run.Attended is true
+	visit       *visit             // started the run; its request may have ended unless run.OnRequestGoroutine is true
 	context     *gin.Context       // the handlers' own Gin context
 	writer      gin.ResponseWriter // that context's writer, before any handler has wrapped it
 	values      *handlerContext    // the context of the handlers' request
@@ -103,7 +103,7 @@ func (rec *recording) showCaller() {
 // render runs the handlers, and returns their response or the reason why it cannot be stored.
 func (rec *recording) render() (made lookup.Rendered[*response]) {
 	keysBefore := len(rec.context.Keys)
-	if rec.run.Attended {
+	if rec.run.OnRequestGoroutine {
 		rec.attend()
 	} else {
 		rec.context.Next()

@@ -55,7 +55,7 @@ func (r *route) try(v *visit) (done bool) {
 		v.runAlone(page.Obstacle)
 	case page.Obstacle != "":
 		v.passOn(page.Obstacle)
-	case r.pages.Mistake(v) != nil || !v.isCoveredBy(page.Value.Vary):
+	case r.pages.TenancyError(v) != nil || !v.isCoveredBy(page.Value.Vary):
 		return false // the page was made without a context value or a header of this request that matters
 	default:
 		v.servePage(page)
@@ -104,7 +104,7 @@ func (v *visit) passOn(obstacle readset.Obstacle) {
 // runAlone is like passOn, but first waits for a load slot. It is for the uncached requests that a client can
 // cause at will, which must not get past the bound on loads.
 func (v *visit) runAlone(obstacle readset.Obstacle) {
-	err := v.route.pages.Alone(v.Context, func(release func()) {
+	err := v.route.pages.RunInSlot(v.Context, func(release func()) {
 		client := v.gin.Writer
 		defer func() { v.gin.Writer = client }()
 		v.gin.Writer = releasingWriter{client, release}

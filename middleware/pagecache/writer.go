@@ -87,7 +87,7 @@ func (rec *recording) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 
 // Unwrap lets an http.ResponseController set the client's deadlines.
 func (rec *recording) Unwrap() http.ResponseWriter {
-	if !rec.run.Attended {
+	if !rec.run.OnRequestGoroutine {
 		return nil
 	}
 	return rec.client()
@@ -100,7 +100,7 @@ func (rec *recording) client() gin.ResponseWriter { return rec.visit.gin.Writer 
 func (rec *recording) stopBuffering(obstacle readset.Obstacle) {
 	switch {
 	case rec.state != buffering:
-	case rec.run.Attended && rec.suitsCaller():
+	case rec.run.OnRequestGoroutine && rec.suitsCaller():
 		rec.run.Release(rec.visit.Context, obstacle)
 		rec.showCaller()
 		rec.startSending(obstacle)

@@ -48,7 +48,7 @@ func (l *Log) logsOf(dependencies []Dependency, by Strictness) iter.Seq2[*tableL
 		for i := range dependencies {
 			d := &dependencies[i]
 			t := l.tables[d.Table]
-			if t == nil || !by.Minds(d.Table) {
+			if t == nil || !by.Covers(d.Table) {
 				continue
 			}
 			if !yield(t, d) {

@@ -160,8 +160,8 @@ func (l *Log) largestTable() (largest *tableLog) {
 	return largest
 }
 
-// OpenSince returns the names of the open intents that were opened before the given time.
-func (l *Log) OpenSince(before time.Time) (names []string) {
+// OpenedBefore returns the names of the open intents that were opened before the given time.
+func (l *Log) OpenedBefore(before time.Time) (names []string) {
 	l.mu.RLock()
 	defer l.mu.RUnlock()
 	for name, in := range l.intents {

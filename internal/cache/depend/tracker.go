@@ -46,8 +46,8 @@ const (
 	PurgesOnly Strictness = true  // only explicit invalidations; see Purges
 )
 
-// Minds reports whether a write to the table invalidates entries under this strictness.
-func (s Strictness) Minds(table string) bool { return s == AnyChange || IsPurges(table) }
+// Covers reports whether a write to the table invalidates entries under this strictness.
+func (s Strictness) Covers(table string) bool { return s == AnyChange || IsPurges(table) }
 
 // Start is the state of writes before a load.
 type Start struct {

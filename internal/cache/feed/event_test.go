@@ -72,7 +72,7 @@ func TestEndThatIsOpenedAheadOfItsLastMessageLeavesNoIntentOpen(t *testing.T) {
 		part, _ := decode(string(message))
 		applyTo(log, positionOf(id), part...)
 	}
-	if open := log.OpenSince(time.Now().Add(time.Hour)); len(messages) < 2 || len(open) > 0 {
+	if open := log.OpenedBefore(time.Now().Add(time.Hour)); len(messages) < 2 || len(open) > 0 {
 		t.Errorf("after %d messages, %v are open", len(messages), open)
 	}
 }

@@ -49,4 +49,6 @@ func (f *Feed) EndOrphans(members []string, isOwnAndOpen func(intent string) boo
 	return nil
 }
 
-func (f *Feed) oldIntents() []string { return f.view.Load().OpenSince(time.Now().Add(-fleet.Timeout)) }
+func (f *Feed) oldIntents() []string {
+	return f.view.Load().OpenedBefore(time.Now().Add(-fleet.Timeout))
+}

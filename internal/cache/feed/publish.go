@@ -110,7 +110,7 @@ func (f *Feed) publish(via invalidate.Route, events []Event, fields ...field) (i
 	cmd := publishScript.Cmd(f.stream.Keys(member.StateKey()), args...)
 	if err := f.connFor(via).Run(publishScript, cmd); err != nil {
 		leasesEnd := f.noteFailure(sent)
-		return invalidate.Receipt{HeardAt: leasesEnd}, err
+		return invalidate.Receipt{LeasesEndAt: leasesEnd}, err
 	}
 	reply, _ := cmd.Slice()
 	id, _ := reply[0].(string)
@@ -122,7 +122,7 @@ func (f *Feed) publish(via invalidate.Route, events []Event, fields ...field) (i
 	}
 	f.openAhead(stream.ID(id), events)
 	leasesEnd := f.leases.observe(lease, time.Now())
-	return invalidate.Receipt{Recorded: mark > 0, HeardAt: leasesEnd}, nil
+	return invalidate.Receipt{Recorded: mark > 0, LeasesEndAt: leasesEnd}, nil
 }
 
 func (f *Feed) applyInProcess(events []Event) {

@@ -82,12 +82,12 @@ func (f *Feed) Chunk(s Snapshot, i int) (string, error) { return f.get(s.chunkKe
 
 func (f *Feed) put(key string, body []byte, life time.Duration) error {
 	value := snapshotFormat.Seal(key, append(sealed.Start(len(body)), body...))
-	return f.conn.Aside(0, redisconn.Cmd(1, "set", key, value, "px", life.Milliseconds()))
+	return f.conn.DoUnbatched(0, redisconn.Cmd(1, "set", key, value, "px", life.Milliseconds()))
 }
 
 func (f *Feed) get(key string) (string, error) {
 	cmd := redisconn.Cmd(1, "get", key)
-	if err := f.conn.Aside(0, cmd); err != nil {
+	if err := f.conn.DoUnbatched(0, cmd); err != nil {
 		return "", err
 	}
 	stored, _ := cmd.Text()

@@ -41,7 +41,7 @@ type state struct {
 func (f *Feed) readState() (state, error) {
 	s := state{intents: map[string]invalidate.Report{}, needs: map[depend.Need]depend.Position{}}
 	cmd := f.conn.Build().HGetAll(context.Background(), f.cfg.Heartbeat.Member.StateKey())
-	if err := f.conn.Aside(0, cmd); err != nil {
+	if err := f.conn.DoUnbatched(0, cmd); err != nil {
 		return s, err
 	}
 	s.incarnation = cmd.Val()[fleet.IncarnationField]

@@ -83,7 +83,7 @@ func joinWith(t *testing.T, rdb *redis.Client, journal bool) *instance {
 	t.Cleanup(conn.Close)
 	in := &instance{t: t, rdb: rdb, journal: journal}
 	needs := NewNeeds(0)
-	needs.OnGrowth = func() {}
+	needs.OnChange = func() {}
 	in.Heartbeat = NewHeartbeat(Config{
 		Redis: conn, Needs: needs, Journal: in, Tasks: background.NewGroup(), Logger: testutil.Quiet,
 	})

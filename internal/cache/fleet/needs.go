@@ -30,9 +30,9 @@ const (
 // followed the feed, and a need is met once every member has passed its declaration. A query's needs are known
 // only as it runs, so its load waits a moment for them to be met.
 type Needs struct {
-	// OnGrowth is called when the catalog has changed, before any entry relies on what it has gained. Set it
+	// OnChange is called when the catalog has changed, before any entry relies on what it has gained. Set it
 	// before the first need is wanted.
-	OnGrowth func()
+	OnChange func()
 
 	patience time.Duration // how long Require waits for a new need
 	wake     func()        // causes the new needs to be declared
@@ -223,7 +223,7 @@ func (n *Needs) update(cutoff time.Time) {
 	next := n.next
 	n.mu.Unlock()
 	if previous := n.catalog.Swap(next); previous != next {
-		n.OnGrowth()
+		n.OnChange()
 	}
 }
 

@@ -16,7 +16,7 @@ var (
 
 func needsInAFleet() *Needs {
 	n := NewNeeds(0)
-	n.wake, n.OnGrowth = func() {}, func() {}
+	n.wake, n.OnChange = func() {}, func() {}
 	return n
 }
 

@@ -125,12 +125,14 @@ func (s *ChangeSet) AddedUnknown(w Write, c fleet.Column) {
 	}
 }
 
-// Deleted records that any of the table's rows may have changed or be gone, and that none has a new key.
-func (s *ChangeSet) Deleted(t *fleet.Table) { s.rows.Add(depend.Change{Table: t.Name, Whole: true}) }
+// AnyRowChanged records that any of the table's rows may have changed or be gone, and that none has a new key.
+func (s *ChangeSet) AnyRowChanged(t *fleet.Table) {
+	s.rows.Add(depend.Change{Table: t.Name, Whole: true})
+}
 
 // Anything records that the table may have changed in any way.
 func (s *ChangeSet) Anything(t *fleet.Table) {
-	s.Deleted(t)
+	s.AnyRowChanged(t)
 	for _, c := range t.Columns {
 		s.AddedUnknown(Write{Table: t}, c)
 	}

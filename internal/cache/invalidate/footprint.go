@@ -81,7 +81,7 @@ func (f *footprint) gained(now *fleet.Catalog) *ChangeSet {
 			continue
 		}
 		if earlier == nil {
-			late.Deleted(t)
+			late.AnyRowChanged(t)
 			earlier = &fleet.Table{}
 		}
 		for _, c := range t.Since(earlier) {

@@ -150,7 +150,7 @@ func (in *Intent) Prepare(set *ChangeSet, commit Tracking) {
 	in.recorded = all.Recorded && awaitsAll && isComplete
 	in.mu.Unlock()
 	if commit == Untracked { // the write may return at any moment, so the read leases must run out first
-		time.Sleep(time.Until(all.HeardAt))
+		time.Sleep(time.Until(all.LeasesEndAt))
 	}
 }
 
@@ -170,7 +170,7 @@ func (in *Intent) extend() {
 	in.mu.Unlock()
 	if n != nil {
 		in.send(InBackground, n)
-		time.Sleep(time.Until(n.receipt.HeardAt))
+		time.Sleep(time.Until(n.receipt.LeasesEndAt))
 	}
 }
 
@@ -214,7 +214,7 @@ func (in *Intent) Finish() error {
 		return nil
 	}
 	receipt, err := inv.end(ForRequest, committed, names)
-	defer func() { time.Sleep(time.Until(receipt.HeardAt)) }()
+	defer func() { time.Sleep(time.Until(receipt.LeasesEndAt)) }()
 	if err == nil && (current || len(set.written) == 0) {
 		return nil
 	}
@@ -236,7 +236,7 @@ func (in *Intent) surelyOpen() (heardAt time.Time, open bool) {
 		if !n.answered || !n.receipt.Recorded || time.Since(n.madeAt) >= fleet.Timeout/2 {
 			return heardAt, false
 		}
-		heardAt = later(heardAt, n.receipt.HeardAt)
+		heardAt = later(heardAt, n.receipt.LeasesEndAt)
 	}
 	return heardAt, true
 }

@@ -81,7 +81,7 @@ func (w *world) call(what string, apply func()) (Receipt, error) {
 	}
 	apply()
 	w.calls = append(w.calls, strings.TrimSpace(what))
-	return Receipt{Recorded: !w.unrecorded, HeardAt: time.Now().Add(lease)}, nil
+	return Receipt{Recorded: !w.unrecorded, LeasesEndAt: time.Now().Add(lease)}, nil
 }
 
 func (w *world) Begin(_ Route, name string, r Report) (Receipt, error) {

@@ -47,8 +47,8 @@ const (
 type Receipt struct {
 	// Recorded is true if the intent will be ended even if this instance dies.
 	Recorded bool
-	// HeardAt is when every read lease from before the call will have run out.
-	HeardAt time.Time
+	// LeasesEndAt is when every read lease from before the call will have run out.
+	LeasesEndAt time.Time
 }
 
 // Member is this instance's place in the fleet; see fleet.Heartbeat.
@@ -84,7 +84,7 @@ type Invalidator struct {
 // New returns an Invalidator with nothing pending.
 func New(cfg Config) *Invalidator {
 	inv := &Invalidator{cfg: cfg, open: map[*Intent]bool{}}
-	cfg.Needs.OnGrowth = func() { inv.forEachOpen((*Intent).extend) }
+	cfg.Needs.OnChange = func() { inv.forEachOpen((*Intent).extend) }
 	return inv
 }
 

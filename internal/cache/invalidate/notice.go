@@ -67,13 +67,13 @@ func (in *Intent) send(via Route, n *notice) {
 }
 
 // await waits for the answers to some notices, and combines their receipts. The result is Recorded only if they
-// all are, and has the latest HeardAt.
+// all are, and has the latest LeasesEndAt.
 func await(notices []*notice) Receipt {
 	all := Receipt{Recorded: true}
 	for _, n := range notices {
 		<-n.done
 		all.Recorded = all.Recorded && n.receipt.Recorded
-		all.HeardAt = later(all.HeardAt, n.receipt.HeardAt)
+		all.LeasesEndAt = later(all.LeasesEndAt, n.receipt.LeasesEndAt)
 	}
 	return all
 }

@@ -21,8 +21,8 @@ type Outcome struct {
 	// Uncacheable and Obstacle are as in Result.
 	Uncacheable bool
 	Obstacle    readset.Obstacle
-	// Unkept is true if this instance has loaded the key, and may not cache what it has found.
-	Unkept bool
+	// NotCached is true if this instance has loaded the key, and may not cache what it has found.
+	NotCached bool
 
 	asOf Ticket // the Outcome is right for every caller whose ticket is no later than this
 }

@@ -88,9 +88,9 @@ type Source[K comparable] struct {
 	// Kept returns the entry that memory has for a request's key, or nil.
 	Kept   func(Request[K]) *entry.Entry
 	Counts *Counts
-	// Patient lets a load outlast LoadTimeout, for as long as some caller who came before the timeout is still
+	// OutlastsTimeout lets a load outlast LoadTimeout, for as long as some caller who came before the timeout is still
 	// waiting.
-	Patient bool
+	OutlastsTimeout bool
 }
 
 // Result is what the database says of one key.
@@ -333,12 +333,12 @@ func (l *Loader[K]) applyResult(f *Flight[K], result Result, lock *store.Lock, s
 	oversized := len(e.Value) > l.env.MaxValueBytes
 	if result.Err != nil {
 		f.Err = &Error{Lookup: l.source.Name, Cause: result.Err}
-		f.Unkept = errors.Is(result.Err, ErrDeclined)
+		f.NotCached = errors.Is(result.Err, ErrDeclined)
 	} else {
 		e.Loader = lock.Owner
 		f.Entry = e
 		f.Uncacheable, f.Obstacle = result.Uncacheable, result.Obstacle
-		f.Unkept = oversized || result.Uncacheable
+		f.NotCached = oversized || result.Uncacheable
 		r.Lifetime.SetTimes(e, now)
 	}
 	switch {

@@ -13,9 +13,9 @@ import (
 	"github.com/ginshield/ginshield/internal/keytext"
 )
 
-// Aside loads one key in a slot, and neither shares nor caches the result. It is for checks of hits and for trials.
-// It gives up when ctx ends. The load's context is made from ctx, which must therefore hold no caller's values.
-func (l *Loader[K]) Aside(ctx context.Context, caller Caller, key K) Result {
+// LoadUncached loads one key in a slot, and neither shares nor caches the result. It is for checks of hits and for
+// trials. It gives up when ctx ends. The load's context is made from ctx, which must therefore hold no caller's values.
+func (l *Loader[K]) LoadUncached(ctx context.Context, caller Caller, key K) Result {
 	release, err := l.TakeSlot(ctx, caller)
 	if err != nil {
 		return Result{Err: err}

@@ -7,8 +7,8 @@ import (
 	"time"
 )
 
-// ErrAbandoned is the cause with which a Patient load's context is cancelled, once the load is past LoadTimeout and
-// the callers that it went on for have left.
+// ErrAbandoned is the cause with which a load's context is cancelled under OutlastsTimeout, once the load is past
+// LoadTimeout and the callers that it went on for have left.
 var ErrAbandoned = errors.New("the load has outlasted its callers")
 
 // overtimeCheck is how often a load that is past LoadTimeout checks whether callers are still waiting for it.
@@ -41,10 +41,10 @@ func (f *Flight[K]) Wait(ctx context.Context, work <-chan func()) error {
 }
 
 // grantOvertime is called for flights that are past their timeout, and reports whether they may go on. They may if the
-// source is Patient and a caller from before the timeout is still waiting. It marks the flights that it looks at as
-// overdue, so that later callers do not count.
+// source has OutlastsTimeout and a caller from before the timeout is still waiting. It marks the flights that it looks
+// at as overdue, so that later callers do not count.
 func (l *Loader[K]) grantOvertime(flights []*Flight[K]) bool {
-	if !l.source.Patient {
+	if !l.source.OutlastsTimeout {
 		return false
 	}
 	for _, f := range flights {
@@ -64,7 +64,7 @@ func (l *Loader[K]) timedContext(ctx context.Context, caller Caller) (context.Co
 // queryContext returns the context of a query for some flights. It ends when the cache is closed, or after
 // LoadTimeout and any overtime. No caller can cancel it, since other callers may be waiting.
 func (l *Loader[K]) queryContext(flights []*Flight[K], caller Caller) (context.Context, context.CancelFunc) {
-	if !l.source.Patient {
+	if !l.source.OutlastsTimeout {
 		return l.timedContext(l.env.Tasks.Context(), caller)
 	}
 	ctx, cancel := context.WithCancelCause(caller.Context(l.env.Tasks.Context()))

@@ -143,7 +143,7 @@ func (rd *reader[V, K]) check(ctx context.Context, caller load.Caller, p *profil
 		served.Entry = *hit.entry
 	}
 	served.Null = served.Null || hit.err != nil
-	found := rd.loader.Aside(ctx, caller, hit.key)
+	found := rd.loader.LoadUncached(ctx, caller, hit.key)
 	askedSomethingElse := hit.entry != nil && found.Inputs != served.Inputs
 	if found.Err != nil || found.Ordering == readset.Unrepeatable || askedSomethingElse {
 		return nil
@@ -157,7 +157,7 @@ func (rd *reader[V, K]) check(ctx context.Context, caller load.Caller, p *profil
 		return nil
 	case <-time.After(checkDelay):
 	}
-	again := rd.loader.Aside(ctx, caller, hit.key)
+	again := rd.loader.LoadUncached(ctx, caller, hit.key)
 	if !rd.agree(found, again, found.Ordering) || !rd.stillHolds(hit, found.Ordering) {
 		return nil
 	}

@@ -134,7 +134,7 @@ func (rd *reader[V, K]) noteOutcome(who caller, m *miss[K], outcome *load.Outcom
 	if !m.reasonIsDue {
 		return
 	}
-	if outcome.Unkept && m.reason != Unavailable {
+	if outcome.NotCached && m.reason != Unavailable {
 		m.reason = Uncacheable
 	}
 	if outcome.Obstacle != "" {

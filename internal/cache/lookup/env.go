@@ -22,8 +22,8 @@ type Config struct {
 	MaxLoads    int
 	// MaxBytes bounds the lookups' entries in memory, and MaxScopeBytes those of scopes and pages.
 	MaxBytes, MaxScopeBytes int64
-	// PatientScopes lets the loads of scopes and pages outlast LoadTimeout; see load.Source.Patient.
-	PatientScopes bool
+	// ScopesOutlastTimeout lets the loads of scopes and pages outlast LoadTimeout; see load.Source.OutlastsTimeout.
+	ScopesOutlastTimeout bool
 	// Keyspace goes into the names of entries and filter snapshots, so that only instances which get the same
 	// answers share them.
 	Keyspace func() string

@@ -99,7 +99,7 @@ type Page[V any] struct {
 	Stored, Stale bool
 	// Obstacle says why there is no Value. Get has counted it already.
 	Obstacle readset.Obstacle
-	// Declined is true if the request is to run the handler itself, but within the bound on loads; see Pages.Alone.
+	// Declined is true if the request is to run the handler itself, but within the bound on loads; see Pages.RunInSlot.
 	Declined bool
 }
 
@@ -182,9 +182,9 @@ func (p Pages[V]) CountUncached(obstacle readset.Obstacle) {
 	p.lookup.countUncached(&p.lookup.profile, obstacle)
 }
 
-// Alone runs a handler in a slot, for a response that is neither shared nor stored. The handler is given a function
+// RunInSlot runs a handler in a slot, for a response that is neither shared nor stored. The handler is given a function
 // that frees the slot early.
-func (p Pages[V]) Alone(ctx context.Context, handler func(release func())) error {
+func (p Pages[V]) RunInSlot(ctx context.Context, handler func(release func())) error {
 	l := p.lookup
 	if l.env.DryRun || l.env.Off.Load() {
 		handler(func() {})

@@ -139,9 +139,9 @@ func (rd *reader[V, K]) tellHandlerOfTenancy(who caller) {
 	}
 }
 
-// Mistake returns an error if a value in a caller's context would have changed what the handler has read. Call it
+// TenancyError returns an error if a value in a caller's context would have changed what the handler has read. Call it
 // before sending any page. Once it has returned an error, Get lets callers with such a value go past the cache.
-func (p Pages[V]) Mistake(ctx context.Context) error {
+func (p Pages[V]) TenancyError(ctx context.Context) error {
 	p.lookup.checkCallbacks(ctx)
 	return p.lookup.asked.mistakeIn(ctx)
 }

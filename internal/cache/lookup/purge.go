@@ -146,8 +146,8 @@ func valuesBeside[K comparable](
 	return texts, nil
 }
 
-// HasOpenKeys implements Reader.
-func (rd *reader[V, K]) HasOpenKeys() bool { return rd.source.Kind.hasOpenKeys() }
+// IsScopeOrPage implements Reader.
+func (rd *reader[V, K]) IsScopeOrPage() bool { return rd.source.Kind.hasOpenKeys() }
 
 // PurgeKey implements Reader.
 func (rd *reader[V, K]) PurgeKey(ctx context.Context, parse func(key any) error, set *invalidate.ChangeSet) error {

@@ -315,7 +315,7 @@ func (rd *reader[V, K]) checkContext(ctx context.Context, who caller, reads []ke
 			}
 		}
 	}
-	if rd.source.Kind == OfPage { // pages have no trials, and are checked by Pages.Mistake
+	if rd.source.Kind == OfPage { // pages have no trials, and are checked by Pages.TenancyError
 		return nil
 	}
 	return rd.checkTenancy(ctx, who, reads[0].key)

@@ -174,14 +174,14 @@ func (rd *reader[V, K]) newLoader() *load.Loader[K] {
 		env.Slots = load.NewSlots(rd.env.MaxLoads) // a slow service must not hold up the database's loads
 	}
 	return load.New(&env, load.Source[K]{
-		Name:     rd.source.Name,
-		Query:    rd.load,
-		MaxBatch: rd.source.MaxBatch,
-		Decodes:  func(value string) bool { return rd.values.Decode(value, new(V)) == nil },
-		Keep:     rd.keep,
-		Kept:     rd.keptEntry,
-		Counts:   &rd.counts.Load,
-		Patient:  rd.source.Kind.hasOpenKeys() && rd.env.PatientScopes,
+		Name:            rd.source.Name,
+		Query:           rd.load,
+		MaxBatch:        rd.source.MaxBatch,
+		Decodes:         func(value string) bool { return rd.values.Decode(value, new(V)) == nil },
+		Keep:            rd.keep,
+		Kept:            rd.keptEntry,
+		Counts:          &rd.counts.Load,
+		OutlastsTimeout: rd.source.Kind.hasOpenKeys() && rd.env.ScopesOutlastTimeout,
 	})
 }
 

@@ -25,9 +25,9 @@ type Reader interface {
 	// Purge records in a change set that all the lookup's entries are invalid, and so are those of other lookups
 	// of the same column.
 	Purge(*invalidate.ChangeSet)
-	// HasOpenKeys reports whether the lookup is a scope or a page. The cache makes their keys, so a user cannot
+	// IsScopeOrPage reports whether the lookup is a scope or a page. The cache makes their keys, so a user cannot
 	// name one.
-	HasOpenKeys() bool
+	IsScopeOrPage() bool
 	// PurgeKey is PurgeKeys for one key. Parse is given a pointer to a value of the key's type, and must fill it in.
 	PurgeKey(ctx context.Context, parse func(key any) error, set *invalidate.ChangeSet) error
 

@@ -135,7 +135,7 @@ func (t *pageTask[V]) run(loadCtx context.Context, run *Run, attended bool, ende
 		}()
 	}
 
-	run.Attended = attended
+	run.OnRequestGoroutine = attended
 	run.Context, run.cancel = context.WithCancel(context.WithoutCancel(loadCtx))
 	defer run.cancel()
 	if attended && !t.deadline.IsZero() {
@@ -167,8 +167,9 @@ type Run struct {
 	// not when the request's client leaves, since others may wait.
 	Context context.Context
 	Load    *readpath.Load
-	// Attended is true if the handler runs on the goroutine of its request, and false if it runs in the background.
-	Attended bool
+	// OnRequestGoroutine is true if the handler runs on the goroutine of its request, and false if it runs in the
+	// background.
+	OnRequestGoroutine bool
 	// Dry is true in a dry run, where the response goes to no other caller and is never served from the cache.
 	Dry bool
 	// MaxBytes is the size of the largest value that can be cached.
@@ -198,10 +199,10 @@ func (r *Run) Release(until context.Context, obstacle readset.Obstacle) {
 	context.AfterFunc(r.Context, func() { stop() })
 }
 
-// Abandon cancels the handler, and gives the load an obstacle. If the run is Attended, the load lasts until the
+// Abandon cancels the handler, and gives the load an obstacle. If OnRequestGoroutine is true, the load lasts until the
 // handler has returned, since the request must know by then whether the handler has written.
 func (r *Run) Abandon(obstacle readset.Obstacle) {
-	if r.Attended {
+	if r.OnRequestGoroutine {
 		r.obstacle.CompareAndSwap(nil, &obstacle)
 	} else {
 		r.endLoad(obstacle)

@@ -92,7 +92,7 @@ func (rd *reader[V, K]) transcribe(ctx context.Context, who caller, key K) trans
 	}})
 	until, cancel := endingWith(rd.env.Coordinator.Tasks.Context(), ctx)
 	defer cancel()
-	t.Result = rd.loader.Aside(until, rd.forLoad(ctx, who, nil), key)
+	t.Result = rd.loader.LoadUncached(until, rd.forLoad(ctx, who, nil), key)
 	mu.Lock()
 	defer mu.Unlock()
 	ended = true

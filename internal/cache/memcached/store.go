@@ -64,7 +64,7 @@ func New(client *memcache.Client, cfg redisconn.Config) (*Store, error) {
 	noServers := func(err error) bool { return errors.Is(err, memcache.ErrNoServers) }
 	m := &Store{client: client, limit: cfg.Budget, calls: make(chan struct{}, maxCalls)}
 	m.Breaker = breaker.New(breaker.Config{
-		Server: "memcached", Budget: cfg.Budget, Logger: cfg.Logger, Connect: probe, Lasting: noServers, Ping: ping,
+		Server: "memcached", Budget: cfg.Budget, Logger: cfg.Logger, Connect: probe, IsPermanent: noServers, Ping: ping,
 	})
 	if err := m.Start(); err != nil {
 		return nil, fmt.Errorf("option Memcached: %w: "+
@@ -78,7 +78,7 @@ func (m *Store) Background() *Store {
 	return &Store{
 		Breaker:    m.Breaker,
 		client:     m.client,
-		limit:      m.Patience(),
+		limit:      m.BackgroundTimeout(),
 		background: true,
 		calls:      make(chan struct{}, maxCalls),
 	}

@@ -160,7 +160,7 @@ func subjectsOf(all []noted) (subjects []subject) {
 // Judge implements depend.View.
 func (v *Versions) Judge(set *depend.Set, _ *depend.Memo, by depend.Strictness) (j depend.Judgement) {
 	then := slices.DeleteFunc(notedIn(set), func(n noted) bool {
-		return n.subject != everything && !by.Minds(n.Table)
+		return n.subject != everything && !by.Covers(n.Table)
 	})
 	now, err := v.read(subjectsOf(then))
 	if err != nil {

@@ -10,8 +10,8 @@ const (
 	Writes Chain = iota
 	// Scans covers Find, First and the like, which read the rows and close them inside the callback.
 	Scans
-	// HandsOut covers Rows, Row and Scan, whose rows are still open when the callback returns.
-	HandsOut
+	// LeavesRowsOpen covers Rows, Row and Scan, whose rows are still open when the callback returns.
+	LeavesRowsOpen
 )
 
 type seenContext struct{ context.Context }

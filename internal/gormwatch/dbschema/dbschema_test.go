@@ -83,7 +83,7 @@ func TestWhatAWriteReaches(t *testing.T) {
 		"SELECT * FROM shelf, sales":                 "[]",
 	} {
 		var tables []string
-		effects := s.Beyond(sqlscan.Writes(sql, nil, sqlscan.SQLite), nil)
+		effects := s.EffectsOf(sqlscan.Writes(sql, nil, sqlscan.SQLite), nil)
 		for _, c := range effects.Changes {
 			if len(s.Named(c.Table)) > 0 {
 				tables = append(tables, c.Table)

@@ -23,10 +23,10 @@ type Effects struct {
 	Settings, Temporary []string
 }
 
-// Beyond returns the effects of statement w and of cascaded, the changes that its foreign keys cause. The caller
+// EffectsOf returns the effects of statement w and of cascaded, the changes that its foreign keys cause. The caller
 // follows w's own changes and the cascaded ones, so those are among the Effects only if a trigger or the like makes
 // them again.
-func (s *Schema) Beyond(w sqlscan.Write, cascaded []sqlscan.Change) Effects {
+func (s *Schema) EffectsOf(w sqlscan.Write, cascaded []sqlscan.Change) Effects {
 	f := follower{Schema: s}
 	for _, c := range append(w.Changes(), cascaded...) {
 		f.written(c)
@@ -267,9 +267,9 @@ func (s *Schema) findActive() {
 	s.active = active
 }
 
-// OutOfSight returns the changes that a cascade could make unseen by a role that SeesOnlySomeTables. They are
+// HiddenCascades returns the changes that a cascade could make unseen by a role that SeesOnlySomeTables. They are
 // changes to the given tables that the role is not shown, and to the tables that refer to one that it is not shown.
-func (s *Schema) OutOfSight(tables []string) (changes []sqlscan.Change) {
+func (s *Schema) HiddenCascades(tables []string) (changes []sqlscan.Change) {
 	f := follower{Schema: s}
 	for _, name := range slices.AppendSeq(tables, maps.Keys(s.Keys)) {
 		if len(s.tables[name]) == 0 {

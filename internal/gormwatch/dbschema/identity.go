@@ -20,8 +20,8 @@ var identityQueries = map[sqlscan.Dialect][]string{
 		"SELECT current_database()::text",
 		"SELECT system_identifier::text FROM pg_control_system()",
 		// A physical copy differs only in its address. If that is a loopback one, its start time stands in.
-		`SELECT concat_ws(' ', current_setting('port'), ` +
-			`CASE WHEN NOT inet_server_addr() << '127.0.0.0/8' AND inet_server_addr() <> '::1'
+		`SELECT concat_ws(' ', current_setting('port'),
+			CASE WHEN NOT inet_server_addr() << '127.0.0.0/8' AND inet_server_addr() <> '::1'
 			THEN host(inet_server_addr()) ELSE extract(epoch FROM pg_postmaster_start_time())::text END)`,
 	},
 	sqlscan.MySQL: {

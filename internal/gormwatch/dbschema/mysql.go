@@ -18,41 +18,41 @@ var mysqlSettings = strings.Fields(`autocommit character_set_client character_se
 
 var mysql = engine{
 	// These status variables count statements as they start, on the whole server; see Stamp.
-	stamp: `SHOW GLOBAL STATUS WHERE Variable_name REGEXP '^Com_(alter|create|drop|rename|grant|revoke)' ` +
-		`AND Variable_name NOT LIKE '%temporary%'`,
+	stamp: `SHOW GLOBAL STATUS WHERE Variable_name REGEXP '^Com_(alter|create|drop|rename|grant|revoke)'
+		AND Variable_name NOT LIKE '%temporary%'`,
 	tables: `SELECT table_schema, table_name,
 			CASE WHEN table_type = 'VIEW' OR engine = 'MRG_MyISAM' THEN 'view'
 				WHEN table_type = 'SEQUENCE' OR engine IN ('FEDERATED', 'CONNECT', 'SPIDER') THEN 'foreign'
 				WHEN table_type <> 'BASE TABLE' THEN 'special' ELSE 'table' END,
-			table_schema = {current}, engine IS NULL ` +
-		`OR engine IN (SELECT engine FROM information_schema.engines WHERE transactions = 'YES'),
+			table_schema = {current}, engine IS NULL
+				OR engine IN (SELECT engine FROM information_schema.engines WHERE transactions = 'YES'),
 			concat_ws(' ', engine, CASE WHEN table_type <> 'VIEW' THEN unix_timestamp(create_time) END), ''
 		FROM information_schema.tables WHERE table_schema IN ({databases}) AND table_type NOT LIKE 'TEMPORARY%'`,
 	columns: `SELECT table_schema, table_name, column_name, column_type, column_key = 'PRI',
 			extra LIKE '% generated%' OR extra LIKE '%on update%', collation_name, character_maximum_length,
-			concat_ws(' ', is_nullable, IF(column_key = '', NULL, 'indexed'), privileges), ` +
-		`concat(ordinal_position, column_key)
+			concat_ws(' ', is_nullable, IF(column_key = '', NULL, 'indexed'), privileges),
+				concat(ordinal_position, column_key)
 		FROM information_schema.columns WHERE table_schema IN ({databases})`,
-	programs: `SELECT 'trigger', event_object_schema, event_object_table, ` +
-		`lower(concat(event_manipulation, ' ', action_timing)),
+	programs: `SELECT 'trigger', event_object_schema, event_object_table,
+		lower(concat(event_manipulation, ' ', action_timing)),
 			CAST(action_statement AS BINARY), ''
-		FROM information_schema.triggers ` +
-		`WHERE event_object_schema IN ({databases}) AND ` + usersTrigger("trigger_name") + `
+		FROM information_schema.triggers
+			WHERE event_object_schema IN ({databases}) AND ` + usersTrigger("trigger_name") + `
 		UNION ALL SELECT 'view', table_schema, table_name, '', CAST(view_definition AS BINARY), ''
 		FROM information_schema.views WHERE table_schema IN ({databases})
-		UNION ALL SELECT 'routine', routine_schema, routine_name, '', ` +
-		`CAST(routine_definition AS BINARY), unix_timestamp(last_altered)
+		UNION ALL SELECT 'routine', routine_schema, routine_name, '',
+			CAST(routine_definition AS BINARY), unix_timestamp(last_altered)
 		FROM information_schema.routines WHERE routine_schema IN ({databases})`,
 	// MariaDB hides a key's actions from a role that has its grants table by table. To take them
 	// for CASCADE invalidates the same rows as any action would.
-	keys: `SELECT k.constraint_name, k.table_schema, k.table_name, ` +
-		`k.column_name, k.referenced_table_schema, k.referenced_table_name,
+	keys: `SELECT k.constraint_name, k.table_schema, k.table_name,
+		k.column_name, k.referenced_table_schema, k.referenced_table_name,
 			k.referenced_column_name, COALESCE(r.delete_rule, 'CASCADE'), COALESCE(r.update_rule, 'CASCADE'), 0
 		FROM information_schema.key_column_usage k LEFT JOIN (
 			SELECT DISTINCT constraint_schema, table_name, constraint_name, delete_rule, update_rule
 			FROM information_schema.referential_constraints WHERE constraint_schema IN ({databases})
-		) r ON r.constraint_schema = k.table_schema ` +
-		`AND r.table_name = k.table_name AND r.constraint_name = k.constraint_name
+		) r ON r.constraint_schema = k.table_schema
+			AND r.table_name = k.table_name AND r.constraint_name = k.constraint_name
 		WHERE k.table_schema IN ({databases}) AND k.referenced_table_name IS NOT NULL ORDER BY k.ordinal_position`,
 	session: []string{
 		`SHOW SESSION VARIABLES WHERE Variable_name IN ('` + strings.Join(mysqlSettings, "', '") + `')
@@ -62,8 +62,8 @@ var mysql = engine{
 			` /*!80000 , current_role() */ /*M!100005 , current_role() */`,
 	},
 	running: `SELECT time FROM information_schema.processlist
-		WHERE command IN ('Query', 'Execute', 'Killed') ` +
-		`AND user = substring_index(user(), '@', 1) AND id <> connection_id()`,
+		WHERE command IN ('Query', 'Execute', 'Killed')
+			AND user = substring_index(user(), '@', 1) AND id <> connection_id()`,
 	settings: append(strings.Fields("character charset names role timestamp "+
 		"tx_isolation transaction_isolation uncommitted use"), mysqlSettings...),
 }

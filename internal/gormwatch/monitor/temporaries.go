@@ -25,7 +25,7 @@ func (d *Database) FollowTemporaries(w sqlscan.Write) (created []string, writesU
 	altersOne := w.Alters && slices.ContainsFunc(w.Tables, t.tables.has)
 	writesUnread = w.MayWriteRows() && slices.ContainsFunc(w.Tables, t.unread.has)
 	t.mu.RUnlock()
-	if !altersOne && len(w.Temporary)+len(w.Programmed) == 0 {
+	if !altersOne && len(w.Temporary)+len(w.GivenTriggers) == 0 {
 		return nil, writesUnread
 	}
 
@@ -38,7 +38,7 @@ func (d *Database) FollowTemporaries(w sqlscan.Write) (created []string, writesU
 	for _, name := range created {
 		t.tables.add(name)
 	}
-	for _, name := range w.Programmed {
+	for _, name := range w.GivenTriggers {
 		if t.tables.has(name) {
 			t.unread.add(name)
 		}

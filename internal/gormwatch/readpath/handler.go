@@ -88,7 +88,7 @@ func (c *Call) screenForHandler() {
 	if l.Handler == nil || c.Chain == conns.Writes {
 		return
 	}
-	read := Read{Model: stmt.Schema, Rows: c.Chain == conns.HandsOut}
+	read := Read{Model: stmt.Schema, Rows: c.Chain == conns.LeavesRowsOpen}
 	if read.Model == nil {
 		read.Table = stmt.Table
 	}

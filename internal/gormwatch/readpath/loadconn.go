@@ -124,7 +124,7 @@ func (c *loadConn) examine(query string, r *readset.Reading, rows *sql.Rows) err
 		return fmt.Errorf("the loader selects %q, which is in Policy.SecretColumns: "+
 			"leave it out with Select or Omit", listed)
 	}
-	names = r.Ingredients(names, l.Tables)
+	names = r.SourceColumns(names, l.Tables)
 	secrets := l.SecretColumns
 	if c.scope != nil {
 		secrets = slices.Concat(secrets, c.scope.SecretColumns)

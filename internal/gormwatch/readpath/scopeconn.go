@@ -69,14 +69,14 @@ func (c *Call) newScopeConn(scope *Scope, standIn, conn, primary gorm.ConnPool) 
 		query.Obstacle = readset.InTransaction
 	case !c.Handle.IsOwnPool(conn): // such as a tenant's pool, where the same SQL gives other rows
 		query.Obstacle = readset.OtherPool
-	case c.Chain == conns.HandsOut && reflect.TypeOf(c.DB.Logger) != scanLogger:
+	case c.Chain == conns.LeavesRowsOpen && reflect.TypeOf(c.DB.Logger) != scanLogger:
 		query.Obstacle = readset.Streamed
 	}
 	return &scopeConn{
 		ConnPool:       standIn,
 		scope:          scope,
 		db:             c.DB,
-		leavesRowsOpen: c.Chain == conns.HandsOut,
+		leavesRowsOpen: c.Chain == conns.LeavesRowsOpen,
 		query:          query,
 	}
 }

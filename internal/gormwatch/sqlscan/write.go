@@ -20,9 +20,9 @@ type Write struct {
 	Inserts, Deletes, Updates, Truncates bool
 	// Alters is true for DDL, and Programs for the DDL of a trigger, a rule or a routine.
 	Alters, Programs bool
-	// Programmed names the temporary views that the SQL creates, and the tables that it gives a trigger or a rule.
+	// GivenTriggers names the temporary views that the SQL creates, and the tables that it gives a trigger or a rule.
 	// Renamed holds the new names of tables, among other words.
-	Programmed, Renamed []string
+	GivenTriggers, Renamed []string
 	// Calls names the functions that the SQL may call, and that are not known to be built in.
 	Calls []string
 	// Databases holds the names that may be those of databases on MySQL.
@@ -156,7 +156,7 @@ func (w *Write) addDefinition(ts tokens) {
 	}
 }
 
-// addNewNames adds to Renamed, Programmed and Temporary for a DDL statement. object is the word, such as VIEW, that
+// addNewNames adds to Renamed, GivenTriggers and Temporary for a DDL statement. object is the word, such as VIEW, that
 // says what the statement defines.
 func (w *Write) addNewNames(ts tokens, object token) {
 	nameAfter := func(word string) string {
@@ -168,15 +168,15 @@ func (w *Write) addNewNames(ts tokens, object token) {
 		w.Renamed = append(w.Renamed, ts[ts.find("rename"):].names()...)
 	case !ts[0].is("create"):
 	case object.is("view"):
-		w.Programmed = append(w.Programmed, ts.temporaries()...)
+		w.GivenTriggers = append(w.GivenTriggers, ts.temporaries()...)
 	case object.is("trigger"):
 		table := nameAfter("on")
-		w.Programmed = append(w.Programmed, table)
+		w.GivenTriggers = append(w.GivenTriggers, table)
 		if ts.at(1).is("temp", "temporary") {
 			w.Temporary = append(w.Temporary, table) // the table then behaves differently on this connection
 		}
 	case object.is("rule"):
-		w.Programmed = append(w.Programmed, nameAfter("to"))
+		w.GivenTriggers = append(w.GivenTriggers, nameAfter("to"))
 	}
 }
 

@@ -175,7 +175,7 @@ func (c *changes) recordReached(reached []sqlscan.Change) {
 		if t == nil {
 			continue
 		}
-		c.set.Deleted(t) // any row may have changed; the loop adds the columns that may have new keys
+		c.set.AnyRowChanged(t) // any row may have changed; the loop adds the columns that may have new keys
 		for _, column := range t.Columns {
 			if anyValue || change.Assigns(column.Lower()) {
 				c.set.AddedUnknown(invalidate.Write{Table: t}, column)
@@ -205,7 +205,7 @@ func (c *changes) recordTables(tables []*fleet.Table, onlyDeletes bool) {
 	defer c.mu.Unlock()
 	for _, t := range tables {
 		if onlyDeletes {
-			c.set.Deleted(t)
+			c.set.AnyRowChanged(t)
 		} else {
 			c.set.Anything(t)
 		}

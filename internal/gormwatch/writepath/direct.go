@@ -84,14 +84,14 @@ func (d *direct) ExecContext(ctx context.Context, query string, args ...any) (sq
 }
 
 func (d *direct) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
-	conn, ctx, end := d.route(ctx, query, conns.HandsOut)
+	conn, ctx, end := d.route(ctx, query, conns.LeavesRowsOpen)
 	rows, err := conn.QueryContext(ctx, query, args...)
 	_ = end(nil, err) // nothing is added to the error of a statement whose rows are open
 	return rows, err
 }
 
 func (d *direct) QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row {
-	conn, ctx, end := d.route(ctx, query, conns.HandsOut)
+	conn, ctx, end := d.route(ctx, query, conns.LeavesRowsOpen)
 	row := conn.QueryRowContext(ctx, query, args...)
 	_ = end(nil, row.Err()) // as above
 	return row

@@ -32,7 +32,7 @@ func (s *Statement) tablesToMute(w sqlscan.Write) []string {
 	if s.doesMore || w.Plain.CallsUnknownFunction() {
 		return nil
 	}
-	return s.cache.Journal.Mutable(append(s.cascadesInto, w.Plain.Table))
+	return s.cache.Journal.CanMute(append(s.cascadesInto, w.Plain.Table))
 }
 
 // mute silences the journal's triggers on the tables until unmute, but only if the plugin will see the commit.

@@ -42,7 +42,7 @@ func (s *Statement) reachOf(ctx context.Context, w *sqlscan.Write) (r reach) {
 		return r
 	}
 	if len(w.Tables) == 0 {
-		return reach{Effects: s.schema.Beyond(*w, nil)}
+		return reach{Effects: s.schema.EffectsOf(*w, nil)}
 	}
 
 	s.joinChanges()
@@ -64,9 +64,9 @@ func (s *Statement) reachOf(ctx context.Context, w *sqlscan.Write) (r reach) {
 	for _, caused := range r.cascade.Writes() {
 		cascaded = append(cascaded, caused.Changes()...)
 	}
-	r.Effects = s.schema.Beyond(*w, cascaded)
+	r.Effects = s.schema.EffectsOf(*w, cascaded)
 	if s.schema.SeesOnlySomeTables && s.mayCascade(*w) {
-		r.Changes = append(r.Changes, s.schema.OutOfSight(slices.Collect(maps.Keys(catalog.Tables)))...)
+		r.Changes = append(r.Changes, s.schema.HiddenCascades(slices.Collect(maps.Keys(catalog.Tables)))...)
 	}
 	return r
 }

@@ -78,7 +78,7 @@ type Statement struct {
 	immediate      bool      // the statement writes to a table that has no transactions
 	doesMore       bool      // it sets off something besides foreign keys, such as a trigger
 	endConfiguring func()    // tells the monitor that its change of a setting is over; may be nil
-	unreadable     bool      // it runs code that the plugin cannot read; see unread.go
+	unreadable     bool      // it runs code that the plugin cannot read; see unreadable.go
 	held           *sql.Conn // the connection that is reserved for such code; may be nil
 	opens, ends    bool      // it is a hand-written BEGIN on the pool, or the matching COMMIT or ROLLBACK
 
@@ -100,7 +100,7 @@ func (w *Watcher) NewStatement(c Call, conn gorm.ConnPool) *Statement {
 		db:             c.DB,
 		chain:          c.Chain,
 		load:           c.Load,
-		leavesRowsOpen: c.Chain == conns.HandsOut,
+		leavesRowsOpen: c.Chain == conns.LeavesRowsOpen,
 	}
 }
 

@@ -27,7 +27,7 @@ type transaction struct {
 	isolation sql.IsolationLevel
 	wroteRows atomic.Bool // some statement may have written rows, and not only run DDL
 	// noSecondConn is true if a second connection cannot read on the transaction's behalf, because an attempt has
-	// failed or because that connection would lack the transaction's settings. See beside.go.
+	// failed or because that connection would lack the transaction's settings. See secondconn.go.
 	noSecondConn atomic.Bool
 
 	// writing is held by a Statement that writes, until its End. Writes must take turns because the connection

@@ -37,16 +37,16 @@ type Config struct {
 	// Connect opens connections, and checks that the server can do all that is needed. How long it
 	// takes does not count against the budget.
 	Connect func(context.Context) error
-	// Lasting reports whether an error of Connect will stay until somebody changes a setting.
-	Lasting func(error) bool
+	// IsPermanent reports whether an error of Connect will stay until somebody changes a setting.
+	IsPermanent func(error) bool
 	// Ping makes one round trip.
 	Ping func(context.Context) error
 	// OnPeriod, if set, runs before each period in which calls may go to the server.
 	OnPeriod func(*Period)
 }
 
-// Patience returns how long background work waits for an answer: a second, or the budget if that is longer.
-func (c Config) Patience() time.Duration { return max(time.Second, c.Budget) }
+// BackgroundTimeout returns how long background work waits for an answer: a second, or the budget if that is longer.
+func (c Config) BackgroundTimeout() time.Duration { return max(time.Second, c.Budget) }
 
 // Period is a stretch of time in which the server is up throughout, or slow throughout. While the
 // server is down there is no Period.
@@ -74,7 +74,7 @@ type Breaker struct {
 	running sync.WaitGroup
 }
 
-// New returns a Breaker that is down until Start or StartUp.
+// New returns a Breaker that is down until Start or AssumeUp.
 func New(cfg Config) *Breaker {
 	b := &Breaker{cfg: cfg}
 	b.cfg.Logger = cfg.Logger.With("server", cfg.Server)
@@ -82,8 +82,8 @@ func New(cfg Config) *Breaker {
 	return b
 }
 
-// StartUp puts the Breaker in the up state, without probing the server.
-func (b *Breaker) StartUp() { b.begin(false) }
+// AssumeUp puts the Breaker in the up state, without probing the server.
+func (b *Breaker) AssumeUp() { b.begin(false) }
 
 // begin starts a period. OnPeriod runs before any caller can see it.
 func (b *Breaker) begin(slow bool) *Period {
@@ -136,8 +136,8 @@ func (b *Breaker) RoundTrip() time.Duration { return time.Duration(b.roundTrip.L
 // to learn whether it may have missed something in between.
 func (b *Breaker) Outages() uint64 { return b.outages.Load() }
 
-// Patience returns how long background work waits for an answer; see Config.Patience.
-func (b *Breaker) Patience() time.Duration { return b.cfg.Patience() }
+// BackgroundTimeout returns how long background work waits for an answer; see Config.BackgroundTimeout.
+func (b *Breaker) BackgroundTimeout() time.Duration { return b.cfg.BackgroundTimeout() }
 
 // Trip ends the present period, if there is one, and starts to probe the server. It ignores
 // ErrDown, which only says that an earlier period has ended.

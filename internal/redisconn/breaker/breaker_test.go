@@ -37,9 +37,9 @@ func withServer(t *testing.T, roundTrip time.Duration, test func(t *testing.T, s
 		s.moveTo(roundTrip)
 		s.Breaker = New(Config{
 			Budget: budget, Logger: s.log.Logger(),
-			Connect: func(ctx context.Context) error { return s.answer(ctx, 5) },
-			Lasting: func(error) bool { return false },
-			Ping:    func(ctx context.Context) error { return s.answer(ctx, 1) },
+			Connect:     func(ctx context.Context) error { return s.answer(ctx, 5) },
+			IsPermanent: func(error) bool { return false },
+			Ping:        func(ctx context.Context) error { return s.answer(ctx, 1) },
 		})
 		if err := s.Start(); err != nil {
 			t.Fatal(err)

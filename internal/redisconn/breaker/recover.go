@@ -34,11 +34,11 @@ const (
 )
 
 // Start connects to the server. A server that is unreachable or slow is no error: the Breaker
-// starts down, and keeps probing. If Connect fails with an error that Config.Lasting accepts, Start
+// starts down, and keeps probing. If Connect fails with an error that Config.IsPermanent accepts, Start
 // closes the Breaker and returns that error.
 func (b *Breaker) Start() error {
-	err := b.within(b.life, b.Patience(), b.cfg.Connect)
-	if err != nil && b.cfg.Lasting(err) {
+	err := b.within(b.life, b.BackgroundTimeout(), b.cfg.Connect)
+	if err != nil && b.cfg.IsPermanent(err) {
 		b.Close()
 		return err
 	}
@@ -46,7 +46,7 @@ func (b *Breaker) Start() error {
 		err = b.awaitQuickPing()
 	}
 	if err == nil {
-		b.StartUp()
+		b.AssumeUp()
 		return nil
 	}
 	b.outages.Add(1)
@@ -73,7 +73,7 @@ func (b *Breaker) awaitQuickPing() error {
 // ping times one round trip, and keeps the time for RoundTrip if it was quick.
 func (b *Breaker) ping() (roundTrip time.Duration, err error) {
 	sent := time.Now()
-	err = b.within(b.life, b.Patience(), b.cfg.Ping)
+	err = b.within(b.life, b.BackgroundTimeout(), b.cfg.Ping)
 	roundTrip = time.Since(sent).Round(10 * time.Microsecond)
 	if err == nil && b.isQuick(roundTrip) {
 		b.roundTrip.Store(int64(roundTrip))
@@ -113,7 +113,7 @@ func (b *Breaker) restore(trial time.Duration) {
 	for b.connect() {
 		if b.passes(trial) {
 			b.cfg.Logger.Info("ginshield: server is back", "after", time.Since(began).Round(time.Millisecond))
-			b.StartUp()
+			b.AssumeUp()
 			return
 		}
 		b.sleep(probeEvery)
@@ -136,7 +136,7 @@ func (b *Breaker) connect() (connected bool) {
 				defer hanging.Add(-1)
 				if err := b.cfg.Connect(b.life); err == nil {
 					succeeded <- struct{}{}
-				} else if b.cfg.Lasting(err) {
+				} else if b.cfg.IsPermanent(err) {
 					logLasting.Do(func() {
 						b.cfg.Logger.Error("ginshield: server stays unavailable until a setting is changed",
 							"cause", err)

@@ -173,7 +173,7 @@ func (f *Feed) read(ctx context.Context, after ID, block time.Duration) ([]redis
 		args.Block = block
 	}
 	cmd := f.conn.Build().XRead(ctx, args)
-	err := f.conn.Aside(block, cmd)
+	err := f.conn.DoUnbatched(block, cmd)
 	switch {
 	case errors.Is(err, redis.Nil):
 		return nil, nil

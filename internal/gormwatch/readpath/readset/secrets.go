@@ -67,10 +67,10 @@ func (r *Reading) FirstListed(names []string, listed Columns) string {
 	return ""
 }
 
-// Ingredients returns the names of the columns that the query's result may hold, or be computed from. Where that is
+// SourceColumns returns the names of the columns that the query's result may hold, or be computed from. Where that is
 // hard to tell, it includes every column of the query's tables. Result is the names of the result's own columns,
 // and declared is the tables that the program says its views and functions read.
-func (r *Reading) Ingredients(result, declared []string) []string {
+func (r *Reading) SourceColumns(result, declared []string) []string {
 	names := slices.Clone(result)
 	if r.Indirect.Obstacle != "" { // views and functions may read their tables in any way
 		names = append(names, ColumnsOf(r.Schema, slices.Concat(r.Sources.Tables, declared))...)

@@ -149,7 +149,7 @@ func (r *Reading) findSources(sql string) {
 	r.Sources = r.Schema.SourcesOf(body.Names())
 	r.Sources.Incomplete = r.Sources.Incomplete || incomplete
 	r.ReadsClock = r.ReadsClock || r.Sources.ReadsClock || r.Query == nil && body.ReadsClock
-	effects := r.Schema.Beyond(body.Write, nil)
+	effects := r.Schema.EffectsOf(body.Write, nil)
 	switch {
 	case r.Sources.Unfollowed || body.ReadsSession:
 		r.Refusal.note(r.Indirect.Obstacle,

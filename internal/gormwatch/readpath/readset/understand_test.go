@@ -165,7 +165,7 @@ func TestSecretIsFoundUnderAnotherName(t *testing.T) {
 		"SELECT count(*) FROM events":                                   false,
 	} {
 		r := Understand(Statement{SQL: query}, s)
-		if got := r.FirstListed(r.Ingredients(nil, nil), Columns{"events.secret"}) != ""; got != want {
+		if got := r.FirstListed(r.SourceColumns(nil, nil), Columns{"events.secret"}) != ""; got != want {
 			t.Errorf("%s: got %v", query, got)
 		}
 	}

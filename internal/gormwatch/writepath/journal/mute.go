@@ -16,9 +16,9 @@ import (
 // a second time, and more widely. So the plugin mutes the triggers of the tables that it
 // follows, for one statement at a time.
 
-// Mutable takes the tables that a statement and its cascade write, and returns those whose
+// CanMute takes the tables that a statement and its cascade write, and returns those whose
 // triggers may be muted. The statement must set off nothing else that could write to them.
-func (j *Journal) Mutable(tables []string) (mutable []string) {
+func (j *Journal) CanMute(tables []string) (mutable []string) {
 	s := j.state.Load()
 	if s.altered != j.altered.Load() {
 		return nil

@@ -92,7 +92,7 @@ func (r row) addTo(set *invalidate.ChangeSet, t *fleet.Table) {
 		set.Anything(t)
 		return
 	case anyDelete:
-		set.Deleted(t)
+		set.AnyRowChanged(t)
 		return
 	}
 	// An update counts as a delete and an insert, since the columns that it assigned are not known.
