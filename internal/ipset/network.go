@@ -45,13 +45,19 @@ func ParseNetwork(text string) (netip.Prefix, error) {
 	if ok && !hasLength {
 		return Single(addr), nil
 	}
-	if addr.Is4() && strings.Contains(host, ":") {
+	isIPv6Text := strings.Contains(host, ":")
+	if addr.Is4() && isIPv6Text {
 		addr = netip.AddrFrom16(addr.As16()) // the length of an IPv4-mapped network counts all 128 bits
 	}
 	prefix := netip.PrefixFrom(addr, parseLength(strings.TrimSpace(length)))
 	switch {
 	case !ok || !prefix.IsValid():
 		return netip.Prefix{}, fmt.Errorf("%.80q %w", text, ErrNotNetwork)
+	case isIPv6Text && strings.Contains(length, "."):
+		return netip.Prefix{}, fmt.Errorf("%.80q has an IPv4 netmask after an IPv6 address", text)
+	case addr.Is4In6() && prefix.Bits() < 96:
+		return netip.Prefix{}, fmt.Errorf("%.80q would be the IPv6 network %v: write the address as %v",
+			text, prefix.Masked(), addr.Unmap())
 	case prefix != prefix.Masked() && IsVeryWide(prefix):
 		return netip.Prefix{}, fmt.Errorf("%.80q may have been cut short: if all of %v is meant, write that",
 			text, prefix.Masked())

@@ -41,6 +41,18 @@ func TestParseNetworkRefusesOtherText(t *testing.T) {
 	}
 }
 
+func TestIPv4LengthAfterAnIPv6AddressIsRefused(t *testing.T) {
+	for text, cause := range map[string]string{
+		"2001:db8::1/255.255.255.0":      "IPv4 netmask",
+		"::ffff:192.0.2.0/255.255.255.0": "IPv4 netmask",
+		"::ffff:192.0.2.0/24":            "write the address as 192.0.2.0",
+	} {
+		if got, err := ParseNetwork(text); err == nil || !strings.Contains(err.Error(), cause) {
+			t.Errorf("%q gave %v, %v", text, got, err)
+		}
+	}
+}
+
 func TestVeryWideNetworkWithHostBitsIsTakenToBeCutShort(t *testing.T) {
 	for text, suggestion := range map[string]string{
 		"192.0.2.77/2":   "192.0.0.0/2",
