@@ -65,11 +65,7 @@ func run() (err error) {
 		cfg.DBFile = filepath.Join(dir, "shop.db")
 	}
 	if *redisURL != "" {
-		opts, err := redis.ParseURL(*redisURL)
-		var malformed *url.Error
-		if errors.As(err, &malformed) {
-			err = malformed.Err // without the URL, which may hold a password
-		}
+		opts, err := shop.ParseRedisURL(*redisURL)
 		if err != nil {
 			return fmt.Errorf("-redis: %w", err)
 		}

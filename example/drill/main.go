@@ -14,6 +14,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/ginshield/ginshield/example/burst"
+	"github.com/ginshield/ginshield/example/shop"
 )
 
 func main() {
@@ -30,7 +31,7 @@ func run(redisURL string) error {
 	defer stop()
 	var rdb *redis.Client
 	if redisURL != "" {
-		opts, err := redis.ParseURL(redisURL)
+		opts, err := shop.ParseRedisURL(redisURL)
 		if err != nil {
 			return fmt.Errorf("-redis: %w", err)
 		}
