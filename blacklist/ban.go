@@ -63,6 +63,9 @@ func (b *Blacklist) Ban(ctx context.Context, s Subject, duration time.Duration, 
 // off imported lists, until they are imported again. A wider ban that covers the subject stays.
 //
 // If the error is ErrNotStored, the ban is lifted on this instance only.
+//
+// That a ban was lifted is remembered for 7 days. An instance that is cut off for longer, or an older snapshot of
+// Redis, can bring the ban back.
 func (b *Blacklist) Unban(ctx context.Context, s Subject) error {
 	_, wasBanned := b.mirror.check(s)
 	r := record{kind: tombstone, until: time.Now().Add(tombstoneTTL).UnixMilli()}

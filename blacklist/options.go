@@ -29,6 +29,8 @@ type Options struct {
 
 	// OnBan is called once for each manual or automatic ban, on the instance
 	// that made it. It may run inside a request, so keep it quick. Default: none.
+	//
+	// While Redis is down each instance bans by its own count of strikes, so it can then be called on several.
 	OnBan func(Ban)
 
 	// OnUnban is called on every connected instance, just before an unban takes effect there. Use

@@ -14,6 +14,9 @@ import (
 // Subscription imports a list from a URL or a file at intervals. When a fetch is due, one instance
 // makes it, and the other instances get the list through Redis. A fetch that fails keeps the old
 // list, is tried again sooner than Every, and shows in Stats.
+//
+// Requests are conditional, and a file is read only if its time or size has changed. While Redis is down nobody
+// fetches, except an instance that has no copy of the list.
 type Subscription struct {
 	// Source names the list, as in ImportOptions.
 	Source string

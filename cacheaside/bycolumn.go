@@ -33,6 +33,9 @@ func ByID[T any, K comparable](cache *Cache, policy Policy) (*Lookup[T, K], erro
 // ByColumn is like ByID, but looks rows up by a column that the model's tags declare unique. With
 // Policy.Partition the column may be part of a wider unique index. Keys match as they do in the database, so
 // on a case-insensitive column "ABC" finds "abc".
+//
+// A column whose collation equates more than case, accents, width and trailing spaces, or whose type rewrites its
+// values, is not cached. Examples are utf8mb4_german2_ci and inet.
 func ByColumn[T any, K comparable](cache *Cache, column string, policy Policy) (*Lookup[T, K], error) {
 	l, err := byColumn[T, K](cache, policy, func(model *schema.Schema) (string, error) {
 		if field := model.LookUpField(column); field != nil && !lookup.IsUnique(field, policy.Partition != nil) {

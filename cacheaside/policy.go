@@ -127,6 +127,10 @@ type Policy struct {
 	//
 	// Default: about one hit a second over all the instance's reads, after its first minute. A cached route's
 	// hits are not checked by default, and a Func's never are.
+	//
+	// A difference counts only if the database says the same again a second and a half later, and no known write
+	// explains it. A loader that computes with the clock or with chance in Go can still be taken for wrong, so give it
+	// NoChecks.
 	CheckRate float64
 }
 
@@ -171,6 +175,10 @@ const (
 //
 // The filter is built in the background by a scan of the column, and lets every key through until then.
 // Cache.Ready waits for it. The zero value means no filter.
+//
+// A text key passes the filter in any spelling that a collation might equate with a row's. So that a client cannot turn
+// one real key into endless loads, an instance loads at most 16 unusual spellings of a key in a minute, and further
+// ones get ErrOverloaded. In Keys, count twice each row whose key has mixed case, accents or leading zeros.
 type Bloom struct {
 	// Keys is the number of keys expected, and is required for a filter. Each takes 1.8 bytes at the default
 	// FalsePositiveRate. A filter that fills up is rebuilt at twice the size. Default: 0, no filter.

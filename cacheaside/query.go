@@ -39,6 +39,11 @@ var (
 // The name must be unique in the cache, and has 1 to 40 letters, digits and characters of "_.-". It
 // identifies the lookup in Stats, and its entries across the instances that run the same executable. Another
 // build keeps entries of its own, since its load function may differ.
+//
+// If load queries through the program's own handle, or calls a lookup with context.Background(), the cache finds the
+// load by its goroutine. It does not see such a read on a goroutine that load has started, nor one through tx.DB() or
+// another gorm.Open, nor the hit of a lookup that is given some other context. List the tables of those in
+// Policy.DependsOn. A load that is seen to read nothing, and has no DependsOn, is not cached.
 func Query[V any, K comparable](
 	cache *Cache, name string, load func(tx *gorm.DB, key K) (V, error), policy Policy,
 ) (*Lookup[V, K], error) {

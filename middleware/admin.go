@@ -30,6 +30,10 @@ const maxAdminBody = 64 << 10
 //	PUT    /limits/overrides      an Override
 //	DELETE /limits/overrides?rule=&subject=&key=&everyone=
 //	GET    /limits/stats          see Stats
+//
+// Errors are application/problem+json, whatever Options.OnRefusal does. A reset or a removal that finds nothing to do
+// answers 200 and {"matched": false}. A rule that has a Key is explained only if that key is given too. For a rule with
+// LimitsFor, the routes use the limits that it last gave the caller.
 func (g *Guard) MountAdmin(group gin.IRoutes) {
 	group.GET("/bans", g.listBans)
 	group.POST("/bans", g.addBan)

@@ -28,9 +28,15 @@ type Options struct {
 
 	// ProxyHeader is "X-Forwarded-For", "Forwarded", or a header that your
 	// proxy sets to one address, such as "CF-Connecting-IP". Default: "X-Forwarded-For".
+	//
+	// Choose a header that the proxy sets or appends to on every request, since one that it passes through is the
+	// client's to forge. Only the last 32 entries are read.
 	ProxyHeader string
 
 	// IPv6Prefix is the length of the IPv6 network that counts as one client. Default: 64.
+	//
+	// An address in NAT64's 64:ff9b::/96 counts as its IPv4 address. Under another translation prefix, all such clients
+	// would count as one.
 	IPv6Prefix int
 
 	// User returns the signed-in user's id, or "" for an anonymous request.

@@ -23,10 +23,17 @@ type Rule struct {
 
 	// LimitsFor chooses the limits for each request, such as those of the user's plan. A request for which it
 	// returns no limits is unlimited. When the limits of a user or a key change, its usage is kept.
+	//
+	// An address has no plan, since many people may share it: each result has separate buckets there. LimitsFor may
+	// give reads and writes different limits. If it chooses by anything else in the request, return that from Key too.
+	// Its buckets are not shared with a rule of the same name that has Limits.
 	LimitsFor func(*gin.Context) []ratelimit.Limit
 
 	// MaxInFlight bounds the requests that each caller has in progress, on each
 	// instance. Default: 0, no bound.
+	//
+	// A request stops counting when its handlers return or its client hangs up. A handler that goes on regardless
+	// counts against a second bound of twice this number, so that a client cannot pile up work by hanging up.
 	MaxInFlight int
 
 	// By says who owns a bucket. Default: ByIP.
@@ -38,12 +45,16 @@ type Rule struct {
 	Key func(*gin.Context) string
 
 	// Cost returns the request's price in tokens; 0 is free. Default: 1.
+	//
+	// A cost above the burst can never be paid, and gets 429 without Retry-After.
 	Cost func(*gin.Context) int
 
 	// FinalCost returns the price once the handlers have run. Cost, or else one
 	// token, is taken before them, and the difference is refunded or charged
 	// afterwards. A debt refuses later requests until it is repaid. See
 	// CountOnly. Default: none.
+	//
+	// The headers are sent before the final cost is known, and do not show it. A handler that panics gets no refund.
 	FinalCost func(*gin.Context) int
 
 	// NoStrikes keeps the rule's refusals from counting towards a ban, as for a

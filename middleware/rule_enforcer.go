@@ -26,6 +26,11 @@ func (g *Guard) PerUser(name string, limits ...ratelimit.Limit) gin.HandlerFunc 
 // Limit enforces a rule. PerIP and PerUser are its common cases. Under
 // Options.AutoBan, a rule whose refusals can ban an address also refuses that
 // address while it is banned, with or without Blacklist before it.
+//
+// A request pays each bucket once, at its highest price, however often it meets it: on both the router and a group, or
+// after a handler has forwarded it with HandleContext. A forwarded request is known by its context. So it pays again if
+// a handler has replaced that with an unrelated context, and so does a multipart upload, whose context is left alone. A
+// subrequest through ServeHTTP is a request of its own.
 func (g *Guard) Limit(rule Rule) gin.HandlerFunc { return g.register(rule).handle }
 
 // enforcer applies one Rule.

@@ -14,6 +14,9 @@ import (
 
 // Headers chooses the response headers that describe the tightest limit to the client. Retry-After is set on a
 // refusal whatever the choice.
+//
+// To change one of these headers in a handler, use Header.Set. The slices that hold their values are shared between
+// responses.
 type Headers int
 
 const (

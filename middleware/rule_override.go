@@ -38,6 +38,12 @@ var (
 
 // SetOverride puts an override in force: on this instance by the time it returns, and on the other instances within
 // a second. Callers keep their usage. SetOverride fails while Redis is unavailable.
+//
+// Each limit of an override continues the count of one of the rule's: the limit with the same period, or else the next
+// longer, or else the longest. See ratelimit.Limiter.Carry for how usage is converted.
+//
+// At most 1,000 overrides can be in force; for more, use Rule.LimitsFor. If Redis loses them, a running instance writes
+// them back at its next request. Without Redis they end with the process.
 func (g *Guard) SetOverride(ctx context.Context, o Override) error {
 	caller, err := g.callerOf(o)
 	err = cmp.Or(err, g.checkOverride(o), ctx.Err())

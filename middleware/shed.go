@@ -20,6 +20,24 @@ const NeverShed = math.MaxInt
 // middlewares share that limit.
 //
 // Requests with a higher priority are refused last. A nil function makes all equal.
+//
+// A request has failed if its context has ended, or its status is 500 or above. The limit falls if most requests time
+// out, so answer your own timeouts with such a status.
+//
+// Shed has these limits:
+//   - It needs a few seconds to settle: one or two with queries of 20 ms, and about ten with queries of 500 ms.
+//   - Its limit grows about fourfold in each latency. With requests of 2 s or more, part of a sudden rise is refused
+//     although the app could serve it.
+//   - It can refuse requests below capacity until it has measured again: after a start under high load, or when a
+//     service that you call has become several times slower.
+//   - It judges a route by its mean latency. If cache hits and queries share a route, it can let in too many or too
+//     few.
+//   - A rush of long polls looks like a service that hangs. Give them NeverShed.
+//   - One client's slow failures can pass for timeouts on an app that is otherwise quiet. Put a rule with MaxInFlight
+//     before it.
+//   - A route whose requests all fail does not lower the limit while another route answers promptly.
+//   - It keeps the bottleneck busy. To hold the database below a load of your choice, use SetMaxOpenConns.
+//   - It sees time that is spent before it, as when the CPU is saturated, only in part.
 func (g *Guard) Shed(priority func(*gin.Context) int) gin.HandlerFunc {
 	g.sheds.Store(true)
 	return func(c *gin.Context) {

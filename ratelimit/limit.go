@@ -17,6 +17,9 @@ import (
 //
 // As text it reads "100/s", "20/15m" or "100/m burst 20", in a flag
 // (flag.TextVar) or a configuration file.
+//
+// On Redis, the time to regain one token is rounded up to a multiple of 119 ns. So the refill is 0.1% slow at 10,000/s,
+// 7% slow at 1,000,000/s, and never above 8,400,000/s. To limit more bytes than that, count in kilobytes.
 type Limit struct {
 	Rate   int
 	Period time.Duration

@@ -59,6 +59,14 @@ func New(cache *cacheaside.Cache) *Pages { return &Pages{cache} }
 // decides.
 //
 // Public panics if the policy is not valid, or has Bloom.
+//
+// On a route that varies by Authorization or Cookie, only the requests without that header are cached. If a GORM
+// callback asks for a tenant that policy.Partition does not read, callers that have one go past the cache. A handler
+// that reads the tenant itself just finds none.
+//
+// The handlers' context ends at the request's deadline, but not when the client leaves, since others may be waiting.
+// Under InBackground they may run after their request has been answered. Instances share responses if they run the same
+// executable, and call Public and Private in the same order.
 func (p *Pages) Public(policy cacheaside.Policy) gin.HandlerFunc {
 	m, err := p.newMiddleware(policy, nil)
 	if err != nil {

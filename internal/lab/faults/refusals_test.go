@@ -22,7 +22,7 @@ import (
 
 // documentedACL returns the rules of the ACL line in the manual.
 func documentedACL(t *testing.T) []string {
-	manual := cachetest.Must(os.ReadFile(filepath.Join(testutil.ModuleDir(t), "docs", "redis.md")))
+	manual := cachetest.Must(os.ReadFile(filepath.Join(testutil.ModuleDir(t), "docs", "operations.md")))
 	return strings.Fields(string(regexp.MustCompile(`ACL SETUSER app on >secret (.*)`).FindSubmatch(manual)[1]))
 }
 
@@ -39,6 +39,7 @@ func (s single) user(name string, more ...string) func() redis.UniversalClient {
 }
 
 func TestDocumentedACLIsEnough(t *testing.T) {
+	t.Parallel()
 	s := single{testutil.Redis(t), t}
 	f := survive(t, s.user("app"), conditions{}, func(f *fleet) {
 		bans := f.apps[0].guard.Bans()
@@ -58,6 +59,7 @@ func TestDocumentedACLIsEnough(t *testing.T) {
 }
 
 func TestEachCommandThatAnACLLacksIsNamedAtStartUp(t *testing.T) {
+	t.Parallel()
 	s, connect := single{testutil.Redis(t), t}, newDatabase(t, false)
 	optional := []string{"info", "select", "cluster|slots", "command", "asking"}
 	for _, rule := range documentedACL(t) {
@@ -84,6 +86,7 @@ func TestEachCommandThatAnACLLacksIsNamedAtStartUp(t *testing.T) {
 }
 
 func TestRefusalsShow(t *testing.T) {
+	t.Parallel()
 	for name, c := range map[string]struct {
 		begin, end []any
 		words      string
@@ -110,6 +113,7 @@ func TestRefusalsShow(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			s := single{testutil.Redis(t), t}
 			f := newFleet(t, s.user("app"), true)
 			f.awaitRecovery()
@@ -139,8 +143,10 @@ func TestRefusalsShow(t *testing.T) {
 }
 
 func TestOnlySomeInstancesMayRunINFO(t *testing.T) {
+	t.Parallel()
 	for _, rules := range [][2]string{{"+info", "-info"}, {"-info", "+info"}} {
 		t.Run("the first has "+rules[0], func(t *testing.T) {
+			t.Parallel()
 			s := single{testutil.Redis(t), t}
 			client := firstAndRest(s.user("first", rules[0]), s.user("rest", rules[1]))
 			survive(t, client, conditions{}, func(*fleet) { time.Sleep(2 * phase) }).expectNoLogOf(logEmptied)

@@ -42,6 +42,7 @@ func anchors(page string) (names []string) {
 }
 
 func TestEveryLinkLeadsSomewhere(t *testing.T) {
+	t.Parallel()
 	linked := map[string]bool{}
 	for _, page := range pages(t) {
 		for _, match := range link.FindAllStringSubmatch(inlineCode.ReplaceAllString(prose(page), ""), -1) {

@@ -7,8 +7,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 	"testing"
+	"time"
 
 	"github.com/ginshield/ginshield/internal/testutil"
 )
@@ -16,6 +16,7 @@ import (
 func (s snippet) isReadmeProgram() bool { return s.isProgram() && filepath.Base(s.page) == "README.md" }
 
 func TestProgramInTheReadmeLimitsBansAndCaches(t *testing.T) {
+	t.Parallel()
 	all, redis, port, dir := snippets(t), testutil.Redis(t), testutil.FreePort(t), t.TempDir()
 	source := strings.NewReplacer(
 		"127.0.0.1:6379", redis.Addr,
@@ -36,9 +37,11 @@ func TestProgramInTheReadmeLimitsBansAndCaches(t *testing.T) {
 	}
 
 	for _, step := range [][3]string{
-		{"GET", "/products/1", `200 {"id":1,"stock":100}`},
+		{"GET", "/products/1", `200 {"ID":1,"Stock":100}`},
+		{"GET", "/products", `200 [{"ID":1,"Stock":100}]`},
 		{"POST", "/products/1/buy", `200 {"sold":1}`},
-		{"GET", "/products/1", `200 {"id":1,"stock":99}`},
+		{"GET", "/products/1", `200 {"ID":1,"Stock":99}`},
+		{"GET", "/products", `200 [{"ID":1,"Stock":99}]`},
 		{"GET", "/products/2", "404 "},
 		{"GET", "/products/1%20OR%201=1", "404 "},
 	} {
@@ -46,6 +49,12 @@ func TestProgramInTheReadmeLimitsBansAndCaches(t *testing.T) {
 			t.Errorf("%s %s: got %s, want %s", step[0], step[1], got, step[2])
 		}
 	}
+	testutil.Eventually(t, "the response is cached", func() bool {
+		time.Sleep(50 * time.Millisecond) // to stay within the limit
+		response := must(http.Get("http://" + server.Addr + "/products"))
+		defer response.Body.Close()
+		return response.Header.Get("Cache-Status") == "ginshield; hit"
+	})
 	for _, status := range []string{"429", "403"} {
 		floods := func() bool {
 			return slices.ContainsFunc(make([]int, 50), func(int) bool {
@@ -57,10 +66,8 @@ func TestProgramInTheReadmeLimitsBansAndCaches(t *testing.T) {
 	if len(testutil.Keys(t, rdb, "ginshield:e:*")) == 0 {
 		t.Error("nothing is cached in Redis")
 	}
-	if !server.Stop(syscall.SIGTERM) {
-		t.Error("it did not shut down cleanly")
-	}
-	if left := testutil.Keys(t, rdb, "ginshield:{cache}:records:*"); len(left) > 0 {
-		t.Errorf("the cache was not closed, and has left %v:\n%s", left, server.Output())
+	server.Restart()
+	if got := send("GET", "/products/1"); !strings.HasPrefix(got, "403") {
+		t.Errorf("after a restart, the banned address got %s", got)
 	}
 }

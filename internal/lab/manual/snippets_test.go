@@ -75,6 +75,7 @@ func goWith(t *testing.T, name, source string, command ...string) string {
 }
 
 func TestSnippetsCompileAndTheirTestsPass(t *testing.T) {
+	t.Parallel()
 	source := string(must(os.ReadFile("testdata/prelude.txt")))
 	for _, s := range snippets(t) {
 		if formatted, err := format.Source([]byte(s.code)); err == nil && string(formatted) != s.code {

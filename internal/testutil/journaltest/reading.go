@@ -163,7 +163,7 @@ func testContention(t *testing.T, database cachetest.Database) {
 	}
 }
 
-// testPruneByHand runs the statements in docs/journal.md.
+// testPruneByHand runs the statements in docs/databases.md.
 func testPruneByHand(t *testing.T, database cachetest.Database) {
 	f := NewFleet(t, database)
 	check(t, f.Cache.Close())

@@ -23,7 +23,7 @@ var mysql = engine{
 	// AUTO_INCREMENT can take a lock that lasts as long as the statement, and so could deadlock two writers.
 	nextID: "UUID_SHORT() & 0x7FFFFFFFFFFFFFFF",
 	createTable: func(s site) []string {
-		// The default serves the pruning statement in docs/journal.md.
+		// The default serves the pruning statement in docs/databases.md.
 		return []string{"CREATE TABLE IF NOT EXISTS " + s.table() +
 			" (id bigint NOT NULL DEFAULT 1 PRIMARY KEY, format smallint NOT NULL, kind varchar(16) NOT NULL, " +
 			"table_name varchar(255) NOT NULL, data longtext NOT NULL) ENGINE = InnoDB CHARACTER SET utf8mb4"}

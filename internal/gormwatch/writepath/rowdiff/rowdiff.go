@@ -26,6 +26,16 @@
 // values of the whole column. That is what this package gives up: some writes
 // invalidate more than they changed.
 //
+// A column is widened in these cases:
+//   - On SQLite, if the condition names no key and cannot be repeated, because it has a subquery or a function that is
+//     not known to be deterministic.
+//   - On PostgreSQL, after an upsert that assigns it, or a statement with a RETURNING of its own. Also after an update
+//     that assigns it, if that waited for another writer, ran in a nested or serializable transaction, or is on a
+//     partitioned table, where a SELECT could lock other partitions.
+//   - On MySQL and MariaDB, unless the statement names one row by a unique key: after an upsert or an update that
+//     assigns it, an update whose rows its condition no longer finds, an update in a serializable or untracked
+//     transaction, and on MySQL a delete.
+//
 // A cached column is one whose values writers must publish. Start at Diff, in this
 // file, and go on to update.go, insert.go or upsert.go.
 package rowdiff
