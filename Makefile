@@ -10,10 +10,12 @@ RELEASE := 399d22c
 RELEASE_DIR := $(CURDIR)/.bin/release-$(RELEASE)
 # The servers that the fault lab runs on besides the one on PATH. The first is the oldest that is supported.
 OTHER_REDISES := redis-server-6.2 valkey-server-9.1
+# The newer of the two supported Go releases.
+NEWEST_GO := go1.27.5
 # Puts a package from conda-forge in the target's directory.
 install = micromamba create -qy -p $(CURDIR)/$@ -c conda-forge $(1) || { rm -rf $@; exit 1; }
 
-.PHONY: run drill test test-newest lab lab-redises mysql soak lint apidiff fuzz history bench bench-filter
+.PHONY: run drill test lab release-check test-newest lab-redises mysql soak lint apidiff fuzz history bench bench-filter
 
 run: # ARGS='-redis redis://127.0.0.1:6379'
 	go run ./example $(ARGS)
@@ -21,24 +23,32 @@ run: # ARGS='-redis redis://127.0.0.1:6379'
 drill:
 	go run ./example/drill $(ARGS)
 
+# Without GORACE, each package's tests would sleep for a second at their end.
 test: # with the lowest versions of the dependencies that work
-	go test -race -timeout 30m ./...
-
-test-newest: # the same tests with the lab's versions
-	go test $(LAB) -timeout 30m $$(go list ./...)
+	GORACE=atexit_sleep_ms=0 go test -race -short -timeout 15m ./...
 
 mysql: .bin/mysql # for the lab, from conda-forge, since Debian has none
 
 .bin/mysql:
 	$(call install,mysql-server=8.4)
 
-lab: # PostgreSQL, MariaDB, MySQL, faults of Redis, an upgrade, the page in Chromium
-	go test $(LAB) -p 1 -parallel 3 -timeout 45m ./...
+# The tests of faults measure real time, so nothing else runs beside them.
+FAULT_TESTS := ./faults ./soak
+lab: # PostgreSQL, MariaDB, MySQL, an upgrade, the page in Chromium, and faults of Redis
+	go test $(LAB) -parallel 4 -timeout 20m $$(go list $(LAB) ./... | grep -v $(FAULT_TESTS:.%=-e %))
+	go test $(LAB) -p 1 -parallel 5 -timeout 20m $(FAULT_TESTS)
+
+release-check: # the repeats that CI leaves out: the newest Go and dependencies, more seeds, and other Redis builds
+	GOTOOLCHAIN=$(NEWEST_GO) $(MAKE) test-newest lab lab-redises
+	go test $(LAB) ./databases -timeout 30m -run '/Queries/Differential' -query-seeds 6
+
+test-newest: # the tests of "make test" at their full length, with the lab's versions of the dependencies
+	go test $(LAB) -timeout 30m $$(go list ./...)
 
 FAULTS := .
 lab-redises: $(OTHER_REDISES:%=.bin/%)
 	for server in $^; do echo $$server; \
-		PATH="$(CURDIR)/$$server/bin:$$PATH" go test $(LAB) ./faults -count 1 -timeout 30m -run '$(FAULTS)' || exit; done
+		PATH="$(CURDIR)/$$server/bin:$$PATH" go test $(LAB) ./faults -count 1 -parallel 5 -timeout 30m -run '$(FAULTS)' || exit; done
 
 $(OTHER_REDISES:%=.bin/%):
 	$(call install,$(subst server-,server=,$(@F)))
@@ -48,7 +58,8 @@ soak: # faults drawn at random, for 10,000,000 operations
 	go test $(LAB) ./soak -v -count 1 -timeout 6h -soak-ops 10000000 -soak-seed $(SEED)
 
 lint: $(LINT) apidiff
-	CGO_ENABLED=0 go build $(PUBLIC:%=./%)
+	@# The public packages must build without a C compiler.
+	! go list -deps -f '{{if and .CgoFiles (not .Standard)}}{{.ImportPath}} needs cgo{{end}}' $(PUBLIC:%=./%) | grep .
 	go build ./... && go vet ./... && $(LINT) run ./...
 	cd internal/lab && go build ./... && go vet ./... && $(LINT) run ./...
 

@@ -70,6 +70,7 @@ func strike(b *Blacklist, s string, times int) {
 }
 
 func TestSubjects(t *testing.T) {
+	t.Parallel()
 	for text, want := range map[string]string{
 		"::ffff:203.0.113.9":            "203.0.113.9",
 		"2001:DB8:0:0::1":               "2001:db8::1",
@@ -110,6 +111,7 @@ func TestSubjects(t *testing.T) {
 }
 
 func TestBansEndAndAreCleanedUp(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		b := open(t, nil, Options{Allowlist: []string{"10.1.1.1"}})
 		must(b.Ban(t.Context(), subject("10.0.0.0/8"), time.Hour, "range"))
@@ -134,6 +136,7 @@ func TestBansEndAndAreCleanedUp(t *testing.T) {
 }
 
 func TestBanTellsWhatItReplaced(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		b := open(t, nil, Options{})
 		ban := func(duration time.Duration, reason string) *Ban {
@@ -170,6 +173,7 @@ func TestStatsCountsBansInForceWithoutCopyingThem(t *testing.T) {
 }
 
 func TestExpiredRecordsLeaveRedis(t *testing.T) {
+	t.Parallel()
 	rdb := testutil.Client(t, testutil.AnyRedis(t))
 	r := open(t, rdb, Options{}).syncer
 	must(r.save("user:old", record{version: 1, kind: automatic, until: time.Now().Add(-time.Hour).UnixMilli()}))
@@ -182,6 +186,7 @@ func TestExpiredRecordsLeaveRedis(t *testing.T) {
 }
 
 func TestEscalationAndForgetting(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		var lengths []time.Duration
 		b := open(t, nil, Options{
@@ -203,6 +208,7 @@ func TestEscalationAndForgetting(t *testing.T) {
 }
 
 func TestStrikesAddUpAcrossInstancesAndEscalate(t *testing.T) {
+	t.Parallel()
 	rdb := testutil.Client(t, testutil.Redis(t).Addr)
 	made := make(chan Ban, 10)
 	opts := Options{
@@ -235,6 +241,7 @@ func TestStrikesAddUpAcrossInstancesAndEscalate(t *testing.T) {
 }
 
 func TestAutomaticBansYieldToOperators(t *testing.T) {
+	t.Parallel()
 	onEither(t, func(t *testing.T, rdb *redis.Client) {
 		b := open(t, rdb, Options{AutoBan: AutoBan{Strikes: 3, MaxBans: 2}, Allowlist: []string{"2001:db8::1"}})
 		must(b.Ban(t.Context(), subject("user:manual"), Permanent, ""))
@@ -259,6 +266,7 @@ func TestAutomaticBansYieldToOperators(t *testing.T) {
 }
 
 func TestBanHoldsEverywhereWithinASecond(t *testing.T) {
+	t.Parallel()
 	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
 		link := connect()
 		opts := Options{Budget: testutil.DefaultBudget, AutoBan: AutoBan{Strikes: 1}}
@@ -279,6 +287,7 @@ func TestBanHoldsEverywhereWithinASecond(t *testing.T) {
 }
 
 func TestFrozenRedisCostsOneBudgetAndThenNothing(t *testing.T) {
+	t.Parallel()
 	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
 		link := connect()
 		opts := Options{Budget: testutil.DefaultBudget, AutoBan: AutoBan{Strikes: 1}}
@@ -289,6 +298,7 @@ func TestFrozenRedisCostsOneBudgetAndThenNothing(t *testing.T) {
 }
 
 func TestBansOutliveRedisData(t *testing.T) {
+	t.Parallel()
 	losses := map[string]func(*testutil.Server, *redis.Client){
 		"restart": func(s *testutil.Server, _ *redis.Client) { s.Restart() },
 		"flush":   func(_ *testutil.Server, rdb *redis.Client) { rdb.FlushAll(t.Context()) },
@@ -315,6 +325,7 @@ func TestBansOutliveRedisData(t *testing.T) {
 }
 
 func TestOlderSnapshotResurrectsNoBan(t *testing.T) {
+	t.Parallel()
 	server := testutil.Redis(t)
 	rdb := testutil.Client(t, server.Addr)
 	a := open(t, rdb, Options{})
@@ -328,6 +339,7 @@ func TestOlderSnapshotResurrectsNoBan(t *testing.T) {
 }
 
 func TestChangesDuringAnOutageHoldLocallyAndSpreadLater(t *testing.T) {
+	t.Parallel()
 	server := testutil.Redis(t)
 	opts := Options{Budget: 300 * time.Millisecond, AutoBan: AutoBan{Strikes: 2}}
 	a, b := open(t, testutil.Client(t, server.Addr), opts), open(t, testutil.Client(t, server.Addr), opts)
@@ -350,6 +362,7 @@ func TestChangesDuringAnOutageHoldLocallyAndSpreadLater(t *testing.T) {
 }
 
 func TestImportReplacesOnlyItsOwnSource(t *testing.T) {
+	t.Parallel()
 	onEither(t, func(t *testing.T, rdb *redis.Client) {
 		a := open(t, rdb, Options{})
 		b := a
@@ -408,6 +421,7 @@ func TestLargeListIsSharedAndCheckedWithoutAllocation(t *testing.T) {
 
 // The stored form is a promise to later releases.
 func TestStoredFormatOneOpens(t *testing.T) {
+	t.Parallel()
 	rdb := testutil.Client(t, testutil.AnyRedis(t))
 	must(rdb.HSet(t.Context(), "ginshield:{bans}:records",
 		"user:7", "1 1798000000000 manual 0 card fraud",

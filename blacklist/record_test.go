@@ -14,6 +14,7 @@ import (
 
 // The mirror decides in Go and Redis in Lua. If they disagree, instances diverge.
 func TestWhichRecordWinsInGoAndInLua(t *testing.T) {
+	t.Parallel()
 	now := time.Now()
 	past := now.Add(-time.Second).UnixMilli()
 	soon := now.Add(time.Hour).UnixMilli()
@@ -59,6 +60,7 @@ func TestWhichRecordWinsInGoAndInLua(t *testing.T) {
 }
 
 func TestBanEarnedDuringAnOutageOutlivesAnExpiredOne(t *testing.T) {
+	t.Parallel()
 	server := testutil.Redis(t)
 	rdb := testutil.Client(t, server.Addr)
 	a := open(t, rdb, Options{Budget: 300 * time.Millisecond, AutoBan: AutoBan{Strikes: 1}})
@@ -74,6 +76,7 @@ func TestBanEarnedDuringAnOutageOutlivesAnExpiredOne(t *testing.T) {
 }
 
 func TestUnbannedEntryIsFreeAgainAfterALaterBan(t *testing.T) {
+	t.Parallel()
 	const address = "10.0.0.1"
 	for name, ban := range map[string]func(*testing.T, *Blacklist){
 		"manual": func(t *testing.T, b *Blacklist) {
@@ -103,6 +106,7 @@ func TestUnbannedEntryIsFreeAgainAfterALaterBan(t *testing.T) {
 }
 
 func TestExemptionReachesInstancesThatStartLater(t *testing.T) {
+	t.Parallel()
 	const all = "10.0.0.1 10.0.0.2"
 	for name, lose := range map[string]func(*Blacklist, *redis.Client){
 		"stored":        func(*Blacklist, *redis.Client) {},
@@ -121,6 +125,7 @@ func TestExemptionReachesInstancesThatStartLater(t *testing.T) {
 }
 
 func TestTombstoneOfAnOlderVersionBecomesAnExemption(t *testing.T) {
+	t.Parallel()
 	rdb := testutil.Client(t, testutil.Redis(t).Addr)
 	must(rdb.HSet(t.Context(), "ginshield:{bans}:records",
 		"list:drop", "1 1000 list 0 ID 1",

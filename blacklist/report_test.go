@@ -8,6 +8,7 @@ import (
 )
 
 func TestDryRunReportsWhatTheImportThenDoes(t *testing.T) {
+	t.Parallel()
 	b := open(t, nil, Options{})
 	must(b.Import(t.Context(), "drop", strings.NewReader("192.0.2.1\n192.0.2.2\n203.0.113.7")))
 	const list = "ip,why\n203.0.113.7,a\n198.51.100.0/24,b\n198.51.100.0/25,inside b\n" +
@@ -26,6 +27,7 @@ func TestDryRunReportsWhatTheImportThenDoes(t *testing.T) {
 }
 
 func TestImportWarnsOfOwnNetworksThatAreNotAllowlisted(t *testing.T) {
+	t.Parallel()
 	b := open(t, nil, Options{
 		TrustedProxies: []netip.Prefix{netip.MustParsePrefix("203.0.113.8/30")},
 		Allowlist:      []string{"192.168.0.0/16", "10.1.0.0/16"},

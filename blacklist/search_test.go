@@ -18,6 +18,7 @@ func names(bans []Ban) string {
 }
 
 func TestSearch(t *testing.T) {
+	t.Parallel()
 	b := open(t, nil, Options{AutoBan: AutoBan{Strikes: 1}, Allowlist: []string{"10.9.9.9"}})
 	strike(b, "10.1.1.1", 1)
 	must(b.Ban(t.Context(), subject("10.0.0.0/8"), Permanent, "Scraping"))
@@ -72,6 +73,7 @@ func TestSearch(t *testing.T) {
 }
 
 func TestCursorNeitherSkipsNorRepeatsWhileBansChange(t *testing.T) {
+	t.Parallel()
 	b, random := open(t, nil, Options{}), rand.New(rand.NewPCG(1, 1))
 	// Even addresses stay throughout, and odd ones come and go.
 	address := func(n int) Subject { return IP(netip.AddrFrom4([4]byte{10, 0, byte(n >> 8), byte(n)})) }

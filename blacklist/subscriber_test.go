@@ -90,6 +90,7 @@ func namesCauseButNoSecret(message, cause string) bool {
 }
 
 func TestOneInstanceFetchesForTheFleet(t *testing.T) {
+	t.Parallel()
 	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
 		p := &publisher{list: fourEntries}
 		opts := p.options(Subscription{Every: 4 * time.Second})
@@ -127,6 +128,7 @@ func TestOneInstanceFetchesForTheFleet(t *testing.T) {
 }
 
 func TestAnotherInstanceTakesOverAFetch(t *testing.T) {
+	t.Parallel()
 	for name, wait := range map[string]time.Duration{"closed": 0, "cut off": storeTime} {
 		t.Run(name, func(t *testing.T) {
 			testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
@@ -149,6 +151,7 @@ func TestAnotherInstanceTakesOverAFetch(t *testing.T) {
 }
 
 func TestNewInstanceCannotShrinkTheFleetsList(t *testing.T) {
+	t.Parallel()
 	for name, hide := range map[string]func(t *testing.T, link *testutil.Link) (restore func()){
 		"it cannot reach Redis": func(_ *testing.T, link *testutil.Link) func() { return link.Freeze() },
 		"Redis is flushed": func(t *testing.T, link *testutil.Link) func() {
@@ -180,6 +183,7 @@ func TestNewInstanceCannotShrinkTheFleetsList(t *testing.T) {
 }
 
 func TestFirstDownloadIsMaskedOnlyByLaterUnbans(t *testing.T) {
+	t.Parallel()
 	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
 		p, other := &publisher{list: fourEntries}, open(t, connect().Client, Options{})
 		must(0, other.Unban(t.Context(), subject("10.0.0.1")))
@@ -194,6 +198,7 @@ func TestFirstDownloadIsMaskedOnlyByLaterUnbans(t *testing.T) {
 }
 
 func TestListWhoseChunksAreLostIsFetchedForTheFleet(t *testing.T) {
+	t.Parallel()
 	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
 		p, rdb := &publisher{list: fourEntries}, connect().Client
 		must(rdb.HSet(t.Context(), "ginshield:{bans}:records", "list:drop", "1 1700000000000 list 0 LOST 1").Result())
@@ -204,6 +209,7 @@ func TestListWhoseChunksAreLostIsFetchedForTheFleet(t *testing.T) {
 }
 
 func TestRestartShortensTheWaitAfterFailures(t *testing.T) {
+	t.Parallel()
 	s := must(newSubscribers(nil, []Subscription{{Source: "a", File: "f"}}))[0]
 	before := fetchState{Failures: 9, ChangedAt: s.startedAt.Add(-1)}
 	since := fetchState{Failures: 9, ChangedAt: s.startedAt}
@@ -213,6 +219,7 @@ func TestRestartShortensTheWaitAfterFailures(t *testing.T) {
 }
 
 func TestWithoutRedisOnlyAnInstanceThatLacksTheListFetches(t *testing.T) {
+	t.Parallel()
 	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
 		p, link := &publisher{list: fourEntries}, connect()
 		opts := p.options(Subscription{Every: 2 * time.Second})
@@ -227,6 +234,7 @@ func TestWithoutRedisOnlyAnInstanceThatLacksTheListFetches(t *testing.T) {
 }
 
 func TestBadDownloadKeepsTheOldListAndShows(t *testing.T) {
+	t.Parallel()
 	for cause, bad := range map[string]struct {
 		status int
 		list   string
@@ -261,6 +269,7 @@ func TestBadDownloadKeepsTheOldListAndShows(t *testing.T) {
 }
 
 func TestListThatAnOperatorHasChangedIsFetchedWhole(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		p := &publisher{list: fourEntries}
 		b := open(t, nil, p.options(Subscription{}))
@@ -278,6 +287,7 @@ func TestListThatAnOperatorHasChangedIsFetchedWhole(t *testing.T) {
 }
 
 func TestSubscriptionToAFile(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		file := filepath.Join(t.TempDir(), "list")
 		b := open(t, nil, Options{Subscriptions: []Subscription{{Source: "local", File: file, Every: time.Minute}}})
@@ -294,6 +304,7 @@ func TestSubscriptionToAFile(t *testing.T) {
 }
 
 func TestSubscriptionOverHTTP(t *testing.T) {
+	t.Parallel()
 	p := &publisher{list: fourEntries}
 	server := httptest.NewServer(p)
 	defer server.Close()
@@ -309,6 +320,7 @@ func TestSubscriptionOverHTTP(t *testing.T) {
 }
 
 func TestBadSubscriptionFailsAtStartUp(t *testing.T) {
+	t.Parallel()
 	for cause, subscriptions := range map[string][]Subscription{
 		"one of URL and File": {{Source: "a"}},
 		"http or https":       {{Source: "a", URL: "lists.invalid/?key=secret"}},

@@ -21,6 +21,7 @@ func send(cache *cacheaside.Cache, method, query string) *httptest.ResponseRecor
 }
 
 func TestHandlerPurgesOnEveryInstance(t *testing.T) {
+	t.Parallel()
 	type pair struct{ A, B int64 }
 	w := onRedis(t, 3)
 	start := func() (*cacheaside.Cache, func() string) {
@@ -74,6 +75,7 @@ func TestHandlerPurgesOnEveryInstance(t *testing.T) {
 }
 
 func TestHandlerPurgesEveryScopeOrOne(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 1)
 	db, cache := w.open(defaults)
 	first := cache.Scope(cacheaside.Policy{TTL: time.Minute}).On(db)
@@ -89,6 +91,7 @@ func TestHandlerPurgesEveryScopeOrOne(t *testing.T) {
 }
 
 func TestHandlerGivesStats(t *testing.T) {
+	t.Parallel()
 	n := inProcess(t, 3).node(defaults, plain)
 	n.stock(1)
 	var stats cacheaside.Stats

@@ -50,6 +50,7 @@ func computeInEachWay(t *testing.T, dsn, redisAddr string) string {
 }
 
 func TestAnotherBuildComputesItsOwnValues(t *testing.T) {
+	t.Parallel()
 	if os.Getenv("MEANING") != "" {
 		t.Log(computeInEachWay(t, os.Getenv("DSN"), os.Getenv("REDIS")))
 		return

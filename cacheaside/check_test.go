@@ -22,6 +22,7 @@ import (
 var verified = cacheaside.Options{VerifyHits: true}
 
 func TestSampledCheckFindsOnlyRealDifferences(t *testing.T) {
+	t.Parallel()
 	checked := cacheaside.Policy{CheckRate: 1}
 	outside := func(statement string) func(*world, node) {
 		return func(w *world, _ node) { check(w.t, w.outside.Exec(statement).Error) }
@@ -87,6 +88,7 @@ func TestSampledCheckFindsOnlyRealDifferences(t *testing.T) {
 }
 
 func TestOnlyTheChosenShareOfHitsIsChecked(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		db, cache := inProcess(t, 3).open(defaults)
 		s := scoped{cache.Scope(cacheaside.Policy{CheckRate: 0.1}).On(db), cache}
@@ -102,6 +104,7 @@ func TestOnlyTheChosenShareOfHitsIsChecked(t *testing.T) {
 }
 
 func TestOneHitASecondIsCheckedByDefaultAfterTheFirstMinute(t *testing.T) {
+	t.Parallel()
 	for rate, perMinute := range map[float64]int64{0: 60, cacheaside.NoChecks: 0} {
 		bubble(t, 3, func(t *testing.T, w *world) {
 			s := w.scoped(defaults, cacheaside.Policy{CheckRate: rate})
@@ -118,6 +121,7 @@ func TestOneHitASecondIsCheckedByDefaultAfterTheFirstMinute(t *testing.T) {
 }
 
 func TestSlowQueryIsCheckedLessOften(t *testing.T) {
+	t.Parallel()
 	bubble(t, 3, func(t *testing.T, w *world) {
 		n := w.node(defaults, plain)
 		w.afterQuery.Store(testutil.Ptr(func() { time.Sleep(time.Second) }))
@@ -130,6 +134,7 @@ func TestSlowQueryIsCheckedLessOften(t *testing.T) {
 }
 
 func TestConfirmedDifferenceInvalidatesItsTablesEverywhere(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 3, func(t *testing.T, w *world, _ *testutil.Link) {
 		log, provider := &testutil.Log{}, &promtext.Provider{}
 		s := w.scoped(cacheaside.Options{Logger: log.Logger(), MeterProvider: provider}, plain)
@@ -151,6 +156,7 @@ func TestConfirmedDifferenceInvalidatesItsTablesEverywhere(t *testing.T) {
 }
 
 func TestNoCheckOpensASecondConnectionToADatabaseInMemory(t *testing.T) {
+	t.Parallel()
 	for _, opts := range []cacheaside.Options{defaults, verified} {
 		synctest.Test(t, func(t *testing.T) {
 			db := testutil.Connect(t, sqlite.Open(":memory:"), gorm.Config{})
@@ -172,6 +178,7 @@ func TestNoCheckOpensASecondConnectionToADatabaseInMemory(t *testing.T) {
 }
 
 func TestVerifyHitsFailsTheReadThatIsWrong(t *testing.T) {
+	t.Parallel()
 	bubble(t, 3, func(t *testing.T, w *world) {
 		s := w.scoped(verified, plain)
 		byID := must(cacheaside.ByID[item, int64](s.cache, filtered))
@@ -211,6 +218,7 @@ func TestVerifyHitsFailsTheReadThatIsWrong(t *testing.T) {
 }
 
 func TestEntryThatHasOutlivedTheLogIsStillChecked(t *testing.T) {
+	t.Parallel()
 	bubble(t, 1, func(t *testing.T, w *world) {
 		n := w.node(verified, plain)
 		for round := range int64(30) {
@@ -227,6 +235,7 @@ func TestEntryThatHasOutlivedTheLogIsStillChecked(t *testing.T) {
 }
 
 func TestAnotherOrderIsNoDifference(t *testing.T) {
+	t.Parallel()
 	for query, isWrong := range map[string]bool{
 		"SELECT sku FROM items":                           false,
 		"SELECT sku FROM items ORDER BY maker_id LIMIT 1": false,
@@ -246,6 +255,7 @@ func TestAnotherOrderIsNoDifference(t *testing.T) {
 }
 
 func TestLoaderThatIsNotRepeatableIsNotTakenForWrong(t *testing.T) {
+	t.Parallel()
 	bubble(t, 3, func(t *testing.T, w *world) {
 		s, ctx := w.scoped(verified, plain), t.Context()
 		minute := func() time.Time { return time.Now().Truncate(time.Minute) }
@@ -292,6 +302,7 @@ func TestLoaderThatIsNotRepeatableIsNotTakenForWrong(t *testing.T) {
 }
 
 func TestClosedPoolIsNoticed(t *testing.T) {
+	t.Parallel()
 	bubble(t, 1, func(t *testing.T, w *world) {
 		log, provider := &testutil.Log{}, &promtext.Provider{}
 		n := w.node(cacheaside.Options{Logger: log.Logger(), MeterProvider: provider}, plain)

@@ -28,6 +28,7 @@ func tripsWaitedFor(link *testutil.Link, work func()) int {
 }
 
 func TestMissWaitsForOneRoundTripAndAHitForNone(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
 			n := w.nodeOf(declare, defaults, cacheaside.Policy{TTL: time.Minute})
@@ -44,6 +45,7 @@ func TestMissWaitsForOneRoundTripAndAHitForNone(t *testing.T) {
 }
 
 func TestBusyInstanceRenewsItsLeaseInTheBackground(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 1, func(t *testing.T, w *world, link *testutil.Link) {
 		n := w.node(defaults, plain)
 		n.stock(1)
@@ -58,6 +60,7 @@ func TestBusyInstanceRenewsItsLeaseInTheBackground(t *testing.T) {
 }
 
 func TestWriteWaitsForOneRoundTrip(t *testing.T) {
+	t.Parallel()
 	for name, declare := range map[string]func(*world) node{
 		"ByID":     func(w *world) node { return w.node(defaults, plain) },
 		"a filter": func(w *world) node { return w.node(defaults, filtered) },
@@ -80,6 +83,7 @@ func TestWriteWaitsForOneRoundTrip(t *testing.T) {
 }
 
 func TestWriterWaitsOutTheLeaseOnlyIfAnotherInstanceHasRead(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 3, func(t *testing.T, w *world, _ *testutil.Link) {
 		writer, reader := w.node(defaults, plain), w.node(defaults, plain)
 		wait := func() time.Duration {
@@ -96,6 +100,7 @@ func TestWriterWaitsOutTheLeaseOnlyIfAnotherInstanceHasRead(t *testing.T) {
 }
 
 func TestWriteByKeyHoldsNoLockOverItsRoundTrip(t *testing.T) {
+	t.Parallel()
 	const roundTrip = time.Millisecond
 	onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
 		var lockedAt time.Time
@@ -129,6 +134,7 @@ func TestWriteByKeyHoldsNoLockOverItsRoundTrip(t *testing.T) {
 }
 
 func TestCloseWaitsForTheEndOfAWritesIntent(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
 		open := func() int {
 			return strings.Count(fmt.Sprint(w.redis.HKeys(t.Context(), "ginshield:{cache}:state").Val()), "intent:")

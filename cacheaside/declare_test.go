@@ -21,6 +21,7 @@ import (
 const membership = "ginshield:{cache}:roll"
 
 func TestRefusedLookupLeavesNothingBehind(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 3)
 	_, cache := w.open(defaults)
 	must(cacheaside.Query(cache, "taken", func(*gorm.DB, int) (int, error) { return 0, nil }, onItems))
@@ -77,6 +78,7 @@ func TestLookupDeclaredOnEveryRequest(t *testing.T) {
 }
 
 func TestLookupThatComesBackStartsColdAndAlone(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 3)
 	server := w.node(defaults, filtered)
 	server.stock(1)
@@ -116,6 +118,7 @@ func declareQuery[V any](cache *cacheaside.Cache, policy cacheaside.Policy) erro
 }
 
 func TestResultThatIsNoModelIsDeclaredInSilence(t *testing.T) {
+	t.Parallel()
 	type page struct {
 		Items []item
 		Total int64
@@ -150,6 +153,7 @@ func TestResultThatIsNoModelIsDeclaredInSilence(t *testing.T) {
 }
 
 func TestWarmLendsTheCallersValuesAndNotItsContext(t *testing.T) {
+	t.Parallel()
 	n := inProcess(t, 3).node(defaults, plain)
 	var given context.Context
 	caller := context.WithValue(t.Context(), tenantKey{}, "c0")

@@ -18,6 +18,7 @@ import (
 var dry = cacheaside.Options{DryRun: true}
 
 func TestDryRunCountsAsTheCacheWouldAndServesTheDatabase(t *testing.T) {
+	t.Parallel()
 	onEitherSimulated(t, 3, func(t *testing.T, w *world) {
 		s := w.scoped(dry, plain)
 		w.afterQuery.Store(testutil.Ptr(func() { time.Sleep(time.Millisecond) }))
@@ -54,6 +55,7 @@ func TestDryRunCountsAsTheCacheWouldAndServesTheDatabase(t *testing.T) {
 }
 
 func TestDryRunShedsNothingAndSharesNoLoad(t *testing.T) {
+	t.Parallel()
 	bubble(t, 3, func(t *testing.T, w *world) {
 		n := w.node(cacheaside.Options{DryRun: true, MaxLoads: 1, LoadWait: time.Millisecond}, plain)
 		w.afterQuery.Store(testutil.Ptr(func() { time.Sleep(time.Second) }))
@@ -68,6 +70,7 @@ func TestDryRunShedsNothingAndSharesNoLoad(t *testing.T) {
 }
 
 func TestDryRunLeavesAScopesQueriesOnTheReplica(t *testing.T) {
+	t.Parallel()
 	replica, db := inProcess(t, 3), inProcess(t, 3).handle()
 	check(t, replica.outside.Exec("UPDATE items SET stock = 7").Error)
 	check(t, db.Use(dbresolver.Register(dbresolver.Config{Replicas: []gorm.Dialector{replica.connect()}})))
@@ -79,6 +82,7 @@ func TestDryRunLeavesAScopesQueriesOnTheReplica(t *testing.T) {
 }
 
 func TestDryRunFindsAWriteThatTheCacheWouldMiss(t *testing.T) {
+	t.Parallel()
 	bubble(t, 3, func(t *testing.T, w *world) {
 		s := w.scoped(dry, plain)
 		s.stock(1)
@@ -98,6 +102,7 @@ func (taggedItem) TableName() string { return "items" }
 func (*taggedItem) AfterFind(tx *gorm.DB) error { return tx.Table("tags").Count(new(int64)).Error }
 
 func TestDryRunReportsAMistakeAndDoesNotFailTheRead(t *testing.T) {
+	t.Parallel()
 	db := testutil.Connect(t, testutil.SQLite(t)(), gorm.Config{})
 	cache := cachetest.Open(t, db, nil, dry)
 	misspelt := must(cache.NewScope(cacheaside.Rules{Except: []string{"tag"}})).On(db)

@@ -66,6 +66,7 @@ func (c *counter) waiters() int64 {
 }
 
 func TestWhoWaitsPastTheTTL(t *testing.T) {
+	t.Parallel()
 	for refresh, c := range map[cacheaside.Refresh]struct{ pastTTL, pastHardTTL int64 }{
 		cacheaside.OnMiss:       {10, 10},
 		cacheaside.ByOneCaller:  {1, 10},
@@ -90,6 +91,7 @@ func TestWhoWaitsPastTheTTL(t *testing.T) {
 }
 
 func TestStaleOnError(t *testing.T) {
+	t.Parallel()
 	for _, refresh := range []cacheaside.Refresh{cacheaside.ByOneCaller, cacheaside.InBackground} {
 		for _, keep := range []bool{false, true} {
 			bubble(t, 1, func(t *testing.T, w *world) {
@@ -110,6 +112,7 @@ func TestStaleOnError(t *testing.T) {
 }
 
 func TestPinnedKeysNeverExpire(t *testing.T) {
+	t.Parallel()
 	bubble(t, 1, func(t *testing.T, w *world) {
 		k := newCounter(w, plain)
 		k.get("sale")
@@ -125,6 +128,7 @@ func TestPinnedKeysNeverExpire(t *testing.T) {
 }
 
 func TestHotKeysShowAndAreReloadedBeforeTheyExpire(t *testing.T) {
+	t.Parallel()
 	bubble(t, 1, func(t *testing.T, w *world) {
 		k := newCounter(w, cacheaside.Policy{HotKeys: 5})
 		k.get("hot")
@@ -142,6 +146,7 @@ func TestHotKeysShowAndAreReloadedBeforeTheyExpire(t *testing.T) {
 }
 
 func TestNullMarkerHasItsOwnTTL(t *testing.T) {
+	t.Parallel()
 	bubble(t, 1, func(t *testing.T, w *world) {
 		n := w.node(defaults, cacheaside.Policy{TTL: time.Hour, NullTTL: 10 * time.Second})
 		read := func() { n.stock(1); n.stock(99) }
@@ -156,6 +161,7 @@ func TestNullMarkerHasItsOwnTTL(t *testing.T) {
 }
 
 func TestEntriesFilledTogetherExpireSpreadOut(t *testing.T) {
+	t.Parallel()
 	const rows, ttl = 10_000, 1000 * time.Minute
 	w := onRedis(t, rows)
 	n := w.node(defaults, cacheaside.Policy{TTL: ttl})
@@ -179,6 +185,7 @@ func TestEntriesFilledTogetherExpireSpreadOut(t *testing.T) {
 }
 
 func TestWarm(t *testing.T) {
+	t.Parallel()
 	onEither(t, 1500, func(t *testing.T, w *world) {
 		n := w.node(defaults, plain)
 		var reports [][2]int
@@ -208,6 +215,7 @@ func TestWarm(t *testing.T) {
 }
 
 func TestNearCache(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 3)
 	policy := cacheaside.Policy{Near: cacheaside.NearAll, Bloom: filtered.Bloom}
 	a, b := w.node(defaults, policy), w.node(defaults, policy)
@@ -234,6 +242,7 @@ func TestNearCache(t *testing.T) {
 }
 
 func TestNearCacheForHotKeysOnly(t *testing.T) {
+	t.Parallel()
 	n := inProcess(t, 3).node(defaults, cacheaside.Policy{Near: cacheaside.NearHot})
 	for range 5 {
 		n.stock(1)

@@ -15,6 +15,7 @@ import (
 )
 
 func TestUnknownIDsBarelyReachTheDatabaseOrRedis(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 10_000)
 	n := w.node(defaults, filtered)
 	together(50, func(worker int) {
@@ -34,6 +35,7 @@ func TestUnknownIDsBarelyReachTheDatabaseOrRedis(t *testing.T) {
 }
 
 func TestRowIsFoundOnAnotherInstanceAtOnce(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 1)
 	a, b := w.node(defaults, filtered), w.node(defaults, filtered)
 	for id := int64(2); id < 300; id++ {
@@ -43,18 +45,20 @@ func TestRowIsFoundOnAnotherInstanceAtOnce(t *testing.T) {
 }
 
 func TestFilterSaysMaybeWhileItsFollowerLags(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 1)
 	writer := w.node(defaults, filtered)
 	w.redis = testutil.Client(t, w.redis.Options().Addr)
 	gate := testutil.NewGate("xread")
 	w.redis.AddHook(gate)
-	reader := w.node(cacheaside.Options{Budget: time.Minute}, filtered)
+	reader := w.node(cacheaside.Options{Budget: time.Second}, filtered)
 	defer gate.Shut()()
 	check(t, writer.db.Create(&item{ID: 9, Stock: 9}).Error)
 	want(t, "stock", reader.stock(9), 9)
 }
 
 func TestRowInsertedAroundARebuildIsFound(t *testing.T) {
+	t.Parallel()
 	onEither(t, 3, func(t *testing.T, w *world) {
 		db, cache := w.open(defaults)
 		var duringScan atomic.Pointer[func()]
@@ -85,6 +89,7 @@ func TestRowInsertedAroundARebuildIsFound(t *testing.T) {
 }
 
 func TestOtherInstancesLoadTheFilterWithoutAScan(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 25_000) // three pages
 	policy := cacheaside.Policy{Bloom: cacheaside.Bloom{Keys: 400_000}}
 	first := w.node(defaults, policy)
@@ -108,6 +113,7 @@ func TestOtherInstancesLoadTheFilterWithoutAScan(t *testing.T) {
 }
 
 func TestFilterRebuildsOnScheduleAndGrows(t *testing.T) {
+	t.Parallel()
 	bubble(t, 10, func(t *testing.T, w *world) {
 		n := w.node(defaults, cacheaside.Policy{Bloom: cacheaside.Bloom{Keys: 100, RebuildEvery: time.Hour}})
 		check(t, w.outside.Create(&item{ID: 5000, Stock: 5}).Error)
@@ -134,6 +140,7 @@ func TestFilterRebuildsOnScheduleAndGrows(t *testing.T) {
 }
 
 func TestStartDoesNotWaitForTheFilter(t *testing.T) {
+	t.Parallel()
 	db, cache := inProcess(t, 3).open(defaults)
 	resume := make(chan struct{})
 	check(t, db.Callback().Row().Before("gorm:row").Register("test:slow", func(*gorm.DB) { <-resume }))
@@ -146,6 +153,7 @@ func TestStartDoesNotWaitForTheFilter(t *testing.T) {
 }
 
 func TestCaseInsensitiveColumn(t *testing.T) {
+	t.Parallel()
 	type account struct {
 		ID    int64
 		Login string `gorm:"uniqueIndex;type:text COLLATE NOCASE"`

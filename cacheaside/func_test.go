@@ -15,6 +15,7 @@ import (
 )
 
 func TestFuncLastsUntilItsTTLOrInvalidate(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 3, func(t *testing.T, w *world, _ *testutil.Link) {
 		var calls atomic.Int64
 		start := func() (node, *cacheaside.Lookup[int64, string]) {
@@ -47,6 +48,7 @@ func TestFuncLastsUntilItsTTLOrInvalidate(t *testing.T) {
 }
 
 func TestSlowFuncLeavesTheDatabaseItsSlots(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		n := inProcess(t, 3).node(cacheaside.Options{MaxLoads: 1}, plain)
 		slow := must(cacheaside.Func(n.cache, "slow", func(ctx context.Context, _ int) (int, error) {
@@ -66,6 +68,7 @@ func TestSlowFuncLeavesTheDatabaseItsSlots(t *testing.T) {
 }
 
 func TestLookupsThatAFuncCallsWaitForNoSlot(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		n := inProcess(t, 3).node(cacheaside.Options{MaxLoads: 1}, plain)
 		var sum *cacheaside.Lookup[int64, int64]
@@ -88,6 +91,7 @@ func TestLookupsThatAFuncCallsWaitForNoSlot(t *testing.T) {
 }
 
 func TestInvalidateReachesAFuncsNearCache(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 1, func(t *testing.T, w *world, _ *testutil.Link) {
 		var calls atomic.Int64
 		start := func() *cacheaside.Lookup[int64, int] {
@@ -109,6 +113,7 @@ func TestInvalidateReachesAFuncsNearCache(t *testing.T) {
 }
 
 func TestQueryManyRefusesWhatWouldMislead(t *testing.T) {
+	t.Parallel()
 	_, cache := inProcess(t, 3).open(defaults)
 	first := func(tx *gorm.DB, ids []int64) (map[int64]int, error) { return nil, tx.Take(&item{}, ids[0]).Error }
 	for cause, columns := range map[string][]string{"name the column": nil, `want "table.column"`: {"id"}} {

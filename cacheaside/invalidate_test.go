@@ -12,6 +12,7 @@ import (
 )
 
 func TestInvalidateSparesOtherRowsInEveryLookup(t *testing.T) {
+	t.Parallel()
 	for name, c := range map[string]struct {
 		write string
 		id    int64
@@ -49,6 +50,7 @@ func TestInvalidateSparesOtherRowsInEveryLookup(t *testing.T) {
 }
 
 func TestInvalidateReachesALoadInProgressAndTheNearCache(t *testing.T) {
+	t.Parallel()
 	onEither(t, 3, func(t *testing.T, w *world) {
 		n := w.node(defaults, plain)
 		bySKU := must(cacheaside.ByColumn[item, string](n.cache, "sku", cacheaside.Policy{Near: cacheaside.NearAll}))
@@ -65,6 +67,7 @@ func TestInvalidateReachesALoadInProgressAndTheNearCache(t *testing.T) {
 }
 
 func TestManyInvalidationsStayRight(t *testing.T) {
+	t.Parallel()
 	f := cachetest.NewFleet(t, testutil.SQLite, 600, gorm.Config{})
 	keys := cachetest.Keys{SKUs: []string{"p1", "p300", "p600"}}
 	check(t, errors.Join(f.Compare(keys), f.Truth.Exec("DELETE FROM items").Error))

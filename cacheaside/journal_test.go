@@ -44,6 +44,7 @@ func checkHeardInASecond(t *testing.T, db *gorm.DB, reader node) {
 }
 
 func TestOutsideWritesShowWithinASecond(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		test := func(t *testing.T, w *world) {
 			check(t, cacheaside.InstallTriggers(w.outside, &item{}))
@@ -55,6 +56,7 @@ func TestOutsideWritesShowWithinASecond(t *testing.T) {
 }
 
 func TestInstanceThatIsCutOffIsHeardWithinASecond(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
 			w, writersLink := inProcess(t, 3), connect()
@@ -74,6 +76,7 @@ func TestInstanceThatIsCutOffIsHeardWithinASecond(t *testing.T) {
 }
 
 func TestOutsideWritesReachMemcached(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 3)
 	check(t, cacheaside.InstallTriggers(w.outside, &item{}))
 	opts := cacheaside.Options{Memcached: memcache.New(testutil.Memcached(t).Addr)}
@@ -86,6 +89,7 @@ func TestOutsideWritesReachMemcached(t *testing.T) {
 }
 
 func TestOneLogLineSaysWhatAJournalWouldGive(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		var log testutil.Log
 		w := inProcess(t, 3)
@@ -98,6 +102,7 @@ func TestOneLogLineSaysWhatAJournalWouldGive(t *testing.T) {
 }
 
 func TestTriggersThatGORMsMigratorDropsAreReported(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		var log testutil.Log
 		w := inProcess(t, 3)
@@ -115,6 +120,7 @@ func TestTriggersThatGORMsMigratorDropsAreReported(t *testing.T) {
 }
 
 func TestJournalCallsNameBadArguments(t *testing.T) {
+	t.Parallel()
 	_, sqlErr := cacheaside.JournalSQL(nil)
 	for cause, err := range map[string]error{
 		"InstallJournal: the *gorm.DB is nil": cacheaside.InstallJournal(nil),
@@ -139,6 +145,7 @@ func expireMembers(t *testing.T, rdb *redis.Client) {
 
 // Redis loses the announcement of two rows before the reader has heard it.
 func TestFilterIsScannedAgainWhenRedisLosesKeysThatItHasNotHeard(t *testing.T) {
+	t.Parallel()
 	for name, c := range map[string]struct{ noJournal, joinsLate, leaves bool }{
 		"the writer stays":           {},
 		"it has left":                {leaves: true},

@@ -14,6 +14,7 @@ import (
 )
 
 func TestIgnoredColumnShowsAfterTheTTLOrAnotherWrite(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		synctest.Test(t, func(t *testing.T) {
 			policy := cacheaside.Policy{TTL: time.Minute, IgnoreColumns: []string{"items.stock", "updated_at"}}
@@ -39,6 +40,7 @@ func TestIgnoredColumnShowsAfterTheTTLOrAnotherWrite(t *testing.T) {
 }
 
 func TestHotListIsReloadedOnceInMaxStale(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 3, func(t *testing.T, w *world, _ *testutil.Link) {
 		policy := cacheaside.Policy{MaxStale: time.Second}
 		fleet, began := []scoped{w.scoped(defaults, policy), w.scoped(defaults, policy)}, time.Now()
@@ -59,6 +61,7 @@ func TestHotListIsReloadedOnceInMaxStale(t *testing.T) {
 }
 
 func TestMaxStaleYieldsToInvalidateAndToLoaders(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		lagging := cacheaside.Policy{MaxStale: time.Minute, Near: cacheaside.NearAll}
 		n := inProcess(t, 3).nodeOf(declare, defaults, lagging)
@@ -82,6 +85,7 @@ func TestMaxStaleYieldsToInvalidateAndToLoaders(t *testing.T) {
 }
 
 func TestMaxStaleYieldsToAPurgeByAnInstanceWithoutTheScope(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 3)
 	s := w.scoped(defaults, cacheaside.Policy{MaxStale: time.Minute})
 	_, worker := w.open(defaults)
@@ -92,6 +96,7 @@ func TestMaxStaleYieldsToAPurgeByAnInstanceWithoutTheScope(t *testing.T) {
 }
 
 func TestFirstOrCreateInsertsOnceUnderMaxStale(t *testing.T) {
+	t.Parallel()
 	s := inProcess(t, 3).scoped(defaults, cacheaside.Policy{MaxStale: time.Minute})
 	var first, second cachetest.Maker
 	check(t, s.FirstOrCreate(&first, cachetest.Maker{Name: "new"}).Error)
@@ -100,6 +105,7 @@ func TestFirstOrCreateInsertsOnceUnderMaxStale(t *testing.T) {
 }
 
 func TestBadOptInsAreRefused(t *testing.T) {
+	t.Parallel()
 	_, cache := inProcess(t, 1).open(defaults)
 	for cause, policy := range map[string]cacheaside.Policy{
 		"MaxStale":               {MaxStale: time.Hour},

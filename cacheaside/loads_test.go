@@ -26,6 +26,7 @@ func misses(nodes ...node) (n int64) {
 }
 
 func TestColdKeyCostsOneQueryOnEightInstances(t *testing.T) {
+	t.Parallel()
 	stores := map[string]func(t *testing.T) (*world, cacheaside.Options){
 		"redis": func(t *testing.T) (*world, cacheaside.Options) { return onRedis(t, 3), defaults },
 		"memcached": func(t *testing.T) (*world, cacheaside.Options) {
@@ -58,6 +59,7 @@ func TestColdKeyCostsOneQueryOnEightInstances(t *testing.T) {
 }
 
 func TestLoadThatOutlastsItsLeaseIsStillOneLoad(t *testing.T) {
+	t.Parallel()
 	w, opts := onRedis(t, 3), cacheaside.Options{LockTTL: 450 * time.Millisecond}
 	a, b := w.node(opts, plain), w.node(opts, plain)
 	held, release := w.holdNextQuery()
@@ -74,6 +76,7 @@ func TestLoadThatOutlastsItsLeaseIsStillOneLoad(t *testing.T) {
 }
 
 func TestAnotherInstanceTakesOverADeadHoldersLock(t *testing.T) {
+	t.Parallel()
 	w, opts := onRedis(t, 3), cacheaside.Options{LockTTL: 200 * time.Millisecond}
 	survivor := w.node(opts, plain)
 	w.redis = testutil.Client(t, w.redis.Options().Addr)
@@ -87,6 +90,7 @@ func TestAnotherInstanceTakesOverADeadHoldersLock(t *testing.T) {
 }
 
 func TestWaiterLoadsAgainAfterALoadThatWasInvalidated(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 3)
 	a, b := w.node(defaults, plain), w.node(defaults, plain)
 	held, release := w.holdNextQuery()
@@ -103,6 +107,7 @@ func TestWaiterLoadsAgainAfterALoadThatWasInvalidated(t *testing.T) {
 }
 
 func TestFailedLoadReachesItsWaitersAndCachesNothing(t *testing.T) {
+	t.Parallel()
 	broken := errors.New("broken")
 	for name, fail := range map[string]func() error{
 		"error": func() error { return broken },
@@ -136,6 +141,7 @@ func TestFailedLoadReachesItsWaitersAndCachesNothing(t *testing.T) {
 }
 
 func TestCancelledCallerDoesNotCancelASharedLoad(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 3)
 	n := w.node(defaults, plain)
 	held, release := w.holdNextQuery()
@@ -155,6 +161,7 @@ func bubble(t *testing.T, rows int, test func(t *testing.T, w *world)) {
 }
 
 func TestLoadsAreBoundedAndTheRestAreShed(t *testing.T) {
+	t.Parallel()
 	bubble(t, 1, func(t *testing.T, w *world) {
 		_, cache := w.open(cacheaside.Options{MaxLoads: 4, LoadWait: 1050 * time.Millisecond})
 		var running, over, shed atomic.Int64
@@ -180,6 +187,7 @@ func TestLoadsAreBoundedAndTheRestAreShed(t *testing.T) {
 }
 
 func TestWaitingMissesGoOutAsOneQuery(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 500, func(t *testing.T, w *world, _ *testutil.Link) {
 		n := w.node(cacheaside.Options{MaxLoads: 1, LoadWait: time.Minute}, plain)
 		held, release := w.holdNextQuery()
@@ -199,6 +207,7 @@ func TestWaitingMissesGoOutAsOneQuery(t *testing.T) {
 }
 
 func TestGetManyTakesOneQueryAndAnotherInstanceOneRoundTrip(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 100, func(t *testing.T, w *world, link *testutil.Link) {
 		n := w.node(defaults, cacheaside.Policy{Bloom: filtered.Bloom})
 		n.stock(5)
@@ -217,6 +226,7 @@ func TestGetManyTakesOneQueryAndAnotherInstanceOneRoundTrip(t *testing.T) {
 }
 
 func TestFailingRowsAreNotAskedForAgain(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 1000)
 	n := w.node(defaults, plain)
 	check(t, w.outside.Exec("UPDATE items SET stock = 'no number'").Error)
@@ -227,6 +237,7 @@ func TestFailingRowsAreNotAskedForAgain(t *testing.T) {
 }
 
 func TestKeyThatTheDriverRefusesFailsOnlyItsLikes(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		w := inProcess(t, 3)
 		_, cache := w.open(cacheaside.Options{MaxLoads: 1})
@@ -251,6 +262,7 @@ func TestKeyThatTheDriverRefusesFailsOnlyItsLikes(t *testing.T) {
 }
 
 func TestLoaderMayCallAnotherLookupWithOneSlot(t *testing.T) {
+	t.Parallel()
 	onEither(t, 30, func(t *testing.T, w *world) {
 		n := w.node(cacheaside.Options{MaxLoads: 1, LoadWait: time.Minute}, plain)
 		load := func(tx *gorm.DB, id int64) (int64, error) {
@@ -269,6 +281,7 @@ func TestLoaderMayCallAnotherLookupWithOneSlot(t *testing.T) {
 }
 
 func TestLoadLeavesNothingOnTheHeap(t *testing.T) {
+	t.Parallel()
 	_, cache := inProcess(t, 1).open(defaults)
 	var scanned weak.Pointer[item]
 	stock := must(cacheaside.Query(cache, "stock", func(tx *gorm.DB, id int64) (int64, error) {

@@ -26,9 +26,15 @@ func TestMain(m *testing.M) {
 	)...)
 }
 
-func TestSuiteOnSQLite(t *testing.T) { cachetest.Run(t, testutil.SQLite) }
+func TestSuiteOnSQLite(t *testing.T) {
+	t.Parallel()
+	cachetest.Run(t, testutil.SQLite)
+}
 
-func TestSafetyOnSQLite(t *testing.T) { safetytest.Run(t, testutil.SQLite) }
+func TestSafetyOnSQLite(t *testing.T) {
+	t.Parallel()
+	safetytest.Run(t, testutil.SQLite)
+}
 
 type item = cachetest.Item
 

@@ -20,6 +20,7 @@ func wantError(t *testing.T, err error, words string) {
 }
 
 func TestLoaderThatDropsItsContextDoesNotStall(t *testing.T) {
+	t.Parallel()
 	for name, lose := range map[string]func() (context.Context, context.CancelFunc){
 		"Background": func() (context.Context, context.CancelFunc) { return context.Background(), func() {} },
 		"one with a limit": func() (context.Context, context.CancelFunc) {
@@ -45,6 +46,7 @@ func TestLoaderThatDropsItsContextDoesNotStall(t *testing.T) {
 }
 
 func TestQueryDependsOnAHitThatItAsksForWithBackground(t *testing.T) {
+	t.Parallel()
 	n := inProcess(t, 3).node(defaults, plain)
 	outer := must(cacheaside.Query(n.cache, "outer", func(tx *gorm.DB, id int64) (int64, error) {
 		return n.stock(id), tx.Find(&[]cachetest.Maker{}).Error
@@ -58,6 +60,7 @@ func TestQueryDependsOnAHitThatItAsksForWithBackground(t *testing.T) {
 }
 
 func TestLoadInWhichAStatementFailedIsNotCached(t *testing.T) {
+	t.Parallel()
 	// SQLite finds the overflow only as it reads the rows.
 	const overflows = "SELECT abs(-9223372036854775807 - id) FROM items"
 	_, cache := inProcess(t, 3).open(defaults)
@@ -84,6 +87,7 @@ func TestLoadInWhichAStatementFailedIsNotCached(t *testing.T) {
 }
 
 func TestLoaderThatQueriesThroughTheGlobalHandleIsFollowed(t *testing.T) {
+	t.Parallel()
 	db, cache := inProcess(t, 3).open(defaults)
 	for name, global := range map[string]*gorm.DB{"plain": db, "scoped": cache.Scope(plain).On(db)} {
 		stockIn(global, 1)
@@ -99,6 +103,7 @@ func TestLoaderThatQueriesThroughTheGlobalHandleIsFollowed(t *testing.T) {
 }
 
 func TestReadThroughTheGlobalHandleFailsNoLoader(t *testing.T) {
+	t.Parallel()
 	db, cache := inProcess(t, 3).open(defaults)
 	check(t, db.Exec("CREATE VIEW stocks AS SELECT id, stock FROM items").Error)
 	for name, query := range map[string]string{
@@ -116,6 +121,7 @@ func TestReadThroughTheGlobalHandleFailsNoLoader(t *testing.T) {
 }
 
 func TestLoaderThatIsNotSeenToReadIsNotCached(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 3)
 	db, cache := w.open(defaults)
 	lookup := must(cacheaside.Query(cache, "unseen", func(_ *gorm.DB, id int64) (row item, err error) {

@@ -21,6 +21,7 @@ type (
 )
 
 func TestFloodOfInsertsIntoOneTableSparesTheOthers(t *testing.T) {
+	t.Parallel()
 	onEither(t, 100, func(t *testing.T, w *world) {
 		n := w.nodeOf(byQuery, defaults, plain)
 		must(cacheaside.ByID[tag, int64](n.cache, plain))
@@ -34,6 +35,7 @@ func TestFloodOfInsertsIntoOneTableSparesTheOthers(t *testing.T) {
 }
 
 func TestLoadsThatWaitOnALockedTableLeaveRoomForTheOthers(t *testing.T) {
+	t.Parallel()
 	onEitherSimulated(t, 1, func(t *testing.T, w *world) {
 		db, cache := w.open(defaults)
 		items := node{must(cacheaside.ByID[item, int64](cache, plain)), db, cache}
@@ -54,6 +56,7 @@ func TestLoadsThatWaitOnALockedTableLeaveRoomForTheOthers(t *testing.T) {
 }
 
 func TestCommitInAnotherTableDoesNotStopTheSharingOfLoads(t *testing.T) {
+	t.Parallel()
 	onEitherSimulated(t, 1, func(t *testing.T, w *world) {
 		n := w.nodeOf(byQuery, defaults, plain)
 		must(cacheaside.ByID[maker, int64](n.cache, plain))
@@ -82,6 +85,7 @@ func byFunc(cache *cacheaside.Cache, policy cacheaside.Policy) (*cacheaside.Look
 }
 
 func TestInvalidateOfOneKeySparesItsNeighbours(t *testing.T) {
+	t.Parallel()
 	for name, declare := range map[string]kind{"ByID": cacheaside.ByID[item, int64], "Query": byQuery, "Func": byFunc} {
 		t.Run(name, func(t *testing.T) {
 			onEither(t, 40, func(t *testing.T, w *world) {
@@ -96,6 +100,7 @@ func TestInvalidateOfOneKeySparesItsNeighbours(t *testing.T) {
 }
 
 func TestWriteThatChangesNothingInvalidatesNothing(t *testing.T) {
+	t.Parallel()
 	onEitherSimulated(t, 1, func(t *testing.T, w *world) {
 		n := w.node(defaults, plain)
 		n.stock(1)

@@ -20,6 +20,7 @@ func layersOf(ctx context.Context, read func(context.Context)) string {
 }
 
 func TestObserveTellsWhichLayerAnswered(t *testing.T) {
+	t.Parallel()
 	get := func(n node, ids ...int64) func(context.Context) {
 		return func(ctx context.Context) { must(n.GetMany(ctx, ids)) }
 	}
@@ -52,6 +53,7 @@ func TestObserveTellsWhichLayerAnswered(t *testing.T) {
 }
 
 func TestFilterThatNeverLagsAsksRedisInSpiteOfANearCache(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 3, func(t *testing.T, w *world, _ *testutil.Link) {
 		policy := cacheaside.Policy{Near: cacheaside.NearHot, Bloom: cacheaside.Bloom{Keys: 1000, NeverLags: true}}
 		writer, reader := w.node(defaults, policy), w.node(defaults, policy)

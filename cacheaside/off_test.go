@@ -14,6 +14,7 @@ import (
 )
 
 func TestCacheThatIsOffPassesReadsThroughAndGoesOnInvalidating(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		w := onRedis(t, 3)
 		n, other := w.nodeOf(declare, cacheaside.Options{Off: true}, filtered), w.nodeOf(declare, defaults, filtered)
@@ -37,6 +38,7 @@ func TestCacheThatIsOffPassesReadsThroughAndGoesOnInvalidating(t *testing.T) {
 }
 
 func TestBypassReachesTheLookupsThatALoaderCalls(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 3)
 	n := w.node(defaults, plain)
 	outer := must(cacheaside.Query(n.cache, "outer", func(tx *gorm.DB, id int64) (item, error) {
@@ -49,6 +51,7 @@ func TestBypassReachesTheLookupsThatALoaderCalls(t *testing.T) {
 }
 
 func TestLoadDuringWhichTheCacheWentOffIsNotCached(t *testing.T) {
+	t.Parallel()
 	n := inProcess(t, 3).node(defaults, plain)
 	outer := must(cacheaside.Query(n.cache, "outer", func(tx *gorm.DB, id int64) (item, error) {
 		stockIn(tx, 3)
@@ -62,6 +65,7 @@ func TestLoadDuringWhichTheCacheWentOffIsNotCached(t *testing.T) {
 }
 
 func TestFilterIsBuiltOnlyOnceTheCacheIsOn(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		w := inProcess(t, 3)
 		n := w.node(cacheaside.Options{Off: true}, filtered)

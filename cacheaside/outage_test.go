@@ -8,10 +8,12 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
+	"github.com/ginshield/ginshield/internal/cache/feed"
 	"github.com/ginshield/ginshield/internal/testutil"
 )
 
 func TestWithoutRedisCallersShareOnlyLoadsThatHaveNotStarted(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
 		n := w.node(cacheaside.Options{Budget: testutil.DefaultBudget}, plain)
 		defer link.Freeze()()
@@ -37,6 +39,7 @@ func TestWithoutRedisCallersShareOnlyLoadsThatHaveNotStarted(t *testing.T) {
 }
 
 func TestFrozenRedisCostsOneBudgetAndThenNothing(t *testing.T) {
+	t.Parallel()
 	for name, first := range map[string]func(n node){
 		"a read":  func(n node) { n.stock(1) },
 		"a write": func(n node) { n.setStock(1, 50) },
@@ -55,6 +58,7 @@ func TestFrozenRedisCostsOneBudgetAndThenNothing(t *testing.T) {
 }
 
 func TestWritesDuringAnOutageAreMadeGood(t *testing.T) {
+	t.Parallel()
 	w, server := inProcess(t, 3), testutil.Redis(t)
 	w.redis = testutil.Client(t, server.Addr)
 	opts := cacheaside.Options{Budget: 300 * time.Millisecond}
@@ -77,6 +81,7 @@ func TestWritesDuringAnOutageAreMadeGood(t *testing.T) {
 }
 
 func TestCloseWaitsAMomentForRedisToTakeTheWritesOfAStall(t *testing.T) {
+	t.Parallel()
 	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
 		w, link := inProcess(t, 2), connect()
 		w.redis = connect().Client
@@ -96,6 +101,7 @@ func TestCloseWaitsAMomentForRedisToTakeTheWritesOfAStall(t *testing.T) {
 }
 
 func TestIntentThatRedisHasLostIsAnnouncedAgain(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 1, func(t *testing.T, w *world, _ *testutil.Link) {
 		writer, reader := w.node(defaults, plain), w.node(defaults, plain)
 		check(t, writer.db.Connection(func(conn *gorm.DB) error {
@@ -113,6 +119,7 @@ func TestIntentThatRedisHasLostIsAnnouncedAgain(t *testing.T) {
 }
 
 func TestWriteOfAnInstanceTooFarForItsBudgetIsHeardWithinASecond(t *testing.T) {
+	t.Parallel()
 	testutil.OnSimulatedClock(t, func(t *testing.T, connect func() *testutil.Link) {
 		w, link, log := inProcess(t, 1), connect(), &testutil.Log{}
 		w.redis = connect().Client
@@ -128,7 +135,9 @@ func TestWriteOfAnInstanceTooFarForItsBudgetIsHeardWithinASecond(t *testing.T) {
 			want(t, "it is cached", near.Stats().Hits > hits, true)
 			began := time.Now()
 			far.setStock(1, stock)
-			want(t, "the wait of the write", time.Since(began), 0)
+			if wait := time.Since(began); wait > feed.Lease { // it may just have heard of a reader's lease
+				t.Errorf("the write waited %v", wait)
+			}
 			time.Sleep(time.Second)
 			want(t, "stock", near.stock(1), stock)
 			time.Sleep(time.Second + time.Duration(stock)*50*time.Millisecond)

@@ -19,9 +19,13 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil/querytest"
 )
 
-func TestQueriesOnSQLite(t *testing.T) { querytest.Run(t, testutil.SQLite, 2) }
+func TestQueriesOnSQLite(t *testing.T) {
+	t.Parallel()
+	querytest.Run(t, testutil.SQLite)
+}
 
 func TestQueriesInOtherDeployments(t *testing.T) {
+	t.Parallel()
 	onMemcached := func(t *testing.T) cacheaside.Options {
 		client := memcache.New(testutil.Memcached(t).Addr)
 		client.Timeout = testutil.Patient
@@ -40,9 +44,10 @@ func TestQueriesInOtherDeployments(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			d := deploy(t)
 			querytest.Precision(t, testutil.SQLite, d)
-			querytest.Differential(t, testutil.SQLite, d, 1)
+			querytest.Differential(t, testutil.SQLite, d)
 		})
 	}
 }
@@ -55,6 +60,7 @@ func stockQuery(cache *cacheaside.Cache, policy cacheaside.Policy) *cacheaside.L
 }
 
 func TestLargeHitOnAQuietInstanceIsOneRoundTrip(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 1001, func(t *testing.T, w *world, link *testutil.Link) {
 		n := w.node(defaults, plain)
 		list := must(cacheaside.Query(n.cache, "list", func(tx *gorm.DB, size int) (rows []item, err error) {
@@ -70,6 +76,7 @@ func TestLargeHitOnAQuietInstanceIsOneRoundTrip(t *testing.T) {
 }
 
 func TestNewInstanceJudgesTheEntriesThatItFinds(t *testing.T) {
+	t.Parallel()
 	for name, writes := range map[string]int{"from the feed": 10, "from a snapshot, when the feed has moved on": 7000} {
 		t.Run(name, func(t *testing.T) {
 			w := onRedis(t, 3)
@@ -89,6 +96,7 @@ func TestNewInstanceJudgesTheEntriesThatItFinds(t *testing.T) {
 }
 
 func TestNearQueryHearsOfOtherInstancesWrites(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
 		_, cache := w.open(defaults)
 		worker, _ := w.open(defaults)
@@ -103,6 +111,7 @@ func TestNearQueryHearsOfOtherInstancesWrites(t *testing.T) {
 }
 
 func TestReaderAfterAWriteIsNotGivenAnEarlierLoadOfAQuery(t *testing.T) {
+	t.Parallel()
 	onEitherSimulated(t, 3, func(t *testing.T, w *world) {
 		n := w.nodeOf(byQuery, defaults, plain)
 		held, release := w.holdNextQuery()
@@ -117,6 +126,7 @@ func TestReaderAfterAWriteIsNotGivenAnEarlierLoadOfAQuery(t *testing.T) {
 }
 
 func TestForeignKeyOfAnotherProcessInvalidatesItsTablesOnceItIsSeen(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 3, func(t *testing.T, w *world, _ *testutil.Link) {
 		db, cache := w.open(defaults)
 		n := node{db: db}
@@ -138,6 +148,7 @@ func TestForeignKeyOfAnotherProcessInvalidatesItsTablesOnceItIsSeen(t *testing.T
 }
 
 func TestHandWrittenSavepointBeginsATransactionOnSQLite(t *testing.T) {
+	t.Parallel()
 	s := querytest.NewStore(t, testutil.SQLite, querytest.Deployment{}, 10)
 	page := s.Page(t, querytest.Raw("SELECT count(*) FROM votes"))
 	page.Reloads()
@@ -148,6 +159,7 @@ func TestHandWrittenSavepointBeginsATransactionOnSQLite(t *testing.T) {
 }
 
 func TestQueryAsksTheDatabaseWhileItsFollowerLags(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 1)
 	worker, _ := w.open(defaults)
 	w.redis = testutil.Client(t, w.redis.Options().Addr)
@@ -161,6 +173,7 @@ func TestQueryAsksTheDatabaseWhileItsFollowerLags(t *testing.T) {
 }
 
 func TestQueryCachesNothingUntilEveryWorkerHasHeardOfItsTables(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 3)
 	_, cache := w.open(cacheaside.Options{Budget: time.Second})
 	w.redis = testutil.Client(t, w.redis.Options().Addr)
@@ -175,6 +188,7 @@ func TestQueryCachesNothingUntilEveryWorkerHasHeardOfItsTables(t *testing.T) {
 }
 
 func TestTransactionThatBeganBeforeAQuerysFirstLoadInvalidatesIt(t *testing.T) {
+	t.Parallel()
 	onEither(t, 3, func(t *testing.T, w *world) {
 		db, cache := w.open(defaults)
 		stock := stockQuery(cache, plain)
@@ -189,6 +203,7 @@ func TestTransactionThatBeganBeforeAQuerysFirstLoadInvalidatesIt(t *testing.T) {
 }
 
 func TestReadersOfAHotRowWaitOutItsCommit(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 3, func(t *testing.T, w *world, _ *testutil.Link) {
 		var stocks [4]*cacheaside.Lookup[int64, int64]
 		for i := range stocks {
@@ -216,6 +231,7 @@ func TestReadersOfAHotRowWaitOutItsCommit(t *testing.T) {
 }
 
 func TestLargeUpdateReloadsOnlyItsRows(t *testing.T) {
+	t.Parallel()
 	n := onRedis(t, 1500).node(defaults, plain)
 	stock := stockQuery(n.cache, plain)
 	for range 2 {
@@ -228,6 +244,7 @@ func TestLargeUpdateReloadsOnlyItsRows(t *testing.T) {
 }
 
 func TestLoaderSeesRowsAsItWouldWithoutTheCache(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 3)
 	_, cache := w.open(defaults)
 	load := func(tx *gorm.DB, _ int) (string, error) {
@@ -241,6 +258,7 @@ func TestLoaderSeesRowsAsItWouldWithoutTheCache(t *testing.T) {
 }
 
 func TestRowLookupMayReadOnlyItsDeclaredTables(t *testing.T) {
+	t.Parallel()
 	db, cache := inProcess(t, 3).open(defaults)
 	tags := must(cacheaside.Query(cache, "tags", func(tx *gorm.DB, _ int) (n int64, err error) {
 		err = tx.Model(&cachetest.Tag{}).Count(&n).Error
@@ -259,6 +277,7 @@ func TestRowLookupMayReadOnlyItsDeclaredTables(t *testing.T) {
 }
 
 func TestClockIsCachedOnlyUnderMaxStale(t *testing.T) {
+	t.Parallel()
 	_, cache := inProcess(t, 3).open(defaults)
 	count := func(tx *gorm.DB, _ int) (n int64, err error) {
 		err = tx.Model(&item{}).Where("updated_at < CURRENT_TIMESTAMP").Count(&n).Error

@@ -37,6 +37,7 @@ func thisLine() string {
 }
 
 func TestEachShapeHasItsFigures(t *testing.T) {
+	t.Parallel()
 	s := inProcess(t, 5).scoped(defaults, plain)
 	var outside, inside string
 	for range 3 {
@@ -65,6 +66,7 @@ func TestEachShapeHasItsFigures(t *testing.T) {
 }
 
 func TestLookupIsOneShape(t *testing.T) {
+	t.Parallel()
 	bubble(t, 3, func(t *testing.T, w *world) {
 		n := w.node(defaults, plain)
 		must(byQuery(n.cache, plain)) // this lookup is never read
@@ -85,6 +87,7 @@ func TestLookupIsOneShape(t *testing.T) {
 }
 
 func TestCostliestQueryComesFirstAndSaysWhy(t *testing.T) {
+	t.Parallel()
 	const slow = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 100000) " +
 		"SELECT count(*), sqlite_version() FROM n, items"
 	for name, run := range map[string]func(*gorm.DB) error{
@@ -112,6 +115,7 @@ func TestCostliestQueryComesFirstAndSaysWhy(t *testing.T) {
 }
 
 func TestMissThatCannotBeCachedSaysSo(t *testing.T) {
+	t.Parallel()
 	for why, read := range map[string]func(s scoped) error{
 		"map[clock or random function:3]": func(s scoped) error {
 			return s.Find(&[]item{}, "updated_at < date(?)", "now").Error
@@ -130,6 +134,7 @@ func TestMissThatCannotBeCachedSaysSo(t *testing.T) {
 }
 
 func TestShapesAreBoundedAndKeepTheCostlyOnes(t *testing.T) {
+	t.Parallel()
 	s := inProcess(t, 3).scoped(defaults, plain)
 	for range 1000 {
 		s.stock(1)
@@ -146,6 +151,7 @@ func TestShapesAreBoundedAndKeepTheCostlyOnes(t *testing.T) {
 }
 
 func TestTableThatIsWrittenMoreThanItHitsIsPointedOut(t *testing.T) {
+	t.Parallel()
 	s := inProcess(t, 3).scoped(defaults, plain)
 	for i := range 20 {
 		s.stock(1)
@@ -162,6 +168,7 @@ func TestTableThatIsWrittenMoreThanItHitsIsPointedOut(t *testing.T) {
 }
 
 func TestDetailSaysWhyAQueryHitsSoSeldom(t *testing.T) {
+	t.Parallel()
 	for query, detail := range map[string]string{
 		"SELECT sku FROM items WHERE category = 'c0'": "",
 		"SELECT sku FROM items WHERE category IN (SELECT name FROM tags WHERE id = 1)": `writes anywhere ` +
@@ -179,6 +186,7 @@ func TestDetailSaysWhyAQueryHitsSoSeldom(t *testing.T) {
 }
 
 func TestWordThatMayMeanTheClockIsCachedInATextColumn(t *testing.T) {
+	t.Parallel()
 	s := inProcess(t, 1).scoped(defaults, plain)
 	for range 2 {
 		check(t, s.Find(&[]item{}, "sku = ?", "today").Error)
@@ -187,6 +195,7 @@ func TestWordThatMayMeanTheClockIsCachedInATextColumn(t *testing.T) {
 }
 
 func TestNoValueShowsInTheFigures(t *testing.T) {
+	t.Parallel()
 	s := inProcess(t, 1).scoped(defaults, cacheaside.Policy{HotKeys: 5})
 	for _, condition := range []string{
 		`sku = "hunter"`,

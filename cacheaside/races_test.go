@@ -18,6 +18,7 @@ import (
 )
 
 func TestSlowReaderCannotStoreAnOldRow(t *testing.T) {
+	t.Parallel()
 	writes := map[string]struct {
 		id, old int64
 		write   func(n node)
@@ -46,6 +47,7 @@ func TestSlowReaderCannotStoreAnOldRow(t *testing.T) {
 }
 
 func TestSlowBackgroundRefreshCannotStoreAnOldRow(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		onEither(t, 3, func(t *testing.T, w *world) {
 			alwaysStale := cacheaside.Policy{
@@ -66,6 +68,7 @@ func TestSlowBackgroundRefreshCannotStoreAnOldRow(t *testing.T) {
 }
 
 func TestUncommittedDataIsNeverSeen(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		onEither(t, 3, func(t *testing.T, w *world) {
 			n := w.nodeOf(declare, defaults, filtered)
@@ -90,6 +93,7 @@ func TestUncommittedDataIsNeverSeen(t *testing.T) {
 }
 
 func TestWriterThatDiesAfterItsCommitLeavesNoStaleRow(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		w := onRedis(t, 3)
 		reader := w.nodeOf(declare, defaults, filtered)
@@ -110,6 +114,7 @@ func TestWriterThatDiesAfterItsCommitLeavesNoStaleRow(t *testing.T) {
 }
 
 func TestLookupDeclaredDuringATransaction(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		w := onRedis(t, 3)
 		worker, _ := w.open(defaults)
@@ -128,6 +133,7 @@ func TestLookupDeclaredDuringATransaction(t *testing.T) {
 }
 
 func TestLookupDeclaredDuringATransactionWhoseCommitIsNotSeen(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		w := onRedis(t, 3)
 		worker, _ := w.open(defaults)
@@ -142,6 +148,7 @@ func TestLookupDeclaredDuringATransactionWhoseCommitIsNotSeen(t *testing.T) {
 }
 
 func TestNewLookupCachesNothingUntilEveryWorkerHasHeardOfIt(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 3)
 	_, cache := w.open(defaults)
 	w.redis = testutil.Client(t, w.redis.Options().Addr)
@@ -156,6 +163,7 @@ func TestNewLookupCachesNothingUntilEveryWorkerHasHeardOfIt(t *testing.T) {
 }
 
 func TestRollingDeploy(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 3)
 	check(t, w.outside.Exec("ALTER TABLE items ADD colour text DEFAULT 'red'").Error)
 	old := w.node(defaults, plain)
@@ -177,6 +185,7 @@ type widerItem struct {
 func (widerItem) TableName() string { return "items" }
 
 func TestLoadsGoToThePrimary(t *testing.T) {
+	t.Parallel()
 	w, replica := inProcess(t, 3), inProcess(t, 1)
 	db := w.handle()
 	resolver := dbresolver.Register(dbresolver.Config{Replicas: []gorm.Dialector{replica.connect()}})
@@ -195,6 +204,7 @@ func TestLoadsGoToThePrimary(t *testing.T) {
 }
 
 func TestUncachedTablesCostNothing(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 3)
 	var statements atomic.Int64
 	db := cachetest.OverSQLite(t, w.handle(), &cachetest.HookedPool{Statement: func(string) { statements.Add(1) }})
@@ -216,6 +226,7 @@ func TestUncachedTablesCostNothing(t *testing.T) {
 }
 
 func TestHitRateUnderSingleRowWrites(t *testing.T) {
+	t.Parallel()
 	const rows = 10_000
 	n := inProcess(t, rows).node(defaults, filtered)
 	must(n.Warm(t.Context(), cacheaside.WarmUp[int64]{Keys: upTo(rows)}))
@@ -236,6 +247,7 @@ func TestHitRateUnderSingleRowWrites(t *testing.T) {
 }
 
 func TestInvalidateCoversOutsideWrites(t *testing.T) {
+	t.Parallel()
 	f := cachetest.NewFleet(t, testutil.SQLite, 5, gorm.Config{}, gorm.Config{})
 	keys := cachetest.Keys{IDs: upTo(20), SKUs: []string{"p1", "new", "renamed"}}
 	check(t, f.Compare(keys))
@@ -263,6 +275,7 @@ func TestInvalidateCoversOutsideWrites(t *testing.T) {
 }
 
 func TestCorruptEntriesAreRepairedAndCounted(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 5)
 	n, ctx := w.node(defaults, plain), t.Context()
 	must(w.node(defaults, plain).Warm(ctx, cacheaside.WarmUp[int64]{Keys: upTo(5)}))
@@ -287,6 +300,7 @@ func TestCorruptEntriesAreRepairedAndCounted(t *testing.T) {
 }
 
 func TestInvalidateReachesAnEntryThatIsBeingRead(t *testing.T) {
+	t.Parallel()
 	onEither(t, 1, func(t *testing.T, w *world) {
 		n := w.node(defaults, plain)
 		var done atomic.Bool

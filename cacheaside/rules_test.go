@@ -46,6 +46,7 @@ func (s scoped) hitsOf(queries ...string) string {
 }
 
 func TestQueryTakesTheStrictestPolicyOfItsTables(t *testing.T) {
+	t.Parallel()
 	all := []string{itemsOnly, tagsOnly, itemsAndTags}
 	write := func(s scoped) { must(0, s.Exec("UPDATE items SET stock = stock + 1 WHERE id = 1").Error) }
 	sleep := func(scoped) { time.Sleep(2 * time.Minute) }
@@ -82,6 +83,7 @@ func TestQueryTakesTheStrictestPolicyOfItsTables(t *testing.T) {
 }
 
 func TestTableThatIsLeftOutCostsItsWritersNothing(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 1, func(t *testing.T, w *world, link *testutil.Link) {
 		s := w.ruled(cacheaside.Rules{Except: []string{"main.Tags"}})
 		for range 2 {
@@ -96,6 +98,7 @@ func TestTableThatIsLeftOutCostsItsWritersNothing(t *testing.T) {
 }
 
 func TestSecretColumnsOfOnePolicyHoldForAllTables(t *testing.T) {
+	t.Parallel()
 	listed := cacheaside.Policy{SecretColumns: []string{"diagnosis"}}
 	for _, rules := range []cacheaside.Rules{
 		{Default: listed, Tables: byTable{"members": {TTL: time.Hour}}},
@@ -108,6 +111,7 @@ func TestSecretColumnsOfOnePolicyHoldForAllTables(t *testing.T) {
 }
 
 func TestPartitionOfTheDefaultHoldsForATableWithItsOwnPolicy(t *testing.T) {
+	t.Parallel()
 	s := inProcess(t, 1).ruled(cacheaside.Rules{
 		Default: cacheaside.Policy{Partition: categoryOf},
 		Tables:  byTable{"items": {TTL: time.Hour}},
@@ -120,6 +124,7 @@ func TestPartitionOfTheDefaultHoldsForATableWithItsOwnPolicy(t *testing.T) {
 }
 
 func TestWrongRulesAreRefused(t *testing.T) {
+	t.Parallel()
 	_, cache := inProcess(t, 1).open(defaults)
 	for words, rules := range map[string]cacheaside.Rules{
 		`no table "itms"`:              {Except: []string{"itms"}},
@@ -137,6 +142,7 @@ func TestWrongRulesAreRefused(t *testing.T) {
 }
 
 func TestRulesOnAnEmptyDatabaseAreCheckedAtTheFirstRead(t *testing.T) {
+	t.Parallel()
 	db := testutil.Connect(t, testutil.SQLite(t)(), gorm.Config{})
 	cache := cachetest.Open(t, db, nil, defaults)
 	right := must(cache.NewScope(cacheaside.Rules{Except: []string{"tags"}})).On(db)
@@ -147,6 +153,7 @@ func TestRulesOnAnEmptyDatabaseAreCheckedAtTheFirstRead(t *testing.T) {
 }
 
 func TestTransactionThatBeginsWithALockIsNotCached(t *testing.T) {
+	t.Parallel()
 	dsn := func(lock string) string { return filepath.Join(t.TempDir(), "db") + "?_txlock=" + lock }
 	for option, c := range map[string]struct {
 		dialector gorm.Dialector
@@ -166,6 +173,7 @@ func TestTransactionThatBeginsWithALockIsNotCached(t *testing.T) {
 }
 
 func TestTransactionIsNotServedWhatDBResolverReadsElsewhere(t *testing.T) {
+	t.Parallel()
 	w, elsewhere := inProcess(t, 1), inProcess(t, 1)
 	check(t, elsewhere.outside.Exec("UPDATE items SET stock = 7").Error)
 	db := w.handle()

@@ -17,6 +17,7 @@ import (
 )
 
 func TestMisspeltNamesInAPolicyAreErrors(t *testing.T) {
+	t.Parallel()
 	for name, policy := range map[string]cacheaside.Policy{
 		"itmes":       {DependsOn: []any{"itmes"}},
 		"stokc":       {IgnoreColumns: []string{"stokc"}},
@@ -40,6 +41,7 @@ func TestMisspeltNamesInAPolicyAreErrors(t *testing.T) {
 }
 
 func TestNamesAreCheckedOnceTheFirstMigrationHasRun(t *testing.T) {
+	t.Parallel()
 	db := testutil.Connect(t, testutil.SQLite(t)(), gorm.Config{})
 	cache := cachetest.Open(t, db, nil, defaults)
 	right := cache.Scope(cacheaside.Policy{SecretColumns: []string{"sku"}}).On(db)
@@ -50,6 +52,7 @@ func TestNamesAreCheckedOnceTheFirstMigrationHasRun(t *testing.T) {
 }
 
 func TestFullStopOnMemcachedAloneStartsCold(t *testing.T) {
+	t.Parallel()
 	w, client := inProcess(t, 3), memcache.New(testutil.Memcached(t).Addr)
 	defer client.Close()
 	opts := cacheaside.Options{Memcached: client}
@@ -65,6 +68,7 @@ func TestFullStopOnMemcachedAloneStartsCold(t *testing.T) {
 }
 
 func TestNothingIsCachedOnMemcachedAloneBesideAnotherRelease(t *testing.T) {
+	t.Parallel()
 	w, client := inProcess(t, 3), memcache.New(testutil.Memcached(t).Addr)
 	defer client.Close()
 	olderLoads := func() { check(t, client.Set(&memcache.Item{Key: "ginshield:epoch", Value: []byte("version")})) }
@@ -92,6 +96,7 @@ func TestNothingIsCachedOnMemcachedAloneBesideAnotherRelease(t *testing.T) {
 }
 
 func TestFullStopOfAKilledInstanceStartsCold(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 3)
 	cutOff := redis.NewClient(&redis.Options{Addr: w.redis.Options().Addr})
 	patient := cacheaside.Options{Budget: testutil.Patient, Logger: testutil.Quiet}
@@ -109,6 +114,7 @@ func TestFullStopOfAKilledInstanceStartsCold(t *testing.T) {
 }
 
 func TestTriggerThatAnotherToolAddsIsMadeGood(t *testing.T) {
+	t.Parallel()
 	bubble(t, 3, func(t *testing.T, w *world) {
 		n := w.node(defaults, plain)
 		n.stock(1)
@@ -121,6 +127,7 @@ func TestTriggerThatAnotherToolAddsIsMadeGood(t *testing.T) {
 }
 
 func TestFirstReadAfterAnIdleTimeChecksTheSchema(t *testing.T) {
+	t.Parallel()
 	bubble(t, 3, func(t *testing.T, w *world) {
 		migrateWhileIdle := func(stock func(int64) int64, migration string, wanted int64) {
 			stock(1)
@@ -141,6 +148,7 @@ type shelved struct{ ID, Stock int64 }
 func (shelved) TableName() string { return "shelf" }
 
 func TestRowsOfAViewAreNotCached(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 3)
 	check(t, w.outside.Exec("CREATE VIEW shelf AS SELECT id, stock FROM items").Error)
 	db, cache := w.open(defaults)
@@ -152,6 +160,7 @@ func TestRowsOfAViewAreNotCached(t *testing.T) {
 }
 
 func TestRowsOfAViewAreCachedUnderDependsOn(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 3)
 	check(t, w.outside.Exec("CREATE VIEW shelf AS SELECT id, stock FROM items").Error)
 	db, cache := w.open(defaults)
@@ -169,6 +178,7 @@ type unknownDialect struct{ gorm.Dialector }
 func (unknownDialect) Name() string { return "clickhouse" }
 
 func TestDatabaseOfAnUnknownKindIsNotCached(t *testing.T) {
+	t.Parallel()
 	db := testutil.Connect(t, unknownDialect{inProcess(t, 3).connect()}, gorm.Config{})
 	cache := cachetest.Open(t, db, nil, defaults)
 	s, n := scoped{cache.Scope(plain).On(db), cache}, node{must(cacheaside.ByID[item, int64](cache, plain)), db, cache}

@@ -45,6 +45,7 @@ func stockIn(db *gorm.DB, id int64) int64 {
 }
 
 func TestFleetLoadsAScopedQueryOnce(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 3)
 	fleet := []scoped{w.scoped(defaults, plain), w.scoped(defaults, plain), w.scoped(defaults, plain)}
 	total := func() (loads int64) {
@@ -68,6 +69,7 @@ func TestFleetLoadsAScopedQueryOnce(t *testing.T) {
 }
 
 func TestScopeKeepsToTheBoundOnLoads(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 3)
 	db, cache := w.open(cacheaside.Options{MaxLoads: 1, LoadWait: 10 * time.Millisecond})
 	held, _ := w.holdNextQuery()
@@ -80,6 +82,7 @@ func TestScopeKeepsToTheBoundOnLoads(t *testing.T) {
 }
 
 func TestScopeDoesNotKeepWhatAnArgumentTiesToTheClock(t *testing.T) {
+	t.Parallel()
 	s := inProcess(t, 3).scoped(defaults, plain)
 	for range 2 {
 		check(t, s.Find(&[]item{}, "updated_at < datetime(?)", "now").Error)
@@ -88,6 +91,7 @@ func TestScopeDoesNotKeepWhatAnArgumentTiesToTheClock(t *testing.T) {
 }
 
 func TestScopeHasTheNearCacheAndHotKeys(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
 		s := w.scoped(defaults, cacheaside.Policy{Near: cacheaside.NearAll, HotKeys: 5})
 		for range 3 {
@@ -106,6 +110,7 @@ func TestScopeHasTheNearCacheAndHotKeys(t *testing.T) {
 }
 
 func TestScopeUsesTheFilterOfALookup(t *testing.T) {
+	t.Parallel()
 	onEither(t, 3, func(t *testing.T, w *world) {
 		s := w.scoped(defaults, plain)
 		must(cacheaside.ByID[item, int64](s.cache, filtered))
@@ -126,6 +131,7 @@ func TestScopeUsesTheFilterOfALookup(t *testing.T) {
 }
 
 func TestScopesFilterDoesNotHideARowThatIsBeingCommitted(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 3)
 	s := w.scoped(defaults, plain)
 	must(cacheaside.ByID[item, int64](s.cache, filtered))
@@ -138,6 +144,7 @@ func TestScopesFilterDoesNotHideARowThatIsBeingCommitted(t *testing.T) {
 }
 
 func TestConditionAddedByACallbackIsPartOfAScopesKey(t *testing.T) {
+	t.Parallel()
 	s := inProcess(t, 3).scoped(defaults, plain)
 	scopeByTenant(t, s.DB)
 	for range 2 {
@@ -148,6 +155,7 @@ func TestConditionAddedByACallbackIsPartOfAScopesKey(t *testing.T) {
 }
 
 func TestScopeStandsAsideOnAPoolThatACallbackHasChosen(t *testing.T) {
+	t.Parallel()
 	s, other := inProcess(t, 1).scoped(defaults, plain), inProcess(t, 3)
 	check(t, s.Callback().Query().Before("gorm:query").Register("test:pool", func(db *gorm.DB) {
 		if categoryOf(db.Statement.Context) == "other" {
@@ -162,6 +170,7 @@ func TestScopeStandsAsideOnAPoolThatACallbackHasChosen(t *testing.T) {
 }
 
 func TestClientsCannotMakeScopesStoreWithoutBound(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 3)
 	s := w.scoped(cacheaside.Options{MaxScopeBytes: 100 << 10}, plain)
 	for n := range 1000 {
@@ -178,6 +187,7 @@ func TestClientsCannotMakeScopesStoreWithoutBound(t *testing.T) {
 }
 
 func TestScopeLeavesAHugeResultToItsCaller(t *testing.T) {
+	t.Parallel()
 	s := inProcess(t, 3).scoped(defaults, plain)
 	check(t, s.Exec("UPDATE items SET category = hex(zeroblob(3000000))").Error)
 	var rows []item
@@ -186,6 +196,7 @@ func TestScopeLeavesAHugeResultToItsCaller(t *testing.T) {
 }
 
 func TestScopesWithOtherLifetimesDoNotShareEntries(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 3)
 	db, cache := w.open(defaults)
 	stockIn(db.Scopes(cache.Scope(cacheaside.Policy{TTL: time.Hour})), 1)
@@ -198,6 +209,7 @@ func TestScopesWithOtherLifetimesDoNotShareEntries(t *testing.T) {
 }
 
 func TestScopeLoadsFromThePrimaryOfTheChosenDatabase(t *testing.T) {
+	t.Parallel()
 	w, replica, other := inProcess(t, 3), inProcess(t, 1), inProcess(t, 5)
 	db := w.handle()
 	resolver := dbresolver.Register(dbresolver.Config{Replicas: []gorm.Dialector{replica.connect()}}).
@@ -217,6 +229,7 @@ func TestScopeLoadsFromThePrimaryOfTheChosenDatabase(t *testing.T) {
 }
 
 func TestScopedHandleMigratesAndOutlivesItsCache(t *testing.T) {
+	t.Parallel()
 	type note struct{ ID int64 }
 	s := inProcess(t, 3).scoped(defaults, plain)
 	for range 2 {
@@ -232,6 +245,7 @@ func TestScopedHandleMigratesAndOutlivesItsCache(t *testing.T) {
 }
 
 func TestScopeStandsAsideDuringAHandWrittenTransaction(t *testing.T) {
+	t.Parallel()
 	s := inProcess(t, 3).scoped(defaults, plain)
 	must(s.DB.DB()).SetMaxOpenConns(1)
 	check(t, s.Exec("BEGIN").Exec("UPDATE items SET stock = 7").Error)
@@ -242,6 +256,7 @@ func TestScopeStandsAsideDuringAHandWrittenTransaction(t *testing.T) {
 }
 
 func TestScopedQueryEndsWithItsContext(t *testing.T) {
+	t.Parallel()
 	s := inProcess(t, 3).scoped(defaults, plain)
 	s.stock(1)
 	ctx, cancel := context.WithCancel(t.Context())
@@ -250,6 +265,7 @@ func TestScopedQueryEndsWithItsContext(t *testing.T) {
 }
 
 func TestBadScopePanicsAtStartUp(t *testing.T) {
+	t.Parallel()
 	_, cache := inProcess(t, 1).open(defaults)
 	for cause, policy := range map[string]cacheaside.Policy{"TTL": {TTL: -1}, "Bloom": filtered, "DependsOn": onItems} {
 		func() {
@@ -273,6 +289,7 @@ func (p slowPool) QueryContext(ctx context.Context, query string, args ...any) (
 }
 
 func TestScopeEndsASlowQueryOnlyUnderLoadTimeout(t *testing.T) {
+	t.Parallel()
 	for limit, wanted := range map[time.Duration]error{0: nil, 30 * time.Second: context.DeadlineExceeded} {
 		bubble(t, 3, func(t *testing.T, w *world) {
 			db := testutil.Connect(t, sqlite.Dialector{Conn: slowPool{ownPool{must(w.outside.DB())}}}, gorm.Config{})

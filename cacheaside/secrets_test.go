@@ -66,6 +66,7 @@ func (tr transcript) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.P
 }
 
 func TestSecretColumnsStayOutOfRedis(t *testing.T) {
+	t.Parallel()
 	w, dump := withMembers(t)
 	policy := cacheaside.Policy{SecretColumns: []string{"password_hash", "members.api_key"}}
 	s := w.scoped(defaults, policy)
@@ -97,6 +98,7 @@ func TestSecretColumnsStayOutOfRedis(t *testing.T) {
 }
 
 func TestSecretUnderAnotherNameStaysOutOfRedis(t *testing.T) {
+	t.Parallel()
 	for column, policy := range map[string]cacheaside.Policy{
 		"password_hash": plain,
 		"diagnosis":     {SecretColumns: []string{"diagnosis"}},
@@ -116,6 +118,7 @@ func TestSecretUnderAnotherNameStaysOutOfRedis(t *testing.T) {
 }
 
 func TestSecretsStayInMemoryByDefaultInEveryKindOfRead(t *testing.T) {
+	t.Parallel()
 	w, dump := withMembers(t)
 	check(t, w.outside.Exec("CREATE VIEW logins AS SELECT id, password_hash AS proof FROM members").Error)
 	check(t, w.outside.Exec("ALTER TABLE members ADD loud AS (password_hash || '')").Error)
@@ -191,6 +194,7 @@ func TestSecretsStayInMemoryByDefaultInEveryKindOfRead(t *testing.T) {
 }
 
 func TestSecretThatNoCallerHasWaitedForStaysOutOfRedis(t *testing.T) {
+	t.Parallel()
 	w, dump := withMembers(t)
 	s := w.scoped(defaults, plain)
 	byID := must(cacheaside.ByID[member, int64](s.cache, plain))
@@ -213,6 +217,7 @@ func TestSecretThatNoCallerHasWaitedForStaysOutOfRedis(t *testing.T) {
 }
 
 func TestSecretInMemoryIsInvalidatedAndCostsNoRoundTrip(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 1, func(t *testing.T, w *world, link *testutil.Link) {
 		check(t, w.outside.AutoMigrate(&member{}))
 		reader := w.scoped(defaults, plain)
@@ -232,6 +237,7 @@ func TestSecretInMemoryIsInvalidatedAndCostsNoRoundTrip(t *testing.T) {
 }
 
 func TestKeyInASecretColumnReachesRedisOnlyAsAHash(t *testing.T) {
+	t.Parallel()
 	w, dump := withMembers(t)
 	s := w.scoped(defaults, plain)
 	worker, _ := w.open(defaults)
@@ -255,6 +261,7 @@ func TestKeyInASecretColumnReachesRedisOnlyAsAHash(t *testing.T) {
 }
 
 func TestSecretKeysStayOutOfRedis(t *testing.T) {
+	t.Parallel()
 	w, dump := withMembers(t)
 	_, cache := w.open(defaults)
 	worker, _ := w.open(defaults)
@@ -282,6 +289,7 @@ func TestSecretKeysStayOutOfRedis(t *testing.T) {
 }
 
 func TestInvalidateByASecretColumnReachesTheRowThatLacksIt(t *testing.T) {
+	t.Parallel()
 	w, _ := withMembers(t)
 	_, cache := w.open(defaults)
 	byID := must(cacheaside.ByID[member, int64](cache, cacheaside.Policy{SecretColumns: []string{"api_key"}}))

@@ -36,6 +36,7 @@ func skuLookup(t *testing.T, w *world) (*gorm.DB, *cacheaside.Lookup[item, strin
 }
 
 func TestSpellingsOfOneKeyAreRationed(t *testing.T) {
+	t.Parallel()
 	for kind, nth := range spell {
 		t.Run(kind, func(t *testing.T) {
 			bubble(t, 1, func(t *testing.T, w *world) {
@@ -63,6 +64,7 @@ func TestSpellingsOfOneKeyAreRationed(t *testing.T) {
 
 // A filter does not hold the spelling of a row that another program has added, which must not be hidden.
 func TestPaddedRowThatTheFilterCannotVouchForIsNotCalledMissing(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 1)
 	db, bySKU := skuLookup(t, w)
 	padded := spell["trailing spaces"]
@@ -74,6 +76,7 @@ func TestPaddedRowThatTheFilterCannotVouchForIsNotCalledMissing(t *testing.T) {
 }
 
 func TestSpellingsInOneGetManyTakeTwoQueries(t *testing.T) {
+	t.Parallel()
 	type account struct {
 		ID    int64
 		Login string `gorm:"uniqueIndex;type:text COLLATE NOCASE"`
@@ -95,6 +98,7 @@ func TestSpellingsInOneGetManyTakeTwoQueries(t *testing.T) {
 }
 
 func TestIgnoredCaseIsNotTakenForIgnoredPadding(t *testing.T) {
+	t.Parallel()
 	type account struct {
 		ID    int64
 		Login string `gorm:"uniqueIndex;type:text COLLATE NOCASE"`

@@ -14,6 +14,7 @@ import (
 )
 
 func TestSQLTxIsTheHandlesTransaction(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 3)
 	on, _ := w.open(defaults)
 	off, _ := w.open(cacheaside.Options{Off: true})
@@ -38,6 +39,7 @@ func TestSQLTxIsTheHandlesTransaction(t *testing.T) {
 }
 
 func TestSQLTxInvalidatesTheTablesThatItIsGiven(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		w := onRedis(t, 3)
 		reader := w.nodeOf(declare, defaults, filtered)
@@ -72,6 +74,7 @@ func (p poolWithoutCommits) BeginTx(context.Context, *sql.TxOptions) (gorm.ConnP
 }
 
 func TestPoolThatCannotBeWrappedFaithfullyIsRefused(t *testing.T) {
+	t.Parallel()
 	bare := ownPool{must(inProcess(t, 1).outside.DB())}
 	for words, pool := range map[string]gorm.ConnPool{
 		"a Commit method of its own": poolThatCommits{bare},

@@ -15,6 +15,7 @@ import (
 )
 
 func TestEachMissHasItsReason(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		w := onRedis(t, 3)
 		n := w.nodeOf(declare, cacheaside.Options{MaxBytes: 1}, plain)
@@ -40,6 +41,7 @@ func TestEachMissHasItsReason(t *testing.T) {
 }
 
 func TestMissWhileRedisIsAwaySaysSo(t *testing.T) {
+	t.Parallel()
 	onSimulatedClock(t, 3, func(t *testing.T, w *world, link *testutil.Link) {
 		n := w.node(cacheaside.Options{Budget: 100 * time.Millisecond}, plain)
 		defer link.Freeze()()
@@ -49,6 +51,7 @@ func TestMissWhileRedisIsAwaySaysSo(t *testing.T) {
 }
 
 func TestMissNamesTheTableThatWasWritten(t *testing.T) {
+	t.Parallel()
 	db, cache := inProcess(t, 3).open(defaults)
 	check(t, db.Exec("INSERT INTO item_tags (item_id, tag_id) VALUES (1, 1)").Error)
 	query := must(cacheaside.Query(cache, "tagged", func(tx *gorm.DB, id int64) (row item, err error) {
@@ -76,6 +79,7 @@ func TestMissNamesTheTableThatWasWritten(t *testing.T) {
 }
 
 func TestTwoCachesPublishSeriesOfTheirOwn(t *testing.T) {
+	t.Parallel()
 	provider := &promtext.Provider{}
 	for range 2 {
 		inProcess(t, 1).node(cacheaside.Options{MeterProvider: provider}, plain).stock(1)

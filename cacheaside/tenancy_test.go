@@ -42,6 +42,7 @@ func scopeByTenant(t *testing.T, db *gorm.DB) {
 }
 
 func TestTenantWithoutPartitionIsAnError(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		w, log := onRedis(t, 3), &testutil.Log{}
 		n := w.nodeOf(declare, cacheaside.Options{Logger: log.Logger()}, plain)
@@ -61,6 +62,7 @@ func TestTenantWithoutPartitionIsAnError(t *testing.T) {
 }
 
 func TestTenantIsCaughtAfterACallerWhoHasAnEmptyOne(t *testing.T) {
+	t.Parallel()
 	n := inProcess(t, 3).node(defaults, plain)
 	scopeByTenant(t, n.db)
 	for range 10 {
@@ -71,6 +73,7 @@ func TestTenantIsCaughtAfterACallerWhoHasAnEmptyOne(t *testing.T) {
 }
 
 func TestTenantOfANestedLookupIsCaught(t *testing.T) {
+	t.Parallel()
 	n := inProcess(t, 3).node(defaults, cacheaside.Policy{Partition: categoryOf})
 	scopeByTenant(t, n.db)
 	outer := must(cacheaside.Query(n.cache, "outer", func(tx *gorm.DB, id int64) (item, error) {
@@ -81,6 +84,7 @@ func TestTenantOfANestedLookupIsCaught(t *testing.T) {
 }
 
 func TestTransactionInTheContextIsNoTenant(t *testing.T) {
+	t.Parallel()
 	db, cache := inProcess(t, 3).open(defaults)
 	lookup := must(cacheaside.Query(cache, "stock", func(tx *gorm.DB, id int64) (int64, error) {
 		ctx := tx.Statement.Context
@@ -100,6 +104,7 @@ func TestTransactionInTheContextIsNoTenant(t *testing.T) {
 }
 
 func TestTrialEndsWithItsCallersContext(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		_, cache := inProcess(t, 3).open(defaults)
 		var runs atomic.Int64
@@ -130,6 +135,7 @@ func (requestLogger) Trace(ctx context.Context, _ time.Time, _ func() (string, i
 }
 
 func TestContextValueThatChangesNothingIsNoError(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 3)
 	cache := cachetest.Open(t, w.handle().Session(&gorm.Session{Logger: requestLogger{logger.Discard}}), nil, defaults)
 	var runs atomic.Int64
@@ -153,6 +159,7 @@ func TestContextValueThatChangesNothingIsNoError(t *testing.T) {
 }
 
 func TestValuesOfAGinRequestAreFound(t *testing.T) {
+	t.Parallel()
 	n := inProcess(t, 3).node(defaults, cacheaside.Policy{Partition: categoryOf})
 	scopeByTenant(t, n.db)
 	get := func(ctx context.Context) error {
@@ -168,6 +175,7 @@ func TestValuesOfAGinRequestAreFound(t *testing.T) {
 }
 
 func TestReadThatIsPassedThroughHasTheGinContext(t *testing.T) {
+	t.Parallel()
 	_, cache := inProcess(t, 1).open(cacheaside.Options{Off: true})
 	c, _ := gin.CreateTestContext(httptest.NewRecorder())
 	lookup := must(cacheaside.Query(cache, "sees", func(tx *gorm.DB, _ int) (bool, error) {
@@ -177,6 +185,7 @@ func TestReadThatIsPassedThroughHasTheGinContext(t *testing.T) {
 }
 
 func TestTenantIsCaughtOnAnInstanceThatHasHadOnlyHits(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		w := onRedis(t, 3)
 		loader, hitter := w.nodeOf(declare, defaults, plain), w.nodeOf(declare, defaults, plain)
@@ -193,6 +202,7 @@ func TestTenantIsCaughtOnAnInstanceThatHasHadOnlyHits(t *testing.T) {
 }
 
 func TestTenantIsCaughtAfterManyWhoSeeEverything(t *testing.T) {
+	t.Parallel()
 	ofEitherKind(t, func(t *testing.T, declare kind) {
 		n := inProcess(t, 3).nodeOf(declare, defaults, plain)
 		check(t, n.db.Callback().Query().Before("gorm:query").Register("test:tenant", func(db *gorm.DB) {
@@ -209,6 +219,7 @@ func TestTenantIsCaughtAfterManyWhoSeeEverything(t *testing.T) {
 }
 
 func TestFilterDoesNotHideTheRowsOfATenantsOwnTable(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 3)
 	check(t, w.outside.Exec("CREATE TABLE items_b (id integer PRIMARY KEY, stock int, deleted_at datetime)").Error)
 	check(t, w.outside.Exec("INSERT INTO items_b (id, stock) VALUES (9, 2)").Error)
@@ -229,6 +240,7 @@ func TestFilterDoesNotHideTheRowsOfATenantsOwnTable(t *testing.T) {
 }
 
 func TestContextValueThatChangesOnlyTheOrderIsAMistake(t *testing.T) {
+	t.Parallel()
 	_, cache := inProcess(t, 3).open(defaults)
 	sorted := must(cacheaside.Query(cache, "sorted", func(tx *gorm.DB, _ int) (skus []string, err error) {
 		err = tx.Model(&item{}).Order("id").Pluck("sku", &skus).Error

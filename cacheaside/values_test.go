@@ -43,6 +43,7 @@ type awkward struct {
 }
 
 func TestHitEqualsTheQueryAndIsTheCallersOwn(t *testing.T) {
+	t.Parallel()
 	for _, near := range []cacheaside.Near{cacheaside.NearOff, cacheaside.NearAll} {
 		onEither(t, 1, func(t *testing.T, w *world) {
 			db, cache := w.open(defaults)
@@ -88,6 +89,7 @@ func checkEmptyIsAHit[V any](t *testing.T, cache *cacheaside.Cache, name string,
 }
 
 func TestEmptyValuesAreHits(t *testing.T) {
+	t.Parallel()
 	onEither(t, 1, func(t *testing.T, w *world) {
 		_, cache := w.open(defaults)
 		checkEmptyIsAHit(t, cache, "string", "")
@@ -98,6 +100,7 @@ func TestEmptyValuesAreHits(t *testing.T) {
 }
 
 func TestStructKeysAndCounts(t *testing.T) {
+	t.Parallel()
 	type filter struct {
 		Category string
 		MinStock *int
@@ -115,6 +118,7 @@ func TestStructKeysAndCounts(t *testing.T) {
 }
 
 func TestLargeValueIsServedAndNotCached(t *testing.T) {
+	t.Parallel()
 	_, cache := inProcess(t, 1).open(cacheaside.Options{MaxValueBytes: 1000})
 	text := must(cacheaside.Query(cache, "text", func(_ *gorm.DB, n int) (string, error) {
 		return strings.Repeat("x", n), nil
@@ -126,6 +130,7 @@ func TestLargeValueIsServedAndNotCached(t *testing.T) {
 }
 
 func TestHostileKeysStayText(t *testing.T) {
+	t.Parallel()
 	w := onRedis(t, 3)
 	_, cache := w.open(defaults)
 	bySKU := must(cacheaside.ByColumn[item, string](cache, "sku", plain))
@@ -140,6 +145,7 @@ func TestHostileKeysStayText(t *testing.T) {
 }
 
 func TestTenantsAndGinContexts(t *testing.T) {
+	t.Parallel()
 	onEither(t, 3, func(t *testing.T, w *world) {
 		db, cache := w.open(defaults)
 		check(t, db.Callback().Query().Before("gorm:query").Register("test:tenant", func(tx *gorm.DB) {
@@ -176,6 +182,7 @@ func TestTenantsAndGinContexts(t *testing.T) {
 func failure[T any](_ T, err error) error { return err }
 
 func TestBadSetUpFailsAtStartUp(t *testing.T) {
+	t.Parallel()
 	type pair struct {
 		A, B int `gorm:"primaryKey"`
 	}
@@ -221,6 +228,7 @@ func TestBadSetUpFailsAtStartUp(t *testing.T) {
 }
 
 func TestCacheCanBeClosedAndOpenedAgain(t *testing.T) {
+	t.Parallel()
 	w := inProcess(t, 3)
 	n := w.node(defaults, plain)
 	n.stock(1)

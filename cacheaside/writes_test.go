@@ -13,6 +13,7 @@ import (
 )
 
 func TestWriteThatCountsNoRowsMayStillHaveChangedSome(t *testing.T) {
+	t.Parallel()
 	writes := []string{
 		"UPDATE items SET stock = 7 WHERE id = 1 RETURNING id",
 		"UPDATE items SET stock = 8 WHERE stock = 2 RETURNING *",
@@ -33,6 +34,7 @@ func TestWriteThatCountsNoRowsMayStillHaveChangedSome(t *testing.T) {
 type shownItem struct{ ID, Stock int64 }
 
 func TestWriteThroughAViewsTriggerCountsNoRows(t *testing.T) {
+	t.Parallel()
 	db, cache := inProcess(t, 3).open(defaults)
 	check(t, db.Exec(`CREATE VIEW shown_items AS SELECT id, stock FROM items;
 		CREATE TRIGGER pass INSTEAD OF UPDATE ON shown_items `+
@@ -44,6 +46,7 @@ func TestWriteThroughAViewsTriggerCountsNoRows(t *testing.T) {
 }
 
 func TestWriteThatMatchesNoRowInvalidatesNothing(t *testing.T) {
+	t.Parallel()
 	f := cachetest.NewFleet(t, testutil.SQLite, 3, gorm.Config{})
 	in := f.Instances[0]
 	check(t, f.Compare(cachetest.Keys{}))
@@ -57,6 +60,7 @@ func TestWriteThatMatchesNoRowInvalidatesNothing(t *testing.T) {
 
 // Each condition gives other rows when it is evaluated a second time.
 func TestConditionThatCannotBeRepeated(t *testing.T) {
+	t.Parallel()
 	for _, condition := range []string{
 		"id = 1 + strftime('%f', ?) * 1000 % 3",
 		"id = 1 + (julianday(?) * 86400000) % 3",
@@ -79,6 +83,7 @@ func TestConditionThatCannotBeRepeated(t *testing.T) {
 
 // SQLite runs the statement only when its row is scanned.
 func TestWriteWhoseRowIsScannedLate(t *testing.T) {
+	t.Parallel()
 	bubble(t, 3, func(t *testing.T, w *world) {
 		n := w.node(defaults, plain)
 		row := n.db.Raw("UPDATE items SET stock = 50 WHERE id = 1 RETURNING stock").Row()

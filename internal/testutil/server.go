@@ -8,12 +8,10 @@
 package testutil
 
 import (
-	"context"
 	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strconv"
 	"syscall"
 	"testing"
 	"time"
@@ -45,17 +43,6 @@ func Missing(t testing.TB, advice string) {
 		t.Fatal(advice)
 	}
 	t.Skip(advice)
-}
-
-// FreePort returns a loopback port that nothing listens on.
-func FreePort(t testing.TB) string {
-	t.Helper()
-	l, err := new(net.ListenConfig).Listen(context.Background(), "tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer l.Close()
-	return strconv.Itoa(l.Addr().(*net.TCPAddr).Port)
 }
 
 // Start runs a command and waits until it accepts connections on the port.

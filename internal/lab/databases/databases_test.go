@@ -30,16 +30,17 @@ import (
 
 type item = cachetest.Item
 
-const querySeeds = 6
-
 var check = cachetest.Check
 
 func must[T any](v T, err error) T { return cachetest.Must(v, err) }
 
+// TestSQLite leaves out most of the suites that cacheaside's own tests run on SQLite.
 func TestSQLite(t *testing.T) {
 	t.Parallel()
-	cachetest.Run(t, testutil.SQLite)
-	t.Run("Queries", func(t *testing.T) { querytest.Run(t, testutil.SQLite, querySeeds) })
+	t.Run("Differential", func(t *testing.T) {
+		rdb := testutil.Client(t, testutil.Redis(t).Addr)
+		querytest.Differential(t, testutil.SQLite, querytest.Deployment{Redis: rdb})
+	})
 	t.Run("AddedSelects", func(t *testing.T) {
 		testAddedSelects(t, testutil.SQLite, func(pool gorm.ConnPool) gorm.Dialector {
 			return sqlite.Dialector{Conn: pool}
@@ -53,10 +54,11 @@ func TestSQLite(t *testing.T) {
 }
 
 func TestQueriesOnRedisCluster(t *testing.T) {
+	t.Parallel()
 	d := querytest.Deployment{Redis: servers.NewCluster(t, 3).Client()}
 	t.Cleanup(func() { check(t, d.Redis.Close()) })
 	querytest.Precision(t, testutil.SQLite, d)
-	querytest.Differential(t, testutil.SQLite, d, 2)
+	querytest.Differential(t, testutil.SQLite, d)
 }
 
 // server is a database server, and what the tests need to know of its kind.
@@ -69,7 +71,7 @@ type server struct {
 
 func testServer(t *testing.T, s server) {
 	cachetest.Run(t, s.database)
-	t.Run("Queries", func(t *testing.T) { querytest.Run(t, s.database, querySeeds) })
+	t.Run("Queries", func(t *testing.T) { querytest.Run(t, s.database) })
 	t.Run("Safety", func(t *testing.T) { safetytest.Run(t, s.database) })
 	t.Run("Grammar", func(t *testing.T) { testGrammar(t, s.database) })
 	t.Run("Plugins", func(t *testing.T) { testPlugins(t, s.database) })

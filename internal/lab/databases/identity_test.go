@@ -14,6 +14,7 @@ import (
 
 // A restart stands in for the copy: the same files, served by another process on the same local address.
 func TestPhysicalCopyOfPostgresOnALocalAddressIsAnotherDatabase(t *testing.T) {
+	t.Parallel()
 	server, database := servers.PostgresServer(t)
 	connect := database(t)
 	db := testutil.Connect(t, connect(), gorm.Config{})

@@ -57,6 +57,7 @@ func testJournalRightsOnPostgres(t *testing.T, database cachetest.Database) {
 }
 
 func TestJournalRightsOnMySQL(t *testing.T) {
+	t.Parallel()
 	f := journaltest.NewFleet(t, servers.MySQL(t, "--log-bin", "--sync-binlog=0"),
 		"CREATE TABLE notes (id bigint)",
 		"CREATE USER other, app",

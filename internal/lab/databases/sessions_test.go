@@ -205,6 +205,7 @@ func testHooksThatSetTheSearchPath(t *testing.T, database cachetest.Database) {
 }
 
 func TestWhatAStandbyReturnsIsNeverStored(t *testing.T) {
+	t.Parallel()
 	primary, database := servers.PostgresServer(t)
 	w := safetytest.NewWorld(t, database)
 	dsn := dsnOf(w) + " port=" + servers.Standby(t, primary)

@@ -45,6 +45,7 @@ func hookedClientsOf(addr string, hook onCommand) func() redis.UniversalClient {
 }
 
 func TestHookSeesTheArguments(t *testing.T) {
+	t.Parallel()
 	var sawKey atomic.Bool
 	var once sync.Once
 	survive(t, hookedClientsOf(testutil.Redis(t).Addr, func(cmds ...redis.Cmder) {
@@ -63,6 +64,7 @@ func TestHookSeesTheArguments(t *testing.T) {
 }
 
 func TestPoolThatTheProgramFillsIsNoSickRedis(t *testing.T) {
+	t.Parallel()
 	const poolSize = 8
 	for name, c := range map[string]struct {
 		maxActive int
@@ -75,6 +77,7 @@ func TestPoolThatTheProgramFillsIsNoSickRedis(t *testing.T) {
 		"pipelines, on a Cluster":      {pipelined: true, cluster: true},
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			opts := redis.UniversalOptions{PoolSize: poolSize, MaxActiveConns: c.maxActive}
 			if c.cluster {
 				cluster := servers.NewCluster(t, 3)
@@ -112,6 +115,7 @@ func waitForJobs(client redis.UniversalClient, pipelined bool) {
 }
 
 func TestTooSmallAPoolIsRefused(t *testing.T) {
+	t.Parallel()
 	client := redis.NewClient(&redis.Options{Addr: testutil.Redis(t).Addr, MaxActiveConns: 2})
 	defer client.Close()
 	_, err := middleware.New(client, middleware.Options{})
@@ -121,6 +125,7 @@ func TestTooSmallAPoolIsRefused(t *testing.T) {
 }
 
 func TestMistypedMemcachedAddressIsNamed(t *testing.T) {
+	t.Parallel()
 	open := func(addr string) string {
 		log, db := &testutil.Log{}, testutil.Connect(t, newDatabase(t, false)(), gorm.Config{})
 		cache, err := cacheaside.Open(db, nil, cacheaside.Options{Memcached: memcache.New(addr), Logger: log.Logger()})
@@ -139,6 +144,7 @@ func TestMistypedMemcachedAddressIsNamed(t *testing.T) {
 }
 
 func TestClientSideCachingIsRefused(t *testing.T) {
+	t.Parallel()
 	client := redis.NewClient(&redis.Options{
 		Addr:                  testutil.Redis(t).Addr,
 		ClientSideCacheConfig: &redis.ClientSideCacheConfig{},

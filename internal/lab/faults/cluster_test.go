@@ -22,6 +22,7 @@ import (
 )
 
 func TestClusterSlotsMoved(t *testing.T) {
+	t.Parallel()
 	c := servers.NewCluster(t, 3)
 	f := survive(t, c.Client, conditions{}, func(*fleet) {
 		// Halfway, the keys of one script are on two masters, and Redis runs it on neither.
@@ -36,6 +37,7 @@ func TestClusterSlotsMoved(t *testing.T) {
 }
 
 func TestBanIsNotLateAfterItsSlotHasMoved(t *testing.T) {
+	t.Parallel()
 	c := servers.NewCluster(t, 3)
 	f := newFleet(t, c.Client, false)
 	f.ban("203.0.113.1") // from here on the followers wait, for 3 seconds
@@ -50,6 +52,7 @@ func TestBanIsNotLateAfterItsSlotHasMoved(t *testing.T) {
 }
 
 func TestClusterWithAFrozenMaster(t *testing.T) {
+	t.Parallel()
 	c := servers.NewCluster(t, 3)
 	survive(t, c.Client, conditions{}, func(*fleet) {
 		c.Masters[2].Freeze()
@@ -59,11 +62,13 @@ func TestClusterWithAFrozenMaster(t *testing.T) {
 }
 
 func TestClusterFailover(t *testing.T) {
+	t.Parallel()
 	for name, harm := range map[string]func(*testutil.Server){
 		"killed": (*testutil.Server).Kill,
 		"frozen": (*testutil.Server).Freeze,
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			c := servers.NewCluster(t, 3).AddReplicas()
 			survive(t, c.Client, conditions{lossy: true}, func(f *fleet) {
 				master := c.MasterOf("{cache}")
@@ -80,6 +85,7 @@ func TestClusterFailover(t *testing.T) {
 }
 
 func TestLimiterFallsBackOnlyForTheKeysOfASickMaster(t *testing.T) {
+	t.Parallel()
 	const keys = 300
 	c, limit := servers.NewCluster(t, 3), ratelimit.PerSecond(1000)
 	client := c.Client()
@@ -111,6 +117,7 @@ type (
 )
 
 func TestClusterClientInAnotherTypeWorks(t *testing.T) {
+	t.Parallel()
 	c := servers.NewCluster(t, 3)
 	client := func() redis.UniversalClient {
 		return embedding{redis.NewClusterClient(&redis.ClusterOptions{Addrs: c.Addrs()})}
@@ -119,6 +126,7 @@ func TestClusterClientInAnotherTypeWorks(t *testing.T) {
 }
 
 func TestClusterBehindAnotherClientIsRefusedOrWorks(t *testing.T) {
+	t.Parallel()
 	one, three := servers.NewCluster(t, 1), servers.NewCluster(t, 3)
 	for name, c := range map[string]struct {
 		client     redis.UniversalClient
@@ -157,6 +165,7 @@ func TestClusterBehindAnotherClientIsRefusedOrWorks(t *testing.T) {
 }
 
 func TestOverrideOnAClusterKeepsUsage(t *testing.T) {
+	t.Parallel()
 	f := newFleet(t, servers.NewCluster(t, 3).Client, false)
 	for raised := 1; raised <= 3; raised++ {
 		if admitted := logins("198.51.100.1", f.apps...); admitted != loginLimit {
@@ -171,6 +180,7 @@ func TestOverrideOnAClusterKeepsUsage(t *testing.T) {
 }
 
 func TestCrowdOnAClusterIsLimitedExactlyWhileLimitsDiffer(t *testing.T) {
+	t.Parallel()
 	one, three := servers.NewCluster(t, 1), servers.NewCluster(t, 3)
 	for name, client := range map[string]func() redis.UniversalClient{
 		"cluster-client": three.Client,

@@ -207,12 +207,14 @@ func checkCost(t *testing.T, journal bool, event func(*warmFleet) int64) {
 }
 
 func TestCostWithAJournal(t *testing.T) {
+	t.Parallel()
 	for name, event := range events {
 		t.Run(name, func(t *testing.T) { checkCost(t, true, event) })
 	}
 }
 
 func TestCostWithoutAJournal(t *testing.T) {
+	t.Parallel()
 	for _, name := range []string{
 		"stall of 2 s", "outage of 60 s", "rolling restart", "job with Close", "transaction under db.Connection",
 	} {

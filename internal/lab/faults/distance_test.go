@@ -11,8 +11,10 @@ import (
 )
 
 func TestRedisThatIsFarButWithinTheBudget(t *testing.T) {
+	t.Parallel()
 	for _, roundTrip := range []time.Duration{30 * time.Millisecond, 60 * time.Millisecond} {
 		t.Run(roundTrip.String(), func(t *testing.T) {
+			t.Parallel()
 			relay := servers.NewRelay(t, testutil.Redis(t).Addr)
 			relay.Delay(roundTrip)
 			f := survive(t, clientsOf(relay.Addr), conditions{}, func(*fleet) { time.Sleep(4 * phase) })
@@ -27,9 +29,11 @@ func TestRedisThatIsFarButWithinTheBudget(t *testing.T) {
 }
 
 func TestOneInstanceTooFarForTheBudget(t *testing.T) {
+	t.Parallel()
 	for _, roundTrip := range []time.Duration{95 * time.Millisecond, 150 * time.Millisecond} {
 		for database, journal := range map[string]bool{"journal": true, "no journal": false} {
 			t.Run(roundTrip.String()+", "+database, func(t *testing.T) {
+				t.Parallel()
 				s := testutil.Redis(t)
 				relay := servers.NewRelay(t, s.Addr)
 				relay.Delay(roundTrip)

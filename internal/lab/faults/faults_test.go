@@ -41,6 +41,7 @@ func (s single) repeat(args ...any) {
 }
 
 func TestOneRedis(t *testing.T) {
+	t.Parallel()
 	for name, fault := range map[string]func(s single){
 		"restart empty": func(s single) { s.Kill(); time.Sleep(phase); s.Restart() },
 		"restart from an older snapshot": func(s single) {
@@ -70,6 +71,7 @@ func TestOneRedis(t *testing.T) {
 		for database, c := range map[string]conditions{"journal": {}, "no journal": {noJournal: true}} {
 			c.readsOutlastWrites = name == "writes refused" || name == "writes paused"
 			t.Run(name+", "+database, func(t *testing.T) {
+				t.Parallel()
 				s := single{testutil.Redis(t), t}
 				survive(t, clientsOf(s.Addr), c, func(*fleet) { fault(s) })
 			})
@@ -78,6 +80,7 @@ func TestOneRedis(t *testing.T) {
 }
 
 func TestBusyRedisDoesNotTrip(t *testing.T) {
+	t.Parallel()
 	s := testutil.Redis(t)
 	f := survive(t, clientsOf(s.Addr), conditions{}, func(*fleet) {
 		for range 40 {
@@ -91,8 +94,10 @@ func TestBusyRedisDoesNotTrip(t *testing.T) {
 }
 
 func TestSilentLink(t *testing.T) {
+	t.Parallel()
 	for name, alone := range map[string]bool{"every instance": false, "one instance": true} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			s := testutil.Redis(t)
 			relay := servers.NewRelay(t, s.Addr)
 			client := clientsOf(relay.Addr)
@@ -112,12 +117,14 @@ func TestSilentLink(t *testing.T) {
 }
 
 func TestSentinelFailover(t *testing.T) {
+	t.Parallel()
 	s := servers.NewSentinel(t, 500*time.Millisecond)
 	client := func() redis.UniversalClient { return redis.NewFailoverClient(servers.FailoverOptions(s.Addr)) }
 	survive(t, client, conditions{lossy: true}, func(*fleet) { s.Master.Kill(); time.Sleep(phase) })
 }
 
 func TestStartWhileRedisIsDown(t *testing.T) {
+	t.Parallel()
 	s := testutil.Redis(t)
 	s.Kill()
 	f := newFleet(t, clientsOf(s.Addr), true)
@@ -131,6 +138,7 @@ func TestStartWhileRedisIsDown(t *testing.T) {
 }
 
 func TestMemcachedBesideRedis(t *testing.T) {
+	t.Parallel()
 	mc, rdb, connect := testutil.Memcached(t), testutil.Client(t, testutil.Redis(t).Addr), newDatabase(t, false)
 	var caches []*cachetest.Instance
 	for range instances {
@@ -152,6 +160,7 @@ func TestMemcachedBesideRedis(t *testing.T) {
 }
 
 func TestIntentLostBeforeACommitThatCannotBeSeen(t *testing.T) {
+	t.Parallel()
 	s := single{testutil.Redis(t), t}
 	f := newFleet(t, clientsOf(s.Addr), false)
 	writer, reader := f.apps[0], f.apps[1]

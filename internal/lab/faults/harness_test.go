@@ -2,12 +2,15 @@
 // failure costs a warm cache.
 //
 // Most tests call survive, in harness_test.go. It starts three apps, sends them reads, writes and limited requests,
-// and causes the fault. It then checks the answers, the longest wait, the recovery, and that no goroutine is left.
+// and causes the fault. It then checks the answers, the longest wait and the recovery. The tests mostly wait, so they
+// run in parallel, and TestMain checks at the end that none has left a goroutine.
 package faults
 
 import (
 	"fmt"
+	"log"
 	"net/http"
+	"os"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -30,6 +33,21 @@ const (
 	// phase is how long the load runs before a fault, during it and after it.
 	phase = 1200 * time.Millisecond
 )
+
+func TestMain(m *testing.M) {
+	if m.Run() != 0 {
+		os.Exit(1)
+	}
+	poolOpener := goleak.IgnoreTopFunction("database/sql.(*DB).connectionOpener")
+	var leaked error
+	for range 20 { // each try takes about half a second, and a call to a silent server takes some to time out
+		leaked = goleak.Find(append(testutil.ClientGoroutines(), poolOpener)...)
+		if leaked == nil {
+			return
+		}
+	}
+	log.Fatal(leaked)
+}
 
 // fleet is three apps on one database, and a load for them.
 type fleet struct {
@@ -154,7 +172,6 @@ type conditions struct {
 // survive runs the load before, during and after a fault, and fails the test if an answer is wrong or blocked, if an
 // app does not recover, or if a goroutine outlives the apps. It returns the closed fleet, for its logs and figures.
 func survive(t *testing.T, client func() redis.UniversalClient, c conditions, fault func(*fleet)) *fleet {
-	before := goleak.IgnoreCurrent()
 	f := newFleet(t, client, !c.noJournal)
 	if c.readsOutlastWrites {
 		f.history.Lag = f.lagOfDegradedWriter
@@ -182,15 +199,5 @@ func survive(t *testing.T, client func() redis.UniversalClient, c conditions, fa
 	for _, a := range f.apps {
 		cachetest.Check(t, a.close())
 	}
-	var leaked error
-	poolOpener := goleak.IgnoreTopFunction("database/sql.(*DB).connectionOpener")
-	ignored := append(testutil.ClientGoroutines(), before, poolOpener)
-	for range 20 { // each try takes about half a second
-		leaked = goleak.Find(ignored...)
-		if leaked == nil {
-			break
-		}
-	}
-	cachetest.Check(t, leaked)
 	return f
 }

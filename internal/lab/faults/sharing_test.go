@@ -8,6 +8,7 @@ import (
 )
 
 func TestTwoDatabasesOnOnePrefix(t *testing.T) {
+	t.Parallel()
 	client := clientsOf(testutil.Redis(t).Addr)
 	production := newFleet(t, client, true)
 	stop := production.startLoad()

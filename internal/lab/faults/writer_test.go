@@ -134,6 +134,7 @@ func keysOf(last int64) (keys cachetest.Keys) {
 // TestWritersKilledAtEveryStep kills a writer before each step of a transaction in turn, until one gets through.
 // After each kill it runs a history, and compares every key of every lookup with the database.
 func TestWritersKilledAtEveryStep(t *testing.T) {
+	t.Parallel()
 	const rows = 100
 	for _, c := range []struct{ journal, cutOff bool }{{true, false}, {true, true}, {false, false}, {false, true}} {
 		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {

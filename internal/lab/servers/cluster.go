@@ -3,10 +3,8 @@ package servers
 import (
 	"context"
 	"errors"
-	"math/rand/v2"
 	"net"
 	"slices"
-	"strconv"
 	"strings"
 	"testing"
 
@@ -18,8 +16,6 @@ import (
 
 const (
 	slots = 16384
-	// busOffset is the distance from a node's port to its cluster bus port. Before Redis 7.0 it cannot be changed.
-	busOffset = 10_000
 )
 
 // Cluster is a Redis Cluster. Each master has an equal range of the slots, in order.
@@ -63,26 +59,12 @@ func (c *Cluster) AddReplicas() *Cluster {
 func (c *Cluster) nodes() []Node { return slices.Concat(c.Masters, c.Replicas) }
 
 func (c *Cluster) startNode() Node {
-	port := nodePort()
+	port := testutil.FreePort(c.t)
 	node := newNode(c.t, port, "--cluster-enabled", "yes")
 	for _, other := range c.nodes() {
 		cachetest.Check(c.t, other.Admin.ClusterMeet(context.Background(), "127.0.0.1", port).Err())
 	}
 	return node
-}
-
-// nodePort returns a free port whose bus port is free too. Both are below the range of ephemeral ports.
-func nodePort() string {
-	for {
-		if port := 10_000 + rand.IntN(busOffset); isFree(port) && isFree(port+busOffset) {
-			return strconv.Itoa(port)
-		}
-	}
-}
-
-func isFree(port int) bool {
-	l, err := net.Listen("tcp", "127.0.0.1:"+strconv.Itoa(port))
-	return err == nil && l.Close() == nil
 }
 
 func (n Node) id() string { return n.Admin.ClusterMyID(context.Background()).Val() }

@@ -51,7 +51,10 @@ func Run(t *testing.T, database cachetest.Database) {
 		"Remove":              testRemove,
 		"DroppedJournal":      testDroppedJournal,
 	} {
-		t.Run(name, func(t *testing.T) { test(t, database) })
+		t.Run(name, func(t *testing.T) {
+			t.Parallel() // they mostly wait for the journal's reader
+			test(t, database)
+		})
 	}
 }
 

@@ -1,7 +1,6 @@
 package querytest
 
 import (
-	"cmp"
 	"context"
 	"flag"
 	"fmt"
@@ -17,12 +16,12 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
 )
 
-var seeds = flag.Uint64("query-seeds", 0, "the number of seeds in each differential test, in place of its own")
+var seeds = flag.Uint64("query-seeds", 1, "the number of seeds in each differential test")
 
 // Differential caches random queries, and makes random writes. After each write,
 // every answer must equal the database's.
-func Differential(t *testing.T, database cachetest.Database, d Deployment, rounds uint64) {
-	for seed := range cmp.Or(*seeds, rounds) {
+func Differential(t *testing.T, database cachetest.Database, d Deployment) {
+	for seed := range *seeds {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			differential(t, NewStore(t, database, d, 10), generator{rand.New(rand.NewPCG(seed, 11))})
 		})
@@ -32,7 +31,11 @@ func Differential(t *testing.T, database cachetest.Database, d Deployment, round
 }
 
 func differential(t *testing.T, s *Store, g generator) {
-	const count, writes = 60, 100
+	const count = 60
+	writes := 100
+	if testing.Short() {
+		writes = 40
+	}
 	queries, keys := make([]randomQuery, count), make([]int, count)
 	for i := range queries {
 		queries[i], keys[i] = g.query(), i
@@ -71,7 +74,7 @@ func differential(t *testing.T, s *Store, g generator) {
 	stats, scope := lookup.Stats(), s.Cache.Stats().Lookups["(scope)"]
 	t.Logf("%d reads, %d changed answers, %d loads; a scope's %d hits and %d loads",
 		count*writes, changes, stats.Loads, scope.Hits+scope.NearHits, scope.Loads)
-	if changes < count+writes/2 || stats.Loads > count*writes*2/3 || len(stats.WholeTables) > 0 {
+	if changes < count+writes/2 || stats.Loads > int64(count*writes*2/3) || len(stats.WholeTables) > 0 {
 		t.Errorf("too few changes or hits to prove anything; whole tables: %v", stats.WholeTables)
 	}
 	if scope.Hits+scope.NearHits+scope.NullHits < scope.Loads/2 || len(scope.Uncached) > 0 {
@@ -91,7 +94,7 @@ func (l *statementLog) Trace(_ context.Context, _ time.Time, statement func() (s
 }
 
 // Run runs all the tests of this package on a database, with a worker on Redis.
-func Run(t *testing.T, database cachetest.Database, rounds uint64) {
+func Run(t *testing.T, database cachetest.Database) {
 	d := Deployment{Redis: testutil.Client(t, testutil.AnyRedis(t))}
 	// Batches runs without VerifyHits, since there a key's value may depend on the other keys of its batch.
 	t.Run("Batches", func(t *testing.T) { Batches(t, database, d) })
@@ -101,5 +104,5 @@ func Run(t *testing.T, database cachetest.Database, rounds uint64) {
 	t.Run("Unusual", func(t *testing.T) { Unusual(t, database, d) })
 	t.Run("Scope", func(t *testing.T) { Scope(t, database, d) })
 	t.Run("Cascades", func(t *testing.T) { Cascades(t, database, d) })
-	t.Run("Differential", func(t *testing.T) { Differential(t, database, d, rounds) })
+	t.Run("Differential", func(t *testing.T) { Differential(t, database, d) })
 }

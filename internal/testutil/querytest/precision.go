@@ -236,9 +236,10 @@ func Precision(t *testing.T, database cachetest.Database, d Deployment) {
 			cachetest.Check(t, page.Invalidate(t.Context(), 0))
 			duringLoad.Store(&c.reloads[last])
 			cachetest.Must(page.Get(t.Context(), 0))
-			if !page.Reloads() || page.Reloads() {
-				t.Errorf("a load that %s overtook was cached, or the next was not", c.reloads[last])
+			if !page.Reloads() {
+				t.Errorf("a load that %s overtook was cached", c.reloads[last])
 			}
+			page.AwaitHit()
 			if whole := page.Stats().WholeTables; len(whole) > 0 {
 				t.Error(whole)
 			}
@@ -257,7 +258,7 @@ func testSave(t *testing.T, s *Store) {
 	cachetest.Check(t, errors.Join(s.Truth.Take(&product, 13).Error, s.Truth.Take(&review, 3).Error))
 	for _, name := range []string{"the newest of a category", "the first page of all", "a count"} {
 		page := s.Page(t, precision[name].load)
-		page.Reloads()
+		page.AwaitHit()
 		product.Stock++
 		review.Body = name
 		cachetest.Check(t, errors.Join(s.Writer().Save(&product).Error, s.Writer().Save(&review).Error,

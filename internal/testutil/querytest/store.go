@@ -269,6 +269,13 @@ func (p Page) Reloads() bool {
 	return loaded
 }
 
+// AwaitHit reads the page until it is cached. That usually takes one load. But a write's intent ends in the
+// background, and on a busy machine it can outlast the moment for which a reader waits, which then caches nothing.
+func (p Page) AwaitHit() {
+	p.t.Helper()
+	testutil.Eventually(p.t, "the page is cached", func() bool { return !p.Reloads() })
+}
+
 // StaysAfter checks that the page is a hit after each write.
 func (p Page) StaysAfter(writes ...string) { p.t.Helper(); p.after(writes, false) }
 
@@ -278,10 +285,7 @@ func (p Page) ReloadsAfter(writes ...string) { p.t.Helper(); p.after(writes, tru
 func (p Page) after(writes []string, reloads bool) {
 	p.t.Helper()
 	for _, write := range writes {
-		p.Reloads()
-		if p.Reloads() {
-			p.t.Fatalf("it is not cached: %+v", p.Stats())
-		}
+		p.AwaitHit()
 		cachetest.Check(p.t, Exec(p.store.Writer(), write))
 		if p.Reloads() != reloads {
 			p.t.Errorf("after %s: reloaded is %v; whole tables: %v", write, !reloads, p.Stats().WholeTables)

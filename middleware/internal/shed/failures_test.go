@@ -14,6 +14,9 @@ func expectNoOverload(t *testing.T, failing job) {
 	const length = 15 * time.Second
 	healthy := job{work: 20 * ms}
 	rates := []struct{ failing, healthy float64 }{{10, 200}, {100, 200}, {10, 2}, {100, 20}, {500, 20}, {500, 2}}
+	if testing.Short() {
+		rates = rates[2:4]
+	}
 	for _, rate := range rates {
 		for _, start := range []string{"cold", "warm"} {
 			t.Run(fmt.Sprintf("%+v a second, %s", rate, start), func(t *testing.T) {

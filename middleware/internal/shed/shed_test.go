@@ -83,7 +83,7 @@ func TestCrowdIsAnsweredInTimeWithinTenSeconds(t *testing.T) {
 	for _, query := range []time.Duration{20 * ms, 50 * ms, 100 * ms, 300 * ms, 500 * ms} {
 		for _, poolSize := range []int{1, 4, 20, 100} {
 			capacity := float64(poolSize) / query.Seconds()
-			if capacity > 1000 {
+			if capacity > 1000 || testing.Short() && (capacity > 100 || poolSize == 4) {
 				continue // too many requests to simulate quickly
 			}
 			for _, start := range []string{"cold", "warm"} {

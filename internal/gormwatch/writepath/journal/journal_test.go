@@ -7,4 +7,7 @@ import (
 	"github.com/ginshield/ginshield/internal/testutil/journaltest"
 )
 
-func TestSuiteOnSQLite(t *testing.T) { journaltest.Run(t, testutil.SQLite) }
+func TestSuiteOnSQLite(t *testing.T) {
+	t.Parallel()
+	journaltest.Run(t, testutil.SQLite)
+}

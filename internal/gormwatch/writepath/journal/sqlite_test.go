@@ -32,6 +32,7 @@ func start(t *testing.T, db *gorm.DB) (*cacheaside.Lookup[item, int64], *testuti
 }
 
 func TestDatabaseInMemoryGetsNoSecondConnection(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		db := testutil.Connect(t, sqlite.Open(":memory:"), gorm.Config{})
 		_, log := start(t, db)
@@ -43,6 +44,7 @@ func TestDatabaseInMemoryGetsNoSecondConnection(t *testing.T) {
 }
 
 func TestDatabaseInMemoryWithOneConnectionIsWatched(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		db := testutil.Connect(t, sqlite.Open(":memory:"), gorm.Config{})
 		must(db.DB()).SetMaxOpenConns(1)
@@ -57,6 +59,7 @@ func TestDatabaseInMemoryWithOneConnectionIsWatched(t *testing.T) {
 }
 
 func TestOverdueRowsWaitForATransactionThatHasRead(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		db := testutil.Connect(t, testutil.SQLite(t)(), gorm.Config{})
 		start(t, db)
@@ -70,6 +73,7 @@ func TestOverdueRowsWaitForATransactionThatHasRead(t *testing.T) {
 }
 
 func TestOverdueRowsAreDeletedBetweenTransactionsThatOverlap(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		db := testutil.Connect(t, testutil.SQLite(t)(), gorm.Config{})
 		start(t, db)
@@ -90,6 +94,7 @@ func TestOverdueRowsAreDeletedBetweenTransactionsThatOverlap(t *testing.T) {
 // Without WAL, a delete that waited for the open rows would keep every read out. It
 // would also stop the simulated clock for the ten minutes of the busy timeout.
 func TestDeletesGiveWayToALongRead(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		db := testutil.Connect(t, sqlite.Open(filepath.Join(t.TempDir(), "db")+"?_busy_timeout=600000"), gorm.Config{})
 		_, log := start(t, db)
@@ -108,6 +113,7 @@ func TestDeletesGiveWayToALongRead(t *testing.T) {
 }
 
 func TestLoneStatementsWhileRedisIsAway(t *testing.T) {
+	t.Parallel()
 	f := cachetest.NewFleet(t, testutil.SQLite, 3, gorm.Config{})
 	db, rdb := testutil.Connect(t, f.Connect(), gorm.Config{}), testutil.Client(t, f.Redis.Options().Addr)
 	check(t, cacheaside.InstallJournal(db))
