@@ -73,14 +73,16 @@ type Policy struct {
 	//
 	// A load is shared by many callers, so it runs on a context of its own. That context holds the values
 	// that Partition has read from the caller's, and no others. Without Partition, a read fails if a value in
-	// its context would change what is loaded. A scope needs no Partition for a tenant that shows in its SQL.
-	// Default: none.
+	// its context is found to change what is loaded. That check is certain only for GORM's callbacks: a value that
+	// a loader or a hook reads is tried until three different ones have changed nothing. A scope needs no
+	// Partition for a tenant that shows in its SQL. Default: none.
 	Partition func(context.Context) string
 
 	// DependsOn lists, as models or table names, the tables that a load reads out of the cache's sight. Any
 	// write to such a table invalidates all the lookup's entries.
 	//   - For a Query or a cached route, list the tables behind a view or a database function, and those that
-	//     are read without the cache's *gorm.DB. Listing a table that the load's SELECTs name costs nothing.
+	//     are read without the cache's *gorm.DB. Listing a table that the load's SELECTs name changes
+	//     nothing, so it does not cover a second read of that table which the cache does not see.
 	//   - For ByID and ByColumn, list the other tables that the model's hooks read.
 	//
 	// The many-to-many tables between listed models are included. A name that the database does not have is

@@ -24,7 +24,7 @@
 //     streamed, or written to the database. The Cache-Status header tells what happened, and why.
 //
 // A run of the handlers is a load, and takes one of the cache's Options.MaxLoads slots. A request that gets
-// no slot in time is answered with 503. docs/responses.md lists the reasons why a response is not stored.
+// no slot in time is answered with 503. docs/responses.md says when a response is not stored.
 //
 // To read the source, start at route.try in route.go. The rule that keeps callers apart is in visit.go.
 package pagecache

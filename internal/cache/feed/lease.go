@@ -191,7 +191,7 @@ func (l *leases) extend(grantedBy time.Time) {
 
 // noteFailure is called when a call to Redis has failed. It returns when the leases run out that Redis may have
 // granted just before the failure. A Redis that has been silent for half the budget has granted none since, or
-// else only this instance is cut off from it.
+// else only this instance is cut off from it. In that case no wait would help, and G4 yields to G8.
 func (f *Feed) noteFailure(sent time.Time) time.Time {
 	l := &f.leases
 	outage := f.conn.Outages() + 1

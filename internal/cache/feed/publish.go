@@ -28,7 +28,7 @@ end
 local mark, lease, otherLease = unpack(redis.call('HMGET', state, markField, 'lease', 'lease:other'))
 mark = confirmed > 0 and (tonumber(mark) or 0) >= confirmed and mark + 1 or 0
 if mark > 0 then redis.call('HSET', state, markField, string.format('%.0f', mark)) end
-if not lease then -- it may have been lost while it ran
+if not lease then -- Redis may have lost the name of a check whose lease still runs
   lease = id
   redis.call('HSET', state, 'lease', lease)
 end

@@ -47,8 +47,8 @@ type Intent struct {
 	announced   ChangeSet   // the sum of the notices' reports
 	earlyTimer  *time.Timer // calls withdraw after earlyLife; nil before Expect
 	earlyClosed bool        // Expect has no further effect
-	// set is the transaction's change set, from Prepare until Finish. The notices cover all that it means for the
-	// catalog of its footprint.
+	// set is the transaction's change set, from Prepare until Finish. The notices cover it, as it was last widened
+	// for the catalog; see footprint.go.
 	set       *ChangeSet
 	commit    Tracking
 	recorded  bool // Prepare has succeeded

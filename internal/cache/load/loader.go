@@ -273,7 +273,7 @@ func (l *Loader[K]) attempt(caller Caller, flights []*Flight[K], releaseSlot fun
 	if caller.usesStore() {
 		mine, locks, elsewhere = l.acquire(flights)
 	} else {
-		// These locks are not held. They only give the entries a Loader.
+		// These locks are not held. They only give each entry its Entry.Loader, the ID of its load.
 		mine = flights
 		locks = slices.Repeat([]store.Lock{{Owner: keytext.Random()}}, len(flights))
 	}
@@ -291,7 +291,7 @@ func (l *Loader[K]) attempt(caller Caller, flights []*Flight[K], releaseSlot fun
 
 	// The locks are renewed while the query runs, but not past its timeout.
 	stopRenewal := store.Keep(l.env.Store, held(locks))
-	results := l.query(caller, mine, stopRenewal)
+	results := l.query(caller, mine, stopRenewal) // calls Source.Query, which is lookup's reader.load
 	stopRenewal()
 	releaseSlot()
 

@@ -62,7 +62,8 @@ func (rd *reader[V, K]) missOf(who caller, r *keyRead[V, K]) *miss[K] {
 //     calls reader.load in source.go. But if, in the first round, a write to one of the keys is committing, it
 //     waits briefly for that commit instead: an entry that was loaded meanwhile would be outdated at once.
 //  3. It looks in memory again for the keys that are left. A flight leaves a key unanswered if its query began
-//     before this caller did, and a write has outdated the result. The caller then joins the next flight.
+//     before this caller did, and a write has outdated the result, or the result cannot be judged. The caller
+//     then joins the next flight.
 func (rd *reader[V, K]) fromLoader(ctx context.Context, who caller, view depend.View, reads []keyRead[V, K]) error {
 	defer rd.countReasons(who, reads)
 	ctx, stop := rd.env.whileWaiting(ctx, who)

@@ -25,7 +25,7 @@ var scanLogger = reflect.TypeOf(logger.Recorder.New())
 // again.
 var errScanned = errors.New("ginshield: the result is in its destination")
 
-// scopeConn stands in for the connection during a marked query.
+// scopeConn stands in for the connection during a query that has a scope.
 type scopeConn struct {
 	gorm.ConnPool
 	scope          *Scope
@@ -52,7 +52,7 @@ func (c *Call) newScopeConn(scope *Scope, standIn, conn, primary gorm.ConnPool) 
 		conn = primary
 		// Outside a transaction dbresolver may send the same SQL elsewhere, so the two must not share entries.
 		if conns.UsesResolver(c.DB) {
-			query.Database = "ginshield"
+			query.Database = "ginshield" // any name would do that sets the entry's key apart
 		}
 	}
 	query.primary = primary
@@ -109,7 +109,7 @@ func (c *scopeConn) end() {
 // of the cached result has made, to play the cached rows back to GORM, or to run the query on the database.
 func (c *scopeConn) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
 	c.query.SQL, c.query.Args = query, args
-	answer, err := c.scope.Answer(ctx, c.query)
+	answer, err := c.scope.Answer(ctx, c.query) // which is lookup's selects.answer
 	if err != nil {
 		return nil, err
 	}

@@ -23,7 +23,8 @@ import (
 // intent. It goes through these steps:
 //
 //  1. Statements add to the set with noteTables and the record methods. expect may announce a part of it early.
-//  2. prepare opens the intent, just before the commit. No instance serves the changed rows from then on.
+//  2. prepare opens the intent, just before the commit. Once their read leases have run out, no instance serves
+//     the changed rows.
 //  3. journal writes the set into the transaction, but only if Redis has not recorded the intent.
 //  4. The database commits.
 //  5. finish publishes the set and ends the intent, so that the rows can be cached again.

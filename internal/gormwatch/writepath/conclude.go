@@ -1,60 +1,11 @@
 package writepath
 
 import (
-	"errors"
-
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
 	"github.com/ginshield/ginshield/internal/gormwatch/writepath/rowdiff"
 )
-
-// End completes the statement. It must be called when the callback has returned or panicked, whether or not any SQL
-// was sent. It adds the statement's rows to the change set, and has the set published unless a later commit will do
-// that. Errors are added to the call's *gorm.DB.
-func (s *Statement) End(panicked bool) {
-	if s.tracked != nil {
-		defer s.tracked.writing.Unlock()
-	}
-	if s.endConfiguring != nil {
-		s.endConfiguring()
-	}
-	s.unmute()
-	if s.unreadable {
-		s.compareSession()
-	}
-	if s.changes != nil {
-		tookEffect := s.after(panicked)
-		s.conclude(tookEffect)
-	}
-	s.noteEnd()
-	if s.write.Alters {
-		s.schemaChanged(s.write)
-	}
-}
-
-// after adds the rows of a statement that was followed to the change set, and
-// reports whether the statement took effect.
-func (s *Statement) after(panicked bool) (tookEffect bool) {
-	// First returns ErrRecordNotFound for a write that has succeeded and returned no row.
-	failed := s.db.Error != nil && !errors.Is(s.db.Error, gorm.ErrRecordNotFound)
-	// A statement that fails changes nothing, if its table has transactions. But the error may also come from
-	// scanning the rows of a statement that has run.
-	ran := !failed || s.db.RowsAffected > 0 || s.immediate
-	switch {
-	case s.diff == nil || !ran:
-	case panicked || failed:
-		s.changes.recordTables(s.tables, false)
-	default:
-		set, readBacks := s.diff.After(rowdiff.Outcome{RowsAffected: s.db.RowsAffected, Result: s.result})
-		s.changes.record(set)
-		s.runOrKeep(readBacks)
-	}
-	if s.traceAfter != nil && ran {
-		s.traceAfter()
-	}
-	return ran && !panicked
-}
 
 // runOrKeep runs the statement's read-backs now, or keeps them for the commit where the database requires that.
 func (s *Statement) runOrKeep(readBacks []*rowdiff.ReadBack) {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
+	"errors"
 	"slices"
 	"time"
 
@@ -47,8 +48,8 @@ type Call struct {
 //  2. before parses the SQL. plan records what the SQL and the schema show, and follow readies a rowdiff.Diff to
 //     learn the rest.
 //  3. The SQL runs on the connection that before has returned.
-//  4. End, in conclude.go, adds the rows that the Diff has learnt to the change set. If the plugin will see a later
-//     commit, the set waits for transaction.Commit. Otherwise End has it published.
+//  4. End adds the rows that the Diff has learnt to the change set. If the plugin will see a later
+//     commit, the set waits for transaction.Commit. Otherwise End has it published; see conclude.go.
 type Statement struct {
 	gorm.ConnPool
 	watcher *Watcher
@@ -369,4 +370,51 @@ func (s *Statement) diffTx() rowdiff.Tx {
 		tx.Table = s.schema.Find(p.Named)
 	}
 	return tx
+}
+
+// End completes the statement. It must be called when the callback has returned or panicked, whether or not any SQL
+// was sent. It adds the statement's rows to the change set, and has the set published unless a later commit will do
+// that. Errors are added to the call's *gorm.DB.
+func (s *Statement) End(panicked bool) {
+	if s.tracked != nil {
+		defer s.tracked.writing.Unlock()
+	}
+	if s.endConfiguring != nil {
+		s.endConfiguring()
+	}
+	s.unmute()
+	if s.unreadable {
+		s.compareSession()
+	}
+	if s.changes != nil {
+		tookEffect := s.after(panicked)
+		s.conclude(tookEffect)
+	}
+	s.noteEnd()
+	if s.write.Alters {
+		s.schemaChanged(s.write)
+	}
+}
+
+// after adds the rows of a statement that was followed to the change set, and
+// reports whether the statement took effect.
+func (s *Statement) after(panicked bool) (tookEffect bool) {
+	// First returns ErrRecordNotFound for a write that has succeeded and returned no row.
+	failed := s.db.Error != nil && !errors.Is(s.db.Error, gorm.ErrRecordNotFound)
+	// A statement that fails changes nothing, if its table has transactions. But the error may also come from
+	// scanning the rows of a statement that has run.
+	ran := !failed || s.db.RowsAffected > 0 || s.immediate
+	switch {
+	case s.diff == nil || !ran:
+	case panicked || failed:
+		s.changes.recordTables(s.tables, false)
+	default:
+		set, readBacks := s.diff.After(rowdiff.Outcome{RowsAffected: s.db.RowsAffected, Result: s.result})
+		s.changes.record(set)
+		s.runOrKeep(readBacks)
+	}
+	if s.traceAfter != nil && ran {
+		s.traceAfter()
+	}
+	return ran && !panicked
 }

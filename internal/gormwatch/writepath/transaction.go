@@ -78,7 +78,7 @@ func (t *transaction) Commit() error {
 	return c.around(t.tx, t.tx)
 }
 
-// Rollback rolls the transaction back, and withdraws what its statements have announced early. Nothing is
+// Rollback rolls the transaction back, and withdraws what its statements have announced early. No change is
 // published.
 func (t *transaction) Rollback() error {
 	defer t.end()
