@@ -1,5 +1,5 @@
 LAB := -C internal/lab
-LINT_VERSION := v2.15.0
+LINT_VERSION := 2.12.2
 LINT := $(CURDIR)/.bin/golangci-lint-$(LINT_VERSION)
 APIDIFF_VERSION := v0.0.0-20261121134650-e1094eeca1b5
 APIDIFF := $(CURDIR)/.bin/apidiff-$(APIDIFF_VERSION)
@@ -12,10 +12,12 @@ RELEASE_DIR := $(CURDIR)/.bin/release-$(RELEASE)
 OTHER_REDISES := redis-server-6.2 valkey-server-9.1
 # The newer of the two supported Go releases.
 NEWEST_GO := go1.27.5
+# "make lint" runs go vet, so the tests need not. "make release-check" runs them at their full length.
+TEST_FLAGS := -vet=off -short
 # Puts a package from conda-forge in the target's directory.
 install = micromamba create -qy -p $(CURDIR)/$@ -c conda-forge $(1) || { rm -rf $@; exit 1; }
 
-.PHONY: run drill test lab release-check test-newest lab-redises mysql soak lint apidiff fuzz history bench bench-filter
+.PHONY: run drill test lab release-check test-newest lab-redises mysql soak lint prebuilt-linter apidiff fuzz history bench bench-filter
 
 run: # ARGS='-redis redis://127.0.0.1:6379'
 	go run ./example $(ARGS)
@@ -25,7 +27,7 @@ drill:
 
 # Without GORACE, each package's tests would sleep for a second at their end.
 test: # with the lowest versions of the dependencies that work
-	GORACE=atexit_sleep_ms=0 go test -race -short -timeout 15m ./...
+	GORACE=atexit_sleep_ms=0 go test -race $(TEST_FLAGS) -timeout 15m ./...
 
 mysql: .bin/mysql # for the lab, from conda-forge, since Debian has none
 
@@ -35,12 +37,13 @@ mysql: .bin/mysql # for the lab, from conda-forge, since Debian has none
 # The tests of faults measure real time, so nothing else runs beside them.
 FAULT_TESTS := ./faults ./soak
 lab: # PostgreSQL, MariaDB, MySQL, an upgrade, the page in Chromium, and faults of Redis
-	go test $(LAB) -parallel 4 -timeout 20m $$(go list $(LAB) ./... | grep -v $(FAULT_TESTS:.%=-e %))
-	go test $(LAB) -p 1 -parallel 5 -timeout 20m $(FAULT_TESTS)
+	go test $(LAB) $(TEST_FLAGS) -parallel 4 -timeout 20m $$(go list $(LAB) ./... | grep -v $(FAULT_TESTS:.%=-e %))
+	go test $(LAB) $(TEST_FLAGS) -p 1 -parallel 5 -timeout 20m $(FAULT_TESTS)
 
 release-check: # the repeats that CI leaves out: the newest Go and dependencies, more seeds, and other Redis builds
-	GOTOOLCHAIN=$(NEWEST_GO) $(MAKE) test-newest lab lab-redises
+	GOTOOLCHAIN=$(NEWEST_GO) $(MAKE) TEST_FLAGS= test-newest lab lab-redises
 	go test $(LAB) ./databases -timeout 30m -run '/Queries/Differential' -query-seeds 6
+	go test $(LAB) ./databases -timeout 30m -run '/Grammar' -grammar-statements 2000
 
 test-newest: # the tests of "make test" at their full length, with the lab's versions of the dependencies
 	go test $(LAB) -timeout 30m $$(go list ./...)
@@ -64,8 +67,14 @@ lint: $(LINT) apidiff
 	cd internal/lab && go build ./... && go vet ./... && $(LINT) run ./...
 
 $(LINT):
-	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
+	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION)
 	mv $(@D)/golangci-lint $@
+
+prebuilt-linter: .bin/linter # from conda-forge, which spares "make lint" the minutes of building it
+	ln -sf linter/bin/golangci-lint $(LINT)
+
+.bin/linter:
+	$(call install,golangci-lint=$(LINT_VERSION))
 
 apidiff: $(APIDIFF) $(RELEASE_DIR) # fails on a change that could break a program written against the release
 	for p in $(RELEASED); do \

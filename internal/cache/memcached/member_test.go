@@ -104,7 +104,7 @@ func TestOpenIntentIsRenewedBeforeItExpires(t *testing.T) {
 	set := in.member.invalidator.NewChangeSet()
 	set.Purge("items", row(7))
 	in.member.invalidator.NewIntent().Prepare(set, invalidate.Untracked)
-	check(t, in.Store.client.Delete(in.keyOfRow(7)))
+	check(t, in.Store.client.Delete(in.keyOfRow7()))
 
 	in.tickAfter(intentTTL / 3)
 	in.expect("the row", in.loadRow(7), depend.Unknown)

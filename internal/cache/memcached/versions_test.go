@@ -28,7 +28,7 @@ func newTracker(t *testing.T, server *testutil.Server) tracker {
 
 func row(id int) depend.Rows { return depend.Where("items", "id", strconv.Itoa(id)) }
 
-func (v tracker) keyOfRow(id int) string { return v.key(subject{"items", row(id)}) }
+func (v tracker) keyOfRow7() string { return v.key(subject{"items", row(7)}) }
 
 func (v tracker) load(known ...depend.Dependency) *depend.Set {
 	return &depend.Set{Start: v.Start(known), Dependencies: known}
@@ -135,7 +135,7 @@ func TestReadersWaitOnlyForAYoungIntent(t *testing.T) {
 func TestNextWriteDropsTheExpiredIntentOfADeadWriter(t *testing.T) {
 	v := newTracker(t, testutil.Memcached(t))
 	expired := itemOf(map[string]time.Time{"dead": time.Now().Add(-time.Second)})
-	check(t, v.Store.Write(store.Item{Key: v.keyOfRow(7), Value: expired.Value}))
+	check(t, v.Store.Write(store.Item{Key: v.keyOfRow7(), Value: expired.Value}))
 	v.end(updateOf(7))
 	v.expect("a new entry", v.loadRow(7), depend.Current)
 }
@@ -143,7 +143,7 @@ func TestNextWriteDropsTheExpiredIntentOfADeadWriter(t *testing.T) {
 func TestEvictedVersionDoesNotComeBack(t *testing.T) {
 	v := newTracker(t, testutil.Memcached(t))
 	old := v.loadRow(7)
-	check(t, v.Store.client.Delete(v.keyOfRow(7)))
+	check(t, v.Store.client.Delete(v.keyOfRow7()))
 	v.expect("an entry whose version is missing", old, depend.Changed)
 	v.loadRow(7)
 	v.expect("that entry after another load", old, depend.Changed)
@@ -152,7 +152,7 @@ func TestEvictedVersionDoesNotComeBack(t *testing.T) {
 func TestEndInvalidatesWhatWasLoadedAfterItsIntentWasEvicted(t *testing.T) {
 	v := newTracker(t, testutil.Memcached(t))
 	v.begin("a", updateOf(7))
-	check(t, v.Store.client.Delete(v.keyOfRow(7)))
+	check(t, v.Store.client.Delete(v.keyOfRow7()))
 	oldRow := v.loadRow(7)
 	v.end(updateOf(7), "a")
 	v.expect("the entry of the old row", oldRow, depend.Changed)

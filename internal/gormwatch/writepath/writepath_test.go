@@ -63,7 +63,7 @@ func TestFunctionsRunAroundTheEndOfATransaction(t *testing.T) {
 func TestConnectionIsNotUsedBesideOpenRows(t *testing.T) {
 	for _, leftOpen := range []bool{true, false} {
 		tx := begin(t, wrappedPool(t))
-		rows, err := tx.QueryContext(t.Context(), "SELECT 1") //nolint:rowserrcheck // they are not read
+		rows, err := tx.QueryContext(t.Context(), "SELECT 1")
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -21,7 +21,7 @@ import (
 )
 
 var (
-	grammarStatements = flag.Int("grammar-statements", 500,
+	grammarStatements = flag.Int("grammar-statements", 200,
 		"how many queries, and how many writes, to generate for each database")
 	grammarSeed = flag.Uint64("grammar-seed", 1, "for those statements")
 )

@@ -64,7 +64,6 @@ func TestHookSeesTheArguments(t *testing.T) {
 }
 
 func TestPoolThatTheProgramFillsIsNoSickRedis(t *testing.T) {
-	t.Parallel()
 	const poolSize = 8
 	for name, c := range map[string]struct {
 		maxActive int
@@ -77,7 +76,6 @@ func TestPoolThatTheProgramFillsIsNoSickRedis(t *testing.T) {
 		"pipelines, on a Cluster":      {pipelined: true, cluster: true},
 	} {
 		t.Run(name, func(t *testing.T) {
-			t.Parallel()
 			opts := redis.UniversalOptions{PoolSize: poolSize, MaxActiveConns: c.maxActive}
 			if c.cluster {
 				cluster := servers.NewCluster(t, 3)

@@ -37,7 +37,6 @@ func TestClusterSlotsMoved(t *testing.T) {
 }
 
 func TestBanIsNotLateAfterItsSlotHasMoved(t *testing.T) {
-	t.Parallel()
 	c := servers.NewCluster(t, 3)
 	f := newFleet(t, c.Client, false)
 	f.ban("203.0.113.1") // from here on the followers wait, for 3 seconds

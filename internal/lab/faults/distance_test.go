@@ -11,7 +11,6 @@ import (
 )
 
 func TestRedisThatIsFarButWithinTheBudget(t *testing.T) {
-	t.Parallel()
 	for _, roundTrip := range []time.Duration{30 * time.Millisecond, 60 * time.Millisecond} {
 		t.Run(roundTrip.String(), func(t *testing.T) {
 			t.Parallel()
@@ -29,7 +28,6 @@ func TestRedisThatIsFarButWithinTheBudget(t *testing.T) {
 }
 
 func TestOneInstanceTooFarForTheBudget(t *testing.T) {
-	t.Parallel()
 	for _, roundTrip := range []time.Duration{95 * time.Millisecond, 150 * time.Millisecond} {
 		for database, journal := range map[string]bool{"journal": true, "no journal": false} {
 			t.Run(roundTrip.String()+", "+database, func(t *testing.T) {

@@ -80,7 +80,6 @@ func TestOneRedis(t *testing.T) {
 }
 
 func TestBusyRedisDoesNotTrip(t *testing.T) {
-	t.Parallel()
 	s := testutil.Redis(t)
 	f := survive(t, clientsOf(s.Addr), conditions{}, func(*fleet) {
 		for range 40 {

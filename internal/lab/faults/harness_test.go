@@ -3,7 +3,8 @@
 //
 // Most tests call survive, in harness_test.go. It starts three apps, sends them reads, writes and limited requests,
 // and causes the fault. It then checks the answers, the longest wait and the recovery. The tests mostly wait, so they
-// run in parallel, and TestMain checks at the end that none has left a goroutine.
+// run in parallel, and TestMain checks at the end that none has left a goroutine. A test that fails if Redis is taken
+// to be down runs apart from the others, whose work could delay an answer past the budget.
 package faults
 
 import (
@@ -119,7 +120,7 @@ func (f *fleet) ban(address string) {
 
 // more paces the load, so that the two cores are left room to run Redis, and bounds it.
 func (f *fleet) more() bool {
-	time.Sleep(time.Millisecond)
+	time.Sleep(2 * time.Millisecond)
 	return !f.stop.Load() && f.history.Ops.Load() < 1_000_000
 }
 

@@ -86,7 +86,6 @@ func TestEachCommandThatAnACLLacksIsNamedAtStartUp(t *testing.T) {
 }
 
 func TestRefusalsShow(t *testing.T) {
-	t.Parallel()
 	for name, c := range map[string]struct {
 		begin, end []any
 		words      string
@@ -143,7 +142,6 @@ func TestRefusalsShow(t *testing.T) {
 }
 
 func TestOnlySomeInstancesMayRunINFO(t *testing.T) {
-	t.Parallel()
 	for _, rules := range [][2]string{{"+info", "-info"}, {"-info", "+info"}} {
 		t.Run("the first has "+rules[0], func(t *testing.T) {
 			t.Parallel()

@@ -89,7 +89,8 @@ func startPostgres(t testing.TB, fill ...string) (_ *testutil.Server, dsn string
 	run(t, slices.Concat(unprivileged, fill, []string{"-D", dir})...)
 	port := testutil.FreePort(t)
 	s := testutil.Start(t, port, append(unprivileged, server,
-		"-D", dir, "-h", "127.0.0.1", "-p", port, "-k", "", "-F", "-N", "300", "-c", "deadlock_timeout=20ms")...)
+		"-D", dir, "-h", "127.0.0.1", "-p", port, "-k", "", "-F", "-N", "300", "-c", "deadlock_timeout=20ms",
+		"-c", "autovacuum=off")...)
 	t.Cleanup(func() { s.Stop(syscall.SIGQUIT) }) // SIGKILL would orphan its children
 	return s, "host=127.0.0.1 user=test sslmode=disable port=" + port + " dbname="
 }
