@@ -14,6 +14,10 @@ linters:
       ignore-rules: [cancelled, cancelling]
   exclusions:
     presets: [std-error-handling]
+    rules:
+      # A function literal in a table must have the table's type.
+      - linters: [unparam]
+        text: '\$\d+ - result \d+ \(error\) is always nil'
 formatters:
   enable: [gofmt, goimports]
   settings:
