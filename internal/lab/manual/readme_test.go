@@ -51,7 +51,10 @@ func TestProgramInTheReadmeLimitsBansAndCaches(t *testing.T) {
 	}
 	testutil.Eventually(t, "the response is cached", func() bool {
 		time.Sleep(50 * time.Millisecond) // to stay within the limit
-		response := must(http.Get("http://" + server.Addr + "/products"))
+		response, err := http.Get("http://" + server.Addr + "/products")
+		if err != nil {
+			t.Fatal(err)
+		}
 		defer response.Body.Close()
 		return response.Header.Get("Cache-Status") == "ginshield; hit"
 	})
