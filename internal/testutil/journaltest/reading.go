@@ -51,7 +51,10 @@ func testCommitOrder(t *testing.T, database cachetest.Database) {
 	first := f.Truth.Begin()
 	defer first.Rollback()
 	check(t, first.Exec("UPDATE items SET stock = 50 WHERE id = 1").Error)
-	f.Outside("UPDATE items SET stock = 60 WHERE id IN (2, 4, 5)")
+	// One row at a time, since MySQL may answer IN on so small a table with a scan, which would wait for row 1.
+	for _, id := range []string{"2", "4", "5"} {
+		f.Outside("UPDATE items SET stock = 60 WHERE id = " + id)
+	}
 	f.Await()
 	f.AwaitPruned()
 	check(t, errors.Join(first.Exec("UPDATE items SET stock = 70 WHERE id = 3").Error, first.Commit().Error))
