@@ -48,10 +48,9 @@ release-check: # the repeats that CI leaves out: the newest Go and dependencies,
 test-newest: # the tests of "make test" at their full length, with the lab's versions of the dependencies
 	go test $(LAB) -timeout 30m $$(go list ./...)
 
-FAULTS := .
 lab-redises: $(OTHER_REDISES:%=.bin/%)
 	for server in $^; do echo $$server; \
-		PATH="$(CURDIR)/$$server/bin:$$PATH" go test $(LAB) ./faults -count 1 -parallel 5 -timeout 30m -run '$(FAULTS)' || exit; done
+		PATH="$(CURDIR)/$$server/bin:$$PATH" go test $(LAB) ./faults -count 1 -parallel 5 -timeout 30m || exit; done
 
 $(OTHER_REDISES:%=.bin/%):
 	$(call install,$(subst server-,server=,$(@F)))
