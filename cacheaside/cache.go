@@ -106,7 +106,7 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 		return nil, errNilDB
 	}
 	cfg, cfgErr := redisconn.Config{Prefix: opts.Prefix, Budget: opts.Budget, Logger: opts.Logger}.Resolve()
-	patientScopes := opts.LoadTimeout == 0 // only the default timeout may be outlasted; see Options.LoadTimeout
+	scopesOutlastTimeout := opts.LoadTimeout == 0 // only the default may be outlasted; see Options.LoadTimeout
 	opts, err := opts.resolve(!redisconn.IsNil(rdb) || opts.Memcached != nil)
 	err = errors.Join(err, cfgErr, db.Error)
 	if err != nil {
@@ -141,7 +141,7 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 		return nil, err
 	}
 	c.db = db.Session(&gorm.Session{NewDB: true, Context: context.Background()})
-	c.lookups = c.newLookups(opts, cfg.Logger, patientScopes)
+	c.lookups = c.newLookups(opts, cfg.Logger, scopesOutlastTimeout)
 	owner := metrics.Owner{Component: "cacheaside", Prefix: cfg.Prefix}
 	c.stopMetrics, err = metrics.Register(opts.MeterProvider, owner, c.metrics()...)
 	if err != nil {
@@ -151,7 +151,7 @@ func open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) 
 	return c, nil
 }
 
-func (c *Cache) newLookups(opts Options, logger *slog.Logger, patientScopes bool) *lookup.Env {
+func (c *Cache) newLookups(opts Options, logger *slog.Logger, scopesOutlastTimeout bool) *lookup.Env {
 	coordinator := c.coordinator
 	if coordinator.InProcess() {
 		opts.MaxScopeBytes = min(opts.MaxScopeBytes, opts.MaxBytes)
@@ -169,7 +169,7 @@ func (c *Cache) newLookups(opts Options, logger *slog.Logger, patientScopes bool
 		MaxLoads:             opts.MaxLoads,
 		MaxBytes:             opts.MaxBytes,
 		MaxScopeBytes:        opts.MaxScopeBytes,
-		ScopesOutlastTimeout: patientScopes,
+		ScopesOutlastTimeout: scopesOutlastTimeout,
 		Loads: load.Env{
 			Store:           coordinator.Store,
 			BackgroundStore: coordinator.BackgroundStore,
