@@ -13,7 +13,6 @@ import (
 	"strings"
 
 	"github.com/ginshield/ginshield/internal/cache/lookup"
-	"github.com/ginshield/ginshield/internal/gormwatch/sqlscan"
 )
 
 // Handler returns an HTTP endpoint for operators, which shows the stats and purges entries. It ignores the
@@ -89,7 +88,7 @@ func (c *Cache) purge(ctx context.Context, rawQuery string) error {
 	table, lookupName := query.Get("table"), query.Get("lookup")
 	rd := c.lookups.Readers()[lookupName]
 	switch {
-	case hasOnly("table") && c.coordinator.Needs.Catalog().Table(sqlscan.TableName(table)) == nil:
+	case hasOnly("table") && !c.isCached(table):
 		return refusal{http.StatusNotFound, fmt.Sprintf("nothing is cached of table %.100q", table)}
 	case hasOnly("table"):
 		return c.InvalidateTables(ctx, table)

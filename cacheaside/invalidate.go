@@ -2,6 +2,7 @@ package cacheaside
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/ginshield/ginshield/internal/cache/invalidate"
@@ -47,6 +48,9 @@ func (l *Lookup[V, K]) InvalidateAll(ctx context.Context) error {
 // given as a model or a name. It invalidates every entry that depends on those tables, and their filters let
 // every key through until they are rebuilt. It also invalidates every entry under Policy.MaxStale, whatever
 // its tables. An outage of Redis is handled as in Lookup.Invalidate.
+//
+// It returns an error for a table that the database does not have, since a misspelt name would leave old rows in
+// the cache. The other tables are invalidated all the same.
 func (c *Cache) InvalidateTables(ctx context.Context, tables ...any) error {
 	if err := c.usable(ctx); err != nil {
 		return err
@@ -55,10 +59,32 @@ func (c *Cache) InvalidateTables(ctx context.Context, tables ...any) error {
 	if err != nil {
 		return fmt.Errorf("cacheaside: InvalidateTables: %w", err)
 	}
-	for i, name := range names {
-		names[i] = sqlscan.TableName(name)
+	var normalized, uncached []string
+	for _, name := range names {
+		normalized = append(normalized, sqlscan.TableName(name))
+		if !c.isCached(name) {
+			uncached = append(uncached, name)
+		}
 	}
-	return c.invalidateNamed(names)
+	err = c.invalidateNamed(normalized)
+	return errors.Join(err, c.checkExistence(uncached))
+}
+
+// isCached reports whether any instance may have entries that depend on a table.
+func (c *Cache) isCached(table string) bool {
+	return c.coordinator.Needs.Catalog().Table(sqlscan.TableName(table)) != nil
+}
+
+// checkExistence returns InvalidateTables' error if the database is known to lack one of the tables.
+func (c *Cache) checkExistence(tables []string) error {
+	if len(tables) == 0 {
+		return nil
+	}
+	schemas, known := c.schemasFor(tables)
+	if !known {
+		return nil
+	}
+	return checkTables("cacheaside: InvalidateTables", tables, schemas)
 }
 
 // invalidateNamed is InvalidateTables for names in the form that sqlscan.TableName returns.

@@ -76,3 +76,24 @@ func TestManyInvalidationsStayRight(t *testing.T) {
 	}
 	check(t, f.Compare(keys))
 }
+
+func TestInvalidateTablesNamesATableThatDoesNotExist(t *testing.T) {
+	t.Parallel()
+	type itemView struct{ ID int64 }
+	f := cachetest.NewFleet(t, testutil.SQLite, 3, gorm.Config{})
+	cache, keys := f.Instances[0].Cache, cachetest.Keys{IDs: upTo(3)}
+	check(t, f.Compare(keys))
+	check(t, f.Truth.Exec("UPDATE items SET stock = 50").Error)
+
+	wantError(t, cache.InvalidateTables(t.Context(), &itemView{}), `no table "item_views"`)
+	wantError(t, cache.InvalidateTables(t.Context(), "item", "items"), `no table "item"`)
+	check(t, f.Compare(keys)) // the name that is right has been invalidated
+
+	// Nothing is cached of this table, and the cache has not seen it yet.
+	check(t, f.Truth.Exec("CREATE TABLE audits (id integer)").Error)
+	check(t, cache.InvalidateTables(t.Context(), "main.Audits"))
+
+	// Entries of this table may remain.
+	check(t, f.Truth.Exec("DROP TABLE items").Error)
+	check(t, cache.InvalidateTables(t.Context(), "items"))
+}

@@ -92,35 +92,52 @@ func sqliteDSN(db *gorm.DB) string {
 // reports false if that cannot be told yet, because the schema is unknown or no migration has run. list is
 // what the error calls policy.DependsOn.
 func (c *Cache) checkNames(list string, policy Policy) (checked bool, err error) {
-	var tables, databases []string
+	var tables []string
 	for _, dependency := range policy.DependsOn {
 		if name, isName := dependency.(string); isName {
-			database, _, _ := strings.Cut(name, ".")
 			tables = append(tables, name)
-			databases = append(databases, strings.Trim(database, "`"))
 		}
 	}
 	if len(tables)+len(policy.IgnoreColumns)+len(policy.SecretColumns) == 0 {
 		return true, nil
 	}
-	var schemas []*dbschema.Schema
+	schemas, known := c.schemasFor(tables)
+	if !known {
+		return false, nil
+	}
+	return true, cmp.Or(
+		checkTables(list, tables, schemas),
+		checkColumns("IgnoreColumns", policy.IgnoreColumns, schemas),
+		checkColumns("SecretColumns", policy.SecretColumns, schemas),
+	)
+}
+
+// schemasFor reads the schemas of the handle's databases. On MySQL they also cover the databases that qualify the
+// given tables' names. It reports false if the main schema is unknown, or if no migration has run.
+func (c *Cache) schemasFor(tables []string) (schemas []*dbschema.Schema, known bool) {
+	var databases []string
+	for _, name := range tables {
+		database, _, _ := strings.Cut(name, ".")
+		databases = append(databases, strings.Trim(database, "`"))
+	}
 	for _, d := range c.plugin.Databases() {
 		if s := d.Lookup(databases); s != nil && !s.IsEmpty() {
 			schemas = append(schemas, s)
 		} else if d == c.monitor.Main {
-			return false, nil
+			return nil, false
 		}
 	}
-	for _, table := range tables {
-		hasTable := func(s *dbschema.Schema) bool { return len(s.Named(sqlscan.TableName(table))) > 0 }
+	return schemas, true
+}
+
+func checkTables(list string, names []string, schemas []*dbschema.Schema) error {
+	for _, name := range names {
+		hasTable := func(s *dbschema.Schema) bool { return len(s.Named(sqlscan.TableName(name))) > 0 }
 		if !slices.ContainsFunc(schemas, hasTable) {
-			return true, fmt.Errorf("%s: the database has no table %q", list, table)
+			return fmt.Errorf("%s: the database has no table %q", list, name)
 		}
 	}
-	return true, cmp.Or(
-		checkColumns("IgnoreColumns", policy.IgnoreColumns, schemas),
-		checkColumns("SecretColumns", policy.SecretColumns, schemas),
-	)
+	return nil
 }
 
 func checkColumns(list string, names []string, schemas []*dbschema.Schema) error {
