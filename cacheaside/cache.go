@@ -93,6 +93,9 @@ type Cache struct {
 // Call Open at start-up, before migrations and before db is in use, on the handle that gorm.Open returned.
 // Every program that writes to the database must call it, with the same Redis and prefix. A program that only
 // writes needs nothing more.
+//
+// If the other instances have all ended without Close in the last few seconds, Open waits 2 seconds to hear from
+// them, since a live one would spare the cache from being invalidated.
 func Open(db *gorm.DB, rdb redis.UniversalClient, opts Options) (*Cache, error) {
 	c, err := open(db, rdb, opts)
 	if err != nil {
