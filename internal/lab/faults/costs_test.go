@@ -174,8 +174,7 @@ var events = map[string]func(f *warmFleet) int64{
 		}))
 		return 1
 	},
-	"stall of 2 s":   func(f *warmFleet) int64 { return f.stall(2 * time.Second) },
-	"outage of 60 s": func(f *warmFleet) int64 { return f.stall(time.Minute) },
+	"stall of 2 s": func(f *warmFleet) int64 { return f.stall(2 * time.Second) },
 	"Redis restarted with its data": func(f *warmFleet) int64 {
 		f.do("config", "set", "save", "3600 1")
 		f.Stop(syscall.SIGTERM)
@@ -216,8 +215,15 @@ func TestCostWithAJournal(t *testing.T) {
 func TestCostWithoutAJournal(t *testing.T) {
 	t.Parallel()
 	for _, name := range []string{
-		"stall of 2 s", "outage of 60 s", "rolling restart", "job with Close", "transaction under db.Connection",
+		"stall of 2 s", "rolling restart", "job with Close", "transaction under db.Connection",
 	} {
 		t.Run(name, func(t *testing.T) { checkCost(t, false, events[name]) })
 	}
 }
+
+// The long outage has top-level tests, which start before any subtest. As subtests they could start last, and the
+// package would then wait a minute for them alone.
+func TestCostOfALongOutageWithAJournal(t *testing.T)    { checkCost(t, true, longOutage) }
+func TestCostOfALongOutageWithoutAJournal(t *testing.T) { checkCost(t, false, longOutage) }
+
+func longOutage(f *warmFleet) int64 { return f.stall(time.Minute) }
