@@ -98,8 +98,7 @@ func (b *Body) addWrite(ts tokens, i int) {
 
 // assignedNames returns the names in the SET clause of an update.
 func (ts tokens) assignedNames() []string {
-	clause := ts[ts.find("set"):]
-	return clause[:clause.find("where")].names()
+	return ts[ts.find("set"):].through("where").names()
 }
 
 // startsStatement reports whether token i may be the first of a statement inside a body.

@@ -12,6 +12,7 @@ func TestWhatABodyMayWrite(t *testing.T) {
 		"BEGIN SELECT * FROM t FOR UPDATE; RAISE NOTICE 'delete from t'; END":                   "nothing",
 		"BEGIN IF NEW.n > 0 THEN UPDATE t SET stock = 0 WHERE id = NEW.id; END IF; END":         "update stock",
 		"WHILE n > 0 DO UPDATE t SET id = 0; END WHILE":                                         "update id",
+		"BEGIN UPDATE t SET n = @where, stock = 0; END":                                         "update stock",
 		"BEGIN INSERT INTO t (id) VALUES (1); END":                                              "insert",
 		"BEGIN WITH gone AS (DELETE FROM t RETURNING id) SELECT count(*) INTO n FROM gone; END": "delete",
 

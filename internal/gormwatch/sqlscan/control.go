@@ -40,7 +40,8 @@ func (c *Control) add(ts tokens, dialect Dialect) {
 	if dialect == MySQL {
 		dropsTemporary := first.is("drop") && ts.at(1).is("temporary")
 		keeps := mysqlKeepsTransaction[first.name()] || len(temporary) > 0 || dropsTemporary
-		c.Commits = c.Commits || !keeps || first.is("set") && ts.has("autocommit")
+		setsAutocommit := first.is("set") && slices.Contains(ts.names(), "autocommit")
+		c.Commits = c.Commits || !keeps || setsAutocommit
 	}
 	c.Commits = c.Commits || ends && !mayCloseBody
 	c.addSettings(ts, dialect)

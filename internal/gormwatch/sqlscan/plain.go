@@ -107,7 +107,12 @@ func parsePlain(s source, ts tokens) *Plain {
 	}
 	p := &Plain{SQL: s.sql[:ts[len(ts)-1].end]}
 	if at := ts.find("returning"); at < len(ts) {
-		p.Returning, _ = ts[at+1:].nameList()
+		clause := ts[at+1:]
+		p.Returning, _ = clause.nameList()
+		isList := len(p.Returning) > 0 || len(clause) == 1 && clause[0].is("*")
+		if s.dialect == MySQL && !isList { // the word may be a name, since only MariaDB reserves it
+			return nil
+		}
 		p.Returns = true
 		ts = ts[:at]
 	}

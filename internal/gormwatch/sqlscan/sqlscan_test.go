@@ -45,6 +45,14 @@ var statements = []struct {
 	{MySQL, "UPDATE other JOIN t USING (id) SET t.a = 1", true},
 	{MySQL, "DELETE x FROM t AS x WHERE a = 1", true},
 	{MySQL, "/*!50000 DELETE FROM t */", true},
+	// These have a name that is also a keyword before the table.
+	{MySQL, "DELETE x FROM returning z JOIN t x", true},
+	{MySQL, "DELETE x FROM other JOIN u ON other.where = @where JOIN t x", true},
+	{MySQL, "UPDATE other JOIN u ON other.set = @set JOIN t SET t.a = 1", true},
+	{Postgres, "WITH w AS (SELECT 1) UPDATE set.t SET a = 1", true},
+	{Postgres, "WITH w AS (SELECT 1) INSERT INTO values.t SELECT 1", true},
+	{Postgres, "MERGE INTO set.values.t USING other ON true WHEN MATCHED THEN DELETE", true},
+	{Postgres, "WITH w AS (SELECT 1) INSERT INTO values SELECT * FROM t", false},
 	{"sqlserver", "UPDATE x SET a = 1 FROM t x", true},
 }
 
@@ -52,6 +60,21 @@ func TestWrites(t *testing.T) {
 	for _, c := range statements {
 		if w := Writes(c.sql, nil, c.dialect); (w.Anything || slices.Contains(w.Tables, "t")) != c.writes {
 			t.Errorf("%s: %+v", c.sql, w)
+		}
+	}
+}
+
+func TestColumnNamedReturningDoesNotEndAStatementOnMySQL(t *testing.T) {
+	for sql, isPlain := range map[string]bool{
+		"UPDATE t SET a = 1 + returning, b = 2":                  false,
+		"UPDATE t SET a = 1, returning = 2":                      false,
+		"DELETE FROM t WHERE id = 1 AND returning = 1 OR id = 2": false,
+		"DELETE FROM t WHERE id = 1 OR returning":                false,
+		"DELETE FROM t WHERE id = 1 RETURNING *":                 true,
+		"INSERT INTO t (a) VALUES (1) RETURNING `id`, `a`":       true,
+	} {
+		if w := Writes(sql, nil, MySQL); (w.Plain != nil) != isPlain || !slices.Contains(w.Tables, "t") {
+			t.Errorf("%s: %+v", sql, w)
 		}
 	}
 }
@@ -70,6 +93,18 @@ func TestTransactionControl(t *testing.T) {
 	} {
 		if w := Writes(sql, nil, SQLite); [2]bool{w.Opens, w.Ends} != want {
 			t.Errorf("%s: opens %v, ends %v", sql, w.Opens, w.Ends)
+		}
+	}
+}
+
+func TestSettingAutocommitMayCommit(t *testing.T) {
+	for sql, want := range map[string]bool{
+		"SET autocommit = 1":           true,
+		"SET @@session.autocommit = 1": true,
+		"SET sql_mode = ''":            false,
+	} {
+		if got := Writes(sql, nil, MySQL).Commits; got != want {
+			t.Errorf("%s: got %v", sql, got)
 		}
 	}
 }

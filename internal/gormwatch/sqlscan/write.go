@@ -197,19 +197,28 @@ func (ts tokens) targets(i int) []string {
 	if end := slices.IndexFunc(rest, func(t token) bool { return t.depth < verb.depth }); end >= 0 {
 		rest = rest[:end]
 	}
-	through := func(words ...string) tokens { return rest[:min(rest.find(words...)+1, len(rest))] }
 	switch {
-	case verb.is("delete"):
-		return through("where", "returning").names()
+	case verb.is("delete"): // RETURNING does not end its tables, since MySQL allows that word as a name
+		return rest.through("where").names()
 	case verb.is("update") && !rest.has("set"): // FOR UPDATE, or ON DUPLICATE KEY UPDATE
 		return nil
 	case verb.is("update"):
 		// SQL Server names the target by an alias, which its FROM clause defines.
-		return append(through("set").names(), rest[rest.find("from"):].aliased(rest.at(0))...)
+		return append(rest.through("set").names(), rest[rest.find("from"):].aliased(rest.at(0))...)
 	case rest.at(0).is("(", ",") || rest.at(0).isOperator(): // a function or a column
 		return nil
 	}
-	return through("(", "values", "select", "set", "using").names()
+	return rest.through("(", "values", "select", "set", "using").names()
+}
+
+// through returns the tokens up to and including the first of words, or all of them. It passes a word that is
+// the name of a schema or a variable, as in "set.items" and "@set".
+func (ts tokens) through(words ...string) tokens {
+	end := ts.find(words...) + 1
+	for end < len(ts) && (ts[end].is(".") || ts.at(end-2).is("@")) {
+		end += ts[end:].find(words...) + 1
+	}
+	return ts[:min(end, len(ts))]
 }
 
 // aliased returns the names in the FROM clause that ts starts with, if alias is one of them.
