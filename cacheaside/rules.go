@@ -100,6 +100,14 @@ func (r Rules) leavesOut(tables []string) bool {
 
 // strictest combines two resolved policies into one that serves an entry only if both of them would.
 func (p Policy) strictest(other Policy) Policy {
+	// NeverExpire puts no limit on a stale entry, so only the other policy's limits count.
+	switch {
+	case p.Refresh == other.Refresh:
+	case p.Refresh == NeverExpire:
+		p.HardTTL, p.StaleOnError = other.HardTTL, other.StaleOnError
+	case other.Refresh == NeverExpire:
+		other.HardTTL, other.StaleOnError = p.HardTTL, p.StaleOnError
+	}
 	p.TTL = min(p.TTL, other.TTL)
 	p.NullTTL = min(p.NullTTL, other.NullTTL)
 	p.HardTTL = min(p.HardTTL, other.HardTTL)

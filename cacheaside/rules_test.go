@@ -63,6 +63,21 @@ func TestQueryTakesTheStrictestPolicyOfItsTables(t *testing.T) {
 			cacheaside.Policy{TTL: time.Minute, Refresh: cacheaside.NeverExpire}, cacheaside.Policy{TTL: time.Minute},
 			sleep, "[true false false]",
 		},
+		"NeverExpire beside InBackground": {
+			cacheaside.Policy{TTL: time.Minute, Refresh: cacheaside.NeverExpire},
+			cacheaside.Policy{TTL: time.Minute, Refresh: cacheaside.InBackground, HardTTL: time.Hour},
+			sleep, "[true true true]",
+		},
+		"InBackground beside NeverExpire": {
+			cacheaside.Policy{TTL: time.Minute, Refresh: cacheaside.InBackground, HardTTL: time.Hour},
+			cacheaside.Policy{TTL: time.Minute, Refresh: cacheaside.NeverExpire},
+			sleep, "[true true true]",
+		},
+		"NeverExpire beside a HardTTL that has passed": {
+			cacheaside.Policy{TTL: time.Hour, Refresh: cacheaside.NeverExpire},
+			cacheaside.Policy{TTL: 30 * time.Second, Refresh: cacheaside.InBackground},
+			sleep, "[true false false]",
+		},
 		"MaxStale": {cacheaside.Policy{MaxStale: time.Minute}, plain, write, "[true true false]"},
 		"two MaxStales": {
 			cacheaside.Policy{MaxStale: time.Minute}, cacheaside.Policy{MaxStale: time.Second},
