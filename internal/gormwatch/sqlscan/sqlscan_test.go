@@ -54,6 +54,7 @@ var statements = []struct {
 	{Postgres, "MERGE INTO set.values.t USING other ON true WHEN MATCHED THEN DELETE", true},
 	{Postgres, "WITH w AS (SELECT 1) INSERT INTO values SELECT * FROM t", false},
 	{"sqlserver", "UPDATE x SET a = 1 FROM t x", true},
+	{"sqlserver", "UPDATE x SET a = 1 FROM other JOIN u ON u.a = @where JOIN t x ON x.id = u.id", true},
 }
 
 func TestWrites(t *testing.T) {

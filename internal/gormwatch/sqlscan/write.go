@@ -223,7 +223,7 @@ func (ts tokens) through(words ...string) tokens {
 
 // aliased returns the names in the FROM clause that ts starts with, if alias is one of them.
 func (ts tokens) aliased(alias token) []string {
-	names := ts[:ts.find("where")].names()
+	names := ts.through("where").names()
 	if slices.Contains(names, alias.name()) {
 		return names
 	}
