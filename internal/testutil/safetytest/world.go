@@ -156,11 +156,18 @@ func (in Instance) Read(truth *gorm.DB, query string, args ...any) (hit bool) {
 	return after.Hits+after.NullHits > before.Hits+before.NullHits
 }
 
-// Warm reads a query until it is a hit, and fails the test if four reads are not enough.
+// Warm reads a query until it is a hit, and fails the test if four reads are not enough. It does not count the reads
+// that find the cache unavailable, as it is while a background check takes in a change of the schema.
 func (in Instance) Warm(query string, args ...any) {
 	in.T.Helper()
 	for range 4 {
-		if in.Read(in.Truth, query, args...) {
+		hit := false
+		testutil.Eventually(in.T, "the cache is available", func() bool {
+			before := in.Stats().MissReasons.Unavailable
+			hit = in.Read(in.Truth, query, args...)
+			return in.Stats().MissReasons.Unavailable == before
+		})
+		if hit {
 			return
 		}
 	}
