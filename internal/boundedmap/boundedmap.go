@@ -44,11 +44,12 @@ type Map[K comparable, V Entry] struct {
 // Shard is the part of a Map that holds some of its keys. Its methods may be called only between
 // Map.Lock and Unlock.
 type Shard[K comparable, V Entry] struct {
-	mu        sync.Mutex // guards entries and deletions
+	mu        sync.Mutex // guards entries, deletions and latest
 	entries   map[K]V
 	deletions int
+	latest    int64 // the latest time passed to Advance
 	limit     int
-	_         [32]byte // one shard to a cache line
+	_         [24]byte // one shard to a cache line
 }
 
 // New returns a map of at most size entries, rounded up to a multiple of 64.
@@ -90,6 +91,13 @@ func (m *Map[K, V]) Values() (all []V) {
 
 // Unlock releases the shard.
 func (s *Shard[K, V]) Unlock() { s.mu.Unlock() }
+
+// Advance returns now, or the latest time that an earlier holder of the lock passed, if that is later. A caller that
+// read the clock before it got the lock may have been overtaken, and would otherwise see time run backwards.
+func (s *Shard[K, V]) Advance(now int64) int64 {
+	s.latest = max(s.latest, now)
+	return s.latest
+}
 
 // Get returns the entry for key.
 func (s *Shard[K, V]) Get(key K) (V, bool) {

@@ -76,6 +76,7 @@ func (l *localBuckets) applyToBucket(
 	s, id := &p.fixed.local, p.fixed.localID(key)
 	shard := l.buckets.Lock(id)
 	defer shard.Unlock()
+	now = shard.Advance(now)
 	b, found := shard.Get(id)
 	toFull = max(b.fullAt-now, 0)
 	if !allowedSoFar || a.isPeek() {
@@ -97,6 +98,7 @@ func (l *localBuckets) applyToRecord(p *part, key Key, a action, allowedSoFar bo
 	id := p.fixed.localID(key)
 	shard := l.records.Lock(id)
 	defer shard.Unlock()
+	now = shard.Advance(now)
 	r, found := shard.Get(id)
 	if !found || a.isPeek() {
 		r = r.clone()
@@ -120,6 +122,7 @@ func (l *localBuckets) applyBesideBucket(
 	s := &p.fixed.local
 	shard := l.buckets.Lock(id)
 	defer shard.Unlock()
+	now = shard.Advance(now)
 	b, found := shard.Get(id)
 	r.readBucket(s, b.fullAt, now)
 	allowed, changed := r.apply(p, a, allowedSoFar, now, toFull)

@@ -71,6 +71,19 @@ func TestBucketStepByStep(t *testing.T) {
 	}
 }
 
+// Callers read the clock before they lock a bucket, so one with an earlier reading can come second.
+func TestOvertakenCallerGetsTheLastToken(t *testing.T) {
+	limit := perHour(2)
+	for _, spec := range []Spec{fixed(limit), plan(limit), override(perDay(1), limit), fixed(perDay(9), limit)} {
+		s := open(t, nil)
+		s.local.take(s.Quota(spec), Key{}, 1, 1000)
+		want := Decision{Allowed: true, Limit: limit, ResetAfter: time.Hour}
+		if got := s.local.take(s.Quota(spec), Key{}, 1, 999); got != want {
+			t.Errorf("%v: got %+v, want %+v", spec, got, want)
+		}
+	}
+}
+
 func TestManyKeysStayUnderTheCapAndAFlooderIsKept(t *testing.T) {
 	s := open(t, nil)
 	for _, kind := range []func(...Limit) Spec{fixed, plan} {
