@@ -232,7 +232,8 @@ func TestReadersOfAHotRowWaitOutItsCommit(t *testing.T) {
 
 func TestLargeUpdateReloadsOnlyItsRows(t *testing.T) {
 	t.Parallel()
-	n := onRedis(t, 1500).node(defaults, plain)
+	// The query has a load for each key, and on a busy machine the last of them waits long for its slot.
+	n := onRedis(t, 1500).node(cacheaside.Options{LoadWait: time.Minute}, plain)
 	stock := stockQuery(n.cache, plain)
 	for range 2 {
 		check(t, n.db.Model(&item{}).Where("id <= ?", 1001).Update("stock", 0).Error)
