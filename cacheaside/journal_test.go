@@ -15,6 +15,7 @@ import (
 	"github.com/ginshield/ginshield/cacheaside"
 	"github.com/ginshield/ginshield/internal/testutil"
 	"github.com/ginshield/ginshield/internal/testutil/cachetest"
+	"github.com/ginshield/ginshield/internal/testutil/journaltest"
 )
 
 // threeWrites updates row 1, deletes row 2 and inserts row 9. threeStocks reads those rows.
@@ -65,11 +66,12 @@ func TestInstanceThatIsCutOffIsHeardWithinASecond(t *testing.T) {
 			reader := w.nodeOf(declare, defaults, filtered)
 			reader.stock(3) // a query's first load tells the writers what to report
 			// Turns expire by Redis's clock, so the writer must not have the turn to read.
-			check(t, w.redis.Set(t.Context(), "ginshield:journal:read", "another 0", 0).Err())
+			turn := journaltest.ReadTurn(t, w.redis)
+			check(t, w.redis.Set(t.Context(), turn, "another 0", 0).Err())
 			db := w.handle()
 			cachetest.Open(t, db, writersLink.Client, cacheaside.Options{Budget: testutil.DefaultBudget})
 			defer writersLink.Freeze()()
-			check(t, w.redis.Del(t.Context(), "ginshield:journal:read").Err())
+			check(t, w.redis.Del(t.Context(), turn).Err())
 			checkHeardInASecond(t, db, reader)
 		})
 	})

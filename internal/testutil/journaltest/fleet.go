@@ -8,6 +8,7 @@ package journaltest
 import (
 	"testing"
 
+	"github.com/redis/go-redis/v9"
 	"gorm.io/gorm"
 
 	"github.com/ginshield/ginshield/cacheaside"
@@ -116,6 +117,18 @@ func (f *Fleet) oldestChange() (id int64) {
 
 // ReadNow makes the instance read the journal at once. It calls InstallJournal, since every install ends with a read.
 func (f *Fleet) ReadNow() { check(f.t, cacheaside.InstallJournal(f.DB)) }
+
+// ReadTurn returns the key of the turn to read the journal. It waits until an instance has that turn, so the name
+// is one that the product uses.
+func ReadTurn(t testing.TB, rdb *redis.Client) string {
+	t.Helper()
+	var keys []string
+	testutil.Eventually(t, "an instance has the turn to read", func() bool {
+		keys = testutil.Keys(t, rdb, "ginshield:journal:*:read")
+		return len(keys) == 1
+	})
+	return keys[0]
+}
 
 // Backlog counts the changes in the journal.
 func Backlog(db *gorm.DB) (rows int64) {

@@ -96,9 +96,10 @@ func testHandWrittenBegin(t *testing.T, database cachetest.Database) {
 	if f.Truth.Name() == "postgres" {
 		return // pgx drops a connection that returns to the pool in a transaction
 	}
+	key := ReadTurn(t, f.Redis)
 	must(f.DB.DB()).SetMaxOpenConns(1)
 	check(t, errors.Join(f.DB.Exec("BEGIN").Error, f.DB.Exec("UPDATE items SET stock = 50 WHERE id = 1").Error))
-	turn := func() bool { return must(f.Redis.Exists(t.Context(), "ginshield:journal:read").Result()) == 1 }
+	turn := func() bool { return must(f.Redis.Exists(t.Context(), key).Result()) == 1 }
 	testutil.Eventually(t, "the reader has stopped", func() bool { return !turn() })
 	for began := time.Now(); time.Since(began) < time.Second; {
 		if turn() {
@@ -116,14 +117,18 @@ func testHandWrittenBegin(t *testing.T, database cachetest.Database) {
 // testBrokenReader has an instance that reaches Redis, and not the database.
 func testBrokenReader(t *testing.T, database cachetest.Database) {
 	f := NewFleet(t, database)
+	key := ReadTurn(t, f.Redis)
 	f.AwaitPruned()
 	check(t, must(f.DB.DB()).Close())
 	testutil.Eventually(t, "it has failed", func() bool { return f.Log.Count("cannot be read") == 1 })
-	check(t, f.Redis.Del(t.Context(), "ginshield:journal:read").Err())
+	check(t, f.Redis.Del(t.Context(), key).Err())
 	for began := time.Now(); time.Since(began) < time.Second; {
-		if must(f.Redis.Exists(t.Context(), "ginshield:journal:read").Result()) == 1 {
+		if must(f.Redis.Exists(t.Context(), key).Result()) == 1 {
 			t.Fatal("it has taken the turn to read")
 		}
+	}
+	if lines := f.Log.Count("cannot be read"); lines != 1 {
+		t.Errorf("the failure was logged %d times", lines)
 	}
 }
 

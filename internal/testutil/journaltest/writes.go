@@ -42,7 +42,7 @@ func testOwnForms(t *testing.T, database cachetest.Database) {
 	eachForm(t, database, func(t *testing.T, f *Fleet, form cachetest.Form) {
 		worker := testutil.Connect(t, f.Connect(), gorm.Config{})
 		cachetest.Open(t, worker, f.Redis, cacheaside.Options{})
-		check(t, f.Redis.Set(t.Context(), "ginshield:journal:read", "another 0", 0).Err())
+		check(t, f.Redis.Set(t.Context(), ReadTurn(t, f.Redis), "another 0", 0).Err())
 		f.Outside("DELETE FROM ginshield_journal WHERE id > 0")
 
 		check(t, errors.Join(form.Write(worker, cachetest.FormArgs), f.Compare(cachetest.Universe)))

@@ -54,7 +54,9 @@ func (r *reader) readInTurn(ctx context.Context, s *state) error {
 	if !up || startingUp || r.hasNoLookups() && (caughtUp || r.cache.Startup > 0) {
 		return nil
 	}
-	r.rested = !r.rested && !r.cache.OwnCatalog && caughtUp && len(r.reported.ids) == 0
+	// A failing reader does not rest, since a step without an error would count as its recovery.
+	mayRest := !r.cache.OwnCatalog && caughtUp && len(r.reported.ids) == 0 && !r.failing
+	r.rested = mayRest && !r.rested
 	if r.rested {
 		return nil
 	}
