@@ -178,8 +178,7 @@ func TestClientsCannotMakeScopesStoreWithoutBound(t *testing.T) {
 		check(t, s.Find(&[]item{}, "sku <> ?", fmt.Sprint(n, strings.Repeat("long", 1000))).Error)
 	}
 	testutil.Eventually(t, "the flood's entries are removed", func() bool {
-		return len(testutil.Keys(t, w.redis, "ginshield:e:*")) < 150 &&
-			len(testutil.Keys(t, w.redis, "ginshield:k:*")) < 150
+		return len(testutil.Keys(t, w.redis, "*")) < 150
 	})
 	if stats := s.stats(); stats.Hits < 990 || s.cache.Stats().ScopeEvictions < 800 {
 		t.Errorf("the flood has pushed a hot key out, or was not counted: %+v", s.cache.Stats())

@@ -26,14 +26,25 @@ func TestClusterSlotsMoved(t *testing.T) {
 	c := servers.NewCluster(t, 3)
 	f := survive(t, c.Client, conditions{}, func(*fleet) {
 		// Halfway, the keys of one script are on two masters, and Redis runs it on neither.
-		for _, key := range []string{
-			"ginshield:{cache}:head", "ginshield:{bans}:head", "ginshield:epoch", "ginshield:k:items:id:1",
-		} {
+		keys := []string{"ginshield:{cache}:head", "ginshield:{bans}:head", "ginshield:epoch", anyEntry(t, c)}
+		for _, key := range keys {
 			cachetest.Check(t, c.MoveSlot(key, func() { time.Sleep(3 * budget) }))
 			time.Sleep(phase / 4)
 		}
 	})
 	f.expectNoLogOf(logRefused)
+}
+
+// anyEntry returns the key of one of the cache's entries.
+func anyEntry(t *testing.T, c *servers.Cluster) string {
+	var keys []string
+	testutil.Eventually(t, "an entry is stored", func() bool {
+		for _, master := range c.Masters {
+			keys = append(keys, testutil.Keys(t, master.Admin, "ginshield:e:*}")...)
+		}
+		return len(keys) > 0
+	})
+	return keys[0]
 }
 
 func TestBanIsNotLateAfterItsSlotHasMoved(t *testing.T) {
