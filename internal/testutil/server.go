@@ -113,7 +113,13 @@ func (s *Server) signal(sig os.Signal) {
 // process or the real clock brings about. The text what completes "timed out waiting until".
 func Eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); !holds(); time.Sleep(2 * time.Millisecond) {
+	Within(t, 30*time.Second, what, holds)
+}
+
+// Within is Eventually with a limit of the caller's choice.
+func Within(t testing.TB, limit time.Duration, what string, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(limit); !holds(); time.Sleep(2 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("timed out waiting until %s", what)
 		}

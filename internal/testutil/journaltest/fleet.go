@@ -100,19 +100,10 @@ func (f *Fleet) Await() {
 	})
 }
 
-// AwaitPruned waits until the journal holds no change. It fails only if the pruning stalls, since a long journal takes
-// a busy machine long.
+// AwaitPruned waits until the journal holds no change.
 func (f *Fleet) AwaitPruned() {
 	f.t.Helper()
-	for oldest := f.oldestChange(); oldest != 0; oldest = f.oldestChange() {
-		testutil.Eventually(f.t, "the journal is pruned", func() bool { return f.oldestChange() != oldest })
-	}
-}
-
-// oldestChange returns the lowest id of a change in the journal, or 0. It is cheap to poll, which Backlog is not.
-func (f *Fleet) oldestChange() (id int64) {
-	err := f.Truth.Raw("SELECT COALESCE(MIN(id), 0) FROM ginshield_journal WHERE id > 0").Scan(&id).Error
-	return must(id, err)
+	testutil.Eventually(f.t, "the journal is pruned", func() bool { return Backlog(f.Truth) == 0 })
 }
 
 // ReadNow makes the instance read the journal at once. It calls InstallJournal, since every install ends with a read.

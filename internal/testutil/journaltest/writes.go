@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 	"gorm.io/gorm"
@@ -274,7 +275,11 @@ func testBulkLoad(t *testing.T, database cachetest.Database) {
 	must(f.ByID.GetMany(t.Context(), keys))
 	before := Commands(t, f.Redis)
 	f.Outside(BulkInsert(5))
-	f.AwaitPruned()
+	// Under the race detector, reading the rows is several seconds of work, which a busy machine stretches.
+	testutil.Within(t, 3*time.Minute, "the journal is pruned", func() bool {
+		time.Sleep(100 * time.Millisecond) // counting the rows is work too
+		return Backlog(f.Truth) == 0
+	})
 	if sent := Commands(t, f.Redis) - before; sent > 5000 {
 		t.Errorf("100,000 rows cost %d Redis commands", sent)
 	}
