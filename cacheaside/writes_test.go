@@ -45,17 +45,21 @@ func TestWriteThroughAViewsTriggerCountsNoRows(t *testing.T) {
 	want(t, "stock", must(shown.Get(t.Context(), 1)).Stock, 50)
 }
 
+// The write's intent is withdrawn in the background, and a reader waits only briefly for that. On the simulated clock
+// the withdrawal takes no time.
 func TestWriteThatMatchesNoRowInvalidatesNothing(t *testing.T) {
 	t.Parallel()
-	f := cachetest.NewFleet(t, testutil.SQLite, 3, gorm.Config{})
-	in := f.Instances[0]
-	check(t, f.Compare(cachetest.Keys{}))
-	before := in.Shelf.Stats().Loads + in.ByID.Stats().Loads
-	check(t, errors.Join(
-		in.DB.Model(&item{ID: 1}).Where("stock < 0").Update("stock", 5).Error,
-		f.Compare(cachetest.Keys{}),
-	))
-	want(t, "loads", in.Shelf.Stats().Loads+in.ByID.Stats().Loads, before)
+	onSimulatedClock(t, 3, func(t *testing.T, w *world, _ *testutil.Link) {
+		in := cachetest.NewInstance(t, w.handle(), w.redis, defaults)
+		f := cachetest.Fleet{Truth: w.outside, Instances: []*cachetest.Instance{in}}
+		check(t, f.Compare(cachetest.Keys{}))
+		before := in.Shelf.Stats().Loads + in.ByID.Stats().Loads
+		check(t, errors.Join(
+			in.DB.Model(&item{ID: 1}).Where("stock < 0").Update("stock", 5).Error,
+			f.Compare(cachetest.Keys{}),
+		))
+		want(t, "loads", in.Shelf.Stats().Loads+in.ByID.Stats().Loads, before)
+	})
 }
 
 // Each condition gives other rows when it is evaluated a second time.
