@@ -74,12 +74,18 @@ func TestBucketStepByStep(t *testing.T) {
 // Callers read the clock before they lock a bucket, so one with an earlier reading can come second.
 func TestOvertakenCallerGetsTheLastToken(t *testing.T) {
 	limit := perHour(2)
-	for _, spec := range []Spec{fixed(limit), plan(limit), override(perDay(1), limit), fixed(perDay(9), limit)} {
+	for name, c := range map[string]struct{ first, second Spec }{
+		"fixed limit":  {fixed(limit), fixed(limit)},
+		"two limits":   {fixed(perDay(9), limit), fixed(perDay(9), limit)},
+		"plan":         {plan(limit), plan(limit)},
+		"override":     {override(perDay(1), limit), override(perDay(1), limit)},
+		"new override": {fixed(limit), override(limit, limit, perDay(9))},
+	} {
 		s := open(t, nil)
-		s.local.take(s.Quota(spec), Key{}, 1, 1000)
+		s.local.take(s.Quota(c.first), Key{}, 1, 1000)
 		want := Decision{Allowed: true, Limit: limit, ResetAfter: time.Hour}
-		if got := s.local.take(s.Quota(spec), Key{}, 1, 999); got != want {
-			t.Errorf("%v: got %+v, want %+v", spec, got, want)
+		if got := s.local.take(s.Quota(c.second), Key{}, 1, 999); got != want {
+			t.Errorf("%s: got %+v, want %+v", name, got, want)
 		}
 	}
 }
